@@ -1,0 +1,38 @@
+"""Quantize, compile and run language models; one plugin for each model family."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from modelbay.errors import CheckpointError, ModelbayError, PluginError, RequestError
+
+if TYPE_CHECKING:
+    from modelbay.engine.sync import Engine
+    from modelbay.pipeline.tokenizer import load_tokenizer
+    from modelbay.text.tokenizer import Tokenizer
+
+__all__ = [
+    "CheckpointError",
+    "Engine",
+    "ModelbayError",
+    "PluginError",
+    "RequestError",
+    "Tokenizer",
+    "load_tokenizer",
+]
+
+# Imported on first use, so that a command or a plugin loads only what it needs.
+_HOMES = {
+    "Engine": "modelbay.engine.sync",
+    "Tokenizer": "modelbay.text.tokenizer",
+    "load_tokenizer": "modelbay.pipeline.tokenizer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'modelbay' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

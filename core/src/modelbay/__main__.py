@@ -1,0 +1,3 @@
+from modelbay.cli import main
+
+main()

@@ -1,0 +1,102 @@
+"""The folder of things made on first use. An entry is whole or absent, never half written."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from modelbay.errors import ModelbayError
+from modelbay.progress import notice
+
+_SEAL = "entry.json"
+_CHECKSUM_LIMIT = 16 << 20  # Larger files are checked by size alone, to keep a warm start quick.
+
+
+def home() -> Path:
+    if chosen := os.environ.get("MODELBAY_HOME"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "modelbay"
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+@functools.cache
+def code_digest(*paths: Path) -> str:
+    """A hash of source files, and of all files in source folders."""
+    digest = hashlib.sha256()
+    for path in paths:
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            if file.is_file() and "__pycache__" not in file.parts:
+                digest.update(file.name.encode() + file.read_bytes())
+    return digest.hexdigest()
+
+
+def entry(kind: str, key: str, make: Callable[[Path], None]) -> Path:
+    """The folder `kind/key`. If it is absent or damaged, `make` fills a new one first."""
+    folder = home() / kind / key
+    if _is_whole(folder):
+        return folder
+    with locked(folder):
+        if not _is_whole(folder):
+            partial = folder.with_name(f"{key}.partial")
+            for stale in (folder, partial):
+                shutil.rmtree(stale, ignore_errors=True)
+            partial.mkdir()
+            try:
+                make(partial)
+                _seal(partial)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from writing `folder`, and explain a failure to write it."""
+    import filelock
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder.with_name(f"{folder.name}.lock"))
+        try:
+            lock.acquire(timeout=2)
+        except filelock.Timeout:
+            notice("Waiting for another modelbay process that is making the same files...")
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+    except OSError as error:
+        raise ModelbayError(
+            f"Cannot write to the cache at {home()}: {error.strerror or error}. "
+            "Make room there, or set MODELBAY_HOME to a folder that you can write to."
+        ) from error
+
+
+def _fingerprint(file: Path) -> int | str:
+    size = file.stat().st_size
+    return size if size > _CHECKSUM_LIMIT else hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _seal(folder: Path) -> None:
+    files = sorted(folder.iterdir())
+    for file in files:
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+    (folder / _SEAL).write_text(json.dumps({file.name: _fingerprint(file) for file in files}))
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        seal = json.loads((folder / _SEAL).read_bytes())
+        return all(_fingerprint(folder / name) == mark for name, mark in seal.items())
+    except (OSError, ValueError, AttributeError):
+        return False

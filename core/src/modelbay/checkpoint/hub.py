@@ -1,0 +1,141 @@
+"""Checkpoints from the Hugging Face hub, kept as plain folders in the cache.
+
+A model stays at the revision at which it was first fetched. Once its files are here, using it
+needs no network.
+"""
+
+import contextlib
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from modelbay import cache, progress
+from modelbay.checkpoint.folder import WEIGHT_FILES, Folder
+from modelbay.errors import CheckpointError, describe
+
+_SMALL_FILES = {
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+}
+
+
+def hub_id(model: str) -> str | None:
+    name = re.sub(r"^(?i:hf://)|^https://huggingface\.co/", "", model).rstrip("/")
+    return name if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) else None
+
+
+class HubModel:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.path = cache.home() / "downloads" / name.replace("/", "--")
+        self._listing = self.path / ".listing.json"
+
+    def fetch_config(self) -> None:
+        self._fetch(["config.json"])
+
+    def fetch_small_files(self) -> None:
+        """The tokenizer, the template and the other settings."""
+        self._fetch(sorted(_SMALL_FILES))
+
+    def fetch_weights(self) -> None:
+        files = self._revision()[1]
+        for name in WEIGHT_FILES:
+            if name in files:
+                return self._fetch([name])
+            if (index := f"{name}.index.json") in files:
+                self._fetch([index])
+                return self._fetch(Folder(self.path).shards(index))
+        raise CheckpointError(
+            f"{self.name} has no {' or '.join(WEIGHT_FILES)} on the hub. "
+            "Choose a repository that holds the model in transformers' format."
+        )
+
+    def _revision(self) -> tuple[str, list[str]]:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            listing = json.loads(self._listing.read_bytes())
+            return listing["revision"], listing["files"]
+        import huggingface_hub
+
+        with self._explained():
+            info = huggingface_hub.model_info(self.name, timeout=30)
+        files = [sibling.rfilename for sibling in info.siblings or ()]
+        with cache.locked(self.path):
+            self.path.mkdir(exist_ok=True)
+            self._listing.write_text(json.dumps({"revision": info.sha, "files": files}))
+        return str(info.sha), files
+
+    def _fetch(self, wanted: Sequence[str]) -> None:
+        revision, files = self._revision()
+        missing = [name for name in wanted if name in files and not (self.path / name).is_file()]
+        if not missing:
+            return
+        import huggingface_hub
+
+        if not progress.on_terminal():
+            progress.notice(f"Downloading {', '.join(missing)}...")
+            huggingface_hub.utils.disable_progress_bars()
+        with cache.locked(self.path), self._explained():
+            for name in missing:  # The hub's client renames a file into place when it is whole.
+                huggingface_hub.hf_hub_download(
+                    self.name, name, revision=revision, local_dir=self.path
+                )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise CheckpointError(
+                f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
+                "then log in with `hf auth login` or set HF_TOKEN."
+            ) from error
+        except Exception as error:
+            if (
+                isinstance(error, OSError)
+                and error.errno
+                and not isinstance(error, ConnectionError)
+            ):
+                raise  # The disk's fault, which the cache explains.
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403, 404):
+                raise CheckpointError(
+                    f"{self.name} is not a folder here, and the hub does not give it to you (HTTP "
+                    f"{status}). Check the name; for a private model, log in with `hf auth login`."
+                ) from error
+            raise CheckpointError(
+                f"Cannot download {self.name} ({describe(error)}). Check the connection and run "
+                "the command again; the files that arrived are kept."
+            ) from error
+
+
+def locate(model: str) -> tuple[Path, HubModel | None]:
+    """The folder of a model that is given as a path or a hub id."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.absolute(), None
+    if path.is_file():
+        if path.name == "config.json":
+            return path.absolute().parent, None
+        raise CheckpointError(f"{model} is a file. Give the folder that holds its config.json.")
+    if name := hub_id(model):
+        remote = HubModel(name)
+        remote.fetch_config()
+        return remote.path, remote
+    raise CheckpointError(f"{model} is neither a folder nor a hub id such as org/name.")

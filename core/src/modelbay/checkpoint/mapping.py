@@ -1,0 +1,171 @@
+"""Applies a plugin's rules to a checkpoint's tensors, and matches the result to the model."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import attrs
+import numpy as np
+
+from modelbay.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
+from modelbay.errors import CheckpointError
+from modelbay.manifest import ParameterInfo
+from modelbay.plugin import Fuse, Ignore, Regroup, Rename, Reshape, Rule, Transpose
+from modelbay.plugin.mapping import find
+
+Tensors = Mapping[str, StoredTensor]
+_ADVICE = "Check that config.json belongs to these weights, and that the download is complete."
+
+
+def match_parameters(
+    tensors: Tensors, rules: Sequence[Rule], parameters: Sequence[ParameterInfo]
+) -> dict[str, StoredTensor]:
+    """The tensor of each parameter, by the parameter's first name. Nothing is read yet."""
+    _refuse_quantized(tensors, rules)
+    for rule in rules:
+        tensors = _apply(rule, tensors)
+    matched, missing = {}, []
+    for parameter in parameters:
+        if (tensor := next((tensors[n] for n in parameter.names if n in tensors), None)) is None:
+            missing.append(parameter.names[0])
+        elif list(tensor.shape) != parameter.shape:
+            raise CheckpointError(
+                f"The tensor {tensor.name} has the shape {list(tensor.shape)}, but config.json "
+                f"implies {parameter.shape}. {_ADVICE}"
+            )
+        else:
+            matched[parameter.names[0]] = tensor
+    claimed = {name for parameter in parameters for name in parameter.names}
+    surplus = [tensor.name for name, tensor in tensors.items() if name not in claimed]
+    problems = [f"lacks {_some(missing)}"] if missing else []
+    problems += [f"holds {_some(surplus)}, which the model has no place for"] if surplus else []
+    if problems:
+        raise CheckpointError(f"The checkpoint {', and '.join(problems)}. {_ADVICE}")
+    return matched
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _refuse_quantized(tensors: Tensors, rules: Sequence[Rule]) -> None:
+    for name, tensor in tensors.items():
+        ignored = any(isinstance(rule, Ignore) and find(rule.pattern, name) for rule in rules)
+        if tensor.dtype not in FLOAT_DTYPES and not ignored:
+            form = "GPTQ or AWQ" if name.endswith(("qweight", "qzeros", "g_idx")) else tensor.dtype
+            raise CheckpointError(
+                f"The checkpoint is already quantized ({form}, as {name} shows). Use the original "
+                "float16 or bfloat16 checkpoint; modelbay quantizes it itself."
+            )
+
+
+def _apply(rule: Rule, tensors: Tensors) -> Tensors:
+    match rule:
+        case Ignore():
+            return {name: t for name, t in tensors.items() if not find(rule.pattern, name)}
+        case Rename():
+            return _unique((_renamed(name, rule), t) for name, t in tensors.items())
+        case Fuse():
+            return _fuse(rule, tensors)
+        case Regroup():
+            return _each(rule, tensors, lambda tensor: _regrouped(tensor, rule.rows))
+        case Transpose():
+            return _each(rule, tensors, _transposed)
+        case Reshape():
+            return _each(rule, tensors, lambda tensor: _reshaped(tensor, rule.shape))
+
+
+def _each(rule: Rule, tensors: Tensors, change: Callable[[StoredTensor], StoredTensor]) -> Tensors:
+    return {name: change(t) if find(rule.pattern, name) else t for name, t in tensors.items()}
+
+
+def _unique(pairs: Iterable[tuple[str, StoredTensor]]) -> Tensors:
+    tensors: dict[str, StoredTensor] = {}
+    for name, tensor in pairs:
+        if tensors.setdefault(name, tensor) is not tensor:
+            raise CheckpointError(
+                f"The checkpoint holds both {tensors[name].name} and {tensor.name}, which are "
+                f"the same parameter. {_ADVICE}"
+            )
+    return tensors
+
+
+def _renamed(name: str, rule: Rename) -> str:
+    if not (found := find(rule.pattern, name)):
+        return name
+    parts = name[: found.start()].rstrip("."), rule.to, name[found.end() :].lstrip(".")
+    return ".".join(filter(None, parts))
+
+
+def _fuse(rule: Fuse, tensors: Tensors) -> Tensors:
+    parent, dot, target = rule.pattern.rpartition(".")
+    groups: dict[str, dict[str, StoredTensor]] = {}
+    others = []
+    for name, tensor in tensors.items():
+        for part in rule.parts:
+            if found := find(parent + dot + part, name):
+                fused = name[: found.end() - len(part)] + target + name[found.end() :]
+                groups.setdefault(fused, {})[part] = tensor
+                break
+        else:
+            others.append((name, tensor))
+    for name, group in groups.items():
+        part, tensor = next(iter(group.items()))
+        if absent := [each for each in rule.parts if each not in group]:
+            names = [each.join(tensor.name.rsplit(part, 1)) for each in absent]
+            raise CheckpointError(f"The checkpoint lacks {_some(names)}. {_ADVICE}")
+        others.append((name, _joined([group[each] for each in rule.parts])))
+    return _unique(others)
+
+
+def _joined(parts: Sequence[StoredTensor]) -> StoredTensor:
+    name = " + ".join(part.name for part in parts)
+    if len({part.shape[1:] for part in parts}) > 1 or not all(part.shape for part in parts):
+        raise CheckpointError(f"The shapes of {name} do not fit together. {_ADVICE}")
+    return _from_runs(attrs.evolve(parts[0], name=name), [(p, 0, p.shape[0]) for p in parts])
+
+
+def _regrouped(tensor: StoredTensor, rows: Sequence[int]) -> StoredTensor:
+    if not tensor.shape or tensor.shape[0] % sum(rows):
+        raise CheckpointError(f"{tensor.name} is not made of groups of {sum(rows)} rows. {_ADVICE}")
+    groups = range(0, tensor.shape[0], sum(rows))
+    parts = zip(itertools.accumulate(rows, initial=0), rows, strict=False)
+    return _from_runs(tensor, [(tensor, g + at, count) for at, count in parts for g in groups])
+
+
+def _from_runs(like: StoredTensor, runs: Sequence[tuple[StoredTensor, int, int]]) -> StoredTensor:
+    """A tensor whose rows are runs (source, first row, count) of others."""
+    *starts, total = itertools.accumulate((count for _, _, count in runs), initial=0)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        pieces = [
+            source.read(first + max(start - at, 0), first + min(stop - at, count))
+            for at, (source, first, count) in zip(starts, runs, strict=True)
+            if at < stop and start < at + count
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    return attrs.evolve(like, shape=(total, *like.shape[1:]), read=read)
+
+
+def _transposed(tensor: StoredTensor) -> StoredTensor:
+    if len(tensor.shape) != 2:
+        return tensor
+    rows, step = tensor.shape[0], max(1, (1 << 22) // max(1, tensor.shape[1]))
+
+    def read(start: int, stop: int) -> np.ndarray:
+        strips = (tensor.read(at, min(at + step, rows)) for at in range(0, rows, step))
+        return np.concatenate([strip[:, start:stop].T.copy() for strip in strips], axis=1)
+
+    return attrs.evolve(tensor, shape=tensor.shape[::-1], read=read)
+
+
+def _reshaped(tensor: StoredTensor, shape: Sequence[int]) -> StoredTensor:
+    size, known = math.prod(tensor.shape), abs(math.prod(shape))
+    new = tuple(size // known if each == -1 else each for each in shape)
+    if math.prod(new) != size:
+        raise CheckpointError(
+            f"The tensor {tensor.name} has the shape {list(tensor.shape)}, which cannot be read "
+            f"as {list(shape)}. {_ADVICE}"
+        )
+    return attrs.evolve(tensor, shape=new, read=lambda a, b: tensor.whole().reshape(new)[a:b])

@@ -1,0 +1,67 @@
+"""The `modelbay` command. Each subcommand imports what it needs only when it runs."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from modelbay.cli.chat import chat
+from modelbay.cli.inspect import inspect
+from modelbay.cli.plugins import doctor, list_plugins
+from modelbay.cli.run import run
+from modelbay.errors import ModelbayError, describe
+
+
+def _remember_debug(context: click.Context, _: click.Parameter, value: bool) -> None:
+    if value:
+        context.meta["debug"] = True
+
+
+class _Commands(click.Group):
+    """Turns any failure into a few lines, unless `--debug` stands anywhere on the command line."""
+
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        super().add_command(_debug(cmd), name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(130)
+        except Exception as error:
+            if ctx.meta.get("debug"):
+                raise
+            unexpected = f"{describe(error)}\nThis is a bug in modelbay; --debug shows where."
+            message = str(error) if isinstance(error, ModelbayError) else unexpected
+            raise click.ClickException(message) from error
+
+
+_debug = click.option(
+    "--debug", is_flag=True, expose_value=False, callback=_remember_debug, help="Show tracebacks."
+)
+
+
+@click.group("modelbay", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="modelbay")
+@_debug
+def main() -> None:
+    """Quantize, compile and run language models.
+
+    MODEL is a hub id (org/name) or a folder. What is missing is downloaded, compiled and
+    converted on first use, and kept under MODELBAY_HOME.
+    """
+    # transformers would otherwise advise installing torch, which no command here needs.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+
+
+for _command in (run, chat, inspect, list_plugins, doctor):
+    main.add_command(_command)

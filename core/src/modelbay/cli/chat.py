@@ -1,0 +1,26 @@
+"""`chat`."""
+
+from typing import Any
+
+import click
+
+from modelbay.cli import options
+
+
+@click.command()
+@click.argument("model")
+@options.sampling
+@options.engine
+def chat(model: str, system: str | None, **flags: Any) -> None:
+    """Talk with MODEL. Type /help there for the commands."""
+    from modelbay.cli.conversation import Conversation, read_lines
+    from modelbay.engine.sync import Engine
+
+    settings = options.take_sampling(flags)
+    with Engine(model, **{"mode": "interactive"} | options.engine_options(flags)) as engine:
+        engine.tokenizer.apply_chat_template([{"role": "user", "content": "Is there a template?"}])
+        conversation = Conversation(engine, system, settings)
+        for line in read_lines():
+            if line.strip() == "/exit":
+                break
+            conversation.handle(line)

@@ -1,0 +1,146 @@
+"""The state and the commands of `modelbay chat`."""
+
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from modelbay import cache
+from modelbay.cli import options
+from modelbay.engine.fields import Fields
+from modelbay.engine.replies import Usage
+from modelbay.engine.sampling import Sampling
+from modelbay.engine.sync import Engine
+from modelbay.errors import RequestError
+from modelbay.progress import notice
+
+SETTINGS = (
+    "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty",
+    "presence_penalty", "max_tokens", "seed", "stop",
+)  # fmt: skip
+COMMANDS = {
+    "/help": "show this list",
+    "/exit": "leave; so does Ctrl-D",
+    "/reset": "forget the conversation",
+    "/stats": "the speed of the last reply",
+    "/metrics": "the engine's counters",
+    "/set": "change settings, as in /set temperature=0.5;stop=END,STOP",
+}
+
+
+def read_lines() -> Iterator[str]:
+    """What the user types, with line editing on a terminal."""
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        yield from (line.decode(errors="replace").rstrip("\r\n") for line in sys.stdin.buffer)
+        return
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.completion import WordCompleter
+    from prompt_toolkit.history import FileHistory
+    from prompt_toolkit.key_binding import KeyBindings
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    history = cache.home() / "chat-history"
+    history.touch(0o600)
+    prompt: PromptSession[str] = PromptSession(
+        ">>> ",
+        history=FileHistory(history),
+        key_bindings=keys,
+        completer=WordCompleter(list(COMMANDS), sentence=True),
+        complete_while_typing=False,
+    )
+    notice("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
+    while True:
+        try:
+            yield prompt.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+
+
+class Conversation:
+    def __init__(self, engine: Engine, system: str | None, settings: dict[str, Any]) -> None:
+        self._engine, self._settings = engine, settings
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[dict[str, Any]] = []
+        self._usage: Usage | None = None
+
+    def handle(self, line: str) -> None:
+        """A mistake costs the user that line and nothing else."""
+        try:
+            if command := re.fullmatch(r"(/[a-z]+)(?:\s+(.*))?", line.strip(), re.DOTALL):
+                self._command(command[1], command[2] or "")
+            elif line.strip():
+                self._answer({"role": "user", "content": line})
+        except RequestError as error:
+            full = error.code == "context_length_exceeded" and self._turns
+            notice(f"Error: {error}" + (" /reset starts a new conversation." if full else ""))
+
+    def _command(self, name: str, argument: str) -> None:
+        match name:
+            case "/help":
+                options.print_table(list(COMMANDS.items()))
+                click.echo(f"Settings: {', '.join(SETTINGS)}.\nEscape, then Enter, adds a line.")
+            case "/reset":
+                self._turns = []
+                notice("The conversation is forgotten.")
+            case "/stats":
+                click.echo(self._stats())
+            case "/metrics":
+                options.print_table(list(self._engine.metrics().items()))
+            case "/set":
+                self._set(argument)
+            case _:
+                raise RequestError(f"There is no command {name}. /help lists them.")
+
+    def _set(self, text: str) -> None:
+        try:
+            given = options.parse_assignments(text)
+        except ValueError as error:
+            raise RequestError(f"{error}.") from error
+        if unknown := given.keys() - set(SETTINGS):
+            raise RequestError(f"There is no setting {min(unknown)}. Use {', '.join(SETTINGS)}.")
+        changed = self._settings | {
+            name: (value.split(",") if name == "stop" else options.as_number(value))
+            if value
+            else None
+            for name, value in given.items()
+        }
+        fields = Fields(changed)
+        Sampling().updated(fields, 0)
+        fields.integer("max_tokens", None, -1)
+        self._settings = changed
+        notice("; ".join(f"{n}={v}" for n, v in changed.items() if v is not None) or "Defaults.")
+
+    def _stats(self) -> str:
+        if self._usage is None:
+            return "No reply has finished yet."
+        usage, speed = self._usage, self._usage.extra
+        return (
+            f"prefill: {speed['prefill_tokens_per_s']:.1f} tokens/s ({usage.prompt_tokens} tokens, "
+            f"{usage.prompt_tokens_details.cached_tokens} cached), "
+            f"decode: {speed['decode_tokens_per_s']:.1f} tokens/s ({usage.completion_tokens} tokens)"
+        )
+
+    def _answer(self, message: dict[str, Any]) -> None:
+        pieces = []
+        stream = self._engine.chat.completions.create(
+            messages=[*self._opening, *self._turns, message],
+            stream=True,
+            stream_options={"include_usage": True},
+            **self._settings,
+        )
+        try:
+            with stream:
+                for chunk in stream:
+                    self._usage = chunk.usage or self._usage
+                    for choice in chunk.choices:
+                        pieces.append(choice.delta.content)
+                        click.echo(pieces[-1], nl=False)
+        except KeyboardInterrupt:
+            pass  # What was said so far stays in the conversation.
+        click.echo()
+        self._turns += [message, {"role": "assistant", "content": "".join(pieces)}]

@@ -1,0 +1,38 @@
+"""`inspect`."""
+
+import click
+
+from modelbay.cli import options
+from modelbay.progress import in_bytes
+
+_SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size", "context_length")
+
+
+@click.command()
+@click.argument("model")
+@options.plugin
+@options.as_json
+def inspect(model: str, plugin: str | None, as_json: bool) -> None:
+    """Describe MODEL from its config.json alone."""
+    from modelbay.pipeline.compile import list_parameters
+    from modelbay.pipeline.prepare import weight_sizes
+    from modelbay.pipeline.source import Source
+    from modelbay.quantization.schemes import default_scheme
+
+    source = Source.open(model, plugin)
+    config, count = source.config, sum(parameter.size for parameter in list_parameters(source))
+    memory = weight_sizes(source)
+    report = {
+        "plugin": source.family.plugin.name,
+        "model_type": source.model_type,
+        **{name: getattr(config, name) for name in _SIZES},
+        "rope_theta": config.rope and config.rope.theta,
+        "rope_type": config.rope and config.rope.scaling,
+        "parameters": count,
+        "default_quantization": default_scheme(count).name,
+    }
+    if as_json:
+        return options.print_json(report | {"memory": memory})
+    rows = report | {"parameters": f"{count:,}"}
+    rows |= {f"memory in {name}": in_bytes(size) for name, size in memory.items()}
+    return options.print_table([(name, "none" if v is None else v) for name, v in rows.items()])

@@ -1,0 +1,89 @@
+"""Flags that several commands share, and the printing of reports."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+plugin = click.option("--plugin", help="The plugin to use, if several claim the model's type.")
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def parse_assignments(text: str) -> dict[str, str]:
+    """MLC's `name=value;name=value`."""
+    pairs = [part.partition("=") for part in text.split(";") if part.strip()]
+    for name, equals, _ in pairs:
+        if not equals or not name.strip():
+            raise ValueError(f"{name.strip()!r} is not of the form name=value")
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def as_number(text: str) -> int | float | str:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text
+
+
+def _overrides(_: click.Context, __: click.Parameter, text: str) -> dict[str, Any]:
+    try:
+        return {name: as_number(value) for name, value in parse_assignments(text).items()}
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+
+
+engine = together(
+    click.option("-q", "--quantization", help="q4, q8, q0f16 or q0f32. Default: by model size."),
+    click.option("--device", default="auto", show_default=True, help="auto or cpu."),
+    click.option("--threads", type=click.IntRange(1), help="Default: every core."),
+    plugin,
+    click.option("--conv-template", help="Another chat format: chatml, LM, or a Jinja file."),
+    click.option(
+        "--overrides",
+        default="",
+        callback=_overrides,
+        help='Engine options, as "context_window_size=4096;prefill_chunk_size=256".',
+    ),
+)
+
+sampling = together(
+    click.option("--system", help="A system message."),
+    click.option("--max-tokens", type=click.IntRange(0), help="The longest reply."),
+    click.option("--temperature", type=click.FloatRange(0), help="0 takes the likeliest token."),
+    click.option("--top-p", type=click.FloatRange(0, 1)),
+    click.option("--seed", type=int, help="Makes sampling repeatable."),
+)
+
+
+def take_sampling(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: flags.pop(name) for name in ("max_tokens", "temperature", "top_p", "seed")}
+
+
+def engine_options(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if name != "overrides"} | flags[
+        "overrides"
+    ]
+
+
+def print_json(report: Any) -> None:
+    click.echo(json.dumps(report, indent=2, ensure_ascii=False))
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(str(c).ljust(w) for c, w in zip(row, widths, strict=True)).rstrip())

@@ -1,0 +1,123 @@
+"""`list` and `doctor`."""
+
+import platform
+from importlib import metadata
+from typing import Any
+
+import click
+
+from modelbay import cache
+from modelbay.cli import options
+from modelbay.errors import PluginError
+from modelbay.registry.discovery import PluginInfo, conflict, installed_plugins
+
+_PACKAGES = ("modelbay", "apache-tvm", "apache-tvm-ffi", "apache-tvm-ffi-orcjit")
+
+
+@click.command("list")
+@options.as_json
+def list_plugins(as_json: bool) -> None:
+    """Show the installed plugins and their model types."""
+    rows = [_describe(plugin) for plugin in installed_plugins()]
+    if as_json:
+        options.print_json({"plugins": rows})
+    else:
+        _print_plugins(rows, "name", "version", "model_types")
+
+
+@click.command()
+@options.as_json
+def doctor(as_json: bool) -> None:
+    """Try each plugin in its own process, and describe this machine.
+
+    Exits with 1 if anything is wrong.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    plugins = installed_plugins()
+    with ThreadPoolExecutor(4) as pool:
+        rows = list(pool.map(lambda plugin: _describe(plugin) | _examine(plugin), plugins))
+    problems = _installation_problems()
+    for model_type in sorted({name for plugin in plugins for name in plugin.modules}):
+        if len(claims := [plugin for plugin in plugins if model_type in plugin.modules]) > 1:
+            problems.append(conflict(model_type, claims))
+    system = _system()
+    errors = [row["error"] for row in rows if row["error"]] + problems
+    if as_json:
+        options.print_json({"plugins": rows, **system, "problems": problems})
+    else:
+        cpu = system["cpu"]
+        options.print_table(
+            [
+                *((name, version or "missing") for name, version in system["versions"].items()),
+                ("cpu", f"{cpu['machine']}, {cpu['cores']} cores"),
+                ("instruction sets", ", ".join(cpu["instruction_sets"])),
+                ("gpus", ", ".join(system["gpus"]) or "none"),
+                ("cache", system["cache"]),
+            ]
+        )
+        click.echo()
+        _print_plugins(rows, "name", "version", "status", "model_types")
+        for error in errors:
+            click.echo(f"\n{error}")
+    raise click.exceptions.Exit(1 if errors else 0)
+
+
+def _describe(plugin: PluginInfo) -> dict[str, Any]:
+    return {"name": plugin.name, "version": plugin.version, "model_types": sorted(plugin.modules)}
+
+
+def _print_plugins(rows: list[dict[str, Any]], *columns: str) -> None:
+    if not rows:
+        click.echo("No plugin is installed. In a clone of the repository: pip install .")
+        return
+    cells = [[", ".join(r[c]) if c == "model_types" else r[c] for c in columns] for r in rows]
+    options.print_table([[column.replace("_", " ").upper() for column in columns], *cells])
+
+
+def _examine(plugin: PluginInfo) -> dict[str, Any]:
+    from modelbay.registry.probe import probe
+
+    if reason := plugin.incompatibility():
+        return {"status": "incompatible", "error": reason}
+    one_type_for_each_module = {module: name for name, module in plugin.modules.items()}
+    for model_type in one_type_for_each_module.values():
+        try:
+            error = probe(plugin, model_type)
+        except PluginError as crash:
+            error = str(crash)
+        if error:
+            return {"status": "broken", "error": error}
+    return {"status": "ok", "error": None}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _installation_problems() -> list[str]:
+    """TVM's packages work only in the combination that the core pins."""
+    pins = [need.split("==") for need in metadata.requires("modelbay") or () if "==" in need]
+    return [
+        f"{name} is {_version(name) or 'missing'}. Run: pip install {name}=={version}"
+        for name, version, *_ in pins
+        if name in _PACKAGES and _version(name) != version
+    ]
+
+
+def _system() -> dict[str, Any]:
+    from modelbay import target
+
+    return {
+        "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
+        "cpu": {
+            "machine": target.machine(),
+            "cores": target.usable_cores(),
+            "instruction_sets": [isa.name for isa in target.available_isas()],
+        },
+        "gpus": target.gpu_names(),
+        "cache": str(cache.home()),
+    }

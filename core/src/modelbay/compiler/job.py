@@ -1,0 +1,80 @@
+"""The compiler's process. It reads `job.json` in a folder and leaves its results there.
+
+`stage` in that folder says what it is doing, so that the parent can explain a crash.
+"""
+
+import faulthandler
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from modelbay import child, errors
+from modelbay.checkpoint.folder import Folder
+from modelbay.quantization.schemes import SCHEMES
+from modelbay.registry.discovery import find_plugin
+from modelbay.registry.family import Family
+from modelbay.registry.guard import guarded
+from modelbay.target import Isa
+
+
+def run(job: dict[str, Any], out: Path) -> None:
+    def enter(stage: str) -> None:
+        (out / "stage").write_text(stage)
+
+    enter("import")
+    try:
+        from modelbay.compiler import library, trace
+        from modelbay.layers import LanguageModel
+    except ImportError as error:
+        raise errors.ModelbayError(
+            f"TVM cannot be imported ({error}). Run: pip install apache-tvm==0.27.0.post1 "
+            "apache-tvm-ffi==0.1.14.post1"
+        ) from error
+
+    enter("build_model")
+    faulthandler.dump_traceback_later(child.plugin_timeout(), exit=True)
+    family = Family(find_plugin(job["model_type"], job["plugin"]), job["model_type"])
+    folder = Folder(Path(job["folder"]))
+    config = family.parse_config(folder.settings("config.json"), folder)
+    model = family.build_model(config, LanguageModel)
+    with guarded(family.plugin, "build_model"):
+        traced = trace.trace_model(model, config)
+    faulthandler.cancel_dump_traceback_later()
+    if job["quantization"] is None:
+        parameters = [attrs.asdict(parameter) for parameter in traced.parameters]
+        (out / "parameters.json").write_text(json.dumps(parameters))
+        return
+
+    enter("lower")
+    scheme, isa = SCHEMES[job["quantization"]], Isa(**job["isa"])
+    least = family.quantization_map(config, scheme.name)
+    module, manifest = library.lower_model(traced, str(family.plugin), scheme, least, isa)
+    enter("generate")
+    library.write_objects(module, isa, out)
+    (out / "manifest.json").write_text(json.dumps(attrs.asdict(manifest)))
+
+
+def main(out: Path) -> None:
+    os.environ["TVM_BACKTRACE"] = "1"
+    sys.modules["torch"] = None  # type: ignore[assignment]  # tvm_ffi would spend seconds on it.
+    sys.setrecursionlimit(20000)  # Lowering recurses from a graph's result to its inputs.
+    try:
+        run(json.loads((out / "job.json").read_bytes()), out)
+    except Exception as error:
+        expected = isinstance(error, errors.ModelbayError)
+        report = {
+            "kind": type(error).__name__ if expected else None,
+            "message": str(error) if expected else errors.describe(error),
+            "traceback": traceback.format_exc(),
+        }
+        (out / "error.json").write_text(json.dumps(report))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""Kernel generators, one package for each kind of target."""

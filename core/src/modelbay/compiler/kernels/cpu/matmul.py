@@ -1,0 +1,155 @@
+"""Activation records times a packed matrix, with bias, activation and residual fused in.
+
+The weights stay put: a record is unpacked once and a block of rows streams past it, while the
+sums stay in the first-level cache. A single row, as in decoding, has its own copy of the loop.
+"""
+
+import attrs
+
+from modelbay.compiler.kernels.cpu.functions import ACTIVATIONS
+from modelbay.compiler.kernels.cpu.ir import (
+    Buffer,
+    Value,
+    arguments,
+    branch,
+    kernel,
+    let,
+    load,
+    loop,
+    minimum,
+    parallel,
+    prefetch,
+    size_variable,
+    splat,
+    stack,
+    store,
+)
+from modelbay.compiler.kernels.cpu.records import FloatRecord, IntegerRecord, Tile
+from modelbay.compiler.kernels.cpu.rows import ROW_BLOCK, Form, Rows
+from modelbay.layers.operations import Project
+from modelbay.quantization.formats import Format, whole_groups
+from modelbay.quantization.panels import PANEL, packed_shape, record_words
+from modelbay.target import Isa
+
+PREFETCH_WORDS = 1024
+LINE_WORDS = 16
+
+
+@attrs.frozen(kw_only=True)
+class Product:
+    """Everything that one matrix kernel is specialized for."""
+
+    operation: Project
+    inputs: int
+    outputs: int
+    format: Format
+    biased: bool
+    residual: bool
+    form: Form
+
+    @property
+    def panels_at_once(self) -> int:
+        return 2 if self.operation.gated else 1
+
+
+@kernel
+def matmul(isa: Isa, product: Product) -> None:
+    rows, together = size_variable("rows"), product.panels_at_once
+    gated, outputs = product.operation.gated, product.outputs
+    shape = packed_shape(outputs * together, product.inputs, product.format, gated)
+    x, matrix, bias, residual, out = arguments(
+        Form.read_by(product.format).spec("x", rows, product.inputs),
+        ("matrix", shape, "uint32"),
+        ("bias", (shape[0] * PANEL,), "float32") if product.biased else None,
+        Form.PLAIN.spec("residual", rows, outputs) if product.residual else None,
+        product.form.spec("out", rows, outputs),
+    )
+    columns = whole_groups(outputs)
+    with parallel((rows + ROW_BLOCK - 1) // ROW_BLOCK * columns) as task:
+        first, column = let(task // columns * ROW_BLOCK), let(task % columns)
+        count = let(minimum(ROW_BLOCK, rows - first))
+        sums = stack(together * ROW_BLOCK * PANEL)
+        with loop(together) as part:
+            panel = _Panel(isa, product, x, matrix, bias, let(column * together + part), first)
+            at = part * ROW_BLOCK * PANEL
+            branch(
+                count == 1,
+                lambda: panel.times_one_row(sums, at),
+                lambda: panel.times_rows(sums, at, count),
+            )
+        with loop(count) as row:
+            values = let(load(sums, row * PANEL, PANEL))
+            if product.operation.activation:
+                values = ACTIVATIONS[product.operation.activation](values)
+            if gated:
+                values *= load(sums, (ROW_BLOCK + row) * PANEL, PANEL)
+            if product.residual:
+                values += Rows(residual, rows, outputs).get(first + row, column)
+            Rows(out, rows, outputs, product.form).put(first + row, column, values)
+
+
+@attrs.frozen(eq=False)
+class _Panel:
+    """32 outputs of the matrix, and the block of rows that starts at `first`."""
+
+    isa: Isa
+    product: Product
+    x: Buffer
+    matrix: Buffer
+    bias: Buffer
+    number: Value
+    first: Value
+
+    def times_one_row(self, sums: Buffer, at: Value) -> None:
+        registers = stack(PANEL)
+        lanes = self.isa.lanes
+        for column in range(0, PANEL, lanes):
+            store(registers, column, self._start(column, lanes))
+        with loop(self._groups) as group:
+            self._record(group).multiply(Tile(self.x, self._x_at(group, 1), registers, 0, 1))
+        for column in range(0, PANEL, lanes):
+            store(sums, at + column, load(registers, column, lanes))
+
+    def times_rows(self, sums: Buffer, at: Value, count: Value) -> None:
+        with loop(count) as row:
+            store(sums, at + row * PANEL, self._start(0, PANEL))
+        with loop(self._groups) as group:
+            record = self._record(group)
+            record.unpack()
+            x_at, size = let(self._x_at(group, count)), record.tile_rows
+
+            def multiply(row: Value, rows: int) -> None:
+                record.multiply(
+                    Tile(self.x, x_at + row * self._words, sums, at + row * PANEL, rows)
+                )
+
+            with loop(count // size) as tile:
+                multiply(tile * size, size)
+            if size > 1:
+                with loop(count % size, start=count // size * size) as row:
+                    multiply(row, 1)
+
+    @property
+    def _groups(self) -> int:
+        return whole_groups(self.product.inputs)
+
+    @property
+    def _words(self) -> int:
+        return Form.read_by(self.product.format).words
+
+    def _x_at(self, group: Value, count: Value) -> Value:
+        return (self.first * self._groups + group * count) * self._words
+
+    def _start(self, column: int, lanes: int) -> Value:
+        if self.bias is None:
+            return splat(0.0, lanes)
+        return load(self.bias, self.number * PANEL + column, lanes)
+
+    def _record(self, group: Value) -> FloatRecord | IntegerRecord:
+        format = self.product.format
+        words = record_words(format)
+        at = let((self.number * self._groups + group) * words)
+        for line in range(0, words, LINE_WORDS):
+            prefetch(self.matrix, at + line + PREFETCH_WORDS)
+        kind = IntegerRecord if format.is_integer else FloatRecord
+        return kind(self.isa, format, self.matrix, at)

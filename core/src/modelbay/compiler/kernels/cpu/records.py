@@ -1,0 +1,183 @@
+"""The inner step of a matrix product: one weight record times a few rows of activations.
+
+A row's sums are formed in the same order however many rows go with it, so its result does not
+depend on the batch.
+"""
+
+import attrs
+
+from modelbay.compiler.kernels.cpu.ir import (
+    Buffer,
+    Value,
+    bits,
+    cast,
+    fma,
+    let,
+    llvm,
+    load,
+    loop,
+    splat,
+    stack,
+    store,
+)
+from modelbay.compiler.kernels.cpu.rows import SCALE_WORD, SUM_WORD, Form
+from modelbay.quantization.formats import GROUP, Format
+from modelbay.quantization.panels import PANEL
+from modelbay.target import Isa
+
+_STEPS = (0, 4, 1, 5, 2, 6, 3, 7)  # Four inputs a step; both halves of an int4 word come together.
+
+
+@attrs.frozen(eq=False)
+class Tile:
+    """`count` activation records from `at`, and where their 32 sums each are kept."""
+
+    activations: Buffer
+    at: Value
+    sums: Buffer
+    sums_at: Value
+    count: int
+
+
+class FloatRecord:
+    """float16 or float32 weights times float32 activations."""
+
+    def __init__(self, isa: Isa, format: Format, matrix: Buffer, at: Value) -> None:
+        self.isa, self.format, self.matrix, self.at = isa, format, matrix, at
+        self.tile_rows = max(1, isa.accumulators * isa.lanes // PANEL)
+
+    def unpack(self) -> None:
+        """Floats are read where they lie."""
+
+    def multiply(self, tile: Tile) -> None:
+        lanes = self.isa.lanes
+        cells = [(row, column) for column in range(0, PANEL, lanes) for row in range(tile.count)]
+        sums = {cell: stack(lanes) for cell in cells}
+        for row, column in cells:
+            store(sums[row, column], 0, load(tile.sums, tile.sums_at + row * PANEL + column, lanes))
+        with loop(GROUP) as step:
+            for row, column in cells:
+                x = splat(load(tile.activations, tile.at + row * GROUP + step), lanes)
+                weights = self._weights(step, column)
+                store(sums[row, column], 0, fma(x, weights, load(sums[row, column], 0, lanes)))
+        for row, column in cells:
+            store(tile.sums, tile.sums_at + row * PANEL + column, load(sums[row, column], 0, lanes))
+
+    def _weights(self, step: Value, column: int) -> Value:
+        lanes, per_word = self.isa.lanes, 32 // self.format.bits
+        at = self.at + step * (PANEL // per_word) + column // per_word
+        words = load(self.matrix, at, lanes // per_word)
+        return cast(bits(f"{self.format.value}x{lanes}", words), "float32")
+
+
+class IntegerRecord:
+    """int4 or int8 weights times int8 activations, summed exactly and then scaled."""
+
+    def __init__(self, isa: Isa, format: Format, matrix: Buffer, at: Value) -> None:
+        self.isa, self.format, self.matrix, self.at = isa, format, matrix, at
+        # vpmaddubsw sums in 16 bits, which holds only 4-bit weights: 8-bit ones go in two halves.
+        self.planes = 2 if isa.dot == "vpmaddubsw" and format is Format.INT8 else 1
+        self.tile_rows = {"vpdpbusd": 4, "vpmaddubsw": 2, "sdot": 2, "plain": 1}[isa.dot]
+        self.unpacked: Buffer = None
+        self.scales: Buffer = None
+
+    def unpack(self) -> None:
+        """Decode the record once, for many rows to use."""
+        lanes = self.isa.lanes
+        unpacked, scales = stack(self.planes * 8 * PANEL, "uint32"), stack(PANEL)
+        for column in range(0, PANEL, lanes):
+            store(scales, column, self._scales(column))
+            for step in _STEPS:
+                for plane in range(self.planes):
+                    at = (step * self.planes + plane) * PANEL + column
+                    store(unpacked, at, self._codes(step, plane, column))
+        self.unpacked, self.scales = unpacked, scales
+
+    def multiply(self, tile: Tile) -> None:
+        lanes, words = self.isa.lanes, Form.INT8_RECORDS.words
+        at_once = max(1, self.isa.accumulators * 2 // 3 // (tile.count * self.planes)) * lanes
+        for first in range(0, PANEL, at_once):
+            columns = range(first, min(first + at_once, PANEL), lanes)
+            dots = self._dots(tile, columns)
+            for row in range(tile.count):
+                record = tile.at + row * words
+                scale = splat(bits("float32", load(tile.activations, record + SCALE_WORD)), lanes)
+                for column in columns:
+                    at = tile.sums_at + row * PANEL + column
+                    dot, scales = cast(dots[row, column], "float32"), self._scales(column) * scale
+                    store(tile.sums, at, fma(dot, scales, load(tile.sums, at, lanes)))
+
+    def _dots(self, tile: Tile, columns: range) -> dict[tuple[int, int], Value]:
+        """The exact dot product of each row with each vector of outputs."""
+        lanes, words = self.isa.lanes, Form.INT8_RECORDS.words
+        sums: dict[tuple[int, int, int], Value] = {}
+        for step in _STEPS:
+            fours = [
+                let(load(tile.activations, tile.at + row * words + step))
+                for row in range(tile.count)
+            ]
+            for column in columns:
+                for plane in range(self.planes):
+                    codes = let(self._codes(step, plane, column))
+                    for row, four in enumerate(fours):
+                        key = (row, column, plane)
+                        sums[key] = let(self._add_products(sums.get(key), codes, four))
+        dots = {}
+        for row in range(tile.count):
+            offset = load(tile.activations, tile.at + row * words + SUM_WORD) * (
+                self._offset() // 8
+            )
+            for column in columns:
+                parts = [self._widen(sums[row, column, p], 16**p) for p in range(self.planes)]
+                dots[row, column] = sum(parts, splat(offset, lanes))
+        return dots
+
+    def _offset(self) -> int:
+        """What was added to every code to make it unsigned. sdot takes 8-bit codes signed."""
+        if self.isa.dot == "sdot" and self.format is Format.INT8:
+            return 0
+        return 2 ** (self.format.bits - 1)
+
+    def _codes(self, step: int, plane: int, column: int) -> Value:
+        """For each output, a word with the codes of four inputs."""
+        lanes = self.isa.lanes
+        if self.unpacked is not None:
+            return load(self.unpacked, (step * self.planes + plane) * PANEL + column, lanes)
+        row, high = (step % 4, step // 4) if self.format is Format.INT4 else (step, plane)
+        words = load(self.matrix, self.at + row * PANEL + column, lanes)
+        if self.format is Format.INT4 or self.planes == 2:
+            words = words >> splat(4, lanes, "uint32") if high else words
+            return words & splat(0x0F0F0F0F, lanes, "uint32")
+        return words if self._offset() else words ^ splat(0x80808080, lanes, "uint32")
+
+    def _scales(self, column: int) -> Value:
+        lanes = self.isa.lanes
+        if self.scales is not None:
+            return load(self.scales, column, lanes)
+        words = load(self.matrix, self.at + self.format.bits * PANEL + column // 2, lanes // 2)
+        return cast(bits(f"float16x{lanes}", words), "float32")
+
+    def _add_products(self, total: Value | None, codes: Value, four: Value) -> Value:
+        lanes = self.isa.lanes
+        ints, floats, shorts = f"int32x{lanes}", f"float32x{lanes}", f"int16x{2 * lanes}"
+        operands = [bits(f"int8x{4 * lanes}", x) for x in (codes, splat(four, lanes))]
+        if self.isa.dot == "vpmaddubsw":  # Eight steps fit: 8 * 2 * 15 * 127 < 2**15.
+            products = llvm(shorts, "x86.avx2.pmadd.ub.sw", *operands)
+            if total is None:
+                return products
+            # The fence keeps LLVM from reordering the sums, which makes it spill them.
+            return bits(shorts, llvm(floats, "arithmetic.fence", bits(floats, total + products)))
+        total = splat(0, lanes, "int32") if total is None else total
+        if self.isa.dot == "vpdpbusd":
+            return llvm(ints, "x86.avx512.vpdpbusd.512", total, *operands)
+        if self.isa.dot == "sdot":
+            return llvm(ints, "aarch64.neon.sdot", total, *operands)
+        for shift in range(0, 32, 8):
+            code = codes >> splat(shift, lanes, "uint32") & splat(255, lanes, "uint32")
+            total += bits(ints, code) * splat(four << 24 - shift >> 24, lanes)
+        return total
+
+    def _widen(self, total: Value, weight: int) -> Value:
+        if self.isa.dot != "vpmaddubsw":
+            return total
+        return llvm("int32x8", "x86.avx2.pmadd.wd", total, splat(weight, 16, "int16"))

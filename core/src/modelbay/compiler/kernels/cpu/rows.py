@@ -1,0 +1,106 @@
+"""The forms in which rows of activations pass between kernels.
+
+A matrix product reads records: [block of rows][group of 32 inputs][row in the block][word], so
+that the rows which share one weight record lie together. Every kernel can write any form, which
+is how norms, attention and activations fuse with the rounding to int8.
+"""
+
+import enum
+
+import attrs
+
+from modelbay.compiler.kernels.cpu.ir import (
+    Buffer,
+    TensorSpec,
+    Value,
+    bits,
+    branch,
+    cast,
+    let,
+    llvm,
+    load,
+    maximum,
+    minimum,
+    splat,
+    stack,
+    store,
+)
+from modelbay.quantization.formats import GROUP, Format, whole_groups
+
+ROW_BLOCK = 64
+SUM_WORD, SCALE_WORD = 8, 9
+
+
+class Form(enum.Enum):
+    PLAIN = "plain"
+    """float32 [rows, width]."""
+    INT8_RECORDS = "int8"
+    """32 int8 values; -8 times their sum, which undoes the weights' offset; a float32 scale."""
+    FLOAT_RECORDS = "float"
+    """32 float32 values."""
+
+    @staticmethod
+    def read_by(format: Format) -> "Form":
+        return Form.INT8_RECORDS if format.is_integer else Form.FLOAT_RECORDS
+
+    @property
+    def words(self) -> int:
+        return 10 if self is Form.INT8_RECORDS else GROUP
+
+    def spec(self, name: str, rows: Value, width: int) -> TensorSpec:
+        if self is Form.PLAIN:
+            return name, (rows, width), "float32"
+        dtype = "int32" if self is Form.INT8_RECORDS else "float32"
+        return name, (rows, whole_groups(width) * self.words), dtype
+
+
+@attrs.frozen(eq=False)
+class Rows:
+    """A tensor of activations, read and written a group at a time. Padding reads as zero."""
+
+    buffer: Buffer
+    count: Value
+    width: int
+    form: Form = Form.PLAIN
+
+    def get(self, row: Value, group: Value) -> Value:
+        at, tail = row * self.width + group * GROUP, self.width % GROUP
+        if not tail:
+            return let(load(self.buffer, at, GROUP))
+        values = stack(GROUP)
+        store(values, 0, splat(0.0, GROUP))
+        branch(
+            group < self.width // GROUP,
+            lambda: store(values, 0, load(self.buffer, at, GROUP)),
+            lambda: store(values, 0, load(self.buffer, at, tail)),
+        )
+        return let(load(values, 0, GROUP))
+
+    def put(self, row: Value, group: Value, values: Value) -> None:
+        values = let(values)
+        if self.form is Form.PLAIN:
+            return self._put_plain(row, group, values)
+        first = row // ROW_BLOCK * ROW_BLOCK
+        in_block = group * minimum(ROW_BLOCK, self.count - first) + row - first
+        at = let((first * whole_groups(self.width) + in_block) * self.form.words)
+        if self.form is Form.FLOAT_RECORDS:
+            return store(self.buffer, at, values)
+        sizes = bits("int32x32", values) & splat(0x7FFFFFFF, GROUP, "int32")
+        top = let(bits("float32", llvm("int32", "vector.reduce.smax", sizes)))
+        scaled = values * splat(127.0 / maximum(top, 1e-30), GROUP)
+        codes = let(cast(llvm("float32x32", "rint", scaled), "int32"))
+        store(self.buffer, at, bits("int32x8", cast(codes, "int8")))
+        store(self.buffer, at + SUM_WORD, llvm("int32", "vector.reduce.add", codes) * -8)
+        return store(self.buffer, at + SCALE_WORD, bits("int32", top * (1 / 127)))
+
+    def _put_plain(self, row: Value, group: Value, values: Value) -> None:
+        at, tail = row * self.width + group * GROUP, self.width % GROUP
+        if not tail:
+            return store(self.buffer, at, values)
+        whole = stack(GROUP)
+        store(whole, 0, values)
+        return branch(
+            group < self.width // GROUP,
+            lambda: store(self.buffer, at, values),
+            lambda: store(self.buffer, at, load(whole, 0, tail)),
+        )

@@ -1,0 +1,113 @@
+"""A traced model to object files and their manifest."""
+
+import shutil
+import string
+import tempfile
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+
+import tvm
+import tvm_ffi
+from tvm import relax
+from tvm.relax.backend.cpu_generic import pipeline as stock
+from tvm.s_tir import dlight
+
+from modelbay.compiler.lower import Backend, lower
+from modelbay.compiler.schedule import TIR_PIPELINE, PlainSchedule
+from modelbay.compiler.trace import Graph, TracedModel
+from modelbay.manifest import Call, Manifest, Weight
+from modelbay.plugin import Precision, Role
+from modelbay.quantization.schemes import Scheme
+from modelbay.target import Isa, machine
+
+SPINS = 2000
+"""Turns for which a waiting thread of the pool keeps its core, some tens of microseconds."""
+TURNS = 10000
+"""Turns after which an idle worker sleeps, a few milliseconds."""
+
+
+def lower_model(
+    model: TracedModel, plugin: str, scheme: Scheme, least: Mapping[Role | str, Precision], isa: Isa
+) -> tuple[tvm.IRModule, Manifest]:
+    backend = Backend(isa, scheme.cache_dtype, lambda info: scheme.format_of(info, least))
+    functions: dict[str, relax.Function] = {}
+    weights: list[Weight] = []
+
+    def add(graph: Graph) -> Call:
+        lowered = lower(graph, backend)
+        equal = (n for n, f in functions.items() if tvm_ffi.structural_equal(f, lowered.function))
+        name = next(equal, f"{graph.name}_{len(functions)}")
+        functions.setdefault(name, lowered.function)
+        for weight in lowered.weights:
+            if weight not in weights:
+                weights.append(weight)
+        numbers = [weights.index(weight) for weight in lowered.weights]
+        return Call(function=name, inputs=lowered.inputs, weights=numbers)
+
+    picture_arguments = model.picture.arguments if model.picture else []
+    manifest = Manifest(
+        plugin=plugin,
+        quantization=scheme.name,
+        isa=isa.name,
+        parameters=model.parameters,
+        weights=weights,
+        embed=add(model.embed),
+        blocks=[add(block) for block in model.blocks],
+        finish=add(model.finish),
+        head=add(model.head),
+        picture=add(model.picture) if model.picture else None,
+        picture_inputs={var.name: str(var.ty.dtype.dtype) for var in picture_arguments},
+    )
+    module = backend.builder.get()
+    for name, function in functions.items():
+        module[name] = relax.utils.copy_with_new_vars(function).with_attr("global_symbol", name)
+    return module, manifest
+
+
+def llvm_target(isa: Isa) -> tvm.target.Target:
+    options: dict[str, object] = {"kind": "llvm", "mattr": list(isa.llvm_features)}
+    if isa.machine not in (None, machine()):
+        options["mtriple"] = f"{isa.machine}-linux-gnu"
+    if cpu := isa.cpu or {"x86_64": "x86-64-v2"}.get(machine()):
+        options["mcpu"] = cpu
+    return tvm.target.Target(options)
+
+
+def write_objects(module: tvm.IRModule, isa: Isa, folder: Path) -> None:
+    """Write `model-*.o` and the thread pool's `pool.o`. Nothing is linked, so no C compiler runs."""
+    target = llvm_target(isa)
+    passes = [
+        relax.transform.CanonicalizeBindings(),
+        relax.transform.FuseTransposeMatmul(),
+        *stock.library_dispatch_passes(target),
+        *stock.legalize_passes(target),
+        relax.transform.DeadCodeElimination(),
+        relax.transform.RewriteDataflowReshape(),
+        dlight.ApplyDefaultSchedule(PlainSchedule()),
+        *stock.dataflow_lower_passes(target),
+        *stock.finalize_passes(target),
+    ]
+    relax_pipeline = tvm.transform.Sequential(passes)
+    with target:
+        executable = tvm.compile(
+            module, target, relax_pipeline=relax_pipeline, tir_pipeline=TIR_PIPELINE
+        )
+
+    def keep(_: str, files: list[str]) -> None:
+        for number, file in enumerate(files):
+            shutil.copyfile(file, folder / f"model-{number}.o")
+
+    executable.export_library("unused", fcompile=keep)
+    _write_pool(folder / "pool.o")
+
+
+def _write_pool(path: Path) -> None:
+    source = resources.files("modelbay.compiler.kernels.cpu").joinpath("pool.ll").read_text()
+    pause = {"x86_64": "pause", "aarch64": "isb"}.get(machine(), "")
+    text = string.Template(source).substitute(SPINS=SPINS, TURNS=TURNS, PAUSE=pause)
+    triple = tvm.target.codegen.llvm_get_system_triple()
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "pool.ll")
+        file.write_text(f'target triple = "{triple}"\n{text}')
+        tvm.runtime.load_module(str(file)).write_to_file(str(path))

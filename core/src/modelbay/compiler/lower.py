@@ -1,0 +1,224 @@
+"""Replace a graph's abstract operations by CPU kernels, fusing as it goes.
+
+Lowering starts at the result and asks for each value in the form that its reader wants. A kernel
+that can write that form directly does, and that is all there is to fusion.
+"""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from modelbay.compiler.kernels.cpu.attention import attention
+from modelbay.compiler.kernels.cpu.lookup import lookup
+from modelbay.compiler.kernels.cpu.matmul import Product, matmul
+from modelbay.compiler.kernels.cpu.norm import normalize, reform
+from modelbay.compiler.kernels.cpu.pages import page_shape
+from modelbay.compiler.kernels.cpu.rows import Form
+from modelbay.compiler.trace import Graph
+from modelbay.layers import operations
+from modelbay.layers.operations import Attend, Lookup, Normalize, Project
+from modelbay.manifest import ParameterInfo, Weight
+from modelbay.quantization.formats import Format
+from modelbay.quantization.panels import PANEL, packed_shape, panel_count
+from modelbay.target import Isa
+
+
+@attrs.frozen(eq=False)
+class Backend:
+    """The choices that lowering needs, and the module that collects the kernels."""
+
+    isa: Isa
+    cache_dtype: str
+    format_of: Callable[[ParameterInfo], Format]
+    builder: relax.BlockBuilder = attrs.field(factory=relax.BlockBuilder)
+    added: dict[tirx.PrimFunc, relax.GlobalVar] = attrs.field(factory=dict)
+
+    def add(self, kernel: tirx.PrimFunc, name: str) -> relax.GlobalVar:
+        if kernel not in self.added:
+            self.added[kernel] = self.builder.add_func(kernel, name)
+        return self.added[kernel]
+
+
+@attrs.frozen(eq=False)
+class Lowered:
+    function: relax.Function
+    inputs: list[dict[str, Any]]
+    weights: list[Weight]
+
+
+def lower(graph: Graph, backend: Backend) -> Lowered:
+    return _Lowering(graph, backend).finish()
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        self.graph, self.backend = graph, backend
+        self.readers = collections.Counter(
+            var for value in graph.bindings.values() for var in relax.analysis.free_vars(value)
+        )
+        self.inputs = {var: (needs, var) for needs, var in graph.inputs}
+        self.weights: list[tuple[Weight, relax.Var]] = []
+        self.values: dict[tuple[relax.Var, Form], relax.Var] = {}
+        self.bindings: list[relax.VarBinding] = []
+
+    def finish(self) -> Lowered:
+        result = self.value(self.graph.result)
+        inputs = [*self.graph.arguments, *(var for _, var in self.inputs.values())]
+        function = relax.Function(
+            [*inputs, *(var for _, var in self.weights)],
+            relax.SeqExpr([relax.DataflowBlock(self.bindings)], result),
+            result.ty,
+        )
+        # `num_input` spares each call the checks of the weights' shapes.
+        function = self.backend.builder.normalize(function.with_attr("num_input", len(inputs)))
+        needs = [needs for needs, _ in self.inputs.values()]
+        return Lowered(function, needs, [weight for weight, _ in self.weights])
+
+    def value(self, var: relax.Var, form: Form = Form.PLAIN) -> relax.Var:
+        if (var, form) not in self.values:
+            self.values[var, form] = self._make(var, form)
+        return self.values[var, form]
+
+    def _make(self, var: relax.Var, form: Form) -> relax.Var:
+        operation, inputs = self._operation(var)
+        if isinstance(operation, Normalize):  # Cheap enough to repeat for each form.
+            kernel = normalize(operation, _width(var), len(inputs) == 3, form)
+            return self._call(kernel, "normalize", [self.value(x) for x in inputs], var, form)
+        if form is Form.PLAIN or self.readers[var] == 1:
+            if isinstance(operation, Project):
+                return self._project(operation, inputs, var, form)
+            if isinstance(operation, Attend):
+                return self._attend(operation, inputs, var, form)
+        if form is not Form.PLAIN:
+            return self._call(reform(_width(var), form), "reform", [self.value(var)], var, form)
+        if isinstance(operation, Lookup):
+            matrix, format = self._matrix(inputs[1], gated=False)
+            kernel = lookup(*self.graph.parameters[inputs[1]].shape, format)
+            return self._call(kernel, "lookup", [self.value(inputs[0]), matrix], var, form)
+        if info := self.graph.parameters.get(var):
+            plain = Weight(
+                parameter=info.names[0], layout="plain", shape=info.shape, dtype="float32"
+            )
+            self.weights.append((plain, var))
+        elif var in self.graph.bindings:
+            fused = self._residual_sum(var)
+            return self._keep(var) if fused is None else fused
+        return var
+
+    def _operation(self, var: relax.Var) -> tuple[operations.Operation | None, list[relax.Var]]:
+        value = self.graph.bindings.get(var)
+        return (value is not None and operations.read(value)) or (None, [])
+
+    def _residual_sum(self, var: relax.Var) -> relax.Var | None:
+        """`x + linear(...)` as one kernel, if that is what `var` is."""
+        value = self.graph.bindings[var]
+        if not operations.is_call(value, "relax.add"):
+            return None
+        left, right = value.args
+        if left.same_as(right) or not tvm_ffi.structural_equal(left.ty, right.ty):
+            return None
+        for product, residual in ((right, left), (left, right)):
+            operation, inputs = self._operation(product)
+            fusable = isinstance(residual, relax.Var) and self.readers[product] == 1
+            if fusable and isinstance(operation, Project):
+                fused = self._project(operation, inputs, var, Form.PLAIN, residual)
+                return self._bind(var, fused)
+        return None
+
+    def _project(
+        self,
+        operation: Project,
+        inputs: list[relax.Var],
+        var: relax.Var,
+        form: Form,
+        residual: relax.Var | None = None,
+    ) -> relax.Var:
+        x, parameter, *biases = inputs
+        format = self.backend.format_of(self.graph.parameters[parameter])
+        arguments = [self.value(x, Form.read_by(format))]
+        arguments.append(self._matrix(parameter, operation.gated)[0])
+        for bias in biases:
+            rows = panel_count(self.graph.parameters[bias].size, operation.gated) * PANEL
+            arguments.append(self._weight(bias, "bias", operation.gated, [rows], "float32"))
+        if residual is not None:
+            arguments.append(self.value(residual))
+        product = Product(
+            operation=operation,
+            inputs=_width(x),
+            outputs=_width(var),
+            format=format,
+            biased=bool(biases),
+            residual=residual is not None,
+            form=form,
+        )
+        name = f"matmul_{product.outputs * product.panels_at_once}x{product.inputs}"
+        return self._call(matmul(self.backend.isa, product), name, arguments, var, form)
+
+    def _attend(
+        self, operation: Attend, inputs: list[relax.Var], var: relax.Var, form: Form
+    ) -> relax.Var:
+        arguments, dtype = [self.value(x) for x in inputs], self.backend.cache_dtype
+        if operation.span is None:
+            shape = page_shape(operation)
+            # The kernel writes to this argument, although Relax takes it for an input.
+            pages = relax.Var(
+                "pages", relax.TensorType([tirx.Var("pages", "int64"), *shape], dtype)
+            )
+            needs = {"kind": "pages", "shape": list(shape), "dtype": dtype}
+            self.inputs[inputs[3]], arguments[3] = (needs, pages), pages
+        kernel = attention(self.backend.isa, operation, dtype, form)
+        return self._call(kernel, "attention", arguments, var, form)
+
+    def _keep(self, var: relax.Var) -> relax.Var:
+        """Leave any other operator to TVM."""
+        value = self.graph.bindings[var]
+        lowered = {source: self.value(source) for source in relax.analysis.free_vars(value)}
+
+        def replace(node: Any) -> Any:
+            if node in self.graph.kernels:
+                return self.backend.add(self.graph.kernels[node], node.name_hint)
+            return lowered.get(node, node)
+
+        return self._bind(
+            var, tvm_ffi.structural_map(value, ((relax.Var, relax.GlobalVar), replace))
+        )
+
+    def _matrix(self, parameter: relax.Var, gated: bool) -> tuple[relax.Var, Format]:
+        info = self.graph.parameters[parameter]
+        format = self.backend.format_of(info)
+        shape = list(packed_shape(info.shape[0], info.shape[1], format, gated))
+        return self._weight(parameter, format.value, gated, shape, "uint32"), format
+
+    def _weight(
+        self, parameter: relax.Var, layout: str, gated: bool, shape: list[int], dtype: str
+    ) -> relax.Var:
+        name = self.graph.parameters[parameter].names[0]
+        weight = Weight(parameter=name, layout=layout, gated=gated, shape=shape, dtype=dtype)
+        self.weights.append((weight, relax.Var("weight", relax.TensorType(shape, dtype))))
+        return self.weights[-1][1]
+
+    def _call(
+        self,
+        kernel: tirx.PrimFunc,
+        name: str,
+        arguments: list[relax.Var],
+        like: relax.Var,
+        form: Form,
+    ) -> relax.Var:
+        _, shape, dtype = form.spec(name, like.ty.shape[0], _width(like))
+        result = relax.TensorType(shape, dtype)
+        call = relax.call_tir(self.backend.add(kernel, name), arguments, result)
+        return self._bind(relax.DataflowVar(name, result), call)
+
+    def _bind(self, var: relax.Var, value: tvm.ir.Expr) -> relax.Var:
+        self.bindings.append(relax.VarBinding(var, value))
+        return var
+
+
+def _width(var: relax.Var) -> int:
+    return int(var.ty.shape[1])

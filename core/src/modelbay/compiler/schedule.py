@@ -1,0 +1,92 @@
+"""Loops on the CPU: a plain schedule for TVM's own operators, and the slicing that the pool needs."""
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.s_tir import dlight
+from tvm.s_tir.dlight.analysis import normalize_prim_func
+from tvm.s_tir.dlight.base import try_inline
+
+from modelbay.compiler.kernels.cpu.ir import LOW
+from modelbay.target import SLICES
+
+TIR_PIPELINE = "modelbay.cpu"
+_VECTOR = 16
+
+
+class PlainSchedule(dlight.ScheduleRule):
+    """Vectorize the last spatial loop, with reductions outside it; run the others in parallel."""
+
+    def apply(self, func: tirx.PrimFunc, target: Any, tunable: bool) -> s_tir.Schedule | None:
+        schedule = s_tir.Schedule(func)
+        blocks = normalize_prim_func(schedule)
+        if blocks is None:
+            return None
+        for block in try_inline(schedule, blocks):
+            loops = list(zip(block.dom_kind(), schedule.get_loops(block.block_rv), strict=False))
+            spatial = [loop for kind, loop in loops if kind == "S"]
+            if not spatial or "O" in block.dom_kind():
+                continue
+            extent = schedule.get(spatial[-1]).extent
+            inner = []
+            if isinstance(extent, tirx.IntImm) and extent.value % _VECTOR == 0:
+                spatial[-1], lanes = schedule.split(spatial[-1], [None, _VECTOR])
+                inner = [lanes]
+            reductions = [loop for kind, loop in loops if kind == "R"]
+            schedule.reorder(*spatial, *reductions, *inner)
+            schedule.parallel(schedule.fuse(*spatial) if reductions else spatial[0])
+            for lanes in inner:
+                schedule.vectorize(lanes)
+        return schedule
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _slice_parallel_loops(func: tirx.PrimFunc, module: tvm.IRModule, context: Any) -> tirx.PrimFunc:
+    """Give every parallel loop `SLICES` turns, each with an even share of the old ones.
+
+    The pool hands out large runs of slices first and small ones last. TVM would round the size
+    of each run up, and runs of different sizes would then overlap.
+    """
+
+    def rewrite(loop: tirx.For) -> tirx.For:
+        if loop.kind != tirx.ForKind.PARALLEL:
+            return loop
+        piece, step = tirx.Var("slice", "int64"), tirx.Var("step", "int64")
+        zero, extent = tirx.const(0, "int64"), loop.extent.astype("int64")
+        start, end = (tirx.truncdiv(extent * edge, SLICES) for edge in (piece, piece + 1))
+        turn = loop.min + (start + step).astype(loop.loop_var.ty.dtype)
+        body = tvm_ffi.structural_map(
+            loop.body, (tirx.Var, lambda var: turn if var.same_as(loop.loop_var) else var)
+        )
+        share = tirx.For(step, zero, end - start, tirx.ForKind.SERIAL, body)
+        return tirx.For(piece, zero, tirx.const(SLICES, "int64"), tirx.ForKind.PARALLEL, share)
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, rewrite)))
+
+
+def _tir_pipeline() -> tuple[Any, Any, Any]:
+    """TVM's lowering for its own operators, and only the last steps of it for our kernels.
+
+    Its analyses find nothing to do in those, and take minutes over the attention kernel.
+    """
+    stock, *final_passes = tirx.get_tir_pipeline("s_tir")
+    steps = tirx.transform
+    short = tvm.transform.Sequential(
+        [steps.ConvertSSA(), steps.FlattenBuffer(), steps.SplitHostDevice(), steps.MakePackedAPI()]
+    )
+
+    @tvm.transform.module_pass(opt_level=0)
+    def lower(module: tvm.IRModule, context: Any) -> tvm.IRModule:
+        functions = dict(module.functions_items())
+        ours = {name: f for name, f in functions.items() if LOW in f.attrs}
+        others = {name: f for name, f in functions.items() if name not in ours}
+        lowered = short(tvm.IRModule(ours, attrs=module.attrs))
+        lowered.update(stock(tvm.IRModule(others, attrs=module.attrs)))
+        return _slice_parallel_loops(lowered)
+
+    return lower, *final_passes
+
+
+tirx.register_tir_pipeline(TIR_PIPELINE, _tir_pipeline)

@@ -1,0 +1,1 @@
+"""Requests to tokens: the OpenAI-shaped API, the scheduler, sampling and stopping."""

@@ -1,0 +1,88 @@
+"""Named values from a user, read one by one with errors that name the field."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from modelbay.errors import RequestError
+
+
+class Fields:
+    """A request's fields or an engine's options. `None` means absent.
+
+    `finish` refuses whatever was not read, so that no field is ever silently ignored.
+    """
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self._values = {name: value for name, value in values.items() if value is not None}
+        self._prefix = prefix
+        self._read: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(name)
+        return self._values.get(name, default)
+
+    def integer(self, name: str, default: Any, low: int, high: float = math.inf) -> Any:
+        value = self._in_range(name, numbers.Integral, "a whole number", low, high)
+        return default if value is None else int(value)
+
+    def number(self, name: str, default: Any, low: float, high: float = math.inf) -> Any:
+        value = self._in_range(name, numbers.Real, "a number", low, high)
+        return default if value is None else float(value)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        if not isinstance(value := self.get(name, default), bool):
+            raise self.error(name, "must be true or false")
+        return value
+
+    def text(self, name: str, default: Any = None) -> Any:
+        if name in self and not isinstance(self.get(name), str):
+            raise self.error(name, "must be a string")
+        return self.get(name, default)
+
+    def choice(self, name: str, choices: Collection[str], default: str) -> str:
+        if (value := self.text(name, default)) not in choices:
+            raise self.error(name, f"must be one of {', '.join(choices)}")
+        return str(value)
+
+    def section(self, name: str) -> "Fields":
+        if not isinstance(value := self.get(name, {}), Mapping):
+            raise self.error(name, "must be an object")
+        return Fields(value, f"{self._prefix}{name}.")
+
+    def only(self, name: str, *harmless: object) -> None:
+        """Accept a field that is not supported, but only with a value that changes nothing."""
+        if name in self and self.get(name) not in harmless:
+            raise self.error(name, "is not supported; leave it out")
+
+    def ignore(self, *names: str) -> None:
+        """Accept fields that cannot change the answer."""
+        self._read.update(names)
+
+    def finish(self) -> None:
+        for name in sorted(map(str, self._values.keys() - self._read)):
+            close = difflib.get_close_matches(name, self._read, 1, 0.75)
+            advice = f"Did you mean {close[0]}?" if close else "Leave it out."
+            raise RequestError(f"{self._prefix}{name} is not supported. {advice}", param=name)
+
+    def error(self, name: str, reason: str) -> RequestError:
+        got = f" (got {self._values[name]!r:.60})" if name in self else ""
+        return RequestError(f"{self._prefix}{name} {reason}{got}.", param=self._prefix + name)
+
+    def _in_range(self, name: str, kind: type, noun: str, low: float, high: float) -> Any:
+        value: Any = self.get(name)
+        if value is None:
+            return None
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, kind)
+            or not low <= value <= min(high, 1e30)
+        ):  # type: ignore[operator]
+            bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+            raise self.error(name, f"must be {noun} {bounds}")
+        return value

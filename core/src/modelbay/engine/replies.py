@@ -1,0 +1,103 @@
+"""Replies, shaped like those of the `openai` package."""
+
+import json
+from typing import Any
+
+import attrs
+
+
+class Reply:
+    def model_dump(self, *, exclude_none: bool = False) -> dict[str, Any]:
+        def keep(_: Any, value: Any) -> bool:
+            return value is not None or not exclude_none
+
+        return attrs.asdict(self, filter=keep)  # type: ignore[arg-type]
+
+    def model_dump_json(self, *, exclude_none: bool = False, indent: int | None = None) -> str:
+        values = self.model_dump(exclude_none=exclude_none)
+        return json.dumps(values, indent=indent, ensure_ascii=False)
+
+
+@attrs.define
+class PromptTokensDetails(Reply):
+    cached_tokens: int
+
+
+@attrs.define
+class Usage(Reply):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+    extra: dict[str, float]
+    """`ttft_s`, `end_to_end_latency_s`, `prefill_tokens_per_s` and `decode_tokens_per_s`."""
+
+
+@attrs.define
+class TopLogprob(Reply):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+@attrs.define
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+@attrs.define
+class ChatLogprobs(Reply):
+    content: list[TokenLogprob]
+
+
+@attrs.define
+class ChatMessage(Reply):
+    role: str | None
+    content: str | None
+
+
+@attrs.define
+class ChatChoice(Reply):
+    index: int
+    message: ChatMessage
+    finish_reason: str | None
+    logprobs: ChatLogprobs | None
+    token_ids: list[int] | None
+
+
+@attrs.define
+class ChatChunkChoice(Reply):
+    index: int
+    delta: ChatMessage
+    finish_reason: str | None
+    logprobs: ChatLogprobs | None
+    token_ids: list[int] | None
+
+
+@attrs.define
+class TextLogprobs(Reply):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+@attrs.define
+class TextChoice(Reply):
+    index: int
+    text: str
+    finish_reason: str | None
+    logprobs: TextLogprobs | None
+    token_ids: list[int] | None
+
+
+@attrs.define
+class Completion(Reply):
+    """A whole reply or a chunk of a stream, to a chat or to a text; `object` says which."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[Any]
+    usage: Usage | None = None

@@ -1,0 +1,28 @@
+"""The failures that modelbay expects. Each message names the cause and the way out."""
+
+
+class ModelbayError(Exception):
+    """Any expected failure; the command line prints it without a traceback."""
+
+
+class CheckpointError(ModelbayError):
+    """A model's files are missing, damaged, or ask for something that is not supported."""
+
+
+class PluginError(ModelbayError):
+    """A plugin is missing, does not fit this core, or failed."""
+
+
+class RequestError(ModelbayError):
+    """A request or an option cannot be honoured as it was given."""
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+        """The field at fault and OpenAI's code for the fault, where they are known."""
+
+
+def describe(error: BaseException) -> str:
+    """An unexpected exception in one line."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return type(error).__name__ + (f": {lines[0][:300]}" if lines else "")

@@ -1,0 +1,36 @@
+"""The blocks that a plugin builds its model from.
+
+Each is a `tvm.relax.frontend.nn.Module` over float32 rows, `[tokens, width]`. The rows may come
+from any number of sequences, so one `forward` serves prefill and decode. Layers emit abstract
+operations, which the compiler fuses and lowers for the target and the quantization.
+
+Importing this package imports TVM: do it from `build_model`.
+"""
+
+from tvm.relax.frontend.nn import Module, ModuleList, Parameter, Tensor, op, spec
+
+from modelbay.layers.attention import Attention
+from modelbay.layers.batch import Batch
+from modelbay.layers.linear import Embedding, Head, Linear
+from modelbay.layers.mlp import MLP, GatedMLP
+from modelbay.layers.model import LanguageModel
+from modelbay.layers.norm import LayerNorm, RMSNorm
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "Batch",
+    "Embedding",
+    "GatedMLP",
+    "Head",
+    "LanguageModel",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "ModuleList",
+    "Parameter",
+    "RMSNorm",
+    "Tensor",
+    "op",
+    "spec",
+]

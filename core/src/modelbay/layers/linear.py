@@ -1,0 +1,60 @@
+"""Layers that hold a matrix. These are the weights that get quantized."""
+
+from tvm.relax.frontend.nn import Module, Parameter, Tensor
+
+from modelbay.layers.operations import Lookup, Project, check_rows, emit
+from modelbay.plugin import Role
+
+
+def _matrix(rows: int, columns: int, role: Role) -> Parameter:
+    weight = Parameter((rows, columns), "float32")
+    weight.attrs["role"] = role
+    return weight
+
+
+class Linear(Module):
+    """`activation(x @ weight.T + bias)`, with `weight` stored as [outputs, inputs].
+
+    If `gated`, `weight` has twice the rows: the gate's, which are activated, then the value's.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool = False,
+        activation: str | None = None,
+        gated: bool = False,
+        role: Role = Role.BODY,
+    ) -> None:
+        rows = 2 * outputs if gated else outputs
+        self.inputs, self.outputs = inputs, outputs
+        self.operation = Project(activation, gated)
+        self.weight = _matrix(rows, inputs, role)
+        self.bias = Parameter((rows,), "float32") if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_rows(self, x, self.inputs)
+        return emit(self.operation, [x, self.weight, self.bias], [x.shape[0], self.outputs])
+
+
+class Embedding(Module):
+    """One learned row for each id."""
+
+    def __init__(self, count: int, width: int) -> None:
+        self.weight = _matrix(count, width, Role.EMBEDDING)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return emit(Lookup(), [ids, self.weight], [ids.shape[0], self.weight.shape[1]])
+
+
+class Head(Linear):
+    """Hidden states to logits. With `tied_to`, it shares that embedding's matrix."""
+
+    def __init__(
+        self, width: int, vocab_size: int, *, bias: bool = False, tied_to: Embedding | None = None
+    ) -> None:
+        super().__init__(width, vocab_size, bias=bias, role=Role.HEAD)
+        if tied_to is not None:
+            self.weight = tied_to.weight

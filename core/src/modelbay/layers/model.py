@@ -1,0 +1,40 @@
+"""The shape of a model, as the core drives it."""
+
+from collections.abc import Iterable, Mapping
+
+from tvm.relax.frontend.nn import Module, Tensor, spec
+
+from modelbay.layers.batch import Batch
+
+
+class LanguageModel(Module):
+    """A decoder: `embed`, then each block, then `finish` and `head`.
+
+    The core calls these one at a time. The defaults read the attributes `embed_tokens`, `layers`,
+    `norm` and `lm_head`; override a method where a family differs. A parameter's name is its path
+    of attributes, such as `layers.0.self_attn.o_proj.weight`.
+    """
+
+    def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """int32 [tokens] to float32 [tokens, hidden_size]."""
+        return self.embed_tokens(tokens)
+
+    def blocks(self) -> Iterable[Module]:
+        """Modules whose `forward(x, batch)` keeps the shape of `x`. Equal ones compile once."""
+        return self.layers
+
+    def finish(self, x: Tensor) -> Tensor:
+        """The last block's output to the final hidden states."""
+        return self.norm(x)
+
+    def head(self, x: Tensor) -> Tensor:
+        """Final hidden states to logits, [tokens, vocab_size]."""
+        return self.lm_head(x)
+
+    def picture_inputs(self) -> Mapping[str, spec.Tensor]:
+        """The arguments of `embed_picture`. A size given as a name may differ between pictures."""
+        return {}
+
+    def embed_picture(self, **arrays: Tensor) -> Tensor:
+        """What `preprocess_image` made of one picture, to [its tokens, hidden_size]."""
+        raise NotImplementedError("a model with picture_inputs must define embed_picture")

@@ -1,0 +1,92 @@
+"""What the compiler tells the runtime about a library, so that a warm start builds no model."""
+
+import itertools
+import math
+from typing import Any, Self
+
+import attrs
+import numpy as np
+
+
+@attrs.frozen(kw_only=True)
+class ParameterInfo:
+    """One of the model's parameters, before quantization."""
+
+    names: list[str]
+    """More than one if layers share it."""
+    shape: list[int]
+    role: str | None
+    """Set for a matrix that can be quantized."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@attrs.frozen(kw_only=True)
+class Weight:
+    """A parameter in the form that the library reads."""
+
+    parameter: str
+    layout: str
+    """`plain`; `bias`, which is in the order of its matrix's panels; or the format of panels."""
+    gated: bool = False
+    shape: list[int]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@attrs.frozen(kw_only=True)
+class Call:
+    """A function of the library. It takes its main arguments, then `inputs`, then `weights`."""
+
+    function: str
+    inputs: list[dict[str, Any]]
+    """What the runtime supplies for each step; each has a `kind`."""
+    weights: list[int]
+    """Indices into the manifest's weights."""
+
+
+@attrs.frozen(kw_only=True)
+class Manifest:
+    plugin: str
+    quantization: str
+    isa: str
+    parameters: list[ParameterInfo]
+    weights: list[Weight]
+    embed: Call
+    blocks: list[Call]
+    finish: Call
+    head: Call
+    picture: Call | None
+    picture_inputs: dict[str, str]
+    """The dtype of each of the picture function's main arguments."""
+
+    @property
+    def weight_offsets(self) -> list[int]:
+        """Where each weight starts in the weights' file. Kernels need 64-byte alignment."""
+        sizes = (-(-weight.nbytes // 64) * 64 for weight in self.weights)
+        return list(itertools.accumulate(sizes, initial=0))[:-1]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights)
+
+    @property
+    def page_bytes(self) -> int:
+        """One page of the KV cache, in all layers together."""
+        pages = (need for call in self.blocks for need in call.inputs if need["kind"] == "pages")
+        return sum(math.prod(page["shape"]) * np.dtype(page["dtype"]).itemsize for page in pages)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        calls = ("embed", "finish", "head", "picture")
+        nested = {name: data[name] and Call(**data[name]) for name in calls} | {
+            "parameters": [ParameterInfo(**entry) for entry in data["parameters"]],
+            "weights": [Weight(**entry) for entry in data["weights"]],
+            "blocks": [Call(**entry) for entry in data["blocks"]],
+        }
+        return cls(**(data | nested))

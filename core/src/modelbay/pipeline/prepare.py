@@ -1,0 +1,74 @@
+"""Everything that must exist before a model can run."""
+
+import contextlib
+from pathlib import Path
+
+import attrs
+
+from modelbay.errors import CheckpointError, ModelbayError, RequestError
+from modelbay.pipeline.compile import Library, compile_library, list_parameters
+from modelbay.pipeline.convert import convert_weights
+from modelbay.pipeline.source import Source
+from modelbay.progress import in_bytes, notice
+from modelbay.quantization.schemes import SCHEMES, Scheme, default_scheme, scheme_named
+from modelbay.target import choose_isa
+
+
+@attrs.frozen
+class Prepared:
+    source: Source
+    library: Library
+    weights: Path
+
+
+def prepare(source: Source, quantization: str | None, device: str, threads: int) -> Prepared:
+    if device not in ("auto", "cpu"):
+        raise RequestError(f"The device {device!r} is not supported. Use cpu or auto.")
+    source.refuse_quantized()
+    isa = choose_isa()
+    if quantization is None:
+        scheme = default_scheme(sum(parameter.size for parameter in list_parameters(source)))
+        notice(f"Quantization: {scheme.name}, the default for this size; -q chooses another.")
+    else:
+        scheme = scheme_named(quantization)
+    # The library needs no weights, so a model that cannot run is refused before they are fetched.
+    library = compile_library(source, scheme, isa)
+    _check_memory(source, scheme, library.manifest.weight_bytes)
+    fetched = source.fetched(weights=True)
+    if fetched.config != source.config:
+        library = compile_library(fetched, scheme, isa)
+    return Prepared(fetched, library, convert_weights(fetched, library.manifest, threads))
+
+
+def weight_sizes(source: Source) -> dict[str, int]:
+    """About how many bytes the weights take in each quantization that the plugin accepts."""
+    parameters, sizes = list_parameters(source), {}
+    for name, scheme in SCHEMES.items():
+        with contextlib.suppress(CheckpointError):
+            least = source.family.quantization_map(source.config, name)
+            sizes[name] = sum(scheme.bytes_of(parameter, least) for parameter in parameters)
+    return sizes
+
+
+def free_memory() -> int:
+    """What the system could give this process, within its container's limit."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        group = Path("/sys/fs/cgroup")
+        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]))
+    return free
+
+
+def _check_memory(source: Source, scheme: Scheme, needed: int) -> None:
+    if needed <= (free := free_memory()):
+        return
+    sizes = weight_sizes(source)
+    fitting = [f"{name} ({in_bytes(size)})" for name, size in sizes.items() if size < free]
+    advice = f"Use the quantization {' or '.join(fitting)}" if fitting else "Choose a smaller model"
+    raise ModelbayError(
+        f"{source.name} needs {in_bytes(needed)} of memory in {scheme.name}, but only "
+        f"{in_bytes(free)} is free. {advice}, or close other programs."
+    )

@@ -1,0 +1,51 @@
+"""What a plugin imports: the hook marker and the values that hooks take and return.
+
+Nothing here imports TVM. The hooks themselves are specified in `modelbay.plugin.hookspecs`.
+"""
+
+from modelbay.errors import CheckpointError, RequestError
+from modelbay.plugin.config import Checkpoint, ModelConfig, Settings
+from modelbay.plugin.conversation import (
+    ChatTemplate,
+    Conversation,
+    Message,
+    PictureSlot,
+    Prompt,
+    Tool,
+)
+from modelbay.plugin.hookspecs import hookimpl
+from modelbay.plugin.mapping import Fuse, Ignore, Regroup, Rename, Reshape, Rule, Transpose
+from modelbay.plugin.pictures import PictureInput
+from modelbay.plugin.precision import Precision, Role
+from modelbay.plugin.rope import Rope
+from modelbay.plugin.rope_config import read_rope
+from modelbay.plugin.tokenizer import TokenizerReaders, Vocabulary
+
+__all__ = [
+    "ChatTemplate",
+    "Checkpoint",
+    "CheckpointError",
+    "Conversation",
+    "Fuse",
+    "Ignore",
+    "Message",
+    "ModelConfig",
+    "PictureInput",
+    "PictureSlot",
+    "Precision",
+    "Prompt",
+    "Regroup",
+    "Rename",
+    "RequestError",
+    "Reshape",
+    "Role",
+    "Rope",
+    "Rule",
+    "Settings",
+    "TokenizerReaders",
+    "Tool",
+    "Transpose",
+    "Vocabulary",
+    "hookimpl",
+    "read_rope",
+]

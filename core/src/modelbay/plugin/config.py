@@ -1,0 +1,164 @@
+"""Reading a checkpoint's JSON settings, and the base of every family's config."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, Protocol
+
+import attrs
+
+from modelbay.errors import CheckpointError
+from modelbay.plugin.rope import Rope
+
+_REQUIRED: Any = object()
+
+
+@attrs.frozen(kw_only=True)
+class ModelConfig:
+    """What the core must know of any architecture. A family subclasses it to add its own fields."""
+
+    layers: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    context_length: int
+    """The config's own figure. Dynamic rope lets a sequence run past it."""
+    rope: Rope | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.kv_heads and self.heads % self.kv_heads:
+            raise CheckpointError(
+                f"config.json has {self.heads} attention heads, which is not a multiple of its "
+                f"{self.kv_heads} key/value heads. Restore the publisher's file."
+            )
+
+
+class Settings:
+    """One JSON object, read key by key with errors that name the file and the key.
+
+    A key that is absent or null takes the default; without a default it is required.
+    """
+
+    def __init__(self, values: Mapping[str, Any], source: str = "config.json") -> None:
+        self.values = values
+        self.source = source
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def size(self, key: str, default: int = _REQUIRED) -> int:
+        """A whole number above zero."""
+        number = self._finite(key, self._get(key, default), "a whole number above 0")
+        if number <= 0 or number != int(number):
+            raise self.error(key, "it must be a whole number above 0")
+        return int(number)
+
+    def optional_size(self, key: str, default: int | None = None) -> int | None:
+        """A size that null switches off; only an absent key takes the default."""
+        if key not in self.values:
+            return default
+        return self.size(key) if key in self else None
+
+    def number(self, key: str, default: float = _REQUIRED) -> float:
+        return self._finite(key, self._get(key, default), "a number")
+
+    def positive(self, key: str, default: float = _REQUIRED) -> float:
+        number = self.number(key, default)
+        if number <= 0:
+            raise self.error(key, "it must be a number above 0")
+        return number
+
+    def numbers(self, key: str, default: Collection[float] = _REQUIRED) -> tuple[float, ...]:
+        values = self._get(key, default)
+        if not isinstance(values, list | tuple):
+            raise self.error(key, "it must be a list of numbers")
+        return tuple(self._finite(key, value, "a list of numbers") for value in values)
+
+    def flag(self, key: str, default: bool = _REQUIRED) -> bool:
+        value = self._get(key, default)
+        if isinstance(value, str) and value.lower() in ("true", "false"):
+            return value.lower() == "true"
+        if value not in (True, False):
+            raise self.error(key, "it must be true or false")
+        return bool(value)
+
+    def text(self, key: str, default: str = _REQUIRED) -> str:
+        value = self._get(key, default)
+        if not isinstance(value, str):
+            raise self.error(key, "it must be a string")
+        return value
+
+    def choice(self, key: str, choices: Collection[str], default: str = _REQUIRED) -> str:
+        value = self.text(key, default)
+        if value not in choices:
+            raise self.error(key, f"the supported values are {', '.join(choices)}")
+        return value
+
+    def activation(self, key: str, default: str = _REQUIRED) -> str:
+        """An activation in transformers' spelling, as the name that `modelbay.layers` takes."""
+        return _ACTIVATIONS[self.choice(key, _ACTIVATIONS, default)]
+
+    def section(self, key: str) -> Settings:
+        """A nested object, which is empty if the key is absent."""
+        value = self._get(key, {})
+        if not isinstance(value, Mapping):
+            raise self.error(key, "it must be an object")
+        return Settings(value, f"{self.source} ({key})")
+
+    def require(self, key: str, *supported: object) -> None:
+        """Refuse the checkpoint if it sets `key` to anything but a supported value."""
+        if key in self and self.values[key] not in supported:
+            only = " or ".join(json.dumps(value) for value in supported) or "null"
+            raise self.error(key, f"only {only} is supported")
+
+    def error(self, key: str, reason: str) -> CheckpointError:
+        """The error to raise for a bad value of `key`."""
+        value = json.dumps(self.values.get(key), ensure_ascii=False)
+        return CheckpointError(f'{self.source} has "{key}": {value[:80]}, but {reason}.')
+
+    def _get(self, key: str, default: Any) -> Any:
+        if key in self:
+            return self.values[key]
+        if default is _REQUIRED:
+            raise CheckpointError(
+                f'{self.source} has no "{key}". Add it, or restore the publisher\'s file.'
+            )
+        return default
+
+    def _finite(self, key: str, value: Any, expected: str) -> float:
+        try:
+            number = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not math.isfinite(number):
+            raise self.error(key, f"it must be {expected}")
+        return number
+
+
+class Checkpoint(Protocol):
+    """A model's folder, as far as a plugin may look into it."""
+
+    def settings(self, name: str) -> Settings:
+        """A JSON file such as `preprocessor_config.json`; empty if the file is absent."""
+
+    def has_file(self, name: str) -> bool: ...
+
+    def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """Every tensor's shape by its name in the checkpoint; empty where there are no weights."""
+
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "relu2": "relu2",
+}

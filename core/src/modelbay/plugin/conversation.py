@@ -1,0 +1,42 @@
+"""How a chat becomes a prompt."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+Message = Mapping[str, Any]
+"""An OpenAI chat message. Its `content` is a string, unless it holds a picture: then it is a list
+of `{"type": "text", "text": ...}` and `{"type": "image"}`. A tool call's arguments are an object.
+"""
+
+Tool = Mapping[str, Any]
+"""An entry of OpenAI's `tools`."""
+
+
+@attrs.frozen
+class PictureSlot:
+    """Where a picture's tokens go. `index` counts the pictures of the whole chat from 0."""
+
+    index: int
+
+
+Prompt = str | Sequence[str | int | PictureSlot]
+"""Text, or a run of texts, token ids and pictures. Each text is encoded on its own, with control
+tokens recognised by name and none added. A prompt ends where the assistant's reply begins.
+"""
+
+ChatTemplate = Callable[[Sequence[Message], Sequence[Tool] | None], str]
+"""A checkpoint's Jinja template: messages and tools to text."""
+
+
+@attrs.frozen(kw_only=True)
+class Conversation:
+    """A family's chat format."""
+
+    render: Callable[[Sequence[Message], Sequence[Tool] | None], Prompt] | None
+    """Messages and tools to a prompt; `None` for a model that only completes text."""
+    stop_tokens: tuple[str | int, ...] = attrs.field(default=(), converter=tuple)
+    """Names or ids that end a turn, beside those that the checkpoint lists."""
+    reply_prefix: str = ""
+    """Text with which the format opens a reply, and which is left out of it."""

@@ -1,0 +1,105 @@
+"""Every hook that a plugin can implement.
+
+A plugin is a module with functions of these names, each marked `@hookimpl`. An implementation
+declares only the arguments that it needs, so a later core can add arguments without breaking it.
+Only the plugin that claims a checkpoint's `model_type` is called. Where a hook has a default,
+leaving it out or returning `None` selects the default.
+
+Raise `CheckpointError` or `RequestError` to refuse an input: the user sees that message. Any other
+exception is reported as a fault of the plugin, with its name, its version and the hook.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from modelbay.layers import LanguageModel
+    from modelbay.plugin.config import Checkpoint, ModelConfig, Settings
+    from modelbay.plugin.conversation import ChatTemplate, Conversation
+    from modelbay.plugin.mapping import Rule
+    from modelbay.plugin.pictures import PictureInput
+    from modelbay.plugin.precision import Precision, Role
+    from modelbay.plugin.tokenizer import TokenizerReaders, Vocabulary
+
+hookspec = pluggy.HookspecMarker("modelbay")
+hookimpl = pluggy.HookimplMarker("modelbay")
+
+
+@hookspec(firstresult=True)
+def parse_config(settings: Settings, checkpoint: Checkpoint) -> ModelConfig:
+    """Read the architecture from `settings`, which is `config.json`. Required.
+
+    Called first, for every command, also where there are no weights. Return a frozen attrs
+    subclass of `ModelConfig`. It describes the maths and nothing about deployment; its `repr` is
+    part of every cache key. A key that changes the maths must be understood or refused by name
+    (`settings.require`). `checkpoint` gives side files and, where there are weights, tensor shapes.
+    """
+
+
+@hookspec(firstresult=True)
+def build_model(config: ModelConfig) -> LanguageModel:
+    """Build the model from `modelbay.layers` and any `tvm.relax.frontend.nn` operator. Required.
+
+    Called in the compiler's process only, and not at all once the library is cached. Import the
+    model's module inside this function, so that no other hook pays for importing TVM.
+    """
+
+
+@hookspec(firstresult=True)
+def parameter_map(config: ModelConfig) -> Sequence[Rule] | None:
+    """The rules that turn the checkpoint's tensors into the model's parameters, applied in order.
+
+    Called before conversion. The core streams, casts and quantizes, and refuses a checkpoint in
+    which a parameter is missing or a tensor is left unclaimed. Default: the names are the same.
+    """
+
+
+@hookspec(firstresult=True)
+def quantization_map(
+    config: ModelConfig, quantization: str
+) -> Mapping[Role | str, Precision] | None:
+    """The least precision that some matrices need under the named quantization.
+
+    A key is a `Role` or a pattern of parameter names (see `modelbay.plugin.mapping`); where
+    several match, the highest precision holds. Called before compiling. Raise `CheckpointError`
+    to refuse a quantization. Default: the quantization's own choice for each role.
+    """
+
+
+@hookspec(firstresult=True)
+def conversation_template(
+    config: ModelConfig, vocabulary: Vocabulary, template: ChatTemplate | None
+) -> Conversation | None:
+    """How messages become a prompt, and which tokens end a turn.
+
+    Called once, after `load_tokenizer`. `template` is the checkpoint's own Jinja template, or
+    `None` if it has none. Default: that template, and the stop tokens that the checkpoint lists.
+    """
+
+
+@hookspec(firstresult=True)
+def preprocess_image(
+    config: ModelConfig, checkpoint: Checkpoint, image: Image
+) -> PictureInput | None:
+    """Turn one picture into the arguments of the model's `embed_picture`, and count its tokens.
+
+    Called for each picture of each request, with an upright RGB image that is within the core's
+    limits. Default: the model takes no pictures.
+    """
+
+
+@hookspec(firstresult=True)
+def load_tokenizer(
+    config: ModelConfig, checkpoint: Checkpoint, readers: TokenizerReaders
+) -> Vocabulary | None:
+    """The tokenizer, for a family whose files do not say all that is needed to read them.
+
+    Called once, also where there are no weights. `readers` holds the core's reader for each
+    format. Default: the format is chosen by the content of the files.
+    """

@@ -1,0 +1,79 @@
+"""Rules, as data, that turn a checkpoint's tensors into a model's parameters.
+
+A pattern is a run of whole dot-separated parts, found anywhere in a name: `mlp.up_proj` matches
+`layers.3.mlp.up_proj.weight` and its bias. `*` stands for any one part, and a leading `^` ties
+the pattern to the start of the name. A rule that matches nothing does nothing, so one list can
+serve several layouts.
+
+Tied weights need no rule: layers that share a parameter accept it under either of its names.
+"""
+
+import functools
+import re
+
+import attrs
+
+
+@attrs.frozen
+class Rename:
+    """Replace the first match of `pattern` by `to`; an empty `to` removes it."""
+
+    pattern: str
+    to: str
+
+
+@attrs.frozen
+class Fuse:
+    """Make `pattern` by joining the rows of `parts`, each a name for its last part."""
+
+    pattern: str
+    parts: tuple[str, ...] = attrs.field(converter=tuple)
+
+
+@attrs.frozen
+class Regroup:
+    """Sort rows that are stored group by group into part by part.
+
+    Each group holds `rows[0]` rows of the first part, then `rows[1]` of the second, and so on.
+    """
+
+    pattern: str
+    rows: tuple[int, ...] = attrs.field(converter=tuple)
+
+
+@attrs.frozen
+class Transpose:
+    """Swap the two axes of each matching matrix. Vectors, such as a bias, are left alone."""
+
+    pattern: str
+
+
+@attrs.frozen
+class Reshape:
+    """Read the same values in another shape, in which one size may be -1."""
+
+    pattern: str
+    shape: tuple[int, ...] = attrs.field(converter=tuple)
+
+
+@attrs.frozen
+class Ignore:
+    """Leave out tensors that the model does not use."""
+
+    pattern: str
+    because: str
+
+
+Rule = Rename | Fuse | Regroup | Transpose | Reshape | Ignore
+
+
+def find(pattern: str, name: str) -> re.Match[str] | None:
+    """The first match of a pattern in a tensor's name."""
+    return _compile(pattern).search(name)
+
+
+@functools.cache
+def _compile(pattern: str) -> re.Pattern[str]:
+    parts = pattern.removeprefix("^").split(".")
+    body = r"\.".join("[^.]+" if part == "*" else re.escape(part) for part in parts)
+    return re.compile(("^" if pattern.startswith("^") else "(?<![^.])") + body + "(?![^.])")

@@ -1,0 +1,21 @@
+"""What a matrix is for, and how precisely it must be stored."""
+
+import enum
+
+
+class Role(enum.Enum):
+    """Layers declare a role, so that no quantization has to know a family's names."""
+
+    BODY = "body"
+    EMBEDDING = "embedding"
+    HEAD = "head"
+    ROUTER = "router"
+    VISION = "vision"
+
+
+class Precision(enum.IntEnum):
+    """The least number of bits a weight. A quantization that stores more is left as it is."""
+
+    AT_LEAST_8_BITS = 8
+    AT_LEAST_16_BITS = 16
+    FLOAT32 = 32

@@ -1,0 +1,81 @@
+"""Rotary position embedding as a value. The host computes the angles; kernels only rotate."""
+
+import math
+from typing import Literal
+
+import attrs
+import numpy as np
+
+Scaling = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"]
+
+
+@attrs.frozen(kw_only=True)
+class Rope:
+    """Which values of a head turn, how they pair up, and how fast each pair turns."""
+
+    dims: int
+    """How many leading values of each head are rotated."""
+    theta: float = 10000.0
+    interleaved: bool = False
+    """Pairs are neighbours (0, 1), (2, 3)... and not i with i + dims / 2."""
+    scaling: Scaling = "default"
+    factor: float = 1.0
+    original_context: int = 0
+    """The length that the model was trained for, before any scaling."""
+    magnitude: float = 1.0
+    """Multiplies every cosine and sine (yarn and longrope)."""
+    slow_turns: float = 1.0
+    """llama3 and yarn: a pair with fewer turns over the original context is fully slowed."""
+    fast_turns: float = 32.0
+    """llama3 and yarn: a pair with more turns over the original context is left alone."""
+    truncate: bool = True
+    """yarn: round the ends of the ramp between those two to whole pairs."""
+    short_factors: tuple[float, ...] = attrs.field(default=(), converter=tuple)
+    long_factors: tuple[float, ...] = attrs.field(default=(), converter=tuple)
+
+    def is_long(self, length: int) -> bool:
+        """Whether a sequence of this length takes longrope's long factors, at every position."""
+        return self.scaling == "longrope" and length > self.original_context
+
+    def angles(self, positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """float32 [rows, dims]: each row's cosines, then its sines.
+
+        `lengths` holds the whole length of each row's sequence, on which longrope depends.
+        """
+        turn = positions[:, None] * self._frequencies(positions[:, None], lengths[:, None])
+        return (np.concatenate([np.cos(turn), np.sin(turn)], 1) * self.magnitude).astype(np.float32)
+
+    def _frequencies(self, positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        exponents = np.arange(0, -self.dims, -2) / self.dims
+        plain = self.theta**exponents
+        match self.scaling:
+            case "default":
+                return plain
+            case "linear":
+                return plain / self.factor
+            case "dynamic":
+                # Position p takes the base for length p + 1, so that chunking changes nothing.
+                excess = np.maximum((positions + 1) / self.original_context, 1) - 1
+                stretch = (self.factor * excess + 1) ** (self.dims / (self.dims - 2))
+                return (self.theta * stretch) ** exponents
+            case "longrope":
+                long = lengths > self.original_context
+                return plain / np.where(long, self.long_factors, self.short_factors)
+            case "llama3":
+                turns = plain * self.original_context / (2 * math.pi)
+                slowed = (self.fast_turns - turns) / (self.fast_turns - self.slow_turns)
+            case "yarn":
+                first, last = self._yarn_ramp()
+                slowed = (np.arange(self.dims // 2) - first) / ((last - first) or 0.001)
+        slowed = slowed.clip(0, 1)
+        return plain * (1 - slowed + slowed / self.factor)
+
+    def _yarn_ramp(self) -> tuple[float, float]:
+        def pair_with(turns: float) -> float:
+            wavelengths = self.original_context / (2 * math.pi * turns)
+            return self.dims * math.log(wavelengths) / (2 * math.log(self.theta))
+
+        first, last = pair_with(self.fast_turns), pair_with(self.slow_turns)
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        return max(first, 0), min(last, self.dims - 1)

@@ -1,0 +1,1 @@
+"""Weight formats, the named quantizations that choose among them, and packing for the kernels."""

@@ -1,0 +1,60 @@
+"""The layout in which the CPU kernels read a matrix. It is the same for every instruction set.
+
+A matrix is uint32 [panel][group][word]. A panel is 32 outputs, a group 32 inputs, and the words of
+one (panel, group) are a record. A vector lane is always an output, so nothing is summed across
+lanes. With `n` the output within its panel:
+
+    int4     word 32j + n, j < 4: byte b holds input 4j + b in its low half and input 16 + 4j + b
+             in its high half, both plus 8. Then the 32 float16 scales.
+    int8     word 32j + n, j < 8: byte b holds input 4j + b, plus 128. Then the scales.
+    floats   [input][n].
+
+Sizes are padded with zeros to whole records. The panels of a gated matrix alternate: the gate's,
+then the value's.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from modelbay.quantization.formats import GROUP, Format, in_groups, quantize, whole_groups
+
+PANEL = 32
+
+
+def record_words(format: Format) -> int:
+    return PANEL * format.group_bytes // 4
+
+
+def panel_count(rows: int, gated: bool) -> int:
+    return 2 * whole_groups(rows // 2) if gated else whole_groups(rows)
+
+
+def packed_shape(rows: int, columns: int, format: Format, gated: bool) -> tuple[int, int, int]:
+    return panel_count(rows, gated), whole_groups(columns), record_words(format)
+
+
+def panel_rows(rows: int, gated: bool) -> Iterator[tuple[int, int]]:
+    """The range of a matrix's rows that each panel holds, in the order of the panels."""
+    part = rows // 2 if gated else rows
+    for start in range(0, part, PANEL):
+        for offset in range(0, rows, part):
+            yield offset + start, offset + min(start + PANEL, part)
+
+
+def pack(rows: np.ndarray, format: Format) -> np.ndarray:
+    """float32 rows, a whole number of panels, as their records."""
+    panels = len(rows) // PANEL
+    if not format.is_integer:
+        values = in_groups(rows.astype(format.value)).reshape(panels, PANEL, -1, GROUP)
+        records = np.ascontiguousarray(values.transpose(0, 2, 3, 1))
+        return records.reshape(panels, -1, GROUP * PANEL).view(np.uint32)
+    quantized = quantize(rows, format)
+    codes = quantized.codes.view(np.uint8) + np.uint8(2 ** (format.bits - 1))
+    if format is Format.INT4:
+        codes = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
+    groups = codes.shape[1]
+    words = np.ascontiguousarray(codes).view(np.uint32).reshape(panels, PANEL, groups, -1)
+    words = words.transpose(0, 2, 3, 1).reshape(panels, groups, -1)
+    scales = quantized.scales.reshape(panels, PANEL, groups).transpose(0, 2, 1)
+    return np.concatenate([words, np.ascontiguousarray(scales).view(np.uint32)], axis=2)

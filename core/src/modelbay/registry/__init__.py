@@ -1,0 +1,1 @@
+"""Finds plugins without importing them, loads one, and guards every call into it."""

@@ -1,0 +1,116 @@
+"""What is installed, read from the distributions' metadata alone."""
+
+import importlib.util
+import json
+import re
+from importlib import metadata
+from pathlib import Path
+
+import attrs
+
+from modelbay import cache
+from modelbay.errors import PluginError
+
+GROUP = "modelbay.architectures"
+
+
+@attrs.frozen
+class PluginInfo:
+    name: str
+    version: str
+    modules: dict[str, str]
+    """For each model type that it claims, the module with the hooks."""
+    requirements: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    def incompatibility(self) -> str | None:
+        """Why this plugin does not accept the installed core, if it does not."""
+        from packaging.requirements import InvalidRequirement, Requirement
+
+        core = metadata.version("modelbay")
+        for text in self.requirements:
+            try:
+                needs = Requirement(text)
+            except InvalidRequirement:
+                continue
+            applies = needs.marker is None or needs.marker.evaluate({"extra": ""})
+            ours = applies and _normalized(needs.name) == "modelbay"
+            if ours and not needs.specifier.contains(core, prereleases=True):
+                return (
+                    f"The plugin {self} needs modelbay{needs.specifier}, but this is modelbay "
+                    f"{core}. Upgrade whichever of the two is older."
+                )
+        return None
+
+    def code_digest(self) -> str:
+        """A hash of the plugin's source, found without importing it."""
+        places: list[Path] = []
+        for package in sorted({module.split(".")[0] for module in self.modules.values()}):
+            if spec := importlib.util.find_spec(package):
+                places += map(Path, spec.submodule_search_locations or [spec.origin or ""])
+        return cache.key_of(str(self), self.modules, cache.code_digest(*places))
+
+
+def installed_plugins() -> list[PluginInfo]:
+    found: dict[str, PluginInfo] = {}
+    for distribution in metadata.distributions():
+        try:
+            entries = distribution.entry_points.select(group=GROUP)
+            if modules := {entry.name: entry.value for entry in entries}:
+                name, needs = _normalized(distribution.name), distribution.requires or []
+                found.setdefault(name, PluginInfo(name, distribution.version, modules, needs))
+        except Exception:  # Another package's damaged metadata must not hide the plugins.
+            continue
+    return sorted(found.values(), key=lambda plugin: plugin.name)
+
+
+def find_plugin(model_type: str, choice: str | None = None) -> PluginInfo:
+    """The one plugin that claims `model_type`, or the one named by `choice`."""
+    plugins = installed_plugins()
+    claims = [plugin for plugin in plugins if model_type in plugin.modules]
+    if not claims:
+        raise PluginError(_unclaimed(model_type, plugins))
+    if choice is not None:
+        for plugin in claims:
+            if plugin.name in (_normalized(choice), f"modelbay-{_normalized(choice)}"):
+                return plugin
+        raise PluginError(
+            f"No plugin named {choice!r} runs the model type {model_type!r}. "
+            f"Choose from: {', '.join(plugin.name for plugin in claims)}."
+        )
+    if len(claims) > 1:
+        raise PluginError(conflict(model_type, claims))
+    return claims[0]
+
+
+def conflict(model_type: str, claims: list[PluginInfo]) -> str:
+    return (
+        f"The plugins {' and '.join(map(str, claims))} each claim the model type {model_type!r}. "
+        f"Choose one with --plugin {claims[0].name}, or uninstall the other."
+    )
+
+
+def catalogue() -> dict[str, list[str]]:
+    """The project's own plugins and their model types, installed or not."""
+    return json.loads(Path(__file__).with_name("catalogue.json").read_bytes())
+
+
+def _unclaimed(model_type: str, plugins: list[PluginInfo]) -> str:
+    for name, types in catalogue().items():
+        if model_type in types:
+            return (
+                f"The model type {model_type!r} needs the plugin {name}, which is not installed. "
+                "In a clone of the repository, and in the environment that holds modelbay, run: "
+                f"pip install ./plugins/{name.removeprefix('modelbay-').replace('-', '_')}"
+            )
+    known = ", ".join(sorted({name for plugin in plugins for name in plugin.modules})) or "none"
+    return (
+        f"No installed plugin runs the model type {model_type!r} (installed types: {known}). "
+        "Install a plugin for it, or write one: see docs/plugins.md."
+    )
+
+
+def _normalized(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()

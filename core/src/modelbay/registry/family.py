@@ -1,0 +1,173 @@
+"""One plugin's hooks, each call guarded and each result checked."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import attrs
+import numpy as np
+import pluggy
+
+from modelbay.errors import PluginError
+from modelbay.plugin import (
+    ChatTemplate,
+    Checkpoint,
+    Conversation,
+    Message,
+    ModelConfig,
+    PictureInput,
+    PictureSlot,
+    Precision,
+    Prompt,
+    Role,
+    Rope,
+    Rule,
+    Settings,
+    TokenizerReaders,
+    Tool,
+    Vocabulary,
+    hookspecs,
+)
+from modelbay.registry.discovery import PluginInfo
+from modelbay.registry.guard import fault, guarded
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_REQUIRED = ("parse_config", "build_model")
+_SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size", "context_length")
+
+
+class Family:
+    """A loaded plugin. It has a manager of its own, so no other plugin sees or alters its calls."""
+
+    def __init__(self, plugin: PluginInfo, model_type: str) -> None:
+        self.plugin = plugin
+        if reason := plugin.incompatibility():
+            raise PluginError(reason)
+        manager = pluggy.PluginManager("modelbay")
+        manager.add_hookspecs(hookspecs)
+        self._hooks = manager.hook
+        known = list(vars(manager.hook))
+        with guarded(plugin, "import"):
+            module = importlib.import_module(plugin.modules[model_type])
+            manager.register(module)
+        for name in sorted(vars(manager.hook).keys() - set(known)):
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"did you mean {close[0]}?" if close else f"the hooks are {', '.join(known)}."
+            raise fault(plugin, "import", f"there is no hook named {name}; {hint}")
+        for name in known:
+            if not self.implements(name) and (name in _REQUIRED or hasattr(module, name)):
+                raise fault(plugin, "import", f"it has no {name} that is marked @hookimpl")
+
+    def implements(self, hook: str) -> bool:
+        return bool(getattr(self._hooks, hook).get_hookimpls())
+
+    def parse_config(self, settings: Settings, checkpoint: Checkpoint) -> ModelConfig:
+        config = self._call("parse_config", ModelConfig, settings=settings, checkpoint=checkpoint)
+        sizes = {name: getattr(config, name) for name in _SIZES}
+        wrong = {n: size for n, size in sizes.items() if type(size) is not int or size < 0}
+        self._expect("parse_config", not wrong, wrong, "whole numbers as sizes")
+        self._expect("parse_config", isinstance(config.rope, Rope | None), config.rope, "a Rope")
+        # The repr is part of the cache keys, so it must show every field by value.
+        by_value = "__attrs_attrs__" in vars(type(config)) and " at 0x" not in repr(config)
+        self._expect("parse_config", by_value, config, "a frozen attrs class of plain values")
+        return config
+
+    def build_model(self, config: ModelConfig, kind: type) -> Any:
+        return self._call("build_model", kind, config=config)
+
+    def parameter_map(self, config: ModelConfig) -> Sequence[Rule]:
+        rules = self._call("parameter_map", list | tuple | None, config=config) or ()
+        for rule in rules:
+            self._expect("parameter_map", isinstance(rule, Rule), rule, "rules such as Rename")
+        return rules
+
+    def quantization_map(self, config: ModelConfig, name: str) -> Mapping[Role | str, Precision]:
+        least = self._call("quantization_map", Mapping | None, config=config, quantization=name)
+        for pair in (least or {}).items():
+            fits = isinstance(pair[0], Role | str) and isinstance(pair[1], Precision)
+            self._expect("quantization_map", fits, pair, "roles or patterns mapped to a Precision")
+        return least or {}
+
+    def load_tokenizer(
+        self, config: ModelConfig, checkpoint: Checkpoint, readers: TokenizerReaders
+    ) -> Vocabulary:
+        arguments = {"config": config, "checkpoint": checkpoint, "readers": readers}
+        vocabulary = self._call("load_tokenizer", Vocabulary | None, **arguments)
+        if vocabulary is None:
+            return readers.default()
+        if type(vocabulary).__module__.startswith("modelbay."):
+            return vocabulary
+        return cast(Vocabulary, _GuardedVocabulary(self.plugin, vocabulary))
+
+    def conversation_template(
+        self, config: ModelConfig, vocabulary: Vocabulary, template: ChatTemplate | None
+    ) -> Conversation:
+        hook = "conversation_template"
+        arguments = {"config": config, "vocabulary": vocabulary, "template": template}
+        conversation = self._call(hook, Conversation | None, **arguments)
+        if conversation is None:
+            return Conversation(render=template)
+        for token in conversation.stop_tokens:
+            self._expect(hook, isinstance(token, str | int), token, "names or ids as stop tokens")
+
+        def render(messages: Sequence[Message], tools: Sequence[Tool] | None) -> Prompt:
+            with guarded(self.plugin, hook):
+                prompt = conversation.render(messages, tools)
+            for part in prompt if isinstance(prompt, list | tuple) else [prompt]:
+                fits = isinstance(part, str | int | PictureSlot)
+                self._expect(hook, fits, part, "a prompt of texts, ids and picture slots")
+            return prompt
+
+        return attrs.evolve(conversation, render=conversation.render and render)
+
+    def preprocess_image(
+        self, config: ModelConfig, checkpoint: Checkpoint, image: Image
+    ) -> PictureInput | None:
+        hook = "preprocess_image"
+        made = self._call(
+            hook, PictureInput | None, config=config, checkpoint=checkpoint, image=image
+        )
+        if made is not None:
+            counted = isinstance(made.tokens, int | np.integer) and made.tokens > 0
+            self._expect(hook, counted, made.tokens, "a token count above 0")
+            arrays = made.arrays.values() if isinstance(made.arrays, Mapping) else [made.arrays]
+            for array in arrays:
+                self._expect(hook, isinstance(array, np.ndarray), array, "NumPy arrays by name")
+        return made
+
+    def _call(self, hook: str, kind: Any, **arguments: Any) -> Any:
+        with guarded(self.plugin, hook):
+            result = getattr(self._hooks, hook)(**arguments)
+            fits = isinstance(result, kind)
+        names = (
+            each.__name__.replace("NoneType", "None") for each in getattr(kind, "__args__", [kind])
+        )
+        self._expect(hook, fits, result, " or ".join(names))
+        return result
+
+    def _expect(self, hook: str, holds: bool, got: object, expected: str) -> None:
+        if not holds:
+            raise fault(self.plugin, hook, f"it returned {got!r:.80}, but must give {expected}")
+
+
+@attrs.frozen
+class _GuardedVocabulary:
+    """A tokenizer of the plugin's own, whose methods run long after the hook has returned."""
+
+    _plugin: PluginInfo
+    _inner: Vocabulary
+
+    def __getattr__(self, name: str) -> Any:
+        with guarded(self._plugin, "load_tokenizer"):
+            value = getattr(self._inner, name)
+        return functools.partial(self._run, value) if callable(value) else value
+
+    def _run(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        with guarded(self._plugin, "load_tokenizer"):
+            return method(*args, **kwargs)

@@ -1,0 +1,56 @@
+"""TVM's runtime, loaded without its compiler and without torch."""
+
+import ctypes
+import importlib.util
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelbay.errors import ModelbayError
+
+ALIGNMENT = 64
+"""Kernels assume it of every tensor, and crash without it."""
+
+_hide_torch = "torch" not in sys.modules  # tvm_ffi imports it if it can, which takes seconds.
+if _hide_torch:
+    sys.modules["torch"] = None  # type: ignore[assignment]
+try:
+    import tvm_ffi
+    import tvm_ffi_orcjit
+
+    _tvm = importlib.util.find_spec("tvm")
+    _folder = Path(_tvm.origin).parent if _tvm and _tvm.origin else Path("apache-tvm")
+    _suffix = "dylib" if sys.platform == "darwin" else "so"
+    ctypes.CDLL(str(_folder / "lib" / f"libtvm_runtime.{_suffix}"), ctypes.RTLD_GLOBAL)
+except (ImportError, OSError) as error:
+    raise ModelbayError(
+        f"TVM's runtime cannot be loaded ({error}). Run: pip install apache-tvm==0.27.0.post1 "
+        "apache-tvm-ffi==0.1.14.post1 apache-tvm-ffi-orcjit==0.1.3"
+    ) from error
+finally:
+    if _hide_torch:
+        del sys.modules["torch"]
+
+
+def load_objects(files: Iterable[Path]) -> Any:
+    """Link object files in memory. They stay loaded, since tensors may outlive their library."""
+    objects = [file.read_bytes() for file in files]
+    return tvm_ffi_orcjit.default_session().load_module(objects, keep_module_alive=True)
+
+
+def view(array: np.ndarray) -> Any:
+    """A tensor over the memory of an aligned array, which may be read-only."""
+    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)), require_alignment=ALIGNMENT)
+
+
+def tensor(values: Any, dtype: str) -> Any:
+    """A tensor with a copy of `values`."""
+    array = np.asarray(values, dtype)
+    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    aligned = memory[start : start + array.nbytes].view(dtype).reshape(array.shape)
+    aligned[...] = array
+    return view(aligned)

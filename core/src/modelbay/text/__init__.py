@@ -1,0 +1,1 @@
+"""Text to tokens and back: tokenizer formats, chat templates, and streams of text."""

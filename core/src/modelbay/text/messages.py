@@ -1,0 +1,75 @@
+"""Chat messages as clients send them, to the one form that templates are given."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from modelbay.errors import RequestError
+from modelbay.plugin import Message
+
+
+def check_text(text: object, what: str) -> str:
+    if not isinstance(text, str):
+        raise RequestError(f"{what} must be a string, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"{what} is not valid Unicode: it has half a character at offset {error.start}."
+        ) from error
+    return text
+
+
+def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
+    """The messages as `modelbay.plugin.Message` describes them, and their pictures in order."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError('messages must be a list such as [{"role": "user", "content": "Hi"}].')
+    pictures: list[Any] = []
+    return [_message(m, f"messages[{i}]", pictures) for i, m in enumerate(messages)], pictures
+
+
+def _message(given: Any, where: str, pictures: list[Any]) -> Message:
+    if hasattr(given, "model_dump"):  # A reply's message, appended to the chat as it is.
+        given = given.model_dump()
+    if not isinstance(given, Mapping):
+        raise RequestError(f"{where} must be an object with a role and a content.")
+    message = {key: value for key, value in given.items() if value is not None}
+    role = check_text(message.get("role"), f"{where}.role")
+    message["role"] = "system" if role == "developer" else role
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"{where}.tool_calls must be a list.")
+        message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls") for call in calls]
+    content = message.get("content", "" if role == "assistant" else None)
+    if isinstance(content, list | tuple):
+        parts = [_part(part, f"{where}.content[{i}]", pictures) for i, part in enumerate(content)]
+        only_text = all(part["type"] == "text" for part in parts)
+        message["content"] = "".join(part["text"] for part in parts) if only_text else parts
+    else:
+        message["content"] = check_text(content, f"{where}.content")
+    return message
+
+
+def _part(part: Any, where: str, pictures: list[Any]) -> dict[str, Any]:
+    match part:
+        case {"type": "text", "text": text}:
+            return {"type": "text", "text": check_text(text, f"{where}.text")}
+        case (
+            {"type": "image_url", "image_url": {"url": picture}}
+            | {"type": "image_url", "image_url": picture}
+            | {"type": "image", "image": picture}
+        ):
+            pictures.append(picture)
+            return {"type": "image"}
+    raise RequestError(f'{where} must be a part of the type "text" or "image_url".')
+
+
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name), "arguments": arguments}}:
+            try:
+                parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+            except (ValueError, RecursionError) as error:
+                raise RequestError(f"{where} has arguments that are not JSON ({error}).") from error
+            return {**call, "function": {"name": name, "arguments": parsed}}
+    raise RequestError(f"Each of {where} needs a function with a name and arguments.")

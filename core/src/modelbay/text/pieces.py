@@ -1,0 +1,171 @@
+"""SentencePiece and tiktoken files. Neither holds all of a model's control tokens."""
+
+import abc
+import base64
+import re
+from collections.abc import Sequence
+
+from modelbay.errors import CheckpointError
+from modelbay.text.settings import AddedToken, TokenizerSettings
+
+
+class _SplitVocabulary(abc.ABC):
+    """Cuts a text at the added tokens, and gives each stretch between them to a library."""
+
+    def __init__(
+        self,
+        pieces: int,
+        added: Sequence[AddedToken],
+        prefix: Sequence[str],
+        suffix: Sequence[str] = (),
+    ) -> None:
+        self._pieces = pieces
+        self._by_name = {token.name: token for token in added}
+        self._by_id = {token.id: token for token in added}
+        self._every = _finder(added)
+        self._ordinary = _finder([token for token in added if not token.special])
+        self.size = max([pieces - 1, *self._by_id]) + 1
+        self.special_ids = frozenset(token.id for token in added if token.special)
+        self._prefix, self._suffix = self._ids_of(prefix), self._ids_of(suffix)
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = False, literal: bool = False
+    ) -> list[int]:
+        ids: list[int] = []
+        at = 0
+        for found in (self._ordinary if literal else self._every).finditer(text):
+            token, before = self._by_name[found[0]], text[at : found.start()]
+            if before := before.rstrip() if token.lstrip else before:
+                ids += self._encode_stretch(before, first=at == 0)
+            ids.append(token.id)
+            at = found.end()
+            while token.rstrip and text[at : at + 1].isspace():
+                at += 1
+        if text[at:]:
+            ids += self._encode_stretch(text[at:], first=at == 0)
+        if not add_special_tokens:
+            return ids
+        has_prefix = ids[: len(self._prefix)] == self._prefix
+        return ([] if has_prefix else self._prefix) + ids + self._suffix
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        if token in self._by_id:
+            return self._by_id[token].name.encode()
+        return self._piece_bytes(token) if 0 <= token < self._pieces else b""
+
+    def token_id(self, name: str) -> int | None:
+        return self._by_name[name].id if name in self._by_name else self._piece_id(name)
+
+    def _ids_of(self, names: Sequence[str]) -> list[int]:
+        return [token for name in names if (token := self.token_id(name)) is not None]
+
+    @abc.abstractmethod
+    def _encode_stretch(self, text: str, first: bool) -> list[int]: ...
+
+    @abc.abstractmethod
+    def _piece_bytes(self, token: int) -> bytes: ...
+
+    @abc.abstractmethod
+    def _piece_id(self, name: str) -> int | None: ...
+
+
+def _finder(tokens: Sequence[AddedToken]) -> re.Pattern[str]:
+    names = sorted((token.name for token in tokens), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, names)) or "(?!)")
+
+
+class SentencePieceVocabulary(_SplitVocabulary):
+    def __init__(
+        self,
+        model: bytes,
+        settings: TokenizerSettings,
+        added: Sequence[AddedToken],
+        prefix: Sequence[str] | None,
+    ) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        self._model = processor = SentencePieceProcessor(model_proto=model)
+        bare = SentencePieceProcessor(model_proto=model)
+        bare.override_normalizer_spec(add_dummy_prefix=False)
+        config, named = settings.config, settings.named_tokens()
+        self._first = processor if config.flag("add_prefix_space", True) else bare
+        # transformers' `legacy` gives text after a control token the word-start mark too.
+        self._later = self._first if config.flag("legacy", True) else bare
+        self._marks_start = self._first.encode("a") != bare.encode("a")
+
+        count = processor.get_piece_size()
+        is_control = zip(processor.is_control(list(range(count))), range(count), strict=True)
+        controls = [processor.unk_id(), *(token for control, token in is_control if control)]
+        own = [AddedToken(processor.id_to_piece(token), token) for token in controls]
+        if prefix is None:
+            wanted = config.flag("add_bos_token", True) and processor.bos_id() >= 0
+            prefix = (
+                [named.get("bos_token") or processor.id_to_piece(processor.bos_id())]
+                if wanted
+                else []
+            )
+        suffix = [named.get("eos_token", "")] if config.flag("add_eos_token", False) else []
+        super().__init__(count, [*own, *added], prefix, suffix)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text = super().decode(ids)
+        return text.removeprefix(" ") if self._marks_start else text
+
+    def _encode_stretch(self, text: str, first: bool) -> list[int]:
+        return (self._first if first else self._later).encode(text)
+
+    def _piece_bytes(self, token: int) -> bytes:
+        piece = self._model.id_to_piece(token)
+        if self._model.is_byte(token):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("▁", " ").encode()
+
+    def _piece_id(self, name: str) -> int | None:
+        token = self._model.piece_to_id(name)
+        return token if self._model.id_to_piece(token) == name else None
+
+
+class TiktokenVocabulary(_SplitVocabulary):
+    def __init__(
+        self,
+        lines: str,
+        pattern: str,
+        settings: TokenizerSettings,
+        added: Sequence[AddedToken],
+        prefix: Sequence[str] | None,
+    ) -> None:
+        import tiktoken
+
+        pairs = (line.split() for line in lines.splitlines() if line.strip())
+        self._ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in pairs}
+        self._tokens = {rank: token for token, rank in self._ranks.items()}
+        count = len(self._ranks)
+        first_added = min((token.id for token in added), default=count)
+        # Such a file has no end mark, so only the ids around it show that lines are missing.
+        if (
+            self._tokens.keys() != set(range(count))
+            or first_added > count
+            or not all(bytes([byte]) in self._ranks for byte in range(256))
+        ):
+            raise CheckpointError(
+                f"tokenizer.model holds {count} ranks, and some are missing. Download it again."
+            )
+        self._encoding = tiktoken.Encoding(
+            "checkpoint", pat_str=pattern, mergeable_ranks=self._ranks, special_tokens={}
+        )
+        if prefix is None:
+            wanted = settings.config.flag("add_bos_token", False)
+            prefix = [settings.named_tokens().get("bos_token", "")] if wanted else []
+        super().__init__(count, added, prefix)
+
+    def _encode_stretch(self, text: str, first: bool) -> list[int]:
+        return self._encoding.encode_ordinary(text)
+
+    def _piece_bytes(self, token: int) -> bytes:
+        return self._tokens[token]
+
+    def _piece_id(self, name: str) -> int | None:
+        return self._ranks.get(name.encode())

@@ -1,0 +1,93 @@
+"""What a checkpoint's JSON files say about its tokens, across the places where they may say it."""
+
+from typing import Any
+
+import attrs
+
+from modelbay.checkpoint.folder import Folder
+
+_NAMED = (
+    "bos_token",
+    "eos_token",
+    "unk_token",
+    "pad_token",
+    "sep_token",
+    "cls_token",
+    "mask_token",
+)
+
+
+@attrs.frozen
+class AddedToken:
+    """A token that is found by its name, before the text around it is split."""
+
+    name: str
+    id: int
+    special: bool = True
+    lstrip: bool = False
+    rstrip: bool = False
+
+
+class TokenizerSettings:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.config = folder.settings("tokenizer_config.json")
+
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and the like, for those that the tokenizer has."""
+        values = {**self.folder.settings("special_tokens_map.json").values, **self.config.values}
+        return {key: name for key in _NAMED if (name := _token_name(values.get(key)))}
+
+    def added_tokens(self) -> list[AddedToken]:
+        listed, tokens = self.config.section("added_tokens_decoder"), {}
+        older = self.folder.settings("added_tokens.json")
+        special = {*self.named_tokens().values(), *self._additional_special()}
+        for name in older.values:
+            tokens[name] = AddedToken(name, int(older.number(name)), name in special)
+        for key in listed.values:
+            entry = listed.section(key)
+            if not key.isdecimal():
+                raise listed.error(key, "its key must be a token id")
+            flags = {flag: entry.flag(flag, False) for flag in ("special", "lstrip", "rstrip")}
+            tokens[entry.text("content")] = AddedToken(entry.text("content"), int(key), **flags)
+        return sorted((token for token in tokens.values() if token.name), key=lambda t: t.id)
+
+    def stop_tokens(self) -> list[str | int]:
+        """Every token that any of the files calls the end of a text."""
+        found: list[str | int] = []
+        for file in ("generation_config.json", "config.json"):
+            settings = self.folder.settings(file)
+            if isinstance(settings.values.get("eos_token_id"), list):
+                found += map(int, settings.numbers("eos_token_id"))
+            elif "eos_token_id" in settings:
+                found.append(int(settings.number("eos_token_id")))
+        return found + [name for key, name in self.named_tokens().items() if key == "eos_token"]
+
+    def chat_templates(self) -> dict[str, str]:
+        """The templates by name; most checkpoints have only `default`."""
+        if self.folder.has_file("chat_template.jinja"):
+            return {"default": self.folder.read_text("chat_template.jinja")}
+        for settings in (self.folder.settings("chat_template.json"), self.config):
+            match settings.values.get("chat_template"):
+                case None | "":
+                    continue
+                case str(text):
+                    return {"default": text}
+                case list(entries) if entries and all(map(_is_named_template, entries)):
+                    return {entry["name"]: entry["template"] for entry in entries}
+            raise settings.error("chat_template", "it must be a Jinja template")
+        return {}
+
+    def _additional_special(self) -> list[str]:
+        values = self.config.values.get("additional_special_tokens")
+        return [n for n in map(_token_name, values if isinstance(values, list) else []) if n]
+
+
+def _token_name(value: Any) -> str | None:
+    name = value.get("content") if isinstance(value, dict) else value
+    return name if isinstance(name, str) else None
+
+
+def _is_named_template(entry: Any) -> bool:
+    keys = ("name", "template")
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in keys)

@@ -1,0 +1,71 @@
+"""Generated tokens to text that is safe to show: whole characters, and no part of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+from modelbay.plugin import Vocabulary
+
+
+def unfinished_match(text: str, candidates: Sequence[str]) -> int:
+    """The length of the longest end of `text` with which one of the candidates begins."""
+    longest = min(len(text), max(map(len, candidates), default=1) - 1)
+    for length in range(longest, 0, -1):
+        if any(candidate.startswith(text[-length:]) for candidate in candidates):
+            return length
+    return 0
+
+
+class TextStream:
+    def __init__(
+        self, vocabulary: Vocabulary, stops: Sequence[str] = (), reply_prefix: str | None = None
+    ) -> None:
+        """With a `reply_prefix` the tokens begin a new text; without, they continue a prompt."""
+        self._vocabulary, self._stops = vocabulary, stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._at_start, self._prefix = reply_prefix is not None, reply_prefix or ""
+        self._held = ""
+        self.released = 0
+        """How many characters have been given out."""
+        self.stopped = False
+
+    @property
+    def length(self) -> int:
+        """How many characters have been decoded."""
+        return self.released + len(self._held)
+
+    def add(self, token: int) -> str:
+        """The text that this token sets free."""
+        if token in self._vocabulary.special_ids:
+            return ""
+        data = self._vocabulary.token_bytes(token)
+        if self._at_start and data:
+            self._at_start = False
+            if not self._vocabulary.decode([token]).startswith(" "):
+                data = data.removeprefix(b" ")  # It was only the mark of a word's start.
+        return self._release(self._decoder.decode(data), final=False)
+
+    def finish(self) -> str:
+        """The text that was held back. A last character that never became whole is dropped."""
+        return "" if self.stopped else self._release("", final=True)
+
+    def _release(self, text: str, final: bool) -> str:
+        self._held += text
+        if self._prefix:
+            if (
+                not final
+                and len(self._held) < len(self._prefix)
+                and self._prefix.startswith(self._held)
+            ):
+                return ""
+            self._held, self._prefix = self._held.removeprefix(self._prefix), ""
+        # The stop string that is complete first wins, however the text was cut into tokens.
+        found = [(at + len(s), at) for s in self._stops if (at := self._held.find(s)) >= 0]
+        if found:
+            self.stopped, self._held = True, self._held[: min(found)[1]]
+        kept = 0 if final or found else unfinished_match(self._held, self._stops)
+        free, self._held = (
+            self._held[: len(self._held) - kept],
+            self._held[len(self._held) - kept :],
+        )
+        self.released += len(free)
+        return free

@@ -1,0 +1,31 @@
+"""Llama and Mistral for modelbay."""
+
+from typing import TYPE_CHECKING
+
+from modelbay.plugin import Fuse, Ignore, Rename, Rule, Settings, hookimpl
+from modelbay_llama.config import LlamaConfig
+
+if TYPE_CHECKING:
+    from modelbay.layers import LanguageModel
+
+
+@hookimpl
+def parse_config(settings: Settings) -> LlamaConfig:
+    return LlamaConfig.read(settings)
+
+
+@hookimpl
+def build_model(config: LlamaConfig) -> "LanguageModel":
+    from modelbay_llama.model import Llama
+
+    return Llama(config)
+
+
+@hookimpl
+def parameter_map() -> list[Rule]:
+    return [
+        Rename("^model", ""),
+        Fuse("self_attn.qkv_proj", parts=("q_proj", "k_proj", "v_proj")),
+        Fuse("mlp.gate_up_proj", parts=("gate_proj", "up_proj")),
+        Ignore("rotary_emb.inv_freq", because="the config determines it"),
+    ]
