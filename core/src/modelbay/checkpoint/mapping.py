@@ -10,7 +10,7 @@ import numpy as np
 from modelbay.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
 from modelbay.errors import CheckpointError
 from modelbay.manifest import ParameterInfo
-from modelbay.plugin import Fuse, Ignore, Regroup, Rename, Reshape, Rule, Transpose
+from modelbay.plugin import Fuse, Ignore, Regroup, Rename, Reshape, Rule, Stack, Transpose
 from modelbay.plugin.mapping import find
 
 Tensors = Mapping[str, StoredTensor]
@@ -67,6 +67,8 @@ def _apply(rule: Rule, tensors: Tensors) -> Tensors:
             return _unique((_renamed(name, rule), t) for name, t in tensors.items())
         case Fuse():
             return _fuse(rule, tensors)
+        case Stack():
+            return _stack(rule, tensors)
         case Regroup():
             return _each(rule, tensors, lambda tensor: _regrouped(tensor, rule.rows))
         case Transpose():
@@ -118,8 +120,25 @@ def _fuse(rule: Fuse, tensors: Tensors) -> Tensors:
     return _unique(others)
 
 
+def _stack(rule: Stack, tensors: Tensors) -> Tensors:
+    groups: dict[str, dict[int, StoredTensor]] = {}
+    others = []
+    for name, tensor in tensors.items():
+        found = find(f"{rule.pattern}.*", name)
+        parent, _, number = name[: found.end()].rpartition(".") if found else ("", "", "")
+        if found and number.isdecimal():
+            groups.setdefault(parent + name[found.end() :], {})[int(number)] = tensor
+        else:
+            others.append((name, tensor))
+    for name, group in groups.items():
+        if absent := set(range(len(group))) - group.keys():
+            raise CheckpointError(f"The checkpoint lacks part {min(absent)} of {name}. {_ADVICE}")
+        others.append((name, _joined([group[number] for number in sorted(group)])))
+    return _unique(others)
+
+
 def _joined(parts: Sequence[StoredTensor]) -> StoredTensor:
-    name = " + ".join(part.name for part in parts)
+    name = " + ".join(part.name for part in parts[:3]) + (" + ..." if len(parts) > 3 else "")
     if len({part.shape[1:] for part in parts}) > 1 or not all(part.shape for part in parts):
         raise CheckpointError(f"The shapes of {name} do not fit together. {_ADVICE}")
     return _from_runs(attrs.evolve(parts[0], name=name), [(p, 0, p.shape[0]) for p in parts])

@@ -122,7 +122,8 @@ class Conversation:
         return (
             f"prefill: {speed['prefill_tokens_per_s']:.1f} tokens/s ({usage.prompt_tokens} tokens, "
             f"{usage.prompt_tokens_details.cached_tokens} cached), "
-            f"decode: {speed['decode_tokens_per_s']:.1f} tokens/s ({usage.completion_tokens} tokens)"
+            f"decode: {speed['decode_tokens_per_s']:.1f} tokens/s "
+            f"({usage.completion_tokens} tokens)"
         )
 
     def _answer(self, message: dict[str, Any]) -> None:

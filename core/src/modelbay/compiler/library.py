@@ -75,7 +75,7 @@ def llvm_target(isa: Isa) -> tvm.target.Target:
 
 
 def write_objects(module: tvm.IRModule, isa: Isa, folder: Path) -> None:
-    """Write `model-*.o` and the thread pool's `pool.o`. Nothing is linked, so no C compiler runs."""
+    """Write `model-*.o` and the thread pool's `pool.o`. No linker is needed."""
     target = llvm_target(isa)
     passes = [
         relax.transform.CanonicalizeBindings(),

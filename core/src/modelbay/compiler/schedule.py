@@ -1,4 +1,4 @@
-"""Loops on the CPU: a plain schedule for TVM's own operators, and the slicing that the pool needs."""
+"""Loops on the CPU: a plain schedule for TVM's own operators, and slices for the thread pool."""
 
 from typing import Any
 

@@ -65,7 +65,7 @@ def _read_bias(fields: Fields, vocab_size: int) -> dict[int, float]:
     for key in fields.get("logit_bias", ()):
         if not str(key).isdecimal() or len(str(key)) > 9 or int(key) >= vocab_size:
             raise RequestError(
-                f"logit_bias has the key {key!r:.20}, but token ids run from 0 to {vocab_size - 1}.",
+                f"logit_bias has the key {key!r:.20}, but ids run from 0 to {vocab_size - 1}.",
                 param="logit_bias",
             )
         bias[int(key)] = section.number(key, 0.0, -100, 100)

@@ -12,9 +12,10 @@ from modelbay.plugin.conversation import (
     PictureSlot,
     Prompt,
     Tool,
+    ToolSyntax,
 )
 from modelbay.plugin.hookspecs import hookimpl
-from modelbay.plugin.mapping import Fuse, Ignore, Regroup, Rename, Reshape, Rule, Transpose
+from modelbay.plugin.mapping import Fuse, Ignore, Regroup, Rename, Reshape, Rule, Stack, Transpose
 from modelbay.plugin.pictures import PictureInput
 from modelbay.plugin.precision import Precision, Role
 from modelbay.plugin.rope import Rope
@@ -42,8 +43,10 @@ __all__ = [
     "Rope",
     "Rule",
     "Settings",
+    "Stack",
     "TokenizerReaders",
     "Tool",
+    "ToolSyntax",
     "Transpose",
     "Vocabulary",
     "hookimpl",

@@ -1,7 +1,7 @@
 """How a chat becomes a prompt."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -31,6 +31,25 @@ ChatTemplate = Callable[[Sequence[Message], Sequence[Tool] | None], str]
 
 
 @attrs.frozen(kw_only=True)
+class ToolSyntax:
+    """How a model writes a call to a tool. The defaults are the Hermes style.
+
+    `start` and `end` may hold the names of control tokens. Whitespace around them is what the
+    model is made to write, but is not needed for a call to be recognised.
+    """
+
+    start: str = "<tool_call>\n"
+    """If empty, a call is recognised only at the start of a reply, by naming one of the tools."""
+    end: str = "\n</tool_call>"
+    form: Literal["object", "array", "line"] = "object"
+    """`{"name": ..., "arguments": ...}`; a JSON list of those; or the name, a line break, and
+    the arguments."""
+    arguments_key: str = "arguments"
+    separator: str = "\n"
+    """Between two calls."""
+
+
+@attrs.frozen(kw_only=True)
 class Conversation:
     """A family's chat format."""
 
@@ -40,3 +59,5 @@ class Conversation:
     """Names or ids that end a turn, beside those that the checkpoint lists."""
     reply_prefix: str = ""
     """Text with which the format opens a reply, and which is left out of it."""
+    tool_syntax: ToolSyntax = ToolSyntax()
+    """If `render` ignores its tools, the core describes them, and past calls, in the messages."""

@@ -42,6 +42,13 @@ class Regroup:
 
 
 @attrs.frozen
+class Stack:
+    """Join the rows of `pattern.0.x`, `pattern.1.x` and so on into `pattern.x`, as for experts."""
+
+    pattern: str
+
+
+@attrs.frozen
 class Transpose:
     """Swap the two axes of each matching matrix. Vectors, such as a bias, are left alone."""
 
@@ -64,7 +71,7 @@ class Ignore:
     because: str
 
 
-Rule = Rename | Fuse | Regroup | Transpose | Reshape | Ignore
+Rule = Rename | Fuse | Regroup | Stack | Transpose | Reshape | Ignore
 
 
 def find(pattern: str, name: str) -> re.Match[str] | None:

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from modelbay.errors import CheckpointError
 from modelbay.text.settings import AddedToken, TokenizerSettings
 
+# `normalizer_spec { add_dummy_prefix: false }`. Protobuf merges what is appended to a message.
+_NO_WORD_START = b"\x1a\x02\x18\x00"
+
 
 class _SplitVocabulary(abc.ABC):
     """Cuts a text at the added tokens, and gives each stretch between them to a library."""
@@ -88,8 +91,7 @@ class SentencePieceVocabulary(_SplitVocabulary):
         from sentencepiece import SentencePieceProcessor
 
         self._model = processor = SentencePieceProcessor(model_proto=model)
-        bare = SentencePieceProcessor(model_proto=model)
-        bare.override_normalizer_spec(add_dummy_prefix=False)
+        bare = SentencePieceProcessor(model_proto=model + _NO_WORD_START)
         config, named = settings.config, settings.named_tokens()
         self._first = processor if config.flag("add_prefix_space", True) else bare
         # transformers' `legacy` gives text after a control token the word-start mark too.

@@ -68,8 +68,21 @@ def arguments(*specs: TensorSpec | None) -> list[Buffer]:
     ]
 
 
+class Register:
+    """A value that a loop updates. LLVM may take a `stack` buffer apart lane by lane instead."""
+
+    def __init__(self, value: Value) -> None:
+        self._cell = stack(1, str(value.ty.dtype))
+        self.set(value)
+
+    def get(self) -> Value:
+        return self._cell[index(0)]
+
+    def set(self, value: Value) -> None:
+        T.buffer_store(self._cell, value, [index(0)])
+
+
 def stack(size: int, dtype: str = "float32") -> Buffer:
-    """A buffer on the stack, which becomes registers if every index into it is a constant."""
     keep = {"disable_lower_builtin": True}
     return T.alloc_buffer((index(size),), dtype, scope="global", align=64, annotations=keep)
 
@@ -163,8 +176,9 @@ def fma(a: Value, b: Value, c: Value) -> Value:
 def sum_lanes(value: Value) -> Value:
     """Add up a vector of 2**n floats by halving; LLVM's own sum is sequential."""
     lanes = lanes_of(value)
-    parts = stack(lanes)
-    store(parts, 0, value)
     while lanes := lanes // 2:
-        store(parts, 0, load(parts, 0, lanes) + load(parts, lanes, lanes))
-    return let(load(parts, 0))
+        halves = (list(range(start, start + lanes)) for start in (0, lanes))
+        whole = let(value)
+        low, high = (tirx.Shuffle([whole], half) for half in halves)
+        value = low + high
+    return let(value)

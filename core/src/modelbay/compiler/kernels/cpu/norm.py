@@ -5,19 +5,17 @@ from collections.abc import Callable
 from tvm import tirx
 
 from modelbay.compiler.kernels.cpu.ir import (
+    Register,
     Value,
     arguments,
     fma,
     for_each_row,
     kernel,
     let,
-    load,
     loop,
     select,
     size_variable,
     splat,
-    stack,
-    store,
     sum_lanes,
 )
 from modelbay.compiler.kernels.cpu.rows import Form, Rows
@@ -49,11 +47,10 @@ def normalize(norm: Normalize, width: int, biased: bool, form: Form) -> None:
     source, zero = Rows(x, rows, width), splat(0.0, GROUP)
 
     def mean_of(add: Callable[[Value, Value], Value]) -> Value:
-        sums = stack(GROUP)
-        store(sums, 0, zero)
+        sums = Register(zero)
         with loop(groups) as group:
-            store(sums, 0, add(group, load(sums, 0, GROUP)))
-        return let(sum_lanes(load(sums, 0, GROUP)) / float(width))
+            sums.set(add(group, sums.get()))
+        return let(sum_lanes(sums.get()) / float(width))
 
     def emit_row(row: Value) -> None:
         mean = mean_of(lambda group, sums: sums + source.get(row, group)) if norm.centre else None

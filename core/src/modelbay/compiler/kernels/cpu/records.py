@@ -8,6 +8,7 @@ import attrs
 
 from modelbay.compiler.kernels.cpu.ir import (
     Buffer,
+    Register,
     Value,
     bits,
     cast,
@@ -52,16 +53,15 @@ class FloatRecord:
     def multiply(self, tile: Tile) -> None:
         lanes = self.isa.lanes
         cells = [(row, column) for column in range(0, PANEL, lanes) for row in range(tile.count)]
-        sums = {cell: stack(lanes) for cell in cells}
-        for row, column in cells:
-            store(sums[row, column], 0, load(tile.sums, tile.sums_at + row * PANEL + column, lanes))
+        places = {(row, column): tile.sums_at + row * PANEL + column for row, column in cells}
+        sums = {cell: Register(load(tile.sums, places[cell], lanes)) for cell in cells}
         with loop(GROUP) as step:
             for row, column in cells:
                 x = splat(load(tile.activations, tile.at + row * GROUP + step), lanes)
                 weights = self._weights(step, column)
-                store(sums[row, column], 0, fma(x, weights, load(sums[row, column], 0, lanes)))
-        for row, column in cells:
-            store(tile.sums, tile.sums_at + row * PANEL + column, load(sums[row, column], 0, lanes))
+                sums[row, column].set(fma(x, weights, sums[row, column].get()))
+        for cell in cells:
+            store(tile.sums, places[cell], sums[cell].get())
 
     def _weights(self, step: Value, column: int) -> Value:
         lanes, per_word = self.isa.lanes, 32 // self.format.bits

@@ -11,6 +11,7 @@ from tvm import tirx
 from modelbay.compiler.kernels.cpu.functions import exp, tanh
 from modelbay.compiler.kernels.cpu.ir import (
     Buffer,
+    Register,
     Value,
     cast,
     fma,
@@ -126,9 +127,7 @@ class Segment:
         lanes, softcap = 32, self.cache.attend.softcap
         first, count = pages[0] * (PAGE // lanes), (pages[1] - pages[0]) * (PAGE // lanes)
         low, high = (let(bound.astype("int32")) for bound in visible)
-        tops, totals = stack(lanes), stack(lanes)
-        store(tops, 0, splat(LOWEST, lanes))
-        store(totals, 0, splat(0.0, lanes))
+        tops, totals = Register(splat(LOWEST, lanes)), Register(splat(0.0, lanes))
 
         def hide(part: Value, hidden: float) -> None:
             start = let((part * lanes).astype("int32"))
@@ -145,14 +144,14 @@ class Segment:
                 capped = tanh(load(scores, here, lanes) * splat(1 / softcap, lanes))
                 store(scores, here, capped * splat(softcap, lanes))
             hide(part, LOWEST)
-            store(tops, 0, maximum(load(tops, 0, lanes), load(scores, here, lanes)))
-        top = let(llvm("float32", "vector.reduce.fmax", load(tops, 0, lanes)))
+            tops.set(maximum(tops.get(), load(scores, here, lanes)))
+        top = let(llvm("float32", "vector.reduce.fmax", tops.get()))
         with loop(count, start=first) as part:
             here = at + part * lanes
             store(scores, here, exp(load(scores, here, lanes) - splat(top, lanes)))
             hide(part, 0.0)
-            store(totals, 0, load(totals, 0, lanes) + load(scores, here, lanes))
-        return top, sum_lanes(load(totals, 0, lanes))
+            totals.set(totals.get() + load(scores, here, lanes))
+        return top, sum_lanes(totals.get())
 
     def _values(
         self,
@@ -183,34 +182,26 @@ class Segment:
         vectors, most = columns // self.isa.lanes, max(1, self.isa.accumulators // self._count)
         return max(n for n in range(1, most + 1) if vectors % n == 0) * self.isa.lanes
 
-    def _zeros(self, width: int) -> list[list[Buffer]]:
+    def _zeros(self, width: int) -> list[list[Register]]:
+        zero, columns = splat(0.0, self.isa.lanes), range(width // self.isa.lanes)
+        return [[Register(zero) for _ in range(self._count)] for _ in columns]
+
+    def _accumulate(self, sums: list[list[Register]], factors: list[Value], at: Value) -> None:
         lanes = self.isa.lanes
-        sums = [[stack(lanes) for _ in range(self._count)] for _ in range(width // lanes)]
-        for column in sums:
-            for cell in column:
-                store(cell, 0, splat(0.0, lanes))
-        return sums
-
-    def _accumulate(self, sums: list[list[Buffer]], factors: list[Value], at: Value) -> None:
-        lanes = self.isa.lanes
-
-        def add(column: int, query: int) -> None:
-            cached = cast(load(self.cache.pages, at + column * lanes, lanes), "float32")
-            cell = sums[column][query]
-            store(cell, 0, fma(splat(factors[query], lanes), cached, load(cell, 0, lanes)))
-
         # Whichever operand there is less of stays in registers.
         cells = [(column, query) for column in range(len(sums)) for query in range(self._count)]
-        for column, query in (
-            cells if len(sums) > self._count else sorted(cells, key=lambda c: c[1])
-        ):
-            add(column, query)
+        if len(sums) <= self._count:
+            cells.sort(key=lambda cell: cell[1])
+        for column, query in cells:
+            cached = cast(load(self.cache.pages, at + column * lanes, lanes), "float32")
+            cell = sums[column][query]
+            cell.set(fma(splat(factors[query], lanes), cached, cell.get()))
 
-    def _write(self, sums: list[list[Buffer]], out: Buffer, at: Value, stride: int) -> None:
+    def _write(self, sums: list[list[Register]], out: Buffer, at: Value, stride: int) -> None:
         lanes = self.isa.lanes
         for column, cells in enumerate(sums):
             for query, cell in enumerate(cells):
-                store(out, at + query * stride + column * lanes, load(cell, 0, lanes))
+                store(out, at + query * stride + column * lanes, cell.get())
 
     def _prefetch(self, at: Value, width: int) -> None:
         """A lone token is being decoded, and its cache comes from memory."""

@@ -1,0 +1,33 @@
+"""Fixtures for every test in the repository."""
+
+import os
+from pathlib import Path
+
+import pytest
+import tiny
+
+import modelbay
+
+# Apart from the user's own cache, and lasting: most of a first run's time goes into compiling.
+os.environ["MODELBAY_HOME"] = os.environ.get(
+    "MODELBAY_TEST_HOME", str(Path.home() / ".cache" / "modelbay-tests")
+)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """The folder of a small random Llama. Copy it before changing it."""
+    return tiny.write_llama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def engine(tiny_llama):
+    with modelbay.Engine(tiny_llama, quantization="q8") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """A real model, for tests that need replies with sense in them."""
+    with modelbay.Engine(tiny.SMOLLM, quantization="q8") as running:
+        yield running
