@@ -31,6 +31,7 @@ class Weight:
     layout: str
     """`plain`; `bias`, which is in the order of its matrix's panels; or the format of panels."""
     gated: bool = False
+    stack: int = 1
     shape: list[int]
     dtype: str
 

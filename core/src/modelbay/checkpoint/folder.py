@@ -5,11 +5,12 @@ import json
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
+from modelbay.checkpoint.pickled import open_pickled
 from modelbay.checkpoint.tensors import StoredTensor, open_safetensors
 from modelbay.errors import CheckpointError
 from modelbay.plugin import Settings
 
-WEIGHT_FILES = ("model.safetensors",)
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 """In order of preference. Each may be split into shards, which `<name>.index.json` lists."""
 
 
@@ -93,7 +94,9 @@ class Folder:
         found: dict[str, StoredTensor] = {}
         for name in files:
             self.read_bytes(name, 64)
-            tensors = open_safetensors(self.path / name)
+            tensors = (open_pickled if name.endswith(".bin") else open_safetensors)(
+                self.path / name
+            )
             if twice := found.keys() & tensors.keys():
                 raise CheckpointError(
                     f"{name} holds {min(twice)}, and so does another shard. The shards are from "

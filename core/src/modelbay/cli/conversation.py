@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
@@ -23,11 +23,17 @@ SETTINGS = (
 COMMANDS = {
     "/help": "show this list",
     "/exit": "leave; so does Ctrl-D",
+    "/image": "add a picture, by path or URL, to your next message",
     "/reset": "forget the conversation",
     "/stats": "the speed of the last reply",
     "/metrics": "the engine's counters",
     "/set": "change settings, as in /set temperature=0.5;stop=END,STOP",
 }
+
+
+def user_message(text: str, pictures: Sequence[Any]) -> dict[str, Any]:
+    parts = [{"type": "image", "image": picture} for picture in pictures]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
 def read_lines() -> Iterator[str]:
@@ -66,6 +72,7 @@ class Conversation:
         self._engine, self._settings = engine, settings
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, Any]] = []
+        self._pictures: list[Any] = []
         self._usage: Usage | None = None
 
     def handle(self, line: str) -> None:
@@ -74,7 +81,8 @@ class Conversation:
             if command := re.fullmatch(r"(/[a-z]+)(?:\s+(.*))?", line.strip(), re.DOTALL):
                 self._command(command[1], command[2] or "")
             elif line.strip():
-                self._answer({"role": "user", "content": line})
+                pictures, self._pictures = self._pictures, []
+                self._answer(user_message(line, pictures))
         except RequestError as error:
             full = error.code == "context_length_exceeded" and self._turns
             notice(f"Error: {error}" + (" /reset starts a new conversation." if full else ""))
@@ -84,8 +92,10 @@ class Conversation:
             case "/help":
                 options.print_table(list(COMMANDS.items()))
                 click.echo(f"Settings: {', '.join(SETTINGS)}.\nEscape, then Enter, adds a line.")
+            case "/image":
+                self._add_picture(argument.strip("'\""))
             case "/reset":
-                self._turns = []
+                self._turns, self._pictures = [], []
                 notice("The conversation is forgotten.")
             case "/stats":
                 click.echo(self._stats())
@@ -95,6 +105,16 @@ class Conversation:
                 self._set(argument)
             case _:
                 raise RequestError(f"There is no command {name}. /help lists them.")
+
+    def _add_picture(self, place: str) -> None:
+        from modelbay.engine.pictures import read_picture
+
+        self._engine._model.check_takes_pictures()
+        if not place:
+            raise RequestError("Give a path or a URL, as in /image cat.jpg.")
+        picture = read_picture(place, "The picture", ("file", "url"))
+        self._pictures.append(picture)
+        notice(f"The picture ({picture.width} x {picture.height}) goes with your next message.")
 
     def _set(self, text: str) -> None:
         try:

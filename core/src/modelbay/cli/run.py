@@ -12,15 +12,24 @@ from modelbay.progress import notice
 @click.command()
 @click.argument("model")
 @click.argument("prompt", required=False)
+@click.option("--image", "images", multiple=True, help="A picture's path or URL; repeatable.")
 @options.sampling
 @options.engine
 @options.as_json
-def run(model: str, prompt: str | None, system: str | None, as_json: bool, **flags: Any) -> None:
+def run(
+    model: str,
+    prompt: str | None,
+    images: tuple[str, ...],
+    system: str | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
     """Print MODEL's reply to PROMPT, or to standard input.
 
     A model without a chat template continues the text instead.
     """
     from modelbay.checkpoint.folder import decode_text
+    from modelbay.cli.conversation import user_message
     from modelbay.engine.sync import Engine
 
     if prompt in (None, "-"):
@@ -31,10 +40,10 @@ def run(model: str, prompt: str | None, system: str | None, as_json: bool, **fla
         raise click.UsageError("Give a PROMPT, as an argument or on standard input.")
     request = options.take_sampling(flags) | {"stream": not as_json}
     with Engine(model, **{"mode": "interactive"} | options.engine_options(flags)) as engine:
-        chatting = engine.tokenizer.has_chat_template or system is not None
+        chatting = engine.tokenizer.has_chat_template or system is not None or images
         if chatting:
             messages = [{"role": "system", "content": system}] if system is not None else []
-            messages.append({"role": "user", "content": prompt})
+            messages.append(user_message(prompt, images))
             reply = engine.chat.completions.create(messages=messages, **request)
         else:
             reply = engine.completions.create(prompt=prompt, **request)

@@ -81,11 +81,17 @@ def write_objects(module: tvm.IRModule, isa: Isa, folder: Path) -> None:
         relax.transform.CanonicalizeBindings(),
         relax.transform.FuseTransposeMatmul(),
         *stock.library_dispatch_passes(target),
-        *stock.legalize_passes(target),
+        # A reshape that stays an operator becomes a view. TVM's own pass for that reads every
+        # kernel's body, and cannot read ours.
+        relax.transform.LegalizeOps(skip_ops=["relax.reshape"]),
+        relax.transform.AnnotateTIROpPattern(),
+        relax.transform.FuseOps(),
+        relax.transform.FuseTIR(),
         relax.transform.DeadCodeElimination(),
-        relax.transform.RewriteDataflowReshape(),
         dlight.ApplyDefaultSchedule(PlainSchedule()),
-        *stock.dataflow_lower_passes(target),
+        relax.transform.ToNonDataflow(),
+        relax.transform.RemovePurityChecking(),
+        relax.transform.CallTIRRewrite(),
         *stock.finalize_passes(target),
     ]
     relax_pipeline = tvm.transform.Sequential(passes)

@@ -14,14 +14,16 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from modelbay.compiler.kernels.cpu.attention import attention
+from modelbay.compiler.kernels.cpu.experts import experts
 from modelbay.compiler.kernels.cpu.lookup import lookup
 from modelbay.compiler.kernels.cpu.matmul import Product, matmul
 from modelbay.compiler.kernels.cpu.norm import normalize, reform
 from modelbay.compiler.kernels.cpu.pages import page_shape
+from modelbay.compiler.kernels.cpu.recurrence import recurrence, state_shape
 from modelbay.compiler.kernels.cpu.rows import Form
 from modelbay.compiler.trace import Graph
 from modelbay.layers import operations
-from modelbay.layers.operations import Attend, Lookup, Normalize, Project
+from modelbay.layers.operations import Attend, Lookup, Mix, Normalize, Project, Recur
 from modelbay.manifest import ParameterInfo, Weight
 from modelbay.quantization.formats import Format
 from modelbay.quantization.panels import PANEL, packed_shape, panel_count
@@ -96,6 +98,10 @@ class _Lowering:
                 return self._attend(operation, inputs, var, form)
         if form is not Form.PLAIN:
             return self._call(reform(_width(var), form), "reform", [self.value(var)], var, form)
+        if isinstance(operation, Mix):
+            return self._mix(operation, inputs, var)
+        if isinstance(operation, Recur):
+            return self._recur(operation, inputs, var)
         if isinstance(operation, Lookup):
             matrix, format = self._matrix(inputs[1], gated=False)
             kernel = lookup(*self.graph.parameters[inputs[1]].shape, format)
@@ -144,7 +150,8 @@ class _Lowering:
         arguments.append(self._matrix(parameter, operation.gated)[0])
         for bias in biases:
             rows = panel_count(self.graph.parameters[bias].size, operation.gated) * PANEL
-            arguments.append(self._weight(bias, "bias", operation.gated, [rows], "float32"))
+            layout = {"layout": "bias", "gated": operation.gated}
+            arguments.append(self._weight(bias, shape=[rows], dtype="float32", **layout))
         if residual is not None:
             arguments.append(self.value(residual))
         product = Product(
@@ -164,15 +171,31 @@ class _Lowering:
     ) -> relax.Var:
         arguments, dtype = [self.value(x) for x in inputs], self.backend.cache_dtype
         if operation.span is None:
-            shape = page_shape(operation)
-            # The kernel writes to this argument, although Relax takes it for an input.
-            pages = relax.Var(
-                "pages", relax.TensorType([tirx.Var("pages", "int64"), *shape], dtype)
-            )
-            needs = {"kind": "pages", "shape": list(shape), "dtype": dtype}
-            self.inputs[inputs[3]], arguments[3] = (needs, pages), pages
+            arguments[3] = self._pages(inputs[3], page_shape(operation), dtype, recurrent=False)
         kernel = attention(self.backend.isa, operation, dtype, form)
         return self._call(kernel, "attention", arguments, var, form)
+
+    def _recur(self, operation: Recur, inputs: list[relax.Var], var: relax.Var) -> relax.Var:
+        arguments, shape = [self.value(x) for x in inputs], state_shape(operation, _width(var))
+        arguments[2] = self._pages(inputs[2], shape, "float32", recurrent=True)
+        kernel = recurrence(operation, _width(var), tuple(x.ty.ndim == 2 for x in inputs[3:]))
+        return self._call(kernel, "recurrence", arguments, var, Form.PLAIN)
+
+    def _pages(
+        self, placeholder: relax.Var, shape: tuple[int, ...], dtype: str, recurrent: bool
+    ) -> relax.Var:
+        """A kernel writes to this argument, although Relax takes it for an input."""
+        pages = relax.Var("pages", relax.TensorType([tirx.Var("pages", "int64"), *shape], dtype))
+        needs = {"kind": "pages", "shape": list(shape), "dtype": dtype, "recurrent": recurrent}
+        self.inputs[placeholder] = needs, pages
+        return pages
+
+    def _mix(self, operation: Mix, inputs: list[relax.Var], var: relax.Var) -> relax.Var:
+        up, up_format = self._matrix(inputs[2], gated=True, stack=operation.count)
+        down, down_format = self._matrix(inputs[3], gated=False, stack=operation.count)
+        kernel = experts(self.backend.isa, operation, _width(var), up_format, down_format)
+        arguments = [self.value(inputs[0]), self.value(inputs[1]), up, down]
+        return self._call(kernel, "experts", arguments, var, Form.PLAIN)
 
     def _keep(self, var: relax.Var) -> relax.Var:
         """Leave any other operator to TVM."""
@@ -188,19 +211,20 @@ class _Lowering:
             var, tvm_ffi.structural_map(value, ((relax.Var, relax.GlobalVar), replace))
         )
 
-    def _matrix(self, parameter: relax.Var, gated: bool) -> tuple[relax.Var, Format]:
+    def _matrix(
+        self, parameter: relax.Var, gated: bool, stack: int = 1
+    ) -> tuple[relax.Var, Format]:
         info = self.graph.parameters[parameter]
         format = self.backend.format_of(info)
-        shape = list(packed_shape(info.shape[0], info.shape[1], format, gated))
-        return self._weight(parameter, format.value, gated, shape, "uint32"), format
+        shape = list(packed_shape(info.shape[0], info.shape[1], format, gated, stack))
+        layout = {"layout": format.value, "gated": gated, "stack": stack}
+        return self._weight(parameter, shape=shape, dtype="uint32", **layout), format
 
-    def _weight(
-        self, parameter: relax.Var, layout: str, gated: bool, shape: list[int], dtype: str
-    ) -> relax.Var:
-        name = self.graph.parameters[parameter].names[0]
-        weight = Weight(parameter=name, layout=layout, gated=gated, shape=shape, dtype=dtype)
-        self.weights.append((weight, relax.Var("weight", relax.TensorType(shape, dtype))))
-        return self.weights[-1][1]
+    def _weight(self, parameter: relax.Var, **form: Any) -> relax.Var:
+        weight = Weight(parameter=self.graph.parameters[parameter].names[0], **form)
+        var = relax.Var("weight", relax.TensorType(weight.shape, weight.dtype))
+        self.weights.append((weight, var))
+        return var
 
     def _call(
         self,

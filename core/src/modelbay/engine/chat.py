@@ -13,6 +13,7 @@ from modelbay.engine.replies import (
     TokenLogprob,
     TopLogprob,
 )
+from modelbay.text.messages import read_messages
 
 
 class ChatCall(CompletionCall):
@@ -25,9 +26,9 @@ class ChatCall(CompletionCall):
         if top and not self._scored:
             raise fields.error("top_logprobs", "needs logprobs to be true")
         rules = self._read_rules(fields, top_logprobs=top if self._scored else None)
-        messages = fields.get("messages")
+        messages, sources = read_messages(fields.get("messages"))
         fields.finish()
-        tokens, pictures = chat_prompt(model, messages, None)
+        tokens, pictures = chat_prompt(model, messages, sources, None)
         self._add_jobs(tokens, pictures, rules, model.tokenizer._conversation.reply_prefix)
         self._begun: set[int] = set()
 

@@ -47,6 +47,18 @@ class LoadedModel:
         self.loop = Loop(scheduler, self.threads)
         self.close = weakref.finalize(self, self.loop.close)
 
+    @property
+    def takes_pictures(self) -> bool:
+        return self.manifest.picture is not None
+
+    def check_takes_pictures(self) -> None:
+        if not self.takes_pictures:
+            raise RequestError(
+                f"{self.name} is a text model and takes no pictures. Leave them out, or choose "
+                "a vision model.",
+                param="messages",
+            )
+
     def check_length(self, tokens: int, reply: bool, param: str) -> None:
         """Refuse a prompt that is empty, or leaves no room for a `reply`."""
         if tokens == 0:

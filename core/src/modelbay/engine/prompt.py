@@ -6,18 +6,51 @@ from typing import Any
 from modelbay.engine.model import LoadedModel
 from modelbay.engine.sequence import Picture
 from modelbay.errors import RequestError
-from modelbay.plugin import Tool
-from modelbay.text.messages import read_messages
+from modelbay.plugin import Message, PictureSlot, Tool
+from modelbay.registry.guard import fault
+
+MAX_PICTURES = 64
 
 
 def chat_prompt(
-    model: LoadedModel, given: Any, tools: Sequence[Tool] | None
+    model: LoadedModel,
+    messages: Sequence[Message],
+    sources: list[Any],
+    tools: Sequence[Tool] | None,
 ) -> tuple[list[int], list[Picture]]:
-    messages, sources = read_messages(given)
     if sources:
-        raise RequestError(f"{model.name} takes no pictures.", param="messages")
+        model.check_takes_pictures()
+    if len(sources) > MAX_PICTURES:
+        raise RequestError(f"A chat may hold up to {MAX_PICTURES} pictures.", param="messages")
     parts = model.tokenizer._encode_parts(model.tokenizer._render(messages, tools))
-    tokens = [part for part in parts if isinstance(part, int)]
-    model.check_ids(tokens, "messages")
+    model.check_ids([part for part in parts if isinstance(part, int)], "messages")
+    slots = sorted(part.index for part in parts if isinstance(part, PictureSlot))
+    if slots != list(range(len(sources))):
+        raise RequestError(
+            f"The chat has {len(sources)} pictures, but its prompt has places for {len(slots)}. "
+            "Give pictures in a user's message, and keep the model's picture tags out of the text.",
+            param="messages",
+        )
+    tokens: list[int] = []
+    pictures: list[Picture] = []
+    for part in parts:
+        if isinstance(part, int):
+            tokens.append(part)
+            continue
+        pictures.append(_prepare(model, sources[part.index], part.index))
+        tokens += pictures[-1].tokens()
     model.check_length(len(tokens), True, "messages")
-    return tokens, []
+    return tokens, pictures
+
+
+def _prepare(model: LoadedModel, given: Any, index: int) -> Picture:
+    from modelbay.engine.pictures import read_picture
+
+    image = read_picture(given, f"Picture {index + 1}", model.options.picture_sources)
+    source = model.source
+    made = source.family.preprocess_image(source.config, source.folder, image)
+    if made is None:
+        raise fault(
+            source.family.plugin, "preprocess_image", "its model takes pictures, but it gave None"
+        )
+    return Picture(made.arrays, int(made.tokens))

@@ -11,16 +11,22 @@ from tvm.relax.frontend.nn import Module, ModuleList, Parameter, Tensor, op, spe
 
 from modelbay.layers.attention import Attention
 from modelbay.layers.batch import Batch
+from modelbay.layers.clip import ClipTower
+from modelbay.layers.experts import Experts
 from modelbay.layers.linear import Embedding, Head, Linear
 from modelbay.layers.mlp import MLP, GatedMLP
 from modelbay.layers.model import LanguageModel
 from modelbay.layers.norm import LayerNorm, RMSNorm
+from modelbay.layers.recurrence import Channel, Recurrence
 
 __all__ = [
     "MLP",
     "Attention",
     "Batch",
+    "Channel",
+    "ClipTower",
     "Embedding",
+    "Experts",
     "GatedMLP",
     "Head",
     "LanguageModel",
@@ -30,6 +36,7 @@ __all__ = [
     "ModuleList",
     "Parameter",
     "RMSNorm",
+    "Recurrence",
     "Tensor",
     "op",
     "spec",

@@ -37,7 +37,7 @@ class Batch:
         return self._once(rope, needs, [self._tokens, rope.dims], "float32")
 
     def _pages(self) -> Tensor:
-        """A cache of its own for one attention layer. The target decides its shape."""
+        """A cache of its own for one layer. The target decides its shape."""
         return self._add({"kind": "pages"}, [1], "float32")
 
     def _once(self, key: Any, needs: dict[str, Any], shape: list[Any], dtype: str) -> Tensor:

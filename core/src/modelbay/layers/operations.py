@@ -59,7 +59,34 @@ class Attend:
     span: int | None = None
 
 
-Operation = Lookup | Project | Normalize | Attend
+@attrs.frozen
+class Mix:
+    """(x, router logits, gate and up matrices, down matrices) -> the chosen experts' sum."""
+
+    count: int
+    chosen: int
+    renormalize: bool
+    inner: int
+    activation: str
+
+
+def _nested_tuples(value: Any) -> Any:
+    return tuple(map(_nested_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+@attrs.frozen
+class Recur:
+    """(rows, page table, pages, inputs...) -> `output` for each token; it stores `state`.
+
+    A formula is (function, formulas...), ("state", n), ("input", n) or ("number", value).
+    """
+
+    initial: tuple[float, ...] = attrs.field(converter=_nested_tuples)
+    output: tuple[Any, ...] = attrs.field(converter=_nested_tuples)
+    state: tuple[Any, ...] = attrs.field(converter=_nested_tuples)
+
+
+Operation = Lookup | Project | Normalize | Attend | Mix | Recur
 _PREFIX = "modelbay."
 _KINDS = {kind.__name__: kind for kind in Operation.__args__}
 

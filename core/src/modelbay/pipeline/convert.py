@@ -13,6 +13,7 @@ import numpy as np
 
 from modelbay import cache, progress
 from modelbay.checkpoint.mapping import match_parameters
+from modelbay.checkpoint.pickled import close_pickled
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError, ModelbayError
 from modelbay.manifest import Manifest, Weight
@@ -79,6 +80,7 @@ def _write(path: Path, manifest: Manifest, tensors: dict[str, StoredTensor], thr
                 bar.update(written)
         finally:
             pool.shutdown(cancel_futures=True)
+            close_pickled()
 
 
 def _pieces(weight: Weight, tensor: StoredTensor) -> Iterator[tuple[int, Callable[[], np.ndarray]]]:
@@ -86,7 +88,7 @@ def _pieces(weight: Weight, tensor: StoredTensor) -> Iterator[tuple[int, Callabl
     if weight.layout == "plain":
         yield 0, lambda: _checked(tensor, tensor.whole(), Format.FLOAT32).reshape(-1)
         return
-    ranges = list(panels.panel_rows(tensor.shape[0], weight.gated))
+    ranges = list(panels.panel_rows(tensor.shape[0], weight.gated, weight.stack))
     if weight.layout == "bias":
         yield 0, lambda: _checked(tensor, _gather(tensor, ranges), Format.FLOAT32)
         return

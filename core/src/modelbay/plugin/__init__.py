@@ -15,7 +15,17 @@ from modelbay.plugin.conversation import (
     ToolSyntax,
 )
 from modelbay.plugin.hookspecs import hookimpl
-from modelbay.plugin.mapping import Fuse, Ignore, Regroup, Rename, Reshape, Rule, Stack, Transpose
+from modelbay.plugin.mapping import (
+    Fuse,
+    Ignore,
+    Regroup,
+    Rename,
+    Reshape,
+    Rule,
+    Stack,
+    Transpose,
+    clip_rules,
+)
 from modelbay.plugin.pictures import PictureInput
 from modelbay.plugin.precision import Precision, Role
 from modelbay.plugin.rope import Rope
@@ -49,6 +59,7 @@ __all__ = [
     "ToolSyntax",
     "Transpose",
     "Vocabulary",
+    "clip_rules",
     "hookimpl",
     "read_rope",
 ]

@@ -10,7 +10,7 @@ lanes. With `n` the output within its panel:
     floats   [input][n].
 
 Sizes are padded with zeros to whole records. The panels of a gated matrix alternate: the gate's,
-then the value's.
+then the value's. A stack of matrices, one for each expert, is packed one after another.
 """
 
 from collections.abc import Iterator
@@ -26,20 +26,25 @@ def record_words(format: Format) -> int:
     return PANEL * format.group_bytes // 4
 
 
-def panel_count(rows: int, gated: bool) -> int:
-    return 2 * whole_groups(rows // 2) if gated else whole_groups(rows)
+def panel_count(rows: int, gated: bool, stack: int = 1) -> int:
+    parts = stack * (2 if gated else 1)
+    return parts * whole_groups(rows // parts)
 
 
-def packed_shape(rows: int, columns: int, format: Format, gated: bool) -> tuple[int, int, int]:
-    return panel_count(rows, gated), whole_groups(columns), record_words(format)
+def packed_shape(
+    rows: int, columns: int, format: Format, gated: bool, stack: int = 1
+) -> tuple[int, int, int]:
+    return panel_count(rows, gated, stack), whole_groups(columns), record_words(format)
 
 
-def panel_rows(rows: int, gated: bool) -> Iterator[tuple[int, int]]:
+def panel_rows(rows: int, gated: bool, stack: int = 1) -> Iterator[tuple[int, int]]:
     """The range of a matrix's rows that each panel holds, in the order of the panels."""
-    part = rows // 2 if gated else rows
-    for start in range(0, part, PANEL):
-        for offset in range(0, rows, part):
-            yield offset + start, offset + min(start + PANEL, part)
+    each = rows // stack
+    part = each // 2 if gated else each
+    for first in range(0, rows, each):
+        for start in range(0, part, PANEL):
+            for offset in range(first, first + each, part):
+                yield offset + start, offset + min(start + PANEL, part)
 
 
 def pack(rows: np.ndarray, format: Format) -> np.ndarray:

@@ -43,6 +43,7 @@ def kernel(emit: Callable[P, None]) -> Callable[P, tirx.PrimFunc]:
     """Turn a function that emits statements into one that returns a finished kernel."""
 
     @functools.cache
+    @functools.wraps(emit)
     def make(*args: Any, **kwargs: Any) -> tirx.PrimFunc:
         with IRBuilder() as builder, T.prim_func(s_tir=True, private=True):
             T.func_name(emit.__name__)

@@ -4,6 +4,8 @@ The weights stay put: a record is unpacked once and a block of rows streams past
 sums stay in the first-level cache. A single row, as in decoding, has its own copy of the loop.
 """
 
+from collections.abc import Callable
+
 import attrs
 
 from modelbay.compiler.kernels.cpu.functions import ACTIVATIONS
@@ -43,9 +45,9 @@ class Product:
     inputs: int
     outputs: int
     format: Format
-    biased: bool
-    residual: bool
-    form: Form
+    biased: bool = False
+    residual: bool = False
+    form: Form = Form.PLAIN
 
     @property
     def panels_at_once(self) -> int:
@@ -68,24 +70,44 @@ def matmul(isa: Isa, product: Product) -> None:
     with parallel((rows + ROW_BLOCK - 1) // ROW_BLOCK * columns) as task:
         first, column = let(task // columns * ROW_BLOCK), let(task % columns)
         count = let(minimum(ROW_BLOCK, rows - first))
-        sums = stack(together * ROW_BLOCK * PANEL)
-        with loop(together) as part:
-            panel = _Panel(isa, product, x, matrix, bias, let(column * together + part), first)
-            at = part * ROW_BLOCK * PANEL
-            branch(
-                count == 1,
-                lambda: panel.times_one_row(sums, at),
-                lambda: panel.times_rows(sums, at, count),
-            )
-        with loop(count) as row:
-            values = let(load(sums, row * PANEL, PANEL))
-            if product.operation.activation:
-                values = ACTIVATIONS[product.operation.activation](values)
-            if gated:
-                values *= load(sums, (ROW_BLOCK + row) * PANEL, PANEL)
+
+        def put(row: Value, values: Value) -> None:
             if product.residual:
-                values += Rows(residual, rows, outputs).get(first + row, column)
-            Rows(out, rows, outputs, product.form).put(first + row, column, values)
+                values += Rows(residual, rows, outputs).get(row, column)
+            Rows(out, rows, outputs, product.form).put(row, column, values)
+
+        multiply_block(isa, product, (x, matrix, bias), column, (first, count), put)
+
+
+def multiply_block(
+    isa: Isa,
+    product: Product,
+    operands: tuple[Buffer, Buffer, Buffer],
+    column: Value,
+    block: tuple[Value, Value],
+    put: Callable[[Value, Value], None],
+) -> None:
+    """Give `put` the n-th 32 outputs for each of a block of rows, which is (first, count).
+
+    The operands are the activation records, the matrix and the bias.
+    """
+    (first, count), together = block, product.panels_at_once
+    sums = stack(together * ROW_BLOCK * PANEL)
+    with loop(together) as part:
+        panel = _Panel(isa, product, *operands, let(column * together + part), first)
+        at = part * ROW_BLOCK * PANEL
+        branch(
+            count == 1,
+            lambda: panel.times_one_row(sums, at),
+            lambda: panel.times_rows(sums, at, count),
+        )
+    with loop(count) as row:
+        values = let(load(sums, row * PANEL, PANEL))
+        if product.operation.activation:
+            values = ACTIVATIONS[product.operation.activation](values)
+        if product.operation.gated:
+            values *= load(sums, (ROW_BLOCK + row) * PANEL, PANEL)
+        put(first + row, values)
 
 
 @attrs.frozen(eq=False)

@@ -76,12 +76,16 @@ class Rows:
         )
         return let(load(values, 0, GROUP))
 
-    def put(self, row: Value, group: Value, values: Value) -> None:
+    def put(
+        self, row: Value, group: Value, values: Value, block: tuple[Value, Value] | None = None
+    ) -> None:
+        """`block` is the first row and the size of the row's block, where they are uneven."""
         values = let(values)
         if self.form is Form.PLAIN:
             return self._put_plain(row, group, values)
         first = row // ROW_BLOCK * ROW_BLOCK
-        in_block = group * minimum(ROW_BLOCK, self.count - first) + row - first
+        first, count = block or (first, minimum(ROW_BLOCK, self.count - first))
+        in_block = group * count + row - first
         at = let((first * whole_groups(self.width) + in_block) * self.form.words)
         if self.form is Form.FLOAT_RECORDS:
             return store(self.buffer, at, values)

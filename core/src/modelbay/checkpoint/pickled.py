@@ -1,0 +1,62 @@
+"""`pytorch_model.bin` files. torch's `weights_only` reader builds tensors and runs nothing else."""
+
+import functools
+import pickle
+import threading
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelbay.checkpoint.tensors import StoredTensor
+from modelbay.errors import CheckpointError, describe
+
+_DTYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_lock = threading.Lock()
+
+
+def open_pickled(path: Path) -> dict[str, StoredTensor]:
+    stamp = path.stat().st_mtime_ns
+
+    def stored(name: str, tensor: Any) -> StoredTensor:
+        def read(start: int, stop: int) -> np.ndarray:
+            with _lock:
+                whole = _load(path, stamp)[name].detach()
+            return (whole[start:stop] if whole.ndim else whole).float().numpy().copy()
+
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return StoredTensor(name, tuple(tensor.shape), _DTYPES.get(dtype, dtype), read)
+
+    return {name: stored(name, tensor) for name, tensor in _load(path, stamp).items()}
+
+
+def close_pickled() -> None:
+    _load.cache_clear()
+
+
+@functools.lru_cache(2)  # The format before torch 1.6 cannot be mapped, so few stay in memory.
+def _load(path: Path, stamp: int) -> dict[str, Any]:
+    try:
+        import torch
+    except ImportError as error:
+        raise CheckpointError(
+            f"{path.name} is in PyTorch's format, and reading it needs the extra modelbay[torch]. "
+            'In a clone of the repository, run: pip install "./core[torch]"'
+        ) from error
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise CheckpointError(
+                f"{path} holds more than tensors: loading it would run code, so it is refused. "
+                "Get the checkpoint as safetensors."
+            ) from error
+        raise CheckpointError(
+            f"{path} is cut off or damaged ({describe(error):.120}). Download it again."
+        ) from error
+    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+        raise CheckpointError(f"{path} is not a model's tensors by name. Save its state_dict().")
+    return tensors

@@ -1,0 +1,77 @@
+"""MLC-LLM's options and request fields, in the engine's terms."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from modelbay.engine.fields import Fields
+from modelbay.errors import RequestError
+from modelbay.progress import notice
+
+_RENAMED = {
+    "max_total_sequence_length": "max_total_seq_length",
+    "max_single_sequence_length": "context_window_size",
+}
+_UNSET = {
+    "attention_sink_size": -1,
+    "context_window_size": -1,
+    "sliding_window_size": -1,
+    "spec_draft_length": 0,
+    "spec_tree_width": 1,
+    "tensor_parallel_shards": 1,
+    "pipeline_parallel_stages": 1,
+    "prefill_mode": "hybrid",
+    "enable_debug": False,
+    "enable_tracing": False,
+}
+"""The value by which MLC means that an option is not in use."""
+_WITHOUT_EFFECT = {
+    "enable_debug": "there are no /debug routes, and debug_config is always accepted",
+    "enable_tracing": "no trace is kept, but the metrics count the work",
+    "kv_cache_page_size": "the size of a page is fixed",
+    "kv_state_kind": "the model decides it",
+    "max_history_size": "the engine keeps what it needs to roll back",
+    "model_lib": "modelbay compiles and caches its own library",
+    "opt": "the compiler chooses its optimizations",
+    "prefill_mode": "prefill always shares its steps with decoding",
+    "prefix_cache_max_num_recycling_seqs": "the prefix cache is limited in tokens",
+    "spec_tree_width": "a draft is one chain of tokens",
+}
+"""Options that cannot change a reply, and why they mean nothing here."""
+
+
+def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Options that the engine does not know either are left for it to refuse."""
+    options = {_RENAMED.get(name, name): v for name, v in given.items() if v is not None}
+    options = {name: value for name, value in options.items() if value != _UNSET.get(name)}
+    if options.get("prefix_cache_max_num_recycling_seqs") == 0:
+        del options["prefix_cache_max_num_recycling_seqs"]
+        options["prefix_cache_mode"] = "disable"
+    for name, reason in _WITHOUT_EFFECT.items():
+        if options.pop(name, None) is not None:
+            notice(f"{name} has no effect: {reason}.")
+    return options
+
+
+def take_draft_model(options: dict[str, Any], additional: Sequence[str]) -> list[str]:
+    """MLC names the draft model first among the additional ones. Returns the others."""
+    if options.get("speculative_mode") != "small_draft" or "draft_model" in options:
+        return list(additional)
+    if not additional:
+        raise RequestError(
+            "The speculative mode small_draft needs a draft model. Give it as the first of the "
+            "additional models, or choose prompt_lookup."
+        )
+    options["draft_model"] = additional[0]
+    return list(additional[1:])
+
+
+def request_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A request without MLC's `debug_config`, whose `ignore_eos` is a field of its own here."""
+    fields = dict(given)
+    debug = Fields(given).section("debug_config")
+    fields.pop("debug_config", None)
+    if debug.flag("ignore_eos"):
+        fields["ignore_eos"] = True
+    debug.ignore("pinned_system_prompt", "grammar_execution_mode")
+    debug.finish()
+    return fields
