@@ -22,8 +22,7 @@ def match_parameters(
 ) -> dict[str, StoredTensor]:
     """The tensor of each parameter, by the parameter's first name. Nothing is read yet."""
     _refuse_quantized(tensors, rules)
-    for rule in rules:
-        tensors = _apply(rule, tensors)
+    tensors = apply_rules(tensors, rules)
     matched, missing = {}, []
     for parameter in parameters:
         if (tensor := next((tensors[n] for n in parameter.names if n in tensors), None)) is None:
@@ -42,6 +41,12 @@ def match_parameters(
     if problems:
         raise CheckpointError(f"The checkpoint {', and '.join(problems)}. {_ADVICE}")
     return matched
+
+
+def apply_rules(tensors: Tensors, rules: Sequence[Rule]) -> Tensors:
+    for rule in rules:
+        tensors = _apply(rule, tensors)
+    return tensors
 
 
 def _some(names: Sequence[str]) -> str:

@@ -8,6 +8,7 @@ import click
 
 from modelbay.cli.chat import chat
 from modelbay.cli.inspect import inspect
+from modelbay.cli.plugin import plugin
 from modelbay.cli.plugins import doctor, list_plugins
 from modelbay.cli.run import run
 from modelbay.errors import ModelbayError, describe
@@ -22,6 +23,8 @@ class _Commands(click.Group):
     """Turns any failure into a few lines, unless `--debug` stands anywhere on the command line."""
 
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        for inner in getattr(cmd, "commands", {}).values():
+            _debug(inner)
         super().add_command(_debug(cmd), name)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -63,5 +66,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
 
 
-for _command in (run, chat, inspect, list_plugins, doctor):
+for _command in (run, chat, inspect, list_plugins, doctor, plugin):
     main.add_command(_command)

@@ -28,7 +28,7 @@ def run(job: dict[str, Any], out: Path) -> None:
 
     enter("import")
     try:
-        from modelbay.compiler import library, trace
+        from modelbay.compiler import dump, library, taps, trace
         from modelbay.layers import LanguageModel
     except ImportError as error:
         raise errors.ModelbayError(
@@ -43,7 +43,10 @@ def run(job: dict[str, Any], out: Path) -> None:
     config = family.parse_config(folder.settings("config.json"), folder)
     model = family.build_model(config, LanguageModel)
     with guarded(family.plugin, "build_model"):
-        traced = trace.trace_model(model, config)
+        if "taps" in job["extras"]:
+            traced = taps.trace_with_taps(model, config, out / "taps.json")
+        else:
+            traced = trace.trace_model(model, config)
     faulthandler.cancel_dump_traceback_later()
     if job["quantization"] is None:
         parameters = [attrs.asdict(parameter) for parameter in traced.parameters]
@@ -51,11 +54,13 @@ def run(job: dict[str, Any], out: Path) -> None:
         return
 
     enter("lower")
+    if stages := (dump.Dump(out) if "ir" in job["extras"] else None):
+        stages.traced(traced)
     scheme, isa = SCHEMES[job["quantization"]], Isa(**job["isa"])
     least = family.quantization_map(config, scheme.name)
     module, manifest = library.lower_model(traced, str(family.plugin), scheme, least, isa)
     enter("generate")
-    library.write_objects(module, isa, out)
+    library.write_objects(module, isa, out, stages)
     (out / "manifest.json").write_text(json.dumps(attrs.asdict(manifest)))
 
 

@@ -13,6 +13,7 @@ from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline as stock
 from tvm.s_tir import dlight
 
+from modelbay.compiler.dump import Dump
 from modelbay.compiler.lower import Backend, lower
 from modelbay.compiler.schedule import TIR_PIPELINE, PlainSchedule
 from modelbay.compiler.trace import Graph, TracedModel
@@ -74,7 +75,7 @@ def llvm_target(isa: Isa) -> tvm.target.Target:
     return tvm.target.Target(options)
 
 
-def write_objects(module: tvm.IRModule, isa: Isa, folder: Path) -> None:
+def write_objects(module: tvm.IRModule, isa: Isa, folder: Path, dump: Dump | None = None) -> None:
     """Write `model-*.o` and the thread pool's `pool.o`. No linker is needed."""
     target = llvm_target(isa)
     passes = [
@@ -94,11 +95,13 @@ def write_objects(module: tvm.IRModule, isa: Isa, folder: Path) -> None:
         relax.transform.CallTIRRewrite(),
         *stock.finalize_passes(target),
     ]
-    relax_pipeline = tvm.transform.Sequential(passes)
+    relax_pipeline = tvm.transform.Sequential(dump.around(passes) if dump else passes)
     with target:
         executable = tvm.compile(
             module, target, relax_pipeline=relax_pipeline, tir_pipeline=TIR_PIPELINE
         )
+    if dump:
+        dump.generated(executable)
 
     def keep(_: str, files: list[str]) -> None:
         for number, file in enumerate(files):

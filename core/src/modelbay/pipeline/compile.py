@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -25,9 +26,12 @@ class Library:
     manifest: Manifest
 
 
-def compile_library(source: Source, scheme: Scheme, isa: Isa) -> Library:
-    key = cache.key_of(_identity(source), scheme, isa, machine())
-    folder = cache.entry("libraries", key, lambda out: _run_job(source, scheme, isa, out))
+def compile_library(
+    source: Source, scheme: Scheme, isa: Isa, extras: Sequence[str] = ()
+) -> Library:
+    """`extras` are for debugging: `ir` keeps each stage, and `taps` the values inside blocks."""
+    key = cache.key_of(_identity(source), scheme, isa, machine(), *extras)
+    folder = cache.entry("libraries", key, lambda out: _run_job(source, scheme, isa, out, extras))
     return Library(folder, Manifest.from_json(json.loads((folder / "manifest.json").read_bytes())))
 
 
@@ -47,13 +51,16 @@ def _identity(source: Source) -> tuple[object, ...]:
     return source.model_type, source.config, source.family.plugin.code_digest(), core, tvm
 
 
-def _run_job(source: Source, scheme: Scheme | None, isa: Isa | None, out: Path) -> None:
+def _run_job(
+    source: Source, scheme: Scheme | None, isa: Isa | None, out: Path, extras: Sequence[str] = ()
+) -> None:
     job = {
         "folder": str(source.folder.path),
         "model_type": source.model_type,
         "plugin": source.family.plugin.name,
         "quantization": scheme and scheme.name,
         "isa": isa and attrs.asdict(isa),
+        "extras": list(extras),
     }
     (out / "job.json").write_text(json.dumps(job))
     (out / "stage").write_text(_STAGES[0])

@@ -1,0 +1,66 @@
+"""`plugin new` and `plugin check`: the commands for a plugin's author."""
+
+import collections
+from typing import Any
+
+import attrs
+import click
+
+from modelbay.cli import options
+
+
+@click.group()
+def plugin() -> None:
+    """Write a plugin for a new model family, and check it."""
+
+
+@plugin.command()
+@click.argument("plugins", metavar="NAME_OR_FOLDER...", nargs=-1)
+@click.option("--all", "every", is_flag=True, help="Check every installed plugin.")
+@click.option("--example", help="Only this example.")
+@click.option(
+    "-q",
+    "--quantization",
+    "quantizations",
+    multiple=True,
+    help="Only this quantization besides q0f32; may be repeated. Default: all.",
+)
+@options.as_json
+def check(
+    plugins: tuple[str, ...],
+    every: bool,
+    example: str | None,
+    quantizations: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Check plugins on tiny models with seeded weights.
+
+    A folder need not be installed. Every example runs in q0f32, and the first in every other
+    quantization too. Exits with 1 if a check fails.
+    """
+    from modelbay.registry.discovery import installed_plugins
+    from modelbay.testing.check.suite import check_plugins, distinct_quantizations
+
+    if every:
+        plugins += tuple(each.name for each in installed_plugins())
+    if not plugins:
+        raise click.UsageError("Give a plugin's name or folder, or --all with some installed.")
+    announced = set()
+
+    def show(name: str, result: Any) -> None:
+        if name not in announced and not as_json:
+            click.echo(name)
+        announced.add(name)
+        if not as_json:
+            click.echo(result)
+
+    chosen = [name for name in quantizations or distinct_quantizations() if name != "q0f32"]
+    reports = check_plugins(plugins, example=example, quantizations=chosen, on_result=show)
+    passed = all(report.passed for report in reports)
+    if as_json:
+        rows = [attrs.asdict(report) | {"passed": report.passed} for report in reports]
+        options.print_json({"passed": passed, "plugins": rows})
+    else:
+        counts = collections.Counter(r.status for report in reports for r in report.results)
+        click.echo(", ".join(f"{count} {status}" for status, count in counts.items()))
+    raise click.exceptions.Exit(0 if passed else 1)

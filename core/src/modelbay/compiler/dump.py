@@ -1,0 +1,55 @@
+"""Keeps the IR of each stage of a compilation, for `verify --debug-dump`."""
+
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from modelbay.compiler.trace import TracedModel
+
+
+class Dump:
+    """Writes numbered files named `ir-*` into a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._count = folder, 0
+
+    def write(self, name: str, text: str) -> None:
+        (self._folder / f"ir-{self._count:02}-{name}").write_text(text, encoding="utf-8")
+        self._count += 1
+
+    def traced(self, model: TracedModel) -> None:
+        """The plugin's own graphs, in abstract operations."""
+        graphs = {"embed": model.embed} | {f"block_{n}": b for n, b in enumerate(model.blocks)}
+        graphs |= {"finish": model.finish, "head": model.head}
+        if model.picture:
+            graphs["embed_picture"] = model.picture
+        texts = []
+        for name, graph in graphs.items():
+            block = relax.DataflowBlock([relax.VarBinding(*b) for b in graph.bindings.items()])
+            body = relax.SeqExpr([block], graph.result)
+            function = relax.Function(relax.analysis.free_vars(body), body, graph.result.ty)
+            texts.append(function.with_attr("global_symbol", name).script())
+        self.write("traced.py", "\n\n".join(texts))
+
+    def around(self, passes: list[Any]) -> list[Any]:
+        """The passes, with the module written first, and after each pass that changes it."""
+        last = tvm.IRModule()
+
+        def keep(name: str) -> Any:
+            @tvm.transform.module_pass(opt_level=0)
+            def write(module: tvm.IRModule, context: Any) -> tvm.IRModule:
+                nonlocal last
+                if not module.same_as(last):
+                    self.write(f"{name}.py", module.script())
+                last = module
+                return module
+
+            return write
+
+        return [keep("lowered"), *(p for each in passes for p in (each, keep(each.info.name)))]
+
+    def generated(self, executable: Any) -> None:
+        self.write("vm.txt", executable.as_text())
+        self.write("kernels.ll", executable.mod.imports[0].inspect_source("ll"))

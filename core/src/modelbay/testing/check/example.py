@@ -1,0 +1,307 @@
+"""The checks that run on one example's seeded checkpoint.
+
+Each returns what it saw, or raises: `NotCheckedError` if it cannot run, and any other
+`ModelbayError` with what to change.
+"""
+
+import contextlib
+import functools
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelbay import cache
+from modelbay.checkpoint.folder import Folder
+from modelbay.errors import CheckpointError, ModelbayError, PluginError, describe
+from modelbay.pipeline.prepare import Prepared, prepare
+from modelbay.pipeline.source import Source
+from modelbay.pipeline.tokenizer import tokenizer_of
+from modelbay.plugin import PictureSlot
+from modelbay.plugin.mapping import find
+from modelbay.quantization.schemes import SCHEMES
+from modelbay.testing import reference
+from modelbay.testing.check.tensors import tensor_problems
+from modelbay.testing.divergence import find_divergence
+from modelbay.testing.examples import TENSORS, Example, SeededCheckpoint, seeded_checkpoint
+from modelbay.testing.running import EXACT, Running, error_of, row_errors, running
+from modelbay.text.messages import read_messages
+from modelbay.text.tokenizer import Tokenizer
+
+_LENGTHS = (75, 11)  # One sequence crosses a page of the KV cache; one is short for longrope.
+_PICTURE_SIZES = ((90, 60), (37, 150), (1, 1))
+_CHAT = [
+    {"role": "user", "content": "First question"},
+    {"role": "assistant", "content": "First answer"},
+    {"role": "user", "content": "Second question"},
+]
+
+
+class NotCheckedError(ModelbayError):
+    """A check does not apply, or cannot be made."""
+
+
+class ExampleChecks:
+    def __init__(self, example: Example, plugin: str) -> None:
+        self.example, self._plugin = example, plugin
+
+    @functools.cached_property
+    def bare(self) -> Source:
+        """The example as it is shipped, without weights."""
+        return Source.open(self.example.folder, self._plugin)
+
+    @functools.cached_property
+    def _checkpoint(self) -> SeededCheckpoint:
+        return seeded_checkpoint(self.example, self.bare)
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return Source.open(self._checkpoint.folder, self._plugin)
+
+    def config(self) -> str:
+        family, config = self.bare.family, self.bare.config
+        folder = Folder(self.example.folder)
+        if repr(family.parse_config(folder.settings("config.json"), folder)) != repr(config):
+            raise PluginError(
+                "parse_config gives different results for the same files, so nothing would stay "
+                "cached. Let it depend on its arguments alone."
+            )
+        if config.vocab_size < 260 or config.context_length < 2 * _LENGTHS[1]:
+            raise CheckpointError(
+                "The example is too small for the kit's tokenizer and sequences. Give it a "
+                "vocabulary of 320 and a context of 128 or more."
+            )
+        if config.vocab_size * config.hidden_size > 1 << 22 or config.layers > 16:
+            raise CheckpointError(
+                "The example is too large to check quickly. Give it a vocabulary of 320, a hidden "
+                "size near 64, and 2 or 3 layers."
+            )
+        family.parameter_map(config)
+        return f"model type {self.bare.model_type}"
+
+    def tensors(self, parameters: Any) -> str:
+        family, config, origin = self.source.family, self.source.config, self._checkpoint.origin
+        tensors = self.source.folder.tensors()
+        if problems := tensor_problems(tensors, family.parameter_map(config), parameters):
+            if origin == "the model":
+                problems = [
+                    f"{reference.obstacle(self.source.folder)} parameter_map needs the tensors "
+                    f"that a checkpoint has: list their names and shapes in {TENSORS}."
+                ]
+            raise PluginError("\n".join(problems))
+        for name in SCHEMES:
+            with contextlib.suppress(CheckpointError):
+                for key in family.quantization_map(config, name):
+                    names = (each for parameter in parameters for each in parameter.names)
+                    if isinstance(key, str) and not any(find(key, each) for each in names):
+                        raise PluginError(
+                            f"The pattern {key!r} in quantization_map matches no parameter. Use "
+                            "the model's names, which are those after parameter_map."
+                        )
+        if origin == "the model":
+            raise NotCheckedError(
+                f"{reference.obstacle(self.source.folder)} The weights have the model's own "
+                f"names; {TENSORS} can list the checkpoint's."
+            )
+        return f"all {len(tensors)} from {origin} are claimed"
+
+    def decode(self) -> str:
+        ids = self._sequences[0]
+        cuts = [1, len(ids) // 3, *range(len(ids) - 14, len(ids))]
+        with self._running(self._float32) as run:
+            error = error_of(run.logits(ids, sorted(set(cuts))), self._logits[0])
+        return _within(
+            error,
+            "The logits change when the same tokens come in several steps. A row may depend on "
+            "earlier rows only through the core's layers, and takes its place from "
+            "`batch.positions`, never from its index.",
+        )
+
+    def batch(self) -> str:
+        with self._running(self._float32) as run:
+            together = run.batch_logits(self._sequences)
+        return _within(
+            error_of(together, np.concatenate(self._logits)),
+            "A sequence's logits change when it shares a step with another. The rows of `x` come "
+            "from many sequences: do not shift, sum or normalize along the first axis.",
+        )
+
+    def logits(self) -> str:
+        if obstacle := reference.obstacle(self.source.folder):
+            raise NotCheckedError(obstacle)
+        errors = list(map(error_of, self._logits, self._expected_logits()))
+        advice = "The logits differ from those of transformers."
+        if max(errors) > EXACT:
+            ids = self._sequences[int(np.argmax(errors))]
+            advice += f" {find_divergence(self.source, self._reference, ids) or ''}"
+        return _within(max(errors), advice.rstrip())
+
+    def template(self) -> str:
+        tokenizer = self._tokenizer()
+        if not tokenizer.has_chat_template:
+            raise NotCheckedError("The model has no chat format.")
+        ids = tokenizer.apply_chat_template(_CHAT)
+        if outside := [i for i in ids if not 0 <= i < self.source.config.vocab_size]:
+            raise PluginError(
+                f"The prompt holds the id {outside[0]}, which is outside the vocabulary. In "
+                "conversation_template, look tokens up with `vocabulary.token_id`."
+            )
+        text = tokenizer.decode(ids)
+        places = [text.find(message["content"]) for message in _CHAT]
+        if min(places) < 0 or places != sorted(places):
+            raise PluginError(
+                f"A chat of three messages became {text!r}. The `render` of conversation_template "
+                "must write the content of each, in order."
+            )
+        if not tokenizer.stop_token_ids:
+            raise PluginError("No token ends a reply. Name one in the Conversation's stop_tokens.")
+        return f"a chat is {len(ids)} tokens"
+
+    def takes_pictures(self) -> bool:
+        has_tower = self._float32.library.manifest.picture is not None
+        return has_tower or self.source.family.implements("preprocess_image")
+
+    def pictures(self) -> str:
+        source, counts = self.source, []
+        has_tower = self._float32.library.manifest.picture is not None
+        for size in _PICTURE_SIZES:
+            made = source.family.preprocess_image(source.config, source.folder, _picture(size))
+            if made is None and not has_tower:
+                raise NotCheckedError("This example takes no pictures.")
+            if made is None or not has_tower:
+                raise PluginError(
+                    "A model that takes pictures needs all three of the preprocess_image hook, "
+                    "`picture_inputs` and `embed_picture`. Add what is missing."
+                )
+            rows = self._embedded(made.arrays)
+            if len(rows) != made.tokens or not np.isfinite(rows).all():
+                raise PluginError(
+                    f"For a picture of {size[0]}×{size[1]}, preprocess_image counts {made.tokens} "
+                    f"tokens, and embed_picture gives {np.isfinite(rows).all(1).sum()} finite "
+                    f"rows of {len(rows)}. Make the two agree."
+                )
+            counts.append(len(rows))
+        with contextlib.suppress(NotCheckedError):
+            self._check_picture_slots(self._tokenizer())
+        return f"{', '.join(map(str, counts))} tokens, as counted"
+
+    def picture_values(self) -> str:
+        source, image = self.source, _picture(_PICTURE_SIZES[0])
+        if obstacle := reference.obstacle(source.folder):
+            raise NotCheckedError(obstacle)
+        if (made := source.family.preprocess_image(source.config, source.folder, image)) is None:
+            raise NotCheckedError("This example takes no pictures.")
+        try:
+            expected = self._reference.picture_embeddings(image)
+        except CheckpointError as error:
+            raise NotCheckedError(str(error)) from error
+        return _within(
+            error_of(self._embedded(made.arrays), expected),
+            "A picture's embeddings differ from those of transformers. Check the resizing, crop "
+            "and normalization in preprocess_image, then which layer of the tower is used.",
+        )
+
+    def quantization(self, name: str) -> str:
+        try:
+            self.source.family.quantization_map(self.source.config, name)
+        except CheckpointError as error:
+            raise NotCheckedError(f"The plugin refuses it: {error}") from error
+        with self._running(prepare(self.source, name, "cpu", 1)) as run:
+            errors = row_errors(run.logits(self._sequences[0]), self._logits[0])
+        # The median, since rounding may send a few tokens to other experts.
+        error = float(np.median(errors)) if np.isfinite(errors).all() else np.inf
+        bits = SCHEMES[name].body.bits
+        return _within(
+            error,
+            "The logits are far from those in float32. Find the matrices that suffer, and raise "
+            "their precision in quantization_map; raise CheckpointError there to refuse it.",
+            limit=0.02 if bits >= 16 else 0.15 if bits >= 8 else 0.7 if bits >= 4 else 1.1,
+        )
+
+    @functools.cached_property
+    def _float32(self) -> Prepared:
+        return prepare(self.source, "q0f32", "cpu", 1)
+
+    @functools.cached_property
+    def _sequences(self) -> list[list[int]]:
+        random, longest = np.random.default_rng(0), self.source.config.context_length
+        return [random.integers(0, 256, min(length, longest)).tolist() for length in _LENGTHS]
+
+    @functools.cached_property
+    def _logits(self) -> list[np.ndarray]:
+        with self._running(self._float32) as run:
+            logits = [run.logits(ids) for ids in self._sequences]
+        if not all(np.isfinite(rows).all() for rows in logits):
+            raise PluginError(
+                "The logits hold NaN or infinity. Look for a division, a root or an exponential "
+                "in the model that random weights can take out of its range."
+            )
+        return logits
+
+    @functools.cached_property
+    def _reference(self) -> reference.Reference:
+        return reference.Reference(self.source.folder)
+
+    def _expected_logits(self) -> list[np.ndarray]:
+        """Cached, since importing torch takes longer than all the other checks together."""
+
+        def make(out: Path) -> None:
+            np.savez(out / "logits.npz", *map(self._reference.logits, self._sequences))
+
+        key = cache.key_of("logits", self._checkpoint.folder.name, self._sequences)
+        data = (cache.entry("examples", key, make) / "logits.npz").read_bytes()
+        return list(np.load(io.BytesIO(data)).values())
+
+    @contextlib.contextmanager
+    def _running(self, model: Prepared) -> Iterator[Running]:
+        with running(model, max(_LENGTHS), len(_LENGTHS)) as run:
+            yield run
+
+    def _tokenizer(self) -> Tokenizer:
+        try:
+            return tokenizer_of(self.source, None)
+        except CheckpointError as error:
+            if self.example.has_tokenizer:
+                raise
+            raise NotCheckedError(
+                f"The plugin does not accept the kit's byte tokenizer ({error}) Put a tiny one "
+                "into the example, or list its control tokens as additional_special_tokens in a "
+                "tokenizer_config.json there."
+            ) from error
+
+    def _embedded(self, arrays: Any) -> np.ndarray:
+        with self._running(self._float32) as run:
+            try:
+                return run.runner.embed_picture(arrays).copy()
+            except (KeyError, TypeError, ValueError, RuntimeError) as error:
+                shapes = {name: list(array.shape) for name, array in arrays.items()}
+                raise PluginError(
+                    f"preprocess_image gives {shapes}, which embed_picture does not take "
+                    f"({describe(error)}). Give the names and shapes of `picture_inputs`."
+                ) from error
+
+    def _check_picture_slots(self, tokenizer: Tokenizer) -> None:
+        picture = {"type": "image", "image": None}
+        content = [picture, picture, {"type": "text", "text": "Compare"}]
+        messages, _ = read_messages([{"role": "user", "content": content}])
+        parts = tokenizer._render(messages, None)
+        slots = [part.index for part in parts if isinstance(part, PictureSlot)]
+        if slots != [0, 1]:
+            raise PluginError(
+                f"A message with two pictures gives a prompt with the slots {slots}. The `render` "
+                "of conversation_template must put PictureSlot(0) and PictureSlot(1) in it."
+            )
+
+
+def _within(error: float, advice: str, limit: float = EXACT) -> str:
+    if not error <= limit:
+        raise PluginError(f"{advice} (The relative error is {error:.2g}; the limit is {limit:g}.)")
+    return f"relative error {error:.1e}"
+
+
+def _picture(size: tuple[int, int]) -> Any:
+    from PIL import Image
+
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))

@@ -1,0 +1,171 @@
+"""Runs the checks in order, on any number of plugins, while their libraries compile ahead."""
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+
+from modelbay.errors import ModelbayError, PluginError
+from modelbay.pipeline.compile import Library, compile_library
+from modelbay.pipeline.source import Source
+from modelbay.quantization.schemes import SCHEMES, scheme_named
+from modelbay.registry.probe import load_family
+from modelbay.target import choose_isa, usable_cores
+from modelbay.testing import reference
+from modelbay.testing.check.example import ExampleChecks, NotCheckedError
+from modelbay.testing.check.imports import import_problems
+from modelbay.testing.examples import examples_of
+from modelbay.testing.results import Report, Result
+from modelbay.testing.subject import Subject, opened
+
+
+def distinct_quantizations() -> list[str]:
+    """One name for each way of storing weights, but for float32, which is always checked."""
+    names: dict[object, str] = {}
+    for name, scheme in SCHEMES.items():
+        names.setdefault(attrs.evolve(scheme, name=""), name)
+    return [name for name in names.values() if name != "q0f32"]
+
+
+def check_plugins(
+    plugins: Sequence[str | os.PathLike[str]],
+    *,
+    example: str | None = None,
+    quantizations: Sequence[str] = (),
+    on_result: Callable[[str, Result], None] = lambda plugin, result: None,
+) -> list[Report]:
+    """Check every example in float32, and the first of each plugin in `quantizations` too."""
+    quantizations = [scheme_named(name).name for name in quantizations]
+    with contextlib.ExitStack() as stack:
+        subjects = [stack.enter_context(opened(plugin)) for plugin in plugins]
+        # The results are the progress; the bars of compilations at once would garble them.
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        pool = ThreadPoolExecutor(min(usable_cores(), 4))
+        stack.callback(pool.shutdown, cancel_futures=True)
+        suites = [_Suite(subject, example, quantizations, pool) for subject in subjects]
+        reports = []
+        for suite in suites:
+            reports.append(report := Report(str(suite.subject.info), []))
+            for result in suite.results():
+                report.results.append(result)
+                on_result(report.plugin, result)
+        return reports
+
+
+class _Suite:
+    def __init__(
+        self,
+        subject: Subject,
+        only: str | None,
+        quantizations: Sequence[str],
+        pool: ThreadPoolExecutor,
+    ) -> None:
+        self.subject = subject
+        self._examples = [ExampleChecks(e, subject.info.name) for e in examples_of(subject, only)]
+        self._quantizations = quantizations
+        self._libraries = {
+            (checks, name): pool.submit(_compile_ahead, checks, name)
+            for checks in self._examples
+            for name in ("q0f32", *self._quantizations_of(checks))
+        }
+
+    def results(self) -> Iterator[Result]:
+        yield (loaded := _result("hooks", self._hooks))
+        yield _result("imports", self._imports)
+        yield _result("examples", self._coverage)
+        if loaded.status != "failed":
+            for checks in self._examples:
+                for result in self._example_results(checks):
+                    yield attrs.evolve(result, example=checks.example.name)
+
+    def _quantizations_of(self, checks: ExampleChecks) -> Sequence[str]:
+        return self._quantizations if checks is self._examples[0] else ()
+
+    def _example_results(self, checks: ExampleChecks) -> Iterator[Result]:
+        library = functools.cache(lambda: _compile(checks.source, "q0f32"))
+
+        def compiles() -> str:
+            _ = checks.source  # Its weights are made while the compiler works.
+            self._libraries[checks, "q0f32"].result()
+            return f"{len(library().manifest.parameters)} parameters"
+
+        foundations = {
+            "config": checks.config,
+            "compile": compiles,
+            "tensors": lambda: checks.tensors(library().manifest.parameters),
+            "prefill equals decode": checks.decode,
+        }
+        for name, check in foundations.items():
+            yield (result := _result(name, check))
+            if result.status == "failed":
+                return
+        yield _result("batch equals its parts", checks.batch)
+        yield _result("transformers", checks.logits)
+        yield _result("template", checks.template)
+        if checks.takes_pictures():
+            yield (result := _result("pictures", checks.pictures))
+            if result.status == "passed":
+                yield _result("pictures in transformers", checks.picture_values)
+        for name in self._quantizations_of(checks):
+            yield _result(name, functools.partial(checks.quantization, name))
+
+    def _hooks(self) -> str:
+        from packaging.requirements import Requirement
+
+        info = self.subject.info
+        for model_type in {module: name for name, module in info.modules.items()}.values():
+            load_family(model_type, info.name)
+        needs = [Requirement(text) for text in info.requirements]
+        if not any(need.name.lower() == "modelbay" and need.specifier for need in needs):
+            raise PluginError(
+                "The plugin does not say which cores it accepts. Add to pyproject.toml: "
+                'dependencies = ["modelbay>=0.1,<1"]'
+            )
+        return "well formed"
+
+    def _imports(self) -> str:
+        try:
+            problems = import_problems(self.subject)
+        except SyntaxError as error:
+            problems = [f"{error.filename}, line {error.lineno}: {error.msg}."]
+        if problems:
+            raise PluginError("\n".join(problems))
+        return "only the public API, and TVM late"
+
+    def _coverage(self) -> str:
+        info, examples = self.subject.info, examples_of(self.subject)
+        if not examples:
+            raise PluginError(
+                f"There is nothing to run. Add {next(iter(self.subject.packages))}/examples/"
+                f"{next(iter(info.modules))}/config.json: a config with 2 layers, a hidden size "
+                "near 64 and a vocabulary of 320."
+            )
+        if untried := info.modules.keys() - {example.model_type for example in examples}:
+            raise NotCheckedError(f"No example has the model type {', '.join(sorted(untried))}.")
+        return ", ".join(example.name for example in examples)
+
+
+def _result(name: str, check: Callable[[], str]) -> Result:
+    try:
+        return Result(name, "passed", check())
+    except NotCheckedError as error:
+        lacks_torch = reference.NEEDS_TORCH in str(error)
+        return Result(name, "unavailable" if lacks_torch else "skipped", str(error))
+    except ModelbayError as error:
+        # The registry's advice is for those who use a plugin, not for its author.
+        return Result(name, "failed", str(error).split("\nOther plugins are not affected")[0])
+
+
+def _compile(source: Source, quantization: str) -> Library:
+    return compile_library(source, SCHEMES[quantization], choose_isa())
+
+
+def _compile_ahead(checks: ExampleChecks, quantization: str) -> None:
+    """Fill the cache. A failure is left for the check that needs the library to meet."""
+    with contextlib.suppress(ModelbayError):
+        checks.config()
+        _compile(checks.bare, quantization)

@@ -1,0 +1,54 @@
+"""Says, in a plugin author's terms, why a checkpoint's tensors and a model do not meet."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+
+from modelbay.checkpoint.mapping import Tensors, apply_rules
+from modelbay.manifest import ParameterInfo
+from modelbay.plugin import Rule
+
+
+def in_any_layer(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def tensor_problems(
+    tensors: Tensors, rules: Sequence[Rule], parameters: Sequence[ParameterInfo]
+) -> list[str]:
+    mapped = apply_rules(tensors, rules)
+    shapes = {name: parameter.shape for parameter in parameters for name in parameter.names}
+    missing = _patterns(p.names[0] for p in parameters if not mapped.keys() & p.names)
+    problems = []
+    for name, tensor in mapped.items():
+        stored, now = in_any_layer(tensor.name), in_any_layer(name)
+        if name not in shapes:
+            problems.append(_unclaimed(stored, now, missing))
+        elif list(tensor.shape) != shapes[name]:
+            turned = list(tensor.shape[::-1]) == shapes[name]
+            fix = "Add a Transpose rule." if turned else "Check the sizes that the layer is given."
+            problems.append(
+                f"The tensor {stored} has the shape {list(tensor.shape)}, but the parameter {now} "
+                f"has {shapes[name]}. {fix}"
+            )
+    problems += (
+        f"No tensor fills the parameter {name}. Add a Rename or a Fuse to parameter_map, or take "
+        "it out of the model."
+        for name in missing
+    )
+    return list(dict.fromkeys(problems))
+
+
+def _unclaimed(stored: str, mapped: str, missing: list[str]) -> str:
+    renamed = f" (after parameter_map: {mapped})" if mapped != stored else ""
+    if close := difflib.get_close_matches(mapped, missing, 1):
+        fix = f"If it is the parameter {close[0]}, add a rule for it to parameter_map."
+    elif mapped.endswith(".bias"):
+        fix = "Give its layer a bias."
+    else:
+        fix = "Give the model a parameter of that name, or add an Ignore rule to parameter_map."
+    return f"The tensor {stored}{renamed} is unclaimed. {fix}"
+
+
+def _patterns(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(map(in_any_layer, names)))

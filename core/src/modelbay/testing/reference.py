@@ -1,0 +1,196 @@
+"""transformers, in float32, as the oracle. It never runs a checkpoint's own Python."""
+
+import contextlib
+import copy
+import functools
+import importlib.util
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from modelbay.checkpoint.folder import Folder
+from modelbay.errors import CheckpointError, ModelbayError, describe
+
+OVERRIDES = "transformers.json"
+"""Keys that transformers is given in place of those in `config.json`."""
+NEEDS_TORCH = "torch is not installed. In a clone of the repository: pip install './core[verify]'"
+
+
+def versions() -> list[str]:
+    names = ("transformers", "torch")
+    return [metadata.version(name) for name in names if importlib.util.find_spec(name)]
+
+
+def obstacle(folder: Folder) -> str | None:
+    """Why transformers cannot run this checkpoint, if it cannot."""
+    model_type = _settings(folder).get("model_type")
+    if model_type not in _known_types():
+        return f"transformers does not know the model type {model_type!r}."
+    return None if importlib.util.find_spec("torch") else NEEDS_TORCH
+
+
+def tensor_shapes(folder: Folder) -> dict[str, tuple[int, ...]]:
+    """The tensors of a tiny config, under the names that published checkpoints use."""
+    with _transformers("build") as transformers, tempfile.TemporaryDirectory() as scratch:
+        config = _config(transformers, folder)
+        model = _auto_class(transformers, config).from_config(config, trust_remote_code=False)
+        model.save_pretrained(scratch)  # Saving undoes its renaming and fusing of tensors.
+        return dict(Folder(Path(scratch)).tensor_shapes())
+
+
+def parameter_shapes(folder: Folder) -> dict[str, tuple[int, ...]]:
+    """The parameters of a config of any size, under transformers' names; nothing is allocated."""
+    with _transformers("build") as transformers:
+        import torch
+
+        config = _config(transformers, folder)
+        with torch.device("meta"):
+            model = _auto_class(transformers, config).from_config(config, trust_remote_code=False)
+        return {name: tuple(value.shape) for name, value in model.named_parameters()}
+
+
+def load_tokenizer(folder: Folder) -> Any:
+    with _transformers("read the tokenizer of") as transformers:
+        return transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+
+
+@attrs.frozen(eq=False)
+class Activation:
+    """What one module read and wrote, as [tokens, width]. `None` if it has no such form."""
+
+    name: str
+    input: np.ndarray | None
+    output: np.ndarray | None
+
+
+class Reference:
+    """A checkpoint's model in transformers, loaded when it is first needed."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        with _transformers("load") as transformers:
+            config = _config(transformers, self._folder)
+            model, report = _auto_class(transformers, config).from_pretrained(
+                self._folder.path,
+                config=config,
+                dtype="float32",
+                attn_implementation="eager",  # The others leave out the soft cap.
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise CheckpointError(
+                f"transformers finds no {', '.join(missing[:3])} in the checkpoint, and would run "
+                "with random values there. Check that config.json belongs to these weights."
+            )
+        return model.eval().requires_grad_(False)
+
+    def logits(self, ids: Sequence[int]) -> np.ndarray:
+        model = self._model
+        with _transformers("run"):
+            import torch
+
+            return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].numpy()
+
+    def picture_embeddings(self, image: Any) -> np.ndarray:
+        model = self._model
+        with _transformers("embed a picture with") as transformers:
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                self._folder.path, trust_remote_code=False, backend="pil"
+            )
+            features = model.get_image_features(**processor(images=[image], return_tensors="pt"))
+            rows = getattr(features, "pooler_output", features)[0]
+            return rows.reshape(-1, rows.shape[-1]).numpy()
+
+    def block_names(self, count: int) -> list[str]:
+        """The decoder's blocks; none if no list in the model has `count` of them."""
+        for name, module in self._model.named_modules():
+            is_list = type(module).__name__ == "ModuleList" and len(module) == count
+            if is_list and not re.search("vision|visual|experts", name):
+                return [f"{name}.{number}" for number in range(count)]
+        return []
+
+    def head_name(self) -> str:
+        head = self._model.get_output_embeddings()
+        return next(name for name, module in self._model.named_modules() if module is head)
+
+    def activations(
+        self, ids: Sequence[int], names: Sequence[str], inside: bool = False
+    ) -> list[Activation]:
+        """Each call of the named modules, and with `inside` of all that they hold."""
+        seen: list[Activation] = []
+
+        def record(name: str, _: Any, args: Any, kwargs: Any, output: Any) -> None:
+            given = [*args, *kwargs.values()]
+            seen.append(Activation(name, _rows(given, len(ids)), _rows(output, len(ids))))
+
+        with contextlib.ExitStack() as hooks:
+            for name, module in self._model.named_modules():
+                if name in names or (inside and name.startswith(tuple(f"{n}." for n in names))):
+                    hook = functools.partial(record, name)
+                    hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+            self.logits(ids)
+        return seen
+
+
+def _rows(value: Any, tokens: int) -> np.ndarray | None:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if not hasattr(value, "numpy") or not value.is_floating_point() or tokens not in value.shape:
+        return None
+    return value.movedim(value.shape.index(tokens), 0).reshape(tokens, -1).numpy().copy()
+
+
+@functools.cache
+def _known_types() -> set[str]:
+    """Read from its source, since importing it imports torch, which takes seconds."""
+    spec = importlib.util.find_spec("transformers")
+    auto = Path(spec.origin or "").parent / "models" / "auto" if spec else Path()
+    text = "".join(file.read_text(encoding="utf-8") for file in auto.glob("*.py"))
+    return set(re.findall(r'\(\s*"([\w-]+)",\s*"\w+Config"', text))
+
+
+def _settings(folder: Folder) -> dict[str, Any]:
+    values = {**folder.settings("config.json").values, **folder.settings(OVERRIDES).values}
+    return copy.deepcopy({key: value for key, value in values.items() if key != "auto_map"})
+
+
+def _config(transformers: Any, folder: Folder) -> Any:
+    settings = _settings(folder)
+    return transformers.CONFIG_MAPPING[settings.pop("model_type")].from_dict(settings)
+
+
+def _auto_class(transformers: Any, config: Any) -> Any:
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+@contextlib.contextmanager
+def _transformers(verb: str) -> Iterator[Any]:
+    """The module, kept quiet, with its failures explained."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield transformers
+    except ModelbayError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300] or describe(error)
+        raise CheckpointError(
+            f"transformers cannot {verb} this model ({type(error).__name__}: {cause}). If it "
+            f"needs other settings than config.json has, put them in {OVERRIDES} beside that file."
+        ) from error

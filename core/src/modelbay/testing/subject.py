@@ -1,0 +1,109 @@
+"""The plugin under test: an installed one, or a folder that stands in as installed for a while."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import tempfile
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from modelbay import cache
+from modelbay.errors import PluginError
+from modelbay.registry.discovery import GROUP, PluginInfo, installed_plugins
+
+
+@attrs.frozen
+class Subject:
+    info: PluginInfo
+    packages: dict[str, Path]
+    """Each top-level package that an entry point names: its folder, or its one file."""
+
+
+@contextlib.contextmanager
+def opened(plugin: str | os.PathLike[str]) -> Iterator[Subject]:
+    folder = Path(plugin).expanduser()
+    if (folder / "pyproject.toml").is_file():
+        with _as_installed(folder.absolute()) as name:
+            yield _installed(name)
+    else:
+        yield _installed(os.fspath(plugin))
+
+
+def _installed(name: str) -> Subject:
+    plugins = {plugin.name: plugin for plugin in installed_plugins()}
+    wanted = re.sub(r"[-_.]+", "-", name).lower()
+    if (info := plugins.get(wanted) or plugins.get(f"modelbay-{wanted}")) is None:
+        raise PluginError(
+            f"{name} is neither a folder with a pyproject.toml nor an installed plugin "
+            f"(installed: {', '.join(plugins) or 'none'})."
+        )
+    packages = {}
+    for package in sorted({module.split(".")[0] for module in info.modules.values()}):
+        if (spec := importlib.util.find_spec(package)) is None:
+            raise PluginError(
+                f"An entry point of {info} names the module {package}, which is not there. Give "
+                'it the module that holds the hooks, as in: acme = "modelbay_acme"'
+            )
+        packages[package] = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""])))
+    return Subject(info, packages)
+
+
+@contextlib.contextmanager
+def _as_installed(folder: Path) -> Iterator[str]:
+    """Put the folder's code and metadata first on the import path, which child processes share."""
+    project = _read_project(folder / "pyproject.toml")
+    entries = project["entry-points"][GROUP]
+    packages = {module.split(".")[0] for module in entries.values()}
+
+    def unload() -> dict[str, Any]:
+        importlib.invalidate_caches()
+        cache.code_digest.cache_clear()
+        names = [name for name in sys.modules if name.split(".")[0] in packages]
+        return {name: sys.modules.pop(name) for name in names}
+
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_metadata(Path(scratch), project)
+        added = [scratch, str(folder / "src" if (folder / "src").is_dir() else folder)]
+        sys.path[:0] = added
+        shadowed = unload()
+        try:
+            yield project["name"]
+        finally:
+            for entry in added:
+                sys.path.remove(entry)
+            unload()
+            sys.modules.update(shadowed)
+
+
+def _read_project(file: Path) -> dict[str, Any]:
+    try:
+        project = tomllib.loads(file.read_text(encoding="utf-8")).get("project")
+    except (ValueError, OSError) as error:
+        raise PluginError(f"Cannot read {file} as TOML ({error}).") from error
+    match project:
+        case {"name": str(), "entry-points": {"modelbay.architectures": dict(entries)}} if (
+            entries and all(isinstance(module, str) for module in entries.values())
+        ):
+            return project
+    raise PluginError(
+        f"{file} declares no plugin. It needs a name under [project], and under "
+        f'[project.entry-points."{GROUP}"] a line for each model type: acme = "modelbay_acme"'
+    )
+
+
+def _write_metadata(site: Path, project: dict[str, Any]) -> None:
+    version = project.get("version", "0")
+    record = site / f"{re.sub(r'[^A-Za-z0-9]+', '_', project['name'])}-0.dist-info"
+    record.mkdir()
+    fields = ["Metadata-Version: 2.1", f"Name: {project['name']}", f"Version: {version}"]
+    fields += [f"Requires-Dist: {need}" for need in project.get("dependencies", [])]
+    (record / "METADATA").write_text("\n".join(fields), encoding="utf-8")
+    entries = [f"{name} = {module}" for name, module in project["entry-points"][GROUP].items()]
+    (record / "entry_points.txt").write_text("\n".join([f"[{GROUP}]", *entries]), encoding="utf-8")
