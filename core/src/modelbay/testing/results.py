@@ -17,8 +17,9 @@ class Result:
 
     def __str__(self) -> str:
         title = f"{self.example}: {self.check}" if self.example else self.check
+        width = len(self.example) + 26 if self.example else 10
         if self.status != "failed":
-            return f"  {self.status:<8} {title:<38} {self.message}".rstrip()
+            return f"  {self.status:<8} {title:<{width}} {self.message}".rstrip()
         return f"  FAILED   {title}\n{textwrap.indent(self.message, ' ' * 11)}"
 
 

@@ -1,0 +1,212 @@
+"""Compares a real checkpoint with transformers: token ids, the prompt, and logits."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from modelbay.errors import CheckpointError, ModelbayError, RequestError, describe
+from modelbay.pipeline.compile import compile_library
+from modelbay.pipeline.prepare import prepare
+from modelbay.pipeline.source import ModelName, Source
+from modelbay.pipeline.tokenizer import tokenizer_of
+from modelbay.progress import notice
+from modelbay.quantization.schemes import Scheme, scheme_named
+from modelbay.target import choose_isa, usable_cores
+from modelbay.testing import reference
+from modelbay.testing.divergence import Divergence, find_divergence
+from modelbay.testing.results import Result
+from modelbay.testing.running import EXACT, error_of, running
+from modelbay.text.tokenizer import Tokenizer
+
+_PROSE = Path(__file__).with_name("prose.txt")
+_AWKWARD_TEXTS = (
+    "Hello, world!",
+    " A leading space, and a trailing one ",
+    "def f(x):\n\treturn  x ** 2\n\n\n    # 12345.678",
+    "Ünïcödé, 日本語, العربية and 🙂",
+)
+_CHAT = [
+    {"role": "user", "content": "What is the capital of France?"},
+    {"role": "assistant", "content": "Paris."},
+    {"role": "user", "content": "And of Peru?"},
+]
+
+
+@attrs.define
+class Verification:
+    model: str
+    plugin: str
+    quantization: str
+    results: list[Result] = attrs.field(factory=list)
+    figures: dict[str, float] = attrs.field(factory=dict)
+    divergence: Divergence | None = None
+
+    @property
+    def passed(self) -> bool:
+        return all(result.status != "failed" for result in self.results)
+
+    def note(self, check: str, passed: bool, message: str) -> None:
+        self.results.append(Result(check, "passed" if passed else "failed", message))
+
+    def skip(self, check: str, message: str) -> None:
+        self.results.append(Result(check, "skipped", message))
+
+
+def verify(
+    model: ModelName,
+    *,
+    quantization: str = "q0f32",
+    plugin: str | None = None,
+    text: str | None = None,
+    tokens: int = 256,
+    threads: int | None = None,
+    debug_dump: Path | None = None,
+) -> Verification:
+    """The maths is always compared in float32, since rounding would hide small faults."""
+    scheme, threads = scheme_named(quantization), threads or usable_cores()
+    source = Source.open(model, plugin)
+    source.refuse_quantized()
+    if debug_dump is not None:
+        _dump_stages(source, scheme, debug_dump)
+    if obstacle := reference.obstacle(source.folder):
+        if obstacle != reference.NEEDS_TORCH:
+            obstacle += " A checkpoint's own Python never runs. Use `modelbay plugin check`."
+        raise ModelbayError(f"There is nothing to compare {source.name} with: {obstacle}")
+    source = source.fetched(weights=False)
+    tokenizer = tokenizer_of(source, None)
+    text = _PROSE.read_text(encoding="utf-8") if text is None else text
+    ids = tokenizer.encode(text)[: min(tokens, source.config.context_length)]
+    if len(ids) < 2:
+        raise RequestError("The text is too short to compare on. Give at least two tokens.")
+
+    found = Verification(source.name, str(source.family.plugin), scheme.name)
+    _compare_tokenizers(found, source, tokenizer, [*_AWKWARD_TEXTS, text])
+    source, logits = _logits(source, "q0f32", ids, threads)
+    notice("Running transformers...")
+    oracle = reference.Reference(source.folder)
+    expected = oracle.logits(ids)
+    if not _compare_logits(found, logits, expected, ids):
+        notice("Looking for the first difference...")
+        found.divergence = find_divergence(source, oracle, ids, threads)
+        message = f"{found.results[-1].message}.\n{found.divergence or ''}"
+        found.results[-1] = attrs.evolve(found.results[-1], message=message.rstrip())
+    elif scheme.name != "q0f32":
+        del oracle  # Its memory is needed now.
+        _compare_quantized(
+            found, scheme, _logits(source, scheme.name, ids, threads)[1], expected, ids
+        )
+    return found
+
+
+def _dump_stages(source: Source, scheme: Scheme, folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise RequestError(f"{folder} exists already. Give --debug-dump a new or an empty folder.")
+    library = compile_library(source, scheme, choose_isa(), extras=["ir"])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in [*library.folder.glob("ir-*"), library.folder / "manifest.json"]:
+            shutil.copyfile(file, folder / file.name.removeprefix("ir-"))
+    except OSError as error:
+        raise RequestError(f"Cannot write to {folder}: {error.strerror}.") from error
+    notice(f"The IR of each stage is in {folder}.")
+
+
+def _logits(source: Source, name: str, ids: list[int], threads: int) -> tuple[Source, np.ndarray]:
+    """Through both paths of a real run: a prefill, then some tokens one by one."""
+    model = prepare(source, name, "cpu", threads)
+    if max(ids) >= model.source.config.vocab_size:
+        raise CheckpointError(
+            f"The tokenizer gives the id {max(ids)}, which the model lacks. Use its own tokenizer."
+        )
+    with running(model, len(ids), threads=threads) as run:
+        return model.source, run.logits(ids, range(max(len(ids) - 8, 1), len(ids)))
+
+
+def _compare_tokenizers(
+    found: Verification, source: Source, ours: Tokenizer, texts: Sequence[str]
+) -> None:
+    try:
+        theirs = reference.load_tokenizer(source.folder)
+    except CheckpointError as error:
+        for check in ("token ids", "prompt"):
+            found.skip(check, str(error))
+        return
+    differences = (_difference(ours, ours.encode(text), theirs.encode(text)) for text in texts)
+    difference = next(filter(None, differences), None)
+    advice = f"{difference} Check the plugin's load_tokenizer, and tokenizer_config.json."
+    found.note(
+        "token ids", not difference, advice if difference else f"equal for {len(texts)} texts"
+    )
+    if not (theirs.chat_template and ours.has_chat_template):
+        return found.skip("prompt", "transformers has no chat template for this model.")
+    try:
+        expected = theirs.apply_chat_template(_CHAT, add_generation_prompt=True, return_dict=False)
+    except Exception as error:
+        return found.skip("prompt", f"transformers cannot render a chat ({describe(error)}).")
+    difference = _difference(ours, ours.apply_chat_template(_CHAT), expected)
+    advice = f"{difference} Check the plugin's conversation_template."
+    return found.note(
+        "prompt", not difference, advice if difference else f"equal, {len(expected)} tokens"
+    )
+
+
+def _difference(tokenizer: Tokenizer, ours: list[int], theirs: list[int]) -> str | None:
+    if ours == theirs:
+        return None
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    at = next((place for place, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+    shown = [
+        f"{ids[at : at + 4]} ({tokenizer.decode(ids[at : at + 4])!r})" for ids in (ours, theirs)
+    ]
+    return f"From token {at} on, modelbay has {shown[0]} and transformers {shown[1]}."
+
+
+def _compare_logits(
+    found: Verification, logits: np.ndarray, expected: np.ndarray, ids: list[int]
+) -> bool:
+    if logits.shape != expected.shape:
+        raise CheckpointError(
+            f"The model has {logits.shape[1]} logits a token, and {expected.shape[1]} in "
+            "transformers. Check the vocab_size that the plugin reads."
+        )
+    error, largest = error_of(logits, expected), float(np.abs(logits - expected).max())
+    found.figures |= {"tokens": len(ids), "logits_error": error, "largest_difference": largest}
+    message = f"relative error {error:.1e} (limit {EXACT:g}) over {len(ids)} tokens"
+    found.note("logits", error <= EXACT, f"{message}, largest difference {largest:.1e}")
+    return error <= EXACT
+
+
+def _compare_quantized(
+    found: Verification, scheme: Scheme, logits: np.ndarray, expected: np.ndarray, ids: list[int]
+) -> None:
+    ours, theirs = _log_softmax(logits), _log_softmax(expected)
+    places: Any = np.arange(len(ids) - 1), ids[1:]
+    figures = {
+        "perplexity": float(np.exp(-ours[places].mean())),
+        "reference_perplexity": float(np.exp(-theirs[places].mean())),
+        "kl_divergence": float((np.exp(theirs) * (theirs - ours)).sum(1).mean()),
+        "same_top_token": float((logits.argmax(1) == expected.argmax(1)).mean()),
+    }
+    found.figures |= figures
+    # Several times what a sound quantization costs the smallest models, which suffer the most.
+    bits = scheme.body.bits
+    limit = 0.005 if bits >= 16 else 0.05 if bits >= 8 else 0.75 if bits >= 4 else 3
+    message = (
+        "perplexity {perplexity:.3f} against {reference_perplexity:.3f}, KL divergence "
+        "{kl_divergence:.4f} (limit {limit:g}), same top token {same_top_token:.1%}"
+    ).format(limit=limit, **figures)
+    if not (passed := figures["kl_divergence"] <= limit):
+        message += (
+            ".\nThe maths is right, so this is rounding. Choose more bits, or raise the precision "
+            "of the matrices that suffer in the plugin's quantization_map."
+        )
+    found.note(scheme.name, passed, message)
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
