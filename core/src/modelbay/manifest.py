@@ -82,6 +82,10 @@ class Manifest:
         pages = (need for call in self.blocks for need in call.inputs if need["kind"] == "pages")
         return sum(math.prod(page["shape"]) * np.dtype(page["dtype"]).itemsize for page in pages)
 
+    @property
+    def recurrent(self) -> bool:
+        return any(need.get("recurrent") for call in self.blocks for need in call.inputs)
+
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         calls = ("embed", "finish", "head", "picture")

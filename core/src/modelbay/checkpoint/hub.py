@@ -16,6 +16,7 @@ from modelbay.checkpoint.folder import WEIGHT_FILES, Folder
 from modelbay.errors import CheckpointError, describe
 
 _SMALL_FILES = {
+    "1_Pooling/config.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -18,7 +18,10 @@ _ADVICE = "Check that config.json belongs to these weights, and that the downloa
 
 
 def match_parameters(
-    tensors: Tensors, rules: Sequence[Rule], parameters: Sequence[ParameterInfo]
+    tensors: Tensors,
+    rules: Sequence[Rule],
+    parameters: Sequence[ParameterInfo],
+    optional: Collection[str] = (),
 ) -> dict[str, StoredTensor]:
     """The tensor of each parameter, by the parameter's first name. Nothing is read yet."""
     _refuse_quantized(tensors, rules)
@@ -26,7 +29,7 @@ def match_parameters(
     matched, missing = {}, []
     for parameter in parameters:
         if (tensor := next((tensors[n] for n in parameter.names if n in tensors), None)) is None:
-            missing.append(parameter.names[0])
+            missing += [] if parameter.names[0] in optional else parameter.names[:1]
         elif list(tensor.shape) != parameter.shape:
             raise CheckpointError(
                 f"The tensor {tensor.name} has the shape {list(tensor.shape)}, but config.json "

@@ -11,8 +11,6 @@ from modelbay.plugin import ModelConfig
 from modelbay.progress import in_bytes, notice
 from modelbay.target import PAGE
 
-MEMORY_SHARE = 0.6
-"""Of the memory that the weights leave free, the cache may take this much unless asked for more."""
 _IDLE_TOKENS = 32768
 
 
@@ -43,11 +41,16 @@ class Budget:
                 "context_window_size, max_total_seq_length or quantization."
             )
         context = asked or min(longest, total or longest)
-        fitting = max(required, int(free * MEMORY_SHARE) // page_bytes)
+        fitting = max(required, int(free * options.gpu_memory_utilization) // page_bytes)
         pages = required if total else min(fitting, options.max_num_sequence * pages_for(context))
         if pages * PAGE < context:
             notice(f"Memory limits the context to {pages * PAGE} of this model's {context} tokens.")
             context = pages * PAGE
+        if (options.attention_sink_size or 0) > context // 2:
+            raise RequestError(
+                f"attention_sink_size is {options.attention_sink_size}, but may be at most half "
+                f"of the context, which is {context} tokens."
+            )
         idle = pages_for(max(context, min(4 * context, _IDLE_TOKENS)))
         caching = options.prefix_cache_mode != "disable"
         return cls(context=context, pages=pages, idle_pages=idle if caching else 0)

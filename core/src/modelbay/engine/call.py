@@ -4,7 +4,7 @@ import abc
 import numbers
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from modelbay.engine.fields import Fields
@@ -30,6 +30,7 @@ class Call(abc.ABC):
         self.jobs: list[Job] = []
         self.stream = False
         self.id: str = fields.text("request_id") or f"{id_prefix}-{os.urandom(12).hex()}"
+        model.calls[self.id] = self
         self.name: str = fields.text("model", model.name)
         fields.ignore("user", "metadata", "store", "service_tier", "safety_identifier")
         fields.ignore("prompt_cache_key", "prompt_cache_retention")
@@ -50,9 +51,12 @@ class CompletionCall(Call):
 
     def __init__(self, model: LoadedModel, fields: Fields, id_prefix: str) -> None:
         super().__init__(model, fields, id_prefix)
+        model.check_generates()
         self.stream = fields.flag("stream")
         stream_options = fields.section("stream_options")
         self._usage_chunk = stream_options.flag("include_usage")
+        stream_options.ignore("include_obfuscation")
+        stream_options.finish()
         self._with_ids = fields.flag("return_token_ids")
         self._n: int = fields.integer("n", 1, 1, MAX_N)
         self._created = int(time.time())
@@ -95,23 +99,26 @@ class CompletionCall(Call):
             max_tokens=None if limit == -1 else limit,
             stop_strings=_read_stops(fields),
             stop_tokens=frozenset(stop_tokens),
+            jump_forward=fields.flag("jump_forward", True),
             **more,
         )
 
     def _add_jobs(
-        self, tokens: list[int], pictures: list[Picture], rules: Rules, reply_prefix: str | None
+        self,
+        tokens: list[int],
+        pictures: list[Picture],
+        rules: Rules,
+        new_text: Callable[[], TextStream],
     ) -> None:
         for copy in range(self._n):
             sampler = Sampler(rules.sampling, tokens, copy)
-            text = TextStream(self._vocabulary, rules.stop_strings, reply_prefix)
-            sequence, context = Sequence(tokens, pictures), self.model.budget.context
-            self.jobs.append(Generation(len(self.jobs), sequence, rules, sampler, text, context))
+            sequence, longest = Sequence(tokens, pictures), self.model.longest
+            self.jobs.append(
+                Generation(len(self.jobs), sequence, rules, sampler, new_text(), longest)
+            )
 
     def _ids(self, update: Update) -> list[int] | None:
         return update.tokens if self._with_ids else None
-
-    def _is_empty(self, update: Update) -> bool:
-        return not (update.text or update.scores or update.finish_reason or self._with_ids)
 
     def _token_text(self, token: int) -> str:
         data = self._vocabulary.token_bytes(token)

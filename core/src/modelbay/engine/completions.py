@@ -1,7 +1,10 @@
 """`completions.create`: texts or token ids, continued."""
 
 import codecs
+import functools
 from typing import Any
+
+import attrs
 
 from modelbay.engine.call import MAX_TOP_LOGPROBS, CompletionCall, read_ids
 from modelbay.engine.fields import Fields
@@ -9,6 +12,8 @@ from modelbay.engine.generation import Generation
 from modelbay.engine.job import Scored, Update
 from modelbay.engine.model import LoadedModel
 from modelbay.engine.replies import TextChoice, TextLogprobs
+from modelbay.engine.structure import Structure
+from modelbay.text.stream import TextStream
 
 MAX_SEQUENCES = 4096
 """In one request: the prompts times `n`."""
@@ -47,10 +52,13 @@ class TextCall(CompletionCall):
         self._prompts = read_prompts(model, fields, "prompt")
         if len(self._prompts) * self._n > MAX_SEQUENCES:
             raise fields.error("n", f"times the number of prompts may be up to {MAX_SEQUENCES}")
+        structure = Structure.read(fields)
         fields.finish()
+        rules = attrs.evolve(rules, constraint=model.constraint(structure))
+        new_text = functools.partial(TextStream, self._vocabulary, rules.stop_strings)
         for _, ids in self._prompts:
-            model.check_length(len(ids), rules.max_tokens != 0, "prompt")
-            self._add_jobs(ids, [], rules, reply_prefix=None)
+            model.check_length(len(ids), "prompt", reply=rules.max_tokens != 0, whole=scored)
+            self._add_jobs(ids, [], rules, new_text)
         self._prompt_lengths: dict[int, int] = {}
 
     def _choice(self, update: Update) -> TextChoice:
@@ -71,7 +79,8 @@ class TextCall(CompletionCall):
         )
 
     def _delta(self, update: Update) -> TextChoice | None:
-        return None if self._is_empty(update) else self._choice(update)
+        news = update.text or update.scores or update.finish_reason or self._with_ids
+        return self._choice(update) if news else None
 
     def _add_prompt(self, logprobs: TextLogprobs, index: int, text: str) -> None:
         job, (_, ids) = self.jobs[index], self._prompts[index // self._n]

@@ -1,11 +1,13 @@
 """One reply, token by token: choosing, scoring, turning into text, and stopping."""
 
+import math
 import time
 from collections.abc import Collection
 
 import attrs
 import numpy as np
 
+from modelbay.engine.grammar import Constraint
 from modelbay.engine.job import Job, Scored
 from modelbay.engine.sampling import Sampler, Sampling, log_softmax, most_likely
 from modelbay.engine.sequence import Sequence
@@ -23,6 +25,8 @@ class Rules:
     top_logprobs: int | None = None
     """`None` if no log-probabilities are wanted."""
     score_prompt: bool = False
+    constraint: Constraint | None = None
+    jump_forward: bool = True
 
 
 class Generation(Job):
@@ -33,15 +37,20 @@ class Generation(Job):
         rules: Rules,
         sampler: Sampler,
         text: TextStream,
-        context: int,
+        context: float,
     ) -> None:
         super().__init__(index, sequence)
         self._rules, self._sampler, self._text = rules, sampler, text
-        room = context - self.prompt_tokens
-        self._limit = room if rules.max_tokens is None else min(rules.max_tokens, room)
+        self._constraint = rules.constraint and rules.constraint.copy()
+        asked = math.inf if rules.max_tokens is None else rules.max_tokens
+        self._limit = min(asked, context - self.prompt_tokens)
         self._held_scores: list[Scored] = []
         self.prompt_scores: list[Scored] = []
         """From the prompt's second token on. Complete by the first update."""
+
+    @property
+    def room(self) -> float:
+        return self._limit - self.generated
 
     @property
     def first_wanted(self) -> int:
@@ -56,36 +65,37 @@ class Generation(Job):
             self.prompt_scores.append(self._score(self.sequence.tokens[position + 1], logprobs))
             return
         self.first_token_at = self.first_token_at or time.perf_counter()
-        if self._limit == 0:
+        if self.room == 0:
             self._finish("length")
-        else:
-            self._append(self._sampler.choose(row), logprobs)
+            return
+        if self._constraint:
+            self._constraint.mask(row)
+        self._append(self._sampler.choose(row), logprobs)
+        # Forced text goes through the model in one pass, unless each token's score is wanted.
+        if self._constraint and self._rules.jump_forward and logprobs is None:
+            for token in self._constraint.forced():
+                if not self.finished:
+                    self._append(token, None)
 
     def _append(self, token: int, logprobs: np.ndarray | None) -> None:
         self.sequence.tokens.append(token)
         self._sampler.record(token)
         self._update.tokens.append(token)
         self.generated += 1
-        reason = "stop" if token in self._rules.stop_tokens else None
-        if reason is None:
+        if self._constraint:
+            self._constraint.consume(token)
+        ends = token in self._rules.stop_tokens
+        if not ends:
             if logprobs is not None:
                 self._held_scores.append(self._score(token, logprobs))
             self._update.text += self._text.add(token)
-            reason = (
-                "stop"
-                if self._text.stopped
-                else "length"
-                if self.generated >= self._limit
-                else None
-            )
-        if reason is not None:
+        ends = ends or self._text.stopped or bool(self._constraint and self._constraint.complete)
+        if ends or self.room <= 0:
             self._update.text += self._text.finish()
-            self._finish(reason)
+            self._finish("stop" if ends else "length")
         # A token's score shows its text, so it waits as the text does.
-        everything = self.finished and not self._text.stopped
-        while self._held_scores and (
-            everything or self._held_scores[0].offset < self._text.released
-        ):
+        shown = math.inf if self.finished and not self._text.stopped else self._text.released
+        while self._held_scores and self._held_scores[0].offset < shown:
             self._update.scores.append(self._held_scores.pop(0))
 
     def _score(self, token: int, logprobs: np.ndarray) -> Scored:

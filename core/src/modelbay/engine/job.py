@@ -48,6 +48,11 @@ class Job(abc.ABC):
         self._update = Update(index)
 
     @property
+    def room(self) -> float:
+        """How many more tokens it may add."""
+        return 0
+
+    @property
     @abc.abstractmethod
     def first_wanted(self) -> int:
         """The first position whose output is still needed. No cached page may cover it."""

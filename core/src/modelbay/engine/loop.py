@@ -27,6 +27,13 @@ class Ticket:
     pending: list[Update] = attrs.field(factory=list)
 
 
+def cancel(jobs: Sequence[Job]) -> None:
+    """The jobs give up their places before the next step."""
+    for job in jobs:
+        if not job.finished:
+            job.fail(ModelbayError("The request was aborted."))
+
+
 class Loop:
     def __init__(self, scheduler: Scheduler, threads: int) -> None:
         self.scheduler: Scheduler | None = scheduler
@@ -45,10 +52,7 @@ class Loop:
             self._wake.notify()
 
     def cancel(self, ticket: Ticket) -> None:
-        """The jobs give up their places before the next step."""
-        for job in ticket.jobs:
-            if not job.finished:
-                job.fail(ModelbayError("The request was aborted."))
+        cancel(ticket.jobs)
 
     def metrics(self) -> dict[str, int]:
         scheduler = self.scheduler

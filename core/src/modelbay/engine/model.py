@@ -1,15 +1,24 @@
 """A model that is loaded and running."""
 
+import functools
+import math
 import weakref
+from typing import Any
+
+import attrs
 
 from modelbay.engine.budget import Budget
-from modelbay.engine.loop import Loop
+from modelbay.engine.grammar import Constraint, Grammars
+from modelbay.engine.loop import Loop, cancel
 from modelbay.engine.options import Options
 from modelbay.engine.pages import PagePool
 from modelbay.engine.sampling import Sampling
 from modelbay.engine.scheduler import Scheduler
+from modelbay.engine.speculation import DraftModel, PromptLookup, Proposer
+from modelbay.engine.step import Stepper
+from modelbay.engine.structure import Structure
 from modelbay.errors import RequestError
-from modelbay.pipeline.prepare import free_memory, prepare
+from modelbay.pipeline.prepare import Prepared, free_memory, prepare
 from modelbay.pipeline.source import ModelName, Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.runtime.runner import Runner
@@ -27,29 +36,40 @@ class LoadedModel:
         prepared = prepare(source, options.quantization, options.device, self.threads)
         self.source, self.manifest = prepared.source, prepared.library.manifest
         self.name, self.vocab_size = source.name, source.config.vocab_size
+        self._has_head = prepared.has_head
 
         free = free_memory() - self.manifest.weight_bytes
         self.budget = Budget.plan(options, self.source.config, self.manifest.page_bytes, free)
-        runner = Runner(
-            self.manifest,
-            prepared.library.folder,
-            prepared.weights,
-            self.vocab_size,
-            self.budget.pages,
-        )
-        scheduler = Scheduler(
-            runner,
-            PagePool(self.budget.pages, self.budget.idle_pages),
-            options.max_num_sequence,
-            options.prefill_chunk_size,
-            self.manifest.plugin,
-        )
-        self.loop = Loop(scheduler, self.threads)
+        runner, pages = _start(prepared, self.budget)
+        proposer = self._proposer(free - self.budget.pages * self.manifest.page_bytes)
+        stepper = Stepper(runner, self.manifest.plugin)
+        self.loop = Loop(Scheduler(stepper, pages, options, self.budget, proposer), self.threads)
         self.close = weakref.finalize(self, self.loop.close)
+        self.calls: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     @property
     def takes_pictures(self) -> bool:
         return self.manifest.picture is not None
+
+    @property
+    def longest(self) -> float:
+        """How many tokens a prompt and its reply may have together."""
+        return self.budget.context if self.options.attention_sink_size is None else math.inf
+
+    def abort(self, request_id: str) -> None:
+        if call := self.calls.get(request_id):
+            cancel(call.jobs)
+
+    def constraint(self, structure: Structure | None) -> Constraint | None:
+        if structure is None:
+            return None
+        return self._grammars.compile(structure.kind, structure.text, structure.param)
+
+    def check_generates(self) -> None:
+        if not self._has_head:
+            raise RequestError(
+                f"{self.name} is an embedding model: it has no output layer. Use it for embeddings."
+            )
 
     def check_takes_pictures(self) -> None:
         if not self.takes_pictures:
@@ -59,11 +79,14 @@ class LoadedModel:
                 param="messages",
             )
 
-    def check_length(self, tokens: int, reply: bool, param: str) -> None:
-        """Refuse a prompt that is empty, or leaves no room for a `reply`."""
+    def check_length(self, tokens: int, param: str, *, reply: bool, whole: bool = False) -> None:
+        """Refuse a prompt that is empty, or leaves no room for a `reply`.
+
+        With attention sinks any length will do, unless the `whole` prompt must be seen.
+        """
         if tokens == 0:
             raise RequestError("The prompt is empty. Give it at least one token.", param=param)
-        if tokens + reply > self.budget.context:
+        if tokens + reply > (self.budget.context if whole else self.longest):
             raise RequestError(
                 f"The prompt has {tokens} tokens, but the context holds {self.budget.context}, "
                 "the reply included. Shorten the prompt, or choose a larger context_window_size "
@@ -80,3 +103,39 @@ class LoadedModel:
                     f"{self.vocab_size - 1}. Use the model's own tokenizer.",
                     param=param,
                 )
+
+    @functools.cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.tokenizer._vocabulary, self.vocab_size, self.tokenizer.stop_token_ids)
+
+    def _proposer(self, free: int) -> Proposer | None:
+        options = self.options
+        if options.draft_model is None:
+            return PromptLookup() if options.speculative_mode == "prompt_lookup" else None
+        source = Source.open(options.draft_model).fetched(weights=False)
+        ours, theirs = self.tokenizer._vocabulary, tokenizer_of(source, None)._vocabulary
+        sample = range(0, min(ours.size, theirs.size), 7)
+        ordinary = [token for token in sample if token not in ours.special_ids]
+        if any(ours.token_bytes(token) != theirs.token_bytes(token) for token in ordinary):
+            raise RequestError(
+                f"The draft model {source.name} has another tokenizer than {self.name}. "
+                "Choose a smaller model of the same family."
+            )
+        draft = prepare(source, options.quantization, options.device, self.threads)
+        manifest = draft.library.manifest
+        unlimited = attrs.evolve(options, context_window_size=None, max_total_seq_length=None)
+        budget = Budget.plan(
+            unlimited, source.config, manifest.page_bytes, free - manifest.weight_bytes
+        )
+        return DraftModel(
+            *_start(draft, attrs.evolve(budget, pages=min(budget.pages, self.budget.pages))),
+            context=budget.context,
+            vocab_size=min(self.vocab_size, source.config.vocab_size),
+            chunk_size=options.prefill_chunk_size,
+        )
+
+
+def _start(prepared: Prepared, budget: Budget) -> tuple[Runner, PagePool]:
+    library, vocab_size = prepared.library, prepared.source.config.vocab_size
+    runner = Runner(library.manifest, library.folder, prepared.weights, vocab_size, budget.pages)
+    return runner, PagePool(budget.pages, budget.idle_pages, library.manifest.recurrent)

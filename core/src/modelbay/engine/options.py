@@ -1,5 +1,6 @@
 """How an engine is set up."""
 
+import os
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
@@ -9,6 +10,8 @@ from modelbay.engine.fields import Fields
 
 MODES = {"interactive": 1, "local": 4, "server": 128}
 """How many sequences each mode runs at once."""
+_SPECULATION = ("disable", "small_draft", "prompt_lookup")
+_USUAL_SINK = 4
 _PICTURE_SOURCES = ("file", "url")
 
 
@@ -26,6 +29,11 @@ class Options:
     prefill_chunk_size: int
     prefix_cache_mode: str
     picture_sources: Collection[str]
+    gpu_memory_utilization: float
+    attention_sink_size: int | None
+    speculative_mode: str
+    draft_model: str | os.PathLike[str] | None
+    spec_draft_length: int
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
@@ -36,6 +44,16 @@ class Options:
             source not in _PICTURE_SOURCES for source in sources
         ):
             raise fields.error("picture_sources", f"must be a list out of {_PICTURE_SOURCES}")
+        # MLC writes -1 for "unused". A sliding window there is a context that never fills.
+        window = max(fields.integer("sliding_window_size", 0, -1), 0) or None
+        sink = fields.integer("attention_sink_size", -1, -1)
+        if window and "context_window_size" in fields:
+            raise fields.error("sliding_window_size", "replaces context_window_size; give one")
+        speculation = fields.choice("speculative_mode", _SPECULATION, "disable")
+        if not isinstance(draft := fields.get("draft_model"), str | os.PathLike | None):
+            raise fields.error("draft_model", "must be a hub id or a folder")
+        if (speculation == "small_draft") != (draft is not None):
+            raise fields.error("draft_model", "goes together with speculative_mode small_draft")
         options = cls(
             quantization=fields.text("quantization"),
             device=fields.text("device", "auto"),
@@ -44,11 +62,16 @@ class Options:
             conv_template=fields.text("conv_template"),
             mode=mode,
             max_num_sequence=fields.integer("max_num_sequence", MODES[mode], 1, 4096),
-            context_window_size=fields.integer("context_window_size", None, 2),
+            context_window_size=fields.integer("context_window_size", window, 2),
             max_total_seq_length=fields.integer("max_total_seq_length", None, 2),
             prefill_chunk_size=fields.integer("prefill_chunk_size", 512, 1, 65536),
             prefix_cache_mode=fields.choice("prefix_cache_mode", ("radix", "disable"), "radix"),
             picture_sources=sources,
+            gpu_memory_utilization=fields.number("gpu_memory_utilization", 0.6, 0.001, 1),
+            attention_sink_size=sink if sink >= 0 else window and _USUAL_SINK,
+            speculative_mode=speculation,
+            draft_model=draft,
+            spec_draft_length=fields.integer("spec_draft_length", 4 if draft else 12, 1, 32),
         )
         fields.finish()
         return options

@@ -8,8 +8,8 @@ from modelbay.target import PAGE
 class PagePool:
     """A full page never changes, so sequences that begin alike share it."""
 
-    def __init__(self, count: int, idle_limit: int) -> None:
-        self.count, self._idle_limit = count, idle_limit
+    def __init__(self, count: int, idle_limit: int, recurrent: bool = False) -> None:
+        self.count, self._idle_limit, self._recurrent = count, idle_limit, recurrent
         self._free = list(reversed(range(count)))  # A stack, so that few pages are ever touched.
         self._holders = [0] * count
         self._by_key: dict[bytes, int] = {}
@@ -44,6 +44,11 @@ class PagePool:
             self._holders[page] = 1
             sequence.pages.append(page)
         return True
+
+    def roll_back(self, sequence: Sequence, tokens: int) -> None:
+        """Forget what was computed past `tokens`. A recurrent state goes back to a full page."""
+        if tokens < sequence.computed:
+            sequence.computed = tokens // PAGE * PAGE if self._recurrent else tokens
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the pages that the sequence has filled to later ones."""

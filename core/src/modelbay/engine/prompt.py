@@ -17,12 +17,14 @@ def chat_prompt(
     messages: Sequence[Message],
     sources: list[Any],
     tools: Sequence[Tool] | None,
+    opening: str,
 ) -> tuple[list[int], list[Picture]]:
+    """`sources` are the pictures as they were given. `opening` begins the reply."""
     if sources:
         model.check_takes_pictures()
     if len(sources) > MAX_PICTURES:
         raise RequestError(f"A chat may hold up to {MAX_PICTURES} pictures.", param="messages")
-    parts = model.tokenizer._encode_parts(model.tokenizer._render(messages, tools))
+    parts = model.tokenizer._encode_parts([*model.tokenizer._render(messages, tools), opening])
     model.check_ids([part for part in parts if isinstance(part, int)], "messages")
     slots = sorted(part.index for part in parts if isinstance(part, PictureSlot))
     if slots != list(range(len(sources))):
@@ -39,7 +41,7 @@ def chat_prompt(
             continue
         pictures.append(_prepare(model, sources[part.index], part.index))
         tokens += pictures[-1].tokens()
-    model.check_length(len(tokens), True, "messages")
+    model.check_length(len(tokens), "messages", reply=True)
     return tokens, pictures
 
 

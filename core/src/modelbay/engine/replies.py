@@ -51,9 +51,24 @@ class ChatLogprobs(Reply):
 
 
 @attrs.define
+class FunctionCall(Reply):
+    name: str
+    arguments: str
+
+
+@attrs.define
+class ToolCall(Reply):
+    index: int
+    id: str
+    function: FunctionCall
+    type: str = "function"
+
+
+@attrs.define
 class ChatMessage(Reply):
     role: str | None
     content: str | None
+    tool_calls: list[ToolCall] | None = None
 
 
 @attrs.define
@@ -101,3 +116,24 @@ class Completion(Reply):
     model: str
     choices: list[Any]
     usage: Usage | None = None
+
+
+@attrs.define
+class Embedding(Reply):
+    index: int
+    embedding: list[float] | str
+    object: str = "embedding"
+
+
+@attrs.define
+class EmbeddingUsage(Reply):
+    prompt_tokens: int
+    total_tokens: int
+
+
+@attrs.define
+class Embeddings(Reply):
+    model: str
+    data: list[Embedding]
+    usage: EmbeddingUsage
+    object: str = "list"

@@ -8,12 +8,15 @@ from typing import Any, Self
 from modelbay.engine.call import Call
 from modelbay.engine.chat import ChatCall
 from modelbay.engine.completions import TextCall
+from modelbay.engine.embeddings import EmbeddingCall
 from modelbay.engine.fields import Fields
 from modelbay.engine.job import Update
 from modelbay.engine.loop import Event, Ticket
 from modelbay.engine.model import LoadedModel
 from modelbay.engine.options import Options
 from modelbay.pipeline.source import ModelName
+
+CALLS = {"chat": ChatCall, "completions": TextCall, "embeddings": EmbeddingCall}
 
 
 class Engine:
@@ -28,6 +31,11 @@ class Engine:
         self.tokenizer = self._model.tokenizer
         self.chat = types.SimpleNamespace(completions=Endpoint(self._model, ChatCall))
         self.completions = Endpoint(self._model, TextCall)
+        self.embeddings = Endpoint(self._model, EmbeddingCall)
+
+    def abort(self, request_id: str) -> None:
+        """End the request that was given this `request_id`; its caller gets an error."""
+        self._model.abort(request_id)
 
     def metrics(self) -> dict[str, int]:
         """Counters since the start, and the present state of the queue and the KV cache."""

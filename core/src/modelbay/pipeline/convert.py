@@ -29,17 +29,19 @@ _PACK_VALUES = 1 << 17  # Quantizing makes several passes, which should stay in 
 
 def convert_weights(source: Source, manifest: Manifest, threads: int) -> Path:
     rules = source.family.parameter_map(source.config)
+    optional = _head_only(manifest) if _is_bare_decoder(source) else []
     key = cache.key_of(
         str(source.folder.path.resolve()),
         source.folder.weights_stamp(),
         rules,
+        optional,
         manifest.parameters,
         manifest.weights,
         cache.code_digest(*(_CORE / part for part in _SHAPES_WEIGHTS)),
     )
 
     def make(out: Path) -> None:
-        tensors = match_parameters(source.folder.tensors(), rules, manifest.parameters)
+        tensors = match_parameters(source.folder.tensors(), rules, manifest.parameters, optional)
         if manifest.weight_bytes > (free := shutil.disk_usage(out).free):
             raise ModelbayError(
                 f"The converted weights take {progress.in_bytes(manifest.weight_bytes)}, but "
@@ -47,10 +49,28 @@ def convert_weights(source: Source, manifest: Manifest, threads: int) -> Path:
                 "MODELBAY_HOME to a folder on another disk."
             )
         about = {"model": source.name, "quantization": manifest.quantization}
-        (out / "about.json").write_text(json.dumps(about))
+        has_head = len(tensors) == len(manifest.parameters)
+        (out / "about.json").write_text(json.dumps(about | {"has_head": has_head}))
         _write(out / "weights.bin", manifest, tensors, threads)
 
     return cache.entry("weights", key, make) / "weights.bin"
+
+
+def has_head(weights: Path) -> bool:
+    return bool(json.loads(weights.with_name("about.json").read_bytes())["has_head"])
+
+
+def _is_bare_decoder(source: Source) -> bool:
+    """Whether the checkpoint says that it was saved without a head, as embedding models are."""
+    match source.folder.settings("config.json").values.get("architectures"):
+        case [str(name)]:
+            return name.endswith("Model") and not name.endswith("HeadModel")
+    return False
+
+
+def _head_only(manifest: Manifest) -> list[str]:
+    others = {n for call in (manifest.embed, manifest.finish) for n in call.weights}
+    return [manifest.weights[n].parameter for n in manifest.head.weights if n not in others]
 
 
 def _write(path: Path, manifest: Manifest, tensors: dict[str, StoredTensor], threads: int) -> None:
@@ -72,8 +92,10 @@ def _write(path: Path, manifest: Manifest, tensors: dict[str, StoredTensor], thr
         jobs = [
             (start + offset, make)
             for weight, start in zip(manifest.weights, manifest.weight_offsets, strict=True)
+            if weight.parameter in tensors
             for offset, make in _pieces(weight, tensors[weight.parameter])
         ]
+        file.truncate(manifest.weight_offsets[-1] + manifest.weights[-1].nbytes)
         pool = concurrent.futures.ThreadPoolExecutor(min(threads, 8))
         try:
             for written in pool.map(write, jobs):

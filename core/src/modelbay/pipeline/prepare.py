@@ -7,7 +7,7 @@ import attrs
 
 from modelbay.errors import CheckpointError, ModelbayError, RequestError
 from modelbay.pipeline.compile import Library, compile_library, list_parameters
-from modelbay.pipeline.convert import convert_weights
+from modelbay.pipeline.convert import convert_weights, has_head
 from modelbay.pipeline.source import Source
 from modelbay.progress import in_bytes, notice
 from modelbay.quantization.schemes import SCHEMES, Scheme, default_scheme, scheme_named
@@ -19,6 +19,11 @@ class Prepared:
     source: Source
     library: Library
     weights: Path
+
+    @property
+    def has_head(self) -> bool:
+        """False for an embedding model, which has no weights to make logits with."""
+        return has_head(self.weights)
 
 
 def prepare(source: Source, quantization: str | None, device: str, threads: int) -> Prepared:

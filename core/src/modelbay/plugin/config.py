@@ -98,6 +98,14 @@ class Settings:
             raise self.error(key, f"the supported values are {', '.join(choices)}")
         return value
 
+    def choices(self, key: str, choices: Collection[str], count: int) -> tuple[str, ...]:
+        """A required list of `count` names, such as the kind of each layer."""
+        values = self._get(key, _REQUIRED)
+        known = isinstance(values, list) and all(value in [*choices] for value in values)
+        if not known or len(values) != count:
+            raise self.error(key, f"it must list {count} of {', '.join(choices)}")
+        return tuple(values)
+
     def activation(self, key: str, default: str = _REQUIRED) -> str:
         """An activation in transformers' spelling, as the name that `modelbay.layers` takes."""
         return _ACTIVATIONS[self.choice(key, _ACTIVATIONS, default)]

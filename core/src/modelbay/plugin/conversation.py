@@ -45,8 +45,8 @@ class ToolSyntax:
     """`{"name": ..., "arguments": ...}`; a JSON list of those; or the name, a line break, and
     the arguments."""
     arguments_key: str = "arguments"
-    separator: str = "\n"
-    """Between two calls."""
+    separator: str | None = "\n"
+    """Between two calls; `None` if a reply holds one at most."""
 
 
 @attrs.frozen(kw_only=True)

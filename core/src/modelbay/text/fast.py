@@ -51,9 +51,14 @@ class FastVocabulary:
         import transformers
 
         transformers.logging.set_verbosity_error()
-        loaded = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
-        )
+        options = {"trust_remote_code": False, "local_files_only": True}
+        try:
+            loaded = transformers.AutoTokenizer.from_pretrained(folder, **options)
+        except ValueError:
+            # For some model types it looks only for a tokenizer.json.
+            if not (folder / "merges.txt").is_file():
+                raise
+            loaded = transformers.GPT2Tokenizer.from_pretrained(folder, **options)
         return cls(loaded.backend_tokenizer, settings)
 
     def encode(
@@ -62,13 +67,19 @@ class FastVocabulary:
         with self._lock:
             self._tokenizer.encode_special_tokens = literal
             ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-        bos = self.token_id(self._settings.named_tokens().get("bos_token", ""))
-        if not add_special_tokens or bos is None:
-            return ids
+        return self._framed(ids) if add_special_tokens else ids
+
+    def _framed(self, ids: list[int]) -> list[int]:
+        """With what `tokenizer_config.json` asks for and `tokenizer.json` has not added."""
+        named, config = self._settings.named_tokens(), self._settings.config
+        bos, eos = (self.token_id(named.get(key, "")) for key in ("bos_token", "eos_token"))
         if ids[:2] == [bos, bos]:  # The text brought its own.
-            return ids[1:]
-        wanted = self._settings.config.flag("add_bos_token", False)
-        return [bos, *ids] if wanted and ids[:1] != [bos] else ids
+            ids = ids[1:]
+        if bos is not None and config.flag("add_bos_token", False) and ids[:1] != [bos]:
+            ids = [bos, *ids]
+        if eos is not None and config.flag("add_eos_token", False) and ids[-1:] != [eos]:
+            ids = [*ids, eos]
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)

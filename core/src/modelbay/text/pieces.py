@@ -88,8 +88,9 @@ class SentencePieceVocabulary(_SplitVocabulary):
         added: Sequence[AddedToken],
         prefix: Sequence[str] | None,
     ) -> None:
-        from sentencepiece import SentencePieceProcessor
+        from sentencepiece import SentencePieceProcessor, set_min_log_level
 
+        set_min_log_level(2)  # It warns on stderr of harmless pieces in published files.
         self._model = processor = SentencePieceProcessor(model_proto=model)
         bare = SentencePieceProcessor(model_proto=model + _NO_WORD_START)
         config, named = settings.config, settings.named_tokens()

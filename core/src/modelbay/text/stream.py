@@ -1,7 +1,7 @@
 """Generated tokens to text that is safe to show: whole characters, and no part of a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from modelbay.plugin import Vocabulary
 
@@ -17,9 +17,17 @@ def unfinished_match(text: str, candidates: Sequence[str]) -> int:
 
 class TextStream:
     def __init__(
-        self, vocabulary: Vocabulary, stops: Sequence[str] = (), reply_prefix: str | None = None
+        self,
+        vocabulary: Vocabulary,
+        stops: Sequence[str] = (),
+        reply_prefix: str | None = None,
+        shown: Collection[int] = (),
     ) -> None:
-        """With a `reply_prefix` the tokens begin a new text; without, they continue a prompt."""
+        """With a `reply_prefix` the tokens begin a new text; without, they continue a prompt.
+
+        Control tokens add no text, except those that are `shown`.
+        """
+        self._shown = shown
         self._vocabulary, self._stops = vocabulary, stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._at_start, self._prefix = reply_prefix is not None, reply_prefix or ""
@@ -35,7 +43,7 @@ class TextStream:
 
     def add(self, token: int) -> str:
         """The text that this token sets free."""
-        if token in self._vocabulary.special_ids:
+        if token in self._vocabulary.special_ids and token not in self._shown:
             return ""
         data = self._vocabulary.token_bytes(token)
         if self._at_start and data:

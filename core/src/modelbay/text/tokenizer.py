@@ -1,5 +1,6 @@
 """The tokenizer that users hold."""
 
+import itertools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, overload
@@ -56,8 +57,12 @@ class Tokenizer:
         parts = self._render(read_messages(messages)[0], tools)
         if tokenize:
             return [token for token in self._encode_parts(parts) if isinstance(token, int)]
-        texts = (self.decode([part]) if isinstance(part, int) else part for part in parts)
-        return "".join(text for text in texts if isinstance(text, str))
+        # A run of ids is decoded at once: a single token may be part of a word or a character.
+        text = ""
+        for are_ids, group in itertools.groupby(parts, lambda part: isinstance(part, int)):
+            run: list[Any] = [part for part in group if not isinstance(part, PictureSlot)]
+            text += self.decode(run) if are_ids else "".join(run)
+        return text
 
     def _render(
         self, messages: Sequence[Message], tools: Sequence[Tool] | None

@@ -2,8 +2,18 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import Fuse, Ignore, Rename, Rule, Settings, hookimpl
+from modelbay.plugin import (
+    ChatTemplate,
+    Conversation,
+    Fuse,
+    Ignore,
+    Rename,
+    Rule,
+    Settings,
+    hookimpl,
+)
 from modelbay_llama.config import LlamaConfig
+from modelbay_llama.tools import tool_syntax
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -29,3 +39,10 @@ def parameter_map() -> list[Rule]:
         Fuse("mlp.gate_up_proj", parts=("gate_proj", "up_proj")),
         Ignore("rotary_emb.inv_freq", because="the config determines it"),
     ]
+
+
+@hookimpl
+def conversation_template(template: ChatTemplate | None) -> Conversation | None:
+    if template is None:
+        return None
+    return Conversation(render=template, tool_syntax=tool_syntax(template))
