@@ -6,13 +6,19 @@ from typing import TYPE_CHECKING, Any
 from modelbay.errors import CheckpointError, ModelbayError, PluginError, RequestError
 
 if TYPE_CHECKING:
+    from modelbay.engine.asynchronous import AsyncEngine
+    from modelbay.engine.mlc import AsyncMLCEngine, EngineConfig, MLCEngine
     from modelbay.engine.sync import Engine
     from modelbay.pipeline.tokenizer import load_tokenizer
     from modelbay.text.tokenizer import Tokenizer
 
 __all__ = [
+    "AsyncEngine",
+    "AsyncMLCEngine",
     "CheckpointError",
     "Engine",
+    "EngineConfig",
+    "MLCEngine",
     "ModelbayError",
     "PluginError",
     "RequestError",
@@ -22,7 +28,11 @@ __all__ = [
 
 # Imported on first use, so that a command or a plugin loads only what it needs.
 _HOMES = {
+    "AsyncEngine": "modelbay.engine.asynchronous",
+    "AsyncMLCEngine": "modelbay.engine.mlc",
     "Engine": "modelbay.engine.sync",
+    "EngineConfig": "modelbay.engine.mlc",
+    "MLCEngine": "modelbay.engine.mlc",
     "Tokenizer": "modelbay.text.tokenizer",
     "load_tokenizer": "modelbay.pipeline.tokenizer",
 }

@@ -11,6 +11,7 @@ from modelbay.cli.inspect import inspect
 from modelbay.cli.plugin import plugin
 from modelbay.cli.plugins import doctor, list_plugins
 from modelbay.cli.run import run
+from modelbay.cli.serve import serve
 from modelbay.cli.verify import verify
 from modelbay.errors import ModelbayError, describe
 
@@ -67,5 +68,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
 
 
-for _command in (run, chat, inspect, list_plugins, doctor, plugin, verify):
+for _command in (run, chat, serve, inspect, list_plugins, doctor, plugin, verify):
     main.add_command(_command)

@@ -1,0 +1,111 @@
+"""`modelbay.AsyncEngine`."""
+
+import asyncio
+import contextlib
+import types
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import Any, Self
+
+from modelbay.engine.call import Call
+from modelbay.engine.fields import Fields
+from modelbay.engine.job import Update
+from modelbay.engine.loop import Event, Ticket
+from modelbay.engine.model import LoadedModel
+from modelbay.engine.sync import CALLS, Engine
+from modelbay.pipeline.source import ModelName
+
+
+class AsyncEngine:
+    """`Engine` for asyncio: `create` is awaited, and cancelling its task cancels the request.
+
+    The constructor blocks while the model loads. The engine belongs to no one event loop.
+    """
+
+    def __init__(self, model: ModelName, **options: Any) -> None:
+        self._engine = Engine(model, **options)
+        self.tokenizer = self._engine.tokenizer
+        self.chat = types.SimpleNamespace(completions=self._endpoint("chat"))
+        self.completions = self._endpoint("completions")
+        self.embeddings = self._endpoint("embeddings")
+
+    def metrics(self) -> dict[str, int]:
+        """Counters since the start, and the present state of the queue and the KV cache."""
+        return self._engine.metrics()
+
+    async def abort(self, request_id: str) -> None:
+        """End the request with this id, if it is in flight."""
+        self._engine.abort(request_id)
+
+    async def close(self) -> None:
+        """Stop the threads and free the memory. Requests in flight get an error."""
+        await asyncio.to_thread(self._engine.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _endpoint(self, name: str) -> "AsyncEndpoint":
+        return AsyncEndpoint(self._engine._model, CALLS[name])
+
+
+class AsyncEndpoint:
+    def __init__(self, model: LoadedModel, kind: Callable[[LoadedModel, Fields], Call]) -> None:
+        self._model, self._kind = model, kind
+
+    async def create(self, *, extra_body: dict[str, Any] | None = None, **fields: Any) -> Any:
+        """The reply; with `stream=True`, its chunks. Closing a stream cancels the request."""
+        # Tokenizing, or fetching a picture, would hold up the event loop.
+        call = await asyncio.to_thread(self._kind, self._model, Fields(fields | (extra_body or {})))
+        if call.stream:
+            return AsyncStream(_chunks(call))
+        return call.reply([update async for updates in _run(call) for update in updates])
+
+
+class AsyncStream(AsyncIterator[Any]):
+    def __init__(self, chunks: AsyncGenerator[Any]) -> None:
+        self._chunks = chunks
+
+    async def __anext__(self) -> Any:
+        return await anext(self._chunks)
+
+    async def close(self) -> None:
+        await self._chunks.aclose()
+
+    aclose = close
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+async def _chunks(call: Call) -> AsyncGenerator[Any]:
+    async with contextlib.aclosing(_run(call)) as steps:
+        async for updates in steps:
+            for chunk in call.chunks(updates):
+                yield chunk
+    for chunk in call.last_chunks():
+        yield chunk
+
+
+async def _run(call: Call) -> AsyncGenerator[list[Update]]:
+    events: asyncio.Queue[Event] = asyncio.Queue()
+    event_loop = asyncio.get_running_loop()
+
+    def deliver(event: Event) -> None:
+        # An event loop that has closed must not take the engine's thread with it.
+        with contextlib.suppress(RuntimeError):
+            event_loop.call_soon_threadsafe(events.put_nowait, event)
+
+    ticket = Ticket(call.jobs, deliver, call.stream)
+    try:
+        call.model.loop.submit(ticket)
+        while (event := await events.get()) is not None:
+            if isinstance(event, Exception):
+                raise event
+            yield event
+    finally:
+        call.model.loop.cancel(ticket)

@@ -1,0 +1,65 @@
+"""`/metrics`, in Prometheus's format."""
+
+from collections.abc import Iterator, Sequence
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from modelbay.server.supervisor import Supervisor
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+
+
+class Metrics(Collector):
+    def __init__(self, models: Sequence[Supervisor]) -> None:
+        self._models = models
+        self._registry = registry = prometheus.CollectorRegistry()
+        registry.register(self)
+        prometheus.ProcessCollector(registry=registry)
+        self._requests = prometheus.Counter(
+            "modelbay_requests",
+            "Finished requests, by how they ended; 499 means that the client left.",
+            ["model", "route", "status"],
+            registry=registry,
+        )
+        self._duration = prometheus.Histogram(
+            "modelbay_request_seconds",
+            "From a successful request's arrival to the end of its reply.",
+            ["model", "route"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.first_chunk = prometheus.Histogram(
+            "modelbay_first_chunk_seconds",
+            "From a streamed request's arrival to its first chunk.",
+            ["model"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+
+    def count(self, model: str, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(model, route, status).inc()
+        if status == 200:
+            self._duration.labels(model, route).observe(seconds)
+
+    def text(self) -> bytes:
+        return prometheus.generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        values = {
+            model.model.name: {
+                "worker_up": model.status == "ready",
+                "worker_restarts_total": model.restarts,
+                "requests_in_flight": model.in_flight,
+                **model.metrics,
+            }
+            for model in self._models
+        }
+        for name in sorted({name for own in values.values() for name in own}):
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"modelbay_{name}", name.replace("_", " "), labels=["model"])
+            for model, own in values.items():
+                if name in own:
+                    family.add_metric([model], own[name])
+            yield family
