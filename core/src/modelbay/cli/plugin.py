@@ -1,6 +1,9 @@
 """`plugin new` and `plugin check`: the commands for a plugin's author."""
 
 import collections
+import json
+import shlex
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -12,6 +15,40 @@ from modelbay.cli import options
 @click.group()
 def plugin() -> None:
     """Write a plugin for a new model family, and check it."""
+
+
+@plugin.command()
+@click.argument("name")
+@click.option("--from", "model", metavar="MODEL", help="Start from this checkpoint's architecture.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    help="The new folder. Default: modelbay-NAME.",
+)
+@options.as_json
+def new(name: str, model: str | None, output: Path | None, as_json: bool) -> None:
+    """Write the distribution modelbay-NAME: hooks, config, model, an example and tests.
+
+    With --from, it reads the config and the tensor names of MODEL, but none of its weights, fills
+    in what it recognises, and lists the rest.
+    """
+    from modelbay.testing.scaffold.write import new_plugin
+
+    made = new_plugin(name, model, output)
+    if as_json:
+        return options.print_json(attrs.asdict(made))
+    keys = [f"{key}: {json.dumps(value):.60}" for key, value in made.unclaimed_keys.items()]
+    sections = {
+        f"Wrote {made.folder}, for the model type {made.model_type}:": made.files,
+        "Unclaimed keys. Read or refuse those that change the maths, in config.py:": keys,
+        "Unclaimed tensors. Give each a parameter in model.py, or a rule:": made.unclaimed_tensors,
+        "Note:": made.notes,
+    }
+    for title, lines in sections.items():
+        if lines:
+            click.echo("\n  ".join([title, *lines]))
+    return click.echo(f"Next: modelbay plugin check {shlex.quote(made.folder)}")
 
 
 @plugin.command()

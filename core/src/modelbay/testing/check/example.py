@@ -7,6 +7,7 @@ Each returns what it saw, or raises: `NotCheckedError` if it cannot run, and any
 import contextlib
 import functools
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -136,7 +137,9 @@ class ExampleChecks:
         if max(errors) > EXACT:
             ids = self._sequences[int(np.argmax(errors))]
             advice += f" {find_divergence(self.source, self._reference, ids) or ''}"
-        return _within(max(errors), advice.rstrip())
+        seen = _within(max(errors), advice.rstrip())
+        changed = self.source.folder.settings(reference.OVERRIDES).values
+        return f"{seen}, given {json.dumps(changed)}" if changed else seen
 
     def template(self) -> str:
         tokenizer = self._tokenizer()

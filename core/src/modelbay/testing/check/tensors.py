@@ -8,6 +8,8 @@ from modelbay.checkpoint.mapping import Tensors, apply_rules
 from modelbay.manifest import ParameterInfo
 from modelbay.plugin import Rule
 
+_SHOWN = 8
+
 
 def in_any_layer(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
@@ -36,12 +38,18 @@ def tensor_problems(
         "it out of the model."
         for name in missing
     )
-    return list(dict.fromkeys(problems))
+    problems = list(dict.fromkeys(problems))
+    if len(problems) > _SHOWN:
+        return [*problems[:_SHOWN], f"And {len(problems) - _SHOWN} more."]
+    return problems
 
 
 def _unclaimed(stored: str, mapped: str, missing: list[str]) -> str:
     renamed = f" (after parameter_map: {mapped})" if mapped != stored else ""
-    if close := difflib.get_close_matches(mapped, missing, 1):
+    prefix, _, rest = mapped.partition(".")
+    if rest in missing:
+        fix = f'Add Rename("^{prefix}", "") to parameter_map.'
+    elif close := difflib.get_close_matches(mapped, missing, 1, cutoff=0.7):
         fix = f"If it is the parameter {close[0]}, add a rule for it to parameter_map."
     elif mapped.endswith(".bias"):
         fix = "Give its layer a bias."

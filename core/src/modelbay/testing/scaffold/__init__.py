@@ -1,0 +1,1 @@
+"""Writes a new plugin's distribution, for `modelbay plugin new`."""

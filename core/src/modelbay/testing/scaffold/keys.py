@@ -1,0 +1,96 @@
+"""Recognises the keys of a `config.json` by the names that known families give them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_SPELLINGS = {
+    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+    "hidden_size": ("hidden_size", "n_embd", "d_model"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num"),
+    "head_dim": ("head_dim", "kv_channels"),
+    "vocab_size": ("vocab_size", "padded_vocab_size"),
+    "context_length": ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
+    "intermediate_size": ("intermediate_size", "n_inner", "ffn_hidden_size", "ffn_dim"),
+    "activation": ("hidden_act", "hidden_activation", "activation_function"),
+    "norm_eps": (
+        "rms_norm_eps",
+        "layer_norm_eps",
+        "layer_norm_epsilon",
+        "layernorm_epsilon",
+        "norm_epsilon",
+        "norm_eps",
+    ),
+    "qkv_bias": ("attention_bias", "use_qkv_bias", "qkv_bias", "add_qkv_bias", "use_bias", "bias"),
+    "output_bias": ("attention_bias", "use_bias", "bias"),
+    "mlp_bias": ("mlp_bias", "use_bias"),
+    "window": ("sliding_window",),
+    "tied": ("tie_word_embeddings",),
+}
+_ROPE = {"rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"}
+_ORIGINAL = "original_max_position_embeddings"
+_NOT_MATHS = re.compile(
+    r"^_|dropout|pdrop|_token_id$|^summary_|^initializer_|dtype$|^(architectures|auto_map|"
+    r"model_type|pretraining_tp|task_specific_params|transformers\.js_config|"
+    r"transformers_version|use_cache|quantization_config)$"
+)
+_REQUIRED = ("layers", "hidden_size", "heads", "vocab_size", "context_length", "norm_eps")
+
+
+class Keys:
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+        self.name = {
+            field: next((key for key in keys if key in values), keys[0])
+            for field, keys in _SPELLINGS.items()
+        }
+        """The key for each field; where the config has none, the commonest spelling."""
+
+    def value(self, field: str) -> Any:
+        return self._values.get(self.name[field])
+
+    def size(self, field: str, default: int = 0) -> int:
+        value = self.value(field)
+        return value if type(value) is int and value > 0 else default
+
+    @property
+    def windowed(self) -> bool:
+        return bool(self.size("window")) and self._values.get("use_sliding_window", True)
+
+    def missing(self) -> list[str]:
+        """Keys that the generated plugin needs, and this config lacks."""
+        return [self.name[field] for field in _REQUIRED if self.value(field) is None]
+
+    def unclaimed(self, rope: bool) -> dict[str, Any]:
+        """Keys that the generated plugin does not read, and that may change the maths."""
+        read = {key for field, key in self.name.items() if field != "window" or self.windowed}
+        read |= {*_ROPE, _ORIGINAL} if rope else set()
+        return {k: v for k, v in self._values.items() if k not in read and not _NOT_MATHS.search(k)}
+
+    def shrunk(self) -> dict[str, Any]:
+        """The same architecture at the size of an example."""
+        heads, layers = self.size("heads", 4), self.size("layers")
+        kv_heads = self.size("kv_heads", heads)
+        sizes = {"layers": 2, "hidden_size": 64, "heads": 4, "vocab_size": 320}
+        sizes |= {"context_length": 512, "intermediate_size": 96}
+        optional = {"kv_heads": 4 if kv_heads == heads else min(kv_heads, 2), "head_dim": 16}
+        sizes |= {field: n for field, n in (optional | {"window": 20}).items() if self.size(field)}
+        values = {
+            key: _shrunk(key, value, layers)
+            for key, value in self._values.items()
+            if key == "model_type" or not _NOT_MATHS.search(key)
+        }
+        values |= {self.name[field]: size for field, size in sizes.items()}
+        values.setdefault(self.name["norm_eps"], 1e-5)
+        return values | {"bos_token_id": 256, "eos_token_id": 258, "pad_token_id": None}
+
+
+def _shrunk(key: str, value: Any, layers: int) -> Any:
+    if key == _ORIGINAL:
+        return 64
+    if isinstance(value, dict):
+        return {inner: _shrunk(inner, each, layers) for inner, each in value.items()}
+    if key in ("short_factor", "long_factor") and isinstance(value, list):
+        return value[:8]
+    return value[:2] if isinstance(value, list) and len(value) == layers else value
