@@ -1,0 +1,32 @@
+"""Phi-3, Phi-3.5 and Phi-4-mini for modelbay."""
+
+from typing import TYPE_CHECKING
+
+from modelbay.plugin import ChatTemplate, Conversation, Rename, Rule, Settings, hookimpl
+from modelbay_phi3.config import Phi3Config
+
+if TYPE_CHECKING:
+    from modelbay.layers import LanguageModel
+
+
+@hookimpl
+def parse_config(settings: Settings) -> Phi3Config:
+    return Phi3Config.read(settings)
+
+
+@hookimpl
+def build_model(config: Phi3Config) -> "LanguageModel":
+    from modelbay_phi3.model import Phi3
+
+    return Phi3(config)
+
+
+@hookimpl
+def parameter_map() -> list[Rule]:
+    return [Rename("^model", "")]
+
+
+@hookimpl
+def conversation_template(template: ChatTemplate | None) -> Conversation:
+    # config.json names only <|endoftext|>, and fine-tunes often lose generation_config.json.
+    return Conversation(render=template, stop_tokens=("<|end|>", "<|endoftext|>"))
