@@ -1,0 +1,106 @@
+"""The keys of a Qwen2, Qwen2-MoE, Qwen3 or Qwen3-MoE `config.json`."""
+
+from typing import Self
+
+import attrs
+
+from modelbay.plugin import ModelConfig, Settings, read_rope
+
+_KV_HEADS = {"qwen2": 32, "qwen2_moe": 16, "qwen3": 32, "qwen3_moe": 4}
+_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+
+
+@attrs.frozen(kw_only=True)
+class Mixture:
+    layers: tuple[int, ...]
+    """The layers that have experts; the others have a plain MLP."""
+    count: int
+    chosen: int
+    renormalize: bool
+    inner: int
+    shared_inner: int | None
+    """The size of Qwen2's further expert, which every token passes through."""
+
+    @classmethod
+    def read(cls, settings: Settings, layers: int, qwen3: bool) -> Self:
+        # transformers 5 writes the second name.
+        count = settings.size(
+            "num_experts", settings.size("num_local_experts", 128 if qwen3 else 60)
+        )
+        chosen = settings.size("num_experts_per_tok", 8 if qwen3 else 4)
+        if chosen > count:
+            raise settings.error("num_experts_per_tok", f"there are only {count} experts")
+        step, dense = (
+            settings.size("decoder_sparse_step", 1),
+            settings.numbers("mlp_only_layers", ()),
+        )
+        return cls(
+            layers=tuple(n for n in range(layers) if (n + 1) % step == 0 and n not in dense),
+            count=count,
+            chosen=chosen,
+            renormalize=settings.flag("norm_topk_prob", False),
+            inner=settings.size("moe_intermediate_size", 768 if qwen3 else 1408),
+            shared_inner=None if qwen3 else settings.size("shared_expert_intermediate_size", 5632),
+        )
+
+
+@attrs.frozen(kw_only=True)
+class QwenConfig(ModelConfig):
+    intermediate_size: int
+    activation: str
+    norm_eps: float
+    qkv_bias: bool
+    output_bias: bool
+    head_norms: bool
+    windows: tuple[int | None, ...]
+    mixture: Mixture | None
+    tied: bool
+
+    @classmethod
+    def read(cls, settings: Settings) -> Self:
+        kind = settings.choice("model_type", _KV_HEADS)
+        qwen3 = kind.startswith("qwen3")
+        layers = settings.size("num_hidden_layers")
+        hidden_size, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
+        head_dim = settings.size("head_dim", 128 if kind == "qwen3" else hidden_size // heads)
+        context = settings.size("max_position_embeddings", 32768)
+        output_bias = qwen3 and settings.flag("attention_bias", False)
+        qwen2_bias = kind == "qwen2" or settings.flag("qkv_bias", True)
+        return cls(
+            layers=layers,
+            hidden_size=hidden_size,
+            heads=heads,
+            kv_heads=settings.optional_size("num_key_value_heads", _KV_HEADS[kind]) or heads,
+            head_dim=head_dim,
+            vocab_size=settings.size("vocab_size"),
+            context_length=context,
+            rope=read_rope(settings, head_dim=head_dim, context_length=context),
+            intermediate_size=settings.size("intermediate_size"),
+            activation=settings.activation("hidden_act", "silu"),
+            norm_eps=settings.positive("rms_norm_eps", 1e-6),
+            qkv_bias=output_bias if qwen3 else qwen2_bias,
+            output_bias=output_bias,
+            head_norms=qwen3,
+            windows=_windows(settings, kind, layers),
+            mixture=Mixture.read(settings, layers, qwen3) if kind.endswith("moe") else None,
+            tied=settings.flag("tie_word_embeddings", False),
+        )
+
+
+def _windows(settings: Settings, kind: str, layers: int) -> tuple[int | None, ...]:
+    """Each layer's window. The four types disagree on what `max_window_layers` means."""
+    if not settings.flag("use_sliding_window", False):
+        return (None,) * layers
+    window = settings.optional_size("sliding_window", 4096)
+    limit = settings.number("max_window_layers", 28)
+    if kind == "qwen3_moe":
+        local = [True] * layers
+    elif "layer_types" in settings:
+        local = [
+            each == _LOCAL for each in settings.choices("layer_types", (_LOCAL, _GLOBAL), layers)
+        ]
+    elif kind == "qwen2_moe":
+        local = [layer % 2 == 0 and layer < limit for layer in range(layers)]
+    else:
+        local = [layer >= limit for layer in range(layers)]
+    return tuple(window if each else None for each in local)
