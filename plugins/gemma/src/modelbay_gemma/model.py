@@ -1,0 +1,79 @@
+"""Gemma: a decoder with scaled embeddings, GeGLU, and norms that store their gain less one.
+
+Gemma 2 adds a norm after each branch, local layers and softcaps. Gemma 3 normalizes the queries and
+keys instead of capping their scores.
+"""
+
+from modelbay.layers import (
+    Attention,
+    Batch,
+    Embedding,
+    GatedMLP,
+    Head,
+    LanguageModel,
+    Module,
+    ModuleList,
+    RMSNorm,
+    Tensor,
+    op,
+)
+from modelbay_gemma.config import GemmaConfig
+
+
+def _norm(config: GemmaConfig, width: int | None = None) -> RMSNorm:
+    return RMSNorm(width or config.hidden_size, config.norm_eps, offset=1.0)
+
+
+class Block(Module):
+    def __init__(self, config: GemmaConfig, local: bool) -> None:
+        head_norms = config.generation == 3
+        self.input_layernorm = _norm(config)
+        self.self_attn = Attention(
+            config.hidden_size,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            rope=config.local_rope if local else config.rope,
+            window=config.window if local else None,
+            scale=config.attention_scale,
+            softcap=config.attention_softcap,
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            q_norm=_norm(config, config.head_dim) if head_norms else None,
+            k_norm=_norm(config, config.head_dim) if head_norms else None,
+        )
+        self.post_attention_layernorm = _norm(config)
+        self.mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.activation)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), batch)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class SandwichBlock(Block):
+    def __init__(self, config: GemmaConfig, local: bool) -> None:
+        super().__init__(config, local)
+        self.pre_feedforward_layernorm = _norm(config)
+        self.post_feedforward_layernorm = _norm(config)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), batch))
+        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+
+
+class Gemma(LanguageModel):
+    def __init__(self, config: GemmaConfig) -> None:
+        block = Block if config.generation == 1 else SandwichBlock
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = ModuleList([block(config, local) for local in config.local_layers])
+        self.norm = _norm(config)
+        tied_to = self.embed_tokens if config.tied else None
+        self.lm_head = Head(config.hidden_size, config.vocab_size, tied_to=tied_to)
+        self.embedding_scale, self.softcap = config.hidden_size**0.5, config.logit_softcap
+
+    def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return self.embed_tokens(tokens) * self.embedding_scale
+
+    def head(self, x: Tensor) -> Tensor:
+        logits = self.lm_head(x)
+        return op.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
