@@ -1,0 +1,40 @@
+"""GPT-NeoX and Pythia for modelbay."""
+
+from typing import TYPE_CHECKING
+
+from modelbay.plugin import Ignore, Regroup, Rename, Rule, Settings, hookimpl
+from modelbay_gpt_neox.config import NeoXConfig
+
+if TYPE_CHECKING:
+    from modelbay.layers import LanguageModel
+
+
+@hookimpl
+def parse_config(settings: Settings) -> NeoXConfig:
+    return NeoXConfig.read(settings)
+
+
+@hookimpl
+def build_model(config: NeoXConfig) -> "LanguageModel":
+    from modelbay_gpt_neox.model import NeoX
+
+    return NeoX(config)
+
+
+@hookimpl
+def parameter_map(config: NeoXConfig) -> list[Rule]:
+    return [
+        Ignore("attention.bias", because="it is the causal mask"),
+        Ignore("attention.masked_bias", because="it is the causal mask"),
+        Ignore("rotary_emb.inv_freq", because="the config determines it"),
+        Rename("^gpt_neox", ""),
+        Rename("^embed_in", "embed_tokens"),
+        # The rows go q, k, v for each head.
+        Regroup("query_key_value", rows=[config.head_dim] * 3),
+        Rename("query_key_value", "qkv_proj"),
+        Rename("dense", "o_proj"),
+        Rename("dense_h_to_4h", "fc1"),
+        Rename("dense_4h_to_h", "fc2"),
+        Rename("^final_layer_norm", "norm"),
+        Rename("^embed_out", "lm_head"),
+    ]
