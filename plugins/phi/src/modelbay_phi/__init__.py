@@ -1,0 +1,33 @@
+"""Phi-1, Phi-1.5 and Phi-2 for modelbay."""
+
+from typing import TYPE_CHECKING
+
+from modelbay.plugin import Fuse, Rename, Rule, Settings, hookimpl
+from modelbay_phi.config import PhiConfig
+
+if TYPE_CHECKING:
+    from modelbay.layers import LanguageModel
+
+
+@hookimpl
+def parse_config(settings: Settings) -> PhiConfig:
+    return PhiConfig.read(settings)
+
+
+@hookimpl
+def build_model(config: PhiConfig) -> "LanguageModel":
+    from modelbay_phi.model import Phi
+
+    return Phi(config)
+
+
+@hookimpl
+def parameter_map() -> list[Rule]:
+    return [
+        Rename("^model", ""),
+        Fuse("self_attn.qkv_proj", parts=("q_proj", "k_proj", "v_proj")),
+        Rename("q_layernorm", "q_norm"),
+        Rename("k_layernorm", "k_norm"),
+        Rename("dense", "o_proj"),
+        Rename("^final_layernorm", "norm"),
+    ]
