@@ -1,0 +1,33 @@
+"""StableLM for modelbay."""
+
+from typing import TYPE_CHECKING
+
+from modelbay.plugin import Fuse, Rename, Rule, Settings, Stack, hookimpl
+from modelbay_stablelm.config import StableLMConfig
+
+if TYPE_CHECKING:
+    from modelbay.layers import LanguageModel
+
+
+@hookimpl
+def parse_config(settings: Settings) -> StableLMConfig:
+    return StableLMConfig.read(settings)
+
+
+@hookimpl
+def build_model(config: StableLMConfig) -> "LanguageModel":
+    from modelbay_stablelm.model import StableLM
+
+    return StableLM(config)
+
+
+@hookimpl
+def parameter_map() -> list[Rule]:
+    return [
+        Rename("^model", ""),
+        Fuse("self_attn.qkv_proj", parts=("q_proj", "k_proj", "v_proj")),
+        Stack("norms"),
+        Rename("q_layernorm.norms", "q_norm"),
+        Rename("k_layernorm.norms", "k_norm"),
+        Fuse("mlp.gate_up_proj", parts=("gate_proj", "up_proj")),
+    ]
