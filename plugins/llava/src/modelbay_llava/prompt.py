@@ -1,0 +1,62 @@
+"""A chat with pictures, as transformers' LLaVA processor encodes it."""
+
+import itertools
+from collections.abc import Sequence
+
+from modelbay.plugin import (
+    ChatTemplate,
+    Message,
+    PictureSlot,
+    Prompt,
+    RequestError,
+    Tool,
+    Vocabulary,
+)
+
+_TAG = "<image>"
+
+
+class Renderer:
+    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None) -> None:
+        self._vocabulary, self._template = vocabulary, template or _vicuna
+        # The published template renders a string as nothing; a text model's takes only strings.
+        self._adapt = _as_parts if _places_pictures(self._template) else _as_text
+
+    def __call__(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> Prompt:
+        text = self._template([*map(self._adapt, messages)], tools)
+        slots = map(PictureSlot, itertools.count())
+        if (tag := self._vocabulary.token_id(_TAG)) is not None:
+            ids = self._vocabulary.encode(text, add_special_tokens=True)
+            return [next(slots) if token == tag else token for token in ids]
+        first, *others = text.split(_TAG)
+        after = (part for piece in others for part in (next(slots), piece))
+        return [*self._vocabulary.encode(first, add_special_tokens=True), *after]
+
+
+def _places_pictures(template: ChatTemplate) -> bool:
+    try:
+        return _TAG in template([{"role": "user", "content": [{"type": "image"}]}], None)
+    except RequestError:
+        return False
+
+
+def _as_parts(message: Message) -> Message:
+    if isinstance(message["content"], str):
+        return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    return message
+
+
+def _as_text(message: Message) -> Message:
+    texts = (part.get("text", f"{_TAG}\n") for part in _as_parts(message)["content"])
+    return {**message, "content": "".join(texts)}
+
+
+def _vicuna(messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
+    """For early revisions, which have no template. A message's pictures come before its text."""
+    text = ""
+    for message in messages:
+        parts = message["content"]
+        text += "" if message["role"] == "system" else f"{message['role'].upper()}: "
+        text += "".join(f"{_TAG}\n" for part in parts if part["type"] == "image")
+        text += "".join(f"{part['text']} " for part in parts if part["type"] == "text")
+    return text + "ASSISTANT:"
