@@ -32,12 +32,18 @@ class Weight:
     """`plain`; `bias`, which is in the order of its matrix's panels; or the format of panels."""
     gated: bool = False
     stack: int = 1
+    chosen: int = 1
+    """Of a `stack` of experts, how many a token uses."""
     shape: list[int]
     dtype: str
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def share_used(self, tokens: int) -> float:
+        """How much of it a step of so many tokens reads, if experts are chosen evenly."""
+        return 1 - (1 - self.chosen / self.stack) ** tokens
 
 
 @attrs.frozen(kw_only=True)

@@ -15,6 +15,9 @@ from modelbay.errors import RequestError
 PAGE = 64
 """Tokens in a page of the KV cache."""
 
+ROW_BLOCK = 64
+"""Rows of activations that share one unpacking of the weights."""
+
 SLICES = 256
 """Every parallel loop is cut into this many equal slices, which the thread pool hands out."""
 
@@ -58,6 +61,16 @@ ISAS = {
             machine="x86_64",
             cpu="x86-64-v3",
             needs=_AVX2,
+        ),
+        Isa(
+            name="dotprod",
+            lanes=4,
+            accumulators=24,
+            dot="sdot",
+            machine="aarch64",
+            cpu="generic",
+            llvm_features=("+neon", "+dotprod"),
+            needs=("ASIMDDP",),
         ),
         Isa(name="portable", lanes=8, accumulators=6, dot="plain"),
     )

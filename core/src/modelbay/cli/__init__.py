@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from modelbay.cli.bench import bench
 from modelbay.cli.chat import chat
 from modelbay.cli.inspect import inspect
 from modelbay.cli.plugin import plugin
@@ -68,5 +69,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
 
 
-for _command in (run, chat, serve, inspect, list_plugins, doctor, plugin, verify):
+for _command in (run, chat, serve, bench, inspect, list_plugins, doctor, plugin, verify):
     main.add_command(_command)

@@ -47,7 +47,10 @@ def _overrides(_: click.Context, __: click.Parameter, text: str) -> dict[str, An
 
 
 engine = together(
-    click.option("-q", "--quantization", help="q4, q8, q0f16 or q0f32. Default: by model size."),
+    click.option(
+        "-q", "--quantization", help="q4, q4_calibrated, q8, q0f16 or q0f32. Default: by size."
+    ),
+    click.option("--dataset", help="Your own text for q4_calibrated: a text or .jsonl file."),
     click.option("--device", default="auto", show_default=True, help="auto or cpu."),
     click.option("--threads", type=click.IntRange(1), help="Default: every core."),
     plugin,

@@ -68,11 +68,16 @@ def lower_model(
 
 def llvm_target(isa: Isa) -> tvm.target.Target:
     options: dict[str, object] = {"kind": "llvm", "mattr": list(isa.llvm_features)}
-    if isa.machine not in (None, machine()):
-        options["mtriple"] = f"{isa.machine}-linux-gnu"
+    options["mtriple"] = _triple(isa)
     if cpu := isa.cpu or {"x86_64": "x86-64-v2"}.get(machine()):
         options["mcpu"] = cpu
     return tvm.target.Target(options)
+
+
+def _triple(isa: Isa) -> str:
+    if isa.machine in (None, machine()):
+        return str(tvm.target.codegen.llvm_get_system_triple())
+    return f"{isa.machine}-unknown-linux-gnu"
 
 
 def write_objects(module: tvm.IRModule, isa: Isa, folder: Path, dump: Dump | None = None) -> None:
@@ -108,15 +113,14 @@ def write_objects(module: tvm.IRModule, isa: Isa, folder: Path, dump: Dump | Non
             shutil.copyfile(file, folder / f"model-{number}.o")
 
     executable.export_library("unused", fcompile=keep)
-    _write_pool(folder / "pool.o")
+    _write_pool(folder / "pool.o", isa)
 
 
-def _write_pool(path: Path) -> None:
+def _write_pool(path: Path, isa: Isa) -> None:
     source = resources.files("modelbay.compiler.kernels.cpu").joinpath("pool.ll").read_text()
-    pause = {"x86_64": "pause", "aarch64": "isb"}.get(machine(), "")
+    pause = {"x86_64": "pause", "aarch64": "isb"}.get(isa.machine or machine(), "")
     text = string.Template(source).substitute(SPINS=SPINS, TURNS=TURNS, PAUSE=pause)
-    triple = tvm.target.codegen.llvm_get_system_triple()
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "pool.ll")
-        file.write_text(f'target triple = "{triple}"\n{text}')
+        file.write_text(f'target triple = "{_triple(isa)}"\n{text}')
         tvm.runtime.load_module(str(file)).write_to_file(str(path))

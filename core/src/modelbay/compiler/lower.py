@@ -191,8 +191,8 @@ class _Lowering:
         return pages
 
     def _mix(self, operation: Mix, inputs: list[relax.Var], var: relax.Var) -> relax.Var:
-        up, up_format = self._matrix(inputs[2], gated=True, stack=operation.count)
-        down, down_format = self._matrix(inputs[3], gated=False, stack=operation.count)
+        up, up_format = self._matrix(inputs[2], gated=True, mix=operation)
+        down, down_format = self._matrix(inputs[3], gated=False, mix=operation)
         kernel = experts(self.backend.isa, operation, _width(var), up_format, down_format)
         arguments = [self.value(inputs[0]), self.value(inputs[1]), up, down]
         return self._call(kernel, "experts", arguments, var, Form.PLAIN)
@@ -212,12 +212,13 @@ class _Lowering:
         )
 
     def _matrix(
-        self, parameter: relax.Var, gated: bool, stack: int = 1
+        self, parameter: relax.Var, gated: bool, mix: Mix | None = None
     ) -> tuple[relax.Var, Format]:
         info = self.graph.parameters[parameter]
         format = self.backend.format_of(info)
+        stack, chosen = (mix.count, mix.chosen) if mix else (1, 1)
         shape = list(packed_shape(info.shape[0], info.shape[1], format, gated, stack))
-        layout = {"layout": format.value, "gated": gated, "stack": stack}
+        layout = {"layout": format.value, "gated": gated, "stack": stack, "chosen": chosen}
         return self._weight(parameter, shape=shape, dtype="uint32", **layout), format
 
     def _weight(self, parameter: relax.Var, **form: Any) -> relax.Var:

@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -44,6 +45,10 @@ class Fields:
         if name in self and not isinstance(self.get(name), str):
             raise self.error(name, "must be a string")
         return self.get(name, default)
+
+    def path(self, name: str) -> str | None:
+        value = self.get(name)
+        return os.fspath(value) if isinstance(value, os.PathLike) else self.text(name)
 
     def choice(self, name: str, choices: Collection[str], default: str) -> str:
         if (value := self.text(name, default)) not in choices:

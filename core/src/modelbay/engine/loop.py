@@ -54,10 +54,13 @@ class Loop:
     def cancel(self, ticket: Ticket) -> None:
         cancel(ticket.jobs)
 
-    def metrics(self) -> dict[str, int]:
-        scheduler = self.scheduler
-        if scheduler is None:
+    def live_scheduler(self) -> Scheduler:
+        if (scheduler := self.scheduler) is None:
             raise ModelbayError(_CLOSED)
+        return scheduler
+
+    def metrics(self) -> dict[str, int]:
+        scheduler = self.live_scheduler()
         return {f"{name}_total": scheduler.counters[name] for name in COUNTERS} | {
             "sequences_running": len(scheduler.running),
             "sequences_waiting": len(scheduler.waiting) + sum(len(t.jobs) for t in self._arrived),
@@ -78,8 +81,7 @@ class Loop:
         try:
             with self._pool.attached():
                 while self._take_arrivals(tickets):
-                    assert self.scheduler is not None
-                    self.scheduler.step()
+                    self.live_scheduler().step()
                     tickets = [ticket for ticket in tickets if self._report(ticket)]
         except Exception as error:
             reason = _explained(error)
@@ -93,8 +95,7 @@ class Loop:
 
     def _take_arrivals(self, tickets: list[Ticket]) -> bool:
         """Wait until there is work; false once the engine is closed."""
-        scheduler = self.scheduler
-        assert scheduler is not None
+        scheduler = self.live_scheduler()
         with self._wake:
             self._wake.wait_for(lambda: self._closed or self._arrived or tickets or scheduler.busy)
             arrived, self._arrived = self._arrived, []

@@ -19,6 +19,7 @@ from modelbay.engine.step import Stepper
 from modelbay.engine.structure import Structure
 from modelbay.errors import RequestError
 from modelbay.pipeline.prepare import Prepared, free_memory, prepare
+from modelbay.pipeline.random_weights import number_tokenizer
 from modelbay.pipeline.source import ModelName, Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.runtime.runner import Runner
@@ -29,11 +30,22 @@ class LoadedModel:
     def __init__(self, name: ModelName, options: Options) -> None:
         self.options = options
         self.threads = options.threads or usable_cores()
-        source = Source.open(name, options.plugin).fetched(weights=False)
+        source, random = Source.open(name, options.plugin), options.random_weights
         # The quick steps come first, so that a fault in them costs no conversion.
-        self.tokenizer = tokenizer_of(source, options.conv_template)
+        if random:
+            self.tokenizer = number_tokenizer(source.config.vocab_size)
+        else:
+            source = source.fetched(weights=False)
+            self.tokenizer = tokenizer_of(source, options.conv_template)
         self.sampling = Sampling.from_checkpoint(source.folder.settings("generation_config.json"))
-        prepared = prepare(source, options.quantization, options.device, self.threads)
+        prepared = prepare(
+            source,
+            options.quantization,
+            options.device,
+            self.threads,
+            dataset=options.dataset,
+            random=random,
+        )
         self.source, self.manifest = prepared.source, prepared.library.manifest
         self.name, self.vocab_size = source.name, source.config.vocab_size
         self._has_head = prepared.has_head
@@ -46,6 +58,10 @@ class LoadedModel:
         self.loop = Loop(Scheduler(stepper, pages, options, self.budget, proposer), self.threads)
         self.close = weakref.finalize(self, self.loop.close)
         self.calls: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    @property
+    def runner(self) -> Runner:
+        return self.loop.live_scheduler().stepper.runner
 
     @property
     def takes_pictures(self) -> bool:

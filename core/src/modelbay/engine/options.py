@@ -1,6 +1,5 @@
 """How an engine is set up."""
 
-import os
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
@@ -32,8 +31,10 @@ class Options:
     gpu_memory_utilization: float
     attention_sink_size: int | None
     speculative_mode: str
-    draft_model: str | os.PathLike[str] | None
+    draft_model: str | None
     spec_draft_length: int
+    dataset: str | None
+    random_weights: bool
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
@@ -50,8 +51,7 @@ class Options:
         if window and "context_window_size" in fields:
             raise fields.error("sliding_window_size", "replaces context_window_size; give one")
         speculation = fields.choice("speculative_mode", _SPECULATION, "disable")
-        if not isinstance(draft := fields.get("draft_model"), str | os.PathLike | None):
-            raise fields.error("draft_model", "must be a hub id or a folder")
+        draft = fields.path("draft_model")
         if (speculation == "small_draft") != (draft is not None):
             raise fields.error("draft_model", "goes together with speculative_mode small_draft")
         options = cls(
@@ -71,6 +71,8 @@ class Options:
             attention_sink_size=sink if sink >= 0 else window and _USUAL_SINK,
             speculative_mode=speculation,
             draft_model=draft,
+            dataset=fields.path("dataset"),
+            random_weights=fields.flag("random_weights"),
             spec_draft_length=fields.integer("spec_draft_length", 4 if draft else 12, 1, 32),
         )
         fields.finish()

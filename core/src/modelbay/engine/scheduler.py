@@ -29,7 +29,7 @@ class Scheduler:
         budget: Budget,
         proposer: Proposer | None,
     ) -> None:
-        self._stepper, self.pages, self._proposer = stepper, pages, proposer
+        self.stepper, self.pages, self._proposer = stepper, pages, proposer
         self._options, self._context = options, budget.context
         self.waiting: collections.deque[Job] = collections.deque()
         self.running: list[Job] = []  # The oldest first.
@@ -102,12 +102,12 @@ class Scheduler:
             # Whole half windows go, so that the next turn of a chat is cut at the same place.
             half = max(1, (self._context - sink) // 2)
             del sequence.tokens[sink : sink + math.ceil(excess / half) * half]
-        sequence.long = self._stepper.runner.is_long(len(sequence.tokens))
+        sequence.long = self.stepper.runner.is_long(len(sequence.tokens))
         self.pages.reuse(sequence, job.first_wanted)
 
     def _fits_as_cached(self, job: Job, length: int) -> bool:
         """Past the window, or longrope's original context, every cached key changes."""
-        return length <= self._context and job.sequence.long == self._stepper.runner.is_long(length)
+        return length <= self._context and job.sequence.long == self.stepper.runner.is_long(length)
 
     def _make_room(self, job: Job) -> bool:
         """Find pages for a job's tokens, preempting the youngest jobs, perhaps this one."""
@@ -142,7 +142,7 @@ class Scheduler:
         if self._proposer:
             self._add_drafts(self._proposer, feeds)
         before = sum(feed.job.generated for feed in feeds)
-        x = self._stepper.run(feeds)
+        x = self.stepper.run(feeds)
         self.counters["generated_tokens"] += sum(feed.job.generated for feed in feeds) - before
         last_rows = {}
         for feed in feeds:

@@ -1,15 +1,19 @@
 """A checkpoint's tensors to the file that a library reads, a few megabytes at a time."""
 
 import concurrent.futures
+import functools
 import itertools
 import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from modelbay import cache, progress
 from modelbay.checkpoint.mapping import match_parameters
@@ -19,6 +23,7 @@ from modelbay.errors import CheckpointError, ModelbayError
 from modelbay.manifest import Manifest, Weight
 from modelbay.pipeline.source import Source
 from modelbay.quantization import panels
+from modelbay.quantization.calibrated import Calibration
 from modelbay.quantization.formats import Format
 
 _CORE = Path(__file__).parent.parent
@@ -27,7 +32,16 @@ _READ_VALUES = 1 << 22
 _PACK_VALUES = 1 << 17  # Quantizing makes several passes, which should stay in the CPU's cache.
 
 
-def convert_weights(source: Source, manifest: Manifest, threads: int) -> Path:
+class Calibrator(Protocol):
+    @property
+    def key(self) -> str: ...
+
+    def measure(self, scratch: Path) -> Mapping[str, Calibration]: ...
+
+
+def convert_weights(
+    source: Source, manifest: Manifest, threads: int, calibrator: Calibrator | None = None
+) -> Path:
     rules = source.family.parameter_map(source.config)
     optional = _head_only(manifest) if _is_bare_decoder(source) else []
     key = cache.key_of(
@@ -35,6 +49,7 @@ def convert_weights(source: Source, manifest: Manifest, threads: int) -> Path:
         source.folder.weights_stamp(),
         rules,
         optional,
+        calibrator and calibrator.key,
         manifest.parameters,
         manifest.weights,
         cache.code_digest(*(_CORE / part for part in _SHAPES_WEIGHTS)),
@@ -51,7 +66,10 @@ def convert_weights(source: Source, manifest: Manifest, threads: int) -> Path:
         about = {"model": source.name, "quantization": manifest.quantization}
         has_head = len(tensors) == len(manifest.parameters)
         (out / "about.json").write_text(json.dumps(about | {"has_head": has_head}))
-        _write(out / "weights.bin", manifest, tensors, threads)
+        # BLAS's own threads would only fight with ours.
+        with tempfile.TemporaryDirectory(dir=out) as scratch, threadpool_limits(1):
+            calibrations = calibrator.measure(Path(scratch)) if calibrator else {}
+            _write(out / "weights.bin", manifest, tensors, calibrations, threads)
 
     return cache.entry("weights", key, make) / "weights.bin"
 
@@ -73,7 +91,13 @@ def _head_only(manifest: Manifest) -> list[str]:
     return [manifest.weights[n].parameter for n in manifest.head.weights if n not in others]
 
 
-def _write(path: Path, manifest: Manifest, tensors: dict[str, StoredTensor], threads: int) -> None:
+def _write(
+    path: Path,
+    manifest: Manifest,
+    tensors: dict[str, StoredTensor],
+    calibrations: Mapping[str, Calibration],
+    threads: int,
+) -> None:
     title = f"Converting to {manifest.quantization}"
     with (
         path.open("wb") as file,
@@ -93,7 +117,9 @@ def _write(path: Path, manifest: Manifest, tensors: dict[str, StoredTensor], thr
             (start + offset, make)
             for weight, start in zip(manifest.weights, manifest.weight_offsets, strict=True)
             if weight.parameter in tensors
-            for offset, make in _pieces(weight, tensors[weight.parameter])
+            for offset, make in _pieces(
+                weight, tensors[weight.parameter], calibrations.get(weight.parameter)
+            )
         ]
         file.truncate(manifest.weight_offsets[-1] + manifest.weights[-1].nbytes)
         pool = concurrent.futures.ThreadPoolExecutor(min(threads, 8))
@@ -105,7 +131,9 @@ def _write(path: Path, manifest: Manifest, tensors: dict[str, StoredTensor], thr
             close_pickled()
 
 
-def _pieces(weight: Weight, tensor: StoredTensor) -> Iterator[tuple[int, Callable[[], np.ndarray]]]:
+def _pieces(
+    weight: Weight, tensor: StoredTensor, calibration: Calibration | None
+) -> Iterator[tuple[int, Callable[[], np.ndarray]]]:
     """Each piece of a weight: its offset, and a function that makes it."""
     if weight.layout == "plain":
         yield 0, lambda: _checked(tensor, tensor.whole(), Format.FLOAT32).reshape(-1)
@@ -118,6 +146,8 @@ def _pieces(weight: Weight, tensor: StoredTensor) -> Iterator[tuple[int, Callabl
 
     def make(some: Sequence[tuple[int, int]]) -> np.ndarray:
         rows = _checked(tensor, _gather(tensor, some), format)
+        if calibration is not None:
+            return panels.pack_codes(calibration.quantize(rows), format)
         step = math.ceil(_PACK_VALUES / panel_values) * panels.PANEL
         packed = [panels.pack(rows[at : at + step], format) for at in range(0, len(rows), step)]
         return np.concatenate(packed)
@@ -125,7 +155,7 @@ def _pieces(weight: Weight, tensor: StoredTensor) -> Iterator[tuple[int, Callabl
     count = math.ceil(_READ_VALUES / panel_values)
     for first in range(0, len(ranges), count):
         some = ranges[first : first + count]
-        yield first * (weight.nbytes // len(ranges)), lambda some=some: make(some)  # type: ignore[misc]
+        yield first * (weight.nbytes // len(ranges)), functools.partial(make, some)
 
 
 def _gather(tensor: StoredTensor, ranges: Sequence[tuple[int, int]]) -> np.ndarray:

@@ -1,13 +1,16 @@
 """Everything that must exist before a model can run."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import attrs
 
 from modelbay.errors import CheckpointError, ModelbayError, RequestError
+from modelbay.pipeline.calibrate import Calibrator, read_dataset
 from modelbay.pipeline.compile import Library, compile_library, list_parameters
 from modelbay.pipeline.convert import convert_weights, has_head
+from modelbay.pipeline.random_weights import random_weights
 from modelbay.pipeline.source import Source
 from modelbay.progress import in_bytes, notice
 from modelbay.quantization.schemes import SCHEMES, Scheme, default_scheme, scheme_named
@@ -19,30 +22,51 @@ class Prepared:
     source: Source
     library: Library
     weights: Path
-
-    @property
-    def has_head(self) -> bool:
-        """False for an embedding model, which has no weights to make logits with."""
-        return has_head(self.weights)
+    has_head: bool = True
+    """False for an embedding model, which has no weights to make logits with."""
 
 
-def prepare(source: Source, quantization: str | None, device: str, threads: int) -> Prepared:
+def prepare(
+    source: Source,
+    quantization: str | None,
+    device: str,
+    threads: int,
+    *,
+    dataset: str | os.PathLike[str] | None = None,
+    random: bool = False,
+) -> Prepared:
     if device not in ("auto", "cpu"):
         raise RequestError(f"The device {device!r} is not supported. Use cpu or auto.")
-    source.refuse_quantized()
-    isa = choose_isa()
-    if quantization is None:
-        scheme = default_scheme(sum(parameter.size for parameter in list_parameters(source)))
-        notice(f"Quantization: {scheme.name}, the default for this size; -q chooses another.")
-    else:
-        scheme = scheme_named(quantization)
+    if not random:
+        source.refuse_quantized()
+    isa, scheme = choose_isa(), _choose_scheme(source, quantization)
+    if dataset is not None and not scheme.calibrates:
+        raise RequestError(f"{scheme.name} uses no dataset. Choose the quantization q4_calibrated.")
+    text = read_dataset(dataset) if scheme.calibrates else None
+
+    def library_for(each: Source) -> Library:
+        library = compile_library(each, SCHEMES[scheme.calibrates or scheme.name], isa)
+        return Library(library.folder, attrs.evolve(library.manifest, quantization=scheme.name))
+
     # The library needs no weights, so a model that cannot run is refused before they are fetched.
-    library = compile_library(source, scheme, isa)
+    library = library_for(source)
     _check_memory(source, scheme, library.manifest.weight_bytes)
+    if random:
+        return Prepared(source, library, random_weights(library.manifest))
     fetched = source.fetched(weights=True)
     if fetched.config != source.config:
-        library = compile_library(fetched, scheme, isa)
-    return Prepared(fetched, library, convert_weights(fetched, library.manifest, threads))
+        library = library_for(fetched)
+    calibrator = None if text is None else Calibrator.for_text(fetched, library, text, threads)
+    weights = convert_weights(fetched, library.manifest, threads, calibrator)
+    return Prepared(fetched, library, weights, has_head(weights))
+
+
+def _choose_scheme(source: Source, name: str | None) -> Scheme:
+    if name is not None:
+        return scheme_named(name)
+    scheme = default_scheme(sum(parameter.size for parameter in list_parameters(source)))
+    notice(f"Quantization: {scheme.name}, the default for this size; -q chooses another.")
+    return scheme
 
 
 def weight_sizes(source: Source) -> dict[str, int]:

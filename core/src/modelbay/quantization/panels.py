@@ -17,7 +17,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from modelbay.quantization.formats import GROUP, Format, in_groups, quantize, whole_groups
+from modelbay.quantization.formats import (
+    GROUP,
+    Format,
+    Quantized,
+    in_groups,
+    quantize,
+    whole_groups,
+)
+from modelbay.target import ROW_BLOCK
 
 PANEL = 32
 
@@ -54,7 +62,11 @@ def pack(rows: np.ndarray, format: Format) -> np.ndarray:
         values = in_groups(rows.astype(format.value)).reshape(panels, PANEL, -1, GROUP)
         records = np.ascontiguousarray(values.transpose(0, 2, 3, 1))
         return records.reshape(panels, -1, GROUP * PANEL).view(np.uint32)
-    quantized = quantize(rows, format)
+    return pack_codes(quantize(rows, format), format)
+
+
+def pack_codes(quantized: Quantized, format: Format) -> np.ndarray:
+    panels = len(quantized.codes) // PANEL
     codes = quantized.codes.view(np.uint8) + np.uint8(2 ** (format.bits - 1))
     if format is Format.INT4:
         codes = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
@@ -63,3 +75,11 @@ def pack(rows: np.ndarray, format: Format) -> np.ndarray:
     words = words.transpose(0, 2, 3, 1).reshape(panels, groups, -1)
     scales = quantized.scales.reshape(panels, PANEL, groups).transpose(0, 2, 1)
     return np.concatenate([words, np.ascontiguousarray(scales).view(np.uint32)], axis=2)
+
+
+def read_records(records: np.ndarray) -> np.ndarray:
+    """The float32 rows that a kernel's int8 activation records stand for."""
+    blocks = np.split(records, range(ROW_BLOCK, len(records), ROW_BLOCK))
+    words = np.concatenate([block.reshape(-1, len(block), 10).swapaxes(0, 1) for block in blocks])
+    codes, scales = (np.ascontiguousarray(part) for part in (words[..., :8], words[..., 9:]))
+    return (codes.view(np.int8) * scales.view(np.float32)).reshape(len(records), -1)

@@ -18,6 +18,8 @@ class Scheme:
     edges: Format
     """The format of the embedding and the head, where rounding costs the most."""
     cache_dtype: str = "float16"
+    calibrates: str | None = None
+    """The scheme whose library and format this one shares, with better chosen codes."""
 
     def format_of(self, matrix: ParameterInfo, least: Mapping[Role | str, Precision]) -> Format:
         """The format of a matrix, raised to what the plugin's quantization map asks for it."""
@@ -42,6 +44,7 @@ SCHEMES = {
         Scheme("q0f16", Format.FLOAT16, Format.FLOAT16),
         Scheme("q8", Format.INT8, Format.INT8),
         Scheme("q4", Format.INT4, Format.INT8),
+        Scheme("q4_calibrated", Format.INT4, Format.INT8, calibrates="q4"),
     )
 }
 

@@ -3,7 +3,8 @@
 import itertools
 import math
 import mmap
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,11 @@ class Runner:
         self._machine = ffi.load_objects(sorted(library.glob("model-*.o")))["vm_load_executable"]()
         self._machine["vm_initialization"](_CPU, 0, _PLAIN_ALLOCATOR)
         self._weights = _map_weights(manifest, weights)
+        self._names = {
+            w.data_ptr(): m.parameter for w, m in zip(self._weights, manifest.weights, strict=True)
+        }
+        self.library_seconds = 0.0
+        """Time spent inside the library so far."""
         self._vocab_size, self._page_count = vocab_size, pages
         self._shared: list[Any] = []  # What each step must supply: a kind of input, or a rope.
         self._embed, self._finish, self._head = map(
@@ -54,6 +60,19 @@ class Runner:
         """Whether a sequence of this length is rotated by longrope's long factors."""
         return any(isinstance(need, Rope) and need.is_long(length) for need in self._shared)
 
+    def watch(self, watcher: Callable[[str, Sequence[Any], bool], None] | None) -> None:
+        """Have `watcher(kernel, arguments, before)` called before and after each kernel."""
+
+        def hook(function: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
+            if watcher and not name.startswith("vm."):
+                watcher(name, arguments, before)
+            return 0
+
+        self._machine["set_instrument"](hook if watcher else None)
+
+    def parameter_of(self, weight: Any) -> str | None:
+        return self._names.get(weight.data_ptr())
+
     def forward(self, chunks: Sequence[Chunk]) -> Any:
         """Add the chunks to the cache; return the last block's rows, for `logits` and `states`."""
         ids = np.fromiter(itertools.chain.from_iterable(c.tokens for c in chunks), np.int64)
@@ -64,12 +83,17 @@ class Runner:
             for offset, rows in chunk.embedded:
                 np.from_dlpack(x)[row + offset : row + offset + len(rows)] = rows
             row += len(chunk.tokens)
+        start = time.perf_counter()
         for block in self._blocks:
             x = block(supplied, x)
+        self.library_seconds += time.perf_counter() - start
         return x
 
     def logits(self, x: Any, rows: Sequence[int]) -> np.ndarray:
-        return np.from_dlpack(self._head((), x, self._pick(x, rows)))
+        pick, start = self._pick(x, rows), time.perf_counter()
+        logits = self._head((), x, pick)
+        self.library_seconds += time.perf_counter() - start
+        return np.from_dlpack(logits)
 
     def states(self, x: Any, rows: Sequence[int]) -> np.ndarray:
         """The final hidden states of some rows."""

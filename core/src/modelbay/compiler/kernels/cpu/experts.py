@@ -30,11 +30,11 @@ from modelbay.compiler.kernels.cpu.ir import (
     when,
 )
 from modelbay.compiler.kernels.cpu.matmul import Product, multiply_block
-from modelbay.compiler.kernels.cpu.rows import ROW_BLOCK, Form, Rows
+from modelbay.compiler.kernels.cpu.rows import Form, Rows
 from modelbay.layers.operations import Mix, Project
 from modelbay.quantization.formats import GROUP, Format, whole_groups
 from modelbay.quantization.panels import packed_shape
-from modelbay.target import Isa
+from modelbay.target import ROW_BLOCK, Isa
 
 
 @kernel

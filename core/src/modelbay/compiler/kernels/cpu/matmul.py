@@ -27,11 +27,11 @@ from modelbay.compiler.kernels.cpu.ir import (
     store,
 )
 from modelbay.compiler.kernels.cpu.records import FloatRecord, IntegerRecord, Tile
-from modelbay.compiler.kernels.cpu.rows import ROW_BLOCK, Form, Rows
+from modelbay.compiler.kernels.cpu.rows import Form, Rows
 from modelbay.layers.operations import Project
 from modelbay.quantization.formats import Format, whole_groups
 from modelbay.quantization.panels import PANEL, packed_shape, record_words
-from modelbay.target import Isa
+from modelbay.target import ROW_BLOCK, Isa
 
 PREFETCH_WORDS = 1024
 LINE_WORDS = 16

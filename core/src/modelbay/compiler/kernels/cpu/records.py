@@ -121,7 +121,7 @@ class IntegerRecord:
                     codes = let(self._codes(step, plane, column))
                     for row, four in enumerate(fours):
                         key = (row, column, plane)
-                        sums[key] = let(self._add_products(sums.get(key), codes, four))
+                        sums[key] = let(add_products(self.isa, sums.get(key), codes, four))
         dots = {}
         for row in range(tile.count):
             offset = load(tile.activations, tile.at + row * words + SUM_WORD) * (
@@ -157,27 +157,29 @@ class IntegerRecord:
         words = load(self.matrix, self.at + self.format.bits * PANEL + column // 2, lanes // 2)
         return cast(bits(f"float16x{lanes}", words), "float32")
 
-    def _add_products(self, total: Value | None, codes: Value, four: Value) -> Value:
-        lanes = self.isa.lanes
-        ints, floats, shorts = f"int32x{lanes}", f"float32x{lanes}", f"int16x{2 * lanes}"
-        operands = [bits(f"int8x{4 * lanes}", x) for x in (codes, splat(four, lanes))]
-        if self.isa.dot == "vpmaddubsw":  # Eight steps fit: 8 * 2 * 15 * 127 < 2**15.
-            products = llvm(shorts, "x86.avx2.pmadd.ub.sw", *operands)
-            if total is None:
-                return products
-            # The fence keeps LLVM from reordering the sums, which makes it spill them.
-            return bits(shorts, llvm(floats, "arithmetic.fence", bits(floats, total + products)))
-        total = splat(0, lanes, "int32") if total is None else total
-        if self.isa.dot == "vpdpbusd":
-            return llvm(ints, "x86.avx512.vpdpbusd.512", total, *operands)
-        if self.isa.dot == "sdot":
-            return llvm(ints, "aarch64.neon.sdot", total, *operands)
-        for shift in range(0, 32, 8):
-            code = codes >> splat(shift, lanes, "uint32") & splat(255, lanes, "uint32")
-            total += bits(ints, code) * splat(four << 24 - shift >> 24, lanes)
-        return total
-
     def _widen(self, total: Value, weight: int) -> Value:
         if self.isa.dot != "vpmaddubsw":
             return total
         return llvm("int32x8", "x86.avx2.pmadd.wd", total, splat(weight, 16, "int16"))
+
+
+def add_products(isa: Isa, total: Value | None, codes: Value, four: Value) -> Value:
+    """Add to each lane the products of its four codes with the four bytes of a word."""
+    lanes = isa.lanes
+    ints, floats, shorts = f"int32x{lanes}", f"float32x{lanes}", f"int16x{2 * lanes}"
+    operands = [bits(f"int8x{4 * lanes}", x) for x in (codes, splat(four, lanes))]
+    if isa.dot == "vpmaddubsw":  # Eight steps fit: 8 * 2 * 15 * 127 < 2**15.
+        products = llvm(shorts, "x86.avx2.pmadd.ub.sw", *operands)
+        if total is None:
+            return products
+        # The fence keeps LLVM from reordering the sums, which makes it spill them.
+        return bits(shorts, llvm(floats, "arithmetic.fence", bits(floats, total + products)))
+    total = splat(0, lanes, "int32") if total is None else total
+    if isa.dot == "vpdpbusd":
+        return llvm(ints, "x86.avx512.vpdpbusd.512", total, *operands)
+    if isa.dot == "sdot":
+        return llvm(ints, "aarch64.neon.sdot", total, *operands)
+    for shift in range(0, 32, 8):
+        code = codes >> splat(shift, lanes, "uint32") & splat(255, lanes, "uint32")
+        total += bits(ints, code) * splat(four << 24 - shift >> 24, lanes)
+    return total

@@ -26,8 +26,8 @@ from modelbay.compiler.kernels.cpu.ir import (
     store,
 )
 from modelbay.quantization.formats import GROUP, Format, whole_groups
+from modelbay.target import ROW_BLOCK
 
-ROW_BLOCK = 64
 SUM_WORD, SCALE_WORD = 8, 9
 
 

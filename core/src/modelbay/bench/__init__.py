@@ -1,0 +1,1 @@
+"""Measures a model's speed and memory, and this machine's limits."""

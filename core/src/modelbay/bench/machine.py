@@ -1,0 +1,75 @@
+"""The physical limits that a model runs against here, and the memory of this process."""
+
+import contextlib
+import re
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from modelbay import cache, child
+from modelbay.errors import ModelbayError
+from modelbay.runtime import ffi
+from modelbay.runtime.threads import ThreadPool
+from modelbay.target import SLICES, Isa
+
+_COMPILER = Path(__file__).parent.parent / "compiler"
+_MEMORY_WORDS = 1 << 19  # For each slice: 512 MiB in all, far more than a cache holds.
+_PRODUCT_STEPS, _CHAINS = 4096, 8
+
+
+def measure_limits(isa: Isa, threads: int) -> dict[str, float]:
+    """The best of several runs. Call it after a model has loaded the thread pool's code."""
+
+    def make(out: Path) -> None:
+        command = child.command("modelbay.compiler.limits", isa.name, out / "limits.o")
+        done = subprocess.run(command, env=child.environment(), capture_output=True, check=False)
+        if done.returncode:
+            raise ModelbayError(f"The compiler failed: {child.describe_exit(done.returncode)}.")
+
+    folder = cache.entry("limits", cache.key_of(isa, cache.code_digest(_COMPILER)), make)
+    kernels = ffi.load_objects([folder / "limits.o"])
+    memory = ffi.tensor(np.broadcast_to(np.int32(1), (SLICES, _MEMORY_WORDS)), "int32")
+    values = ffi.tensor(np.ones(_PRODUCT_STEPS), "int32")
+    sums = ffi.tensor(np.zeros((SLICES, 16)), "int32")
+    products = ffi.tensor(np.zeros((SLICES, _CHAINS, isa.lanes)), "int32")
+    pool = ThreadPool(threads)
+    try:
+        with pool.attached():
+            reading = _best(lambda: kernels["read_memory"](memory, sums), 12)
+            multiplying = _best(lambda: kernels["multiply"](values, products), 200)
+    finally:
+        pool.close()
+    operations = SLICES * _PRODUCT_STEPS * _CHAINS * isa.lanes * 4 * 2
+    return {
+        "memory_gb_per_s": SLICES * _MEMORY_WORDS * 4 / reading / 1e9,
+        "int8_gops": operations / multiplying / 1e9,
+    }
+
+
+def _best(run: Callable[[], object], rounds: int) -> float:
+    times = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def reset_peak_memory() -> None:
+    """Leave a first run's conversion out of the peak, where the system can."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory() -> int:
+    """Resident bytes, mapped weights included."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )

@@ -1,0 +1,65 @@
+"""A whole benchmark, as data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from modelbay.bench import machine
+from modelbay.bench.profile import profile
+from modelbay.bench.speed import Workload, measure, run_once
+from modelbay.engine.model import LoadedModel
+from modelbay.engine.sync import Engine
+from modelbay.errors import RequestError
+from modelbay.progress import notice
+from modelbay.target import ISAS, PAGE
+
+
+def benchmark(
+    engine: Engine,
+    workloads: Mapping[str, Workload],
+    temperature: float,
+    rounds: int,
+    profiled: bool,
+) -> dict[str, Any]:
+    model, tests = engine._model, {}
+    for name, work in workloads.items():
+        if work.sequences > model.options.max_num_sequence:
+            raise RequestError(f"{name} needs max_num_sequence={work.sequences} in --overrides.")
+    machine.reset_peak_memory()
+    run_once(engine, Workload(1, 4, 2), temperature)  # Brings the weights into memory.
+    for name, work in workloads.items():
+        if work.prompt + work.steps + 1 > model.budget.context:
+            notice(f"{name} is left out: the context holds only {model.budget.context} tokens.")
+            continue
+        notice(f"Measuring {name}...")
+        tests[name] = measure(engine, work, temperature, rounds)
+        tests[name] |= _work_done(model, work, tests[name]["tokens_per_s"])
+    report = {
+        "model": model.name,
+        "quantization": model.manifest.quantization,
+        "instruction_set": model.manifest.isa,
+        "threads": model.threads,
+        "weight_bytes": model.manifest.weight_bytes,
+        "peak_memory_bytes": machine.peak_memory(),
+        "tests": tests,
+    }
+    if profiled:
+        notice("Profiling...")
+        report["profile"] = {name: profile(engine, workloads[name], temperature) for name in tests}
+        report["limits"] = machine.measure_limits(ISAS[model.manifest.isa], model.threads)
+    return report
+
+
+def _work_done(model: LoadedModel, work: Workload, tokens_per_s: float) -> dict[str, float]:
+    """The rates at which weights and cache are read, and weights multiplied."""
+    manifest = model.manifest
+    sizes = {parameter.names[0]: parameter.size for parameter in manifest.parameters}
+    calls = [*manifest.blocks, manifest.head] if work.steps else manifest.blocks
+    used = [manifest.weights[number] for call in calls for number in call.weights]
+    products = sum(sizes[weight.parameter] * weight.share_used(1) for weight in used)
+    rates = {"gops": 2 * products * tokens_per_s / 1e9}
+    if work.steps:
+        depth = 0 if manifest.recurrent else work.prompt + work.steps / 2
+        read = sum(weight.nbytes * weight.share_used(work.sequences) for weight in used)
+        read += work.sequences * depth * manifest.page_bytes / PAGE
+        rates["gb_per_s"] = read * tokens_per_s / work.sequences / 1e9
+    return rates

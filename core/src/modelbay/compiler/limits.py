@@ -1,0 +1,61 @@
+"""Two kernels that do nothing useful as fast as it can be done: reading memory, and int8 products.
+
+`modelbay bench --profile` times them. Run as a program, this writes their object file.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import tvm
+
+from modelbay.compiler.kernels.cpu import ir
+from modelbay.compiler.kernels.cpu.records import add_products
+from modelbay.compiler.library import llvm_target
+from modelbay.compiler.schedule import TIR_PIPELINE
+from modelbay.target import ISAS, SLICES, Isa
+
+CHAINS = 8
+
+
+@ir.kernel
+def read_memory() -> None:
+    words = ir.size_variable("words")
+    memory, out = ir.arguments(("memory", (SLICES, words), "int32"), ("out", (SLICES, 16), "int32"))
+    with ir.parallel(SLICES) as part:
+        total = ir.Register(ir.splat(0, 16, "int32"))
+        with ir.loop(words // 16) as line:
+            at = ir.let(part * words + line * 16)
+            ir.prefetch(memory, at + 1024)
+            total.set(total.get() + ir.load(memory, at, 16))
+        ir.store(out, part * 16, total.get())
+
+
+@ir.kernel
+def multiply(isa: Isa) -> None:
+    """For each slice and each word of `values`: CHAINS vectors of four products a lane."""
+    count, lanes = ir.size_variable("count"), isa.lanes
+    values, out = ir.arguments(
+        ("values", (count,), "int32"), ("out", (SLICES, CHAINS, lanes), "int32")
+    )
+    with ir.parallel(SLICES) as part:
+        codes = [ir.let(ir.load(values, n * lanes, lanes)) for n in range(CHAINS)]
+        codes = [ir.bits(f"uint32x{lanes}", each) for each in codes]
+        sums = [ir.Register(add_products(isa, None, each, ir.load(values, part))) for each in codes]
+        with ir.loop(count) as step:
+            four = ir.let(ir.load(values, step))
+            for total, each in zip(sums, codes, strict=True):
+                total.set(add_products(isa, total.get(), each, four))
+        for number, total in enumerate(sums):
+            ir.store(out, (part * CHAINS + number) * lanes, ir.bits(f"int32x{lanes}", total.get()))
+
+
+def main(isa: Isa, path: Path) -> None:
+    kernels = {"read_memory": read_memory(), "multiply": multiply(isa)}
+    module = tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in kernels.items()})
+    tvm.tirx.build(module, llvm_target(isa), TIR_PIPELINE).write_to_file(str(path))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(ISAS[sys.argv[1]], Path(sys.argv[2]))

@@ -1,0 +1,122 @@
+"""Runs the plain 4-bit model over a text, and records what goes into each of its matrices."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from modelbay import cache, progress
+from modelbay.checkpoint.folder import decode_text
+from modelbay.errors import RequestError
+from modelbay.manifest import Manifest
+from modelbay.pipeline.compile import Library
+from modelbay.pipeline.convert import convert_weights
+from modelbay.pipeline.source import Source
+from modelbay.pipeline.tokenizer import tokenizer_of
+from modelbay.quantization.calibrated import Calibration, block_shape, in_blocks
+from modelbay.quantization.formats import GROUP, Format
+from modelbay.quantization.panels import read_records
+from modelbay.runtime.runner import Chunk, Runner
+from modelbay.runtime.threads import ThreadPool
+from modelbay.target import PAGE
+
+WINDOW = 512
+MOST_WINDOWS = 64
+FEWEST_TOKENS = 512
+_DEFAULT_TEXT = Path(__file__).with_name("calibration.txt")
+
+
+def read_dataset(dataset: str | os.PathLike[str] | None) -> str:
+    """A text file, or JSON lines that each have a `text`."""
+    path = Path(dataset or _DEFAULT_TEXT).expanduser()
+    try:
+        text = decode_text(path.read_bytes(), path)
+    except OSError as error:
+        raise RequestError(f"Cannot read the dataset {path}: {error.strerror}.") from error
+    if path.suffix.lower() != ".jsonl":
+        return text
+    texts = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            texts += [json.loads(line)["text"] + "\n\n"] if line.strip() else []
+        except (ValueError, KeyError, TypeError) as error:
+            raise RequestError(
+                f'Line {number} of {path} is no JSON object with a "text".'
+            ) from error
+    return "".join(texts)
+
+
+@attrs.frozen
+class Calibrator:
+    source: Source
+    library: Library
+    windows: list[list[int]]
+    threads: int
+
+    @classmethod
+    def for_text(cls, source: Source, library: Library, text: str, threads: int) -> "Calibrator":
+        tokenizer, config = tokenizer_of(source, None), source.config
+        ids = [i for i in tokenizer.encode(text, add_special_tokens=False) if i < config.vocab_size]
+        if len(ids) < FEWEST_TOKENS:
+            raise RequestError(
+                f"The dataset has {len(ids)} tokens, but calibration needs {FEWEST_TOKENS} or more."
+            )
+        opening = tokenizer.encode("")[:2]
+        size = min(WINDOW, config.context_length) - len(opening)
+        windows = [opening + ids[at : at + size] for at in range(0, len(ids), size)]
+        return cls(source, library, windows[:: -(-len(windows) // MOST_WINDOWS)], threads)
+
+    @property
+    def key(self) -> str:
+        return cache.key_of(self.windows, cache.code_digest(Path(__file__)))
+
+    def measure(self, scratch: Path) -> dict[str, Calibration]:
+        """A calibration for each 4-bit matrix. The large arrays lie in files in `scratch`."""
+        manifest = attrs.evolve(self.library.manifest, quantization="q4")
+        weights = convert_weights(self.source, manifest, self.threads)
+        moments = _empty_moments(manifest, scratch)
+        pages = WINDOW // PAGE
+        runner = Runner(
+            manifest, self.library.folder, weights, self.source.config.vocab_size, pages
+        )
+
+        def record(kernel: str, arguments: Sequence[Any], before: bool) -> None:
+            # The experts' first matrices share their input; that of the second is never stored.
+            if before and kernel.startswith(("matmul", "experts")):
+                name = runner.parameter_of(arguments[1 if kernel.startswith("matmul") else 2])
+                if name in moments:
+                    x = np.from_dlpack(arguments[0])
+                    blocks = in_blocks(read_records(x) if x.dtype == np.int32 else x)
+                    moments[name] += blocks @ blocks.mT
+
+        runner.watch(record)
+        pool = ThreadPool(self.threads)
+        try:
+            with pool.attached(), progress.bar("Calibrating", len(self.windows)) as bar:
+                for window in self.windows:
+                    runner.forward([Chunk(window, 0, len(window), range(pages))])
+                    bar.update()
+        finally:
+            pool.close()
+        calibrations = {}
+        for name, sums in moments.items():
+            calibration = Calibration.from_moments(np.nan_to_num(sums))
+            sums[:] = calibration.feedback
+            calibrations[name] = attrs.evolve(calibration, feedback=np.asarray(sums))
+        return calibrations
+
+
+def _empty_moments(manifest: Manifest, scratch: Path) -> dict[str, np.ndarray]:
+    matrices = [weight for weight in manifest.weights if weight.layout == Format.INT4]
+    shapes = {weight.parameter: block_shape(weight.shape[1] * GROUP) for weight in matrices}
+    sizes = [count * size * size for count, size in shapes.values()]
+    memory = np.memmap(scratch / "moments", np.float32, "w+", shape=sum(sizes) + 1)
+    parts = np.split(memory, np.cumsum(sizes))
+    return {
+        name: part.reshape(count, size, size)
+        for (name, (count, size)), part in zip(shapes.items(), parts, strict=False)
+    }

@@ -1,0 +1,68 @@
+"""Weights of the right shapes and no meaning, for measuring speed from a config alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from modelbay import cache, progress
+from modelbay.manifest import Manifest, Weight
+from modelbay.plugin import Conversation
+from modelbay.quantization import panels
+from modelbay.quantization.formats import GROUP, Format
+from modelbay.text.tokenizer import Tokenizer
+
+_DISTINCT_PANELS = 7
+
+
+def random_weights(manifest: Manifest) -> Path:
+    def make(out: Path) -> None:
+        random = np.random.default_rng(0)
+        with (
+            (out / "weights.bin").open("wb") as file,
+            progress.bar("Making random weights", len(manifest.weights)) as bar,
+        ):
+            for weight, offset in zip(manifest.weights, manifest.weight_offsets, strict=True):
+                file.seek(offset)
+                pattern = _pattern(weight, random).data.cast("B")
+                for done in range(0, weight.nbytes, len(pattern)):
+                    file.write(pattern[: weight.nbytes - done])
+                bar.update()
+
+    key = cache.key_of("random", manifest.weights, cache.code_digest(Path(panels.__file__)))
+    return cache.entry("weights", key, make) / "weights.bin"
+
+
+def _pattern(weight: Weight, random: np.random.Generator) -> np.ndarray:
+    if weight.layout in ("plain", "bias"):
+        return random.normal(1 if weight.layout == "plain" else 0, 0.02, 4099).astype(np.float32)
+    columns = weight.shape[1] * GROUP
+    rows = random.standard_normal((_DISTINCT_PANELS * panels.PANEL, columns), np.float32)
+    return np.ascontiguousarray(panels.pack(rows * columns**-0.5, Format(weight.layout)))
+
+
+class _Numbers:
+    """A vocabulary in which each token is its own number."""
+
+    special_ids = ()
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = False, literal: bool = False
+    ) -> list[int]:
+        return [byte % self.size for byte in text.encode()]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self.token_bytes, ids)).decode()
+
+    def token_bytes(self, token: int) -> bytes:
+        return b" %d" % token
+
+    def token_id(self, name: str) -> int | None:
+        return None
+
+
+def number_tokenizer(vocab_size: int) -> Tokenizer:
+    return Tokenizer(_Numbers(vocab_size), Conversation(render=None), ())
