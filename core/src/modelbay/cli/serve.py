@@ -14,7 +14,7 @@ _OF_THE_FIRST_MODEL = (
     "spec_draft_length",
     "speculative_mode",
 )
-_OF_ANY_MODEL = ("device", "gpu_memory_utilization", "mode", "quantization", "threads")
+_OF_ANY_MODEL = ("dataset", "device", "gpu_memory_utilization", "mode", "quantization", "threads")
 
 
 class _Serve(click.Command):
@@ -122,6 +122,7 @@ def _models(
     **flags: Any,
 ) -> list[Any]:
     from modelbay.engine import mlc_names
+    from modelbay.engine.options import Options
     from modelbay.server.settings import ServedModel
 
     additional = [text.partition(",") for text in additional_models]  # MODEL[,LIB]
@@ -132,6 +133,9 @@ def _models(
         raise click.UsageError("A server never reads local pictures. See --allow-picture-urls.")
     first["picture_sources"] = ["url"] if allow_picture_urls else []
     others = mlc_names.take_draft_model(first, [name for name, _, _ in additional])
+    # The share of memory is the whole server's, as in MLC.
+    count = 1 + len(others) + (embedding_model is not None)
+    first["gpu_memory_utilization"] = Options.read(first).gpu_memory_utilization / count
     shared = {name: value for name, value in first.items() if name not in _OF_THE_FIRST_MODEL}
     models = [ServedModel(model, first), *(ServedModel(name, shared) for name in others)]
     if embedding_model is not None:

@@ -67,7 +67,7 @@ class _MLCBase:
         **options: Any,
     ) -> None:
         """Further `options` are `Engine`'s, such as `quantization`."""
-        given = {"model": os.fspath(model), "model_lib": model_lib, "mode": mode}
+        given: dict[str, Any] = {"model": os.fspath(model), "model_lib": model_lib, "mode": mode}
         given |= {"device": str(device).removesuffix(":0"), "enable_tracing": enable_tracing}
         options = _options(engine_config or EngineConfig(), given | options)
         self._engine: Any = self._KIND(model, **options)

@@ -16,7 +16,11 @@ from modelbay.engine.model import LoadedModel
 from modelbay.engine.options import Options
 from modelbay.pipeline.source import ModelName
 
-CALLS = {"chat": ChatCall, "completions": TextCall, "embeddings": EmbeddingCall}
+CALLS: dict[str, Callable[[LoadedModel, Fields], Call]] = {
+    "chat": ChatCall,
+    "completions": TextCall,
+    "embeddings": EmbeddingCall,
+}
 
 
 class Engine:

@@ -1,4 +1,5 @@
 """`modelbay serve`: a front process that speaks HTTP, and one worker process for each model.
 
-Only `worker` and `tokens` run in the worker. The rest imports no plugin and no TVM.
+`worker`, `dispatcher`, `encoding` and `tokens` are the worker's. The other modules import no plugin
+and no TVM.
 """

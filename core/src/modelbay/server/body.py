@@ -9,8 +9,8 @@ from fastapi import Request
 
 from modelbay.server.failure import HttpError
 
-MAX_BODY_MB = 64
-MAX_TEXT_MB = 8
+MAX_BODY_MIB = 64
+MAX_TEXT_MIB = 8
 """Of the body without its pictures. Text costs far more to parse and tokenize than they do."""
 MAX_DEPTH = 64
 _PATIENCE_SECONDS = 60
@@ -20,10 +20,10 @@ _PICTURE = re.compile(rb'"(?:url|image_url|image)"\s*:\s*"data:[^"]*')
 async def read_body(request: Request) -> bytes:
     too_large = HttpError(
         413,
-        f"The request is larger than {MAX_BODY_MB} MB. Send fewer or smaller pictures or prompts.",
+        f"The request is larger than {MAX_BODY_MIB} MiB. Send fewer or smaller pictures or prompts.",
         "request_too_large",
     )
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_MB << 20:
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_MIB << 20:
         raise too_large
     body, more = bytearray(), True
     while more:
@@ -37,17 +37,17 @@ async def read_body(request: Request) -> bytes:
             raise HttpError(499, "The client has gone.")
         body += message.get("body", b"")
         more = message.get("more_body", False)
-        if len(body) > MAX_BODY_MB << 20:
+        if len(body) > MAX_BODY_MIB << 20:
             raise too_large
     return bytes(body)
 
 
 def parse_body(body: bytes) -> dict[str, Any]:
     pictures = sum(match.end() - match.start() for match in _PICTURE.finditer(body))
-    if len(body) - pictures > MAX_TEXT_MB << 20:
+    if len(body) - pictures > MAX_TEXT_MIB << 20:
         raise HttpError(
             413,
-            f"Pictures aside, the request is larger than {MAX_TEXT_MB} MB. Split or shorten it.",
+            f"Pictures aside, the request is larger than {MAX_TEXT_MIB} MiB. Split or shorten it.",
             "request_too_large",
         )
     too_deep = HttpError(400, f"The request is nested more than {MAX_DEPTH} deep. Flatten it.")

@@ -5,6 +5,8 @@ from typing import Any
 from modelbay.engine.call import read_ids
 from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
+from modelbay.engine.tools.describe import fit_to_template
+from modelbay.engine.tools.offer import Offer
 from modelbay.errors import RequestError
 from modelbay.text.messages import read_messages
 
@@ -34,14 +36,14 @@ def detokenize(model: LoadedModel, fields: Fields) -> dict[str, Any]:
 
 
 def _chat_ids(model: LoadedModel, fields: Fields) -> list[int]:
-    messages, tools = fields.get("messages"), fields.get("tools", [])
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise fields.error("tools", "must be a list of objects")
-    if read_messages(messages)[1]:
+    messages, pictures = read_messages(fields.get("messages"))
+    if pictures:
         raise RequestError(
             "A picture has no token ids. To count its tokens, ask for a chat completion with "
             "max_tokens 0.",
             param="messages",
         )
     fields.only("add_generation_prompt", True)
-    return model.tokenizer.apply_chat_template(messages, tools or None)
+    offer = Offer.read(fields)
+    fitted = fit_to_template(model.tokenizer, messages, offer.tools if offer else None)
+    return model.tokenizer.apply_chat_template(*fitted)

@@ -1,0 +1,74 @@
+import contextlib
+import os
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+from served import Served
+
+
+class Faults:
+    """The switches of faults/sitecustomize.py."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        path = [str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH")]
+        self.environment = os.environ | {
+            "FAULTS": str(folder),
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        }
+
+    @contextlib.contextmanager
+    def __call__(self, name):
+        (self._folder / name).touch()
+        try:
+            yield
+        finally:
+            (self._folder / name).unlink()
+
+
+@pytest.fixture(autouse=True)
+def text_completions_are_wanted():
+    """The `openai` package warns, in this one word, at each use of `/v1/completions`."""
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
+
+
+@pytest.fixture(scope="session")
+def fault(tmp_path_factory):
+    """`with fault("slow")` acts on every server that was given `fault.environment`."""
+    return Faults(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture(scope="session")
+def server(tiny_llama, fault):
+    with Served(tiny_llama, "-q", "q8", "--max-queue", 8, env=fault.environment) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with server.client() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")  # While Playwright runs, no other test can start an event loop.
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on PATH")
+    playwright.expect.set_options(timeout=60_000)
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def page(browser):
+    """It must raise no error, and ask nothing of any host but the server."""
+    errors, urls = [], []
+    with browser.new_page() as opened:
+        opened.on("pageerror", lambda error: errors.append(error))
+        opened.on("request", lambda request: urls.append(request.url))
+        yield opened
+    assert errors == []
+    assert [url for url in urls if not url.startswith(("http://127.0.0.1:", "data:"))] == []
