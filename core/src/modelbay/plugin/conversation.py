@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import attrs
 
+from modelbay.plugin.converters import as_tuple
+
 Message = Mapping[str, Any]
 """An OpenAI chat message. Its `content` is a string, unless it holds a picture: then it is a list
 of `{"type": "text", "text": ...}` and `{"type": "image"}`. A tool call's arguments are an object.
@@ -55,7 +57,7 @@ class Conversation:
 
     render: Callable[[Sequence[Message], Sequence[Tool] | None], Prompt] | None
     """Messages and tools to a prompt; `None` for a model that only completes text."""
-    stop_tokens: tuple[str | int, ...] = attrs.field(default=(), converter=tuple)
+    stop_tokens: tuple[str | int, ...] = attrs.field(default=(), converter=as_tuple)
     """Names or ids that end a turn, beside those that the checkpoint lists."""
     reply_prefix: str = ""
     """Text with which the format opens a reply, and which is left out of it."""

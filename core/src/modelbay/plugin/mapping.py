@@ -13,6 +13,8 @@ import re
 
 import attrs
 
+from modelbay.plugin.converters import as_tuple
+
 _DEEPEST_TOWER = 64
 
 
@@ -29,7 +31,7 @@ class Fuse:
     """Make `pattern` by joining the rows of `parts`, each a name for its last part."""
 
     pattern: str
-    parts: tuple[str, ...] = attrs.field(converter=tuple)
+    parts: tuple[str, ...] = attrs.field(converter=as_tuple)
 
 
 @attrs.frozen
@@ -40,7 +42,7 @@ class Regroup:
     """
 
     pattern: str
-    rows: tuple[int, ...] = attrs.field(converter=tuple)
+    rows: tuple[int, ...] = attrs.field(converter=as_tuple)
 
 
 @attrs.frozen
@@ -62,7 +64,7 @@ class Reshape:
     """Read the same values in another shape, in which one size may be -1."""
 
     pattern: str
-    shape: tuple[int, ...] = attrs.field(converter=tuple)
+    shape: tuple[int, ...] = attrs.field(converter=as_tuple)
 
 
 @attrs.frozen

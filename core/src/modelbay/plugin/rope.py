@@ -6,6 +6,8 @@ from typing import Literal
 import attrs
 import numpy as np
 
+from modelbay.plugin.converters import as_tuple
+
 Scaling = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"]
 
 
@@ -30,8 +32,8 @@ class Rope:
     """llama3 and yarn: a pair with more turns over the original context is left alone."""
     truncate: bool = True
     """yarn: round the ends of the ramp between those two to whole pairs."""
-    short_factors: tuple[float, ...] = attrs.field(default=(), converter=tuple)
-    long_factors: tuple[float, ...] = attrs.field(default=(), converter=tuple)
+    short_factors: tuple[float, ...] = attrs.field(default=(), converter=as_tuple)
+    long_factors: tuple[float, ...] = attrs.field(default=(), converter=as_tuple)
 
     def is_long(self, length: int) -> bool:
         """Whether a sequence of this length takes longrope's long factors, at every position."""
