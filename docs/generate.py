@@ -63,7 +63,7 @@ def documented(body: list[ast.stmt]) -> Iterator[tuple[str, ast.stmt, str]]:
 def signature(node: ast.FunctionDef, name: str) -> str:
     arguments = copy.deepcopy(node.args)
     arguments.args = [argument for argument in arguments.args if argument.arg != "self"]
-    listed = ast.unparse(arguments).replace("=_REQUIRED", "=...")
+    listed = ast.unparse(arguments).replace("_REQUIRED", "...").replace("=", " = ")
     result = f" -> {ast.unparse(node.returns)}" if node.returns and node.name != "__init__" else ""
     if len(line := f"{name}({listed}){result}") <= WIDTH:
         return line

@@ -71,6 +71,13 @@ def test_a_misspelt_hook_is_named(plugin):
     assert "did you mean parameter_map?" in failures(plugin)["hooks"]
 
 
+def test_an_exception_has_its_line_and_under_debug_its_traceback(plugin):
+    edit(plugin / "src/modelbay_acme/config.py", "from typing import Self", "1 / 0")
+    plain, debugged = check(plugin).stdout, check(plugin, "--debug").stdout
+    assert "ZeroDivisionError: division by zero (config.py, line 3)" in plain
+    assert "Traceback" in debugged and "Traceback" not in plain
+
+
 def test_a_plugin_must_say_which_cores_it_accepts(plugin):
     edit(plugin / "pyproject.toml", "dependencies = [", "keywords = [")
     assert "which cores it accepts" in failures(plugin)["hooks"]

@@ -85,11 +85,14 @@ def check(
     announced = set()
 
     def show(name: str, result: Any) -> None:
-        if name not in announced and not as_json:
+        if as_json:
+            return
+        if name not in announced:
+            announced.add(name)
             click.echo(name)
-        announced.add(name)
-        if not as_json:
-            click.echo(result)
+        click.echo(result)
+        if result.traceback and click.get_current_context().meta.get("debug"):
+            click.echo(result.traceback)
 
     chosen = [name for name in quantizations or distinct_quantizations() if name != "q0f32"]
     reports = check_plugins(plugins, example=example, quantizations=chosen, on_result=show)

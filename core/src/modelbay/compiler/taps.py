@@ -73,7 +73,8 @@ def _exposed(graph: Graph, taps: list[Tap]) -> tuple[Graph, list[dict[str, Any]]
 
 def _before(var: relax.Var, graph: Graph, taps: dict[relax.Var, Any]) -> list[int]:
     """The numbers of the taps that `var` depends on."""
-    sources, pending = set(), [var]
+    sources: set[relax.Var] = set()
+    pending = [var]
     while pending:
         if (value := graph.bindings.get(pending.pop())) is not None:
             new = set(relax.analysis.free_vars(value)) - sources

@@ -39,12 +39,17 @@ _ADVICE = {
     "norm": "Check its epsilon, RMSNorm against LayerNorm, its bias, and any offset of its gain.",
     "projection": "Check its bias, and the rules that make its matrix in parameter_map.",
     "activation": (
-        "Check the activation, the bias, and that parameter_map puts the gate's rows before up's."
+        "Check the activation, the bias, and if it is gated, that parameter_map puts the gate's "
+        "rows before up's."
     ),
     "attention": (
         "Check the rope (`interleaved` pairing, theta, how much of a head turns, scaling), the "
         "window, the scale, the soft cap, and that qkv_proj holds all queries, then keys, then "
         "values."
+    ),
+    "experts": (
+        "Check how many are chosen, `renormalize`, the activation, and that parameter_map puts "
+        "each gate's rows before up's."
     ),
     "wiring": "Check the residual sums, their scales, and which value each part is given.",
     "head": "Check whether it is tied to the embedding, its bias, and any scale or soft cap.",
@@ -128,20 +133,19 @@ def _within_block(
             right |= {number, *tap["after"]}
     wrong = next((tap for number, tap in enumerate(taps) if number not in right), None)
     if wrong is None or (wrong["side"] == "input" and len(wrong["path"]) == 1):
-        detail = f"before {wrong['path'][0][0]}" if wrong else "after its last part"
+        place = f"before {wrong['path'][0][0]}" if wrong else "after its last part"
         advice = _ADVICE["wiring"]
-        return Divergence(
-            block=block, part="wiring", module="forward", detail=detail, advice=advice
-        )
+        return Divergence(block=block, part="wiring", module="forward", detail=place, advice=advice)
 
     (module, outer), (name, _) = wrong["path"][0], wrong["path"][-1]
     inner = name.removeprefix(f"{module}.")
+    detail = f"at {inner}" if name != module else None
+    kind = "activation" if wrong["activated"] else _KINDS.get(wrong["kind"])
     if wrong["side"] == "input":  # What the enclosing part computed by itself.
         detail, kind = f"before {inner}", _KINDS.get(wrong["path"][-2][1])
-    else:
-        detail = f"at {inner}" if name != module else None
-        kind = "activation" if wrong["activated"] else _KINDS.get(wrong["kind"])
     advice = _ADVICE.get(kind or "other", _ADVICE["other"])
+    if wrong["side"] == "output" and wrong["kind"] != "Linear":
+        advice += " If that is right, check which value the block gives it."
     part = _KINDS.get(outer, outer)
     return Divergence(block=block, part=part, module=module, detail=detail, advice=advice)
 

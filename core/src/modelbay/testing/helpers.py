@@ -33,7 +33,8 @@ def assert_conforms(
         if result.status == "unavailable":
             warnings.warn(str(result), stacklevel=2)
     if not report.passed:
-        raise AssertionError("\n".join([f"{report.plugin} fails:", *map(str, report.failures)]))
+        failures = (f"{result}\n{result.traceback or ''}" for result in report.failures)
+        raise AssertionError(f"{report.plugin} fails:\n{''.join(failures)}")
 
 
 def write_example(

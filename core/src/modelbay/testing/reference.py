@@ -56,9 +56,11 @@ def parameter_shapes(folder: Folder) -> dict[str, tuple[int, ...]]:
         return {name: tuple(value.shape) for name, value in model.named_parameters()}
 
 
-def load_tokenizer(folder: Folder) -> Any:
+def load_tokenizer(folder: Folder, texts: Sequence[str]) -> tuple[Any, list[list[int]]]:
+    """Its tokenizer, and the ids that it gives each text."""
     with _transformers("read the tokenizer of") as transformers:
-        return transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+        return tokenizer, [tokenizer.encode(text) for text in texts]
 
 
 @attrs.frozen(eq=False)

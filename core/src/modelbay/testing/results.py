@@ -14,6 +14,8 @@ class Result:
     message: str
     """For a failure, what to change."""
     example: str | None = None
+    traceback: str | None = None
+    """Of the exception behind a failure, if there was one."""
 
     def __str__(self) -> str:
         title = f"{self.example}: {self.check}" if self.example else self.check

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from modelbay.target import PAGE
 
 EXACT = 1e-4
 """The error up to which two float32 results are the same. Rounding alone gives about 1e-6."""
+PROSE = Path(__file__).with_name("prose.txt")
 
 
 def row_errors(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:

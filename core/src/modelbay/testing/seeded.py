@@ -18,7 +18,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 _SPECIAL = ("<s>", "<|im_start|>", "<|im_end|>")
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
-    "{% endfor %}<|im_start|>assistant\n"
+    "{% endfor %}{{ '<|im_start|>assistant\n' }}"
 )
 # A norm's epsilon shows only beside a small variance, so whatever is added to the hidden state is
 # kept small. A name that is missed here makes that one fault harder to see, and does no other harm.
@@ -67,5 +67,6 @@ def write_tokenizer(folder: Path, example: Folder) -> None:
     tokenizer.add_special_tokens([*_SPECIAL, *listed, *given.named_tokens().values()])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "<|im_end|>", "chat_template": _TEMPLATE}
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # Else transformers takes the family's.
     text = json.dumps({**settings, **given.config.values})
     (folder / "tokenizer_config.json").write_text(text, encoding="utf-8")

@@ -84,7 +84,7 @@ def _as_installed(folder: Path) -> Iterator[str]:
 
 def _read_project(file: Path) -> dict[str, Any]:
     try:
-        project = tomllib.loads(file.read_text(encoding="utf-8")).get("project")
+        project = tomllib.loads(file.read_text(encoding="utf-8")).get("project", {})
     except (ValueError, OSError) as error:
         raise PluginError(f"Cannot read {file} as TOML ({error}).") from error
     match project:

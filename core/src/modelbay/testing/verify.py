@@ -10,7 +10,7 @@ import numpy as np
 
 from modelbay.errors import CheckpointError, ModelbayError, RequestError, describe
 from modelbay.pipeline.compile import compile_library
-from modelbay.pipeline.prepare import prepare
+from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.source import ModelName, Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.progress import notice
@@ -19,10 +19,9 @@ from modelbay.target import choose_isa, usable_cores
 from modelbay.testing import reference
 from modelbay.testing.divergence import Divergence, find_divergence
 from modelbay.testing.results import Result
-from modelbay.testing.running import EXACT, error_of, running
+from modelbay.testing.running import EXACT, PROSE, error_of, running
 from modelbay.text.tokenizer import Tokenizer
 
-_PROSE = Path(__file__).with_name("prose.txt")
 _AWKWARD_TEXTS = (
     "Hello, world!",
     " A leading space, and a trailing one ",
@@ -60,6 +59,7 @@ def verify(
     model: ModelName,
     *,
     quantization: str = "q0f32",
+    dataset: str | None = None,
     plugin: str | None = None,
     text: str | None = None,
     tokens: int = 256,
@@ -68,6 +68,8 @@ def verify(
 ) -> Verification:
     """The maths is always compared in float32, since rounding would hide small faults."""
     scheme, threads = scheme_named(quantization), threads or usable_cores()
+    if dataset is not None and not scheme.calibrates:
+        raise RequestError(f"{scheme.name} uses no dataset. Choose the quantization q4_calibrated.")
     source = Source.open(model, plugin)
     source.refuse_quantized()
     if debug_dump is not None:
@@ -78,14 +80,15 @@ def verify(
         raise ModelbayError(f"There is nothing to compare {source.name} with: {obstacle}")
     source = source.fetched(weights=False)
     tokenizer = tokenizer_of(source, None)
-    text = _PROSE.read_text(encoding="utf-8") if text is None else text
+    text = PROSE.read_text(encoding="utf-8") if text is None else text
     ids = tokenizer.encode(text)[: min(tokens, source.config.context_length)]
     if len(ids) < 2:
         raise RequestError("The text is too short to compare on. Give at least two tokens.")
 
     found = Verification(source.name, str(source.family.plugin), scheme.name)
     _compare_tokenizers(found, source, tokenizer, [*_AWKWARD_TEXTS, text])
-    source, logits = _logits(source, "q0f32", ids, threads)
+    exact = prepare(source, "q0f32", "cpu", threads)
+    source, logits = exact.source, _logits(exact, ids, threads)
     notice("Running transformers...")
     oracle = reference.Reference(source.folder)
     expected = oracle.logits(ids)
@@ -96,15 +99,17 @@ def verify(
         found.results[-1] = attrs.evolve(found.results[-1], message=message.rstrip())
     elif scheme.name != "q0f32":
         del oracle  # Its memory is needed now.
-        _compare_quantized(
-            found, scheme, _logits(source, scheme.name, ids, threads)[1], expected, ids
+        logits = _logits(
+            prepare(source, scheme.name, "cpu", threads, dataset=dataset), ids, threads
         )
+        _compare_quantized(found, scheme, logits, expected, ids)
     return found
 
 
 def _dump_stages(source: Source, scheme: Scheme, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise RequestError(f"{folder} exists already. Give --debug-dump a new or an empty folder.")
+    scheme = scheme_named(scheme.calibrates or scheme.name)
     library = compile_library(source, scheme, choose_isa(), extras=["ir"])
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -115,27 +120,32 @@ def _dump_stages(source: Source, scheme: Scheme, folder: Path) -> None:
     notice(f"The IR of each stage is in {folder}.")
 
 
-def _logits(source: Source, name: str, ids: list[int], threads: int) -> tuple[Source, np.ndarray]:
+def _logits(model: Prepared, ids: list[int], threads: int) -> np.ndarray:
     """Through both paths of a real run: a prefill, then some tokens one by one."""
-    model = prepare(source, name, "cpu", threads)
+    if not model.has_head:
+        raise CheckpointError(
+            f"{model.source.name} is an embedding model, which has no logits to compare. Verify a "
+            "language model of the same family."
+        )
     if max(ids) >= model.source.config.vocab_size:
         raise CheckpointError(
             f"The tokenizer gives the id {max(ids)}, which the model lacks. Use its own tokenizer."
         )
     with running(model, len(ids), threads=threads) as run:
-        return model.source, run.logits(ids, range(max(len(ids) - 8, 1), len(ids)))
+        return run.logits(ids, range(max(len(ids) - 8, 1), len(ids)))
 
 
 def _compare_tokenizers(
     found: Verification, source: Source, ours: Tokenizer, texts: Sequence[str]
 ) -> None:
     try:
-        theirs = reference.load_tokenizer(source.folder)
+        theirs, encoded = reference.load_tokenizer(source.folder, texts)
     except CheckpointError as error:
         for check in ("token ids", "prompt"):
             found.skip(check, str(error))
-        return
-    differences = (_difference(ours, ours.encode(text), theirs.encode(text)) for text in texts)
+        return None
+    pairs = zip(map(ours.encode, texts), encoded, strict=True)
+    differences = (_difference(ours, *pair) for pair in pairs)
     difference = next(filter(None, differences), None)
     advice = f"{difference} Check the plugin's load_tokenizer, and tokenizer_config.json."
     found.note(

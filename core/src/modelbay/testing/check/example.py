@@ -27,7 +27,7 @@ from modelbay.testing import reference
 from modelbay.testing.check.tensors import tensor_problems
 from modelbay.testing.divergence import find_divergence
 from modelbay.testing.examples import TENSORS, Example, SeededCheckpoint, seeded_checkpoint
-from modelbay.testing.running import EXACT, Running, error_of, row_errors, running
+from modelbay.testing.running import EXACT, PROSE, Running, error_of, row_errors, running
 from modelbay.text.messages import read_messages
 from modelbay.text.tokenizer import Tokenizer
 
@@ -211,13 +211,18 @@ class ExampleChecks:
             self.source.family.quantization_map(self.source.config, name)
         except CheckpointError as error:
             raise NotCheckedError(f"The plugin refuses it: {error}") from error
-        with self._running(prepare(self.source, name, "cpu", 1)) as run:
+        dataset = None
+        if SCHEMES[name].calibrates:
+            self._tokenizer()  # Without one, this check is skipped as well.
+            # A short text is enough tokens when each is a byte, and is much quicker.
+            dataset = None if self.example.has_tokenizer else PROSE
+        with self._running(prepare(self.source, name, "cpu", 1, dataset=dataset)) as run:
             errors = row_errors(run.logits(self._sequences[0]), self._logits[0])
         # The median, since rounding may send a few tokens to other experts.
-        error = float(np.median(errors)) if np.isfinite(errors).all() else np.inf
+        typical = float(np.median(errors)) if np.isfinite(errors).all() else np.inf
         bits = SCHEMES[name].body.bits
         return _within(
-            error,
+            typical,
             "The logits are far from those in float32. Find the matrices that suffer, and raise "
             "their precision in quantization_map; raise CheckpointError there to refuse it.",
             limit=0.02 if bits >= 16 else 0.15 if bits >= 8 else 0.7 if bits >= 4 else 1.1,

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import io
 import os
+import re
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,6 +23,8 @@ from modelbay.testing.check.imports import import_problems
 from modelbay.testing.examples import examples_of
 from modelbay.testing.results import Report, Result
 from modelbay.testing.subject import Subject, opened
+
+_BOUNDS_THE_CORE = re.compile(r"modelbay\s*(\[.*\])?[\s(]*[<>=~!]", re.IGNORECASE)
 
 
 def distinct_quantizations() -> list[str]:
@@ -114,13 +118,10 @@ class _Suite:
             yield _result(name, functools.partial(checks.quantization, name))
 
     def _hooks(self) -> str:
-        from packaging.requirements import Requirement
-
         info = self.subject.info
         for model_type in {module: name for name, module in info.modules.items()}.values():
             load_family(model_type, info.name)
-        needs = [Requirement(text) for text in info.requirements]
-        if not any(need.name.lower() == "modelbay" and need.specifier for need in needs):
+        if not any(_BOUNDS_THE_CORE.match(need) for need in info.requirements):
             raise PluginError(
                 "The plugin does not say which cores it accepts. Add to pyproject.toml: "
                 'dependencies = ["modelbay>=0.1,<1"]'
@@ -157,11 +158,15 @@ def _result(name: str, check: Callable[[], str]) -> Result:
         return Result(name, "unavailable" if lacks_torch else "skipped", str(error))
     except ModelbayError as error:
         # The registry's advice is for those who use a plugin, not for its author.
-        return Result(name, "failed", str(error).split("\nOther plugins are not affected")[0])
+        message = str(error).split("\nOther plugins are not affected")[0]
+        cause = "".join(traceback.format_exception(error.__cause__)) if error.__cause__ else None
+        return Result(name, "failed", message, traceback=cause)
 
 
 def _compile(source: Source, quantization: str) -> Library:
-    return compile_library(source, SCHEMES[quantization], choose_isa())
+    return compile_library(
+        source, SCHEMES[SCHEMES[quantization].calibrates or quantization], choose_isa()
+    )
 
 
 def _compile_ahead(checks: ExampleChecks, quantization: str) -> None:

@@ -3,6 +3,7 @@
 import collections
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -100,7 +101,8 @@ class Layout:
 
     def _fuse(self, pattern: str, *spellings: str) -> bool:
         parts = [self._leaf(pattern.partition(".")[0], each) for each in spellings]
-        return all(parts) and self._add(Fuse(pattern, map(str, parts)))
+        found: Any = tuple(filter(None, parts))  # mypy cannot read attrs' converter.
+        return len(found) == len(parts) and self._add(Fuse(pattern, found))
 
     def _rename(self, parent: str, spellings: str, leaf: str) -> None:
         if (found := self._leaf(parent, spellings)) not in (None, leaf):

@@ -94,8 +94,9 @@ def _tensor_shapes(folder: Folder, hub_id: str | None) -> Shapes:
         return shapes
     if hub_id is not None:
         import huggingface_hub
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
-        huggingface_hub.utils.disable_progress_bars()
+        disable_progress_bars()
         with contextlib.suppress(Exception):  # Whatever the cause, there is another way below.
             files = huggingface_hub.get_safetensors_metadata(hub_id).files_metadata.values()
             return {name: tuple(t.shape) for file in files for name, t in file.tensors.items()}
