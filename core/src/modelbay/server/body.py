@@ -20,7 +20,7 @@ _PICTURE = re.compile(rb'"(?:url|image_url|image)"\s*:\s*"data:[^"]*')
 async def read_body(request: Request) -> bytes:
     too_large = HttpError(
         413,
-        f"The request is larger than {MAX_BODY_MIB} MiB. Send fewer or smaller pictures or prompts.",
+        f"The request is larger than {MAX_BODY_MIB} MiB. Send fewer or smaller pictures.",
         "request_too_large",
     )
     if int(request.headers.get("content-length", 0)) > MAX_BODY_MIB << 20:
