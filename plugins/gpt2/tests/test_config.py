@@ -4,7 +4,7 @@ from importlib import resources
 import pytest
 
 from modelbay.plugin import CheckpointError, Settings
-from modelbay_gpt2 import parse_config
+from modelbay_gpt2 import parse_config, quantization_map
 
 
 def read(example="gpt2", without=(), **changes):
@@ -32,3 +32,8 @@ def test_the_common_names_of_sizes():
 def test_refuses_by_name(key, value):
     with pytest.raises(CheckpointError, match=key):
         read(**{key: value})
+
+
+def test_gpt2s_head_keeps_16_bits():
+    assert quantization_map(read()) == {"wpe": 16, "lm_head": 16}
+    assert quantization_map(read("bigcode")) == {"wpe": 16}
