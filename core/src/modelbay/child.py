@@ -25,6 +25,10 @@ def plugin_timeout() -> float:
     return float(text)
 
 
+def describe_timeout() -> str:
+    return f"it did not finish in {plugin_timeout():g} seconds (MODELBAY_PLUGIN_TIMEOUT)"
+
+
 def describe_exit(status: int) -> str:
     if status >= 0:
         return f"its process exited with status {status}"

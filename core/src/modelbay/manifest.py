@@ -95,9 +95,9 @@ class Manifest:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         calls = ("embed", "finish", "head", "picture")
-        nested = {name: data[name] and Call(**data[name]) for name in calls} | {
+        nested: dict[str, Any] = {name: data[name] and Call(**data[name]) for name in calls} | {
             "parameters": [ParameterInfo(**entry) for entry in data["parameters"]],
             "weights": [Weight(**entry) for entry in data["weights"]],
             "blocks": [Call(**entry) for entry in data["blocks"]],
         }
-        return cls(**(data | nested))
+        return cls(**{**data, **nested})

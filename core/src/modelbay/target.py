@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -22,6 +23,10 @@ SLICES = 256
 """Every parallel loop is cut into this many equal slices, which the thread pool hands out."""
 
 
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(names)
+
+
 @attrs.frozen(kw_only=True)
 class Isa:
     name: str
@@ -34,8 +39,8 @@ class Isa:
     machine: str | None = None
     """The architecture; `None` for whichever this is."""
     cpu: str | None = None
-    llvm_features: tuple[str, ...] = attrs.field(default=(), converter=tuple)
-    needs: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    llvm_features: tuple[str, ...] = attrs.field(default=(), converter=_names)
+    needs: tuple[str, ...] = attrs.field(default=(), converter=_names)
     """NumPy's names for the features that the processor must have."""
 
 

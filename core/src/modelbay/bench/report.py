@@ -32,7 +32,7 @@ def benchmark(
             continue
         notice(f"Measuring {name}...")
         tests[name] = measure(engine, work, temperature, rounds)
-        tests[name] |= _work_done(model, work, tests[name]["tokens_per_s"])
+        tests[name] |= work_done(model, work, tests[name]["tokens_per_s"])
     report = {
         "model": model.name,
         "quantization": model.manifest.quantization,
@@ -49,7 +49,7 @@ def benchmark(
     return report
 
 
-def _work_done(model: LoadedModel, work: Workload, tokens_per_s: float) -> dict[str, float]:
+def work_done(model: LoadedModel, work: Workload, tokens_per_s: float) -> dict[str, float]:
     """The rates at which weights and cache are read, and weights multiplied."""
     manifest = model.manifest
     sizes = {parameter.names[0]: parameter.size for parameter in manifest.parameters}

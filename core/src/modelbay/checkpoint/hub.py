@@ -85,10 +85,11 @@ class HubModel:
         if not missing:
             return
         import huggingface_hub
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
         if not progress.on_terminal():
             progress.notice(f"Downloading {', '.join(missing)}...")
-            huggingface_hub.utils.disable_progress_bars()
+            disable_progress_bars()
         with cache.locked(self.path), self._explained():
             for name in missing:  # The hub's client renames a file into place when it is whole.
                 huggingface_hub.hf_hub_download(

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from modelbay import cache
+from modelbay import cache, target
 from modelbay.cli import options
 from modelbay.errors import PluginError
 from modelbay.registry.discovery import PluginInfo, conflict, installed_plugins
@@ -26,17 +26,23 @@ def list_plugins(as_json: bool) -> None:
 
 
 @click.command()
+@click.argument("names", nargs=-1, metavar="[PLUGIN]...")
+@click.option("--quick", is_flag=True, help="Only import each plugin; build no model.")
 @options.as_json
-def doctor(as_json: bool) -> None:
-    """Try each plugin in its own process, and describe this machine.
+def doctor(names: tuple[str, ...], quick: bool, as_json: bool) -> None:
+    """Try each plugin, or those named, in its own process, and describe this machine.
 
     Exits with 1 if anything is wrong.
     """
     from concurrent.futures import ThreadPoolExecutor
 
     plugins = installed_plugins()
-    with ThreadPoolExecutor(4) as pool:
-        rows = list(pool.map(lambda plugin: _describe(plugin) | _examine(plugin), plugins))
+    for name in names:
+        if not any(plugin.is_named(name) for plugin in plugins):
+            raise PluginError(f"No plugin named {name!r} is installed; `modelbay list` shows all.")
+    chosen = [plugin for plugin in plugins if not names or any(map(plugin.is_named, names))]
+    with ThreadPoolExecutor(target.usable_cores()) as pool:
+        rows = list(pool.map(lambda plugin: _describe(plugin) | _examine(plugin, quick), chosen))
     problems = _installation_problems()
     for model_type in sorted({name for plugin in plugins for name in plugin.modules}):
         if len(claims := [plugin for plugin in plugins if model_type in plugin.modules]) > 1:
@@ -75,7 +81,7 @@ def _print_plugins(rows: list[dict[str, Any]], *columns: str) -> None:
     options.print_table([[column.replace("_", " ").upper() for column in columns], *cells])
 
 
-def _examine(plugin: PluginInfo) -> dict[str, Any]:
+def _examine(plugin: PluginInfo, quick: bool) -> dict[str, Any]:
     from modelbay.registry.probe import probe
 
     if reason := plugin.incompatibility():
@@ -83,7 +89,11 @@ def _examine(plugin: PluginInfo) -> dict[str, Any]:
     one_type_for_each_module = {module: name for name, module in plugin.modules.items()}
     for model_type in one_type_for_each_module.values():
         try:
-            error = probe(plugin, model_type)
+            error = probe(
+                plugin,
+                model_type,
+                "modelbay.registry.probe" if quick else "modelbay.pipeline.trial",
+            )
         except PluginError as crash:
             error = str(crash)
         if error:
@@ -109,8 +119,6 @@ def _installation_problems() -> list[str]:
 
 
 def _system() -> dict[str, Any]:
-    from modelbay import target
-
     return {
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
         "cpu": {

@@ -38,7 +38,7 @@ def run(
         prompt = prompt.removesuffix("\n")
     if not prompt:
         raise click.UsageError("Give a PROMPT, as an argument or on standard input.")
-    request = options.take_sampling(flags) | {"stream": not as_json}
+    request: dict[str, Any] = options.take_sampling(flags) | {"stream": not as_json}
     with Engine(model, **{"mode": "interactive"} | options.engine_options(flags)) as engine:
         chatting = engine.tokenizer.has_chat_template or system is not None or images
         if chatting:

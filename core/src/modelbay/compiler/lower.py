@@ -104,7 +104,7 @@ class _Lowering:
             return self._recur(operation, inputs, var)
         if isinstance(operation, Lookup):
             matrix, format = self._matrix(inputs[1], gated=False)
-            kernel = lookup(*self.graph.parameters[inputs[1]].shape, format)
+            kernel = lookup(self.graph.parameters[inputs[1]].shape[0], _width(var), format)
             return self._call(kernel, "lookup", [self.value(inputs[0]), matrix], var, form)
         if info := self.graph.parameters.get(var):
             plain = Weight(

@@ -51,11 +51,13 @@ class ChatCall(CompletionCall):
         if offer and structure and structure.schema is None:
             raise fields.error(structure.param, "cannot be combined with tools")
         if offer and (offer.required or offer.strict or not offer.parallel or structure):
-            structure = call_grammar(offer, syntax, markers, structure and structure.schema)
-        messages, tools = fit_to_template(model.tokenizer, messages, offer and offer.tools)
+            structure = call_grammar(
+                offer, syntax, markers, structure.schema if structure else None
+            )
+        fitted, tools = fit_to_template(model.tokenizer, messages, offer.tools if offer else None)
         # Where a grammar leaves no room for the format's opening, the prompt takes it.
         opening = prefix if structure and not offer else ""
-        tokens, pictures = chat_prompt(model, messages, sources, tools, opening)
+        tokens, pictures = chat_prompt(model, fitted, sources, tools, opening)
         rules = attrs.evolve(rules, constraint=model.constraint(structure))
 
         def new_text() -> TextStream:

@@ -79,15 +79,10 @@ class Fields:
         got = f" (got {self._values[name]!r:.60})" if name in self else ""
         return RequestError(f"{self._prefix}{name} {reason}{got}.", param=self._prefix + name)
 
-    def _in_range(self, name: str, kind: type, noun: str, low: float, high: float) -> Any:
-        value: Any = self.get(name)
-        if value is None:
-            return None
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, kind)
-            or not low <= value <= min(high, 1e30)
-        ):  # type: ignore[operator]
+    def _in_range(self, name: str, kind: Any, noun: str, low: float, high: float) -> Any:
+        value = self.get(name)
+        fits = isinstance(value, kind) and not isinstance(value, bool)
+        if value is not None and not (fits and low <= value <= min(high, 1e30)):
             bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
             raise self.error(name, f"must be {noun} {bounds}")
         return value

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from modelbay.errors import RequestError, describe
 
@@ -22,11 +22,19 @@ FETCH_SECONDS = 30
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 
 
-def read_picture(given: Any, name: str, sources: Collection[str]) -> Image.Image:
-    """`sources` says whether a "file" may be read and a "url" fetched. `name` is for messages."""
+def read_picture(
+    given: Any, name: str, sources: Collection[str], since: float | None = None
+) -> Image.Image:
+    """`sources` says whether a "file" may be read and a "url" fetched. `name` is for messages.
+
+    The time for fetching counts from `since`, so that a request's pictures share it.
+    """
+    deadline = (since or time.monotonic()) + FETCH_SECONDS
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = given if isinstance(given, Image.Image) else _open(given, name, sources)
+            image = (
+                given if isinstance(given, Image.Image) else _open(given, name, sources, deadline)
+            )
             if not 0 < image.width * image.height <= MAX_PIXELS:
                 raise Image.DecompressionBombError
             return _as_rgb(ImageOps.exif_transpose(image))
@@ -34,7 +42,7 @@ def read_picture(given: Any, name: str, sources: Collection[str]) -> Image.Image
         raise
     except Image.DecompressionBombError as error:
         raise _refusal(name, f"must have 1 to {MAX_PIXELS:,} pixels. Scale it down") from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise _refusal(name, "is not a JPEG, PNG, WebP or GIF file. Convert it to one") from error
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
         raise _refusal(name, f"is damaged or cut off ({describe(error)})") from error
@@ -44,7 +52,7 @@ def _refusal(name: str, reason: str) -> RequestError:
     return RequestError(f"{name} {reason}.", param="messages", code="invalid_image")
 
 
-def _open(given: Any, name: str, sources: Collection[str]) -> Image.Image:
+def _open(given: Any, name: str, sources: Collection[str], deadline: float) -> Image.Image:
     if isinstance(given, bytes | bytearray | memoryview):
         data = bytes(given)
     elif not isinstance(given, str | os.PathLike):
@@ -54,7 +62,7 @@ def _open(given: Any, name: str, sources: Collection[str]) -> Image.Image:
     elif text.lower().startswith(("http://", "https://")):
         if "url" not in sources:
             raise _refusal(name, "is a URL, and fetching is switched off here. Send a data URI")
-        data = _fetch(text, name)
+        data = _fetch(text, name, deadline)
     elif "file" in sources:
         data = _read_file(text, name)
     else:
@@ -86,16 +94,16 @@ def _read_file(path: str, name: str) -> bytes:
         raise _refusal(name, f"cannot be read from {path:.200}: {error.strerror}") from error
 
 
-def _fetch(url: str, name: str) -> bytes:
+def _fetch(url: str, name: str, deadline: float) -> bytes:
     # With no other handlers, a redirect cannot lead to a file or an FTP server.
     opener = urllib.request.OpenerDirector()
     for handler in ("Proxy", "HTTP", "HTTPS", "HTTPRedirect", "HTTPDefaultError", "Unknown"):
         opener.add_handler(getattr(urllib.request, f"{handler}Handler")())
     opener.add_handler(urllib.request.HTTPErrorProcessor())
-    deadline, data = time.monotonic() + FETCH_SECONDS, bytearray()
+    data = bytearray()
     try:
         request = urllib.request.Request(url, headers={"User-Agent": "modelbay"})
-        with opener.open(request, timeout=FETCH_SECONDS) as response:
+        with opener.open(request, timeout=max(deadline - time.monotonic(), 0.01)) as response:
             while len(data) <= MAX_BYTES and (piece := response.read1(1 << 16)):
                 data += piece
                 if time.monotonic() > deadline:

@@ -1,5 +1,6 @@
 """A chat to the tokens that the model sees."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,20 +36,22 @@ def chat_prompt(
         )
     tokens: list[int] = []
     pictures: list[Picture] = []
+    start = time.monotonic()
     for part in parts:
         if isinstance(part, int):
             tokens.append(part)
             continue
-        pictures.append(_prepare(model, sources[part.index], part.index))
+        pictures.append(_prepare(model, sources[part.index], part.index, start))
         tokens += pictures[-1].tokens()
+        model.check_length(len(tokens), "messages", reply=True)  # Before more are decoded.
     model.check_length(len(tokens), "messages", reply=True)
     return tokens, pictures
 
 
-def _prepare(model: LoadedModel, given: Any, index: int) -> Picture:
+def _prepare(model: LoadedModel, given: Any, index: int, start: float) -> Picture:
     from modelbay.engine.pictures import read_picture
 
-    image = read_picture(given, f"Picture {index + 1}", model.options.picture_sources)
+    image = read_picture(given, f"Picture {index + 1}", model.options.picture_sources, start)
     source = model.source
     made = source.family.preprocess_image(source.config, source.folder, image)
     if made is None:

@@ -100,7 +100,7 @@ def _failure(source: Source, out: Path, status: int) -> errors.ModelbayError:
         report = json.loads((out / "error.json").read_bytes())
         kind, cause, details = report["kind"], report["message"], report["traceback"]
     elif "Timeout (" in details:
-        cause = f"it did not finish in {child.plugin_timeout():g} seconds (MODELBAY_PLUGIN_TIMEOUT)"
+        cause = child.describe_timeout()
     if kind:
         error = getattr(errors, kind, errors.ModelbayError)(cause)
     elif (out / "stage").read_text() == "build_model":

@@ -67,11 +67,13 @@ def pack(rows: np.ndarray, format: Format) -> np.ndarray:
 
 def pack_codes(quantized: Quantized, format: Format) -> np.ndarray:
     panels = len(quantized.codes) // PANEL
-    codes = quantized.codes.view(np.uint8) + np.uint8(2 ** (format.bits - 1))
+    codes: np.ndarray = quantized.codes.view(np.uint8) + np.uint8(2 ** (format.bits - 1))
     if format is Format.INT4:
         codes = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
     groups = codes.shape[1]
-    words = np.ascontiguousarray(codes).view(np.uint32).reshape(panels, PANEL, groups, -1)
+    words: np.ndarray = (
+        np.ascontiguousarray(codes).view(np.uint32).reshape(panels, PANEL, groups, -1)
+    )
     words = words.transpose(0, 2, 3, 1).reshape(panels, groups, -1)
     scales = quantized.scales.reshape(panels, PANEL, groups).transpose(0, 2, 1)
     return np.concatenate([words, np.ascontiguousarray(scales).view(np.uint32)], axis=2)

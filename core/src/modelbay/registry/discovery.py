@@ -25,6 +25,9 @@ class PluginInfo:
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
 
+    def is_named(self, name: str) -> bool:
+        return self.name in (_normalized(name), f"modelbay-{_normalized(name)}")
+
     def incompatibility(self) -> str | None:
         """Why this plugin does not accept the installed core, if it does not."""
         from packaging.requirements import InvalidRequirement, Requirement
@@ -44,13 +47,16 @@ class PluginInfo:
                 )
         return None
 
-    def code_digest(self) -> str:
-        """A hash of the plugin's source, found without importing it."""
+    def places(self) -> list[Path]:
+        """The folders or files of the plugin's source, found without importing it."""
         places: list[Path] = []
         for package in sorted({module.split(".")[0] for module in self.modules.values()}):
             if spec := importlib.util.find_spec(package):
                 places += map(Path, spec.submodule_search_locations or [spec.origin or ""])
-        return cache.key_of(str(self), self.modules, cache.code_digest(*places))
+        return places
+
+    def code_digest(self) -> str:
+        return cache.key_of(str(self), self.modules, cache.code_digest(*self.places()))
 
 
 def installed_plugins() -> list[PluginInfo]:
@@ -74,7 +80,7 @@ def find_plugin(model_type: str, choice: str | None = None) -> PluginInfo:
         raise PluginError(_unclaimed(model_type, plugins))
     if choice is not None:
         for plugin in claims:
-            if plugin.name in (_normalized(choice), f"modelbay-{_normalized(choice)}"):
+            if plugin.is_named(choice):
                 return plugin
         raise PluginError(
             f"No plugin named {choice!r} runs the model type {model_type!r}. "

@@ -134,7 +134,7 @@ class Family:
             hook, PictureInput | None, config=config, checkpoint=checkpoint, image=image
         )
         if made is not None:
-            counted = isinstance(made.tokens, int | np.integer) and made.tokens > 0
+            counted = isinstance(made.tokens, int | np.integer) and int(made.tokens) > 0
             self._expect(hook, counted, made.tokens, "a token count above 0")
             arrays = made.arrays.values() if isinstance(made.arrays, Mapping) else [made.arrays]
             for array in arrays:

@@ -1,9 +1,11 @@
 """A plugin's first import happens in a child process, where it can abort or hang without harm."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from modelbay import cache, child
@@ -28,35 +30,50 @@ def load_family(model_type: str, choice: str | None = None) -> Family:
     return Family(plugin, model_type)
 
 
-def probe(plugin: PluginInfo, model_type: str) -> str | None:
-    """Load a plugin in a child process. Return its error, if any; raise if it crashes or hangs."""
-    timeout = child.plugin_timeout()
+def probe(plugin: PluginInfo, model_type: str, program: str = __name__) -> str | None:
+    """Load a plugin in a child process. Return its error, if any; raise if it crashes or hangs.
+
+    `program` is a module that calls `answer`.
+    """
+    timeout, quiet = child.plugin_timeout(), subprocess.DEVNULL
     with tempfile.TemporaryDirectory() as scratch:
-        verdict = Path(scratch, "verdict")
-        quiet = subprocess.DEVNULL
-        command = child.command(__name__, plugin.name, model_type, verdict)
-        try:
-            done = subprocess.run(
-                command, stdin=quiet, stdout=quiet, stderr=quiet, env=child.environment(),
-                timeout=timeout, check=False,
-            )  # fmt: skip
-        except subprocess.TimeoutExpired:
-            cause = f"it did not finish in {timeout:g} seconds (MODELBAY_PLUGIN_TIMEOUT)"
-            raise fault(plugin, "import", cause) from None
+        verdict, step = Path(scratch, "verdict"), Path(scratch, "step")
+        step.write_text("import")
+        command = child.command(program, plugin.name, model_type, scratch)
+        with subprocess.Popen(
+            command, stdin=quiet, stdout=quiet, stderr=quiet, env=child.environment()
+        ) as process:
+            try:
+                status = _wait(process, step, timeout)
+            finally:
+                process.kill()
         if not verdict.exists():
-            raise fault(plugin, "import", child.describe_exit(done.returncode))
+            cause = child.describe_timeout() if status is None else child.describe_exit(status)
+            raise fault(plugin, step.read_text(), cause)
         return verdict.read_text(encoding="utf-8") or None
 
 
-def _main(name: str, model_type: str, verdict: str) -> None:
+def _wait(process: subprocess.Popen[bytes], step: Path, timeout: float) -> int | None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return process.wait(timeout)
+    # `build_model` runs in the compiler's process, which keeps its own time.
+    return process.wait() if step.read_text() == "build_model" else None
+
+
+def answer(
+    name: str, model_type: str, scratch: str, *, then: Callable[..., None] | None = None
+) -> None:
+    """The child's side. `then(family, model_type, begin)` calls `begin` before each hook."""
     problem = ""
     try:
-        Family(find_plugin(model_type, name), model_type)
+        family = Family(find_plugin(model_type, name), model_type)
+        if then:
+            then(family, model_type, Path(scratch, "step").write_text)
     except ModelbayError as error:
         problem = str(error)
-    Path(verdict).write_text(problem, encoding="utf-8")
+    Path(scratch, "verdict").write_text(problem, encoding="utf-8")
     os._exit(0)  # The plugin may have started threads that never end.
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    answer(*sys.argv[1:])

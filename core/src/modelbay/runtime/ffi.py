@@ -38,7 +38,9 @@ finally:
 def load_objects(files: Iterable[Path]) -> Any:
     """Link object files in memory. They stay loaded, since tensors may outlive their library."""
     objects = [file.read_bytes() for file in files]
-    return tvm_ffi_orcjit.default_session().load_module(objects, keep_module_alive=True)
+    # The objects need no C++ runtime, so no real compiler is asked where its own is.
+    session = tvm_ffi_orcjit.default_session()
+    return session.load_module(objects, keep_module_alive=True, cxx="false")
 
 
 def view(array: np.ndarray) -> Any:

@@ -53,7 +53,7 @@ class Runner:
             self._bind, (manifest.embed, manifest.finish, manifest.head)
         )
         self._blocks = [self._bind(call) for call in manifest.blocks]
-        self._picture = manifest.picture and self._bind(manifest.picture)
+        self._picture = self._bind(manifest.picture) if manifest.picture else None
         self._picture_inputs = manifest.picture_inputs
 
     def is_long(self, length: int) -> bool:

@@ -29,7 +29,7 @@ class Doctor:
 
 async def _examine() -> list[Any]:
     process = await asyncio.create_subprocess_exec(
-        *child.command("modelbay", "doctor", "--json"),
+        *child.command("modelbay", "doctor", "--quick", "--json"),
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         env=child.environment(),

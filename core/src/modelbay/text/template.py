@@ -39,7 +39,7 @@ class JinjaTemplate:
             return template.render(add_generation_prompt=True, **variables)
         except RequestError:
             raise
-        except jinja2.sandbox.SecurityError as error:
+        except jinja2.exceptions.SecurityError as error:
             raise CheckpointError(
                 f"The chat template tried to leave its sandbox ({error}). Do not trust this "
                 "checkpoint; --conv-template replaces its template."

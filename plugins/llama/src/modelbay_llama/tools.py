@@ -2,10 +2,10 @@
 
 import re
 
-from modelbay.plugin import ChatTemplate, RequestError, ToolSyntax
+from modelbay.plugin import ChatTemplate, CheckpointError, Message, RequestError, ToolSyntax
 
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
-_CHAT = [
+_CHAT: list[Message] = [
     {"role": "user", "content": "Hi"},
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "2", "tool_call_id": _CALL["id"]},
@@ -15,7 +15,7 @@ _CHAT = [
 def tool_syntax(template: ChatTemplate) -> ToolSyntax:
     try:
         text = template(_CHAT, None)
-    except RequestError:
+    except (RequestError, CheckpointError):  # Whoever chats will be told.
         return ToolSyntax()
     if mistral := re.search(r"\[TOOL_CALLS\] ?(?=\[\{)", text):
         return ToolSyntax(start=mistral[0], end="", form="array")

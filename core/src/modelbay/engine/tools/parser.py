@@ -95,7 +95,7 @@ class CallParser:
         if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
             return None
         keys = (self._syntax.arguments_key, "arguments", "parameters")
-        arguments = next((value[key] for key in keys if key in value), {})
+        arguments: Any = next((value[key] for key in keys if key in value), {})
         if name not in self._names or not isinstance(arguments, dict):
             return None
         text = json.dumps(arguments, ensure_ascii=False)

@@ -53,7 +53,7 @@ def kernel(emit: Callable[P, None]) -> Callable[P, tirx.PrimFunc]:
             emit(*args, **kwargs)
         return tvm_ffi.structural_map(builder.get(), _TRUNCATE)
 
-    return make
+    return make  # type: ignore[return-value]
 
 
 def size_variable(name: str) -> tirx.Var:
@@ -62,7 +62,7 @@ def size_variable(name: str) -> tirx.Var:
 
 def arguments(*specs: TensorSpec | None) -> list[Buffer]:
     """Declare a kernel's tensors and return flat views of them. `None` is passed through."""
-    declared = [spec and T.arg(spec[0], T.buffer(*spec[1:])) for spec in specs]
+    declared: list[Any] = [spec and T.arg(spec[0], T.buffer(*spec[1:])) for spec in specs]
     return [
         spec and T.decl_buffer((index(math.prod(spec[1])),), spec[2], data=tensor.data)
         for spec, tensor in zip(specs, declared, strict=True)

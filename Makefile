@@ -1,0 +1,29 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+PROJECTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+
+.PHONY: run test lint
+
+run: .venv/installed
+	$(BIN)/modelbay chat $(MODEL)
+
+test: .venv/installed-for-tests
+	$(BIN)/pytest -q -n auto --dist loadfile
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(PROJECTS:%=%/src)
+	$(BIN)/lint-imports
+
+.venv/installed: $(PROJECTS:%=%/pyproject.toml)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q hatchling editables
+	$(BIN)/pip install -q --no-build-isolation $(PROJECTS:%=-e %)
+	touch $@
+
+.venv/installed-for-tests: .venv/installed requirements-test.txt
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -r requirements-test.txt
+	touch $@

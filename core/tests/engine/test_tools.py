@@ -1,0 +1,169 @@
+import json
+import random
+
+import attrs
+import pytest
+import tiny
+
+import modelbay
+from modelbay.engine.fields import Fields
+from modelbay.engine.tools.describe import fit_to_template
+from modelbay.engine.tools.offer import Offer
+from modelbay.engine.tools.parser import CallParser
+from modelbay.engine.tools.syntax import call_grammar, marker_tokens, write_calls
+from modelbay.plugin import ToolSyntax
+
+SYNTAXES = {
+    "hermes": ToolSyntax(),
+    "bare": ToolSyntax(start="", end="", arguments_key="parameters", separator=None),
+    "array": ToolSyntax(start="<|im_start|> ", end="", form="array"),
+    "line": ToolSyntax(start="", end="", form="line", separator=None),
+    "tokens": ToolSyntax(start="<|im_start|><s>\n", end="<s>", arguments_key="parameters"),
+}
+UNIT = {
+    "properties": {"unit": {"enum": ["C", "F"]}},
+    "required": ["unit"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": UNIT}},
+    {"type": "function", "function": {"name": "clock"}},
+]
+ASK = [{"role": "user", "content": "Is it warm?"}]
+
+
+@pytest.fixture(params=SYNTAXES)
+def syntax(request, engine, monkeypatch):
+    conversation = attrs.evolve(engine.tokenizer._conversation, tool_syntax=SYNTAXES[request.param])
+    monkeypatch.setattr(engine.tokenizer, "_conversation", conversation)
+    return conversation.tool_syntax
+
+
+def parse(syntax, pieces):
+    parser, content, calls = CallParser(syntax, ["weather", "clock"]), "", []
+    for text, final in [*((piece, False) for piece in pieces), ("", True)]:
+        more, found = parser.feed(text, final)
+        content, calls = content + more, calls + [(name, json.loads(a)) for name, a in found]
+    return content, calls
+
+
+def test_written_calls_are_read_back(syntax):
+    calls = [("weather", {"unit": "}] </tool_call> é"}), ("clock", {})]
+    text = write_calls(syntax, calls)
+    assert parse(syntax, [text]) == parse(syntax, text) == ("", calls)
+    if syntax.start:
+        assert parse(syntax, "Let me look.\n" + text) == ("Let me look.", calls)
+
+
+def test_what_is_no_call_stays_content(syntax):
+    cut_off = write_calls(syntax, [("weather", {"unit": "C"})]).split("C")[0]
+    unknown = write_calls(syntax, [("other", {})])
+    for text in (
+        "Plain text. ",
+        "weather is fine\n",
+        '{"a": 1}',
+        "[1, 2]",
+        "a <tool",
+        cut_off,
+        unknown,
+    ):
+        assert parse(syntax, text) == (text, [])
+
+
+def test_the_cutting_of_the_text_changes_nothing(syntax):
+    chance = random.Random(0)
+    call = write_calls(syntax, [("clock", {})])
+    atoms = [
+        call,
+        call[:-3],
+        syntax.start,
+        syntax.end,
+        " ",
+        "\n",
+        "x",
+        "{",
+        "}",
+        "clock",
+        ";",
+        "[]",
+    ]
+    for _ in range(300):
+        text = "".join(chance.choices(atoms, k=chance.randint(1, 6)))
+        assert parse(syntax, text) == parse(syntax, [text]), text
+
+
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "weather"}}]
+)
+def test_a_required_call_is_well_formed_from_any_model(engine, syntax, choice):
+    fields = {"messages": ASK, "tools": TOOLS, "tool_choice": choice, "n": 6, "seed": 1}
+    fields["logit_bias"] = {tiny.END: 3}
+    whole = engine.chat.completions.create(**fields).choices
+    chunks = [chunk.choices[0] for chunk in engine.chat.completions.create(stream=True, **fields)]
+    valid = [("weather", '{"unit": "C"}'), ("weather", '{"unit": "F"}')]
+    valid += [("clock", "{}")] if choice == "required" else []
+    for each in whole:
+        calls = each.message.tool_calls
+        assert (each.finish_reason, each.message.content) == ("tool_calls", None)
+        assert all((call.function.name, call.function.arguments) in valid for call in calls)
+        streamed = [
+            c for chunk in chunks if chunk.index == each.index for c in chunk.delta.tool_calls or ()
+        ]
+        assert [(c.index, c.function) for c in streamed] == [(c.index, c.function) for c in calls]
+
+
+def test_a_strict_tool_allows_text_and_right_calls_only(engine, syntax):
+    offer = Offer.read(Fields({"tools": TOOLS}))
+    tokens = marker_tokens(syntax, engine.tokenizer._vocabulary)
+    constraint = engine._model.constraint(call_grammar(offer, syntax, tokens, None))
+
+    def accepts(text):
+        matcher = constraint.copy()._matcher
+        return matcher.consume_tokens(engine.tokenizer.encode(text)) and matcher.is_accepting()
+
+    assert accepts("It is {warm}.")
+    assert accepts(write_calls(syntax, [("weather", {"unit": "C"})]))
+    assert not accepts(write_calls(syntax, [("weather", {"unit": "K"})]))
+
+
+def test_a_template_without_tools_gets_them_in_the_messages(engine):
+    call = {"id": "1", "function": {"name": "clock", "arguments": {}}}
+    results = [{"role": "tool", "content": text} for text in ("noon", "dry")]
+    chat = [*ASK, {"role": "assistant", "content": "", "tool_calls": [call]}, *results]
+    messages, tools = fit_to_template(engine.tokenizer, chat, TOOLS)
+    assert tools is None
+    assert [message["role"] for message in messages] == ["system", "user", "assistant", "user"]
+    assert json.dumps(TOOLS[0]) in messages[0]["content"]
+    assert messages[2]["content"] == '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+    assert messages[3]["content"] == (
+        "<tool_response>\nnoon\n</tool_response>\n<tool_response>\ndry\n</tool_response>"
+    )
+
+
+def test_choosing_none_leaves_the_tools_out(engine):
+    def prompt_tokens(**fields):
+        return engine.chat.completions.create(
+            messages=ASK, max_tokens=1, **fields
+        ).usage.prompt_tokens
+
+    assert (
+        prompt_tokens(tools=TOOLS, tool_choice="none")
+        == prompt_tokens()
+        < prompt_tokens(tools=TOOLS)
+    )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tool_choice": "required"},
+        {"tools": TOOLS, "tool_choice": {"function": {"name": "absent"}}},
+        {"tools": TOOLS * 2},
+        {"tools": [{"type": "web_search"}]},
+        {"tools": "weather"},
+        {"tools": TOOLS, "regex": "a"},
+    ],
+)
+def test_bad_tools_are_refused(engine, fields):
+    with pytest.raises(modelbay.RequestError, match="tool"):
+        engine.chat.completions.create(messages=ASK, **fields)

@@ -1,0 +1,95 @@
+"""The engine's features on the families that differ most from a plain decoder."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from PIL import Image
+
+import modelbay
+from modelbay.registry.discovery import catalogue
+from modelbay.testing import write_example
+
+ROOT = Path(__file__).parent.parent
+PROMPTS = [tiny.random_ids(150), [7, 8, 9] * 20, [1]]
+
+
+def test_the_catalogue_and_the_root_list_every_plugin():
+    projects = {
+        p.parent.name: tomllib.loads(p.read_text())["project"]
+        for p in ROOT.glob("plugins/*/pyproject.toml")
+    }
+    claims = {
+        p["name"]: sorted(p["entry-points"]["modelbay.architectures"]) for p in projects.values()
+    }
+    assert {name: sorted(types) for name, types in catalogue().items()} == claims
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {f"{p['name']} @ {{root:uri}}/plugins/{f}" for f, p in projects.items()} <= set(needs)
+
+
+def replies(engine, prompts):
+    fields = {"temperature": 0, "max_tokens": 40, "logprobs": 0, "ignore_eos": True}
+    reply = engine.completions.create(prompt=prompts, **fields)
+    return [choice.logprobs.token_logprobs for choice in reply.choices]
+
+
+@pytest.mark.parametrize("family", ["rwkv", "mixtral"])
+def test_batches_cache_speculation_and_grammars(tmp_path, family):
+    model = write_example(f"modelbay-{family}", tmp_path / "model")
+    with modelbay.Engine(model, quantization="q4", prefix_cache_mode="disable") as engine:
+        alone = [replies(engine, [prompt])[0] for prompt in PROMPTS]
+    options = {"prefill_chunk_size": 37, "speculative_mode": "prompt_lookup"}
+    with modelbay.Engine(model, quantization="q4", **options) as engine:
+        assert replies(engine, PROMPTS) == replies(engine, PROMPTS) == alone
+        assert engine.metrics()["cached_tokens_total"] == 128
+        assert (
+            engine.metrics()["draft_tokens_total"] > engine.metrics()["accepted_draft_tokens_total"]
+        )
+        form = {"type": "json_object", "schema": {"enum": [{"long_key": 1}, {"long_key": 2}]}}
+        reply = engine.completions.create(prompt="x", response_format=form)
+        assert json.loads(reply.choices[0].text) in form["schema"]["enum"]
+
+
+@pytest.fixture(scope="module")
+def vision(tmp_path_factory):
+    return write_example("modelbay-phi3v", tmp_path_factory.mktemp("vision") / "model")
+
+
+def picture(seed):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 255, (30, 30, 3), np.uint8))
+
+
+def look(engine, *pictures):
+    content = [
+        *({"type": "image", "image": each} for each in pictures),
+        {"type": "text", "text": "Hi"},
+    ]
+    reply = engine.chat.completions.create(
+        messages=[{"role": "user", "content": content}], temperature=0, max_tokens=4, logprobs=True
+    )
+    return reply.choices[0].model_dump(), reply.usage.prompt_tokens_details.cached_tokens
+
+
+def test_the_prefix_cache_tells_pictures_apart(vision):
+    with modelbay.Engine(vision, quantization="q8", prefix_cache_mode="disable") as engine:
+        first, second = (look(engine, picture(seed))[0] for seed in (1, 2))
+    assert first != second
+    with modelbay.Engine(vision, quantization="q8", prefill_chunk_size=50) as engine:
+        assert look(engine, picture(1)) == (first, 0)
+        assert look(engine, picture(2)) == (second, 0)
+        again, cached = look(engine, picture(1))
+        assert (again, cached >= 256) == (first, True)
+
+
+def test_pictures_on_the_command_line(vision, tmp_path):
+    picture(1).save(tmp_path / "a b.png")
+    with modelbay.Engine(vision, quantization="q8") as engine:
+        expected = look(engine, picture(1))[0]["message"]["content"]
+    flags = ("-q", "q8", "--temperature", 0, "--max-tokens", 4)
+    ran = tiny.cli("run", vision, "Hi", "--image", tmp_path / "a b.png", "--json", *flags)
+    assert json.loads(ran.stdout)["choices"][0]["message"]["content"] == expected
+    chatted = tiny.cli("chat", vision, *flags, input=f"/image '{tmp_path}/a b.png'\nHi\n")
+    assert chatted.stdout.splitlines() == f"{expected}\n".splitlines()
