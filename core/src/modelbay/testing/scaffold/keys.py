@@ -73,9 +73,10 @@ class Keys:
         heads, layers = self.size("heads", 4), self.size("layers")
         kv_heads = self.size("kv_heads", heads)
         sizes = {"layers": 2, "hidden_size": 64, "heads": 4, "vocab_size": 320}
-        sizes |= {"context_length": 512, "intermediate_size": 96}
+        sizes |= {"context_length": 512}
         optional = {"kv_heads": 4 if kv_heads == heads else min(kv_heads, 2), "head_dim": 16}
-        sizes |= {field: n for field, n in (optional | {"window": 20}).items() if self.size(field)}
+        optional |= {"intermediate_size": 96, "window": 20}
+        sizes |= {field: size for field, size in optional.items() if self.size(field)}
         values = {
             key: _shrunk(key, value, layers)
             for key, value in self._values.items()
