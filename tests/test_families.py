@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 from PIL import Image
+from served import Served
 
 import modelbay
 from modelbay.registry.discovery import catalogue
@@ -51,6 +52,17 @@ def test_batches_cache_speculation_and_grammars(tmp_path, family):
         form = {"type": "json_object", "schema": {"enum": [{"long_key": 1}, {"long_key": 2}]}}
         reply = engine.completions.create(prompt="x", response_format=form)
         assert json.loads(reply.choices[0].text) in form["schema"]["enum"]
+
+
+@pytest.mark.parametrize("family", ["rwkv", "mixtral"])
+def test_through_the_server(tmp_path, family):
+    model = write_example(f"modelbay-{family}", tmp_path / "model")
+    fields = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "max_tokens": 20}
+    with modelbay.Engine(model, quantization="q4") as engine:
+        expected = engine.chat.completions.create(**fields).choices[0].message.content
+    with Served(model, "-q", "q4") as server, server.client() as client:
+        stream = client.chat.completions.create(model=family, stream=True, **fields)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == expected
 
 
 @pytest.fixture(scope="module")

@@ -100,9 +100,7 @@ np.save(out, np.concatenate(rows))
 """
 
 
-@pytest.mark.skipif(
-    "MODELBAY_ARM_ROOT" not in os.environ, reason="needs .ci/arm-root and qemu-user"
-)
+@pytest.mark.arm
 @pytest.mark.parametrize("quantization", ["q4", "q8"])
 def test_arm_kernels_under_qemu(awkward, tmp_path, quantization):
     source, root = Source.open(awkward), Path(os.environ["MODELBAY_ARM_ROOT"])

@@ -15,6 +15,7 @@ import attrs
 
 from modelbay import child, errors
 from modelbay.checkpoint.folder import Folder
+from modelbay.imports import without_tvm_extras
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.registry.discovery import find_plugin
 from modelbay.registry.family import Family
@@ -28,8 +29,9 @@ def run(job: dict[str, Any], out: Path) -> None:
 
     enter("import")
     try:
-        from modelbay.compiler import dump, library, taps, trace
-        from modelbay.layers import LanguageModel
+        with without_tvm_extras():
+            from modelbay.compiler import dump, library, taps, trace
+            from modelbay.layers import LanguageModel
     except ImportError as error:
         raise errors.ModelbayError(
             f"TVM cannot be imported ({error}). Run: pip install apache-tvm==0.27.0.post1 "
@@ -66,7 +68,6 @@ def run(job: dict[str, Any], out: Path) -> None:
 
 def main(out: Path) -> None:
     os.environ["TVM_BACKTRACE"] = "1"
-    sys.modules["torch"] = None  # type: ignore[assignment]  # tvm_ffi would spend seconds on it.
     sys.setrecursionlimit(20000)  # Lowering recurses from a graph's result to its inputs.
     try:
         run(json.loads((out / "job.json").read_bytes()), out)

@@ -41,7 +41,7 @@ class Budget:
                 "context_window_size, max_total_seq_length or quantization."
             )
         context = asked or min(longest, total or longest)
-        fitting = max(required, int(free * options.gpu_memory_utilization) // page_bytes)
+        fitting = max(required, int(free * options.gpu_memory_utilization) // max(page_bytes, 1))
         pages = required if total else min(fitting, options.max_num_sequence * pages_for(context))
         if pages * PAGE < context:
             notice(f"Memory limits the context to {pages * PAGE} of this model's {context} tokens.")

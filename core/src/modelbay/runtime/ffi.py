@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from modelbay.errors import ModelbayError
+from modelbay.imports import without_tvm_extras
 
 ALIGNMENT = 64
 """Kernels assume it of every tensor, and crash without it."""
 
-_hide_torch = "torch" not in sys.modules  # tvm_ffi imports it if it can, which takes seconds.
-if _hide_torch:
-    sys.modules["torch"] = None  # type: ignore[assignment]
 try:
-    import tvm_ffi
-    import tvm_ffi_orcjit
+    with without_tvm_extras():
+        import tvm_ffi
+        import tvm_ffi_orcjit
 
     _tvm = importlib.util.find_spec("tvm")
     _folder = Path(_tvm.origin).parent if _tvm and _tvm.origin else Path("apache-tvm")
@@ -30,9 +29,6 @@ except (ImportError, OSError) as error:
         f"TVM's runtime cannot be loaded ({error}). Run: pip install apache-tvm==0.27.0.post1 "
         "apache-tvm-ffi==0.1.14.post1 apache-tvm-ffi-orcjit==0.1.3"
     ) from error
-finally:
-    if _hide_torch:
-        del sys.modules["torch"]
 
 
 def load_objects(files: Iterable[Path]) -> Any:

@@ -1,0 +1,17 @@
+"""Keeping TVM from importing what a model never needs."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def without_tvm_extras() -> Iterator[None]:
+    """TVM imports torch and ml_dtypes if it can, which takes seconds. Here it cannot."""
+    hidden = [name for name in ("torch", "ml_dtypes") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
