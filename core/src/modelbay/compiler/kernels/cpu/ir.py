@@ -85,7 +85,14 @@ class Register:
 
 def stack(size: int, dtype: str = "float32") -> Buffer:
     keep = {"disable_lower_builtin": True}
-    return T.alloc_buffer((index(size),), dtype, scope="global", align=64, annotations=keep)
+    return T.alloc_buffer((index(size),), dtype, scope="global", annotations=keep)
+
+
+def aligned_stack(size: int) -> Buffer:
+    """Floats that start at a cache line. TVM aligns the stack to 16 bytes only."""
+    room = stack(size + 16)
+    skipped = let((-bits("int64", tirx.address_of(room[index(0)])) & 63) >> 2)
+    return T.decl_buffer((index(size),), "float32", data=room.data, elem_offset=skipped)
 
 
 def heap(size: Value, dtype: str = "float32") -> Buffer:

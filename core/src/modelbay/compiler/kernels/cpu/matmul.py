@@ -12,6 +12,7 @@ from modelbay.compiler.kernels.cpu.functions import ACTIVATIONS
 from modelbay.compiler.kernels.cpu.ir import (
     Buffer,
     Value,
+    aligned_stack,
     arguments,
     branch,
     kernel,
@@ -26,7 +27,7 @@ from modelbay.compiler.kernels.cpu.ir import (
     stack,
     store,
 )
-from modelbay.compiler.kernels.cpu.records import FloatRecord, IntegerRecord, Tile
+from modelbay.compiler.kernels.cpu.records import UNPACKED_WORDS, FloatRecord, IntegerRecord, Tile
 from modelbay.compiler.kernels.cpu.rows import Form, Rows
 from modelbay.layers.operations import Project
 from modelbay.quantization.formats import Format, whole_groups
@@ -92,21 +93,23 @@ def multiply_block(
     The operands are the activation records, the matrix and the bias.
     """
     (first, count), together = block, product.panels_at_once
-    sums = stack(together * ROW_BLOCK * PANEL)
+    # The unpacked record shares a buffer with the sums. Apart, LLVM would copy it out of the loop
+    # over the rows into registers that it does not have, and spill it to unaligned places.
+    sums = aligned_stack(UNPACKED_WORDS + together * ROW_BLOCK * PANEL)
     with loop(together) as part:
         panel = _Panel(isa, product, *operands, let(column * together + part), first)
-        at = part * ROW_BLOCK * PANEL
+        at = UNPACKED_WORDS + part * ROW_BLOCK * PANEL
         branch(
             count == 1,
             lambda: panel.times_one_row(sums, at),
             lambda: panel.times_rows(sums, at, count),
         )
     with loop(count) as row:
-        values = let(load(sums, row * PANEL, PANEL))
+        values = let(load(sums, UNPACKED_WORDS + row * PANEL, PANEL))
         if product.operation.activation:
             values = ACTIVATIONS[product.operation.activation](values)
         if product.operation.gated:
-            values *= load(sums, (ROW_BLOCK + row) * PANEL, PANEL)
+            values *= load(sums, UNPACKED_WORDS + (ROW_BLOCK + row) * PANEL, PANEL)
         put(first + row, values)
 
 
@@ -128,7 +131,9 @@ class _Panel:
         for column in range(0, PANEL, lanes):
             store(registers, column, self._start(column, lanes))
         with loop(self._groups) as group:
-            self._record(group).multiply(Tile(self.x, self._x_at(group, 1), registers, 0, 1))
+            record = self._record(group)
+            for columns in record.passes(1):
+                record.multiply(Tile(self.x, self._x_at(group, 1), registers, 0, 1), columns)
         for column in range(0, PANEL, lanes):
             store(sums, at + column, load(registers, column, lanes))
 
@@ -137,19 +142,19 @@ class _Panel:
             store(sums, at + row * PANEL, self._start(0, PANEL))
         with loop(self._groups) as group:
             record = self._record(group)
-            record.unpack()
+            record.unpack(sums)
             x_at, size = let(self._x_at(group, count)), record.tile_rows
 
-            def multiply(row: Value, rows: int) -> None:
-                record.multiply(
-                    Tile(self.x, x_at + row * self._words, sums, at + row * PANEL, rows)
-                )
+            def multiply(rows: int, tiles: Value, start: Value) -> None:
+                for columns in record.passes(rows):
+                    with loop(tiles) as number:
+                        row = start + number * rows
+                        tile = Tile(self.x, x_at + row * self._words, sums, at + row * PANEL, rows)
+                        record.multiply(tile, columns)
 
-            with loop(count // size) as tile:
-                multiply(tile * size, size)
+            multiply(size, count // size, 0)
             if size > 1:
-                with loop(count % size, start=count // size * size) as row:
-                    multiply(row, 1)
+                multiply(1, count % size, count // size * size)
 
     @property
     def _groups(self) -> int:

@@ -4,6 +4,8 @@ A row's sums are formed in the same order however many rows go with it, so its r
 depend on the batch.
 """
 
+import itertools
+
 import attrs
 
 from modelbay.compiler.kernels.cpu.ir import (
@@ -18,7 +20,6 @@ from modelbay.compiler.kernels.cpu.ir import (
     load,
     loop,
     splat,
-    stack,
     store,
 )
 from modelbay.compiler.kernels.cpu.rows import SCALE_WORD, SUM_WORD, Form
@@ -27,6 +28,8 @@ from modelbay.quantization.panels import PANEL
 from modelbay.target import Isa
 
 _STEPS = (0, 4, 1, 5, 2, 6, 3, 7)  # Four inputs a step; both halves of an int4 word come together.
+UNPACKED_WORDS = GROUP * PANEL
+"""The most room that an unpacked record takes."""
 
 
 @attrs.frozen(eq=False)
@@ -46,13 +49,22 @@ class FloatRecord:
     def __init__(self, isa: Isa, format: Format, matrix: Buffer, at: Value) -> None:
         self.isa, self.format, self.matrix, self.at = isa, format, matrix, at
         self.tile_rows = max(1, isa.accumulators * isa.lanes // PANEL)
+        self._unpacked: Buffer = None
 
-    def unpack(self) -> None:
-        """Floats are read where they lie."""
+    def unpack(self, scratch: Buffer) -> None:
+        """Widen float16 once, for many rows to use, into the start of `scratch`."""
+        if self.format is Format.FLOAT16:
+            with loop(GROUP) as step:
+                for column in range(0, PANEL, self.isa.lanes):
+                    store(scratch, step * PANEL + column, self._weights(step, column))
+            self._unpacked = scratch
 
-    def multiply(self, tile: Tile) -> None:
+    def passes(self, rows: int) -> list[range]:
+        return [range(0, PANEL, self.isa.lanes)]
+
+    def multiply(self, tile: Tile, columns: range) -> None:
         lanes = self.isa.lanes
-        cells = [(row, column) for column in range(0, PANEL, lanes) for row in range(tile.count)]
+        cells = [(row, column) for column in columns for row in range(tile.count)]
         places = {(row, column): tile.sums_at + row * PANEL + column for row, column in cells}
         sums = {cell: Register(load(tile.sums, places[cell], lanes)) for cell in cells}
         with loop(GROUP) as step:
@@ -65,6 +77,8 @@ class FloatRecord:
 
     def _weights(self, step: Value, column: int) -> Value:
         lanes, per_word = self.isa.lanes, 32 // self.format.bits
+        if self._unpacked is not None:
+            return load(self._unpacked, step * PANEL + column, lanes)
         at = self.at + step * (PANEL // per_word) + column // per_word
         words = load(self.matrix, at, lanes // per_word)
         return cast(bits(f"{self.format.value}x{lanes}", words), "float32")
@@ -78,38 +92,44 @@ class IntegerRecord:
         # vpmaddubsw sums in 16 bits, which holds only 4-bit weights: 8-bit ones go in two halves.
         self.planes = 2 if isa.dot == "vpmaddubsw" and format is Format.INT8 else 1
         self.tile_rows = {"vpdpbusd": 4, "vpmaddubsw": 2, "sdot": 2, "plain": 1}[isa.dot]
-        self.unpacked: Buffer = None
-        self.scales: Buffer = None
+        self._unpacked: Buffer = None
 
-    def unpack(self) -> None:
-        """Decode the record once, for many rows to use."""
+    def unpack(self, scratch: Buffer) -> None:
+        """Decode the record once, for many rows to use, into the start of `scratch`."""
         lanes = self.isa.lanes
-        unpacked, scales = stack(self.planes * 8 * PANEL, "uint32"), stack(PANEL)
         for column in range(0, PANEL, lanes):
-            store(scales, column, self._scales(column))
-            for step in _STEPS:
-                for plane in range(self.planes):
-                    at = (step * self.planes + plane) * PANEL + column
-                    store(unpacked, at, self._codes(step, plane, column))
-        self.unpacked, self.scales = unpacked, scales
+            store(scratch, column, self._scales(column))
+            for step, plane in itertools.product(_STEPS, range(self.planes)):
+                codes = bits(f"float32x{lanes}", self._codes(step, plane, column))
+                store(scratch, self._place(step, plane, column), codes)
+        self._unpacked = scratch
 
-    def multiply(self, tile: Tile) -> None:
-        lanes, words = self.isa.lanes, Form.INT8_RECORDS.words
-        at_once = max(1, self.isa.accumulators * 2 // 3 // (tile.count * self.planes)) * lanes
-        for first in range(0, PANEL, at_once):
-            columns = range(first, min(first + at_once, PANEL), lanes)
-            dots = self._dots(tile, columns)
-            for row in range(tile.count):
-                record = tile.at + row * words
-                scale = splat(bits("float32", load(tile.activations, record + SCALE_WORD)), lanes)
-                for column in columns:
-                    at = tile.sums_at + row * PANEL + column
-                    dot, scales = cast(dots[row, column], "float32"), self._scales(column) * scale
-                    store(tile.sums, at, fma(dot, scales, load(tile.sums, at, lanes)))
+    def passes(self, rows: int) -> list[range]:
+        """The outputs, in parts whose sums for so many rows fit the registers."""
+        lanes = self.isa.lanes
+        size = max(1, self.isa.accumulators * 2 // 3 // (rows * self.planes)) * lanes
+        return [range(at, min(at + size, PANEL), lanes) for at in range(0, PANEL, size)]
+
+    def multiply(self, tile: Tile, columns: range) -> None:
+        lanes, dots = self.isa.lanes, self._dots(tile, columns)
+        for row in range(tile.count):
+            record = tile.at + row * Form.INT8_RECORDS.words
+            scale, offset = (
+                splat(bits("float32", load(tile.activations, record + word)), lanes)
+                for word in (SCALE_WORD, SUM_WORD)
+            )
+            offset *= splat(self._offset() / 8, lanes)
+            for column in columns:
+                at = tile.sums_at + row * PANEL + column
+                value = fma(cast(dots[row, column], "float32"), scale, offset)
+                store(tile.sums, at, fma(value, self._scales(column), load(tile.sums, at, lanes)))
+
+    def _place(self, step: int, plane: int, column: int) -> int:
+        return (1 + step * self.planes + plane) * PANEL + column
 
     def _dots(self, tile: Tile, columns: range) -> dict[tuple[int, int], Value]:
-        """The exact dot product of each row with each vector of outputs."""
-        lanes, words = self.isa.lanes, Form.INT8_RECORDS.words
+        """The exact dot product of each row with each vector of outputs' unsigned codes."""
+        words = Form.INT8_RECORDS.words
         sums: dict[tuple[int, int, int], Value] = {}
         for step in _STEPS:
             fours = [
@@ -123,13 +143,9 @@ class IntegerRecord:
                         key = (row, column, plane)
                         sums[key] = let(add_products(self.isa, sums.get(key), codes, four))
         dots = {}
-        for row in range(tile.count):
-            offset = load(tile.activations, tile.at + row * words + SUM_WORD) * (
-                self._offset() // 8
-            )
-            for column in columns:
-                parts = [self._widen(sums[row, column, p], 16**p) for p in range(self.planes)]
-                dots[row, column] = sum(parts, splat(offset, lanes))
+        for row, column in itertools.product(range(tile.count), columns):
+            first, *others = (self._widen(sums[row, column, p], 16**p) for p in range(self.planes))
+            dots[row, column] = sum(others, first)
         return dots
 
     def _offset(self) -> int:
@@ -141,8 +157,9 @@ class IntegerRecord:
     def _codes(self, step: int, plane: int, column: int) -> Value:
         """For each output, a word with the codes of four inputs."""
         lanes = self.isa.lanes
-        if self.unpacked is not None:
-            return load(self.unpacked, (step * self.planes + plane) * PANEL + column, lanes)
+        if self._unpacked is not None:
+            codes = load(self._unpacked, self._place(step, plane, column), lanes)
+            return bits(f"uint32x{lanes}", codes)
         row, high = (step % 4, step // 4) if self.format is Format.INT4 else (step, plane)
         words = load(self.matrix, self.at + row * PANEL + column, lanes)
         if self.format is Format.INT4 or self.planes == 2:
@@ -152,8 +169,8 @@ class IntegerRecord:
 
     def _scales(self, column: int) -> Value:
         lanes = self.isa.lanes
-        if self.scales is not None:
-            return load(self.scales, column, lanes)
+        if self._unpacked is not None:
+            return load(self._unpacked, column, lanes)
         words = load(self.matrix, self.at + self.format.bits * PANEL + column // 2, lanes // 2)
         return cast(bits(f"float16x{lanes}", words), "float32")
 

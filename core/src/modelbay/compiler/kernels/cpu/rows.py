@@ -35,7 +35,7 @@ class Form(enum.Enum):
     PLAIN = "plain"
     """float32 [rows, width]."""
     INT8_RECORDS = "int8"
-    """32 int8 values; -8 times their sum, which undoes the weights' offset; a float32 scale."""
+    """32 int8 codes; -8 times the values' sum, which undoes the weights' offset; their scale."""
     FLOAT_RECORDS = "float"
     """32 float32 values."""
 
@@ -94,8 +94,9 @@ class Rows:
         scaled = values * splat(127.0 / maximum(top, 1e-30), GROUP)
         codes = let(cast(llvm("float32x32", "rint", scaled), "int32"))
         store(self.buffer, at, bits("int32x8", cast(codes, "int8")))
-        store(self.buffer, at + SUM_WORD, llvm("int32", "vector.reduce.add", codes) * -8)
-        return store(self.buffer, at + SCALE_WORD, bits("int32", top * (1 / 127)))
+        scale, total = let(top * (1 / 127)), llvm("int32", "vector.reduce.add", codes)
+        store(self.buffer, at + SUM_WORD, bits("int32", cast(total * -8, "float32") * scale))
+        return store(self.buffer, at + SCALE_WORD, bits("int32", scale))
 
     def _put_plain(self, row: Value, group: Value, values: Value) -> None:
         at, tail = row * self.width + group * GROUP, self.width % GROUP

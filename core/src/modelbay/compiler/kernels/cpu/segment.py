@@ -13,6 +13,7 @@ from modelbay.compiler.kernels.cpu.ir import (
     Buffer,
     Register,
     Value,
+    aligned_stack,
     cast,
     fma,
     let,
@@ -24,7 +25,6 @@ from modelbay.compiler.kernels.cpu.ir import (
     prefetch,
     select,
     splat,
-    stack,
     store,
     sum_lanes,
     when,
@@ -79,11 +79,11 @@ class Segment:
         stride = size + STATE_EXTRA
         with when(low < high):
             pages = (let(low // PAGE), let((high + PAGE - 1) // PAGE))
-            weights, own = stack(self._count * SEGMENT), stack(self._count * stride)
-            self._scores(weights, pages)
+            weights, own = aligned_stack(self._count * SEGMENT), aligned_stack(self._count * stride)
+            self._scores(weights, pages, high)
             for token, visible in enumerate(ranges):
                 with loop(self.heads, start=token * self.heads) as query:
-                    top, total = self._softmax(weights, query * SEGMENT, pages, visible)
+                    top, total = self._softmax(weights, query * SEGMENT, (low, high), visible)
                     store(own, query * stride + size, top)
                     store(own, query * stride + size + 1, total)
             self._values(own, stride, weights, pages, (low, high))
@@ -100,19 +100,22 @@ class Segment:
         sequence = self.cache.sequence(self.row)
         return self.cache.keys_at(sequence, self.kv_head, self.start // PAGE + page)
 
-    def _scores(self, scores: Buffer, pages: tuple[Value, Value]) -> None:
+    def _scores(self, scores: Buffer, pages: tuple[Value, Value], end: Value) -> None:
         shape = self.cache.attend
         queries = [
             ((self.row + token) * shape.heads + self.head + head) * shape.head_dim
             for token in range(self.tokens)
             for head in range(self.heads)
         ]
-        first_values = self._keys_at(pages[0]) + self.cache.values_offset
+        first_keys = self._keys_at(pages[0])
+        first_values = first_keys + self.cache.values_offset
+        with loop(shape.head_dim) as step:
+            self._prefetch(first_keys + step * PAGE, PAGE)
         with loop(pages[1] - pages[0], start=pages[0]) as page:
             keys = self._keys_at(page)
             upcoming = let(select(page + 1 < pages[1], self._keys_at(page + 1), first_values))
             width = self._columns_at_once(PAGE)
-            with loop(PAGE // width) as part:
+            with loop((minimum(end - page * PAGE, PAGE) + width - 1) // width) as part:
                 sums = self._zeros(width)
                 with loop(shape.head_dim) as step:
                     self._prefetch(upcoming + (part * shape.head_dim + step) * width, width)
@@ -121,11 +124,15 @@ class Segment:
                 self._write(sums, scores, page * PAGE + part * width, SEGMENT)
 
     def _softmax(
-        self, scores: Buffer, at: Value, pages: tuple[Value, Value], visible: tuple[Value, Value]
+        self, scores: Buffer, at: Value, read: tuple[Value, Value], visible: tuple[Value, Value]
     ) -> tuple[Value, Value]:
-        """Turn one query's scores into weights in place; return their reference score and sum."""
+        """Turn one query's scores into weights in place; return their reference score and sum.
+
+        All that will be `read` gets a weight, which is zero outside what is `visible`.
+        """
         lanes, softcap = 32, self.cache.attend.softcap
-        first, count = pages[0] * (PAGE // lanes), (pages[1] - pages[0]) * (PAGE // lanes)
+        first = let(read[0] // lanes)
+        count = let((read[1] + lanes - 1) // lanes - first)
         low, high = (let(bound.astype("int32")) for bound in visible)
         tops, totals = Register(splat(LOWEST, lanes)), Register(splat(0.0, lanes))
 
