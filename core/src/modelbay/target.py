@@ -36,6 +36,8 @@ class Isa:
     """Vector registers that an inner loop may fill with sums."""
     dot: Literal["vpdpbusd", "vpmaddubsw", "sdot", "plain"]
     """How four 8-bit products are added to a lane."""
+    prefetch_bytes: int = 2048
+    """How far ahead of its reading a matrix kernel asks for the weights."""
     machine: str | None = None
     """The architecture; `None` for whichever this is."""
     cpu: str | None = None
@@ -53,6 +55,7 @@ ISAS = {
             lanes=16,
             accumulators=24,
             dot="vpdpbusd",
+            prefetch_bytes=8192,
             machine="x86_64",
             cpu="x86-64-v4",
             llvm_features=("+avx512vnni",),

@@ -34,7 +34,6 @@ from modelbay.quantization.formats import Format, whole_groups
 from modelbay.quantization.panels import PANEL, packed_shape, record_words
 from modelbay.target import ROW_BLOCK, Isa
 
-PREFETCH_WORDS = 1024
 LINE_WORDS = 16
 
 
@@ -177,6 +176,6 @@ class _Panel:
         words = record_words(format)
         at = let((self.number * self._groups + group) * words)
         for line in range(0, words, LINE_WORDS):
-            prefetch(self.matrix, at + line + PREFETCH_WORDS)
+            prefetch(self.matrix, at + line + self.isa.prefetch_bytes // 4)
         kind = IntegerRecord if format.is_integer else FloatRecord
         return kind(self.isa, format, self.matrix, at)
