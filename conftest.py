@@ -13,6 +13,10 @@ os.environ["MODELBAY_HOME"] = os.environ.get(
     "MODELBAY_TEST_HOME", str(Path.home() / ".cache" / "modelbay-tests")
 )
 
+# Tests run side by side, and the thread pools of torch and BLAS would spin on each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import sys
 
 import pexpect
@@ -15,6 +16,11 @@ def reply(engine, *texts):
     messages = [{"role": roles[n % 2], "content": text} for n, text in enumerate(texts)]
     whole = engine.chat.completions.create(messages=messages, temperature=0, max_tokens=12)
     return whole.choices[0].message.content
+
+
+def heed_ctrl_c():
+    """Tests that run in the background of a shell inherit an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def test_list_imports_no_plugin():
@@ -92,7 +98,9 @@ def test_on_a_terminal_lines_can_be_added_and_a_reply_stopped(tiny_llama, tmp_pa
         "attention_sink_size=4",
     ]
     environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-    terminal = pexpect.spawn(sys.executable, arguments, env=environment, timeout=60)
+    terminal = pexpect.spawn(
+        sys.executable, arguments, env=environment, timeout=60, preexec_fn=heed_ctrl_c
+    )
     terminal.expect(">>>")
     terminal.send("a\x1b\rb\r")
     terminal.expect("two lines")

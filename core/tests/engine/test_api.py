@@ -1,10 +1,12 @@
 import base64
+import concurrent.futures
 import json
 import shutil
 
 import numpy as np
 import pytest
 import tiny
+from served import wait_for
 
 import modelbay
 
@@ -139,6 +141,32 @@ def test_ending_a_request_early_frees_its_place(tiny_llama):
         engine.completions.create(prompt="x")
 
 
+def test_another_thread_can_close_a_stream_that_is_being_read(tiny_llama):
+    endless = {"prompt": "x", "ignore_eos": True, "stream": True}
+    with modelbay.Engine(tiny_llama, quantization="q8", attention_sink_size=4) as engine:
+        stream = engine.completions.create(logit_bias={tiny.END: 100}, **endless)  # No text comes.
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            reading = pool.submit(next, stream)
+            wait_for(lambda: engine.metrics()["sequences_running"])
+            stream.close()
+            assert "aborted" in str(reading.exception())
+
+
+def test_a_role_that_the_template_would_skip_is_refused(tiny_llama, tmp_path):
+    (tmp_path / "t").write_text(
+        "x{% for m in messages if m.role in 'user critic' %}{{ m.content }}{% endfor %}"
+    )
+    with modelbay.Engine(
+        tiny_llama, quantization="q8", conv_template=str(tmp_path / "t")
+    ) as engine:
+        critic, wrong = ([{"role": role, "content": "abc"}] for role in ("critic", "User"))
+        assert (
+            engine.chat.completions.create(messages=critic, max_tokens=1).usage.prompt_tokens == 4
+        )
+        with pytest.raises(modelbay.RequestError, match="no role 'User'"):
+            engine.chat.completions.create(messages=wrong)
+
+
 def test_embeddings_of_a_headless_checkpoint_match_transformers(tiny_llama, tmp_path):
     import torch
     import transformers
@@ -159,6 +187,9 @@ def test_embeddings_of_a_headless_checkpoint_match_transformers(tiny_llama, tmp_
     (tmp_path / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
     with modelbay.Engine(tmp_path, quantization="q0f32", prefill_chunk_size=30) as engine:
         reply = engine.embeddings.create(input=ids, encoding_format="base64", dimensions=10)
+        tiny.write_json(tmp_path / "modules.json", [{"type": "sentence_transformers.models.Dense"}])
+        with pytest.raises(modelbay.CheckpointError, match="a Dense layer"):
+            engine.embeddings.create(input=ids)
     mean = np.frombuffer(base64.b64decode(reply.data[0].embedding), "<f4")
     for got, vector in ((last, states[-1]), (mean, states.mean(0)[:10])):
         np.testing.assert_allclose(got, vector / np.linalg.norm(vector), atol=1e-5)

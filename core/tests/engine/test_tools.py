@@ -124,12 +124,16 @@ def test_a_strict_tool_allows_text_and_right_calls_only(engine, syntax):
     assert accepts("It is {warm}.")
     assert accepts(write_calls(syntax, [("weather", {"unit": "C"})]))
     assert not accepts(write_calls(syntax, [("weather", {"unit": "K"})]))
+    if syntax is SYNTAXES["bare"]:  # The parser would read these as calls.
+        assert not accepts('{"type": "function", "name": "weather", "parameters": {}}')
+        assert not accepts(' [{"name": "weather"}]')
 
 
 def test_a_template_without_tools_gets_them_in_the_messages(engine):
     call = {"id": "1", "function": {"name": "clock", "arguments": {}}}
     results = [{"role": "tool", "content": text} for text in ("noon", "dry")]
     chat = [*ASK, {"role": "assistant", "content": "", "tool_calls": [call]}, *results]
+    assert len(fit_to_template(engine.tokenizer, chat + ASK, None)[0]) == 3  # Roles alternate.
     messages, tools = fit_to_template(engine.tokenizer, chat, TOOLS)
     assert tools is None
     assert [message["role"] for message in messages] == ["system", "user", "assistant", "user"]
@@ -138,6 +142,35 @@ def test_a_template_without_tools_gets_them_in_the_messages(engine):
     assert messages[3]["content"] == (
         "<tool_response>\nnoon\n</tool_response>\n<tool_response>\ndry\n</tool_response>"
     )
+
+
+def with_template(tiny_llama, tmp_path, call):
+    """A tokenizer whose template shows tools, and writes each call as given."""
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}" + call + "{% endfor %};{% endfor %}[assistant]"
+    )
+    (tmp_path / "template").write_text(template)
+    return modelbay.load_tokenizer(tiny_llama, conv_template=str(tmp_path / "template"))
+
+
+def test_a_template_gets_the_tools_only_if_its_calls_can_be_read(tiny_llama, tmp_path):
+    hermes = with_template(tiny_llama, tmp_path, "<tool_call>{{ c.function | tojson }}</tool_call>")
+    assert fit_to_template(hermes, ASK, TOOLS) == (ASK, TOOLS)
+    other = with_template(tiny_llama, tmp_path, "<tool_call><function={{ c.function.name }}>")
+    messages, tools = fit_to_template(other, ASK, TOOLS)
+    assert (tools, "<tools>" in messages[0]["content"]) == (None, True)
+
+
+def test_several_calls_become_turns_where_a_turn_holds_one(tiny_llama, tmp_path):
+    tokenizer = with_template(tiny_llama, tmp_path, "{{ c.function | tojson }}")
+    tokenizer._conversation = attrs.evolve(tokenizer._conversation, tool_syntax=SYNTAXES["bare"])
+    calls = [{"id": id, "function": {"name": "clock", "arguments": {}}} for id in "ab"]
+    results = [{"role": "tool", "content": id, "tool_call_id": id} for id in "ba"]
+    asked = {"role": "assistant", "content": "", "tool_calls": calls}
+    first, second = (asked | {"tool_calls": [call]} for call in calls)
+    messages, _ = fit_to_template(tokenizer, [*ASK, asked, *results], TOOLS)
+    assert messages == [*ASK, first, results[1], second, results[0]]
 
 
 def test_choosing_none_leaves_the_tools_out(engine):

@@ -132,6 +132,8 @@ FAULTS = [
     (with_config(model_type="mystery"), "No installed plugin runs the model type 'mystery'"),
     (with_config(model_type=None), 'has no "model_type"'),
     (with_config(hidden_size=-96), '"hidden_size": -96, but it must be a whole number above 0'),
+    (with_config(num_hidden_layers=10**12), "TB of memory even at 4 bits"),
+    (with_config(is_causal=False), '"is_causal": false'),
     (with_config(num_key_value_heads=4), "not a multiple"),
     (with_config(hidden_act="wiggle"), '"wiggle", but the supported values'),
     (with_config(quantization_config={"quant_method": "awq"}), r"already quantized \(awq\)"),
@@ -158,6 +160,12 @@ def test_a_fault_is_explained_in_a_few_lines(folder, damage, message):
     with pytest.raises(modelbay.ModelbayError, match=message) as caught:
         scores(folder)
     assert len(str(caught.value)) < 500
+
+
+@pytest.mark.parametrize("name", ["", "~nobody-here/model", "word " * 100, "a\0b"])
+def test_what_is_no_models_name_is_explained(name):
+    with pytest.raises(modelbay.CheckpointError, match="neither a folder nor a hub id"):
+        modelbay.load_tokenizer(name)
 
 
 def test_a_model_too_large_for_memory_names_what_would_fit(folder, monkeypatch):

@@ -7,6 +7,7 @@ needs no network.
 import contextlib
 import json
 import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,11 +19,13 @@ from modelbay.errors import CheckpointError, describe
 _SMALL_FILES = {
     "1_Pooling/config.json",
     "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
     "chat_template.json",
     "config.json",
     "generation_config.json",
     "merges.txt",
+    "modules.json",
     "preprocessor_config.json",
     "processor_config.json",
     "special_tokens_map.json",
@@ -36,7 +39,7 @@ _SMALL_FILES = {
 
 def hub_id(model: str) -> str | None:
     name = re.sub(r"^(?i:hf://)|^https://huggingface\.co/", "", model).rstrip("/")
-    return name if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) else None
+    return name if re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", name, re.ASCII) else None
 
 
 class HubModel:
@@ -129,10 +132,10 @@ class HubModel:
 
 def locate(model: str) -> tuple[Path, HubModel | None]:
     """The folder of a model that is given as a path or a hub id."""
-    path = Path(model).expanduser()
-    if path.is_dir():
+    path = Path(os.path.expanduser(model))  # Unlike Path's methods, these never raise.
+    if model and os.path.isdir(path):
         return path.absolute(), None
-    if path.is_file():
+    if os.path.isfile(path):
         if path.name == "config.json":
             return path.absolute().parent, None
         raise CheckpointError(f"{model} is a file. Give the folder that holds its config.json.")
@@ -140,4 +143,4 @@ def locate(model: str) -> tuple[Path, HubModel | None]:
         remote = HubModel(name)
         remote.fetch_config()
         return remote.path, remote
-    raise CheckpointError(f"{model} is neither a folder nor a hub id such as org/name.")
+    raise CheckpointError(f"{model!r:.200} is neither a folder nor a hub id such as org/name.")

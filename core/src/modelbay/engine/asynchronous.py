@@ -9,7 +9,7 @@ from typing import Any, Self
 from modelbay.engine.call import Call
 from modelbay.engine.fields import Fields
 from modelbay.engine.job import Update
-from modelbay.engine.loop import Event, Ticket
+from modelbay.engine.loop import Event, Ticket, cancel
 from modelbay.engine.model import LoadedModel
 from modelbay.engine.sync import CALLS, Engine
 from modelbay.pipeline.source import ModelName
@@ -59,19 +59,22 @@ class AsyncEndpoint:
         # Tokenizing, or fetching a picture, would hold up the event loop.
         call = await asyncio.to_thread(self._kind, self._model, Fields(fields | (extra_body or {})))
         if call.stream:
-            return AsyncStream(_chunks(call))
+            return AsyncStream(call)
         return call.reply([update async for updates in _run(call) for update in updates])
 
 
 class AsyncStream(AsyncIterator[Any]):
-    def __init__(self, chunks: AsyncGenerator[Any]) -> None:
-        self._chunks = chunks
+    def __init__(self, call: Call) -> None:
+        self._jobs, self._chunks = call.jobs, _chunks(call)
 
     async def __anext__(self) -> Any:
         return await anext(self._chunks)
 
     async def close(self) -> None:
-        await self._chunks.aclose()
+        """A reader that is waiting in another task gets an error."""
+        cancel(self._jobs)
+        with contextlib.suppress(RuntimeError):
+            await self._chunks.aclose()
 
     aclose = close
 

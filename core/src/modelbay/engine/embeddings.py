@@ -1,9 +1,11 @@
 """`embeddings.create`: a text's final hidden states, pooled into one vector of length 1."""
 
 import base64
+import re
 
 import numpy as np
 
+from modelbay.checkpoint.folder import Folder
 from modelbay.engine.call import Call
 from modelbay.engine.completions import read_prompts
 from modelbay.engine.fields import Fields
@@ -11,6 +13,7 @@ from modelbay.engine.job import Job, Update
 from modelbay.engine.model import LoadedModel
 from modelbay.engine.replies import Embedding, Embeddings, EmbeddingUsage
 from modelbay.engine.sequence import Sequence
+from modelbay.errors import CheckpointError
 from modelbay.plugin import Settings
 
 
@@ -22,6 +25,7 @@ class EmbeddingCall(Call):
         self._encoding = fields.choice("encoding_format", ("float", "base64"), "float")
         prompts = read_prompts(model, fields, "input")
         fields.finish()
+        _refuse_further_layers(model.source.folder)
         pooling = _pooling(model.source.folder.settings("1_Pooling/config.json"))
         for _, ids in prompts:
             model.check_length(len(ids), "input", reply=False, whole=True)
@@ -38,6 +42,16 @@ class EmbeddingCall(Call):
             data.append(Embedding(job.index, values))
         tokens = sum(job.prompt_tokens for job in self.jobs)
         return Embeddings(self.name, data, EmbeddingUsage(tokens, tokens))
+
+
+def _refuse_further_layers(folder: Folder) -> None:
+    text = folder.read_text("modules.json") if folder.has_file("modules.json") else ""
+    kinds = set(re.findall(r'"type"\s*:\s*"[^"]*?(\w+)"', text))
+    if others := kinds - {"Transformer", "Pooling", "Normalize"}:
+        raise CheckpointError(
+            f"modules.json puts a {min(others)} layer after the pooling, which is not supported. "
+            "Choose an embedding model without one."
+        )
 
 
 def _pooling(settings: Settings) -> str:

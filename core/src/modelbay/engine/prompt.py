@@ -11,6 +11,8 @@ from modelbay.plugin import Message, PictureSlot, Tool
 from modelbay.registry.guard import fault
 
 MAX_PICTURES = 64
+_ROLES = ("system", "user", "assistant", "tool")
+_MARK = "is_this_role_shown"
 
 
 def chat_prompt(
@@ -25,6 +27,7 @@ def chat_prompt(
         model.check_takes_pictures()
     if len(sources) > MAX_PICTURES:
         raise RequestError(f"A chat may hold up to {MAX_PICTURES} pictures.", param="messages")
+    _check_roles(model, messages, tools)
     parts = model.tokenizer._encode_parts([*model.tokenizer._render(messages, tools), opening])
     model.check_ids([part for part in parts if isinstance(part, int)], "messages")
     slots = sorted(part.index for part in parts if isinstance(part, PictureSlot))
@@ -46,6 +49,19 @@ def chat_prompt(
         model.check_length(len(tokens), "messages", reply=True)  # Before more are decoded.
     model.check_length(len(tokens), "messages", reply=True)
     return tokens, pictures
+
+
+def _check_roles(
+    model: LoadedModel, messages: Sequence[Message], tools: Sequence[Tool] | None
+) -> None:
+    """Some formats have roles of their own, but many templates just skip one that is not."""
+    for role in {message["role"] for message in messages} - set(_ROLES):
+        marked = [{**m, "content": _MARK} if m["role"] == role else m for m in messages]
+        if _MARK not in model.tokenizer._as_text(model.tokenizer._render(marked, tools)):
+            raise RequestError(
+                f"This model's chat format has no role {role!r:.40}. Use {', '.join(_ROLES)}.",
+                param="messages",
+            )
 
 
 def _prepare(model: LoadedModel, given: Any, index: int, start: float) -> Picture:

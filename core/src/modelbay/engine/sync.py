@@ -1,5 +1,6 @@
 """`modelbay.Engine`."""
 
+import contextlib
 import queue
 import types
 from collections.abc import Callable, Generator, Iterator
@@ -11,7 +12,7 @@ from modelbay.engine.completions import TextCall
 from modelbay.engine.embeddings import EmbeddingCall
 from modelbay.engine.fields import Fields
 from modelbay.engine.job import Update
-from modelbay.engine.loop import Event, Ticket
+from modelbay.engine.loop import Event, Ticket, cancel
 from modelbay.engine.model import LoadedModel
 from modelbay.engine.options import Options
 from modelbay.pipeline.source import ModelName
@@ -64,19 +65,22 @@ class Endpoint:
         """The reply; with `stream=True`, its chunks. Closing a stream cancels the request."""
         call = self._kind(self._model, Fields(fields | (extra_body or {})))
         if call.stream:
-            return Stream(_chunks(call))
+            return Stream(call)
         return call.reply([update for updates in _run(call) for update in updates])
 
 
 class Stream(Iterator[Any]):
-    def __init__(self, chunks: Generator[Any]) -> None:
-        self._chunks = chunks
+    def __init__(self, call: Call) -> None:
+        self._jobs, self._chunks = call.jobs, _chunks(call)
 
     def __next__(self) -> Any:
         return next(self._chunks)
 
     def close(self) -> None:
-        self._chunks.close()
+        """A reader that is waiting in another thread gets an error."""
+        cancel(self._jobs)
+        with contextlib.suppress(ValueError):
+            self._chunks.close()
 
     def __enter__(self) -> Self:
         return self

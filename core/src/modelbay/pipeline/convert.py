@@ -82,8 +82,10 @@ def _is_bare_decoder(source: Source) -> bool:
     """Whether the checkpoint says that it was saved without a head, as embedding models are."""
     match source.folder.settings("config.json").values.get("architectures"):
         case [str(name)]:
-            return name.endswith("Model") and not name.endswith("HeadModel")
-    return False
+            bare = name.endswith("Model") and not name.endswith("HeadModel")
+        case _:
+            bare = False
+    return bare or source.folder.has_file("1_Pooling/config.json")
 
 
 def _head_only(manifest: Manifest) -> list[str]:

@@ -39,6 +39,7 @@ def prepare(
         raise RequestError(f"The device {device!r} is not supported. Use cpu or auto.")
     if not random:
         source.refuse_quantized()
+    _refuse_enormous(source)
     isa, scheme = choose_isa(), _choose_scheme(source, quantization)
     if dataset is not None and not scheme.calibrates:
         raise RequestError(f"{scheme.name} uses no dataset. Choose the quantization q4_calibrated.")
@@ -89,6 +90,17 @@ def free_memory() -> int:
         usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
         free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]))
     return free
+
+
+def _refuse_enormous(source: Source) -> None:
+    """From the config alone, since a model that is far too large is also slow to build."""
+    config, free = source.config, free_memory()
+    least = (config.vocab_size + config.layers * config.hidden_size) * config.hidden_size // 2
+    if least > free:
+        raise ModelbayError(
+            f"{source.name} needs over {in_bytes(least)} of memory even at 4 bits, but only "
+            f"{in_bytes(free)} is free. Choose a smaller model, or check the sizes in config.json."
+        )
 
 
 def _check_memory(source: Source, scheme: Scheme, needed: int) -> None:

@@ -34,6 +34,7 @@ class Source:
                 f"{model} has no config.json. Give a checkpoint in transformers' format."
             )
         settings = folder.settings("config.json")
+        settings.require("is_causal", True)  # Some embedding models switch it off.
         model_type = settings.text("model_type")
         family = load_family(model_type, plugin)
         config = family.parse_config(settings, folder)

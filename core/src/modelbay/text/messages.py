@@ -35,7 +35,9 @@ def _message(given: Any, where: str, pictures: list[Any]) -> Message:
         raise RequestError(f"{where} must be an object with a role and a content.")
     message = {key: value for key, value in given.items() if value is not None}
     role = check_text(message.get("role"), f"{where}.role")
-    message["role"] = "system" if role == "developer" else role
+    message["role"] = {"developer": "system", "function": "tool"}.get(role, role)
+    if "function_call" in message:  # OpenAI's older form.
+        message.setdefault("tool_calls", [{"function": message.pop("function_call")}])
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{where}.tool_calls must be a list.")

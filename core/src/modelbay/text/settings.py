@@ -6,6 +6,7 @@ import attrs
 
 from modelbay.checkpoint.folder import Folder
 
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _NAMED = (
     "bos_token",
     "eos_token",
@@ -66,7 +67,10 @@ class TokenizerSettings:
     def chat_templates(self) -> dict[str, str]:
         """The templates by name; most checkpoints have only `default`."""
         if self.folder.has_file("chat_template.jinja"):
-            return {"default": self.folder.read_text("chat_template.jinja")}
+            files = {"default": "chat_template.jinja", "tool_use": _TOOL_TEMPLATE}
+            return {
+                n: self.folder.read_text(f) for n, f in files.items() if self.folder.has_file(f)
+            }
         for settings in (self.folder.settings("chat_template.json"), self.config):
             match settings.values.get("chat_template"):
                 case None | "":

@@ -32,7 +32,9 @@ class JinjaTemplate:
         self._texts, self._tokens = texts, tokens
 
     def __call__(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
-        name = "tool_use" if tools and "tool_use" in self._texts else "default"
+        called = tools or any("tool_calls" in message for message in messages)
+        name = "tool_use" if called and "tool_use" in self._texts else "default"
+        tools = tools or [] if name == "tool_use" else tools  # That one loops over them.
         template = _compile(self._texts.get(name) or next(iter(self._texts.values())))
         variables = {"messages": messages, "tools": tools, "documents": None, **self._tokens}
         try:

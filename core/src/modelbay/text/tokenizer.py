@@ -57,6 +57,9 @@ class Tokenizer:
         parts = self._render(read_messages(messages)[0], tools)
         if tokenize:
             return [token for token in self._encode_parts(parts) if isinstance(token, int)]
+        return self._as_text(parts)
+
+    def _as_text(self, parts: Sequence[str | int | PictureSlot]) -> str:
         # A run of ids is decoded at once: a single token may be part of a word or a character.
         text = ""
         for are_ids, group in itertools.groupby(parts, lambda part: isinstance(part, int)):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import attrs
 
 from modelbay.engine.fields import Fields
-from modelbay.engine.structure import read_schema
+from modelbay.engine.structure import MAX_GRAMMAR_CHARACTERS, read_schema
 from modelbay.plugin import Tool
 
 MAX_TOOLS = 256
@@ -31,9 +31,11 @@ class Offer:
         if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
             raise fields.error("tools", f"must be a list of up to {MAX_TOOLS} tools")
         try:
-            tools = json.loads(json.dumps(tools, allow_nan=False))
+            tools = json.loads(text := json.dumps(tools, allow_nan=False))
         except (ValueError, TypeError, RecursionError) as error:
             raise fields.error("tools", f"must be plain JSON: {error}") from error
+        if len(text) > MAX_GRAMMAR_CHARACTERS:
+            raise fields.error("tools", f"may have up to {MAX_GRAMMAR_CHARACTERS} characters")
         schemas, strict = {}, False
         for number, given in enumerate(tools):
             tool = Fields({f"tools[{number}]": given}).section(f"tools[{number}]")

@@ -59,8 +59,9 @@ def call_grammar(
     elif otherwise is not None:
         rules += [f"start: {start} calls | answer", f"answer: {json_rule(otherwise)}"]
     elif not marker:
-        openings = [f"{name}\n" for name in names] if syntax.form == "line" else ['{"name"']
-        call_like = " | ".join(map(json.dumps, openings))
+        # Text may not begin as anything that the parser would take for a call.
+        lines = " | ".join(json.dumps(f"{name}\n") for name in names)
+        call_like = r"/\s*/ " + (f"({lines})" if syntax.form == "line" else r"/\{|\[\s*\{/")
         rules += ["start: calls | OTHER", f"OTHER: TEXT & ~(({call_like}) TEXT)", _TEXT]
     elif any(marker.startswith(name) for name in tokens):
         rules += [f"start: TEXT ({start} calls)?", _TEXT]
