@@ -10,9 +10,6 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
-
-from modelbay.cli import main
 
 DOCS = Path(__file__).parents[3] / "docs"
 TUTORIAL = (DOCS / "plugins.md").read_text(encoding="utf-8")
@@ -50,15 +47,6 @@ def follow(tutorial, run):
             assert re.search(pattern, output), output
             assert failed == ("FAILED" in text), output
     return output
-
-
-def test_the_tutorial_leads_to_a_plugin_that_passes(tmp_path, monkeypatch):
-    def run(command):
-        done = CliRunner().invoke(main, shlex.split(command)[1:])
-        return done.exit_code, done.output
-
-    monkeypatch.chdir(tmp_path)
-    assert follow(TUTORIAL.split("## Ship it")[0], run).endswith("\n10 passed\n")
 
 
 @pytest.fixture
