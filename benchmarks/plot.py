@@ -12,7 +12,7 @@ def read_table():
     """The tests' names, and each model's ratios."""
     table = re.search(r"(^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE)[0]
     head, _, *rows = ([c.strip() for c in line.split("|")[1:-1]] for line in table.splitlines())
-    ratios = {row[0]: [float(re.search(r"([\d.]+)×", cell)[1]) for cell in row[1:]] for row in rows}
+    ratios = {row[0]: list(map(float, re.findall(r"([\d.]+)×", " ".join(row)))) for row in rows}
     return head[1:], {name.replace("`", ""): values for name, values in ratios.items()}
 
 

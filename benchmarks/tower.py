@@ -29,6 +29,12 @@ CONFIG = {
     "num_hidden_layers": 1,
     "vocab_size": 64,
     "img_processor": {"image_dim_out": 1024},
+    "embd_layer": {
+        "use_hd_transform": True,
+        "with_learnable_separator": True,
+        "hd_transform_order": "sub_glb",
+        "projection_cls": "mlp",
+    },
 }
 
 
