@@ -23,17 +23,29 @@ CONFIG = {
 }
 
 
-def run(layers, test, size):
-    """Seconds for one pass, its work, and the peak memory."""
+def bench(layers, test, size, *more):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
         flag = {"prefill": "--prompt-tokens", "batch": "--batch"}[test]
-        command = ["bench", folder, "-q", "q4", "--random-weights", "--json", "--test", test]
-        command += [flag, str(size), "--steps", "16"]
-        done = subprocess.run(
-            [sys.executable, "-m", "modelbay", *command], capture_output=True, check=True
-        )
-    report = json.loads(done.stdout)
+        command = [sys.executable, "-m", "modelbay", "bench", folder, "-q", "q4", "--json"]
+        command += ["--random-weights", "--test", test, flag, str(size), "--steps", "16", *more]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def prompt_parts():
+    """Attention works in floats, so its multiply-adds cost more than the matrices' in int8."""
+    times = []
+    for size in (400, 4000):
+        profile = bench(30, "prefill", size, "--profile", "--rounds", "1")["profile"]["prefill"]
+        kernels = profile["kernel_ms"]
+        times.append((kernels["attention"], sum(kernels.values()) - kernels["attention"]))
+    attention, rest = (large / small for small, large in zip(*times, strict=True))
+    print(f"prompt: attention's work x100, time x{attention:.0f}; the rest x10, time x{rest:.1f}")
+
+
+def run(layers, test, size):
+    """Seconds for one pass, its work, and the peak memory."""
+    report = bench(layers, test, size)
     seen, outputs = (size / 2, 1) if test == "prefill" else (40, size)
     per_token = layers * WIDTH * (WIDTH * 8 / 3 + 3 * INNER + 2 * seen)
     work = size * per_token + outputs * VOCAB * WIDTH
@@ -51,6 +63,7 @@ def main():
         time, work = large[0] / small[0], large[1] / small[1]
         memory = (large[2] - floor) / (small[2] - floor)
         print(f"{name}: work x{work:.1f}, time x{time:.1f}, memory x{memory:.1f}", flush=True)
+    prompt_parts()
 
 
 if __name__ == "__main__":
