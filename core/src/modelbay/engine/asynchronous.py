@@ -111,4 +111,4 @@ async def _run(call: Call) -> AsyncGenerator[list[Update]]:
                 raise event
             yield event
     finally:
-        call.model.loop.cancel(ticket)
+        cancel(call.jobs)

@@ -51,9 +51,6 @@ class Loop:
             self._arrived.append(ticket)
             self._wake.notify()
 
-    def cancel(self, ticket: Ticket) -> None:
-        cancel(ticket.jobs)
-
     def live_scheduler(self) -> Scheduler:
         if (scheduler := self.scheduler) is None:
             raise ModelbayError(_CLOSED)
@@ -111,7 +108,7 @@ class Loop:
             ticket.deliver(ticket.pending)
             ticket.pending = []
         if error := next((job.error for job in ticket.jobs if job.error), None):
-            self.cancel(ticket)
+            cancel(ticket.jobs)
             ticket.deliver(_explained(error))
             return False
         if done:

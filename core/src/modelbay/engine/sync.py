@@ -105,4 +105,4 @@ def _run(call: Call) -> Iterator[list[Update]]:
                 raise event
             yield event
     finally:
-        call.model.loop.cancel(ticket)
+        cancel(call.jobs)

@@ -20,7 +20,7 @@ import psutil
 from modelbay.engine.call import Call
 from modelbay.engine.fields import Fields
 from modelbay.engine.job import Update
-from modelbay.engine.loop import Event, Ticket
+from modelbay.engine.loop import Event, Ticket, cancel
 from modelbay.engine.mlc_names import request_fields
 from modelbay.engine.model import LoadedModel
 from modelbay.engine.sync import CALLS
@@ -94,7 +94,7 @@ class Dispatcher:
     def _drop(self, request: _Request) -> None:
         request.cancelled = True
         if ticket := request.ticket:
-            self._model.loop.cancel(ticket)
+            cancel(ticket.jobs)
             request.ticket = None  # It refers back to the request, which would delay freeing both.
         if request.preparing_since is None:  # Else it is still watched for a hang.
             self._requests.pop(request.number, None)
