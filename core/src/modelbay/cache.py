@@ -6,12 +6,13 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from modelbay.errors import ModelbayError
 from modelbay.progress import notice
 
+ABOUT = "about.json"
 _SEAL = "entry.json"
 _CHECKSUM_LIMIT = 16 << 20  # Larger files are checked by size alone, to keep a warm start quick.
 
@@ -37,8 +38,13 @@ def code_digest(*paths: Path) -> str:
     return digest.hexdigest()
 
 
-def entry(kind: str, key: str, make: Callable[[Path], None]) -> Path:
-    """The folder `kind/key`. If it is absent or damaged, `make` fills a new one first."""
+def entry(
+    kind: str, key: str, make: Callable[[Path], None], about: Mapping[str, str] | None = None
+) -> Path:
+    """The folder `kind/key`. If it is absent or damaged, `make` fills a new one first.
+
+    `about` has the `model` and the `form` under which `modelbay cache` lists it.
+    """
     folder = home() / kind / key
     if _is_whole(folder):
         return folder
@@ -50,6 +56,7 @@ def entry(kind: str, key: str, make: Callable[[Path], None]) -> Path:
             partial.mkdir()
             try:
                 make(partial)
+                (partial / ABOUT).write_text(json.dumps(about or {}))
                 _seal(partial)
                 partial.rename(folder)
             finally:

@@ -29,7 +29,8 @@ class Weight:
 
     parameter: str
     layout: str
-    """`plain`; `bias`, which is in the order of its matrix's panels; or the format of panels."""
+    """The format of panels; `plain`; `bias`, which is in the order of its matrix's panels; or
+    `order`, the input that each of its matrix's columns belongs to."""
     gated: bool = False
     stack: int = 1
     chosen: int = 1
@@ -60,14 +61,16 @@ class Call:
 @attrs.frozen(kw_only=True)
 class Manifest:
     plugin: str
-    quantization: str
-    isa: str
+    quantization: str = ""
+    """Set by whoever uses the library: quantizations with one layout share it."""
+    target: str
     parameters: list[ParameterInfo]
     weights: list[Weight]
-    embed: Call
+    embed: Call | None
+    """A stage of a pipeline may lack it, or `finish` and `head`."""
     blocks: list[Call]
-    finish: Call
-    head: Call
+    finish: Call | None
+    head: Call | None
     picture: Call | None
     picture_inputs: dict[str, str]
     """The dtype of each of the picture function's main arguments."""

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,7 @@ def build():
     from modelbay.compiler.library import llvm_target
     from modelbay.compiler.schedule import TIR_PIPELINE
 
+    @functools.cache
     def compile_kernel(kernel, isa):
         named = kernel.with_attr("global_symbol", "main")
         function = tvm.tirx.build(named, llvm_target(isa), TIR_PIPELINE)["main"]

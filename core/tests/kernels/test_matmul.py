@@ -2,6 +2,7 @@
 
 import math
 
+import formats
 import numpy as np
 import pytest
 
@@ -11,21 +12,17 @@ from modelbay.compiler.kernels.cpu.norm import reform
 from modelbay.compiler.kernels.cpu.rows import Form
 from modelbay.compiler.library import llvm_target
 from modelbay.layers.operations import ACTIVATIONS, Project
-from modelbay.quantization.formats import Format, quantize
-from modelbay.quantization.panels import PANEL, pack, read_records
+from modelbay.quantization.formats import Format, Quantized
+from modelbay.quantization.panels import pack, read_records
 from modelbay.target import ISAS, choose_isa
 
-INPUTS, OUTPUTS = 100, 45
+INPUTS, OUTPUTS = 170, 45
 
 
 def packed(weights, format):
     """The panels, and the values that they hold."""
-    panels = np.ascontiguousarray(
-        pack(np.pad(weights, ((0, -len(weights) % PANEL), (0, 0))), format)
-    )
-    if format.is_integer:
-        return panels, quantize(weights, format).values()[:, : weights.shape[1]]
-    return panels, weights.astype(format.value)
+    rows = formats.stored(weights, format)
+    return pack(rows, format), formats.values(rows)
 
 
 def records(build, isa, x, form):
@@ -48,7 +45,7 @@ def test_products_are_exact_for_the_rounded_operands(build, isa, format):
     results = {}
     for rows in (1, 2, 7, 65, 135):
         given = records(build, isa, x[:rows], Form.read_by(format))
-        rounded = read_records(given)[:, :INPUTS] if format.is_integer else x[:rows]
+        rounded = read_records(given)[:, :INPUTS] if format.integer_products else x[:rows]
         residual = np.full((rows, OUTPUTS), 3, np.float32)
         results[rows] = run(given, matrix, residual, np.zeros_like(residual))
         np.testing.assert_allclose(rounded, x[:rows], atol=np.abs(x).max() / 250)
@@ -64,6 +61,27 @@ def test_lookup_reads_the_rows_of_panels(build, isa, format):
     ids = np.array([0, 44, 31, 32, 1, 1, 7, 8, 33], np.int32)
     got = build(lookup(OUTPUTS, INPUTS, format), isa)(ids, matrix, np.zeros((9, INPUTS), "f4"))
     np.testing.assert_array_equal(got, exact[ids])
+
+
+@pytest.mark.parametrize("format", [Format.E4M3, Format.E5M2])
+def test_every_float8_code_decodes_exactly(build, isa, format):
+    import torch
+
+    codes = np.arange(256, dtype=np.uint8)[:, None]
+    exact = torch.from_numpy(codes).view(getattr(torch, format.value)).float().numpy()
+    matrix = pack(Quantized(codes.view(format.dtype), np.ones((256, 1), "f4"), 1), format)
+    ids = np.arange(256, dtype=np.int32)
+    rows = build(lookup(256, 1, format), isa)(ids, matrix, np.zeros((256, 1), "f4"))
+    np.testing.assert_array_equal(rows, exact)
+    np.testing.assert_array_equal(np.signbit(rows), np.signbit(exact))
+
+    product = Product(operation=Project(None, False), inputs=1, outputs=256, format=format)
+    run = build(matmul(isa, product), isa)
+    for count in (1, 3):
+        ones = records(build, isa, np.ones((count, 1), "f4"), Form.FLOAT_RECORDS)
+        np.testing.assert_array_equal(
+            run(ones, matrix, np.zeros((count, 256), "f4"))[0], exact[:, 0]
+        )
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

@@ -10,9 +10,10 @@ import tiny
 
 import modelbay
 from modelbay.pipeline.compile import compile_library
-from modelbay.pipeline.convert import convert_weights
+from modelbay.pipeline.pack import pack_weights
 from modelbay.pipeline.source import Source
-from modelbay.quantization.formats import Format, quantize
+from modelbay.quantization.formats import Format
+from modelbay.quantization.rounding import round_nearest
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.target import ISAS, available_isas
 
@@ -41,7 +42,7 @@ def with_rounded_activations(folder):
 
     def rounded(_, inputs):
         rows = inputs[0][0].numpy()
-        return torch.from_numpy(quantize(rows, Format.INT8).values()[None, :, : rows.shape[1]])
+        return torch.from_numpy(round_nearest(rows, Format.INT8).values()[None])
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     for module in model.modules():
@@ -52,17 +53,17 @@ def with_rounded_activations(folder):
 
 
 def assert_close_to_float32(got, folder, quantization):
-    scheme, tensors = SCHEMES[quantization], tiny.llama_tensors(AWKWARD)
+    scheme, tensors = SCHEMES[quantization].layout, tiny.llama_tensors(AWKWARD)
     for name, values in tensors.items():
         format = scheme.body if "layers" in name else scheme.edges
         if values.ndim == 2 and format is Format.FLOAT16:
             tensors[name] = values.astype(np.float16).astype(np.float32)
         elif values.ndim == 2:
-            tensors[name] = quantize(values, format).values()[:, : values.shape[1]].copy()
+            tensors[name] = round_nearest(values, format).values().copy()
     with modelbay.Engine(tiny.write_llama(folder, tensors, **AWKWARD), quantization="q0f32") as e:
         exact = tiny.prompt_logprobs(e, IDS)
     allowed = 0.001  # For the float16 cache.
-    if scheme.body.is_integer:
+    if scheme.body.integer_products:
         allowed = 1.2 * np.abs(with_rounded_activations(folder) - exact).mean()
     assert np.abs(got - exact).mean() < allowed < 0.03
     assert np.abs(got - exact).max() < 5 * allowed
@@ -74,7 +75,7 @@ def test_only_the_activations_rounding_differs(awkward, tmp_path, monkeypatch, i
     with monkeypatch.context() as patch:
         patch.setenv("MODELBAY_ISA", isa)
         with modelbay.Engine(awkward, quantization=quantization) as engine:
-            assert engine._model.manifest.isa == isa
+            assert engine._model.manifest.target == isa
             got = tiny.prompt_logprobs(engine, IDS)
     assert_close_to_float32(got, tmp_path, quantization)
 
@@ -105,7 +106,8 @@ np.save(out, np.concatenate(rows))
 def test_arm_kernels_under_qemu(awkward, tmp_path, quantization):
     source, root = Source.open(awkward), Path(os.environ["MODELBAY_ARM_ROOT"])
     library = compile_library(source, SCHEMES[quantization], ISAS["dotprod"])
-    weights, out = convert_weights(source, library.manifest, 1), tmp_path / "logits.npy"
+    weights = pack_weights(source, SCHEMES[quantization], library.manifest, 1)
+    out = tmp_path / "logits.npy"
     path = f"PYTHONPATH={root / 'site'}{os.pathsep}{Path(modelbay.__file__).parent.parent}"
     emulator = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", root, "-E", path]
     program = [root / "usr/bin/python3", "-B", "-c", ON_ARM, library.folder, weights, out, str(IDS)]

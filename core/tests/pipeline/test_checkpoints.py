@@ -15,8 +15,8 @@ import modelbay
 from modelbay.checkpoint.mapping import match_parameters
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.manifest import ParameterInfo
-from modelbay.pipeline import prepare
 from modelbay.plugin import Fuse, Regroup, Rename, Reshape, Stack, Transpose
+from modelbay.runtime.device import Device
 
 # Values that float16 and bfloat16 both hold exactly.
 TENSORS = {name: np.round(t * 64) / 64 for name, t in tiny.llama_tensors(tiny.LLAMA).items()}
@@ -169,7 +169,7 @@ def test_what_is_no_models_name_is_explained(name):
 
 
 def test_a_model_too_large_for_memory_names_what_would_fit(folder, monkeypatch):
-    monkeypatch.setattr(prepare, "free_memory", lambda: 170_000)
+    monkeypatch.setattr(Device, "free_memory", lambda _: 170_000)
     with pytest.raises(modelbay.ModelbayError, match=r"needs 2\d\d kB .* only 170 kB .* q4 \(1"):
         scores(folder)
 

@@ -1,3 +1,4 @@
+import attrs
 import numpy as np
 import pytest
 import tiny
@@ -6,7 +7,8 @@ import modelbay
 from modelbay.manifest import ParameterInfo
 from modelbay.plugin import Precision, Role
 from modelbay.quantization.calibrated import Calibration, in_blocks
-from modelbay.quantization.formats import Format, in_groups, quantize
+from modelbay.quantization.formats import Format, in_groups
+from modelbay.quantization.rounding import round_nearest
 from modelbay.quantization.schemes import SCHEMES, default_scheme
 
 
@@ -19,7 +21,7 @@ def test_rounding_stays_within_a_step(format, steps):
             "f4"
         )
         groups = in_groups(rows)
-        errors = np.abs(in_groups(quantize(rows, format).values()) - groups)
+        errors = np.abs(in_groups(round_nearest(rows, format).values()) - groups)
         assert (errors <= np.abs(groups).max(-1, keepdims=True) / steps * 1.01 + 1e-5).all()
 
 
@@ -39,7 +41,7 @@ def test_calibration_lowers_the_error_on_inputs_that_it_has_not_seen(columns):
     calibrated = Calibration.from_moments(blocks @ blocks.mT).quantize(weights)
     plain, better = (
         np.square(unseen @ (each.values()[:, :columns] - weights).T).mean()
-        for each in (quantize(weights, Format.INT4), calibrated)
+        for each in (round_nearest(weights, Format.INT4), calibrated)
     )
     assert better < plain / 3
     assert -8 <= calibrated.codes.min() < calibrated.codes.max() <= 7
@@ -68,7 +70,10 @@ def test_a_plugins_map_only_ever_raises_the_precision():
 
     def formats(name, role):
         matrix = ParameterInfo(names=[name], shape=[32, 32], role=role)
-        return [SCHEMES[scheme].format_of(matrix, least).bits for scheme in ("q4", "q0f32")]
+        return [
+            attrs.evolve(SCHEMES[scheme].layout, least=least).format_of(matrix).bits
+            for scheme in ("q4", "q0f32")
+        ]
 
     assert formats("layers.0.up.weight", "body") == [4, 32]
     assert formats("layers.0.o_proj.weight", "body") == [16, 32]

@@ -36,7 +36,7 @@ def benchmark(
     report = {
         "model": model.name,
         "quantization": model.manifest.quantization,
-        "instruction_set": model.manifest.isa,
+        "instruction_set": model.manifest.target,
         "threads": model.threads,
         "weight_bytes": model.manifest.weight_bytes,
         "peak_memory_bytes": machine.peak_memory(),
@@ -45,7 +45,7 @@ def benchmark(
     if profiled:
         notice("Profiling...")
         report["profile"] = {name: profile(engine, workloads[name], temperature) for name in tests}
-        report["limits"] = machine.measure_limits(ISAS[model.manifest.isa], model.threads)
+        report["limits"] = machine.measure_limits(ISAS[model.manifest.target], model.threads)
     return report
 
 
@@ -54,7 +54,7 @@ def work_done(model: LoadedModel, work: Workload, tokens_per_s: float) -> dict[s
     manifest = model.manifest
     sizes = {parameter.names[0]: parameter.size for parameter in manifest.parameters}
     calls = [*manifest.blocks, manifest.head] if work.steps else manifest.blocks
-    used = [manifest.weights[number] for call in calls for number in call.weights]
+    used = [manifest.weights[number] for call in calls if call for number in call.weights]
     products = sum(sizes[weight.parameter] * weight.share_used(1) for weight in used)
     rates = {"gops": 2 * products * tokens_per_s / 1e9}
     if work.steps:

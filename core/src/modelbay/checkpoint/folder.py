@@ -9,6 +9,7 @@ from modelbay.checkpoint.pickled import open_pickled
 from modelbay.checkpoint.tensors import StoredTensor, open_safetensors
 from modelbay.errors import CheckpointError
 from modelbay.plugin import Settings
+from modelbay.quantization.schemes import Scheme
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 """In order of preference. Each may be split into shards, which `<name>.index.json` lists."""
@@ -27,6 +28,9 @@ def decode_text(data: bytes, source: object) -> str:
 
 class Folder:
     """Implements `modelbay.plugin.Checkpoint`."""
+
+    is_converted = False
+    """Whether modelbay wrote it, with the tensors under the parameters' own names."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -66,6 +70,20 @@ class Folder:
                 raise CheckpointError(f"{self.path / name} must hold a JSON object.")
             self._settings[name] = Settings(values, name)
         return self._settings[name]
+
+    def stored_scheme(self) -> Scheme | None:
+        """The quantization that the weights already have, judged without reading them."""
+        if (declared := self.settings("config.json").section("quantization_config")).values:
+            raise CheckpointError(
+                f"{self.path} is already quantized ({declared.text('quant_method', 'unnamed')}). "
+                "Use the original float16 or bfloat16 checkpoint; modelbay quantizes it itself."
+            )
+        return None
+
+    def keeps_quantization(self, asked: str | None) -> bool:
+        """Whether `-q asked` means the weights as they are."""
+        stored = self.stored_scheme()
+        return stored is not None and asked in (None, stored.name)
 
     def weight_files(self) -> list[str]:
         """The files that hold the tensors, present or not; none if nothing names any."""

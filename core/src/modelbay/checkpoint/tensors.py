@@ -8,8 +8,21 @@ import attrs
 import numpy as np
 
 from modelbay.errors import CheckpointError
+from modelbay.quantization.formats import Format, Quantized
 
 FLOAT_DTYPES = {"F64", "F32", "F16", "BF16"}
+
+
+@attrs.frozen(eq=False)
+class Coding:
+    """A matrix as codes and scales, so that it reaches the kernels without a second rounding."""
+
+    format: Format
+    group: int
+    read: Callable[[int, int], Quantized]
+    """A range of rows."""
+    order: np.ndarray | None = None
+    """If the columns are not in the inputs' order: the input that each one belongs to."""
 
 
 @attrs.frozen
@@ -21,6 +34,8 @@ class StoredTensor:
     """As safetensors spells it."""
     read: Callable[[int, int], np.ndarray]
     """A range of the first axis, as float32."""
+    coding: Coding | None = None
+    """If it is quantized. `dtype` is then the float type to fall back on."""
 
     def whole(self) -> np.ndarray:
         return self.read(0, self.shape[0] if self.shape else 1).reshape(self.shape)

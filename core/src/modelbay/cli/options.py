@@ -48,13 +48,16 @@ def _overrides(_: click.Context, __: click.Parameter, text: str) -> dict[str, An
 
 engine = together(
     click.option(
-        "-q", "--quantization", help="q4, q4_calibrated, q8, q0f16 or q0f32. Default: by size."
+        "-q", "--quantization", help="Such as q4, q8 or q4f16_1. Default: as stored, or by size."
     ),
     click.option("--dataset", help="Your own text for q4_calibrated: a text or .jsonl file."),
-    click.option("--device", default="auto", show_default=True, help="auto or cpu."),
+    click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda[:N]."),
+    click.option("--model-lib", help="A library from `compile`. Default: compile one."),
     click.option("--threads", type=click.IntRange(1), help="Default: every core."),
     plugin,
-    click.option("--conv-template", help="Another chat format: chatml, LM, or a Jinja file."),
+    click.option(
+        "--conv-template", help="Another chat format: a name such as chatml, or a Jinja file."
+    ),
     click.option(
         "--overrides",
         default="",

@@ -96,7 +96,6 @@ def _api_key(_: click.Context, __: click.Parameter, key: str | None) -> str | No
     help="Restart a model after this many seconds without progress.",
 )
 # MLC's flags that have no effect here.
-@click.option("--model-lib", hidden=True)
 @click.option("--embedding-model-lib", hidden=True)
 @click.option("--prefill-mode", type=click.Choice(["hybrid", "chunked"]), hidden=True)
 @click.option("--enable-debug", is_flag=True, hidden=True)

@@ -1,4 +1,4 @@
-"""The compiler's process. It reads `job.json` in a folder and leaves its results there.
+"""The compiler's process. It reads the file `job` in a folder and leaves its results there.
 
 `stage` in that folder says what it is doing, so that the parent can explain a crash.
 """
@@ -6,6 +6,7 @@
 import faulthandler
 import json
 import os
+import pickle
 import sys
 import traceback
 from pathlib import Path
@@ -14,13 +15,10 @@ from typing import Any
 import attrs
 
 from modelbay import child, errors
-from modelbay.checkpoint.folder import Folder
 from modelbay.imports import without_tvm_extras
-from modelbay.quantization.schemes import SCHEMES
 from modelbay.registry.discovery import find_plugin
 from modelbay.registry.family import Family
 from modelbay.registry.guard import guarded
-from modelbay.target import Isa
 
 
 def run(job: dict[str, Any], out: Path) -> None:
@@ -41,16 +39,15 @@ def run(job: dict[str, Any], out: Path) -> None:
     enter("build_model")
     faulthandler.dump_traceback_later(child.plugin_timeout(), exit=True)
     family = Family(find_plugin(job["model_type"], job["plugin"]), job["model_type"])
-    folder = Folder(Path(job["folder"]))
-    config = family.parse_config(folder.settings("config.json"), folder)
+    config = pickle.loads(job["config"])
     model = family.build_model(config, LanguageModel)
     with guarded(family.plugin, "build_model"):
         if "taps" in job["extras"]:
             traced = taps.trace_with_taps(model, config, out / "taps.json")
         else:
-            traced = trace.trace_model(model, config)
+            traced = trace.trace_model(model, config, job["shard"])
     faulthandler.cancel_dump_traceback_later()
-    if job["quantization"] is None:
+    if "target" not in job:
         parameters = [attrs.asdict(parameter) for parameter in traced.parameters]
         (out / "parameters.json").write_text(json.dumps(parameters))
         return
@@ -58,11 +55,9 @@ def run(job: dict[str, Any], out: Path) -> None:
     enter("lower")
     if stages := (dump.Dump(out) if "ir" in job["extras"] else None):
         stages.traced(traced)
-    scheme, isa = SCHEMES[job["quantization"]], Isa(**job["isa"])
-    least = family.quantization_map(config, scheme.name)
-    module, manifest = library.lower_model(traced, str(family.plugin), scheme, least, isa)
+    module, manifest = library.lower_model(traced, str(family.plugin), job["layout"], job["target"])
     enter("generate")
-    library.write_objects(module, isa, out, stages)
+    library.write_objects(module, job["target"], out, stages)
     (out / "manifest.json").write_text(json.dumps(attrs.asdict(manifest)))
 
 
@@ -70,7 +65,7 @@ def main(out: Path) -> None:
     os.environ["TVM_BACKTRACE"] = "1"
     sys.setrecursionlimit(20000)  # Lowering recurses from a graph's result to its inputs.
     try:
-        run(json.loads((out / "job.json").read_bytes()), out)
+        run(pickle.loads((out / "job").read_bytes()), out)
     except Exception as error:
         expected = isinstance(error, errors.ModelbayError)
         report = {

@@ -3,7 +3,6 @@
 import shutil
 import string
 import tempfile
-from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
@@ -18,8 +17,7 @@ from modelbay.compiler.lower import Backend, lower
 from modelbay.compiler.schedule import TIR_PIPELINE, PlainSchedule
 from modelbay.compiler.trace import Graph, TracedModel
 from modelbay.manifest import Call, Manifest, Weight
-from modelbay.plugin import Precision, Role
-from modelbay.quantization.schemes import Scheme
+from modelbay.quantization.layout import Layout
 from modelbay.target import Isa, machine
 
 SPINS = 2000
@@ -29,9 +27,9 @@ TURNS = 10000
 
 
 def lower_model(
-    model: TracedModel, plugin: str, scheme: Scheme, least: Mapping[Role | str, Precision], isa: Isa
+    model: TracedModel, plugin: str, layout: Layout, isa: Isa
 ) -> tuple[tvm.IRModule, Manifest]:
-    backend = Backend(isa, scheme.cache_dtype, lambda info: scheme.format_of(info, least))
+    backend = Backend(isa, layout)
     functions: dict[str, relax.Function] = {}
     weights: list[Weight] = []
 
@@ -49,8 +47,7 @@ def lower_model(
     picture_arguments = model.picture.arguments if model.picture else []
     manifest = Manifest(
         plugin=plugin,
-        quantization=scheme.name,
-        isa=isa.name,
+        target=isa.name,
         parameters=model.parameters,
         weights=weights,
         embed=add(model.embed),

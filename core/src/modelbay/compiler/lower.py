@@ -5,7 +5,6 @@ that can write that form directly does, and that is all there is to fusion.
 """
 
 import collections
-from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -24,8 +23,9 @@ from modelbay.compiler.kernels.cpu.rows import Form
 from modelbay.compiler.trace import Graph
 from modelbay.layers import operations
 from modelbay.layers.operations import Attend, Lookup, Mix, Normalize, Project, Recur
-from modelbay.manifest import ParameterInfo, Weight
+from modelbay.manifest import Weight
 from modelbay.quantization.formats import Format
+from modelbay.quantization.layout import Layout
 from modelbay.quantization.panels import PANEL, packed_shape, panel_count
 from modelbay.target import Isa
 
@@ -35,8 +35,7 @@ class Backend:
     """The choices that lowering needs, and the module that collects the kernels."""
 
     isa: Isa
-    cache_dtype: str
-    format_of: Callable[[ParameterInfo], Format]
+    layout: Layout
     builder: relax.BlockBuilder = attrs.field(factory=relax.BlockBuilder)
     added: dict[tirx.PrimFunc, relax.GlobalVar] = attrs.field(factory=dict)
 
@@ -145,7 +144,10 @@ class _Lowering:
         residual: relax.Var | None = None,
     ) -> relax.Var:
         x, parameter, *biases = inputs
-        format = self.backend.format_of(self.graph.parameters[parameter])
+        info = self.graph.parameters[parameter]
+        format = self.backend.layout.format_of(info)
+        if info.names[0] in self.backend.layout.reordered:
+            x = self._reordered(x, parameter)
         arguments = [self.value(x, Form.read_by(format))]
         arguments.append(self._matrix(parameter, operation.gated)[0])
         for bias in biases:
@@ -166,10 +168,16 @@ class _Lowering:
         name = f"matmul_{product.outputs * product.panels_at_once}x{product.inputs}"
         return self._call(matmul(self.backend.isa, product), name, arguments, var, form)
 
+    def _reordered(self, x: relax.Var, parameter: relax.Var) -> relax.Var:
+        """`x` with its columns in the order of a matrix's."""
+        order = self._weight(parameter, layout="order", shape=[_width(x)], dtype="int32")
+        taken = relax.op.take(self.value(x), order, axis=1)
+        return self._bind(relax.DataflowVar("reordered", x.ty), taken)
+
     def _attend(
         self, operation: Attend, inputs: list[relax.Var], var: relax.Var, form: Form
     ) -> relax.Var:
-        arguments, dtype = [self.value(x) for x in inputs], self.backend.cache_dtype
+        arguments, dtype = [self.value(x) for x in inputs], self.backend.layout.cache_dtype
         if operation.span is None:
             arguments[3] = self._pages(inputs[3], page_shape(operation), dtype, recurrent=False)
         kernel = attention(self.backend.isa, operation, dtype, form)
@@ -215,7 +223,7 @@ class _Lowering:
         self, parameter: relax.Var, gated: bool, mix: Mix | None = None
     ) -> tuple[relax.Var, Format]:
         info = self.graph.parameters[parameter]
-        format = self.backend.format_of(info)
+        format = self.backend.layout.format_of(info)
         stack, chosen = (mix.count, mix.chosen) if mix else (1, 1)
         shape = list(packed_shape(info.shape[0], info.shape[1], format, gated, stack))
         layout = {"layout": format.value, "gated": gated, "stack": stack, "chosen": chosen}

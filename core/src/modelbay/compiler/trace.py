@@ -48,7 +48,9 @@ def list_parameters(model: LanguageModel) -> dict[relax.Var, ParameterInfo]:
     return found
 
 
-def trace_model(model: LanguageModel, config: ModelConfig) -> TracedModel:
+def trace_model(
+    model: LanguageModel, config: ModelConfig, shard: tuple[int, int] | None = None
+) -> TracedModel:
     parameters = list_parameters(model)
     hidden = config.hidden_size
 

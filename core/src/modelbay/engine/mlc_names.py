@@ -30,7 +30,6 @@ _WITHOUT_EFFECT = {
     "kv_cache_page_size": "the size of a page is fixed",
     "kv_state_kind": "the model decides it",
     "max_history_size": "the engine keeps what it needs to roll back",
-    "model_lib": "modelbay compiles and caches its own library",
     "opt": "the compiler chooses its optimizations",
     "prefill_mode": "prefill always shares its steps with decoding",
     "prefix_cache_max_num_recycling_seqs": "the prefix cache is limited in tokens",

@@ -3,6 +3,7 @@
 import functools
 import math
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -13,12 +14,13 @@ from modelbay.engine.loop import Loop, cancel
 from modelbay.engine.options import Options
 from modelbay.engine.pages import PagePool
 from modelbay.engine.sampling import Sampling
+from modelbay.engine.saved import with_saved_options
 from modelbay.engine.scheduler import Scheduler
 from modelbay.engine.speculation import DraftModel, PromptLookup, Proposer
 from modelbay.engine.step import Stepper
 from modelbay.engine.structure import Structure
 from modelbay.errors import RequestError
-from modelbay.pipeline.prepare import Prepared, free_memory, prepare
+from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.random_weights import number_tokenizer
 from modelbay.pipeline.source import ModelName, Source
 from modelbay.pipeline.tokenizer import tokenizer_of
@@ -27,10 +29,10 @@ from modelbay.target import usable_cores
 
 
 class LoadedModel:
-    def __init__(self, name: ModelName, options: Options) -> None:
-        self.options = options
-        self.threads = options.threads or usable_cores()
-        source, random = Source.open(name, options.plugin), options.random_weights
+    def __init__(self, name: ModelName, given: Mapping[str, Any]) -> None:
+        source = Source.open(name, Options.read(given).plugin)
+        self.options = options = Options.read(with_saved_options(source, given))
+        self.threads, random = options.threads or usable_cores(), options.random_weights
         # The quick steps come first, so that a fault in them costs no conversion.
         if random:
             self.tokenizer = number_tokenizer(source.config.vocab_size)
@@ -45,12 +47,13 @@ class LoadedModel:
             self.threads,
             dataset=options.dataset,
             random=random,
+            model_lib=options.model_lib,
         )
         self.source, self.manifest = prepared.source, prepared.library.manifest
         self.name, self.vocab_size = source.name, source.config.vocab_size
         self._has_head = prepared.has_head
 
-        free = free_memory() - self.manifest.weight_bytes
+        free = prepared.device.free_memory() - self.manifest.weight_bytes
         self.budget = Budget.plan(options, self.source.config, self.manifest.page_bytes, free)
         runner, pages = _start(prepared, self.budget)
         proposer = self._proposer(free - self.budget.pages * self.manifest.page_bytes)
@@ -152,6 +155,5 @@ class LoadedModel:
 
 
 def _start(prepared: Prepared, budget: Budget) -> tuple[Runner, PagePool]:
-    library, vocab_size = prepared.library, prepared.source.config.vocab_size
-    runner = Runner(library.manifest, library.folder, prepared.weights, vocab_size, budget.pages)
-    return runner, PagePool(budget.pages, budget.idle_pages, library.manifest.recurrent)
+    pages = PagePool(budget.pages, budget.idle_pages, prepared.library.manifest.recurrent)
+    return prepared.start(budget.pages), pages

@@ -20,6 +20,7 @@ class Options:
     device: str
     threads: int | None
     plugin: str | None
+    model_lib: str | None
     conv_template: str | None
     mode: str
     max_num_sequence: int
@@ -59,6 +60,7 @@ class Options:
             device=fields.text("device", "auto"),
             threads=fields.integer("threads", None, 1, 256),
             plugin=fields.text("plugin"),
+            model_lib=fields.path("model_lib"),
             conv_template=fields.text("conv_template"),
             mode=mode,
             max_num_sequence=fields.integer("max_num_sequence", MODES[mode], 1, 4096),

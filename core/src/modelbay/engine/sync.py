@@ -14,7 +14,6 @@ from modelbay.engine.fields import Fields
 from modelbay.engine.job import Update
 from modelbay.engine.loop import Event, Ticket, cancel
 from modelbay.engine.model import LoadedModel
-from modelbay.engine.options import Options
 from modelbay.pipeline.source import ModelName
 
 CALLS: dict[str, Callable[[LoadedModel, Fields], Call]] = {
@@ -32,7 +31,7 @@ class Engine:
     """
 
     def __init__(self, model: ModelName, **options: Any) -> None:
-        self._model = LoadedModel(model, Options.read(options))
+        self._model = LoadedModel(model, options)
         self.tokenizer = self._model.tokenizer
         self.chat = types.SimpleNamespace(completions=Endpoint(self._model, ChatCall))
         self.completions = Endpoint(self._model, TextCall)

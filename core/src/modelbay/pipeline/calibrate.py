@@ -1,5 +1,6 @@
 """Runs the plain 4-bit model over a text, and records what goes into each of its matrices."""
 
+import contextlib
 import json
 import os
 from collections.abc import Sequence
@@ -8,21 +9,24 @@ from typing import Any
 
 import attrs
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from modelbay import cache, progress
 from modelbay.checkpoint.folder import decode_text
 from modelbay.errors import RequestError
 from modelbay.manifest import Manifest
-from modelbay.pipeline.compile import Library
-from modelbay.pipeline.convert import convert_weights
+from modelbay.pipeline.compile import compile_library
+from modelbay.pipeline.pack import pack_weights
 from modelbay.pipeline.source import Source
+from modelbay.pipeline.tensors import is_stored_in
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.quantization.calibrated import Calibration, block_shape, in_blocks
 from modelbay.quantization.formats import GROUP, Format
 from modelbay.quantization.panels import read_records
+from modelbay.quantization.schemes import Scheme
 from modelbay.runtime.runner import Chunk, Runner
 from modelbay.runtime.threads import ThreadPool
-from modelbay.target import PAGE
+from modelbay.target import PAGE, choose_isa
 
 WINDOW = 512
 MOST_WINDOWS = 64
@@ -30,7 +34,21 @@ FEWEST_TOKENS = 512
 _DEFAULT_TEXT = Path(__file__).with_name("calibration.txt")
 
 
-def read_dataset(dataset: str | os.PathLike[str] | None) -> str:
+def calibration_text(
+    source: Source, scheme: Scheme, dataset: str | os.PathLike[str] | None
+) -> str | None:
+    """`None` if there is nothing to calibrate."""
+    if scheme.calibrated and not is_stored_in(source, scheme):
+        return _read_dataset(dataset)
+    if dataset is not None:
+        raise RequestError(
+            f"{source.name} in {scheme.name} uses no dataset. Convert the original checkpoint "
+            "with the quantization q4_calibrated."
+        )
+    return None
+
+
+def _read_dataset(dataset: str | os.PathLike[str] | None) -> str:
     """A text file, or JSON lines that each have a `text`."""
     path = Path(dataset or _DEFAULT_TEXT).expanduser()
     try:
@@ -53,12 +71,12 @@ def read_dataset(dataset: str | os.PathLike[str] | None) -> str:
 @attrs.frozen
 class Calibrator:
     source: Source
-    library: Library
+    scheme: Scheme
     windows: list[list[int]]
     threads: int
 
     @classmethod
-    def for_text(cls, source: Source, library: Library, text: str, threads: int) -> "Calibrator":
+    def for_text(cls, source: Source, scheme: Scheme, text: str, threads: int) -> "Calibrator":
         tokenizer, config = tokenizer_of(source, None), source.config
         ids = [i for i in tokenizer.encode(text, add_special_tokens=False) if i < config.vocab_size]
         if len(ids) < FEWEST_TOKENS:
@@ -68,7 +86,7 @@ class Calibrator:
         opening = tokenizer.encode("")[:2]
         size = min(WINDOW, config.context_length) - len(opening)
         windows = [opening + ids[at : at + size] for at in range(0, len(ids), size)]
-        return cls(source, library, windows[:: -(-len(windows) // MOST_WINDOWS)], threads)
+        return cls(source, scheme, windows[:: -(-len(windows) // MOST_WINDOWS)], threads)
 
     @property
     def key(self) -> str:
@@ -76,13 +94,13 @@ class Calibrator:
 
     def measure(self, scratch: Path) -> dict[str, Calibration]:
         """A calibration for each 4-bit matrix. The large arrays lie in files in `scratch`."""
-        manifest = attrs.evolve(self.library.manifest, quantization="q4")
-        weights = convert_weights(self.source, manifest, self.threads)
+        plain = attrs.evolve(self.scheme, name="q4", calibrated=False)
+        library = compile_library(self.source, plain, choose_isa())
+        manifest = library.manifest
+        weights = pack_weights(self.source, plain, manifest, self.threads)
         moments = _empty_moments(manifest, scratch)
         pages = WINDOW // PAGE
-        runner = Runner(
-            manifest, self.library.folder, weights, self.source.config.vocab_size, pages
-        )
+        runner = Runner(manifest, library.folder, weights, self.source.config.vocab_size, pages)
 
         def record(kernel: str, arguments: Sequence[Any], before: bool) -> None:
             # The experts' first matrices share their input; that of the second is never stored.
@@ -94,14 +112,15 @@ class Calibrator:
                     moments[name] += blocks @ blocks.mT
 
         runner.watch(record)
-        pool = ThreadPool(self.threads)
-        try:
-            with pool.attached(), progress.bar("Calibrating", len(self.windows)) as bar:
-                for window in self.windows:
-                    runner.forward([Chunk(window, 0, len(window), range(pages))])
-                    bar.update()
-        finally:
-            pool.close()
+        with (
+            contextlib.closing(ThreadPool(self.threads)) as pool,
+            pool.attached(),
+            threadpool_limits(1),  # BLAS's own threads would only fight with ours.
+            progress.bar("Calibrating", len(self.windows)) as bar,
+        ):
+            for window in self.windows:
+                runner.forward([Chunk(window, 0, len(window), range(pages))])
+                bar.update()
         calibrations = {}
         for name, sums in moments.items():
             calibration = Calibration.from_moments(np.nan_to_num(sums))

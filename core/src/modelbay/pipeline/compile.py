@@ -1,22 +1,25 @@
 """Has a model compiled in a child process, so that a crash of the compiler is an error message."""
 
 import json
+import pickle
 import subprocess
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any, Protocol
 
 import attrs
 
 from modelbay import cache, child, errors, progress
 from modelbay.manifest import Manifest, ParameterInfo
-from modelbay.pipeline.source import Source
+from modelbay.plugin import ModelConfig
 from modelbay.quantization.schemes import Scheme
-from modelbay.registry.guard import fault
-from modelbay.target import Isa, machine
+from modelbay.registry.family import Family
+from modelbay.registry.guard import fault, guarded
+from modelbay.target import Target, check_capabilities, machine
 
 _CORE = Path(__file__).parent.parent
-_SHAPES_A_LIBRARY = ("compiler", "layers", "plugin", "quantization", "manifest.py", "target.py")
+_SHAPES_A_LIBRARY = ("compiler", "layers", "plugin", "quantization", "manifest.py", "target")
 _STAGES = ("import", "build_model", "lower", "generate")
 
 
@@ -26,23 +29,53 @@ class Library:
     manifest: Manifest
 
 
+class Architecture(Protocol):
+    """All that a library depends on, beside the quantization and the target."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def model_type(self) -> str: ...
+    @property
+    def family(self) -> Family: ...
+    @property
+    def config(self) -> ModelConfig: ...
+
+
 def compile_library(
-    source: Source, scheme: Scheme, isa: Isa, extras: Sequence[str] = ()
+    source: Architecture,
+    scheme: Scheme,
+    target: Target,
+    extras: Sequence[str] = (),
+    shard: tuple[int, int] | None = None,
 ) -> Library:
-    """`extras` are for debugging: `ir` keeps each stage, and `taps` the values inside blocks."""
-    key = cache.key_of(_identity(source), scheme, isa, machine(), *extras)
-    folder = cache.entry("libraries", key, lambda out: _run_job(source, scheme, isa, out, extras))
-    return Library(folder, Manifest.from_json(json.loads((folder / "manifest.json").read_bytes())))
+    """`shard` is (which, of how many) for tensor parallelism.
+
+    `extras` are for debugging: `ir` keeps each stage, and `taps` the values inside blocks.
+    """
+    check_capabilities(target, scheme.name, float8_arithmetic=scheme.layout.float8_arithmetic)
+    job = {"layout": scheme.layout, "target": target, "extras": list(extras), "shard": shard}
+    key = cache.key_of(_identity(source), machine(), job)
+    about = {"model": source.name, "form": f"{scheme.name} for {target.name}"}
+    title = f"Compiling for {target.name}"
+    folder = cache.entry("libraries", key, lambda out: _run_job(source, job, out, title), about)
+    manifest = Manifest.from_json(json.loads((folder / "manifest.json").read_bytes()))
+    return Library(folder, attrs.evolve(manifest, quantization=scheme.name))
 
 
-def list_parameters(source: Source) -> list[ParameterInfo]:
+def list_parameters(source: Architecture) -> list[ParameterInfo]:
     """The model's parameters, from its config alone."""
-    key = cache.key_of(_identity(source))
-    folder = cache.entry("parameters", key, lambda out: _run_job(source, None, None, out))
+
+    def make(out: Path) -> None:
+        _run_job(source, {"extras": [], "shard": None}, out, "Reading the architecture")
+
+    folder = cache.entry(
+        "parameters", cache.key_of(_identity(source)), make, {"model": source.name}
+    )
     return [ParameterInfo(**p) for p in json.loads((folder / "parameters.json").read_bytes())]
 
 
-def _identity(source: Source) -> tuple[object, ...]:
+def _identity(source: Architecture) -> tuple[object, ...]:
     core = cache.code_digest(*(_CORE / part for part in _SHAPES_A_LIBRARY))
     try:
         tvm = [metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
@@ -51,20 +84,12 @@ def _identity(source: Source) -> tuple[object, ...]:
     return source.model_type, source.config, source.family.plugin.code_digest(), core, tvm
 
 
-def _run_job(
-    source: Source, scheme: Scheme | None, isa: Isa | None, out: Path, extras: Sequence[str] = ()
-) -> None:
-    job = {
-        "folder": str(source.folder.path),
-        "model_type": source.model_type,
-        "plugin": source.family.plugin.name,
-        "quantization": scheme and scheme.name,
-        "isa": isa and attrs.asdict(isa),
-        "extras": list(extras),
-    }
-    (out / "job.json").write_text(json.dumps(job))
+def _run_job(source: Architecture, job: dict[str, Any], out: Path, title: str) -> None:
+    with guarded(source.family.plugin, "parse_config"):
+        config = pickle.dumps(source.config)  # Apart, since reading it imports the plugin.
+    names = {"model_type": source.model_type, "plugin": source.family.plugin.name}
+    (out / "job").write_bytes(pickle.dumps(job | names | {"config": config}))
     (out / "stage").write_text(_STAGES[0])
-    title = f"Compiling for {isa.name}" if isa else "Reading the architecture"
     command = child.command("modelbay.compiler.job", out)
     with (
         (out / "log").open("wb") as log,
@@ -79,9 +104,9 @@ def _run_job(
                     bar.update(_STAGES.index(stage) - bar.n)
         finally:
             process.kill()
-    if not (out / ("manifest.json" if scheme else "parameters.json")).exists():
+    if not (out / ("manifest.json" if "target" in job else "parameters.json")).exists():
         raise _failure(source, out, process.returncode)
-    for name in ("job.json", "stage", "log"):
+    for name in ("job", "stage", "log"):
         (out / name).unlink()
 
 
@@ -93,7 +118,7 @@ def _has_ended(process: subprocess.Popen[bytes]) -> bool:
     return True
 
 
-def _failure(source: Source, out: Path, status: int) -> errors.ModelbayError:
+def _failure(source: Architecture, out: Path, status: int) -> errors.ModelbayError:
     details = (out / "log").read_text(errors="replace")[-4000:]
     kind, cause = None, child.describe_exit(status)
     if (out / "error.json").exists():

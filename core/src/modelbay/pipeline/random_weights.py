@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import attrs
 import numpy as np
 
 from modelbay import cache, progress
@@ -10,6 +11,7 @@ from modelbay.manifest import Manifest, Weight
 from modelbay.plugin import Conversation
 from modelbay.quantization import panels
 from modelbay.quantization.formats import GROUP, Format
+from modelbay.quantization.rounding import round_float8, round_nearest
 from modelbay.text.tokenizer import Tokenizer
 
 _DISTINCT_PANELS = 7
@@ -30,7 +32,7 @@ def random_weights(manifest: Manifest) -> Path:
                 bar.update()
 
     key = cache.key_of("random", manifest.weights, cache.code_digest(Path(panels.__file__)))
-    return cache.entry("weights", key, make) / "weights.bin"
+    return cache.entry("weights", key, make, {"model": "random weights"}) / "weights.bin"
 
 
 def _pattern(weight: Weight, random: np.random.Generator) -> np.ndarray:
@@ -38,7 +40,15 @@ def _pattern(weight: Weight, random: np.random.Generator) -> np.ndarray:
         return random.normal(1 if weight.layout == "plain" else 0, 0.02, 4099).astype(np.float32)
     columns = weight.shape[1] * GROUP
     rows = random.standard_normal((_DISTINCT_PANELS * panels.PANEL, columns), np.float32)
-    return np.ascontiguousarray(panels.pack(rows * columns**-0.5, Format(weight.layout)))
+    rows, format = rows * columns**-0.5, Format(weight.layout)
+    if not format.has_codes:
+        return panels.pack(rows, format)
+    if format.is_float8:
+        return panels.pack(round_float8(rows, format, 0.01), format)
+    if format is Format.INT4_ZEROS:
+        codes = round_nearest(rows, Format.INT4)
+        return panels.pack(attrs.evolve(codes, zeros=np.zeros(codes.scales.shape, "i1")), format)
+    return panels.pack(round_nearest(rows, format), format)
 
 
 class _Numbers:

@@ -1,14 +1,17 @@
-"""A checkpoint together with the plugin that understands it."""
+"""A model's folder together with the plugin that understands it."""
 
 import os
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import attrs
 
 from modelbay.checkpoint.folder import Folder
 from modelbay.checkpoint.hub import HubModel, locate
+from modelbay.checkpoint.kinds import open_folder
+from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError
-from modelbay.plugin import ModelConfig
+from modelbay.plugin import ModelConfig, Rule
 from modelbay.registry.family import Family
 from modelbay.registry.probe import load_family
 
@@ -23,12 +26,14 @@ class Source:
     model_type: str
     family: Family
     config: ModelConfig
+    in_order: bool = False
+    """Whether a matrix whose columns are stored in an order of their own must be decoded."""
 
     @classmethod
     def open(cls, model: ModelName, plugin: str | None = None) -> Self:
-        """From the hub this fetches `config.json` and nothing else."""
+        """From the hub this fetches the config and nothing else."""
         path, remote = locate(os.fspath(model))
-        folder = Folder(path)
+        folder = open_folder(path)
         if not folder.has_file("config.json"):
             raise CheckpointError(
                 f"{model} has no config.json. Give a checkpoint in transformers' format."
@@ -47,14 +52,17 @@ class Source:
         self.remote.fetch_small_files()
         if weights:
             self.remote.fetch_weights()
-        folder = Folder(self.folder.path)
+        folder = open_folder(self.folder.path)
         config = self.family.parse_config(folder.settings("config.json"), folder)
         return attrs.evolve(self, folder=folder, config=config)
 
-    def refuse_quantized(self) -> None:
-        settings = self.folder.settings("config.json")
-        if (declared := settings.section("quantization_config")).values:
-            raise CheckpointError(
-                f"{self.name} is already quantized ({declared.text('quant_method', 'unnamed')}). "
-                "Use the original float16 or bfloat16 checkpoint; modelbay quantizes it itself."
-            )
+    def tensors(self) -> Mapping[str, StoredTensor]:
+        return self.folder.tensors()
+
+    def rules(self) -> Sequence[Rule]:
+        """What turns `tensors` into the model's parameters."""
+        return () if self.folder.is_converted else self.family.parameter_map(self.config)
+
+    def weights_stamp(self) -> object:
+        """Changes whenever the parameters' values may have."""
+        return str(self.folder.path.resolve()), self.folder.weights_stamp(), self.rules()

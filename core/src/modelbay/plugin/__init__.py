@@ -28,6 +28,7 @@ from modelbay.plugin.mapping import (
 )
 from modelbay.plugin.pictures import PictureInput
 from modelbay.plugin.precision import Precision, Role
+from modelbay.plugin.quantization import Quantization
 from modelbay.plugin.rope import Rope
 from modelbay.plugin.rope_config import read_rope
 from modelbay.plugin.tokenizer import TokenizerReaders, Vocabulary
@@ -45,6 +46,7 @@ __all__ = [
     "PictureSlot",
     "Precision",
     "Prompt",
+    "Quantization",
     "Regroup",
     "Rename",
     "RequestError",

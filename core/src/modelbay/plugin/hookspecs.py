@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from modelbay.plugin.mapping import Rule
     from modelbay.plugin.pictures import PictureInput
     from modelbay.plugin.precision import Precision, Role
+    from modelbay.plugin.quantization import Quantization
     from modelbay.plugin.tokenizer import TokenizerReaders, Vocabulary
 
 hookspec = pluggy.HookspecMarker("modelbay")
@@ -69,6 +70,15 @@ def quantization_map(
     A key is a `Role` or a pattern of parameter names (see `modelbay.plugin.mapping`); where
     several match, the highest precision holds. Called before compiling. Raise `CheckpointError`
     to refuse a quantization. Default: the quantization's own choice for each role.
+    """
+
+
+@hookspec(firstresult=True)
+def quantizations(config: ModelConfig) -> Sequence[Quantization] | None:
+    """Quantizations that this family has beside the core's, each under a name of its own.
+
+    Called when a quantization is chosen; `quantization_map` applies to these too. A folder that
+    was converted with one runs without it. Default: none.
     """
 
 

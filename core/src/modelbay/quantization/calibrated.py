@@ -73,8 +73,10 @@ class Calibration:
         blocks, codes = np.arange(len(weights))[:, None], np.empty(weights.shape, np.int8)
         ordered = weights[blocks, self.order], steps[blocks, self.order // GROUP]
         codes[blocks, self.order] = self._round(*ordered)
-        real = whole_groups(rows.shape[1])
-        return Quantized(codes.reshape(groups.shape)[:real].transpose(2, 0, 1), scales[:real].T)
+        columns = rows.shape[1]
+        return Quantized(
+            codes.reshape(-1, len(rows))[:columns].T, scales[: whole_groups(columns)].T
+        )
 
     def _round(self, weights: np.ndarray, scales: np.ndarray) -> np.ndarray:
         """The codes for [block, step, row]. Errors reach later steps as matrix products."""

@@ -1,67 +1,101 @@
-"""How one matrix is stored."""
+"""How one matrix is stored: as floats, or as codes with a scale for each group of a row."""
 
 import enum
+from collections.abc import Sequence
+from typing import Self
 
 import attrs
 import numpy as np
 
 GROUP = 32
-"""Neighbouring weights of a row that share a scale."""
+"""Neighbouring weights of a row that the kernels take together."""
 
 
 class Format(enum.StrEnum):
+    INT3 = "int3"
     INT4 = "int4"
+    INT4_ZEROS = "int4_zeros"
+    """Each group has its own code for zero, as in AWQ and GPTQ."""
     INT8 = "int8"
+    E4M3 = "float8_e4m3fn"
+    E5M2 = "float8_e5m2"
     FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
 
     @property
     def bits(self) -> int:
-        return int(self.removeprefix("int").removeprefix("float"))
+        return int(self.lstrip("bfloatin").partition("_")[0])
 
     @property
-    def is_integer(self) -> bool:
-        return self.startswith("int")
+    def has_codes(self) -> bool:
+        return self.bits <= 8
 
     @property
-    def group_bytes(self) -> int:
-        """The size of one group, with its float16 scale if it has one."""
-        return GROUP * self.bits // 8 + (2 if self.is_integer else 0)
+    def is_float8(self) -> bool:
+        return self in (Format.E4M3, Format.E5M2)
+
+    @property
+    def integer_products(self) -> bool:
+        """Whether a CPU multiplies the codes by int8 activations, and not floats by floats."""
+        return self in (Format.INT4, Format.INT4_ZEROS, Format.INT8)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of one weight or code, in NumPy."""
+        if self.startswith("int"):
+            return np.dtype(np.int8)
+        import ml_dtypes  # noqa: F401  (teaches NumPy the other floats)
+
+        return np.dtype(self.value)
+
+    @property
+    def group(self) -> int:
+        """How many weights share a scale when modelbay does the rounding."""
+        return 40 if self is Format.INT3 else GROUP
 
 
 @attrs.frozen(eq=False)
 class Quantized:
-    """Rows as `codes * scales`: int8 [rows, groups, GROUP] and float16 [rows, groups]."""
+    """Rows as `(codes - zeros) * scales`.
+
+    `codes` is [rows, columns] in the format's dtype; integers are signed, such as -8 to 7. The
+    others are [rows, groups]. `group` is 40 for int3. Otherwise it is a multiple of `GROUP`, or
+    covers the whole row. Only int4_zeros has `zeros`.
+    """
 
     codes: np.ndarray
     scales: np.ndarray
+    group: int = GROUP
+    zeros: np.ndarray | None = None
 
     def values(self) -> np.ndarray:
-        return (self.codes * self.scales[..., None].astype(np.float32)).reshape(len(self.codes), -1)
+        values = in_groups(self.codes, self.group).astype(np.float32)
+        if self.zeros is not None:
+            values -= self.zeros[..., None]
+        values *= self.scales[..., None].astype(np.float32)
+        return values.reshape(len(values), -1)[:, : self.codes.shape[1]]
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The rows of all parts, whose groups are alike."""
+        if len(parts) == 1:
+            return parts[0]
+        zeros = [part.zeros for part in parts if part.zeros is not None]
+        return cls(
+            np.concatenate([part.codes for part in parts]),
+            np.concatenate([part.scales for part in parts]),
+            parts[0].group,
+            np.concatenate(zeros) if zeros else None,
+        )
 
 
-def whole_groups(count: int) -> int:
-    return -(-count // GROUP)
+def whole_groups(count: int, group: int = GROUP) -> int:
+    return -(-count // group)
 
 
-def in_groups(rows: np.ndarray) -> np.ndarray:
-    """[rows, columns] as [rows, groups, GROUP], padded with zeros."""
-    if missing := -rows.shape[1] % GROUP:
-        rows = np.pad(rows, ((0, 0), (0, missing)))
-    return rows.reshape(len(rows), -1, GROUP)
-
-
-def quantize(rows: np.ndarray, format: Format) -> Quantized:
-    """Round float32 rows to the nearest of a group's evenly spaced values."""
-    # NumPy reduces along the first axis many times faster than along a short last one.
-    groups = np.ascontiguousarray(in_groups(rows).transpose(2, 0, 1))
-    low, high = groups.min(0), groups.max(0)
-    limit = 2 ** (format.bits - 1)
-    if format is Format.INT4:
-        # The largest weight takes the code -8, whatever its sign, so that all 16 codes are used.
-        scales = (np.where(-low >= high, low, high) / -limit).astype(np.float16)
-    else:
-        scales = (np.maximum(-low, high) / (limit - 1)).astype(np.float16)
-    codes = groups / np.where(scales == 0, 1, scales).astype(np.float32)
-    np.rint(codes, out=codes).clip(-limit, limit - 1, out=codes)
-    return Quantized(codes.astype(np.int8).transpose(1, 2, 0), scales)
+def in_groups(rows: np.ndarray, group: int = GROUP) -> np.ndarray:
+    """[rows, columns] as [rows, groups, group], padded with zeros."""
+    if missing := -rows.shape[1] % group:
+        rows = np.concatenate([rows, np.zeros((len(rows), missing), rows.dtype)], axis=1)
+    return rows.reshape(len(rows), -1, group)

@@ -1,37 +1,56 @@
-"""The layout in which the CPU kernels read a matrix. It is the same for every instruction set.
+"""The layout in which kernels read a matrix. It is the same for every target.
 
 A matrix is uint32 [panel][group][word]. A panel is 32 outputs, a group 32 inputs, and the words of
-one (panel, group) are a record. A vector lane is always an output, so nothing is summed across
-lanes. With `n` the output within its panel:
+one (panel, group) are a record. A record is a few fields, each [row][output], so a vector lane or
+a GPU's thread is always an output. For one output, `codes` holds:
 
-    int4     word 32j + n, j < 4: byte b holds input 4j + b in its low half and input 16 + 4j + b
-             in its high half, both plus 8. Then the 32 float16 scales.
-    int8     word 32j + n, j < 8: byte b holds input 4j + b, plus 128. Then the scales.
-    floats   [input][n].
+    int4, int4_zeros   4 words: byte b of word j has input 4j + b in its low half and input
+                       16 + 4j + b in its high half, both plus 8. `zeros` are plus 8 too.
+    int8               8 words: byte b of word j has input 4j + b, plus 128.
+    int3               3 words of codes plus 4: words 0 and 1 have the low two bits of inputs 0 to
+                       15 and 16 to 31, and word 2 has each input's high bit. Its groups of 40
+                       straddle records, so there are two scales. Their sign bits s and t are not
+                       signs: the first 8 * (1 + s + 2t) inputs take the first scale.
+    the others         32 values.
 
 Sizes are padded with zeros to whole records. The panels of a gated matrix alternate: the gate's,
 then the value's. A stack of matrices, one for each expert, is packed one after another.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 
-from modelbay.quantization.formats import (
-    GROUP,
-    Format,
-    Quantized,
-    in_groups,
-    quantize,
-    whole_groups,
-)
+from modelbay.quantization.formats import GROUP, Format, Quantized, in_groups, whole_groups
 from modelbay.target import ROW_BLOCK
 
 PANEL = 32
 
 
+@functools.cache
+def record_dtype(format: Format) -> np.dtype:
+    if not format.startswith("int"):
+        fields = [("codes", f"u{format.bits // 8}", GROUP)]
+        fields += [("scales", "f4", 1)] if format.is_float8 else []
+    else:
+        fields = [("codes", "u4", format.bits), ("scales", "f2", 2 if format.bits == 3 else 1)]
+        fields += [("zeros", "f2", 1)] if format is Format.INT4_ZEROS else []
+    return np.dtype([(name, dtype, (rows, PANEL)) for name, dtype, rows in fields])
+
+
 def record_words(format: Format) -> int:
-    return PANEL * format.group_bytes // 4
+    return record_dtype(format).itemsize // 4
+
+
+def field_word(format: Format, field: str) -> int:
+    """The word of a record at which a field begins."""
+    return dict(record_dtype(format).fields or {})[field][1] // 4
+
+
+def bits_in_memory(format: Format) -> float:
+    """For each weight, scales included."""
+    return record_words(format) * 32 / (PANEL * GROUP)
 
 
 def panel_count(rows: int, gated: bool, stack: int = 1) -> int:
@@ -55,28 +74,41 @@ def panel_rows(rows: int, gated: bool, stack: int = 1) -> Iterator[tuple[int, in
                 yield offset + start, offset + min(start + PANEL, part)
 
 
-def pack(rows: np.ndarray, format: Format) -> np.ndarray:
-    """float32 rows, a whole number of panels, as their records."""
-    panels = len(rows) // PANEL
-    if not format.is_integer:
-        values = in_groups(rows.astype(format.value)).reshape(panels, PANEL, -1, GROUP)
-        records = np.ascontiguousarray(values.transpose(0, 2, 3, 1))
-        return records.reshape(panels, -1, GROUP * PANEL).view(np.uint32)
-    return pack_codes(quantize(rows, format), format)
+def pack(rows: np.ndarray | Quantized, format: Format) -> np.ndarray:
+    """Floats or codes as their records. The last panel is padded."""
+    if isinstance(rows, Quantized):
+        fields = _coded_fields(rows, format)
+    else:
+        fields = {"codes": in_groups(rows.astype(format.dtype)).view(f"u{format.bits // 8}")}
+    count, groups, _ = fields["codes"].shape
+    records = np.empty((whole_groups(count, PANEL), groups), record_dtype(format))
+    for name, values in fields.items():
+        padded = np.pad(values, ((0, -count % PANEL), (0, 0), (0, 0))) if count % PANEL else values
+        records[name] = padded.reshape(len(records), PANEL, groups, -1).transpose(0, 2, 3, 1)
+    return records.view(np.uint32).reshape(len(records), groups, -1)
 
 
-def pack_codes(quantized: Quantized, format: Format) -> np.ndarray:
-    panels = len(quantized.codes) // PANEL
-    codes: np.ndarray = quantized.codes.view(np.uint8) + np.uint8(2 ** (format.bits - 1))
-    if format is Format.INT4:
+def _coded_fields(rows: Quantized, format: Format) -> dict[str, np.ndarray]:
+    """Each field as [output, record, row of the field]."""
+    codes: np.ndarray = in_groups(rows.codes).view(np.uint8)
+    starts = np.arange(codes.shape[1]) * GROUP
+    own = (starts // rows.group)[:, None]
+    fields = {"codes": codes, "scales": rows.scales[:, own]}
+    if format.is_float8:
+        return fields
+    codes = codes + np.uint8(2 ** (format.bits - 1))
+    if format is Format.INT3:
+        planes = np.stack([codes & 1, codes & 2], axis=-1).reshape(*codes.shape[:2], -1), codes & 4
+        codes = np.packbits(np.concatenate(planes, axis=-1), axis=-1, bitorder="little")
+        both = np.minimum(own + np.arange(2), rows.scales.shape[1] - 1)
+        eighths = np.minimum(rows.group - starts % rows.group, GROUP) // 8 - 1
+        signs = np.where(np.stack([eighths & 1, eighths & 2], axis=1), -1, 1).astype(np.float16)
+        fields["scales"] = np.copysign(rows.scales[:, both].astype(np.float16), signs)
+    elif format.bits == 4:
         codes = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
-    groups = codes.shape[1]
-    words: np.ndarray = (
-        np.ascontiguousarray(codes).view(np.uint32).reshape(panels, PANEL, groups, -1)
-    )
-    words = words.transpose(0, 2, 3, 1).reshape(panels, groups, -1)
-    scales = quantized.scales.reshape(panels, PANEL, groups).transpose(0, 2, 1)
-    return np.concatenate([words, np.ascontiguousarray(scales).view(np.uint32)], axis=2)
+    if rows.zeros is not None:
+        fields["zeros"] = rows.zeros[:, own] + 8
+    return fields | {"codes": np.ascontiguousarray(codes).view(np.uint32)}
 
 
 def read_records(records: np.ndarray) -> np.ndarray:

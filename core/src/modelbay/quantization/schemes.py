@@ -1,58 +1,47 @@
 """The quantizations that a user can name."""
 
-from collections.abc import Mapping
-
 import attrs
 
-from modelbay.errors import RequestError
-from modelbay.manifest import ParameterInfo
-from modelbay.plugin import Precision, Role
-from modelbay.plugin.mapping import find
-from modelbay.quantization.formats import GROUP, Format
+from modelbay.quantization.formats import Format
+from modelbay.quantization.layout import Layout
+from modelbay.quantization.rounding import MlcRounding, Rounding, round_nearest
 
 
 @attrs.frozen
 class Scheme:
+    """Schemes with equal layouts share their libraries."""
+
     name: str
-    body: Format
-    edges: Format
-    """The format of the embedding and the head, where rounding costs the most."""
-    cache_dtype: str = "float16"
-    calibrates: str | None = None
-    """The scheme whose library and format this one shares, with better chosen codes."""
+    layout: Layout
+    rounding: Rounding = round_nearest
+    calibrated: bool = False
+    """Whether its 4-bit codes are chosen for the inputs that a text gives each matrix."""
 
-    def format_of(self, matrix: ParameterInfo, least: Mapping[Role | str, Precision]) -> Format:
-        """The format of a matrix, raised to what the plugin's quantization map asks for it."""
-        role = Role(matrix.role or Role.BODY)
-        own = {Role.EMBEDDING: self.edges, Role.HEAD: self.edges, Role.ROUTER: Format.FLOAT32}
-        chosen = own.get(role, self.body)
-        for key, bits in least.items():
-            named = isinstance(key, str) and any(find(key, name) for name in matrix.names)
-            if (named or key is role) and bits > chosen.bits:
-                chosen = next(format for format in Format if format.bits >= bits)
-        return chosen
 
-    def bytes_of(self, parameter: ParameterInfo, least: Mapping[Role | str, Precision]) -> int:
-        format = self.format_of(parameter, least) if parameter.role else Format.FLOAT32
-        return parameter.size * format.group_bytes // GROUP
+def _mlc(name: str, body: Format, edges: Format, dtype: Format = Format.FLOAT16) -> Scheme:
+    cache = "float32" if dtype is Format.FLOAT32 else "float16"
+    return Scheme(name, Layout(body, edges, cache), MlcRounding(dtype))
 
 
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        Scheme("q0f32", Format.FLOAT32, Format.FLOAT32, cache_dtype="float32"),
-        Scheme("q0f16", Format.FLOAT16, Format.FLOAT16),
-        Scheme("q8", Format.INT8, Format.INT8),
-        Scheme("q4", Format.INT4, Format.INT8),
-        Scheme("q4_calibrated", Format.INT4, Format.INT8, calibrates="q4"),
+        Scheme("q8", Layout(Format.INT8, Format.INT8)),
+        Scheme("q4", Layout(Format.INT4, Format.INT8)),
+        Scheme("q4_calibrated", Layout(Format.INT4, Format.INT8), calibrated=True),
+        Scheme("q0f32", Layout(Format.FLOAT32, Format.FLOAT32, cache_dtype="float32")),
+        Scheme("q0f16", Layout(Format.FLOAT16, Format.FLOAT16)),
+        Scheme("q0bf16", Layout(Format.BFLOAT16, Format.BFLOAT16)),
+        # In MLC, _0 and _1 differ in how the same codes are laid out.
+        *(_mlc(f"q4f16_{n}", Format.INT4, Format.INT4) for n in (1, 0)),
+        _mlc("q4f16_2", Format.INT4, Format.FLOAT16),
+        *(_mlc(f"q4bf16_{n}", Format.INT4, Format.INT4, Format.BFLOAT16) for n in (1, 0)),
+        _mlc("q4f32_1", Format.INT4, Format.INT4, Format.FLOAT32),
+        *(_mlc(f"q3f16_{n}", Format.INT3, Format.INT3) for n in (1, 0)),
+        Scheme("e4m3_e4m3_f16", Layout(Format.E4M3, Format.FLOAT16, float8_arithmetic=True)),
+        Scheme("e5m2_e5m2_f16", Layout(Format.E5M2, Format.FLOAT16, float8_arithmetic=True)),
     )
 }
-
-
-def scheme_named(name: str) -> Scheme:
-    if name not in SCHEMES:
-        raise RequestError(f"There is no quantization {name!r}. Choose from {', '.join(SCHEMES)}.")
-    return SCHEMES[name]
 
 
 def default_scheme(parameters: int) -> Scheme:

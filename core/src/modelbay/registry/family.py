@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import attrs
@@ -23,6 +23,7 @@ from modelbay.plugin import (
     PictureSlot,
     Precision,
     Prompt,
+    Quantization,
     Role,
     Rope,
     Rule,
@@ -32,6 +33,7 @@ from modelbay.plugin import (
     Vocabulary,
     hookspecs,
 )
+from modelbay.plugin.quantization import FORMATS
 from modelbay.registry.discovery import PluginInfo
 from modelbay.registry.guard import fault, guarded
 
@@ -94,6 +96,15 @@ class Family:
             self._expect("quantization_map", fits, pair, "roles or patterns mapped to a Precision")
         return least or {}
 
+    def quantizations(self, config: ModelConfig) -> Sequence[Quantization]:
+        hook, checked = "quantizations", []
+        for own in self._call(hook, list | tuple | None, config=config) or ():
+            self._expect(hook, isinstance(own, Quantization), own, "a list of Quantization")
+            for format in (own.body, own.edges):
+                self._expect(hook, format in FORMATS, format, f"one of {', '.join(FORMATS)}")
+            checked.append(attrs.evolve(own, rounding=own.rounding and self._guard(own.rounding)))
+        return checked
+
     def load_tokenizer(
         self, config: ModelConfig, checkpoint: Checkpoint, readers: TokenizerReaders
     ) -> Vocabulary:
@@ -140,6 +151,14 @@ class Family:
             for array in arrays:
                 self._expect(hook, isinstance(array, np.ndarray), array, "NumPy arrays by name")
         return made
+
+    def _guard(self, rounding: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded_rounding(groups: np.ndarray, bits: int) -> Any:
+            with guarded(self.plugin, "quantizations"):
+                codes, scales = rounding(groups, bits)
+                return np.asarray(codes, np.float32), np.asarray(scales, np.float32)
+
+        return guarded_rounding
 
     def _call(self, hook: str, kind: Any, **arguments: Any) -> Any:
         with guarded(self.plugin, hook):

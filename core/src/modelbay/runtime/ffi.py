@@ -39,6 +39,13 @@ def load_objects(files: Iterable[Path]) -> Any:
     return session.load_module(objects, keep_module_alive=True, cxx="false")
 
 
+def load_library(folder: Path) -> Any:
+    """A compiled model: the shared library that `compile` linked, or else its object files."""
+    if (shared := folder / "model.so").exists():
+        return tvm_ffi.load_module(str(shared))
+    return load_objects(sorted(folder.glob("model-*.o")))
+
+
 def view(array: np.ndarray) -> Any:
     """A tensor over the memory of an aligned array, which may be read-only."""
     return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)), require_alignment=ALIGNMENT)

@@ -14,6 +14,7 @@ import numpy as np
 from modelbay.manifest import Call, Manifest
 from modelbay.plugin import Rope
 from modelbay.runtime import ffi, threads
+from modelbay.runtime.device import Device
 from modelbay.target import PAGE
 
 _CPU, _PLAIN_ALLOCATOR = 1, 1  # TVM's pooled allocator keeps a buffer for every size it has seen.
@@ -36,10 +37,16 @@ class Runner:
     """A library with its weights and its KV pages. Call it from inside `ThreadPool.attached`."""
 
     def __init__(
-        self, manifest: Manifest, library: Path, weights: Path, vocab_size: int, pages: int
+        self,
+        manifest: Manifest,
+        library: Path,
+        weights: Path,
+        vocab_size: int,
+        pages: int,
+        device: Device | None = None,
     ) -> None:
         threads.install(library / "pool.o")
-        self._machine = ffi.load_objects(sorted(library.glob("model-*.o")))["vm_load_executable"]()
+        self._machine = ffi.load_library(library)["vm_load_executable"]()
         self._machine["vm_initialization"](_CPU, 0, _PLAIN_ALLOCATOR)
         self._weights = _map_weights(manifest, weights)
         self._names = {
@@ -49,9 +56,10 @@ class Runner:
         """Time spent inside the library so far."""
         self._vocab_size, self._page_count = vocab_size, pages
         self._shared: list[Any] = []  # What each step must supply: a kind of input, or a rope.
-        self._embed, self._finish, self._head = map(
-            self._bind, (manifest.embed, manifest.finish, manifest.head)
-        )
+        ends: list[Any] = [
+            call and self._bind(call) for call in (manifest.embed, manifest.finish, manifest.head)
+        ]
+        self._embed, self._finish, self._head = ends
         self._blocks = [self._bind(call) for call in manifest.blocks]
         self._picture = self._bind(manifest.picture) if manifest.picture else None
         self._picture_inputs = manifest.picture_inputs
@@ -73,21 +81,27 @@ class Runner:
     def parameter_of(self, weight: Any) -> str | None:
         return self._names.get(weight.data_ptr())
 
-    def forward(self, chunks: Sequence[Chunk]) -> Any:
-        """Add the chunks to the cache; return the last block's rows, for `logits` and `states`."""
+    def forward(self, chunks: Sequence[Chunk], hidden: np.ndarray | None = None) -> Any:
+        """Add the chunks to the cache; return the last block's rows, for `logits` and `states`.
+
+        A later stage of a pipeline starts from the `hidden` rows of the one before.
+        """
         ids = np.fromiter(itertools.chain.from_iterable(c.tokens for c in chunks), np.int64)
         supplied = self._supply(chunks, ids)
-        x = self._embed(supplied, ffi.tensor(ids, "int32"))
-        row = 0
-        for chunk in chunks:
-            for offset, rows in chunk.embedded:
-                np.from_dlpack(x)[row + offset : row + offset + len(rows)] = rows
-            row += len(chunk.tokens)
+        x = (
+            self._embedded(chunks, ids, supplied)
+            if hidden is None
+            else ffi.tensor(hidden, "float32")
+        )
         start = time.perf_counter()
         for block in self._blocks:
             x = block(supplied, x)
         self.library_seconds += time.perf_counter() - start
         return x
+
+    def to_host(self, x: Any) -> np.ndarray:
+        """The rows that `forward` returned."""
+        return np.from_dlpack(x)
 
     def logits(self, x: Any, rows: Sequence[int]) -> np.ndarray:
         pick, start = self._pick(x, rows), time.perf_counter()
@@ -103,6 +117,14 @@ class Runner:
         assert self._picture is not None
         inputs = (ffi.tensor(arrays[name], dtype) for name, dtype in self._picture_inputs.items())
         return np.from_dlpack(self._picture((), *inputs))
+
+    def _embedded(self, chunks: Sequence[Chunk], ids: np.ndarray, supplied: list[Any]) -> Any:
+        x, row = self._embed(supplied, ffi.tensor(ids, "int32")), 0
+        for chunk in chunks:
+            for offset, rows in chunk.embedded:
+                np.from_dlpack(x)[row + offset : row + offset + len(rows)] = rows
+            row += len(chunk.tokens)
+        return x
 
     def _pick(self, x: Any, rows: Sequence[int]) -> Any:
         if not 0 <= min(rows) <= max(rows) < x.shape[0]:

@@ -36,10 +36,9 @@ def _main(descriptor: str, name: str, options: str, debug: str) -> None:
 def _serve(link: socket.socket, name: str, options: dict[str, Any], debug: bool) -> None:
     # Imported here, so that a missing TVM is reported like any other failure to load.
     from modelbay.engine.model import LoadedModel
-    from modelbay.engine.options import Options
     from modelbay.server.dispatcher import Dispatcher
 
-    model = LoadedModel(name, Options.read(options))
+    model = LoadedModel(name, options)
     if sys.platform == "linux":  # This works even if the interpreter is stuck.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     Dispatcher(link, model, debug).serve()

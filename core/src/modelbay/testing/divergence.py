@@ -15,12 +15,12 @@ import numpy as np
 
 from modelbay.manifest import Call
 from modelbay.pipeline.compile import compile_library
-from modelbay.pipeline.convert import convert_weights
+from modelbay.pipeline.pack import pack_weights
 from modelbay.pipeline.prepare import Prepared
 from modelbay.pipeline.source import Source
 from modelbay.quantization.schemes import SCHEMES
+from modelbay.runtime.device import open_device
 from modelbay.runtime.runner import Runner
-from modelbay.target import choose_isa
 from modelbay.testing.reference import Activation, Reference
 from modelbay.testing.running import EXACT, error_of, running
 
@@ -95,11 +95,14 @@ def find_divergence(
     source: Source, reference: Reference, ids: Sequence[int], threads: int = 1
 ) -> Divergence | None:
     """For a model whose logits differ. `None` if transformers has no blocks to pair with ours."""
-    library = compile_library(source, SCHEMES["q0f32"], choose_isa(), extras=["taps"])
+    scheme, device = SCHEMES["q0f32"], open_device("cpu")
+    library = compile_library(source, scheme, device.target, extras=["taps"])
     taps = json.loads((library.folder / "taps.json").read_bytes())
     if not (names := reference.block_names(len(taps))):
         return None
-    model = Prepared(source, library, convert_weights(source, library.manifest, threads))
+    model = Prepared(
+        source, scheme, device, library, pack_weights(source, scheme, library.manifest, threads)
+    )
     with running(model, len(ids), threads=threads, kind=_TappedRunner) as run:
         assert isinstance(run.runner, _TappedRunner)
         run.runner.states(run.step([(ids, 0, len(ids))]), range(len(ids)))

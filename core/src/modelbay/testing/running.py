@@ -62,10 +62,7 @@ def running(
     model: Prepared, length: int, sequences: int = 1, threads: int = 1, kind: type[Runner] = Runner
 ) -> Iterator[Running]:
     """With room for `sequences` of `length` tokens."""
-    pages_each, library = -(-length // PAGE), model.library
-    vocab_size = model.source.config.vocab_size
-    runner = kind(
-        library.manifest, library.folder, model.weights, vocab_size, pages_each * sequences
-    )
+    pages_each = -(-length // PAGE)
+    runner = model.start(pages_each * sequences, kind)
     with contextlib.closing(ThreadPool(threads)) as pool, pool.attached():
         yield Running(runner, pages_each)

@@ -9,12 +9,14 @@ import attrs
 import numpy as np
 
 from modelbay.errors import CheckpointError, ModelbayError, RequestError, describe
+from modelbay.pipeline.calibrate import calibration_text
 from modelbay.pipeline.compile import compile_library
 from modelbay.pipeline.prepare import Prepared, prepare
+from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import ModelName, Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.progress import notice
-from modelbay.quantization.schemes import Scheme, scheme_named
+from modelbay.quantization.schemes import Scheme
 from modelbay.target import choose_isa, usable_cores
 from modelbay.testing import reference
 from modelbay.testing.divergence import Divergence, find_divergence
@@ -67,11 +69,13 @@ def verify(
     debug_dump: Path | None = None,
 ) -> Verification:
     """The maths is always compared in float32, since rounding would hide small faults."""
-    scheme, threads = scheme_named(quantization), threads or usable_cores()
-    if dataset is not None and not scheme.calibrates:
-        raise RequestError(f"{scheme.name} uses no dataset. Choose the quantization q4_calibrated.")
-    source = Source.open(model, plugin)
-    source.refuse_quantized()
+    source, threads = Source.open(model, plugin), threads or usable_cores()
+    if stored := source.folder.stored_scheme():
+        raise RequestError(
+            f"{source.name} is already in {stored.name}. Verify the original checkpoint."
+        )
+    scheme = choose_scheme(source, quantization)
+    calibration_text(source, scheme, dataset)
     if debug_dump is not None:
         _dump_stages(source, scheme, debug_dump)
     if obstacle := reference.obstacle(source.folder):
@@ -109,7 +113,6 @@ def verify(
 def _dump_stages(source: Source, scheme: Scheme, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise RequestError(f"{folder} exists already. Give --debug-dump a new or an empty folder.")
-    scheme = scheme_named(scheme.calibrates or scheme.name)
     library = compile_library(source, scheme, choose_isa(), extras=["ir"])
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -203,7 +206,7 @@ def _compare_quantized(
     }
     found.figures |= figures
     # Several times what a sound quantization costs the smallest models, which suffer the most.
-    bits = scheme.body.bits
+    bits = scheme.layout.body.bits
     limit = 0.005 if bits >= 16 else 0.05 if bits >= 8 else 0.75 if bits >= 4 else 3
     message = (
         "perplexity {perplexity:.3f} against {reference_perplexity:.3f}, KL divergence "

@@ -18,6 +18,7 @@ from modelbay import cache
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError, ModelbayError, PluginError, describe
 from modelbay.pipeline.prepare import Prepared, prepare
+from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.plugin import PictureSlot
@@ -208,11 +209,11 @@ class ExampleChecks:
 
     def quantization(self, name: str) -> str:
         try:
-            self.source.family.quantization_map(self.source.config, name)
+            scheme = choose_scheme(self.source, name)
         except CheckpointError as error:
             raise NotCheckedError(f"The plugin refuses it: {error}") from error
         dataset = None
-        if SCHEMES[name].calibrates:
+        if scheme.calibrated:
             self._tokenizer()  # Without one, this check is skipped as well.
             # A short text is enough tokens when each is a byte, and is much quicker.
             dataset = None if self.example.has_tokenizer else PROSE
@@ -220,7 +221,7 @@ class ExampleChecks:
             errors = row_errors(run.logits(self._sequences[0]), self._logits[0])
         # The median, since rounding may send a few tokens to other experts.
         typical = float(np.median(errors)) if np.isfinite(errors).all() else np.inf
-        bits = SCHEMES[name].body.bits
+        bits = scheme.layout.body.bits
         return _within(
             typical,
             "The logits are far from those in float32. Find the matrices that suffer, and raise "

@@ -13,8 +13,9 @@ import attrs
 
 from modelbay.errors import ModelbayError, PluginError
 from modelbay.pipeline.compile import Library, compile_library
+from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
-from modelbay.quantization.schemes import SCHEMES, scheme_named
+from modelbay.quantization.schemes import SCHEMES
 from modelbay.registry.probe import load_family
 from modelbay.target import choose_isa, usable_cores
 from modelbay.testing import reference
@@ -31,7 +32,7 @@ def distinct_quantizations() -> list[str]:
     """One name for each way of storing weights, but for float32, which is always checked."""
     names: dict[object, str] = {}
     for name, scheme in SCHEMES.items():
-        names.setdefault(attrs.evolve(scheme, name=""), name)
+        names.setdefault(repr((scheme.layout, scheme.calibrated)), name)
     return [name for name in names.values() if name != "q0f32"]
 
 
@@ -43,7 +44,6 @@ def check_plugins(
     on_result: Callable[[str, Result], None] = lambda plugin, result: None,
 ) -> list[Report]:
     """Check every example in float32, and the first of each plugin in `quantizations` too."""
-    quantizations = [scheme_named(name).name for name in quantizations]
     with contextlib.ExitStack() as stack:
         subjects = [stack.enter_context(opened(plugin)) for plugin in plugins]
         # The results are the progress; the bars of compilations at once would garble them.
@@ -164,9 +164,7 @@ def _result(name: str, check: Callable[[], str]) -> Result:
 
 
 def _compile(source: Source, quantization: str) -> Library:
-    return compile_library(
-        source, SCHEMES[SCHEMES[quantization].calibrates or quantization], choose_isa()
-    )
+    return compile_library(source, choose_scheme(source, quantization), choose_isa())
 
 
 def _compile_ahead(checks: ExampleChecks, quantization: str) -> None:

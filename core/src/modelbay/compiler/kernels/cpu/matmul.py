@@ -177,5 +177,5 @@ class _Panel:
         at = let((self.number * self._groups + group) * words)
         for line in range(0, words, LINE_WORDS):
             prefetch(self.matrix, at + line + self.isa.prefetch_bytes // 4)
-        kind = IntegerRecord if format.is_integer else FloatRecord
+        kind = IntegerRecord if format.integer_products else FloatRecord
         return kind(self.isa, format, self.matrix, at)

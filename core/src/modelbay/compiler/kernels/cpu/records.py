@@ -8,6 +8,7 @@ import itertools
 
 import attrs
 
+from modelbay.compiler.kernels.cpu.decode import Decoder
 from modelbay.compiler.kernels.cpu.ir import (
     Buffer,
     Register,
@@ -24,7 +25,7 @@ from modelbay.compiler.kernels.cpu.ir import (
 )
 from modelbay.compiler.kernels.cpu.rows import SCALE_WORD, SUM_WORD, Form
 from modelbay.quantization.formats import GROUP, Format
-from modelbay.quantization.panels import PANEL
+from modelbay.quantization.panels import PANEL, field_word
 from modelbay.target import Isa
 
 _STEPS = (0, 4, 1, 5, 2, 6, 3, 7)  # Four inputs a step; both halves of an int4 word come together.
@@ -44,16 +45,20 @@ class Tile:
 
 
 class FloatRecord:
-    """float16 or float32 weights times float32 activations."""
+    """Weights that are floats, or are decoded to floats, times float32 activations."""
 
     def __init__(self, isa: Isa, format: Format, matrix: Buffer, at: Value) -> None:
-        self.isa, self.format, self.matrix, self.at = isa, format, matrix, at
+        self.isa, self.format = isa, format
         self.tile_rows = max(1, isa.accumulators * isa.lanes // PANEL)
+        columns = range(0, PANEL, isa.lanes)
+        self._decoders = {
+            column: Decoder(format, matrix, at, column, isa.lanes) for column in columns
+        }
         self._unpacked: Buffer = None
 
     def unpack(self, scratch: Buffer) -> None:
-        """Widen float16 once, for many rows to use, into the start of `scratch`."""
-        if self.format is Format.FLOAT16:
+        """Decode the record once, for many rows to use, into the start of `scratch`."""
+        if self.format is not Format.FLOAT32:
             with loop(GROUP) as step:
                 for column in range(0, PANEL, self.isa.lanes):
                     store(scratch, step * PANEL + column, self._weights(step, column))
@@ -76,12 +81,9 @@ class FloatRecord:
             store(tile.sums, places[cell], sums[cell].get())
 
     def _weights(self, step: Value, column: int) -> Value:
-        lanes, per_word = self.isa.lanes, 32 // self.format.bits
         if self._unpacked is not None:
-            return load(self._unpacked, step * PANEL + column, lanes)
-        at = self.at + step * (PANEL // per_word) + column // per_word
-        words = load(self.matrix, at, lanes // per_word)
-        return cast(bits(f"{self.format.value}x{lanes}", words), "float32")
+            return load(self._unpacked, step * PANEL + column, self.isa.lanes)
+        return self._decoders[column].weights(step)
 
 
 class IntegerRecord:
@@ -118,10 +120,12 @@ class IntegerRecord:
                 splat(bits("float32", load(tile.activations, record + word)), lanes)
                 for word in (SCALE_WORD, SUM_WORD)
             )
-            offset *= splat(self._offset() / 8, lanes)
+            zeros = self.format is Format.INT4_ZEROS
+            offset *= splat((1 if zeros else self._offset()) / 8, lanes)
             for column in columns:
                 at = tile.sums_at + row * PANEL + column
-                value = fma(cast(dots[row, column], "float32"), scale, offset)
+                own = offset * self._halves("zeros", column) if zeros else offset
+                value = fma(cast(dots[row, column], "float32"), scale, own)
                 store(tile.sums, at, fma(value, self._scales(column), load(tile.sums, at, lanes)))
 
     def _place(self, step: int, plane: int, column: int) -> int:
@@ -160,18 +164,21 @@ class IntegerRecord:
         if self._unpacked is not None:
             codes = load(self._unpacked, self._place(step, plane, column), lanes)
             return bits(f"uint32x{lanes}", codes)
-        row, high = (step % 4, step // 4) if self.format is Format.INT4 else (step, plane)
+        row, high = (step % 4, step // 4) if self.format.bits == 4 else (step, plane)
         words = load(self.matrix, self.at + row * PANEL + column, lanes)
-        if self.format is Format.INT4 or self.planes == 2:
+        if self.format.bits == 4 or self.planes == 2:
             words = words >> splat(4, lanes, "uint32") if high else words
             return words & splat(0x0F0F0F0F, lanes, "uint32")
         return words if self._offset() else words ^ splat(0x80808080, lanes, "uint32")
 
     def _scales(self, column: int) -> Value:
-        lanes = self.isa.lanes
         if self._unpacked is not None:
-            return load(self._unpacked, column, lanes)
-        words = load(self.matrix, self.at + self.format.bits * PANEL + column // 2, lanes // 2)
+            return load(self._unpacked, column, self.isa.lanes)
+        return self._halves("scales", column)
+
+    def _halves(self, field: str, column: int) -> Value:
+        lanes, at = self.isa.lanes, self.at + field_word(self.format, field)
+        words = load(self.matrix, at + column // 2, lanes // 2)
         return cast(bits(f"float16x{lanes}", words), "float32")
 
     def _widen(self, total: Value, weight: int) -> Value:

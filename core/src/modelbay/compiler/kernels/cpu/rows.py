@@ -41,7 +41,7 @@ class Form(enum.Enum):
 
     @staticmethod
     def read_by(format: Format) -> "Form":
-        return Form.INT8_RECORDS if format.is_integer else Form.FLOAT_RECORDS
+        return Form.INT8_RECORDS if format.integer_products else Form.FLOAT_RECORDS
 
     @property
     def words(self) -> int:

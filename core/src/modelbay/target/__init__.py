@@ -46,6 +46,9 @@ class Isa:
     """NumPy's names for the features that the processor must have."""
 
 
+Target = Isa
+"""What a library is compiled for."""
+
 _AVX2 = ("AVX2", "FMA3", "F16C")
 ISAS = {
     isa.name: isa
@@ -118,6 +121,17 @@ def available_isas() -> list[Isa]:
         for isa in ISAS.values()
         if isa.machine in (None, machine()) and all(features.get(name) for name in isa.needs)
     ]
+
+
+def compile_target(device: str, host: str = "auto") -> Target:
+    """What `compile --device --host` name; it need not be present."""
+    if device not in ("auto", "cpu") or host != "auto":
+        raise RequestError(f"The device {device!r} is not supported. Use cpu or auto.")
+    return choose_isa()
+
+
+def check_capabilities(target: Target, quantization: str, *, float8_arithmetic: bool) -> None:
+    """Refuse a quantization that needs what the target lacks. A CPU decodes every format."""
 
 
 def choose_isa() -> Isa:
