@@ -1,0 +1,150 @@
+"""A folder that `convert` wrote. Its format, in docs/converting.md, is a promise to users."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from modelbay.checkpoint.converted_arrays import Entry
+from modelbay.checkpoint.folder import Folder
+from modelbay.checkpoint.tensors import StoredTensor
+from modelbay.errors import CheckpointError, RequestError
+from modelbay.plugin import Settings
+from modelbay.quantization.formats import Format
+from modelbay.quantization.layout import Layout
+from modelbay.quantization.schemes import Scheme
+
+FORMAT_VERSION = 1
+MANIFEST = "modelbay.json"
+SHAPES = "checkpoint-shapes.json"
+CHAT_CONFIG = "mlc-chat-config.json"
+TEMPLATE = "conv_template.jinja"
+WEIGHT_FILE = re.compile(r"weights-\d{5}\.safetensors")
+
+
+class ConvertedFolder(Folder):
+    is_converted = True
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.manifest = self.settings(MANIFEST)
+        if (version := self.manifest.size("format_version")) > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version}, but this modelbay reads up to "
+                f"{FORMAT_VERSION}. Upgrade modelbay, or convert the checkpoint again."
+            )
+
+    @property
+    def made_by(self) -> str:
+        plugin = self.manifest.section("plugin")
+        return f"{plugin.text('name')} {plugin.text('version')}"
+
+    @property
+    def has_weights(self) -> bool:
+        """`gen_config` alone leaves none."""
+        return bool(self.manifest.section("parameters").values)
+
+    def stored_scheme(self) -> Scheme:
+        formats = self.manifest.section("formats")
+        exceptions = formats.section("exceptions")
+        layout = Layout(
+            body=_format(formats, "body"),
+            edges=_format(formats, "edges"),
+            cache_dtype=formats.choice("cache", ("float16", "float32")),
+            float8_arithmetic=formats.flag("float8_arithmetic", False),
+            exceptions={name: _format(exceptions, name) for name in exceptions.values},
+            reordered=_names(formats, "reordered"),
+        )
+        return Scheme(self.manifest.text("quantization"), layout)
+
+    def keeps_quantization(self, asked: str | None) -> bool:
+        if asked not in (None, stored := self.manifest.text("quantization")):
+            raise RequestError(
+                f"{self.path} holds {stored}, not {asked}. Leave the quantization out, or convert "
+                f"the original again:\n  modelbay convert CHECKPOINT -q {asked} -o NEW_FOLDER"
+            )
+        return True
+
+    def entries(self) -> dict[str, Entry]:
+        listed, reordered = (
+            self.manifest.section("parameters"),
+            self.stored_scheme().layout.reordered,
+        )
+        return {
+            name: _entry(name, listed.section(name), name in reordered) for name in listed.values
+        }
+
+    def weight_files(self) -> list[str]:
+        listed = self.manifest.section("parameters")
+        return sorted({_file(listed.section(name)) for name in listed.values})
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        if not self.has_weights:
+            raise CheckpointError(
+                f"{self.path} has a config but no weights. Add them:\n  modelbay convert_weight "
+                f"CHECKPOINT -q {self.manifest.text('quantization')} -o {self.path}"
+            )
+        for name in self.weight_files():
+            self.read_bytes(name, 64)  # Explains a missing file or a pointer to one.
+        return {name: entry.open(self.path) for name, entry in self.entries().items()}
+
+    def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """Those of the original checkpoint, which a plugin may read sizes from."""
+        shapes = self.settings(SHAPES)
+        return {name: tuple(map(int, shapes.numbers(name))) for name in shapes.values}
+
+    def weights_stamp(self) -> list[Any]:
+        return [*super().weights_stamp(), self.manifest.values.get("parameters")]
+
+
+def manifest_of(
+    scheme: Scheme, plugin: str, version: str, model_type: str, entries: list[Entry]
+) -> dict[str, Any]:
+    layout = scheme.layout
+    return {
+        "format_version": FORMAT_VERSION,
+        "model_type": model_type,
+        "plugin": {"name": plugin, "version": version},
+        "quantization": scheme.name,
+        "formats": {
+            "body": layout.body,
+            "edges": layout.edges,
+            "cache": layout.cache_dtype,
+            "float8_arithmetic": layout.float8_arithmetic,
+            "exceptions": dict(layout.exceptions),
+            "reordered": list(layout.reordered),
+        },
+        "parameters": {
+            entry.name: {"file": entry.file, "shape": list(entry.shape), "format": entry.format}
+            | ({"group": entry.group} if entry.format.has_codes else {})
+            for entry in entries
+        },
+    }
+
+
+def _entry(name: str, listed: Settings, reordered: bool) -> Entry:
+    shape, format = tuple(map(int, listed.numbers("shape"))), _format(listed, "format")
+    if min(shape, default=1) < 1 or (format.has_codes and len(shape) != 2):
+        raise listed.error("shape", "that is not the shape of such a parameter")
+    group = listed.size("group") if format.has_codes else 0
+    usual = group == 40 if format is Format.INT3 else group % 32 == 0 or group == shape[-1]
+    if not usual:
+        raise listed.error("group", f"{format} does not come in such groups")
+    return Entry(name, _file(listed), shape, format, group, reordered)
+
+
+def _file(listed: Settings) -> str:
+    if not WEIGHT_FILE.fullmatch(name := listed.text("file")):
+        raise listed.error("file", "it must be a name like weights-00001.safetensors")
+    return name
+
+
+def _format(settings: Settings, key: str) -> Format:
+    return Format(settings.choice(key, list(Format)))
+
+
+def _names(settings: Settings, key: str) -> tuple[str, ...]:
+    names = settings.values.get(key) or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise settings.error(key, "it must be a list of names")
+    return tuple(names)
