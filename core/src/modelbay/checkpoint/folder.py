@@ -13,6 +13,26 @@ from modelbay.quantization.schemes import Scheme
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 """In order of preference. Each may be split into shards, which `<name>.index.json` lists."""
+SMALL_FILES = {
+    "1_Pooling/config.json",
+    "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "modules.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+}
+"""All that a model may have beside its weights: the tokenizer, the template and the settings."""
 
 
 def decode_text(data: bytes, source: object) -> str:

@@ -13,28 +13,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from modelbay import cache, progress
-from modelbay.checkpoint.folder import WEIGHT_FILES, Folder
+from modelbay.checkpoint.converted import CHAT_CONFIG, MANIFEST
+from modelbay.checkpoint.folder import SMALL_FILES, WEIGHT_FILES, Folder
 from modelbay.errors import CheckpointError, describe
-
-_SMALL_FILES = {
-    "1_Pooling/config.json",
-    "added_tokens.json",
-    "additional_chat_templates/tool_use.jinja",
-    "chat_template.jinja",
-    "chat_template.json",
-    "config.json",
-    "generation_config.json",
-    "merges.txt",
-    "modules.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-}
 
 
 def hub_id(model: str) -> str | None:
@@ -53,7 +34,7 @@ class HubModel:
 
     def fetch_small_files(self) -> None:
         """The tokenizer, the template and the other settings."""
-        self._fetch(sorted(_SMALL_FILES))
+        self._fetch(sorted(SMALL_FILES))
 
     def fetch_weights(self) -> None:
         files = self._revision()[1]
@@ -136,7 +117,7 @@ def locate(model: str) -> tuple[Path, HubModel | None]:
     if model and os.path.isdir(path):
         return path.absolute(), None
     if os.path.isfile(path):
-        if path.name == "config.json":
+        if path.name in ("config.json", CHAT_CONFIG, MANIFEST):
             return path.absolute().parent, None
         raise CheckpointError(f"{model} is a file. Give the folder that holds its config.json.")
     if name := hub_id(model):

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from modelbay.checkpoint.converted import MANIFEST, ConvertedFolder
 from modelbay.checkpoint.folder import Folder
 
 
 def open_folder(path: Path) -> Folder:
-    return Folder(path)
+    return ConvertedFolder(path) if (path / MANIFEST).is_file() else Folder(path)
