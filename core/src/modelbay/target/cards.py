@@ -1,0 +1,130 @@
+"""The NVIDIA cards in this machine, from the driver itself, and why one cannot be used."""
+
+import contextlib
+import ctypes
+import functools
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from modelbay.errors import ModelbayError
+from modelbay.target import toolkit
+from modelbay.target.gpu import ARCHITECTURES, Gpu, cuda
+
+_MAJOR, _MINOR = 75, 76  # CUdevice_attribute: the compute capability.
+_NO_DEVICE = 100
+_CUDA_13 = 13000
+_PCI = Path("/sys/bus/pci/devices")
+_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
+
+
+@attrs.frozen(kw_only=True)
+class Card:
+    index: int
+    name: str
+    architecture: int
+    memory: int
+    driver: int
+    """The newest CUDA that the driver runs, as 1000 * major + 10 * minor."""
+
+    @property
+    def target(self) -> Gpu:
+        return cuda(self.architecture)
+
+    def obstacle(self) -> str | None:
+        """Why models cannot run on it, and the way out."""
+        if self.architecture < ARCHITECTURES[0]:
+            return f"it is sm_{self.architecture}, and CUDA 13 needs sm_{ARCHITECTURES[0]} or newer"
+        if self.driver < _CUDA_13:
+            version = f"{self.driver // 1000}.{self.driver % 1000 // 10}"
+            return f"its driver runs CUDA {version}, not 13. Install driver 580 or newer"
+        return toolkit.missing_runtime() or toolkit.missing_compiler()
+
+
+@attrs.frozen
+class Survey:
+    cards: tuple[Card, ...] = ()
+    absence: str | None = None
+    """Why there is none."""
+
+
+def load_driver() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def survey() -> Survey:
+    try:
+        driver = load_driver()
+    except OSError:
+        return Survey(
+            absence="NVIDIA's driver (libcuda.so.1) is missing. Install it, or start the "
+            "container with --gpus all"
+        )
+    try:
+        status = driver.cuInit(0)
+        if status != _NO_DEVICE:
+            _check(driver, status)
+            if count := _ask(driver, "cuDeviceGetCount"):
+                return Survey(tuple(_read_card(driver, index) for index in range(count)))
+    except ModelbayError as error:
+        return Survey(absence=str(error))
+    return Survey(absence="NVIDIA's driver sees no card. Check CUDA_VISIBLE_DEVICES")
+
+
+def find_card(index: int) -> Card:
+    found = survey()
+    if not found.cards:
+        raise ModelbayError(f"There is no CUDA device: {found.absence}, or use --device cpu.")
+    if index >= len(found.cards):
+        present = ", ".join(f"cuda:{card.index} ({card.name})" for card in found.cards)
+        raise ModelbayError(f"There is no cuda:{index}. This machine has {present}.")
+    return found.cards[index]
+
+
+def first_usable_card() -> Card | None:
+    return next((card for card in survey().cards if card.obstacle() is None), None)
+
+
+def gpu_names() -> list[str]:
+    """The NVIDIA cards that the driver knows."""
+    return [card.name for card in survey().cards]
+
+
+def gpu_vendors() -> list[str]:
+    """Who made each display adapter on the PCI bus, whether or not it has a driver."""
+    vendors = []
+    for device in sorted(_PCI.glob("*")):
+        with contextlib.suppress(OSError, KeyError):
+            if (device / "class").read_text().startswith("0x03"):
+                vendors.append(_VENDORS[(device / "vendor").read_text().strip()])
+    return vendors
+
+
+def _read_card(driver: Any, index: int) -> Card:
+    handle = _ask(driver, "cuDeviceGet", index)
+    name = ctypes.create_string_buffer(256)
+    _check(driver, driver.cuDeviceGetName(name, len(name), handle))
+    major, minor = (_ask(driver, "cuDeviceGetAttribute", key, handle) for key in (_MAJOR, _MINOR))
+    return Card(
+        index=index,
+        name=name.value.decode(errors="replace"),
+        architecture=10 * major + minor,
+        memory=_ask(driver, "cuDeviceTotalMem_v2", handle, kind=ctypes.c_size_t),
+        driver=_ask(driver, "cuDriverGetVersion"),
+    )
+
+
+def _ask(driver: Any, function: str, *arguments: int, kind: Any = ctypes.c_int) -> int:
+    answer = kind()
+    _check(driver, getattr(driver, function)(ctypes.pointer(answer), *arguments))
+    return answer.value
+
+
+def _check(driver: Any, status: int) -> None:
+    if status:
+        name = ctypes.c_char_p()
+        driver.cuGetErrorName(status, ctypes.pointer(name))
+        cause = name.value.decode() if name.value else f"error {status}"
+        raise ModelbayError(f"NVIDIA's driver answers {cause}. See what nvidia-smi says")

@@ -1,0 +1,98 @@
+"""The instruction sets that CPU kernels are generated for, and which of them this machine has."""
+
+import os
+from collections.abc import Iterable
+from typing import Literal
+
+import attrs
+
+from modelbay.errors import RequestError
+from modelbay.target.host import machine
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(names)
+
+
+@attrs.frozen(kw_only=True)
+class Isa:
+    name: str
+    lanes: int
+    """32-bit lanes in a vector."""
+    accumulators: int
+    """Vector registers that an inner loop may fill with sums."""
+    dot: Literal["vpdpbusd", "vpmaddubsw", "sdot", "plain"]
+    """How four 8-bit products are added to a lane."""
+    prefetch_bytes: int = 2048
+    """How far ahead of its reading a matrix kernel asks for the weights."""
+    machine: str | None = None
+    """The architecture; `None` for whichever this is."""
+    triple: str | None = None
+    """LLVM's name for another machine to compile for."""
+    cpu: str | None = None
+    llvm_features: tuple[str, ...] = attrs.field(default=(), converter=_names)
+    needs: tuple[str, ...] = attrs.field(default=(), converter=_names)
+    """NumPy's names for the features that the processor must have."""
+
+
+_AVX2 = ("AVX2", "FMA3", "F16C")
+ISAS = {
+    isa.name: isa
+    for isa in (
+        Isa(
+            name="avx512vnni",
+            lanes=16,
+            accumulators=24,
+            dot="vpdpbusd",
+            prefetch_bytes=8192,
+            machine="x86_64",
+            cpu="x86-64-v4",
+            llvm_features=("+avx512vnni",),
+            needs=(*_AVX2, "AVX512_SKX", "AVX512VNNI"),
+        ),
+        Isa(
+            name="avx2",
+            lanes=8,
+            accumulators=12,
+            dot="vpmaddubsw",
+            machine="x86_64",
+            cpu="x86-64-v3",
+            needs=_AVX2,
+        ),
+        Isa(
+            name="dotprod",
+            lanes=4,
+            accumulators=24,
+            dot="sdot",
+            machine="aarch64",
+            cpu="generic",
+            llvm_features=("+neon", "+dotprod"),
+            needs=("ASIMDDP",),
+        ),
+        Isa(name="portable", lanes=8, accumulators=6, dot="plain"),
+    )
+}
+"""The best comes first."""
+
+
+def available_isas() -> list[Isa]:
+    # NumPy has asked both the processor and the operating system.
+    from numpy._core._multiarray_umath import __cpu_features__ as features
+
+    return [
+        isa
+        for isa in ISAS.values()
+        if isa.machine in (None, machine()) and all(features.get(name) for name in isa.needs)
+    ]
+
+
+def choose_isa() -> Isa:
+    """The best instruction set here, unless `MODELBAY_ISA` forces one."""
+    available = {isa.name: isa for isa in available_isas()}
+    name = os.environ.get("MODELBAY_ISA") or next(iter(available))
+    if name not in available:
+        raise RequestError(
+            f"MODELBAY_ISA is {name!r}, which this processor cannot run. "
+            f"Unset it, or choose from {', '.join(available)}."
+        )
+    return available[name]

@@ -1,0 +1,71 @@
+"""The GPUs that kernels are generated for, and what each of them offers."""
+
+import re
+
+import attrs
+
+from modelbay.errors import RequestError
+
+ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
+"""The NVIDIA architectures that CUDA 13 compiles for."""
+TENSOR_CORES, FLOAT8 = 80, 89
+"""The first architectures with the float16 and the FP8 instruction that the kernels use."""
+
+
+@attrs.frozen(kw_only=True)
+class Gpu:
+    """The defaults are what WebGPU guarantees."""
+
+    name: str
+    kind: str
+    """TVM's name for the language of the kernels."""
+    architectures: tuple[int, ...] = ()
+    """Of NVIDIA cards, the oldest first. They share one source, so the oldest decides on it."""
+    threads: int = 256
+    """The most in a block."""
+    shared_bytes: int = 16384
+    triple: str | None = None
+    """LLVM's name for the host; `None` for this machine."""
+    system_lib_prefix: str | None = None
+    """Set if an application links the objects into itself, and finds them by this prefix."""
+
+    def has(self, architecture: int) -> bool:
+        return min(self.architectures, default=0) >= architecture
+
+
+def cuda(*architectures: int) -> Gpu:
+    ordered = tuple(sorted(set(architectures)))
+    name = f"cuda:{in_words(ordered, ',')}"
+    return Gpu(name=name, kind="cuda", architectures=ordered, threads=512, shared_bytes=49152)
+
+
+def in_words(architectures: tuple[int, ...] | list[int], separator: str = ", ") -> str:
+    return separator.join(f"sm_{number}" for number in architectures)
+
+
+def read_architectures(text: str) -> Gpu:
+    """From `sm_86` or `sm_80,sm_90`."""
+    known = {f"sm_{number}": number for number in ARCHITECTURES}
+    names = re.split(r"\s*[,;+]\s*", text)
+    if unknown := [name for name in names if name not in known]:
+        raise RequestError(
+            f"{unknown[0]!r} is not an architecture that CUDA 13 compiles for. Use a card's "
+            f"number, as in cuda:0, or some of {in_words(ARCHITECTURES)}, as in cuda:sm_80,sm_90."
+        )
+    return cuda(*(known[name] for name in names))
+
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu(name="metal", kind="metal", shared_bytes=32768, triple="arm64-apple-darwin"),
+        Gpu(name="iphone", kind="metal", triple="arm64-apple-ios", system_lib_prefix=""),
+        Gpu(name="opencl", kind="opencl"),
+        Gpu(name="android", kind="opencl", triple="aarch64-linux-android", system_lib_prefix=""),
+        Gpu(
+            name="webgpu", kind="webgpu", triple="wasm32-unknown-unknown-wasm", system_lib_prefix=""
+        ),
+        Gpu(name="vulkan", kind="vulkan"),
+        Gpu(name="rocm", kind="rocm", shared_bytes=65536),
+    )
+}

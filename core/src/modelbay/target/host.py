@@ -1,0 +1,50 @@
+"""The machine that runs a library's host code."""
+
+import contextlib
+import math
+import os
+import platform
+import re
+from pathlib import Path
+
+from modelbay.errors import RequestError
+
+_SPELLINGS = {"amd64": "x86_64", "arm64": "aarch64"}
+_SYSTEMS = {"apple": "darwin", "android": "android", "linux": "linux", "windows": "windows"}
+
+
+def machine(triple: str | None = None) -> str:
+    """The architecture in an LLVM triple, or else this machine's."""
+    name = triple.partition("-")[0] if triple else platform.machine().lower()
+    return _SPELLINGS.get(name, name)
+
+
+def system(triple: str | None = None) -> str:
+    """The operating system in an LLVM triple, or else this machine's."""
+    if triple is None:
+        return platform.system().lower()
+    if "-ios" in triple:
+        return "ios"
+    return next((name for word, name in _SYSTEMS.items() if word in triple), "none")
+
+
+def read_triple(host: str) -> str | None:
+    """What `--host` names; `None` for the device's usual host."""
+    if host == "auto":
+        return None
+    shaped = re.fullmatch(r"\w+(-[\w.]+){1,3}", host)
+    if not shaped or machine(host) not in ("x86_64", "aarch64", "wasm32"):
+        raise RequestError(
+            f"The host {host!r} is not supported. Use auto, or an LLVM triple for x86_64, aarch64 "
+            "or wasm32, such as x86_64-linux-gnu, aarch64-linux-android or arm64-apple-darwin."
+        )
+    return host
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
