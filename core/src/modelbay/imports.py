@@ -14,4 +14,4 @@ def without_tvm_extras() -> Iterator[None]:
         yield
     finally:
         for name in hidden:
-            del sys.modules[name]
+            sys.modules.pop(name, None)

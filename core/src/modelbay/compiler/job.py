@@ -1,4 +1,4 @@
-"""The compiler's process. It reads the file `job` in a folder and leaves its results there.
+"""One compilation. It reads the file `job` in a folder and leaves its results there.
 
 `stage` in that folder says what it is doing, so that the parent can explain a crash.
 """
@@ -15,7 +15,6 @@ from typing import Any
 import attrs
 
 from modelbay import child, errors
-from modelbay.imports import without_tvm_extras
 from modelbay.registry.discovery import find_plugin
 from modelbay.registry.family import Family
 from modelbay.registry.guard import guarded
@@ -27,9 +26,8 @@ def run(job: dict[str, Any], out: Path) -> None:
 
     enter("import")
     try:
-        with without_tvm_extras():
-            from modelbay.compiler import dump, library, taps, trace
-            from modelbay.layers import LanguageModel
+        from modelbay.compiler import dump, library, taps, trace
+        from modelbay.layers import LanguageModel
     except ImportError as error:
         raise errors.ModelbayError(
             f"TVM cannot be imported ({error}). Run: pip install apache-tvm==0.27.0.post1 "
@@ -75,7 +73,3 @@ def main(out: Path) -> None:
         }
         (out / "error.json").write_text(json.dumps(report))
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

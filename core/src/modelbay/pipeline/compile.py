@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import subprocess
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +11,7 @@ import attrs
 
 from modelbay import cache, child, errors, progress
 from modelbay.manifest import Manifest, ParameterInfo
+from modelbay.pipeline.compiler_process import run_job
 from modelbay.plugin import ModelConfig
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family
@@ -90,32 +90,18 @@ def _run_job(source: Architecture, job: dict[str, Any], out: Path, title: str) -
     names = {"model_type": source.model_type, "plugin": source.family.plugin.name}
     (out / "job").write_bytes(pickle.dumps(job | names | {"config": config}))
     (out / "stage").write_text(_STAGES[0])
-    command = child.command("modelbay.compiler.job", out)
-    with (
-        (out / "log").open("wb") as log,
-        progress.bar(title, len(_STAGES), bar_format="{l_bar}{bar}| {elapsed}") as bar,
-        subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=child.environment()
-        ) as process,
-    ):
-        try:
-            while not _has_ended(process):
-                if (stage := (out / "stage").read_text()) in _STAGES:
-                    bar.update(_STAGES.index(stage) - bar.n)
-        finally:
-            process.kill()
+    (out / "log").touch()
+    with progress.bar(title, len(_STAGES), bar_format="{l_bar}{bar}| {elapsed}") as bar:
+
+        def show_stage() -> None:
+            if (stage := (out / "stage").read_text()) in _STAGES:
+                bar.update(_STAGES.index(stage) - bar.n)
+
+        status = run_job(out, show_stage)
     if not (out / ("manifest.json" if "target" in job else "parameters.json")).exists():
-        raise _failure(source, out, process.returncode)
+        raise _failure(source, out, status)
     for name in ("job", "stage", "log"):
         (out / name).unlink()
-
-
-def _has_ended(process: subprocess.Popen[bytes]) -> bool:
-    try:
-        process.wait(0.1)
-    except subprocess.TimeoutExpired:
-        return False
-    return True
 
 
 def _failure(source: Architecture, out: Path, status: int) -> errors.ModelbayError:
