@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from modelbay.errors import ModelbayError
 from modelbay.progress import notice
 
 ABOUT = "about.json"
-_SEAL = "entry.json"
+SEAL = "entry.json"
 _CHECKSUM_LIMIT = 16 << 20  # Larger files are checked by size alone, to keep a warm start quick.
 
 
@@ -47,6 +48,7 @@ def entry(
     """
     folder = home() / kind / key
     if _is_whole(folder):
+        mark_used(folder)
         return folder
     with locked(folder):
         if not _is_whole(folder):
@@ -56,12 +58,17 @@ def entry(
             partial.mkdir()
             try:
                 make(partial)
-                (partial / ABOUT).write_text(json.dumps(about or {}))
+                (partial / ABOUT).write_text(json.dumps(_with_full_path(about or {})))
                 _seal(partial)
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return folder
+
+
+def mark_used(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # A read-only cache still serves.
+        os.utime(folder)
 
 
 @contextlib.contextmanager
@@ -88,6 +95,13 @@ def locked(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def _with_full_path(about: Mapping[str, str]) -> dict[str, str]:
+    model = os.path.expanduser(about.get("model", ""))
+    folder = os.path.dirname(model) or "." if model.endswith(".json") else model
+    name = os.path.abspath(folder) if os.path.exists(folder) else re.sub("^(?i:hf://)", "", model)
+    return {**about, "model": name}
+
+
 def _fingerprint(file: Path) -> int | str:
     size = file.stat().st_size
     return size if size > _CHECKSUM_LIMIT else hashlib.sha256(file.read_bytes()).hexdigest()
@@ -98,12 +112,12 @@ def _seal(folder: Path) -> None:
     for file in files:
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
-    (folder / _SEAL).write_text(json.dumps({file.name: _fingerprint(file) for file in files}))
+    (folder / SEAL).write_text(json.dumps({file.name: _fingerprint(file) for file in files}))
 
 
 def _is_whole(folder: Path) -> bool:
     try:
-        seal = json.loads((folder / _SEAL).read_bytes())
+        seal = json.loads((folder / SEAL).read_bytes())
         return all(_fingerprint(folder / name) == mark for name, mark in seal.items())
     except (OSError, ValueError, AttributeError):
         return False
