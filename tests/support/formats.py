@@ -23,3 +23,13 @@ def stored(weights, format):
 
 def values(rows):
     return rows.values() if isinstance(rows, Quantized) else rows.astype(np.float32)
+
+
+def reader(rows):
+    """`Coding.read` for rows that are in memory."""
+
+    def read(start, stop):
+        zeros = None if rows.zeros is None else rows.zeros[start:stop]
+        return Quantized(rows.codes[start:stop], rows.scales[start:stop], rows.group, zeros)
+
+    return read

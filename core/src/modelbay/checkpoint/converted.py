@@ -20,6 +20,7 @@ SHAPES = "checkpoint-shapes.json"
 CHAT_CONFIG = "mlc-chat-config.json"
 TEMPLATE = "conv_template.jinja"
 WEIGHT_FILE = re.compile(r"weights-\d{5}\.safetensors")
+_SAMPLING = ("temperature", "top_p", "repetition_penalty")
 
 
 class ConvertedFolder(Folder):
@@ -33,6 +34,16 @@ class ConvertedFolder(Folder):
                 f"{path} has format version {version}, but this modelbay reads up to "
                 f"{FORMAT_VERSION}. Upgrade modelbay, or convert the checkpoint again."
             )
+
+    def settings(self, name: str) -> Settings:
+        """As in MLC, sampling defaults may be added to the chat config."""
+        settings = super().settings(name)
+        if name != "generation_config.json":
+            return settings
+        chat = self.settings(CHAT_CONFIG)
+        own = {key: chat.number(key) for key in _SAMPLING if key in chat}
+        sampled = {"do_sample": True} if "temperature" in own else {}
+        return Settings({**settings.values, **own, **sampled}, name)
 
     @property
     def made_by(self) -> str:

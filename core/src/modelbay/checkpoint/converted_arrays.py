@@ -119,7 +119,6 @@ def spelling(dtype: np.dtype) -> str:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     """Anew each time: a lasting map would keep the whole file resident."""
-    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
     import safetensors
 
     try:

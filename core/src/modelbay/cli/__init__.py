@@ -7,7 +7,10 @@ from typing import Any
 import click
 
 from modelbay.cli.bench import bench
+from modelbay.cli.cache import cache
 from modelbay.cli.chat import chat
+from modelbay.cli.compile import compile_model
+from modelbay.cli.convert import convert, convert_weight, gen_config
 from modelbay.cli.inspect import inspect
 from modelbay.cli.plugin import plugin
 from modelbay.cli.plugins import doctor, list_plugins
@@ -69,5 +72,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
 
 
-for _command in (run, chat, serve, bench, inspect, list_plugins, doctor, plugin, verify):
+for _command in (
+    *(run, chat, serve, bench, inspect, list_plugins, doctor, cache, plugin, verify),
+    *(convert, convert_weight, gen_config, compile_model),
+):
     main.add_command(_command)

@@ -3,8 +3,54 @@
 from collections.abc import Mapping
 from typing import Any
 
+from modelbay.checkpoint.converted import CHAT_CONFIG
+from modelbay.engine.budget import longest_context
+from modelbay.engine.options import Options
+from modelbay.errors import RequestError
+from modelbay.pipeline.package import Package
 from modelbay.pipeline.source import Source
+from modelbay.plugin import Settings
+
+_WINDOWS = ("context_window_size", "sliding_window_size")
+SAVED = (
+    *_WINDOWS,
+    "prefill_chunk_size",
+    "attention_sink_size",
+    "tensor_parallel_shards",
+    "pipeline_parallel_stages",
+)
 
 
 def with_saved_options(source: Source, given: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(given)
+    """What is given comes first, then the library's, then the folder's."""
+    options = {name: value for name, value in given.items() if value is not None}
+    saved = (
+        [Package.read(options["model_lib"]).about.section("options")]
+        if "model_lib" in options
+        else []
+    )
+    if source.folder.is_converted:  # MLC's own folders state limits of their libraries here.
+        saved.append(source.folder.settings(CHAT_CONFIG))
+    for settings in saved:
+        values = _in_use(settings)
+        if any(name in options for name in (*_WINDOWS, "max_total_seq_length")):
+            values = {name: value for name, value in values.items() if name not in _WINDOWS}
+        options = values | options
+    return options
+
+
+def to_save(source: Source, given: Mapping[str, Any]) -> dict[str, int]:
+    """Those of the given options that can be saved, checked as an engine would check them."""
+    options = {name: given[name] for name in SAVED if given.get(name) not in (None, -1)}
+    context, longest = Options.read(options).context_window_size, longest_context(source.config)
+    if context and context > longest:
+        raise RequestError(
+            f"The window is {context}, but this model's context is {longest} tokens."
+        )
+    return options
+
+
+def _in_use(settings: Settings) -> dict[str, int]:
+    """MLC writes -1 for an option that is not."""
+    names = (name for name in SAVED if name in settings and settings.number(name) >= 0)
+    return {name: settings.size(name) if settings.number(name) else 0 for name in names}

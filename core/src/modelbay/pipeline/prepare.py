@@ -8,7 +8,9 @@ import attrs
 from modelbay.errors import ModelbayError
 from modelbay.pipeline.calibrate import Calibrator, calibration_text
 from modelbay.pipeline.compile import Library, compile_library
+from modelbay.pipeline.fit import check_fit, check_formats
 from modelbay.pipeline.pack import has_head, pack_weights
+from modelbay.pipeline.package import Package
 from modelbay.pipeline.random_weights import random_weights
 from modelbay.pipeline.schemes import choose_scheme, weight_sizes
 from modelbay.pipeline.source import Source
@@ -49,20 +51,31 @@ def prepare(
     device = open_device(device_name)
     if must_fit:
         _refuse_enormous(source, device)
+    package = None if model_lib is None else Package.read(model_lib)
+    if package and quantization is None and source.folder.stored_scheme() is None:
+        quantization = package.about.text("quantization")
     scheme = choose_scheme(source, quantization)
     text = calibration_text(source, scheme, dataset)
 
+    def library_for(each: Source, form: Scheme) -> Library:
+        if package is None:
+            return compile_library(each, form, device.target)
+        check_fit(package, each, form, device.target)
+        return package.library()
+
     # The library needs no weights, so a model that cannot run is refused before they are fetched.
-    library = compile_library(source, scheme, device.target)
+    library = library_for(source, scheme)
     if must_fit:
         _check_memory(source, scheme, device, library.manifest.weight_bytes)
     if random:
         return Prepared(source, scheme, device, library, random_weights(library.manifest))
     fetched = source.fetched(weights=True)
     if fetched.config != source.config:
-        library = compile_library(fetched, scheme, device.target)
+        library = library_for(fetched, scheme)
     if (exact := as_stored(fetched, scheme, library.manifest.parameters)) != scheme:
-        library = compile_library(fetched, exact, device.target)
+        library = library_for(fetched, exact)
+    if package:
+        check_formats(package, fetched, exact)
     calibrator = None if text is None else Calibrator.for_text(fetched, exact, text, threads)
     weights = pack_weights(fetched, exact, library.manifest, threads, calibrator)
     return Prepared(fetched, exact, device, library, weights, has_head(weights))

@@ -12,6 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from modelbay import progress
+from modelbay.checkpoint.converted import ConvertedFolder
 from modelbay.checkpoint.mapping import match_parameters
 from modelbay.checkpoint.pickled import close_pickled
 from modelbay.checkpoint.tensors import Coding, StoredTensor
@@ -35,7 +36,17 @@ def parameter_tensors(
 ) -> dict[str, StoredTensor]:
     """As the folder has them, by each parameter's first name. Codes stay only under their name."""
     optional = _head_parameters(parameters) if is_bare_decoder(source) else []
-    tensors = match_parameters(source.tensors(), source.rules(), parameters, optional)
+    tensors = source.tensors()
+    try:
+        tensors = match_parameters(tensors, source.rules(), parameters, optional)
+    except CheckpointError as error:
+        if not isinstance(source.folder, ConvertedFolder):
+            raise
+        raise CheckpointError(
+            f"{error}\nThe folder was converted with the plugin {source.folder.made_by}, and "
+            f"{source.family.plugin} is installed. To convert the original again:\n"
+            f"  modelbay convert CHECKPOINT -q {scheme.name} -o NEW_FOLDER"
+        ) from error
     keep = is_stored_in(source, scheme)
     for parameter in parameters:
         tensor = tensors.get(name := parameter.names[0])
@@ -56,7 +67,8 @@ def as_stored(source: Source, scheme: Scheme, parameters: Sequence[ParameterInfo
     """The scheme with the formats that quantized weights turn out to have."""
     if not is_stored_in(source, scheme):
         return scheme
-    tensors, exceptions, reordered = parameter_tensors(source, scheme, parameters), {}, []
+    tensors = parameter_tensors(source, scheme, parameters)
+    exceptions, reordered = dict(scheme.layout.exceptions), []
     for parameter in parameters:
         tensor, usual = tensors.get(name := parameter.names[0]), scheme.layout.format_of(parameter)
         if tensor is None or (tensor.coding is None and usual is Format.FLOAT32):

@@ -45,8 +45,8 @@ class Format(enum.StrEnum):
         """Of one weight or code, in NumPy."""
         if self.startswith("int"):
             return np.dtype(np.int8)
-        import ml_dtypes  # noqa: F401  (teaches NumPy the other floats)
-
+        if self.is_float8 or self is Format.BFLOAT16:
+            import ml_dtypes  # noqa: F401  (teaches NumPy these; it takes a second)
         return np.dtype(self.value)
 
     @property

@@ -1,6 +1,5 @@
 """Compares a real checkpoint with transformers: token ids, the prompt, and logits."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from modelbay.errors import CheckpointError, ModelbayError, RequestError, describe
 from modelbay.pipeline.calibrate import calibration_text
-from modelbay.pipeline.compile import compile_library
+from modelbay.pipeline.export import dump_stages
 from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import ModelName, Source
@@ -77,7 +76,7 @@ def verify(
     scheme = choose_scheme(source, quantization)
     calibration_text(source, scheme, dataset)
     if debug_dump is not None:
-        _dump_stages(source, scheme, debug_dump)
+        dump_stages(source, scheme, choose_isa(), debug_dump)
     if obstacle := reference.obstacle(source.folder):
         if obstacle != reference.NEEDS_TORCH:
             obstacle += " A checkpoint's own Python never runs. Use `modelbay plugin check`."
@@ -108,19 +107,6 @@ def verify(
         )
         _compare_quantized(found, scheme, logits, expected, ids)
     return found
-
-
-def _dump_stages(source: Source, scheme: Scheme, folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise RequestError(f"{folder} exists already. Give --debug-dump a new or an empty folder.")
-    library = compile_library(source, scheme, choose_isa(), extras=["ir"])
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for file in [*library.folder.glob("ir-*"), library.folder / "manifest.json"]:
-            shutil.copyfile(file, folder / file.name.removeprefix("ir-"))
-    except OSError as error:
-        raise RequestError(f"Cannot write to {folder}: {error.strerror}.") from error
-    notice(f"The IR of each stage is in {folder}.")
 
 
 def _logits(model: Prepared, ids: list[int], threads: int) -> np.ndarray:

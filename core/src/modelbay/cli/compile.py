@@ -1,0 +1,74 @@
+"""`compile`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from modelbay.cli import mlc_flags, options
+from modelbay.errors import RequestError
+from modelbay.progress import in_bytes
+
+
+@click.command("compile")
+@click.argument("model")
+@click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help=".so or .tar.")
+@click.option("-q", "--quantization", help="Default: the folder's own, or by size.")
+@click.option(
+    "--device", default="auto", show_default=True, help="Such as cpu, cuda:sm_86 or metal."
+)
+@click.option("--host", default="auto", show_default=True, help="The host's LLVM triple.")
+@click.option("--overrides", default="", help='Default options, as "context_window_size=4096".')
+@click.option("--debug-dump", type=click.Path(path_type=Path), help="Keep each stage's IR here.")
+@options.plugin
+@mlc_flags.model_type
+@mlc_flags.code_generation
+@options.as_json
+def compile_model(
+    model: str,
+    output: Path,
+    quantization: str | None,
+    device: str,
+    host: str,
+    overrides: str,
+    debug_dump: Path | None,
+    plugin: str | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Compile MODEL into a library, for --model-lib or for an application. It needs no weights."""
+    from modelbay.engine.saved import to_save
+    from modelbay.pipeline.export import export_library
+    from modelbay.pipeline.source import Source
+    from modelbay.target import compile_target
+
+    given = _read_overrides(overrides)
+    target, source = compile_target(device, host), Source.open(model, plugin)
+    mlc_flags.check(source, flags | given)
+    output, saved = output.expanduser(), to_save(source, given)
+    scheme = export_library(source, quantization, target, output, saved, debug_dump)
+    size = output.stat().st_size
+    if as_json:
+        about = {"quantization": scheme.name, "target": target.name, "bytes": size}
+        options.print_json({"library": str(output), **about})
+    else:
+        click.echo(f"Wrote {output} ({scheme.name} for {target.name}, {in_bytes(size)}).")
+
+
+def _read_overrides(text: str) -> dict[str, Any]:
+    from modelbay.engine.saved import SAVED
+
+    try:
+        given = {n: options.as_number(v) for n, v in options.parse_assignments(text).items()}
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--overrides") from error
+    known = (*SAVED, "max_batch_size", "disaggregation")
+    if unknown := given.keys() - set(known):
+        raise RequestError(f"compile cannot override {min(unknown)}, only {', '.join(known)}.")
+    for name in ("tensor_parallel_shards", "pipeline_parallel_stages"):
+        if given.get(name, 1) != 1:
+            raise RequestError(
+                f"A library holds the whole model; workers compile their own parts. Give {name} "
+                "to chat or serve, without --model-lib."
+            )
+    return given

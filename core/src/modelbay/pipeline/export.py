@@ -1,0 +1,49 @@
+"""Compiles a library for somewhere else than the cache."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from modelbay.errors import RequestError
+from modelbay.pipeline.compile import compile_library
+from modelbay.pipeline.fit import about_library
+from modelbay.pipeline.output import writing
+from modelbay.pipeline.package import check_output, write_package
+from modelbay.pipeline.schemes import choose_scheme
+from modelbay.pipeline.source import Source
+from modelbay.pipeline.tensors import as_stored
+from modelbay.progress import notice
+from modelbay.quantization.schemes import Scheme
+from modelbay.target import Target, describe
+
+
+def export_library(
+    source: Source,
+    quantization: str | None,
+    target: Target,
+    path: Path,
+    options: Mapping[str, int],
+    debug_dump: Path | None = None,
+) -> Scheme:
+    scheme = choose_scheme(source, quantization)
+    check_output(path, describe(target))
+    if debug_dump is not None:
+        dump_stages(source, scheme, target, debug_dump)
+    library = compile_library(source, scheme, target)
+    files = source.folder.weight_files()
+    if files and all(map(source.folder.has_file, files)):
+        scheme = as_stored(source, scheme, library.manifest.parameters)
+        library = compile_library(source, scheme, target)
+    write_package(library, about_library(source, scheme, target, options), path)
+    return scheme
+
+
+def dump_stages(source: Source, scheme: Scheme, target: Target, folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise RequestError(f"{folder} exists already. Give --debug-dump a new or an empty folder.")
+    library = compile_library(source, scheme, target, extras=["ir"])
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in [*library.folder.glob("ir-*"), library.folder / "manifest.json"]:
+            shutil.copyfile(file, folder / file.name.removeprefix("ir-"))
+    notice(f"The IR of each stage is in {folder}.")
