@@ -78,7 +78,8 @@ class Entry:
             return rows.astype(np.float32, copy=False)
 
         coding = Coding(self.format, self.group, codes, order) if self.format.has_codes else None
-        return StoredTensor(self.name, self.shape, _SPELLINGS.get(self.format, "F16"), read, coding)
+        dtype = "F32" if coding else _SPELLINGS[self.format]
+        return StoredTensor(self.name, self.shape, dtype, read, coding)
 
     def _check(self, file: Any, path: Path) -> None:
         for name, (dtype, shape) in self.arrays().items():

@@ -40,7 +40,7 @@ def compile_target(device: str, host: str = "auto", system_lib_prefix: str | Non
     if system_lib_prefix is not None:
         if not re.fullmatch(r"([A-Za-z_]\w*)?", system_lib_prefix, re.ASCII):
             raise RequestError(
-                f"The prefix {system_lib_prefix!r} cannot begin a symbol. Use letters, digits and _."
+                f"The prefix {system_lib_prefix!r} cannot begin a symbol. Use letters, digits, _."
             )
         gpu = attrs.evolve(gpu, system_lib_prefix=system_lib_prefix)
     elif triple and gpu.kind == "webgpu" and machine(triple) != "wasm32":
