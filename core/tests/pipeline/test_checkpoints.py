@@ -136,7 +136,7 @@ FAULTS = [
     (with_config(is_causal=False), '"is_causal": false'),
     (with_config(num_key_value_heads=4), "not a multiple"),
     (with_config(hidden_act="wiggle"), '"wiggle", but the supported values'),
-    (with_config(quantization_config={"quant_method": "awq"}), r"already quantized \(awq\)"),
+    (with_config(quantization_config={"quant_method": "hqq"}), "already quantized as hqq"),
     (with_tensors(**{UP: None}), f"lacks {UP}"),
     (with_tensors(**{"lm_head.weight": None}), "lacks lm_head.weight"),
     (

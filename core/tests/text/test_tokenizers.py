@@ -139,7 +139,7 @@ def test_a_templates_faults_are_explained(folder, template, message):
     tiny.edit_json(folder / "tokenizer_config.json", chat_template=template)
     with pytest.raises(modelbay.ModelbayError, match=message):
         modelbay.load_tokenizer(folder).apply_chat_template(HELLO)
-    replaced = modelbay.load_tokenizer(folder, conv_template="chatml")
+    replaced = modelbay.load_tokenizer(folder, conv_template="chatml_nosystem")
     assert replaced.apply_chat_template(HELLO, tokenize=False) == (
         "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     )

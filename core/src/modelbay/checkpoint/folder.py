@@ -1,11 +1,16 @@
 """A checkpoint's files."""
 
 import codecs
+import contextlib
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from modelbay.checkpoint.pickled import open_pickled
+from modelbay.checkpoint.quantized.declared import quantizer_settings, read_declared, unsupported
+from modelbay.checkpoint.quantized.joined import join_quantized
 from modelbay.checkpoint.tensors import StoredTensor, open_safetensors
 from modelbay.errors import CheckpointError
 from modelbay.plugin import Settings
@@ -46,11 +51,27 @@ def decode_text(data: bytes, source: object) -> str:
         ) from error
 
 
+def inside(name: object, listing: str) -> str:
+    """A file's name that `listing` gives, unless it leads out of the folder."""
+    if isinstance(name, str) and not set(name) & set("\\\0:"):
+        parts = PurePosixPath(name).parts
+        if parts and not name.startswith("/") and ".." not in parts:
+            return name
+    raise CheckpointError(f"{listing} names {name!r:.200}, which is no file in its folder.")
+
+
+def refuse_gguf(names: Collection[str]) -> None:
+    """For when nothing else is there to read."""
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise unsupported("GGUF")
+
+
 class Folder:
     """Implements `modelbay.plugin.Checkpoint`."""
 
     is_converted = False
     """Whether modelbay wrote it, with the tensors under the parameters' own names."""
+    weight_names: tuple[str, ...] = WEIGHT_FILES
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -58,6 +79,12 @@ class Folder:
 
     def has_file(self, name: str) -> bool:
         return (self.path / name).is_file()
+
+    def file_names(self) -> list[str]:
+        try:
+            return [name for name in sorted(os.listdir(self.path)) if self.has_file(name)]
+        except OSError:
+            return []
 
     def read_bytes(self, name: str, limit: int = -1) -> bytes:
         file = self.path / name
@@ -91,48 +118,63 @@ class Folder:
             self._settings[name] = Settings(values, name)
         return self._settings[name]
 
+    def replace_config(self, values: Mapping[str, Any], source: str) -> None:
+        """From now on these stand for config.json. `source` is where errors say that they are."""
+        self._settings["config.json"] = Settings(values, source)
+
     def stored_scheme(self) -> Scheme | None:
         """The quantization that the weights already have, judged without reading them."""
-        if (declared := self.settings("config.json").section("quantization_config")).values:
-            raise CheckpointError(
-                f"{self.path} is already quantized ({declared.text('quant_method', 'unnamed')}). "
-                "Use the original float16 or bfloat16 checkpoint; modelbay quantizes it itself."
-            )
-        return None
+        declared = read_declared(self)
+        return declared and declared.scheme(self.settings("config.json"))
 
     def keeps_quantization(self, asked: str | None) -> bool:
         """Whether `-q asked` means the weights as they are."""
         stored = self.stored_scheme()
         return stored is not None and asked in (None, stored.name)
 
+    def weights_entry(self, present: Collection[str]) -> str | None:
+        """Which of these files holds the tensors or, if it is JSON, lists those that do."""
+        usual = [name + end for name in self.weight_names for end in ("", ".index.json")]
+        if found := next((name for name in usual if name in present), None):
+            return found
+        if not (quantizer := quantizer_settings(self)).values:
+            return None
+        # Quantizers name the file after their settings, or as they are told.
+        for ending in (".safetensors.index.json", ".safetensors", ".pt", ".bin"):
+            files = [name for name in present if name.endswith(ending) and "/" not in name]
+            if (told := quantizer.text("model_file_base_name", "") + ending) in files:
+                return told
+            if len(files) == 1 and files != ["training_args.bin"]:
+                return files[0]
+        return None
+
     def weight_files(self) -> list[str]:
         """The files that hold the tensors, present or not; none if nothing names any."""
-        for name in WEIGHT_FILES:
-            if self.has_file(name):
-                return [name]
-            if self.has_file(f"{name}.index.json"):
-                return self.shards(f"{name}.index.json")
-        return []
+        if (entry := self.weights_entry(self.file_names())) is None:
+            return []
+        return self.shards(entry) if entry.endswith(".json") else [entry]
 
     def shards(self, index: str) -> list[str]:
-        names = list(self.settings(index).section("weight_map").values.values())
-        for name in names:
-            parts = PurePosixPath(name).parts if isinstance(name, str) else ()
-            if not parts or parts[0] == "/" or ".." in parts or "\\" in name or "\0" in name:
-                raise CheckpointError(f"{index} names {name!r}, which is no file in its folder.")
-        return sorted(set(names))
+        names = self.settings(index).section("weight_map").values.values()
+        return sorted({inside(name, index) for name in names})
 
     def tensors(self) -> dict[str, StoredTensor]:
+        """A quantized matrix is one tensor here, under the name that it would have as floats."""
+        declared = read_declared(self)
+        return join_quantized(self.stored_tensors(), declared)
+
+    def stored_tensors(self) -> dict[str, StoredTensor]:
         files = self.weight_files()
         if not files:
+            refuse_gguf(self.file_names())
             raise CheckpointError(
-                f"{self.path} has no weights: expected {' or '.join(WEIGHT_FILES)}, or shards "
+                f"{self.path} has no weights: expected {' or '.join(self.weight_names)}, or shards "
                 "with an index. Download the checkpoint in that form."
             )
         found: dict[str, StoredTensor] = {}
         for name in files:
             self.read_bytes(name, 64)
-            tensors = (open_pickled if name.endswith(".bin") else open_safetensors)(
+            tensors = (open_pickled if name.endswith((".bin", ".pt")) else open_safetensors)(
                 self.path / name
             )
             if twice := found.keys() & tensors.keys():
@@ -147,11 +189,14 @@ class Folder:
         files = self.weight_files()
         if not files or not all(map(self.has_file, files)):
             return {}
-        return {name: tensor.shape for name, tensor in self.tensors().items()}
+        tensors = self.stored_tensors()
+        with contextlib.suppress(CheckpointError):  # A form that cannot run can be inspected.
+            tensors = join_quantized(tensors, read_declared(self))
+        return {name: tensor.shape for name, tensor in tensors.items()}
 
-    def weights_stamp(self) -> list[tuple[str, int, int, int]]:
+    def weights_stamp(self) -> list[Any]:
         """Changes whenever the weights may have."""
-        stamp = []
+        stamp: list[Any] = [dict(quantizer_settings(self).values)]
         for name in self.weight_files():
             self.read_bytes(name, 64)
             status = (self.path / name).stat()

@@ -13,9 +13,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from modelbay import cache, progress
-from modelbay.checkpoint.converted import CHAT_CONFIG, MANIFEST
-from modelbay.checkpoint.folder import SMALL_FILES, WEIGHT_FILES, Folder
+from modelbay.checkpoint import lora
+from modelbay.checkpoint.converted import CHAT_CONFIG, MANIFEST, SHAPES, TEMPLATE
+from modelbay.checkpoint.folder import SMALL_FILES, Folder, refuse_gguf
+from modelbay.checkpoint.mlc import LISTINGS
+from modelbay.checkpoint.quantized.declared import SIDE_FILES
 from modelbay.errors import CheckpointError, describe
+
+_CONFIGS = ("config.json", MANIFEST, SHAPES, CHAT_CONFIG, *LISTINGS, *SIDE_FILES, lora.CONFIG)
 
 
 def hub_id(model: str) -> str | None:
@@ -30,24 +35,27 @@ class HubModel:
         self._listing = self.path / ".listing.json"
 
     def fetch_config(self) -> None:
-        self._fetch(["config.json"])
+        """Whatever tells the kind of folder, its architecture and its quantization."""
+        self._fetch(_CONFIGS)
+        if not any(name in self._revision()[1] for name in _CONFIGS):
+            refuse_gguf(self._revision()[1])
 
     def fetch_small_files(self) -> None:
         """The tokenizer, the template and the other settings."""
-        self._fetch(sorted(SMALL_FILES))
+        self._fetch([*sorted(SMALL_FILES), TEMPLATE])
 
-    def fetch_weights(self) -> None:
+    def fetch_weights(self, folder: Folder) -> None:
+        """`folder` is this model's, which knows how its kind stores weights."""
         files = self._revision()[1]
-        for name in WEIGHT_FILES:
-            if name in files:
-                return self._fetch([name])
-            if (index := f"{name}.index.json") in files:
-                self._fetch([index])
-                return self._fetch(Folder(self.path).shards(index))
-        raise CheckpointError(
-            f"{self.name} has no {' or '.join(WEIGHT_FILES)} on the hub. "
-            "Choose a repository that holds the model in transformers' format."
-        )
+        if not folder.is_converted:
+            if (entry := folder.weights_entry(files)) is None:
+                refuse_gguf(files)
+                raise CheckpointError(
+                    f"{self.name} has no {' or '.join(folder.weight_names)} on the hub. "
+                    "Choose a repository that holds the weights in transformers' format."
+                )
+            self._fetch([entry])
+        self._fetch(folder.weight_files())
 
     def _revision(self) -> tuple[str, list[str]]:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -117,8 +125,9 @@ def locate(model: str) -> tuple[Path, HubModel | None]:
     if model and os.path.isdir(path):
         return path.absolute(), None
     if os.path.isfile(path):
-        if path.name in ("config.json", CHAT_CONFIG, MANIFEST):
+        if path.name in ("config.json", CHAT_CONFIG, MANIFEST, lora.CONFIG):
             return path.absolute().parent, None
+        refuse_gguf([path.name])
         raise CheckpointError(f"{model} is a file. Give the folder that holds its config.json.")
     if name := hub_id(model):
         remote = HubModel(name)

@@ -2,9 +2,14 @@
 
 from pathlib import Path
 
-from modelbay.checkpoint.converted import MANIFEST, ConvertedFolder
+from modelbay.checkpoint.converted import CHAT_CONFIG, MANIFEST, ConvertedFolder
 from modelbay.checkpoint.folder import Folder
+from modelbay.checkpoint.mlc import LISTINGS, MlcFolder
 
 
 def open_folder(path: Path) -> Folder:
-    return ConvertedFolder(path) if (path / MANIFEST).is_file() else Folder(path)
+    plain = Folder(path)
+    if plain.has_file(MANIFEST):
+        return ConvertedFolder(path)
+    config_only = plain.has_file(CHAT_CONFIG) and not plain.has_file("config.json")
+    return MlcFolder(path) if config_only or any(map(plain.has_file, LISTINGS)) else plain

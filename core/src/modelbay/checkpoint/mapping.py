@@ -7,11 +7,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import attrs
 import numpy as np
 
-from modelbay.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
+from modelbay.checkpoint.tensors import FLOAT_DTYPES, Coding, StoredTensor
 from modelbay.errors import CheckpointError
 from modelbay.manifest import ParameterInfo
 from modelbay.plugin import Fuse, Ignore, Regroup, Rename, Reshape, Rule, Stack, Transpose
 from modelbay.plugin.mapping import find
+from modelbay.quantization.formats import Format, Quantized
 
 Tensors = Mapping[str, StoredTensor]
 _ADVICE = "Check that config.json belongs to these weights, and that the download is complete."
@@ -30,7 +31,7 @@ def match_parameters(
     for parameter in parameters:
         if (tensor := next((tensors[n] for n in parameter.names if n in tensors), None)) is None:
             missing += [] if parameter.names[0] in optional else parameter.names[:1]
-        elif list(tensor.shape) != parameter.shape:
+        elif list((tensor := _unpadded(tensor, parameter.shape)).shape) != parameter.shape:
             raise CheckpointError(
                 f"The tensor {tensor.name} has the shape {list(tensor.shape)}, but config.json "
                 f"implies {parameter.shape}. {_ADVICE}"
@@ -38,7 +39,7 @@ def match_parameters(
         else:
             matched[parameter.names[0]] = tensor
     claimed = {name for parameter in parameters for name in parameter.names}
-    surplus = [tensor.name for name, tensor in tensors.items() if name not in claimed]
+    surplus = [t.name for name, t in tensors.items() if name not in claimed and not t.spare]
     problems = [f"lacks {_some(missing)}"] if missing else []
     problems += [f"holds {_some(surplus)}, which the model has no place for"] if surplus else []
     if problems:
@@ -52,6 +53,40 @@ def apply_rules(tensors: Tensors, rules: Sequence[Rule]) -> Tensors:
     return tensors
 
 
+def renamed(name: str, rules: Sequence[Rule]) -> str:
+    """A tensor's name after only the `Rename` rules."""
+    for rule in rules:
+        name = _renamed(name, rule) if isinstance(rule, Rename) else name
+    return name
+
+
+def is_transposed(name: str, rules: Sequence[Rule]) -> bool:
+    return any(
+        isinstance(rule, Transpose) and find(rule.pattern, renamed(name, rules[:index]))
+        for index, rule in enumerate(rules)
+    )
+
+
+def _unpadded(tensor: StoredTensor, shape: Sequence[int]) -> StoredTensor:
+    if not len(tensor.shape) == len(shape) == 2:
+        return tensor
+    columns, coding = shape[1], tensor.coding
+    if not 0 < tensor.shape[1] - columns <= tensor.padding:
+        return tensor
+
+    def read_codes(start: int, stop: int) -> Quantized:
+        assert coding is not None
+        rows = coding.read(start, stop)
+        return attrs.evolve(rows, codes=rows.codes[:, :columns])
+
+    return attrs.evolve(
+        tensor,
+        shape=(tensor.shape[0], columns),
+        read=lambda start, stop: tensor.read(start, stop)[:, :columns],
+        coding=coding and attrs.evolve(coding, read=read_codes),
+    )
+
+
 def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
@@ -59,8 +94,8 @@ def _some(names: Sequence[str]) -> str:
 def _refuse_quantized(tensors: Tensors, rules: Sequence[Rule]) -> None:
     for name, tensor in tensors.items():
         ignored = any(isinstance(rule, Ignore) and find(rule.pattern, name) for rule in rules)
-        if tensor.dtype not in FLOAT_DTYPES and not ignored:
-            form = "GPTQ or AWQ" if name.endswith(("qweight", "qzeros", "g_idx")) else tensor.dtype
+        if tensor.dtype not in FLOAT_DTYPES and not tensor.coding and not ignored:
+            form = tensor.dtype + (" without scales" if tensor.dtype.startswith("F8") else "")
             raise CheckpointError(
                 f"The checkpoint is already quantized ({form}, as {name} shows). Use the original "
                 "float16 or bfloat16 checkpoint; modelbay quantizes it itself."
@@ -141,7 +176,9 @@ def _stack(rule: Stack, tensors: Tensors) -> Tensors:
     for name, group in groups.items():
         if absent := set(range(len(group))) - group.keys():
             raise CheckpointError(f"The checkpoint lacks part {min(absent)} of {name}. {_ADVICE}")
-        others.append((name, _joined([group[number] for number in sorted(group)])))
+        stacked = _joined([group[number] for number in sorted(group)])
+        ordered = stacked.coding is not None and stacked.coding.order is not None
+        others.append((name, attrs.evolve(stacked, coding=None) if ordered else stacked))
     return _unique(others)
 
 
@@ -149,7 +186,9 @@ def _joined(parts: Sequence[StoredTensor]) -> StoredTensor:
     name = " + ".join(part.name for part in parts[:3]) + (" + ..." if len(parts) > 3 else "")
     if len({part.shape[1:] for part in parts}) > 1 or not all(part.shape for part in parts):
         raise CheckpointError(f"The shapes of {name} do not fit together. {_ADVICE}")
-    return _from_runs(attrs.evolve(parts[0], name=name), [(p, 0, p.shape[0]) for p in parts])
+    dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else "F32"
+    like = attrs.evolve(parts[0], name=name, dtype=dtype, spare=all(p.spare for p in parts))
+    return _from_runs(like, [(p, 0, p.shape[0]) for p in parts])
 
 
 def _regrouped(tensor: StoredTensor, rows: Sequence[int]) -> StoredTensor:
@@ -164,19 +203,46 @@ def _from_runs(like: StoredTensor, runs: Sequence[tuple[StoredTensor, int, int]]
     """A tensor whose rows are runs (source, first row, count) of others."""
     *starts, total = itertools.accumulate((count for _, _, count in runs), initial=0)
 
-    def read(start: int, stop: int) -> np.ndarray:
-        pieces = [
-            source.read(first + max(start - at, 0), first + min(stop - at, count))
+    def within(start: int, stop: int) -> list[tuple[StoredTensor, int, int]]:
+        return [
+            (source, first + max(start - at, 0), first + min(stop - at, count))
             for at, (source, first, count) in zip(starts, runs, strict=True)
             if at < stop and start < at + count
         ]
+
+    def read(start: int, stop: int) -> np.ndarray:
+        pieces = [source.read(*rows) for source, *rows in within(start, stop)]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    return attrs.evolve(like, shape=(total, *like.shape[1:]), read=read)
+    def read_codes(start: int, stop: int) -> Quantized:
+        pieces = [s.coding.read(*rows) for s, *rows in within(start, stop) if s.coding]
+        if shared and shared.format is Format.INT4_ZEROS:
+            pieces = [*map(_with_zeros, pieces)]
+        return Quantized.joined(pieces)
+
+    shared = _shared_coding([source.coding for source, _, _ in runs])
+    coding = shared and attrs.evolve(shared, read=read_codes)
+    return attrs.evolve(like, shape=(total, *like.shape[1:]), read=read, coding=coding)
+
+
+def _shared_coding(codings: Sequence[Coding | None]) -> Coding | None:
+    """The one that describes the rows of all, if any does."""
+    known = [coding for coding in codings if coding is not None]
+    if len(known) < len(codings) or not known:
+        return None
+    widest = max(known, key=lambda coding: coding.format is Format.INT4_ZEROS)
+    formats = {widest.format, Format.INT4 if widest.format is Format.INT4_ZEROS else None}
+    kinds = {(c.group, None if c.order is None else c.order.tobytes()) for c in set(known)}
+    return widest if len(kinds) == 1 and all(c.format in formats for c in known) else None
+
+
+def _with_zeros(rows: Quantized) -> Quantized:
+    zeros = np.zeros(rows.scales.shape, np.int8) if rows.zeros is None else rows.zeros
+    return attrs.evolve(rows, zeros=zeros)
 
 
 def _transposed(tensor: StoredTensor) -> StoredTensor:
-    if len(tensor.shape) != 2:
+    if len(tensor.shape) != 2 or tensor.outputs_first:
         return tensor
     rows, step = tensor.shape[0], max(1, (1 << 22) // max(1, tensor.shape[1]))
 
@@ -184,7 +250,7 @@ def _transposed(tensor: StoredTensor) -> StoredTensor:
         strips = (tensor.read(at, min(at + step, rows)) for at in range(0, rows, step))
         return np.concatenate([strip[:, start:stop].T.copy() for strip in strips], axis=1)
 
-    return attrs.evolve(tensor, shape=tensor.shape[::-1], read=read)
+    return attrs.evolve(tensor, shape=tensor.shape[::-1], read=read, coding=None)
 
 
 def _reshaped(tensor: StoredTensor, shape: Sequence[int]) -> StoredTensor:
@@ -195,4 +261,8 @@ def _reshaped(tensor: StoredTensor, shape: Sequence[int]) -> StoredTensor:
             f"The tensor {tensor.name} has the shape {list(tensor.shape)}, which cannot be read "
             f"as {list(shape)}. {_ADVICE}"
         )
-    return attrs.evolve(tensor, shape=new, read=lambda a, b: tensor.whole().reshape(new)[a:b])
+    if new == tensor.shape:
+        return tensor
+    return StoredTensor(
+        tensor.name, new, tensor.dtype, lambda a, b: tensor.whole().reshape(new)[a:b]
+    )

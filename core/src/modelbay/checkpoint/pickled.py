@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from modelbay.checkpoint.tensors import StoredTensor
+from modelbay.checkpoint.tensors import DTYPES, StoredTensor, numpy_dtype
 from modelbay.errors import CheckpointError, describe
 
-_DTYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_DTYPES = {name: spelling for spelling, name in DTYPES.items()}
 _lock = threading.Lock()
 
 
@@ -26,8 +26,16 @@ def open_pickled(path: Path) -> dict[str, StoredTensor]:
                 whole = _load(path, stamp)[name].detach()
             return (whole[start:stop] if whole.ndim else whole).float().numpy().copy()
 
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        return StoredTensor(name, tuple(tensor.shape), _DTYPES.get(dtype, dtype), read)
+        def raw() -> np.ndarray:
+            import torch
+
+            with _lock:
+                whole = _load(path, stamp)[name].detach().contiguous()
+            data = whole.reshape(-1).view(torch.uint8).numpy()
+            return data.view(numpy_dtype(dtype)).reshape(whole.shape)
+
+        dtype = _DTYPES.get(own := str(tensor.dtype).removeprefix("torch."), own)
+        return StoredTensor(name, tuple(tensor.shape), dtype, read, raw=raw)
 
     return {name: stored(name, tensor) for name, tensor in _load(path, stamp).items()}
 

@@ -1,8 +1,8 @@
 """Tensors that are read a few rows at a time, so that none has to fit in memory."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import attrs
 import numpy as np
@@ -11,6 +11,16 @@ from modelbay.errors import CheckpointError
 from modelbay.quantization.formats import Format, Quantized
 
 FLOAT_DTYPES = {"F64", "F32", "F16", "BF16"}
+DTYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "BOOL": "bool",
+}
+"""From safetensors' spelling to that of NumPy and torch."""
 
 
 @attrs.frozen(eq=False)
@@ -36,32 +46,61 @@ class StoredTensor:
     """A range of the first axis, as float32."""
     coding: Coding | None = None
     """If it is quantized. `dtype` is then the float type to fall back on."""
+    raw: Callable[[], np.ndarray] | None = None
+    """Maps the whole tensor in its file's dtype. It is stale once a rule has been applied."""
+    outputs_first: bool = False
+    """Whether it is known to be [outputs, inputs], even in a family that stores the transpose."""
+    padding: int = 0
+    """How many of its last columns may only be there to fill a group."""
+    spare: bool = False
+    """Whether it has no effect, so that a model need not have a place for it."""
+
+    def array(self) -> np.ndarray:
+        return self.whole() if self.raw is None else self.raw()
 
     def whole(self) -> np.ndarray:
         return self.read(0, self.shape[0] if self.shape else 1).reshape(self.shape)
 
 
+def numpy_dtype(spelling: str) -> np.dtype:
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and FP8)
+
+    if spelling not in DTYPES:
+        raise CheckpointError(f"modelbay does not read {spelling} tensors. Use the original model.")
+    return np.dtype(DTYPES[spelling])
+
+
+def mapped_tensor(
+    name: str, shape: tuple[int, ...], dtype: str, path: Path, offset: int
+) -> StoredTensor:
+    def raw() -> np.ndarray:
+        try:  # Mapped anew each time: a lasting map would keep the whole file resident.
+            mapped = np.memmap(path, numpy_dtype(dtype), "r", offset, shape or (1,))
+        except (OSError, ValueError) as error:
+            raise _damaged(path, error) from error
+        return np.asarray(mapped).reshape(shape)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return (raw()[start:stop] if shape else raw()).astype(np.float32)
+
+    return StoredTensor(name, shape, dtype, read, raw=raw)
+
+
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:
-    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
     import safetensors
 
-    def opened() -> Any:
-        try:
-            return safetensors.safe_open(path, "numpy")
-        except (safetensors.SafetensorError, OSError) as error:
-            raise CheckpointError(
-                f"{path} is cut off or damaged ({error}). Download it again."
-            ) from error
+    try:
+        # The library checks the header against the file, but cannot give FP8 to NumPy.
+        with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            entries, start = {name: header[name] for name in checked.keys()}, file.tell()  # noqa: SIM118
+    except (safetensors.SafetensorError, OSError) as error:
+        raise _damaged(path, error) from error
+    return {
+        name: mapped_tensor(name, tuple(e["shape"]), e["dtype"], path, start + e["data_offsets"][0])
+        for name, e in entries.items()
+    }
 
-    def stored(name: str, shape: tuple[int, ...], dtype: str) -> StoredTensor:
-        def read(start: int, stop: int) -> np.ndarray:
-            # Opened anew each time: a lasting map would keep the whole file resident.
-            with opened() as file:
-                rows = file.get_slice(name)[start:stop] if shape else file.get_tensor(name)
-            return rows.astype(np.float32, copy=False)
 
-        return StoredTensor(name, shape, dtype, read)
-
-    with opened() as file:
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {n: stored(n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()}
+def _damaged(path: Path, error: Exception) -> CheckpointError:
+    return CheckpointError(f"{path} is cut off or damaged ({error}). Download it again.")

@@ -58,7 +58,8 @@ class ChatCall(CompletionCall):
         # Where a grammar leaves no room for the format's opening, the prompt takes it.
         opening = prefix if structure and not offer else ""
         tokens, pictures = chat_prompt(model, fitted, sources, tools, opening)
-        rules = attrs.evolve(rules, constraint=model.constraint(structure))
+        stops = [*rules.stop_strings, *(() if structure else model.tokenizer._stop_texts)]
+        rules = attrs.evolve(rules, constraint=model.constraint(structure), stop_strings=stops)
 
         def new_text() -> TextStream:
             strip = None if structure and not offer else prefix

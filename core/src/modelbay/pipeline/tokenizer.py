@@ -1,16 +1,25 @@
 """A model's tokenizer and chat format, put together from its files and its plugin."""
 
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import attrs
-
+from modelbay.checkpoint.converted import CHAT_CONFIG, TEMPLATE
 from modelbay.checkpoint.folder import decode_text
-from modelbay.errors import RequestError
+from modelbay.errors import ModelbayError, RequestError
 from modelbay.pipeline.source import ModelName, Source
+from modelbay.plugin import ChatFormat, ChatTemplate, Conversation, Vocabulary
+from modelbay.registry.discovery import installed_plugins
+from modelbay.registry.probe import load_family
+from modelbay.text.formats import CORE_FORMATS, FormatTemplate, prefix_ids, read_inline, stops_of
 from modelbay.text.readers import Readers
 from modelbay.text.settings import TokenizerSettings
-from modelbay.text.template import NAMED_TEMPLATES, JinjaTemplate
+from modelbay.text.template import JinjaTemplate
 from modelbay.text.tokenizer import Tokenizer
+
+Choice = ChatFormat | str | None
+"""A format, the text of a Jinja template, or the model's own."""
 
 
 def load_tokenizer(
@@ -18,7 +27,7 @@ def load_tokenizer(
 ) -> Tokenizer:
     """The tokenizer of a hub id or a folder. It needs no weights.
 
-    `conv_template` replaces the model's chat format: `chatml`, `LM`, or a Jinja file.
+    `conv_template` replaces the model's chat format: a name such as `chatml`, or a Jinja file.
     """
     return tokenizer_of(Source.open(model, plugin).fetched(weights=False), conv_template)
 
@@ -30,22 +39,75 @@ def tokenizer_of(source: Source, conv_template: str | None) -> Tokenizer:
     texts = settings.chat_templates()
     template = JinjaTemplate(texts, settings.named_tokens()) if texts else None
     conversation = source.family.conversation_template(source.config, vocabulary, template)
-    if conv_template is not None:
-        text, stops = NAMED_TEMPLATES.get(conv_template) or (_read_template(conv_template), ())
-        conversation = attrs.evolve(
-            conversation,
-            render=JinjaTemplate({"default": text}, settings.named_tokens()),
-            stop_tokens=(*conversation.stop_tokens, *stops),
-            reply_prefix="",
-        )
-    return Tokenizer(vocabulary, conversation, settings.stop_tokens())
+    if conv_template is None:
+        choice = _saved(source, has_own=conversation.render is not None)
+    else:
+        choice = _find_template(source, conv_template)
+    if choice is not None:
+        conversation = _replaced(source, conversation, choice, vocabulary, settings)
+    ids, stop_texts = stops_of(choice, vocabulary) if isinstance(choice, ChatFormat) else ([], [])
+    return Tokenizer(vocabulary, conversation, [*settings.stop_tokens(), *ids], stop_texts)
 
 
-def _read_template(name: str) -> str:
-    try:
-        return decode_text(Path(name).expanduser().read_bytes(), name)
-    except OSError as error:
-        raise RequestError(
-            f"The conversation template {name!r} is neither a file that can be read nor one of "
-            f"{', '.join(NAMED_TEMPLATES)}."
-        ) from error
+def _find_template(source: Source, name: str, *, files: bool = True) -> Choice:
+    """Other plugins are asked last, so that they are loaded only for a name of theirs."""
+    if files and os.path.isfile(path := os.path.expanduser(name)):
+        try:
+            return decode_text(Path(path).read_bytes(), name)
+        except OSError as error:
+            raise RequestError(f"Cannot read the template {name}: {error.strerror}.") from error
+    known: dict[str, ChatFormat | None] = {**CORE_FORMATS, **source.family.chat_formats()}
+    if name in known:
+        return known[name]
+    for formats in _formats_of_others(source):
+        known |= {key: format for key, format in formats.items() if format is not None}
+        if name in known:
+            return known[name]
+    raise RequestError(
+        f"The conversation template {name!r:.200} is neither a file that can be read nor one of "
+        f"{', '.join(sorted(known, key=str.lower))}."
+    )
+
+
+def _formats_of_others(source: Source) -> Iterator[Mapping[str, ChatFormat | None]]:
+    for plugin in installed_plugins():
+        if plugin.name != source.family.plugin.name:
+            with contextlib.suppress(ModelbayError):  # Its faults are not this model's.
+                yield load_family(next(iter(plugin.modules)), plugin.name).chat_formats()
+
+
+def _saved(source: Source, has_own: bool) -> Choice:
+    """What `gen_config` chose. MLC's insists on some template, so that one is only a fallback."""
+    config, ours = source.folder.settings(CHAT_CONFIG), source.folder.is_converted
+    if isinstance(config.values.get("conv_template"), dict):
+        return None if has_own else read_inline(config.section("conv_template"))
+    if "conv_template" not in config or (has_own and not ours):
+        return None
+    if (name := config.text("conv_template")) == TEMPLATE:
+        return source.folder.read_text(TEMPLATE)
+    with contextlib.suppress(*() if ours else (RequestError,)):
+        return _find_template(source, name, files=False)
+    return None
+
+
+def _replaced(
+    source: Source,
+    own: Conversation,
+    choice: ChatFormat | str,
+    vocabulary: Vocabulary,
+    settings: TokenizerSettings,
+) -> Conversation:
+    tokens, prefix = settings.named_tokens(), []
+    template: ChatTemplate
+    if isinstance(choice, str):
+        template = JinjaTemplate({"default": choice}, tokens)
+    else:
+        template = FormatTemplate(choice)
+        prefix = prefix_ids(choice, vocabulary, tokens.get("bos_token"))
+    if source.family.implements("preprocess_image"):  # Only the plugin can place pictures.
+        return source.family.conversation_template(source.config, vocabulary, template)
+    return Conversation(
+        render=lambda messages, tools: [*prefix, template(messages, tools)],
+        stop_tokens=own.stop_tokens,
+        tool_syntax=own.tool_syntax,
+    )

@@ -6,6 +6,7 @@ Nothing here imports TVM. The hooks themselves are specified in `modelbay.plugin
 from modelbay.errors import CheckpointError, RequestError
 from modelbay.plugin.config import Checkpoint, ModelConfig, Settings
 from modelbay.plugin.conversation import (
+    ChatFormat,
     ChatTemplate,
     Conversation,
     Message,
@@ -26,6 +27,7 @@ from modelbay.plugin.mapping import (
     Transpose,
     clip_rules,
 )
+from modelbay.plugin.mlc import MlcImport
 from modelbay.plugin.pictures import PictureInput
 from modelbay.plugin.precision import Precision, Role
 from modelbay.plugin.quantization import Quantization
@@ -34,6 +36,7 @@ from modelbay.plugin.rope_config import read_rope
 from modelbay.plugin.tokenizer import TokenizerReaders, Vocabulary
 
 __all__ = [
+    "ChatFormat",
     "ChatTemplate",
     "Checkpoint",
     "CheckpointError",
@@ -41,6 +44,7 @@ __all__ = [
     "Fuse",
     "Ignore",
     "Message",
+    "MlcImport",
     "ModelConfig",
     "PictureInput",
     "PictureSlot",

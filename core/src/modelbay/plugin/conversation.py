@@ -1,7 +1,7 @@
 """How a chat becomes a prompt."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import attrs
 
@@ -63,3 +63,36 @@ class Conversation:
     """Text with which the format opens a reply, and which is left out of it."""
     tool_syntax: ToolSyntax = ToolSyntax()
     """If `render` ignores its tools, the core describes them, and past calls, in the messages."""
+
+
+@attrs.frozen(kw_only=True)
+class ChatFormat:
+    """A chat format that `--conv-template` can name. In each turn, `{content}` is the message."""
+
+    user: str = "{content}"
+    assistant: str = "{content}"
+    reply: str = ""
+    """Ends the prompt, where the assistant's reply begins."""
+    system: str = "{content}"
+    """Opens every prompt; with `default_system` if the chat begins with no system message."""
+    default_system: str = ""
+    first_user: str | None = None
+    """Replaces `user` in the first turn, if there is a system text before it."""
+    tool: str | None = None
+    """A tool's result. Default: `other`, or else `user`."""
+    other: str | None = None
+    """A turn of any other `{role}`. Default: such a turn is refused."""
+    prefix: tuple[str | int, ...] = attrs.field(default=(), converter=as_tuple)
+    """The control tokens before the text. A tokenizer that lacks one gives its own BOS token."""
+    stops: tuple[str | int, ...] = attrs.field(default=(), converter=as_tuple)
+    """What ends a reply: ids, names of control tokens, or other text."""
+    drops_reasoning: bool = False
+    """Whether earlier replies lose their text up to `</think>`."""
+
+    @classmethod
+    def chatml(cls, default_system: str, **changes: Any) -> Self:
+        """ChatML, which many families share."""
+        turn = "<|im_start|>{role}\n{content}<|im_end|>\n"
+        turns = dict.fromkeys(("system", "user", "assistant", "other"), turn)
+        fields: dict[str, Any] = {"reply": "<|im_start|>assistant\n", "stops": ["<|im_end|>"]}
+        return cls(default_system=default_system, **fields | turns | changes)

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 
     from modelbay.layers import LanguageModel
     from modelbay.plugin.config import Checkpoint, ModelConfig, Settings
-    from modelbay.plugin.conversation import ChatTemplate, Conversation
+    from modelbay.plugin.conversation import ChatFormat, ChatTemplate, Conversation
     from modelbay.plugin.mapping import Rule
+    from modelbay.plugin.mlc import MlcImport
     from modelbay.plugin.pictures import PictureInput
     from modelbay.plugin.precision import Precision, Role
     from modelbay.plugin.quantization import Quantization
@@ -94,6 +95,16 @@ def conversation_template(
 
 
 @hookspec(firstresult=True)
+def chat_formats() -> Mapping[str, ChatFormat | None] | None:
+    """The formats that `--conv-template` can name. `None` stands for the model's own.
+
+    Called when a name is given. The model's plugin comes first, then the core; only for a name
+    that neither has are the other plugins asked, and one that fails is skipped. If the model takes
+    pictures, the format reaches `conversation_template` as its `template`. Default: none.
+    """
+
+
+@hookspec(firstresult=True)
 def preprocess_image(
     config: ModelConfig, checkpoint: Checkpoint, image: Image
 ) -> PictureInput | None:
@@ -112,4 +123,13 @@ def load_tokenizer(
 
     Called once, also where there are no weights. `readers` holds the core's reader for each
     format. Default: the format is chosen by the content of the files.
+    """
+
+
+@hookspec(firstresult=True)
+def import_mlc(settings: Settings, checkpoint: Checkpoint) -> MlcImport | None:
+    """Read a folder that MLC-LLM converted. `settings` is `model_config` in its chat config.
+
+    Called before `parse_config`, for such a folder only. The core decodes the weights. MLC keeps
+    only the keys that it uses, so warn of any that you must assume. Default: the folder is refused.
     """

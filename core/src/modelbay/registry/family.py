@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import importlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -14,10 +15,12 @@ import pluggy
 
 from modelbay.errors import PluginError
 from modelbay.plugin import (
+    ChatFormat,
     ChatTemplate,
     Checkpoint,
     Conversation,
     Message,
+    MlcImport,
     ModelConfig,
     PictureInput,
     PictureSlot,
@@ -136,6 +139,35 @@ class Family:
             return prompt
 
         return attrs.evolve(conversation, render=conversation.render and render)
+
+    def chat_formats(self) -> Mapping[str, ChatFormat | None]:
+        hook = "chat_formats"
+        formats = self._call(hook, Mapping | None) or {}
+        for name, format in formats.items():
+            fits = isinstance(name, str) and isinstance(format, ChatFormat | None)
+            self._expect(hook, fits, (name, format), "names mapped to a ChatFormat or None")
+            if format is None:
+                continue
+            optional = format.first_user, format.tool, format.other
+            for turn in (format.system, format.user, format.assistant, *filter(None, optional)):
+                self._expect(hook, isinstance(turn, str) and "{content}" in turn, turn, "{content}")
+            for text in (format.reply, format.default_system):
+                self._expect(hook, isinstance(text, str), text, "a text")
+            for token in (*format.prefix, *format.stops):
+                self._expect(hook, isinstance(token, str | int), token, "names or ids as tokens")
+        return formats
+
+    def import_mlc(self, settings: Settings, checkpoint: Checkpoint) -> MlcImport | None:
+        hook = "import_mlc"
+        made = self._call(hook, MlcImport | None, settings=settings, checkpoint=checkpoint)
+        if made is None:
+            return None
+        for rule in made.rules:
+            self._expect(hook, isinstance(rule, Rule), rule, "rules such as Rename")
+        for warning in made.warnings:
+            self._expect(hook, isinstance(warning, str), warning, "texts as warnings")
+        with guarded(self.plugin, hook):  # A converted folder will hold it as JSON.
+            return attrs.evolve(made, config=json.loads(json.dumps(dict(made.config))))
 
     def preprocess_image(
         self, config: ModelConfig, checkpoint: Checkpoint, image: Image

@@ -14,16 +14,6 @@ import jinja2.sandbox
 from modelbay.errors import CheckpointError, RequestError, describe
 from modelbay.plugin import Message, Tool
 
-NAMED_TEMPLATES = {
-    "chatml": (
-        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
-        "{% endfor %}{{ '<|im_start|>assistant\n' }}",
-        ("<|im_end|>",),
-    ),
-    "LM": ("{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}", ()),
-}
-"""The core's own formats: the template, and the tokens that end a turn."""
-
 
 class JinjaTemplate:
     """Implements `modelbay.plugin.ChatTemplate`."""

@@ -14,9 +14,14 @@ class Tokenizer:
     """A model's vocabulary and chat format. Get one from `modelbay.load_tokenizer`."""
 
     def __init__(
-        self, vocabulary: Vocabulary, conversation: Conversation, stops: Iterable[str | int]
+        self,
+        vocabulary: Vocabulary,
+        conversation: Conversation,
+        stops: Iterable[str | int],
+        stop_texts: Sequence[str] = (),
     ) -> None:
         self._vocabulary, self._conversation = vocabulary, conversation
+        self._stop_texts = stop_texts
         tokens = (*stops, *conversation.stop_tokens)
         ids = {vocabulary.token_id(token) if isinstance(token, str) else token for token in tokens}
         self.stop_token_ids: list[int] = sorted(i for i in ids if i is not None and i >= 0)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
+    ChatFormat,
     ChatTemplate,
     Checkpoint,
     Conversation,
@@ -70,3 +71,9 @@ def conversation_template(
     config: GLMConfig, vocabulary: Vocabulary, template: ChatTemplate | None
 ) -> Conversation:
     return choose_conversation(config, vocabulary, template)
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat | None]:
+    # MLC-LLM gives every generation the prompt of ChatGLM2, and token ids that GLM-4 lacks.
+    return {"glm": None}

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
+    ChatFormat,
     ChatTemplate,
     Conversation,
     Fuse,
@@ -48,3 +49,15 @@ def parameter_map() -> list[Rule]:
 def conversation_template(template: ChatTemplate | None) -> Conversation:
     # Gemma 1 lists only <eos>, with which its template never ends a turn.
     return Conversation(render=template, stop_tokens=("<end_of_turn>",))
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat]:
+    turns = ChatFormat(
+        prefix=["<bos>"],
+        user="<start_of_turn>user\n{content}<end_of_turn>\n",
+        assistant="<start_of_turn>model\n{content}<end_of_turn>\n",
+        reply="<start_of_turn>model\n",
+        stops=["<eos>", "<end_of_turn>"],
+    )
+    return {"gemma_instruction": turns, "gemma3_instruction": turns}

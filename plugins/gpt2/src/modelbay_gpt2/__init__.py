@@ -2,7 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import Ignore, Precision, Regroup, Rename, Rule, Settings, Transpose, hookimpl
+from modelbay.plugin import (
+    ChatFormat,
+    Ignore,
+    Precision,
+    Regroup,
+    Rename,
+    Rule,
+    Settings,
+    Transpose,
+    hookimpl,
+)
 from modelbay_gpt2.config import GPT2Config
 
 if TYPE_CHECKING:
@@ -51,3 +61,9 @@ def quantization_map(config: GPT2Config) -> dict[str, Precision]:
         # A few of GPT-2's final channels are huge, and magnify any rounding in the head.
         least["lm_head"] = Precision.AT_LEAST_16_BITS
     return least
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat]:
+    plain = ChatFormat(stops=["<|endoftext|>"])
+    return {"gpt2": plain, "gpt_bigcode": plain}

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import Ignore, Regroup, Rename, Rule, Settings, hookimpl
+from modelbay.plugin import ChatFormat, Ignore, Regroup, Rename, Rule, Settings, hookimpl
 from modelbay_gpt_neox.config import NeoXConfig
+from modelbay_gpt_neox.formats import FORMATS
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -38,3 +39,8 @@ def parameter_map(config: NeoXConfig) -> list[Rule]:
         Rename("^final_layer_norm", "norm"),
         Rename("^embed_out", "lm_head"),
     ]
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat]:
+    return FORMATS

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
+    ChatFormat,
     ChatTemplate,
     Conversation,
     Fuse,
@@ -13,6 +14,7 @@ from modelbay.plugin import (
     hookimpl,
 )
 from modelbay_llama.config import LlamaConfig
+from modelbay_llama.formats import FORMATS
 from modelbay_llama.tools import tool_syntax
 
 if TYPE_CHECKING:
@@ -46,3 +48,8 @@ def conversation_template(template: ChatTemplate | None) -> Conversation | None:
     if template is None:
         return None
     return Conversation(render=template, tool_syntax=tool_syntax(template))
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat]:
+    return FORMATS

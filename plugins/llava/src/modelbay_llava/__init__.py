@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
+    ChatFormat,
     ChatTemplate,
     Checkpoint,
     Conversation,
@@ -70,3 +71,9 @@ def preprocess_image(config: LlavaConfig, checkpoint: Checkpoint, image: "Image"
     from modelbay_llava.pictures import prepare
 
     return prepare(image, checkpoint.settings("preprocessor_config.json"), config.tower)
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat | None]:
+    # MLC-LLM's format loses the first "USER:".
+    return {"llava": None}

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import Fuse, Rename, Reshape, Rule, Settings, Stack, hookimpl
+from modelbay.plugin import ChatFormat, Fuse, Rename, Reshape, Rule, Settings, Stack, hookimpl
 from modelbay_mixtral.config import MixtralConfig
+from modelbay_mixtral.formats import FORMATS
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -36,3 +37,8 @@ def parameter_map(config: MixtralConfig) -> list[Rule]:
         Rename("experts.down_proj", "experts.down_proj.weight"),
         Stack("experts"),
     ]
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat]:
+    return FORMATS

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import Fuse, Rename, Rule, Settings, hookimpl
+from modelbay.plugin import ChatFormat, Fuse, Rename, Rule, Settings, hookimpl
 from modelbay_phi.config import PhiConfig
 
 if TYPE_CHECKING:
@@ -31,3 +31,14 @@ def parameter_map() -> list[Rule]:
         Rename("dense", "o_proj"),
         Rename("^final_layernorm", "norm"),
     ]
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat]:
+    instruct = ChatFormat(
+        user="Instruct: {content}\n",
+        assistant="Output: {content}\n",
+        reply="Output:",
+        stops=["<|endoftext|>"],
+    )
+    return {"phi-2": instruct}

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import ChatTemplate, Conversation, Rename, Rule, Settings, hookimpl
+from modelbay.plugin import ChatFormat, ChatTemplate, Conversation, Rename, Rule, Settings, hookimpl
 from modelbay_phi3.config import Phi3Config
+from modelbay_phi3.formats import FORMATS
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -30,3 +31,8 @@ def parameter_map() -> list[Rule]:
 def conversation_template(template: ChatTemplate | None) -> Conversation:
     # config.json names only <|endoftext|>, and fine-tunes often lose generation_config.json.
     return Conversation(render=template, stop_tokens=("<|end|>", "<|endoftext|>"))
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat]:
+    return FORMATS

@@ -4,6 +4,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
+    ChatFormat,
     ChatTemplate,
     Checkpoint,
     Conversation,
@@ -74,3 +75,9 @@ def preprocess_image(checkpoint: Checkpoint, image: "Image") -> PictureInput:
     from modelbay_phi3v.pictures import prepare
 
     return prepare(image, checkpoint.settings("preprocessor_config.json"))
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat]:
+    turn = "<|{role}|>\n{content}<|end|>\n"
+    return {"phi-3-vision": ChatFormat(user=turn, assistant=turn, reply="<|assistant|>\n")}

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
+    ChatFormat,
     ChatTemplate,
     Conversation,
     Fuse,
@@ -14,6 +15,7 @@ from modelbay.plugin import (
     hookimpl,
 )
 from modelbay_qwen.config import QwenConfig
+from modelbay_qwen.formats import FORMATS
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -54,3 +56,8 @@ def parameter_map(config: QwenConfig) -> list[Rule]:
 def conversation_template(template: ChatTemplate | None) -> Conversation:
     # Base models have the chat template too, but do not list the token that ends its turns.
     return Conversation(render=template, stop_tokens=("<|im_end|>",))
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat]:
+    return FORMATS

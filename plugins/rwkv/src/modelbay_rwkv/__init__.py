@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import Rename, Reshape, Rule, Settings, hookimpl
+from modelbay.plugin import ChatFormat, Rename, Reshape, Rule, Settings, hookimpl
 from modelbay_rwkv.config import RWKVConfig
 
 if TYPE_CHECKING:
@@ -33,3 +33,17 @@ def parameter_map() -> list[Rule]:
         Rename("^ln_out", "norm"),
         Rename("^head", "lm_head"),
     ]
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat]:
+    world = ChatFormat(
+        system="User: hi\n\nAssistant: {content}",
+        default_system="Hi. I am your assistant and I will provide expert full response in full "
+        "details. Please feel free to ask any question and I will always answer it.",
+        user="User: {content}\n\n",
+        assistant="Assistant: {content}\n\n",
+        reply="Assistant: ",
+        stops=["\n\n"],
+    )
+    return {"rwkv_world": world}

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import Fuse, Rename, Rule, Settings, Stack, hookimpl
+from modelbay.plugin import ChatFormat, Fuse, Rename, Rule, Settings, Stack, hookimpl
 from modelbay_stablelm.config import StableLMConfig
 
 if TYPE_CHECKING:
@@ -31,3 +31,10 @@ def parameter_map() -> list[Rule]:
         Rename("k_layernorm.norms", "k_norm"),
         Fuse("mlp.gate_up_proj", parts=("gate_proj", "up_proj")),
     ]
+
+
+@hookimpl
+def chat_formats() -> dict[str, ChatFormat]:
+    turn = "<|{role}|>\n{content}<|endoftext|>"
+    zephyr = ChatFormat(user=turn, assistant=turn, reply="<|assistant|>\n", stops=["<|endoftext|>"])
+    return {"stablelm-2": zephyr, "stablelm-3b": zephyr}

@@ -1,0 +1,175 @@
+"""A LoRA adapter as PEFT saves it, merged into a checkpoint's tensors while they are read."""
+
+import functools
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+import attrs
+import numpy as np
+
+from modelbay.checkpoint.folder import Folder
+from modelbay.checkpoint.mapping import is_transposed, renamed
+from modelbay.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
+from modelbay.errors import CheckpointError
+from modelbay.plugin import Rule
+
+CONFIG = "adapter_config.json"
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_UNMERGEABLE = (
+    *("alora_invocation_tokens", "arrow_config", "layer_replication", "target_parameters"),
+    *("trainable_token_indices", "use_bdlora", "use_qalora", "kasa_config", "monteclora_config"),
+)
+_KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+"""The other ways to start an adapter, such as PiSSA, change the model's own weights too."""
+_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+?)\.(lora_.+|base_layer\.\w+|\w+)")
+_ADVICE = "Check that the adapter was trained on this model."
+_STRIP = 1 << 22
+
+Parts = dict[str, StoredTensor]
+
+
+class Adapter(Folder):
+    weight_names = ("adapter_model.safetensors", "adapter_model.bin")
+
+    def check(self) -> None:
+        if not self.has_file(CONFIG):
+            raise CheckpointError(f"{self.path} has no {CONFIG}. Give the folder that PEFT saved.")
+        config = self.settings(CONFIG)
+        config.require("peft_type", "LORA")
+        config.require("task_type", "CAUSAL_LM", "FEATURE_EXTRACTION")
+        advice = "modelbay cannot merge that. Save the model after PEFT's merge_and_unload()"
+        if config.values.get("init_lora_weights", True) not in _KEEPS_THE_BASE:
+            raise config.error("init_lora_weights", advice)
+        for key in _UNMERGEABLE:
+            if config.values.get(key):
+                raise config.error(key, advice)
+
+    def changes_embedding_or_head(self, rules: Sequence[Rule]) -> bool:
+        names = {renamed(f"{module}.weight", rules) for module in self._modules()}
+        return bool(names & {_EMBEDDING, _HEAD})
+
+    def merged(
+        self, base: Mapping[str, StoredTensor], rules: Sequence[Rule], untie: bool
+    ) -> dict[str, StoredTensor]:
+        """With `untie`, the head gets a copy of the embedding before either is changed."""
+        tensors, modules = dict(base), self._modules()
+        # The names in a file may lack a prefix that the modules have, which the rules remove.
+        names = {renamed(name, rules): name for name in tensors}
+        if untie and (shared := names.get(_EMBEDDING) or names.get(_HEAD)):
+            for module, parts in modules.items():
+                if renamed(f"{module}.weight", rules) in (_EMBEDDING, _HEAD):
+                    tensors[shared] = _replaced(tensors[shared], parts.get("base_layer.weight"))
+            for name in (_EMBEDDING, _HEAD):
+                tensors[names.setdefault(name, name)] = tensors[shared]
+
+        def own(name: str) -> str:
+            if (found := name if name in tensors else names.get(renamed(name, rules))) is None:
+                raise CheckpointError(
+                    f"The adapter changes {name}, which the model lacks. {_ADVICE}"
+                )
+            return found
+
+        for module, parts in modules.items():
+            for part in [part for part in parts if not part.startswith("lora_")]:
+                name = own(f"{module}.{part.removeprefix('base_layer.')}")
+                tensors[name] = _replaced(tensors[name], parts.pop(part))
+            if parts:
+                name = own(f"{module}.weight")
+                turned = is_transposed(name, rules) and not tensors[name].outputs_first
+                tensors[name], scale = self._updated(module, tensors[name], parts, turned)
+                if bias := parts.pop("lora_B.bias", None):
+                    name = own(f"{module}.bias")
+                    tensors[name] = _shifted(tensors[name], bias, scale)
+            if parts:
+                unknown = next(iter(parts.values())).name
+                raise CheckpointError(f"The adapter holds {unknown}, which plain LoRA does not.")
+        return tensors
+
+    def _modules(self) -> dict[str, Parts]:
+        modules: dict[str, Parts] = {}
+        for name, tensor in self.stored_tensors().items():
+            if not (found := _TENSOR.fullmatch(name)) or tensor.dtype not in FLOAT_DTYPES:
+                raise CheckpointError(f"The adapter holds {name}, which plain LoRA does not.")
+            part = found[2].replace("magnitude_vector.weight", "magnitude_vector")
+            modules.setdefault(found[1], {})[part] = tensor
+        if not modules:
+            raise CheckpointError(f"The adapter in {self.path} is empty. Save it again.")
+        return modules
+
+    def _updated(
+        self, module: str, weight: StoredTensor, parts: Parts, turned: bool
+    ) -> tuple[StoredTensor, float]:
+        """Takes the parts that it uses. `turned` says that the weight is [inputs, outputs]."""
+        config, embedding = self.settings(CONFIG), "lora_embedding_A" in parts
+        pair = [f"lora_embedding_{n}" if embedding else f"lora_{n}.weight" for n in "AB"]
+        dora = ["lora_magnitude_vector"] if config.flag("use_dora", False) else []
+        if absent := [part for part in (*pair, *dora) if part not in parts]:
+            raise CheckpointError(f"The adapter lacks {module}.{absent[0]}. Download it again.")
+        down, up, *lengths = (parts.pop(part) for part in (*pair, *dora))
+        turned = turned or embedding
+        rank = int(self._setting(module, "r", "rank_pattern"))
+        outputs, inputs = weight.shape[:: -1 if turned else 1] if len(weight.shape) == 2 else (0, 0)
+        shapes = [(rank, inputs), (outputs, rank), *[(outputs,)] * len(lengths)]
+        for tensor, shape in zip((down, up, *lengths), shapes, strict=True):
+            if tensor.shape != shape:
+                raise _misfit(tensor, shape)
+        alpha = self._setting(module, "lora_alpha", "alpha_pattern")
+        scale = alpha / (math.sqrt(rank) if config.flag("use_rslora", False) else rank)
+
+        def read(start: int, stop: int) -> np.ndarray:
+            left, right = (down.whole().T, up.whole().T) if turned else (up.whole(), down.whole())
+            return weight.read(start, stop) + left[start:stop] @ right * np.float32(scale)
+
+        merged = attrs.evolve(weight, read=read, coding=None)
+        return (_with_lengths(merged, lengths[0], turned) if lengths else merged), scale
+
+    def _setting(self, module: str, key: str, patterns: str) -> float:
+        config = self.settings(CONFIG)
+        exceptions = config.section(patterns)
+        for pattern in exceptions.values:
+            try:
+                if re.match(rf"(.*\.)?({pattern})$", module):
+                    return exceptions.size(pattern) if key == "r" else exceptions.number(pattern)
+            except re.error as error:
+                raise exceptions.error(pattern, f"its key is no pattern ({error})") from error
+        return config.size(key, 8) if key == "r" else config.number(key, 8)
+
+
+def _misfit(tensor: StoredTensor, shape: Collection[int]) -> CheckpointError:
+    return CheckpointError(
+        f"The adapter's {tensor.name} has the shape {list(tensor.shape)}, but the model and "
+        f"{CONFIG} imply {list(shape)}. {_ADVICE} If it adds tokens, merge it with PEFT."
+    )
+
+
+def _replaced(tensor: StoredTensor, new: StoredTensor | None) -> StoredTensor:
+    if new is not None and new.shape != tensor.shape:
+        raise _misfit(new, tensor.shape)
+    return new or tensor
+
+
+def _shifted(bias: StoredTensor, shift: StoredTensor, scale: float) -> StoredTensor:
+    if shift.shape != bias.shape:
+        raise _misfit(shift, bias.shape)
+    return StoredTensor(
+        bias.name, bias.shape, bias.dtype, lambda *r: bias.read(*r) + shift.read(*r) * scale
+    )
+
+
+def _with_lengths(tensor: StoredTensor, lengths: StoredTensor, turned: bool) -> StoredTensor:
+    """DoRA: each output's weights keep their direction, and get a length of their own."""
+    rows, step = tensor.shape[0], max(1, _STRIP // tensor.shape[1])
+
+    @functools.cache
+    def column_factors() -> np.ndarray:
+        strips = (tensor.read(at, min(at + step, rows)) for at in range(0, rows, step))
+        return lengths.whole() / np.sqrt(sum(np.square(strip).sum(0) for strip in strips))
+
+    def read(start: int, stop: int) -> np.ndarray:
+        values = tensor.read(start, stop)
+        if turned:
+            return values * column_factors()
+        return values * (lengths.read(start, stop) / np.linalg.norm(values, axis=1))[:, None]
+
+    return attrs.evolve(tensor, read=read)

@@ -1,0 +1,90 @@
+"""A folder that MLC-LLM converted. It has no config.json; the family's plugin supplies one."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from modelbay.checkpoint.converted import CHAT_CONFIG
+from modelbay.checkpoint.folder import Folder, inside
+from modelbay.checkpoint.mlc_cache import join_mlc, open_record, records, shape_of
+from modelbay.checkpoint.quantized.declared import AWQ, unsupported
+from modelbay.checkpoint.tensors import StoredTensor
+from modelbay.errors import CheckpointError
+from modelbay.plugin import Settings
+from modelbay.quantization.schemes import SCHEMES, Scheme
+
+LISTINGS = ("tensor-cache.json", "ndarray-cache.json")
+"""The list of the tensors, and its earlier name."""
+_READ = (
+    *("q0f16", "q0bf16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f16_2"),
+    *("q4bf16_0", "q4bf16_1", "q4f32_1", "e4m3_e4m3_f16", "e5m2_e5m2_f16"),
+)
+
+
+class MlcFolder(Folder):
+    @property
+    def chat_config(self) -> Settings:
+        if not self.has_file(CHAT_CONFIG):
+            raise CheckpointError(
+                f"{self.path} has MLC's weights but no {CHAT_CONFIG}. Download that too, or write "
+                "it with MLC's gen_config."
+            )
+        return self.settings(CHAT_CONFIG)
+
+    def settings(self, name: str) -> Settings:
+        if name == "generation_config.json" and not self.has_file(name):
+            return Settings(self._generation_config(), CHAT_CONFIG)
+        return super().settings(name)
+
+    def stored_scheme(self) -> Scheme:
+        name = self.chat_config.text("quantization").removesuffix("_max_calibrate")
+        if name == AWQ.name:
+            return AWQ.scheme(Settings({}))
+        if name not in _READ:
+            raise unsupported(f"MLC's {name:.60}")
+        return SCHEMES[name]
+
+    def weights_entry(self, present: Collection[str]) -> str | None:
+        return next((name for name in LISTINGS if name in present), None)
+
+    def shards(self, index: str) -> list[str]:
+        return [inside(shard.text("dataPath"), index) for shard in records(self.settings(index))]
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        scheme, tensors = self.stored_scheme(), {}
+        if not self.weight_files():
+            raise CheckpointError(
+                f"{self.path} has no weights: expected {LISTINGS[0]} and its shards. Download them."
+            )
+        for name, shard in zip(self.weight_files(), self._shards(), strict=True):
+            self.read_bytes(name, 64)  # Explains a missing file or a pointer to one.
+            for record in records(shard):
+                tensor = open_record(self.path / name, record)
+                if tensors.setdefault(tensor.name, tensor) is not tensor:
+                    raise record.error("name", "it lists that tensor twice")
+        join_mlc(tensors, scheme.name, scheme.layout.body)
+        return tensors
+
+    def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """As they are listed, so that no shard is needed."""
+        listed = (record for shard in self._shards() for record in records(shard))
+        return {record.text("name"): shape_of(record) for record in listed}
+
+    def weights_stamp(self) -> list[Any]:
+        return [*super().weights_stamp(), [shard.values for shard in self._shards()]]
+
+    def _shards(self) -> list[Settings]:
+        listing = self.weights_entry(self.file_names())
+        return records(self.settings(listing)) if listing else []
+
+    def _generation_config(self) -> dict[str, Any]:
+        config = self.chat_config
+        keys = ("temperature", "top_p", "repetition_penalty")
+        many = isinstance(config.values.get("eos_token_id"), list) or "eos_token_id" not in config
+        stops = [*config.numbers("eos_token_id", ())] if many else [config.number("eos_token_id")]
+        if isinstance(config.values.get("conv_template"), dict):
+            # A template's ids suit the tokenizer it was written for; in another they are words.
+            added = self.settings("tokenizer_config.json").section("added_tokens_decoder").values
+            listed = config.section("conv_template").numbers("stop_token_ids", ())
+            stops += [token for token in listed if not added or str(int(token)) in added]
+        values: dict[str, Any] = {key: config.number(key) for key in keys if key in config}
+        return values | {"eos_token_id": sorted(set(map(int, stops)))}

@@ -1,0 +1,150 @@
+"""What a checkpoint's config files say about its quantization."""
+
+from typing import Literal
+
+import attrs
+
+from modelbay.errors import CheckpointError
+from modelbay.plugin import Checkpoint, Settings
+from modelbay.quantization.formats import Format
+from modelbay.quantization.layout import Layout
+from modelbay.quantization.schemes import Scheme
+
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""Where the quantizers wrote their settings before config.json had a place for them."""
+_SPELLINGS = {"bitsandbytes_4bit": "bitsandbytes", "exl2": "EXL2", "exl3": "EXL3", "gguf": "GGUF"}
+
+
+@attrs.frozen(kw_only=True)
+class Declared:
+    method: Literal["awq", "gptq", "fp8"]
+    name: str
+    body: Format
+    group: int = 0
+    """AWQ and GPTQ: the inputs that share a scale, or 0 for all."""
+    symmetric: bool = False
+    activation_order: bool = False
+    lowered_zeros: Literal["no", "each", "by word"] = "no"
+    """How GPTQ's first format took 1 from the zero points; by word, a 0 borrows from the next."""
+    block: tuple[int, ...] = ()
+    """FP8: the rows and the columns that share a scale."""
+
+    def scheme(self, config: Settings) -> Scheme:
+        dtype = config.values.get("dtype") or config.values.get("torch_dtype")
+        edges = Format.BFLOAT16 if dtype == "bfloat16" else Format.FLOAT16
+        return Scheme(self.name, Layout(self.body, edges))
+
+
+AWQ = Declared(method="awq", name="q4f16_autoawq", body=Format.INT4_ZEROS, group=128)
+FLOAT8 = Declared(method="fp8", name="fp8", body=Format.E4M3)
+
+
+def unsupported(form: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint is already quantized as {form}, which modelbay does not read. Use the "
+        "original float16 or bfloat16 checkpoint, or one in AWQ, GPTQ or FP8."
+    )
+
+
+def quantizer_settings(folder: Checkpoint) -> Settings:
+    """config.json's section over the side file's keys; empty if the checkpoint has neither."""
+    config = folder.settings("config.json")
+    places = (
+        config.section("quantization_config"),
+        config.section("text_config").section("quantization_config"),
+        config.section("compression_config"),
+    )
+    own = next((place for place in places if place.values), places[0])
+    for name, method in SIDE_FILES.items():
+        if side := folder.settings(name).values:
+            values = {"quant_method": method, **side, **own.values}
+            return Settings(values, own.source if own.values else name)
+    return own
+
+
+def read_declared(folder: Checkpoint) -> Declared | None:
+    config, settings = folder.settings("config.json"), quantizer_settings(folder)
+    if config.number("quantization_bit", 0):
+        raise unsupported(
+            f"int{config.size('quantization_bit')} by its own code (quantization_bit)"
+        )
+    if isinstance(config.values.get("quantization"), dict) and "quant_method" not in settings:
+        raise unsupported("MLX")
+    if not settings.values:
+        return None
+    eight_or_four = settings.flag("load_in_8bit", False) or settings.flag("load_in_4bit", False)
+    method = settings.text("quant_method", "bitsandbytes" if eight_or_four else "").lower()
+    match method:
+        case "awq":
+            return _awq(settings)
+        case "gptq":
+            return _gptq(settings)
+        case "fp8" | "fbgemm_fp8":
+            return _float8(settings, "weight_block_size")
+        case "modelopt" if settings.text("quant_algo", "") == "FP8":
+            return FLOAT8
+        case "compressed-tensors":
+            return _compressed(settings)
+    raise unsupported(_SPELLINGS.get(method, method[:40]) or 'something with no "quant_method"')
+
+
+def _awq(settings: Settings) -> Declared:
+    for key in ("version", "format", "checkpoint_format"):
+        if (layout := settings.text(key, "gemm").lower().rpartition(".")[2]) != "gemm":
+            raise unsupported(f"AWQ in the {layout:.40} layout")
+    if settings.text("backend", "") == "llm-awq":
+        raise unsupported("AWQ in llm-awq's layout")
+    if (bits := settings.size("bits", settings.size("w_bit", 4))) != 4:
+        raise unsupported(f"{bits}-bit AWQ")
+    group = settings.number("group_size", settings.number("q_group_size", 128))
+    return attrs.evolve(AWQ, group=max(int(group), 0))
+
+
+def _gptq(settings: Settings) -> Declared:
+    layout = settings.text("checkpoint_format", settings.text("format", "gptq")).lower()
+    layout = "marlin" if settings.flag("is_marlin_format", False) else layout
+    if layout not in ("gptq", "gptq_v2"):
+        raise unsupported(f"GPTQ in the {layout:.40} layout")
+    for key in ("rotation", "adapter"):  # Each changes what the codes are multiplied with.
+        if settings.values.get(key):
+            raise unsupported(f'GPTQ with "{key}"')
+    if (bits := settings.size("bits")) not in (2, 3, 4, 8):
+        raise unsupported(f"{bits}-bit GPTQ")
+    symmetric = settings.flag("sym", True)
+    bodies = (Format.FLOAT16, Format.INT8) if bits == 8 else (Format.INT4_ZEROS, Format.INT4)
+    by_word = "gptqmodel" in str(settings.section("meta").values.get("quantizer"))
+    return Declared(
+        method="gptq",
+        name=f"gptq_int{bits}",
+        body=bodies[symmetric],
+        group=max(int(settings.number("group_size", -1)), 0),
+        symmetric=symmetric,
+        activation_order=settings.flag("desc_act", False),
+        lowered_zeros="no" if layout == "gptq_v2" else "by word" if by_word else "each",
+    )
+
+
+def _float8(settings: Settings, key: str) -> Declared:
+    block = tuple(map(int, settings.numbers(key, ())))
+    if block and (len(block) != 2 or min(block) < 1):
+        raise settings.error(key, "it must be two sizes")
+    body = Format.E5M2 if settings.text("fmt", "e4m3") == "e5m2" else Format.E4M3
+    return attrs.evolve(FLOAT8, body=body, block=block)
+
+
+def _compressed(settings: Settings) -> Declared:
+    layout, groups = settings.text("format", "dense"), settings.section("config_groups")
+    if (sparse := settings.section("sparsity_config").text("format", "dense")) != "dense":
+        raise unsupported(f"compressed-tensors ({sparse:.40})")
+    if settings.section("transform_config").values:
+        raise unsupported("compressed-tensors with transforms")
+    found = []
+    for weights in (groups.section(name).section("weights") for name in groups.values):
+        kind = f"{weights.text('type', 'int')}{weights.size('num_bits', 8)}"
+        plain = layout in ("float-quantized", "naive-quantized") and weights.flag("symmetric", True)
+        if kind != "float8" or not plain:
+            raise unsupported(f"compressed-tensors ({layout:.40}, {kind:.20})")
+        found.append(_float8(weights, "block_structure"))
+    if not found:
+        raise unsupported(f"compressed-tensors ({layout:.40})")
+    return found[0] if len(set(found)) == 1 else FLOAT8

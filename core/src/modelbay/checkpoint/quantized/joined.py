@@ -1,0 +1,37 @@
+"""A checkpoint's tensors with each quantized matrix as one, or a refusal that names the form."""
+
+from collections.abc import Mapping
+
+from modelbay.checkpoint.quantized.declared import Declared, unsupported
+from modelbay.checkpoint.quantized.float8 import join_float8
+from modelbay.checkpoint.quantized.integers import join_integers
+from modelbay.checkpoint.tensors import StoredTensor
+from modelbay.errors import CheckpointError
+
+_TELLTALES = {
+    ".q_invperm": "EXL2",
+    ".trellis": "EXL3",
+    ".absmax": "bitsandbytes",
+    ".SCB": "bitsandbytes",
+    ".biases": "MLX",
+    ".weight_packed": "compressed-tensors (pack-quantized)",
+    ".W_q": "HQQ",
+}
+
+
+def join_quantized(
+    stored: Mapping[str, StoredTensor], declared: Declared | None
+) -> dict[str, StoredTensor]:
+    tensors = dict(stored)
+    for ending, form in _TELLTALES.items():
+        if any(name.endswith(ending) for name in tensors):
+            raise unsupported(form)
+    if declared is not None and declared.method != "fp8":
+        join_integers(tensors, declared)
+    elif packed := next((name for name in tensors if name.endswith(".qweight")), None):
+        raise CheckpointError(
+            f"The checkpoint is already quantized (GPTQ or AWQ, as {packed} shows), but no file "
+            'says how. Restore "quantization_config" in config.json, or quantize_config.json.'
+        )
+    join_float8(tensors, declared.block if declared else ())
+    return tensors
