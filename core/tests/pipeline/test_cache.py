@@ -1,8 +1,11 @@
 import concurrent.futures
 import errno
+import os
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 import modelbay
@@ -41,10 +44,40 @@ def test_an_interrupted_run_leaves_nothing_that_looks_finished(home, end):
     assert not (home / "k" / "x.partial").exists()
 
 
+@pytest.mark.parametrize("always_read", [0, 1000])
 @pytest.mark.parametrize("file", ["data", "entry.json"])
-def test_a_damaged_entry_is_made_again(file):
-    (cache.entry("k", "x", write) / file).write_text("wrong")
-    assert (cache.entry("k", "x", write) / "data").read_text() == "whole"
+@pytest.mark.parametrize("damage", ["wrong", "", "{}", "[1]", '{"about.json": 1}'])
+def test_a_damaged_entry_is_made_again(monkeypatch, always_read, file, damage):
+    monkeypatch.setattr(cache, "_ALWAYS_READ", always_read)
+    folder, made = cache.entry("k", "x", write), []
+    (folder / file).write_text(damage)
+    os.utime(folder / file, (1, 1))  # A coarse clock may not have moved yet.
+    cache.entry("k", "x", lambda new: made.append(write(new)))
+    assert (len(made), (folder / "data").read_text()) == (1, "whole")
+
+
+def test_a_copied_cache_is_used(monkeypatch):
+    monkeypatch.setattr(cache, "_ALWAYS_READ", 0)
+    os.utime(cache.entry("k", "x", write) / "data", (1, 1))
+    assert (cache.entry("k", "x", pytest.fail) / "data").stat().st_mtime > 1
+
+
+def test_a_killed_compilation_leaves_no_process_and_the_next_run_works(home, tiny_llama):
+    command = [sys.executable, "-m", "modelbay", "run", tiny_llama, "Hi", "-q", "q8"]
+    command += ["--max-tokens", "2", "--device", "cpu"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
+        while not any(stage.read_text() == "generate" for stage in home.glob("*/*.partial/stage")):
+            assert first.poll() is None
+            time.sleep(0.02)
+        children = psutil.Process(first.pid).children(recursive=True)
+        first.kill()
+    assert len(children) >= 2
+    both = [subprocess.Popen(command, stdout=-1, stderr=-1, text=True) for _ in range(2)]
+    said = [process.communicate()[1] for process in both]
+    assert [process.returncode for process in both] == [0, 0], said
+    assert "".join(said).count("Compiling") == "".join(said).count("Converting") == 1
+    assert not [c for c in children if c.is_running() and c.status() != psutil.STATUS_ZOMBIE]
+    assert not list(home.glob("*/*.partial"))
 
 
 def test_a_full_disk_is_explained(home):

@@ -15,7 +15,7 @@ from modelbay.progress import notice
 
 ABOUT = "about.json"
 SEAL = "entry.json"
-_CHECKSUM_LIMIT = 16 << 20  # Larger files are checked by size alone, to keep a warm start quick.
+_ALWAYS_READ = 16 << 20  # A larger file is read only if its time changed, to keep a start quick.
 
 
 def home() -> Path:
@@ -102,22 +102,35 @@ def _with_full_path(about: Mapping[str, str]) -> dict[str, str]:
     return {**about, "model": name}
 
 
-def _fingerprint(file: Path) -> int | str:
-    size = file.stat().st_size
-    return size if size > _CHECKSUM_LIMIT else hashlib.sha256(file.read_bytes()).hexdigest()
+def _checksum(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def _seal(folder: Path) -> None:
-    files = sorted(folder.iterdir())
-    for file in files:
+    seal = {}
+    for file in sorted(folder.iterdir()):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
-    (folder / SEAL).write_text(json.dumps({file.name: _fingerprint(file) for file in files}))
+        seal[file.name] = file.stat().st_size, file.stat().st_mtime_ns, _checksum(file)
+    (folder / SEAL).write_text(json.dumps(seal))
 
 
 def _is_whole(folder: Path) -> bool:
     try:
         seal = json.loads((folder / SEAL).read_bytes())
-        return all(_fingerprint(folder / name) == mark for name, mark in seal.items())
-    except (OSError, ValueError, AttributeError):
+        return ABOUT in seal and all(_is_intact(folder / n, *marks) for n, marks in seal.items())
+    except (OSError, ValueError, AttributeError, TypeError):
         return False
+
+
+def _is_intact(file: Path, size: int, written: int, checksum: str) -> bool:
+    status = file.stat()
+    if size > _ALWAYS_READ and (status.st_size, status.st_mtime_ns) == (size, written):
+        return True
+    if status.st_size != size or _checksum(file) != checksum:
+        return False
+    if status.st_mtime_ns != written:  # The cache was copied. Read this file only once.
+        with contextlib.suppress(OSError):
+            os.utime(file, ns=(status.st_atime_ns, written))
+    return True

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import queue
+import os
 import select
 import subprocess
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from pathlib import Path
 
 from modelbay import child
 
-_idle: queue.SimpleQueue[tuple[str, subprocess.Popen[bytes]]] = queue.SimpleQueue()
+_idle: list[tuple[str, subprocess.Popen[bytes]]] = []
+os.register_at_fork(after_in_child=_idle.clear)  # Those processes answer to the parent.
 
 
 def run_job(folder: Path, while_waiting: Callable[[], None]) -> int:
@@ -28,14 +29,14 @@ def run_job(folder: Path, while_waiting: Callable[[], None]) -> int:
         raise
     if not status:
         return _end(process)
-    _idle.put((environment["PYTHONPATH"], process))
+    _idle.append((environment["PYTHONPATH"], process))
     return int(status)
 
 
 def _hand_over(request: bytes, environment: dict[str, str]) -> subprocess.Popen[bytes]:
-    with contextlib.suppress(queue.Empty):
+    with contextlib.suppress(IndexError):
         while True:
-            path, process = _idle.get_nowait()
+            path, process = _idle.pop()
             if path == environment["PYTHONPATH"] and _send(process, request):
                 return process
             _end(process)

@@ -52,7 +52,7 @@ def pack_weights(
     key = cache.key_of(
         source.weights_stamp(),
         is_bare_decoder(source),
-        scheme.rounding,
+        getattr(scheme.rounding, "__name__", scheme.rounding),  # A function's repr is its address.
         calibrator and calibrator.key,
         manifest.parameters,
         manifest.weights,
