@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from modelbay.cli import completion
 from modelbay.cli.bench import bench
 from modelbay.cli.cache import cache
 from modelbay.cli.chat import chat
@@ -30,8 +31,8 @@ class _Commands(click.Group):
 
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
         for inner in getattr(cmd, "commands", {}).values():
-            _debug(inner)
-        super().add_command(_debug(cmd), name)
+            completion.offered(_debug(inner))
+        super().add_command(completion.offered(_debug(cmd)), name)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -1,0 +1,63 @@
+"""What a shell offers for the values of arguments and flags. It imports no plugin."""
+
+import glob
+import os
+from collections.abc import Callable, Iterable
+
+import click
+from click.shell_completion import CompletionItem
+
+from modelbay.cache import inventory
+
+
+def _models(typed: str) -> list[str]:
+    downloaded = [entry.model for entry in inventory.entries() if entry.kind == "downloads"]
+    start = os.path.expanduser(typed)
+    folders = (typed + path[len(start) : -1] for path in glob.glob(f"{glob.escape(start)}*/"))
+    return [*downloaded, *sorted(folders)]
+
+
+def _plugins(_: str) -> list[str]:
+    from modelbay.registry.discovery import installed_plugins
+
+    return [plugin.name for plugin in installed_plugins()]
+
+
+def _quantizations(_: str) -> Iterable[str]:
+    from modelbay.quantization.schemes import SCHEMES
+
+    return SCHEMES
+
+
+def _devices(_: str) -> list[str]:
+    from modelbay.target import GPUS
+
+    compiling = click.get_current_context().command.name == "compile"
+    return ["auto", "cpu", "cuda", *(GPUS if compiling else ())]
+
+
+_OFFERS: dict[str, Callable[[str], Iterable[str]]] = {
+    **dict.fromkeys(("model", "embedding_model", "lora_adapter"), _models),
+    **dict.fromkeys(("plugin", "plugins"), _plugins),
+    **dict.fromkeys(("quantization", "quantizations"), _quantizations),
+    "device": _devices,
+}
+_FILES = ("images", "dataset", "model_lib", "conv_template")
+
+
+class _Text(click.types.StringParamType):
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        if param.name in _FILES:
+            return [CompletionItem(incomplete, type="file")]
+        with ctx.scope(cleanup=False):
+            offers = _OFFERS[str(param.name)](incomplete)
+        return [CompletionItem(offer) for offer in offers if offer.startswith(incomplete)]
+
+
+def offered(command: click.Command) -> click.Command:
+    for param in command.params:
+        if param.type is click.STRING and param.name in (*_OFFERS, *_FILES):
+            param.type = _Text()
+    return command
