@@ -7,6 +7,9 @@ import sys
 import pexpect
 import pytest
 import tiny
+from click.testing import CliRunner
+
+from modelbay.cli import main
 
 GREEDY = ("-q", "q8", "--temperature", 0, "--max-tokens", 12)
 
@@ -44,6 +47,19 @@ def test_run_takes_the_prompt_as_an_argument_or_on_stdin(smollm):
     expected = reply(smollm, "Héllo") + "\n"
     assert tiny.cli("run", tiny.SMOLLM, "Héllo", *GREEDY).stdout == expected
     assert tiny.cli("run", tiny.SMOLLM, *GREEDY, input="Héllo\n").stdout == expected
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_piped_prompt_may_be_saved_by_windows(engine, tiny_llama, command, encoding):
+    arguments = [command, str(tiny_llama), *map(str, GREEDY), "--system", "Brief"]
+    plain, saved = (
+        CliRunner().invoke(main, arguments, input=data)
+        for data in ("Héllo\n".encode(), "Héllo\r\n".encode(encoding))
+    )
+    assert (saved.exit_code, saved.stdout) == (0, plain.stdout)
+    refused = CliRunner().invoke(main, arguments, input="Héllo".encode("cp1252"))
+    assert (refused.exit_code, "UTF-8" in refused.stderr) == (1, True)
 
 
 def test_without_a_template_run_completes_and_chat_refuses(engine, tiny_llama, tmp_path):

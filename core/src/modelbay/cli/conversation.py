@@ -1,5 +1,8 @@
 """The state and the commands of `modelbay chat`."""
 
+import codecs
+import contextlib
+import itertools
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,6 +11,7 @@ from typing import Any
 import click
 
 from modelbay import cache
+from modelbay.checkpoint.folder import decode_text
 from modelbay.cli import options
 from modelbay.engine.fields import Fields
 from modelbay.engine.replies import Usage
@@ -36,10 +40,20 @@ def user_message(text: str, pictures: Sequence[Any]) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
+def piped_lines() -> Iterator[str]:
+    """Each as it arrives, since a program may wait for one reply before it writes on."""
+    first = sys.stdin.buffer.readline()
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Only files are so encoded.
+        yield from decode_text(first + sys.stdin.buffer.read(), "Standard input").split("\n")
+        return
+    for line in itertools.chain([first], sys.stdin.buffer):
+        yield decode_text(line, "A line of standard input").removesuffix("\n")
+
+
 def read_lines() -> Iterator[str]:
     """What the user types, with line editing on a terminal."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        yield from (line.decode(errors="replace").rstrip("\r\n") for line in sys.stdin.buffer)
+        yield from piped_lines()
         return
     from prompt_toolkit import PromptSession
     from prompt_toolkit.completion import WordCompleter
@@ -48,11 +62,13 @@ def read_lines() -> Iterator[str]:
 
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    history = cache.home() / "chat-history"
-    history.touch(0o600)
+    history = None
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        (file := cache.home() / "chat-history").touch(0o600)
+        history = FileHistory(file)
     prompt: PromptSession[str] = PromptSession(
         ">>> ",
-        history=FileHistory(history),
+        history=history,
         key_bindings=keys,
         completer=WordCompleter(list(COMMANDS), sentence=True),
         complete_while_typing=False,
