@@ -55,7 +55,7 @@ def test_the_stages_are_dumped_even_where_there_is_no_reference(checkpoint, tmp_
 
 def test_without_torch_it_names_the_extra(checkpoint, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert "pip install './core[verify]'" in verify(checkpoint).stderr
+    assert "pip install './core[torch]'" in verify(checkpoint).stderr
 
 
 def test_an_empty_text_is_refused(checkpoint, tmp_path):
