@@ -2,10 +2,40 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import attrs
 import numpy as np
+
+SUM_SHARDS, JOIN_SHARDS = "shards.sum", "shards.join"
+"""The functions that a shard's library calls, and its worker supplies."""
+CUT_UNIT = 32
+"""Packed weights can be cut between columns only at multiples of this."""
+
+
+def share_of(size: int, rank: int, count: int) -> tuple[int, int]:
+    """The run of `size` outputs or inputs that falls to a shard."""
+    units = -(-size // CUT_UNIT)
+    start, stop = (min(units * each // count * CUT_UNIT, size) for each in (rank, rank + 1))
+    return start, stop
+
+
+def splits_evenly(heads: int, kv_heads: int, count: int) -> bool:
+    """Whether `count` shards can have equally many query heads, each with their keys."""
+    return heads % count == 0 and (kv_heads % count == 0 or count % kv_heads == 0)
+
+
+@attrs.frozen
+class Cut:
+    """What a shard holds of a parameter: some runs of rows, and one of columns or all."""
+
+    rows: Sequence[Sequence[int]]
+    columns: Sequence[int] | None
+
+
+def _as_cut(value: Any) -> Cut | None:
+    return Cut(**value) if isinstance(value, dict) else value
 
 
 @attrs.frozen(kw_only=True)
@@ -17,6 +47,8 @@ class ParameterInfo:
     shape: list[int]
     role: str | None
     """Set for a matrix that can be quantized."""
+    cut: Cut | None = attrs.field(default=None, converter=_as_cut)
+    """Set for a shard's part of the parameter with these names."""
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """Run a plugin's `forward` methods to get Relax graphs of abstract operations."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,9 @@ import attrs
 from tvm import relax, tirx
 from tvm.relax.frontend import nn
 
+from modelbay.errors import RequestError
 from modelbay.layers import Batch, LanguageModel
+from modelbay.layers.sharding import Shard
 from modelbay.manifest import ParameterInfo
 from modelbay.plugin import ModelConfig
 
@@ -51,6 +54,7 @@ def list_parameters(model: LanguageModel) -> dict[relax.Var, ParameterInfo]:
 def trace_model(
     model: LanguageModel, config: ModelConfig, shard: tuple[int, int] | None = None
 ) -> TracedModel:
+    """`shard` is (which, of how many). It splits the blocks and the head."""
     parameters = list_parameters(model)
     hidden = config.hidden_size
 
@@ -83,14 +87,28 @@ def trace_model(
     rows: dict[str, tuple[list[Any], str]] = {"x": (["tokens", hidden], "float32")}
     picked = rows | {"pick": (["picked"], "int32")}
     picture_specs = {name: (s.shape, s.dtype) for name, s in model.picture_inputs().items()}
-    return TracedModel(
-        parameters=list(parameters.values()),
-        embed=trace("embed", model.embed, {"ids": (["tokens"], "int32")}, hidden, keeps_rows=True),
-        blocks=[trace("block", block, rows, hidden, keeps_rows=True) for block in model.blocks()],
-        finish=trace("finish", finish, picked, hidden),
-        head=trace("head", head, picked, config.vocab_size),
-        picture=trace("embed_picture", picture, picture_specs, hidden) if picture_specs else None,
-    )
+    embed = trace("embed", model.embed, {"ids": (["tokens"], "int32")}, hidden, keeps_rows=True)
+    tower = trace("embed_picture", picture, picture_specs, hidden) if picture_specs else None
+    with Shard(*shard, parameters).tracing() if shard else contextlib.nullcontext():
+        blocks = [trace("block", block, rows, hidden, keeps_rows=True) for block in model.blocks()]
+        last = trace("finish", finish, picked, hidden)
+        logits = trace("head", head, picked, config.vocab_size)
+    if shard:
+        _check_cuts([*blocks, last, logits, *filter(None, [tower])])
+    return TracedModel(list(parameters.values()), embed, blocks, last, logits, tower)
+
+
+def _check_cuts(graphs: list[Graph]) -> None:
+    """A worker knows a weight by its name, so it can hold only one cut of it."""
+    cuts: dict[str, object] = {}
+    for graph in graphs:
+        read = (var for value in graph.bindings.values() for var in relax.analysis.free_vars(value))
+        for info in filter(None, map(graph.parameters.get, read)):
+            if cuts.setdefault(info.names[0], info.cut) != info.cut:
+                raise RequestError(
+                    f"This model cannot be split into shards: layers that split in different ways "
+                    f"share {info.names[0]}. Use pipeline_parallel_stages instead."
+                )
 
 
 def _trace(

@@ -1,9 +1,11 @@
 """A mixture of experts."""
 
+import attrs
 from tvm.relax.frontend.nn import Module, Tensor
 
 from modelbay.layers.linear import Linear
 from modelbay.layers.operations import Mix, emit
+from modelbay.layers.sharding import current_shard, summed
 from modelbay.plugin import Role
 
 
@@ -27,5 +29,12 @@ class Experts(Module):
         self.experts.down_proj = Linear(inner, count * width)
 
     def forward(self, x: Tensor) -> Tensor:
-        matrices = self.experts.gate_up_proj.weight, self.experts.down_proj.weight
-        return emit(self.operation, [x, self.gate(x), *matrices], x.shape)
+        mix, up, down = self.operation, self.experts.gate_up_proj, self.experts.down_proj
+        if not (shard := current_shard()) or not (span := shard.share(mix.inner)):
+            return emit(mix, [x, self.gate(x), up.weight, down.weight], x.shape)
+        # A shard takes the same columns of every expert, so each has equal work for any token.
+        start, stop = span
+        rows = [(n * mix.inner + start, n * mix.inner + stop) for n in range(2 * mix.count)]
+        matrices = shard.part(up.weight, rows), shard.part(down.weight, columns=span)
+        narrow = attrs.evolve(mix, inner=stop - start)
+        return summed(emit(narrow, [x, self.gate(x), *matrices], x.shape))

@@ -2,7 +2,7 @@
 
 from tvm.relax.frontend.nn import Module, Tensor
 
-from modelbay.layers.linear import Linear
+from modelbay.layers.linear import Linear, shard_between
 from modelbay.plugin import Role
 
 
@@ -14,7 +14,7 @@ class GatedMLP(Module):
         self.down_proj = Linear(inner, width, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.gate_up_proj(x))
+        return _through(self.gate_up_proj, self.down_proj, x)
 
 
 class MLP(Module):
@@ -34,4 +34,11 @@ class MLP(Module):
         self.fc2 = Linear(inner, outputs or width, bias=bias, role=role)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.fc1(x))
+        return _through(self.fc1, self.fc2, x)
+
+
+def _through(up: Linear, down: Linear, x: Tensor) -> Tensor:
+    """A shard takes a run of the inner columns."""
+    if (shard := shard_between(up, down)) and (span := shard.share(up.outputs)):
+        return down._of_some_inputs(up._some_outputs(x, shard, [span]), shard, span)
+    return down(up(x))
