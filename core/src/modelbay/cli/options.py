@@ -53,7 +53,24 @@ engine = together(
     click.option("--dataset", help="Your own text for q4_calibrated: a text or .jsonl file."),
     click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda[:N]."),
     click.option("--model-lib", help="A library from `compile`. Default: compile one."),
-    click.option("--threads", type=click.IntRange(1), help="Default: every core."),
+    click.option(
+        "--threads", type=click.IntRange(1), help="Default: every core, shared among workers."
+    ),
+    click.option(
+        "--pipeline-parallel-stages",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Give each of N workers a range of blocks.",
+    ),
+    click.option(
+        "--tensor-parallel-shards",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Split every block among N workers.",
+    ),
+    click.option(
+        "--ray-address", metavar="HOST:PORT", help="A Ray cluster for the workers. Default: here."
+    ),
     plugin,
     click.option(
         "--conv-template", help="Another chat format: a name such as chatml, or a Jinja file."

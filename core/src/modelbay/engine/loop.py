@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from modelbay.cluster.errors import WorkerLostError
 from modelbay.engine.job import Job, Update
 from modelbay.engine.scheduler import COUNTERS, Scheduler
 from modelbay.errors import ModelbayError, describe
@@ -40,6 +41,7 @@ class Loop:
         self._wake = threading.Condition()
         self._arrived: list[Ticket] = []
         self._closed = False
+        self._loss: WorkerLostError | None = None
         self._pool = ThreadPool(threads)
         self._thread = threading.Thread(target=self._serve, name="modelbay-engine", daemon=True)
         self._thread.start()
@@ -47,13 +49,13 @@ class Loop:
     def submit(self, ticket: Ticket) -> None:
         with self._wake:
             if self._closed:
-                raise ModelbayError(_CLOSED)
+                raise self._refusal()
             self._arrived.append(ticket)
             self._wake.notify()
 
     def live_scheduler(self) -> Scheduler:
         if (scheduler := self.scheduler) is None:
-            raise ModelbayError(_CLOSED)
+            raise self._refusal()
         return scheduler
 
     def metrics(self) -> dict[str, int]:
@@ -65,12 +67,23 @@ class Loop:
             "kv_pages_in_use": scheduler.pages.count - scheduler.pages.available,
         }
 
+    def lose(self, loss: WorkerLostError) -> None:
+        """Stop, and give this as the reason to every request, present or to come."""
+        with self._wake:
+            self._closed, self._loss = True, loss
+            self._wake.notify()
+
     def close(self) -> None:
         with self._wake:
-            self._closed = True
+            scheduler, self._closed = self.scheduler, True
             self._wake.notify()
+        if scheduler is not None:
+            scheduler.stepper.close()
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _refusal(self) -> ModelbayError:
+        return WorkerLostError(self._loss.cause) if self._loss else ModelbayError(_CLOSED)
 
     def _serve(self) -> None:
         tickets: list[Ticket] = []
@@ -80,13 +93,16 @@ class Loop:
                 while self._take_arrivals(tickets):
                     self.live_scheduler().step()
                     tickets = [ticket for ticket in tickets if self._report(ticket)]
+        except WorkerLostError as loss:
+            self.lose(loss)
         except Exception as error:
             reason = _explained(error)
         finally:
             with self._wake:
                 self._closed = True
             for ticket in tickets + self._arrived:
-                ticket.deliver(reason)
+                ticket.deliver(self._refusal() if self._loss else reason)
+            self.live_scheduler().stepper.close()
             self._pool.close()
             self.scheduler = None  # Gives the weights and the KV cache back.
 

@@ -17,8 +17,6 @@ _UNSET = {
     "sliding_window_size": -1,
     "spec_draft_length": 0,
     "spec_tree_width": 1,
-    "tensor_parallel_shards": 1,
-    "pipeline_parallel_stages": 1,
     "prefill_mode": "hybrid",
     "enable_debug": False,
     "enable_tracing": False,

@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -17,6 +17,7 @@ from modelbay.engine.sampling import Sampling
 from modelbay.engine.saved import with_saved_options
 from modelbay.engine.scheduler import Scheduler
 from modelbay.engine.speculation import DraftModel, PromptLookup, Proposer
+from modelbay.engine.spread import SpreadStepper, deploy
 from modelbay.engine.step import Stepper
 from modelbay.engine.structure import Structure
 from modelbay.errors import RequestError
@@ -27,38 +28,28 @@ from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.runtime.runner import Runner
 from modelbay.target import usable_cores
 
+if TYPE_CHECKING:
+    from modelbay.cluster.deployment import Deployment
+
 
 class LoadedModel:
     def __init__(self, name: ModelName, given: Mapping[str, Any]) -> None:
         source = Source.open(name, Options.read(given).plugin)
         self.options = options = Options.read(with_saved_options(source, given))
-        self.threads, random = options.threads or usable_cores(), options.random_weights
+        self.threads = options.threads or usable_cores()
         # The quick steps come first, so that a fault in them costs no conversion.
-        if random:
+        if options.random_weights:
             self.tokenizer = number_tokenizer(source.config.vocab_size)
         else:
             source = source.fetched(weights=False)
             self.tokenizer = tokenizer_of(source, options.conv_template)
         self.sampling = Sampling.from_checkpoint(source.folder.settings("generation_config.json"))
-        prepared = prepare(
-            source,
-            options.quantization,
-            options.device,
-            self.threads,
-            dataset=options.dataset,
-            random=random,
-            model_lib=options.model_lib,
-        )
-        self.source, self.manifest = prepared.source, prepared.library.manifest
         self.name, self.vocab_size = source.name, source.config.vocab_size
-        self._has_head = prepared.has_head
-
-        free = prepared.device.free_memory() - self.manifest.weight_bytes
-        self.budget = Budget.plan(options, self.source.config, self.manifest.page_bytes, free)
-        runner, pages = _start(prepared, self.budget)
-        proposer = self._proposer(free - self.budget.pages * self.manifest.page_bytes)
-        stepper = Stepper(runner, self.manifest.plugin)
-        self.loop = Loop(Scheduler(stepper, pages, options, self.budget, proposer), self.threads)
+        self.deployment: Deployment | None = None
+        if options.uses_ray:
+            self._start_on_workers(source)
+        else:
+            self._start_here(source)
         self.close = weakref.finalize(self, self.loop.close)
         self.calls: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -123,11 +114,56 @@ class LoadedModel:
                     param=param,
                 )
 
+    def _start_here(self, source: Source) -> None:
+        options = self.options
+        prepared = prepare(
+            source,
+            options.quantization,
+            options.device,
+            self.threads,
+            dataset=options.dataset,
+            random=options.random_weights,
+            model_lib=options.model_lib,
+        )
+        self._adopt(prepared)
+        free = prepared.device.free_memory() - self.manifest.weight_bytes
+        self.budget = Budget.plan(options, self.source.config, self.manifest.page_bytes, free)
+        stepper = Stepper(prepared.start(self.budget.pages), self.manifest.plugin)
+        proposer = self._proposer(
+            free - self.budget.pages * self.manifest.page_bytes, options.device
+        )
+        self._run(stepper, proposer, self.threads)
+
+    def _start_on_workers(self, source: Source) -> None:
+        prepared, deployment = deploy(source, self.options)
+        try:
+            self._adopt(prepared)
+            self.deployment, self.threads = deployment, deployment.threads
+            self.budget = Budget.plan(
+                self.options, self.source.config, *deployment.tightest_cache()
+            )
+            proposer = self._proposer(prepared.device.free_memory(), "cpu")
+            stepper = SpreadStepper(deployment.start(self.budget.pages), self.manifest.plugin)
+            drafting = self.options.draft_model is not None
+            self._run(stepper, proposer, min(self.threads, usable_cores()) if drafting else 1)
+            deployment.crew.watch(self.loop.lose)
+        except BaseException:
+            deployment.crew.close()
+            raise
+
+    def _adopt(self, prepared: Prepared) -> None:
+        self.source, self.manifest = prepared.source, prepared.library.manifest
+        self._has_head = prepared.has_head
+
+    def _run(self, stepper: Stepper, proposer: Proposer | None, threads: int) -> None:
+        pages = PagePool(self.budget.pages, self.budget.idle_pages, self.manifest.recurrent)
+        self.loop = Loop(Scheduler(stepper, pages, self.options, self.budget, proposer), threads)
+
     @functools.cached_property
     def _grammars(self) -> Grammars:
         return Grammars(self.tokenizer._vocabulary, self.vocab_size, self.tokenizer.stop_token_ids)
 
-    def _proposer(self, free: int) -> Proposer | None:
+    def _proposer(self, free: int, device: str) -> Proposer | None:
         options = self.options
         if options.draft_model is None:
             return PromptLookup() if options.speculative_mode == "prompt_lookup" else None
@@ -140,20 +176,17 @@ class LoadedModel:
                 f"The draft model {source.name} has another tokenizer than {self.name}. "
                 "Choose a smaller model of the same family."
             )
-        draft = prepare(source, options.quantization, options.device, self.threads)
+        draft = prepare(source, options.quantization, device, self.threads)
         manifest = draft.library.manifest
         unlimited = attrs.evolve(options, context_window_size=None, max_total_seq_length=None)
         budget = Budget.plan(
             unlimited, source.config, manifest.page_bytes, free - manifest.weight_bytes
         )
+        pages = min(budget.pages, self.budget.pages)
         return DraftModel(
-            *_start(draft, attrs.evolve(budget, pages=min(budget.pages, self.budget.pages))),
+            draft.start(pages),
+            PagePool(pages, budget.idle_pages, manifest.recurrent),
             context=budget.context,
             vocab_size=min(self.vocab_size, source.config.vocab_size),
             chunk_size=options.prefill_chunk_size,
         )
-
-
-def _start(prepared: Prepared, budget: Budget) -> tuple[Runner, PagePool]:
-    pages = PagePool(budget.pages, budget.idle_pages, prepared.library.manifest.recurrent)
-    return prepared.start(budget.pages), pages

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import attrs
 
+from modelbay.cluster.local import split_address
 from modelbay.engine.fields import Fields
 
 MODES = {"interactive": 1, "local": 4, "server": 128}
@@ -36,6 +37,16 @@ class Options:
     spec_draft_length: int
     dataset: str | None
     random_weights: bool
+    pipeline_parallel_stages: int
+    tensor_parallel_shards: int
+    ray_address: str | None
+    ray_engines: int
+    """How many engines like this one share the cluster. Each leaves the others their cores."""
+
+    @property
+    def uses_ray(self) -> bool:
+        workers = self.pipeline_parallel_stages * self.tensor_parallel_shards
+        return workers > 1 or self.ray_address is not None
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
@@ -55,6 +66,8 @@ class Options:
         draft = fields.path("draft_model")
         if (speculation == "small_draft") != (draft is not None):
             raise fields.error("draft_model", "goes together with speculative_mode small_draft")
+        if (address := fields.text("ray_address")) not in (None, "auto"):
+            split_address(address)
         options = cls(
             quantization=fields.text("quantization"),
             device=fields.text("device", "auto"),
@@ -76,6 +89,10 @@ class Options:
             dataset=fields.path("dataset"),
             random_weights=fields.flag("random_weights"),
             spec_draft_length=fields.integer("spec_draft_length", 4 if draft else 12, 1, 32),
+            pipeline_parallel_stages=fields.integer("pipeline_parallel_stages", 1, 1, 256),
+            tensor_parallel_shards=fields.integer("tensor_parallel_shards", 1, 1, 256),
+            ray_address=address,
+            ray_engines=fields.integer("ray_engines", 1, 1, 4096),
         )
         fields.finish()
         return options

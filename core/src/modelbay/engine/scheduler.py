@@ -2,17 +2,23 @@
 
 A job is only ever "computed up to here". That one idea covers decoding, chunked prefill, the
 prefix cache, preemption, forced text and speculation.
+
+With stages, several steps are in flight. Every stage takes them in order, so a token counts as
+computed, and a page as free, from the moment that all later steps will find it so.
 """
 
 import collections
 import math
+from collections.abc import Callable
+from typing import Any
 
+from modelbay.cluster.errors import WorkerLostError
 from modelbay.engine.budget import Budget
 from modelbay.engine.job import Job
 from modelbay.engine.options import Options
 from modelbay.engine.pages import PagePool
 from modelbay.engine.speculation import Proposer
-from modelbay.engine.step import Feed, Stepper
+from modelbay.engine.step import Feed, Pass, Stepper
 
 COUNTERS = (
     "steps", "sequences", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions",
@@ -34,20 +40,23 @@ class Scheduler:
         self.waiting: collections.deque[Job] = collections.deque()
         self.running: list[Job] = []  # The oldest first.
         self.counters: collections.Counter[str] = collections.Counter()
+        self._stages = stages = options.pipeline_parallel_stages
+        self._depth = stages + (stages > 1)  # With one more, no stage waits for this thread.
+        self._in_flight: collections.deque[tuple[list[Feed], Pass]] = collections.deque()
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.running)
+        return bool(self.waiting or self.running or self._in_flight)
 
     def step(self) -> None:
+        """Begin as many steps as may be in flight, and finish the oldest."""
         self._retire()
-        if feeds := self._plan():
+        while len(self._in_flight) < self._depth and (feeds := self._plan()):
             self.counters["steps"] += 1
-            try:
-                self._run(feeds)
-            except Exception as error:
-                for feed in feeds:
-                    feed.job.fail(error)
+            if not _attempt(self._begin, feeds):
+                break
+        if self._in_flight:
+            _attempt(self._finish, *self._in_flight.popleft())
         self._retire()
 
     def _retire(self) -> None:
@@ -59,7 +68,10 @@ class Scheduler:
         self.waiting = collections.deque(job for job in self.waiting if not job.finished)
 
     def _plan(self) -> list[Feed]:
-        feeds, budget, place = [], self._options.prefill_chunk_size, 0
+        # A step takes one stage's share of the prompts and of the replies.
+        feeds, budget, place = [], math.ceil(self._options.prefill_chunk_size / self._stages), 0
+        places = min(len(self.running) + len(self.waiting), self._options.max_num_sequence)
+        replies = math.ceil(places / self._stages)
         while place < len(self.running) or (budget and self._admit()):
             job = self.running[place]
             if not self._make_room(job):
@@ -69,7 +81,9 @@ class Scheduler:
             if (count := len(tokens) - start) > 1:  # Decoding never waits for a prefill.
                 count = min(count, budget)
                 budget -= count
-            if count:
+            elif count:
+                count, replies = int(replies > 0), replies - 1
+            if count and not job.finished:
                 feeds.append(Feed(job, start, tokens[start : start + count]))
         return feeds
 
@@ -91,6 +105,8 @@ class Scheduler:
 
     def _release(self, job: Job) -> None:
         self.pages.release(job.sequence)
+        for feed in (feed for feeds, _ in self._in_flight for feed in feeds if feed.job is job):
+            feed.row = None
         if self._proposer:
             self._proposer.forget(job.sequence)
 
@@ -138,22 +154,41 @@ class Scheduler:
                 feed.tokens += draft
                 feed.drafted = len(draft)
 
-    def _run(self, feeds: list[Feed]) -> None:
+    def _begin(self, feeds: list[Feed]) -> None:
         if self._proposer:
             self._add_drafts(self._proposer, feeds)
+        self._in_flight.append((feeds, self.stepper.begin(feeds)))
+        for feed in feeds:
+            if feed.row is not None:
+                feed.job.sequence.computed = feed.start + len(feed.tokens) - feed.drafted
+
+    def _finish(self, feeds: list[Feed], begun: Pass) -> None:
         before = sum(feed.job.generated for feed in feeds)
-        x = self.stepper.run(feeds)
+        self.stepper.finish(begun)
         self.counters["generated_tokens"] += sum(feed.job.generated for feed in feeds) - before
         last_rows = {}
         for feed in feeds:
             if feed.row is None:
                 continue
             sequence, rejected = feed.job.sequence, feed.rejected()
-            sequence.computed = feed.start + len(feed.tokens)
+            sequence.computed += feed.drafted
             self.pages.roll_back(sequence, sequence.computed - rejected)
             self.pages.publish(sequence)
             last_rows[sequence] = feed.row + len(feed.tokens) - 1 - rejected
             self.counters["draft_tokens"] += feed.drafted
             self.counters["accepted_draft_tokens"] += feed.drafted - rejected
         if self._proposer and last_rows:
-            self._proposer.observe(x, last_rows)
+            self._proposer.observe(begun.x, last_rows)
+
+
+def _attempt(work: Callable[..., None], feeds: list[Feed], *more: Any) -> bool:
+    """A failure ends the jobs of this step; only the loss of a worker ends the engine."""
+    try:
+        work(feeds, *more)
+    except WorkerLostError:
+        raise
+    except Exception as error:
+        for feed in feeds:
+            feed.job.fail(error)
+        return False
+    return True

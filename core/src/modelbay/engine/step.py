@@ -1,5 +1,6 @@
 """One pass through the model, and the handing of its output rows to the jobs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,6 @@ from modelbay.engine.job import Job
 from modelbay.engine.sequence import Picture
 from modelbay.errors import ModelbayError, describe
 from modelbay.registry.guard import fault
-from modelbay.runtime.runner import Runner
 
 _ROWS_AT_ONCE = 64  # Each row of logits is as wide as the vocabulary.
 
@@ -25,7 +25,7 @@ class Feed:
     drafted: int = 0
     """How many of them, at the end, are only guesses."""
     row: int | None = None
-    """Where they begin in the step, once it has run."""
+    """Where they begin in the step, once it has begun; `None` again if its result is void."""
     last_read: int = -1
 
     def rejected(self) -> int:
@@ -34,22 +34,36 @@ class Feed:
 
     def holds_at(self, position: int) -> bool:
         """Whether the job wants the row at `position`, and all that went into it was right."""
-        if self.job.finished or position != self.job.first_wanted:
+        if self.row is None or self.job.finished or position != self.job.first_wanted:
             return False
         guessed = position >= self.start + len(self.tokens) - self.drafted
         right = self.job.sequence.tokens[position] == self.tokens[position - self.start]
         return right and (not guessed or self.last_read == position - 1)
 
 
+_Wanted = tuple[int, Feed, int]
+"""A row of a step, whose it is, and its position there."""
+
+
+@attrs.frozen
+class Pass:
+    """A step that has begun. Workers may still be busy with it."""
+
+    x: Any
+    """The last block's output; `None` if no job came that far."""
+    outputs: list[tuple[Callable[[], Any], list[_Wanted]]]
+
+
 @attrs.frozen
 class Stepper:
-    runner: Runner
+    runner: Any
+    """A `Runner`, or what stands for one."""
     plugin: str
 
-    def run(self, feeds: list[Feed]) -> Any:
-        """Returns the last block's output. A fault in one job fails only that job."""
+    def begin(self, feeds: list[Feed]) -> Pass:
+        """A fault in one job fails only that job."""
         chunks, row = [], 0
-        wanted: dict[bool, list[tuple[int, Feed, int]]] = {False: [], True: []}
+        wanted: dict[str, list[_Wanted]] = {"logits": [], "states": []}
         for feed in feeds:
             job = feed.job
             try:
@@ -58,15 +72,30 @@ class Stepper:
                 job.fail(error)
                 continue
             positions = range(max(job.first_wanted, feed.start), feed.start + len(feed.tokens))
-            wanted[job.reads_states] += [(row + p - feed.start, feed, p) for p in positions]
+            method = "states" if job.reads_states else "logits"
+            wanted[method] += [(row + p - feed.start, feed, p) for p in positions]
             feed.row, feed.last_read = row, positions.start - 1
             row += len(feed.tokens)
         if not chunks:
-            return None
-        x = self.runner.forward(chunks)
-        _deliver(self.runner.logits, x, wanted[False])
-        _deliver(self.runner.states, x, wanted[True])
-        return x
+            return Pass(None, [])
+        x, outputs = self.runner.forward(chunks), []
+        for method, rows in wanted.items():
+            for first in range(0, len(rows), _ROWS_AT_ONCE):
+                some = rows[first : first + _ROWS_AT_ONCE]
+                outputs.append((self._later(method, x, [row for row, _, _ in some]), some))
+        return Pass(x, outputs)
+
+    def finish(self, begun: Pass) -> None:
+        while begun.outputs:
+            output, wanted = begun.outputs.pop(0)
+            _deliver(output(), wanted)
+
+    def close(self) -> None:
+        """Any thread may call it, to end a wait for workers."""
+
+    def _later(self, method: str, x: Any, *arguments: Any) -> Callable[[], Any]:
+        """What a method of the runner makes of a step. Here it runs only when that is needed."""
+        return functools.partial(getattr(self.runner, method), x, *arguments)
 
     def _embed(self, picture: Picture) -> np.ndarray:
         if picture.embeddings is None:
@@ -82,16 +111,11 @@ class Stepper:
         return picture.embeddings
 
 
-def _deliver(
-    output: Callable[[Any, list[int]], np.ndarray], x: Any, wanted: list[tuple[int, Feed, int]]
-) -> None:
-    for first in range(0, len(wanted), _ROWS_AT_ONCE):
-        some = wanted[first : first + _ROWS_AT_ONCE]
-        rows = output(x, [row for row, _, _ in some])
-        for (_, feed, position), row in zip(some, rows, strict=True):
-            if feed.holds_at(position):
-                feed.last_read = position
-                try:
-                    feed.job.read(position, row)
-                except ModelbayError as error:
-                    feed.job.fail(error)
+def _deliver(rows: Any, wanted: list[_Wanted]) -> None:
+    for (_, feed, position), row in zip(wanted, rows, strict=True):
+        if feed.holds_at(position):
+            feed.last_read = position
+            try:
+                feed.job.read(position, row)
+            except ModelbayError as error:
+                feed.job.fail(error)

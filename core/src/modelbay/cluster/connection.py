@@ -1,0 +1,96 @@
+"""This process's connection to Ray. There can be only one, so every engine shares it."""
+
+import atexit
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from modelbay.cluster.local import local_address, require, split_address
+from modelbay.errors import ModelbayError, RequestError, describe
+
+_PATIENCE_SECONDS = 10
+_lock = threading.Lock()
+_joined: str | None = None
+
+
+def connect(address: str | None) -> None:
+    """Without an address: the Ray that this process already uses, or else a local one.
+
+    Call it before importing Ray, which reads its settings from the environment only once.
+    """
+    global _joined
+    require("ray")
+    with _lock:
+        if not _is_connected():
+            address = address or local_address()
+            _join(address)
+            _joined = address
+        elif _joined and address not in (None, "auto", _joined):
+            raise RequestError(
+                f"This process already uses the Ray at {_joined}, and can use no other. Start "
+                f"the engine for {address} in a process of its own."
+            )
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _join(address: str) -> None:
+    if address != "auto":
+        _knock(address)
+    import ray
+    from ray._private import auto_init_hook, ray_constants
+
+    # Else a call after a shutdown would start a Ray with all of its defaults.
+    auto_init_hook.enable_auto_connect = False
+    # Else Ray finds this machine's address by a route to the internet. Its node already knows it.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    job = ray.job_config.JobConfig()
+    job._py_driver_sys_path = _StaysEmpty()
+    try:
+        with _keeping_sigterm():
+            ray.init(address, job_config=job, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        ray.shutdown()
+        raise ModelbayError(
+            f"Cannot join the Ray cluster at {address} ({describe(error)}). This machine must be "
+            "one of its nodes (`ray start --address`), with its versions of Ray and Python, and "
+            "its token if it has one."
+        ) from error
+    atexit.register(ray.shutdown)  # Before a local Ray ends, whenever Ray was imported.
+
+
+def _knock(address: str) -> None:
+    """Ray itself would retry for minutes."""
+    try:
+        socket.create_connection(split_address(address), _PATIENCE_SECONDS).close()
+    except OSError as error:
+        raise ModelbayError(
+            f"No Ray cluster answers at {address}: {error.strerror or error}. Start one with "
+            "`ray start --head`, or leave the address out to use this machine alone."
+        ) from error
+
+
+class _StaysEmpty(list[str]):
+    """Ray would have workers import from the working directory, which may be a model's folder."""
+
+    def extend(self, _: Any) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,185 @@
+"""The worker processes of one engine: their reservation, calls to them, and their loss."""
+
+import atexit
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from modelbay.cluster.errors import WorkerLostError
+from modelbay.cluster.parts import Part
+from modelbay.cluster.placement import Claim
+from modelbay.cluster.worker import Worker
+from modelbay.errors import ModelbayError, describe
+
+_PLACING_SECONDS = 60
+_WATCH_SECONDS = 0.5
+
+
+@attrs.define(eq=False)
+class Member:
+    part: Part
+    actor: Any
+    node: str = ""
+    host: str = "its node"
+    pid: int = 0
+
+    def __str__(self) -> str:
+        return f"The worker for {self.part} on {self.host}"
+
+
+@attrs.frozen(eq=False)
+class Sent:
+    """A call to a member, whose result may not be there yet."""
+
+    member: Member
+    reference: Any
+
+
+def live_nodes() -> list[dict[str, float]]:
+    """The resources of each."""
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+class Crew:
+    """A worker cannot go on without the others, so the loss of one ends all."""
+
+    def __init__(self, parts: Sequence[Part], claim: Claim) -> None:
+        self.members: list[Member] = []
+        self._lock = threading.RLock()
+        self._ended = threading.Event()
+        self._loss: WorkerLostError | None = None
+        self._watcher: threading.Thread | None = None
+        # Cards bring their own memory, and are best close together; CPUs share their node's.
+        strategy = "PACK" if "GPU" in claim.resources else "SPREAD"
+        self._group = ray.util.placement_group([claim.resources] * len(parts), strategy)
+        atexit.register(self.close)
+        try:
+            self._hire(parts, claim)
+        except BaseException:
+            self.close()
+            raise
+
+    def send(self, member: Member, method: str, *arguments: Any) -> Sent:
+        """A `Sent` among the arguments stands for its result, which goes there directly."""
+        self._check()
+        passed = (each.reference if isinstance(each, Sent) else each for each in arguments)
+        return Sent(member, getattr(member.actor, method).remote(*passed))
+
+    def ask(self, member: Member, method: str, *arguments: Any) -> Any:
+        """The result of a call that involves no other worker. Its exception is raised as it was."""
+        try:
+            return self._get(self.send(member, method, *arguments))
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from RuntimeError(f"in the worker:\n{error.traceback_str}")
+
+    def results(self, calls: Sequence[Sent]) -> list[Any]:
+        """Of calls that depend on each other. If one fails, the workers' caches are out of step."""
+        references = {call.reference: call for call in calls}
+        waiting, values = list(references), {}
+        while waiting:  # As they end, since a shard may wait for ever for one that has failed.
+            (done,), waiting = ray.wait(waiting) if len(waiting) > 1 else (waiting, [])
+            try:
+                values[done] = self._get(references[done])
+            except ray.exceptions.RayTaskError as error:
+                raise self._failed(references[done].member, error) from error
+        return [values[call.reference] for call in calls]
+
+    def watch(self, on_loss: Callable[[WorkerLostError], None]) -> None:
+        """Notice a loss even while there is no work."""
+
+        def keep_watching() -> None:
+            try:
+                while not self._ended.wait(_WATCH_SECONDS):
+                    self.results([self.send(member, "ping") for member in self.members])
+            except ModelbayError:
+                pass
+            if self._loss:
+                on_loss(self._loss)
+
+        self._watcher = threading.Thread(target=keep_watching, name="modelbay-watch", daemon=True)
+        self._watcher.start()
+
+    def close(self) -> None:
+        self._end()
+        atexit.unregister(self.close)
+        if self._watcher and self._watcher is not threading.current_thread():
+            self._watcher.join(5)  # It may be the one that collects the engine, and waits for us.
+
+    def _hire(self, parts: Sequence[Part], claim: Claim) -> None:
+        if not self._group.wait(_PLACING_SECONDS):
+            each = " and ".join(f"{count:g} {name}" for name, count in claim.resources.items())
+            raise ModelbayError(
+                f"Ray found no room in {_PLACING_SECONDS} seconds for {len(parts)} workers with "
+                f"{each} each. Stop other jobs on the cluster, or choose fewer threads."
+            )
+        custom = dict(claim.resources)
+        needs = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0)}
+        kind = ray.remote(resources=custom, enable_task_events=False, **needs)(Worker)
+        for index, part in enumerate(parts):
+            place = PlacementGroupSchedulingStrategy(self._group, index)
+            self.members.append(Member(part, kind.options(scheduling_strategy=place).remote()))
+
+    def _get(self, call: Sent) -> Any:
+        self._check()
+        try:
+            return ray.get(call.reference)
+        except ray.exceptions.RayTaskError:
+            raise
+        except ray.exceptions.RayError as error:
+            dead = getattr(error, "actor_id", None)  # Perhaps the one whose result it needed.
+            named = (member for member in self.members if member.actor._actor_id.hex() == dead)
+            raise self._lose(_describe_loss(next(named, call.member), error)) from error
+
+    def _failed(self, member: Member, error: Any) -> ModelbayError:
+        """A worker also fails when the one before it, or another shard, has died."""
+        pings = {self.send(other, "ping").reference: other for other in self.members}
+        for done in ray.wait(list(pings), num_returns=len(pings), timeout=2)[0]:
+            self._get(Sent(pings[done], done))
+        if isinstance(error.cause, MemoryError) or "bad_alloc" in str(error.cause):
+            return self._lose(f"{member} ran out of memory. Lower prefill_chunk_size.")
+        return self._lose(f"{member} failed ({describe(error.cause)}).")
+
+    def _lose(self, cause: str) -> ModelbayError:
+        """The first loss is the one to report, since it ends the other workers too."""
+        self._end(WorkerLostError(cause))
+        return self._ending()
+
+    def _check(self) -> None:
+        if not self._ended.is_set() and not ray.is_initialized():
+            self._end(WorkerLostError("This process has left Ray, and the workers have ended."))
+        if self._ended.is_set():
+            raise self._ending()
+
+    def _ending(self) -> ModelbayError:
+        if self._loss:
+            return WorkerLostError(self._loss.cause)
+        return ModelbayError("The engine was closed before the reply was complete.")
+
+    def _end(self, loss: WorkerLostError | None = None) -> None:
+        with self._lock:
+            if self._ended.is_set():
+                return
+            self._loss = loss
+            self._ended.set()
+            with contextlib.suppress(Exception):  # The cluster itself may be what has gone.
+                if ray.is_initialized():
+                    for member in self.members:
+                        ray.kill(member.actor)
+                    ray.util.remove_placement_group(self._group)
+
+
+def _describe_loss(member: Member, error: Exception) -> str:
+    if getattr(error, "actor_init_failed", False) or "failed to import" in str(error):
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        return (
+            f"{member} could not start ({lines[-1][:300]}). Every node needs the same modelbay "
+            "and plugin as this machine."
+        )
+    if "node" in str(error).lower() and "worker process has died" not in str(error):
+        return f"{member} was lost: its node has died or cannot be reached."
+    return f"{member} was lost: its process has died, perhaps for lack of memory."

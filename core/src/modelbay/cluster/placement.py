@@ -1,0 +1,55 @@
+"""What each worker reserves of a cluster, and the reservation itself."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+
+from modelbay.cluster.local import PLACE
+from modelbay.errors import ModelbayError, RequestError
+
+
+@attrs.frozen
+class Claim:
+    """It is the same for every worker."""
+
+    resources: dict[str, float]
+    threads: int
+    device: str
+    crowd: int
+    """How many workers, of this engine and its like, must be expected to share a node's memory."""
+
+    @classmethod
+    def plan(
+        cls, nodes: Sequence[Mapping[str, Any]], workers: int, device: str, threads: int | None
+    ) -> Self:
+        """`nodes` are their resources. `workers` includes those of the other engines."""
+        if device not in ("auto", "cpu", "cuda"):
+            raise RequestError(
+                f"The device {device!r} cannot be used with several workers. Use auto, cpu or "
+                "cuda; Ray gives each worker a card, out of those in CUDA_VISIBLE_DEVICES."
+            )
+        cards = int(sum(node.get("GPU", 0) for node in nodes))
+        if device == "cuda" and cards < workers:
+            raise ModelbayError(
+                f"{workers} workers need a GPU each, but Ray has {cards}. Choose fewer workers, "
+                "add machines, or use the device cpu."
+            )
+        if device != "cpu" and cards >= workers:
+            return cls({"GPU": 1}, threads or 1, device, 1)
+        cores, crowd = [int(node.get("CPU", 0)) for node in nodes], math.ceil(workers / len(nodes))
+        if any(PLACE in node for node in nodes):
+            return cls({PLACE: 1}, threads or max(1, sum(cores) // workers), "cpu", crowd)
+
+        def fit(each: int) -> bool:
+            return sum(count // each for count in cores) >= workers
+
+        threads = threads or next(filter(fit, range(min(max(cores), 256), 0, -1)), 1)
+        if not fit(threads):
+            raise ModelbayError(
+                f"{workers} workers with {threads} threads each do not fit the Ray cluster, whose "
+                f"nodes have {', '.join(map(str, cores))} cores. Choose fewer workers or threads, "
+                "or add machines."
+            )
+        return cls({"CPU": threads}, threads, "cpu", crowd)

@@ -1,0 +1,129 @@
+"""The Ray actor that holds one part of a model. Its calls run one at a time, in the order sent."""
+
+import pickle
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import psutil
+import ray
+
+from modelbay.cluster import versions
+from modelbay.cluster.local import require
+from modelbay.cluster.parts import Part
+from modelbay.cluster.receiving import Receiver
+from modelbay.manifest import Manifest
+from modelbay.pipeline.compile import compile_library
+from modelbay.plugin import ModelConfig
+from modelbay.quantization.schemes import Scheme
+from modelbay.registry.family import Family
+from modelbay.registry.probe import load_family
+from modelbay.runtime.device import open_device
+from modelbay.runtime.runner import Chunk, Runner
+from modelbay.runtime.threads import ThreadPool
+
+
+@attrs.frozen(kw_only=True)
+class Order:
+    """All that a worker is told of the model. It reads none of the driver's files."""
+
+    name: str
+    model_type: str
+    plugin: str
+    config: bytes
+    """Pickled, since reading it imports the plugin."""
+    scheme: Scheme
+    device: str
+    threads: int
+
+
+@attrs.frozen
+class Offer:
+    """What a worker has compiled, and the room that it has."""
+
+    manifest: Manifest
+    device: str
+    free: int
+
+
+@attrs.frozen
+class _Architecture:
+    name: str
+    model_type: str
+    family: Family
+    config: ModelConfig
+
+
+class Worker:
+    def introduce(self, plugin: str) -> tuple[str, str, int, versions.Versions]:
+        """Its node's id and address, its pid, and what it has installed."""
+        node = ray.get_runtime_context().get_node_id()
+        pid = psutil.Process().pid
+        return node, ray.util.get_node_ip_address(), pid, versions.installed(plugin)
+
+    def compile(self, order: Order, part: Part) -> Offer:
+        # A service manager signals every process, but the driver may have requests to finish.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        if part.shard:
+            require("torch")
+        family = load_family(order.model_type, order.plugin)
+        model = _Architecture(order.name, order.model_type, family, pickle.loads(order.config))
+        self._device = open_device(order.device)
+        library = compile_library(model, order.scheme, self._device.target, shard=part.shard)
+        self._folder, self._manifest = library.folder, part.of(library.manifest)
+        self._order, self._part, self._vocab_size = order, part, model.config.vocab_size
+        return Offer(self._manifest, self._device.name, self._device.free_memory())
+
+    def wants_weights(self, key: str) -> bool:
+        about = {"model": self._order.name, "form": f"{self._order.scheme.name}, {self._part}"}
+        self._receiver = Receiver(key, self._manifest, about)
+        return self._receiver.is_needed
+
+    def write_weights(self, pieces: list[tuple[int, np.ndarray]]) -> None:
+        self._receiver.write(pieces)
+
+    def seal_weights(self) -> None:
+        self._weights = self._receiver.finish()
+
+    def start(self, pages: int, meeting: str) -> None:
+        """`meeting` is a name under which the shards of this engine find each other."""
+        self._group = None
+        if shard := self._part.shard:
+            from modelbay.cluster.collective import Group
+
+            host = ray.util.get_node_ip_address()
+            self._group = Group(f"{meeting}/{self._part.stage}", *shard, host)
+        self._runner = Runner(
+            self._manifest, self._folder, self._weights, self._vocab_size, pages, self._device
+        )
+        self._pool = ThreadPool(self._order.threads)
+
+    def forward(self, chunks: Sequence[Chunk], hidden: np.ndarray) -> np.ndarray | None:
+        """Returns the next stage's rows. The last stage keeps them for `read`."""
+        with self._pool.attached():
+            self._x = self._runner.forward(chunks, hidden)
+        return None if self._part.is_last or self._part.rank else self._runner.to_host(self._x)
+
+    def read(self, method: str, *arguments: Any) -> Any:
+        """One of the runner's outputs for the latest step. Every shard must take part."""
+        with self._pool.attached():
+            output = getattr(self._runner, method)(self._x, *arguments)
+        return None if self._part.rank else output
+
+    def embed_picture(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+        with self._pool.attached():
+            return self._runner.embed_picture(arrays)
+
+    def report(self) -> dict[str, float]:
+        return {
+            "memory_bytes": psutil.Process().memory_info().rss,
+            "cpu_seconds": time.process_time(),
+            "library_seconds": self._runner.library_seconds,
+            "collective_seconds": self._group.seconds if self._group else 0,
+        }
+
+    def ping(self) -> None:
+        pass
