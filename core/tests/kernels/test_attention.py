@@ -5,7 +5,7 @@ import pytest
 
 from modelbay.compiler.kernels.cpu.attention import attention
 from modelbay.compiler.kernels.cpu.pages import page_shape
-from modelbay.compiler.kernels.cpu.rows import Form
+from modelbay.compiler.kernels.forms import Form
 from modelbay.layers.operations import Attend
 from modelbay.plugin import Rope
 from modelbay.target import choose_isa

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from modelbay.compiler.kernels.cpu.lookup import lookup
-from modelbay.compiler.kernels.cpu.matmul import Product, matmul
+from modelbay.compiler.kernels.cpu.matmul import matmul
 from modelbay.compiler.kernels.cpu.norm import reform
-from modelbay.compiler.kernels.cpu.rows import Form
+from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.compiler.library import llvm_target
 from modelbay.layers.operations import ACTIVATIONS, Project
 from modelbay.quantization.formats import Format, Quantized

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import tvm
 
+from modelbay.compiler.kernels.builder import arguments, bits, kernel, let, size_variable
 from modelbay.compiler.kernels.cpu import ir
 from modelbay.compiler.kernels.cpu.records import add_products
 from modelbay.compiler.library import llvm_target
@@ -18,36 +19,36 @@ from modelbay.target import ISAS, SLICES, Isa
 CHAINS = 8
 
 
-@ir.kernel
+@kernel
 def read_memory() -> None:
-    words = ir.size_variable("words")
-    memory, out = ir.arguments(("memory", (SLICES, words), "int32"), ("out", (SLICES, 16), "int32"))
+    words = size_variable("words")
+    memory, out = arguments(("memory", (SLICES, words), "int32"), ("out", (SLICES, 16), "int32"))
     with ir.parallel(SLICES) as part:
         total = ir.Register(ir.splat(0, 16, "int32"))
         with ir.loop(words // 16) as line:
-            at = ir.let(part * words + line * 16)
+            at = let(part * words + line * 16)
             ir.prefetch(memory, at + 1024)
             total.set(total.get() + ir.load(memory, at, 16))
         ir.store(out, part * 16, total.get())
 
 
-@ir.kernel
+@kernel
 def multiply(isa: Isa) -> None:
     """For each slice and each word of `values`: CHAINS vectors of four products a lane."""
-    count, lanes = ir.size_variable("count"), isa.lanes
-    values, out = ir.arguments(
+    count, lanes = size_variable("count"), isa.lanes
+    values, out = arguments(
         ("values", (count,), "int32"), ("out", (SLICES, CHAINS, lanes), "int32")
     )
     with ir.parallel(SLICES) as part:
-        codes = [ir.let(ir.load(values, n * lanes, lanes)) for n in range(CHAINS)]
-        codes = [ir.bits(f"uint32x{lanes}", each) for each in codes]
+        codes = [let(ir.load(values, n * lanes, lanes)) for n in range(CHAINS)]
+        codes = [bits(f"uint32x{lanes}", each) for each in codes]
         sums = [ir.Register(add_products(isa, None, each, ir.load(values, part))) for each in codes]
         with ir.loop(count) as step:
-            four = ir.let(ir.load(values, step))
+            four = let(ir.load(values, step))
             for total, each in zip(sums, codes, strict=True):
                 total.set(add_products(isa, total.get(), each, four))
         for number, total in enumerate(sums):
-            ir.store(out, (part * CHAINS + number) * lanes, ir.bits(f"int32x{lanes}", total.get()))
+            ir.store(out, (part * CHAINS + number) * lanes, bits(f"int32x{lanes}", total.get()))
 
 
 def main(isa: Isa, path: Path) -> None:

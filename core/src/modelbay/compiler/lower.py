@@ -15,11 +15,11 @@ from tvm import relax, tirx
 from modelbay.compiler.kernels.cpu.attention import attention
 from modelbay.compiler.kernels.cpu.experts import experts
 from modelbay.compiler.kernels.cpu.lookup import lookup
-from modelbay.compiler.kernels.cpu.matmul import Product, matmul
+from modelbay.compiler.kernels.cpu.matmul import matmul
 from modelbay.compiler.kernels.cpu.norm import normalize, reform
 from modelbay.compiler.kernels.cpu.pages import page_shape
 from modelbay.compiler.kernels.cpu.recurrence import recurrence, state_shape
-from modelbay.compiler.kernels.cpu.rows import Form
+from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.compiler.trace import Graph
 from modelbay.layers import operations
 from modelbay.layers.operations import Attend, Lookup, Mix, Normalize, Project, Recur

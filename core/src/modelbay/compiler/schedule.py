@@ -9,7 +9,7 @@ from tvm.s_tir import dlight
 from tvm.s_tir.dlight.analysis import normalize_prim_func
 from tvm.s_tir.dlight.base import try_inline
 
-from modelbay.compiler.kernels.cpu.ir import LOW
+from modelbay.compiler.kernels.builder import LOW
 from modelbay.target import SLICES
 
 TIR_PIPELINE = "modelbay.cpu"

@@ -2,29 +2,31 @@
 
 from tvm import tirx
 
-from modelbay.compiler.kernels.cpu.ir import (
+from modelbay.compiler.kernels.builder import (
     Buffer,
     Value,
     arguments,
+    kernel,
+    let,
+    maximum,
+    minimum,
+    select,
+    size_variable,
+    when,
+)
+from modelbay.compiler.kernels.cpu.ir import (
     for_each_row,
     heap,
     index,
-    kernel,
-    let,
     load,
     loop,
-    maximum,
-    minimum,
     parallel,
-    select,
-    size_variable,
     splat,
     stack,
     store,
-    when,
 )
 from modelbay.compiler.kernels.cpu.pages import Cache, padded_size, page_shape
-from modelbay.compiler.kernels.cpu.rows import Form, Rows
+from modelbay.compiler.kernels.cpu.rows import Rows
 from modelbay.compiler.kernels.cpu.segment import (
     SEGMENT,
     STATE_EXTRA,
@@ -32,6 +34,7 @@ from modelbay.compiler.kernels.cpu.segment import (
     clear_state,
     merge_state,
 )
+from modelbay.compiler.kernels.forms import Form
 from modelbay.layers.operations import Attend
 from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import PAGE, Isa

@@ -1,6 +1,7 @@
 """A record's weights as floats, exactly. `quantization/panels.py` describes the records."""
 
-from modelbay.compiler.kernels.cpu.ir import Buffer, Value, bits, cast, let, load, select, splat
+from modelbay.compiler.kernels.builder import Buffer, Value, bits, let, select
+from modelbay.compiler.kernels.cpu.ir import cast, load, splat
 from modelbay.quantization.formats import Format
 from modelbay.quantization.panels import PANEL, field_word
 

@@ -7,30 +7,33 @@ blocks, so the ordinary matrix kernel runs on them, and an expert that nobody ch
 import attrs
 from tvm import tirx
 
-from modelbay.compiler.kernels.cpu.functions import exp
-from modelbay.compiler.kernels.cpu.ir import (
+from modelbay.compiler.kernels.builder import (
     Buffer,
-    Register,
     Value,
     arguments,
+    kernel,
+    let,
+    minimum,
+    size_variable,
+    when,
+)
+from modelbay.compiler.kernels.cpu.functions import exp
+from modelbay.compiler.kernels.cpu.ir import (
+    Register,
     fma,
     for_each_row,
     heap,
     index,
-    kernel,
-    let,
     load,
     loop,
-    minimum,
     parallel,
-    size_variable,
     splat,
     stack,
     store,
-    when,
 )
-from modelbay.compiler.kernels.cpu.matmul import Product, multiply_block
-from modelbay.compiler.kernels.cpu.rows import Form, Rows
+from modelbay.compiler.kernels.cpu.matmul import multiply_block
+from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.layers.operations import Mix, Project
 from modelbay.quantization.formats import GROUP, Format, whole_groups
 from modelbay.quantization.panels import packed_shape

@@ -3,17 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from modelbay.compiler.kernels.cpu.ir import (
-    Value,
-    bits,
-    fma,
-    lanes_of,
-    let,
-    maximum,
-    minimum,
-    splat,
-    vector_type,
-)
+from modelbay.compiler.kernels.builder import Value, bits, let, maximum, minimum
+from modelbay.compiler.kernels.cpu.ir import fma, lanes_of, splat, vector_type
 
 _POWER_OF_TWO = (0.00132647, 0.00967151, 0.05550734, 0.24022242, 0.69314698, 1.0)
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a small float's nearest integer in the low bits.

@@ -1,23 +1,19 @@
 """Rows of an embedding, read from panels so that a tied head can share them."""
 
-from modelbay.compiler.kernels.cpu.decode import Decoder
-from modelbay.compiler.kernels.cpu.ir import (
+from modelbay.compiler.kernels.builder import (
     Buffer,
     Value,
     arguments,
-    for_each_row,
-    index,
     kernel,
     let,
-    load,
-    loop,
     maximum,
     minimum,
     size_variable,
-    stack,
-    store,
 )
-from modelbay.compiler.kernels.cpu.rows import Form, Rows
+from modelbay.compiler.kernels.cpu.decode import Decoder
+from modelbay.compiler.kernels.cpu.ir import for_each_row, index, load, loop, stack, store
+from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.forms import Form
 from modelbay.quantization.formats import GROUP, Format
 from modelbay.quantization.panels import PANEL, packed_shape
 

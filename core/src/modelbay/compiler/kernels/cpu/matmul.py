@@ -8,50 +8,35 @@ from collections.abc import Callable
 
 import attrs
 
-from modelbay.compiler.kernels.cpu.functions import ACTIVATIONS
-from modelbay.compiler.kernels.cpu.ir import (
+from modelbay.compiler.kernels.builder import (
     Buffer,
     Value,
-    aligned_stack,
     arguments,
     branch,
     kernel,
     let,
+    minimum,
+    size_variable,
+)
+from modelbay.compiler.kernels.cpu.functions import ACTIVATIONS
+from modelbay.compiler.kernels.cpu.ir import (
+    aligned_stack,
     load,
     loop,
-    minimum,
     parallel,
     prefetch,
-    size_variable,
     splat,
     stack,
     store,
 )
 from modelbay.compiler.kernels.cpu.records import UNPACKED_WORDS, FloatRecord, IntegerRecord, Tile
-from modelbay.compiler.kernels.cpu.rows import Form, Rows
-from modelbay.layers.operations import Project
-from modelbay.quantization.formats import Format, whole_groups
+from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.forms import Form, Product
+from modelbay.quantization.formats import whole_groups
 from modelbay.quantization.panels import PANEL, packed_shape, record_words
 from modelbay.target import ROW_BLOCK, Isa
 
 LINE_WORDS = 16
-
-
-@attrs.frozen(kw_only=True)
-class Product:
-    """Everything that one matrix kernel is specialized for."""
-
-    operation: Project
-    inputs: int
-    outputs: int
-    format: Format
-    biased: bool = False
-    residual: bool = False
-    form: Form = Form.PLAIN
-
-    @property
-    def panels_at_once(self) -> int:
-        return 2 if self.operation.gated else 1
 
 
 @kernel

@@ -4,21 +4,10 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from modelbay.compiler.kernels.cpu.ir import (
-    Register,
-    Value,
-    arguments,
-    fma,
-    for_each_row,
-    kernel,
-    let,
-    loop,
-    select,
-    size_variable,
-    splat,
-    sum_lanes,
-)
-from modelbay.compiler.kernels.cpu.rows import Form, Rows
+from modelbay.compiler.kernels.builder import Value, arguments, kernel, let, select, size_variable
+from modelbay.compiler.kernels.cpu.ir import Register, fma, for_each_row, loop, splat, sum_lanes
+from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.forms import Form
 from modelbay.layers.operations import Normalize
 from modelbay.quantization.formats import GROUP, whole_groups
 

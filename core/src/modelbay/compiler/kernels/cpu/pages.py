@@ -7,20 +7,8 @@ vector, with no sum across lanes.
 
 import attrs
 
-from modelbay.compiler.kernels.cpu.ir import (
-    Buffer,
-    Value,
-    cast,
-    fma,
-    index,
-    let,
-    load,
-    loop,
-    maximum,
-    minimum,
-    splat,
-    store,
-)
+from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum
+from modelbay.compiler.kernels.cpu.ir import cast, fma, index, load, loop, splat, store
 from modelbay.layers.operations import Attend
 from modelbay.target import PAGE
 

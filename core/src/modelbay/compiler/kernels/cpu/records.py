@@ -8,22 +8,11 @@ import itertools
 
 import attrs
 
+from modelbay.compiler.kernels.builder import Buffer, Value, bits, let
 from modelbay.compiler.kernels.cpu.decode import Decoder
-from modelbay.compiler.kernels.cpu.ir import (
-    Buffer,
-    Register,
-    Value,
-    bits,
-    cast,
-    fma,
-    let,
-    llvm,
-    load,
-    loop,
-    splat,
-    store,
-)
-from modelbay.compiler.kernels.cpu.rows import SCALE_WORD, SUM_WORD, Form
+from modelbay.compiler.kernels.cpu.ir import Register, cast, fma, llvm, load, loop, splat, store
+from modelbay.compiler.kernels.cpu.rows import SCALE_WORD, SUM_WORD
+from modelbay.compiler.kernels.forms import Form
 from modelbay.quantization.formats import GROUP, Format
 from modelbay.quantization.panels import PANEL, field_word
 from modelbay.target import Isa

@@ -4,38 +4,25 @@ Its state lives in the sequence's pages: each holds the state after the last tok
 it. A full page is thus a snapshot, which the prefix cache can share and a sequence can return to.
 """
 
-import operator
 from typing import Any
 
-from modelbay.compiler.kernels.cpu.functions import exp
-from modelbay.compiler.kernels.cpu.ir import (
+from modelbay.compiler.kernels.builder import (
     Value,
     arguments,
-    index,
     kernel,
     let,
-    load,
-    loop,
     maximum,
-    parallel,
     select,
     size_variable,
-    splat,
-    store,
 )
-from modelbay.compiler.kernels.cpu.rows import Form, Rows
+from modelbay.compiler.kernels.cpu.functions import exp
+from modelbay.compiler.kernels.cpu.ir import index, load, loop, parallel, splat, store
+from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.forms import Form
+from modelbay.compiler.kernels.formulas import Formulas
 from modelbay.layers.operations import Recur
 from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import PAGE
-
-_FUNCTIONS: dict[str, Any] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "maximum": maximum,
-    "exp": exp,
-}
 
 
 def state_shape(recur: Recur, width: int) -> tuple[int, int, int]:
@@ -70,15 +57,7 @@ def recurrence(recur: Recur, width: int, per_token: tuple[bool, ...]) -> None:
             values["state", number] = let(select(position == 0, splat(initial, GROUP), kept))
         for number, (source, varies) in enumerate(zip(inputs, per_token, strict=True)):
             values["input", number] = Rows(source, rows, width).get(row if varies else 0, group)
-        Rows(out, rows, width).put(row, group, _evaluate(recur.output, values))
+        formulas = Formulas(values, exp, lambda number: splat(number, GROUP))
+        Rows(out, rows, width).put(row, group, formulas.evaluate(recur.output))
         for number, formula in enumerate(recur.state):
-            store(stored, after + number * GROUP, _evaluate(formula, values))
-
-
-def _evaluate(formula: tuple[Any, ...], known: dict[tuple[Any, ...], Value]) -> Value:
-    name, *operands = formula
-    if name == "number":
-        return splat(operands[0], GROUP)
-    if formula not in known:
-        known[formula] = let(_FUNCTIONS[name](*(_evaluate(each, known) for each in operands)))
-    return known[formula]
+            store(stored, after + number * GROUP, formulas.evaluate(formula))

@@ -5,53 +5,15 @@ that the rows which share one weight record lie together. Every kernel can write
 is how norms, attention and activations fuse with the rounding to int8.
 """
 
-import enum
-
 import attrs
 
-from modelbay.compiler.kernels.cpu.ir import (
-    Buffer,
-    TensorSpec,
-    Value,
-    bits,
-    branch,
-    cast,
-    let,
-    llvm,
-    load,
-    maximum,
-    minimum,
-    splat,
-    stack,
-    store,
-)
-from modelbay.quantization.formats import GROUP, Format, whole_groups
+from modelbay.compiler.kernels.builder import Buffer, Value, bits, branch, let, maximum, minimum
+from modelbay.compiler.kernels.cpu.ir import cast, llvm, load, splat, stack, store
+from modelbay.compiler.kernels.forms import Form
+from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import ROW_BLOCK
 
 SUM_WORD, SCALE_WORD = 8, 9
-
-
-class Form(enum.Enum):
-    PLAIN = "plain"
-    """float32 [rows, width]."""
-    INT8_RECORDS = "int8"
-    """32 int8 codes; -8 times the values' sum, which undoes the weights' offset; their scale."""
-    FLOAT_RECORDS = "float"
-    """32 float32 values."""
-
-    @staticmethod
-    def read_by(format: Format) -> "Form":
-        return Form.INT8_RECORDS if format.integer_products else Form.FLOAT_RECORDS
-
-    @property
-    def words(self) -> int:
-        return 10 if self is Form.INT8_RECORDS else GROUP
-
-    def spec(self, name: str, rows: Value, width: int) -> TensorSpec:
-        if self is Form.PLAIN:
-            return name, (rows, width), "float32"
-        dtype = "int32" if self is Form.INT8_RECORDS else "float32"
-        return name, (rows, whole_groups(width) * self.words), dtype
 
 
 @attrs.frozen(eq=False)

@@ -8,26 +8,20 @@ whichever rows go with it.
 import attrs
 from tvm import tirx
 
+from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, select, when
 from modelbay.compiler.kernels.cpu.functions import exp, tanh
 from modelbay.compiler.kernels.cpu.ir import (
-    Buffer,
     Register,
-    Value,
     aligned_stack,
     cast,
     fma,
-    let,
     llvm,
     load,
     loop,
-    maximum,
-    minimum,
     prefetch,
-    select,
     splat,
     store,
     sum_lanes,
-    when,
 )
 from modelbay.compiler.kernels.cpu.pages import Cache, padded_size
 from modelbay.target import PAGE, Isa
