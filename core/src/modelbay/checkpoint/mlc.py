@@ -18,6 +18,14 @@ _READ = (
     *("q0f16", "q0bf16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f16_2"),
     *("q4bf16_0", "q4bf16_1", "q4f32_1", "e4m3_e4m3_f16", "e5m2_e5m2_f16"),
 )
+_RENAMED = {
+    "position_embedding_base": "rope_theta",
+    "context_window_size": "max_position_embeddings",
+}
+
+
+def _is_unset(value: object) -> bool:
+    return type(value) is int and value in (0, -1)
 
 
 class MlcFolder(Folder):
@@ -29,6 +37,15 @@ class MlcFolder(Folder):
                 "it with MLC's gen_config."
             )
         return self.settings(CHAT_CONFIG)
+
+    def model_config(self) -> Settings:
+        """With transformers' names for the keys that MLC renames in every family."""
+        own = self.chat_config.section("model_config")
+        values = {key: value for key, value in own.values.items() if not _is_unset(value)}
+        for mlc, usual in _RENAMED.items():
+            if mlc in values:
+                values.setdefault(usual, values.pop(mlc))
+        return Settings(values, own.source)
 
     def settings(self, name: str) -> Settings:
         if name == "generation_config.json" and not self.has_file(name):

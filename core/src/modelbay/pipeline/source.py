@@ -124,7 +124,7 @@ def _require_config(name: str, folder: Folder) -> None:
 
 
 def _import_mlc(name: str, folder: MlcFolder, family: Family, model_type: str) -> MlcImport:
-    settings = folder.chat_config.section("model_config")
+    settings = folder.model_config()
     if (imported := family.import_mlc(settings, folder)) is None:
         raise CheckpointError(
             f"{name} was converted by MLC-LLM, and the plugin {family.plugin.name} does not read "

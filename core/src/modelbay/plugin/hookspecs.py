@@ -130,6 +130,8 @@ def load_tokenizer(
 def import_mlc(settings: Settings, checkpoint: Checkpoint) -> MlcImport | None:
     """Read a folder that MLC-LLM converted. `settings` is `model_config` in its chat config.
 
-    Called before `parse_config`, for such a folder only. The core decodes the weights. MLC keeps
-    only the keys that it uses, so warn of any that you must assume. Default: the folder is refused.
+    Called before `parse_config`, for such a folder only. The core decodes the weights, drops the
+    values 0 and -1, which mean unset, and gives `rope_theta` and `max_position_embeddings` their
+    usual names. MLC keeps only the keys that it uses, so warn of any that you must assume.
+    Default: the folder is refused.
     """

@@ -9,6 +9,7 @@ from modelbay.plugin import (
     Conversation,
     Fuse,
     Ignore,
+    MlcImport,
     Regroup,
     Rename,
     Rule,
@@ -18,6 +19,7 @@ from modelbay.plugin import (
     hookimpl,
 )
 from modelbay_chatglm.config import GLMConfig
+from modelbay_chatglm.mlc import read_mlc
 from modelbay_chatglm.prompt import choose_conversation
 from modelbay_chatglm.tokenizer import read_vocabulary
 
@@ -77,3 +79,8 @@ def conversation_template(
 def chat_formats() -> dict[str, ChatFormat | None]:
     # MLC-LLM gives every generation the prompt of ChatGLM2, and token ids that GLM-4 lacks.
     return {"glm": None}
+
+
+@hookimpl
+def import_mlc(settings: Settings) -> MlcImport:
+    return read_mlc(settings)

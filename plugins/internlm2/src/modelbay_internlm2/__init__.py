@@ -8,6 +8,7 @@ from modelbay.plugin import (
     Conversation,
     Fuse,
     Ignore,
+    MlcImport,
     Regroup,
     Rename,
     Rule,
@@ -17,6 +18,7 @@ from modelbay.plugin import (
 )
 from modelbay_internlm2 import prompt
 from modelbay_internlm2.config import InternLM2Config
+from modelbay_internlm2.mlc import read_mlc
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -59,3 +61,8 @@ def conversation_template(vocabulary: Vocabulary, template: ChatTemplate | None)
         return Conversation(render=template, stop_tokens=stops)
     render = functools.partial(prompt.render, template)
     return Conversation(render=render, stop_tokens=stops, tool_syntax=prompt.TOOL_SYNTAX)
+
+
+@hookimpl
+def import_mlc(settings: Settings) -> MlcImport:
+    return read_mlc(settings)

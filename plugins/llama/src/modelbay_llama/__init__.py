@@ -8,6 +8,7 @@ from modelbay.plugin import (
     Conversation,
     Fuse,
     Ignore,
+    MlcImport,
     Rename,
     Rule,
     Settings,
@@ -15,6 +16,7 @@ from modelbay.plugin import (
 )
 from modelbay_llama.config import LlamaConfig
 from modelbay_llama.formats import FORMATS
+from modelbay_llama.mlc import read_mlc
 from modelbay_llama.tools import tool_syntax
 
 if TYPE_CHECKING:
@@ -53,3 +55,8 @@ def conversation_template(template: ChatTemplate | None) -> Conversation | None:
 @hookimpl
 def chat_formats() -> dict[str, ChatFormat]:
     return FORMATS
+
+
+@hookimpl
+def import_mlc(settings: Settings) -> MlcImport:
+    return read_mlc(settings)

@@ -2,9 +2,19 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import ChatFormat, ChatTemplate, Conversation, Rename, Rule, Settings, hookimpl
+from modelbay.plugin import (
+    ChatFormat,
+    ChatTemplate,
+    Conversation,
+    MlcImport,
+    Rename,
+    Rule,
+    Settings,
+    hookimpl,
+)
 from modelbay_phi3.config import Phi3Config
 from modelbay_phi3.formats import FORMATS
+from modelbay_phi3.mlc import read_mlc
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -36,3 +46,8 @@ def conversation_template(template: ChatTemplate | None) -> Conversation:
 @hookimpl
 def chat_formats() -> dict[str, ChatFormat]:
     return FORMATS
+
+
+@hookimpl
+def import_mlc(settings: Settings) -> MlcImport:
+    return read_mlc(settings)

@@ -9,6 +9,7 @@ from modelbay.plugin import (
     Checkpoint,
     Conversation,
     Ignore,
+    MlcImport,
     PictureInput,
     Precision,
     Rename,
@@ -22,6 +23,7 @@ from modelbay.plugin import (
 )
 from modelbay_phi3v import prompt
 from modelbay_phi3v.config import Phi3VConfig
+from modelbay_phi3v.mlc import read_mlc
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -74,10 +76,16 @@ def conversation_template(vocabulary: Vocabulary, template: ChatTemplate | None)
 def preprocess_image(checkpoint: Checkpoint, image: "Image") -> PictureInput:
     from modelbay_phi3v.pictures import prepare
 
-    return prepare(image, checkpoint.settings("preprocessor_config.json"))
+    own = checkpoint.has_file("preprocessor_config.json")  # A folder of MLC-LLM's has none.
+    return prepare(image, checkpoint.settings("preprocessor_config.json" if own else "config.json"))
 
 
 @hookimpl
 def chat_formats() -> dict[str, ChatFormat]:
     turn = "<|{role}|>\n{content}<|end|>\n"
     return {"phi-3-vision": ChatFormat(user=turn, assistant=turn, reply="<|assistant|>\n")}
+
+
+@hookimpl
+def import_mlc(settings: Settings) -> MlcImport:
+    return read_mlc(settings)

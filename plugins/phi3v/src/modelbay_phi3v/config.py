@@ -17,7 +17,7 @@ GRID = CROP // PATCH // 2
 
 _TOWER_HEAD = 64
 _TOWER_MLP = re.compile(r"\.img_processor\..*\.layers\.(\d+)\.mlp\.fc1\.weight$")
-_ARRANGEMENT = {
+ARRANGEMENT = {
     "use_hd_transform": True,
     "with_learnable_separator": True,
     "hd_transform_order": "sub_glb",
@@ -72,7 +72,7 @@ class Phi3VConfig(ModelConfig):
     @classmethod
     def read(cls, settings: Settings, shapes: Shapes) -> Self:
         arrangement = settings.section("embd_layer")
-        for key, published in _ARRANGEMENT.items():
+        for key, published in ARRANGEMENT.items():
             # The publisher's defaults are not the published values, so absence is refused too.
             if arrangement.values.get(key) != published:
                 raise arrangement.error(key, f"only {json.dumps(published)} is supported")

@@ -105,6 +105,8 @@ def _gptq(settings: Settings) -> Declared:
     layout = "marlin" if settings.flag("is_marlin_format", False) else layout
     if layout not in ("gptq", "gptq_v2"):
         raise unsupported(f"GPTQ in the {layout:.40} layout")
+    if (words := settings.text("pack_dtype", "int32").removeprefix("torch.")) != "int32":
+        raise unsupported(f"GPTQ packed into {words:.20}")
     for key in ("rotation", "adapter"):  # Each changes what the codes are multiplied with.
         if settings.values.get(key):
             raise unsupported(f'GPTQ with "{key}"')
