@@ -98,10 +98,5 @@ class MlcFolder(Folder):
         keys = ("temperature", "top_p", "repetition_penalty")
         many = isinstance(config.values.get("eos_token_id"), list) or "eos_token_id" not in config
         stops = [*config.numbers("eos_token_id", ())] if many else [config.number("eos_token_id")]
-        if isinstance(config.values.get("conv_template"), dict):
-            # A template's ids suit the tokenizer it was written for; in another they are words.
-            added = self.settings("tokenizer_config.json").section("added_tokens_decoder").values
-            listed = config.section("conv_template").numbers("stop_token_ids", ())
-            stops += [token for token in listed if not added or str(int(token)) in added]
         values: dict[str, Any] = {key: config.number(key) for key in keys if key in config}
         return values | {"eos_token_id": sorted(set(map(int, stops)))}

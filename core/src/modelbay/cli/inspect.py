@@ -3,7 +3,8 @@
 import click
 
 from modelbay.cli import options
-from modelbay.progress import in_bytes
+from modelbay.errors import CheckpointError
+from modelbay.progress import in_bytes, notice
 
 _SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size", "context_length")
 
@@ -21,7 +22,14 @@ def inspect(model: str, plugin: str | None, as_json: bool) -> None:
 
     source = Source.open(model, plugin)
     config, count = source.config, sum(parameter.size for parameter in list_parameters(source))
-    memory = weight_sizes(source)
+    memory, default = weight_sizes(source), None
+    try:
+        stored = source.folder.stored_scheme()
+        default = (stored or default_scheme(count)).name
+        if stored:
+            memory[stored.name] = sum(map(stored.layout.bytes_of, list_parameters(source)))
+    except CheckpointError as error:  # What cannot run can still be described.
+        notice(str(error))
     report = {
         "plugin": source.family.plugin.name,
         "model_type": source.model_type,
@@ -29,7 +37,7 @@ def inspect(model: str, plugin: str | None, as_json: bool) -> None:
         "rope_theta": config.rope and config.rope.theta,
         "rope_type": config.rope and config.rope.scaling,
         "parameters": count,
-        "default_quantization": default_scheme(count).name,
+        "default_quantization": default,
     }
     if as_json:
         return options.print_json(report | {"memory": memory})

@@ -46,6 +46,8 @@ def tokenizer_of(source: Source, conv_template: str | None) -> Tokenizer:
     if choice is not None:
         conversation = _replaced(source, conversation, choice, vocabulary, settings)
     ids, stop_texts = stops_of(choice, vocabulary) if isinstance(choice, ChatFormat) else ([], [])
+    if conv_template is None and (inline := _inline(source)):
+        ids += stops_of(inline, vocabulary)[0]  # The folder may list them nowhere else.
     return Tokenizer(vocabulary, conversation, [*settings.stop_tokens(), *ids], stop_texts)
 
 
@@ -76,11 +78,17 @@ def _formats_of_others(source: Source) -> Iterator[Mapping[str, ChatFormat | Non
                 yield load_family(next(iter(plugin.modules)), plugin.name).chat_formats()
 
 
+def _inline(source: Source) -> ChatFormat | None:
+    config = source.folder.settings(CHAT_CONFIG)
+    spelt_out = isinstance(config.values.get("conv_template"), dict)
+    return read_inline(config.section("conv_template")) if spelt_out else None
+
+
 def _saved(source: Source, has_own: bool) -> Choice:
     """What `gen_config` chose. MLC's insists on some template, so that one is only a fallback."""
     config, ours = source.folder.settings(CHAT_CONFIG), source.folder.is_converted
-    if isinstance(config.values.get("conv_template"), dict):
-        return None if has_own else read_inline(config.section("conv_template"))
+    if inline := _inline(source):
+        return None if has_own else inline
     if "conv_template" not in config or (has_own and not ours):
         return None
     if (name := config.text("conv_template")) == TEMPLATE:
