@@ -2,13 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 
 @contextlib.contextmanager
-def without_tvm_extras() -> Iterator[None]:
+def without_tvm_extras(names: Sequence[str] = ("torch", "ml_dtypes")) -> Iterator[None]:
     """TVM imports torch and ml_dtypes if it can, which takes seconds. Here it cannot."""
-    hidden = [name for name in ("torch", "ml_dtypes") if name not in sys.modules]
+    hidden = [name for name in names if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         yield

@@ -28,13 +28,20 @@ def serve() -> None:
     os.environ["TVM_BACKTRACE"] = "1"
     while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
         print(file=answers)
-        with contextlib.suppress(Exception), without_tvm_extras():  # Else the job explains it.
-            importlib.import_module("modelbay.compiler.library")
+        with contextlib.suppress(Exception):  # Else the job explains it.
+            _import_ahead()
         request = json.loads(line)
         if not (worker := os.fork()):
             answers.close()
             _work(Path(request["folder"]), request["environment"])
         print(_wait(worker), file=answers)
+
+
+def _import_ahead() -> None:
+    if "tvm" in sys.modules:  # Only models with constants need it, so a lone job does not wait.
+        importlib.import_module("ml_dtypes")
+    with without_tvm_extras():
+        importlib.import_module("modelbay.compiler.library")
 
 
 def _work(folder: Path, environment: dict[str, str]) -> None:
@@ -48,7 +55,7 @@ def _work(folder: Path, environment: dict[str, str]) -> None:
             os.dup2(file, number)
         gc.freeze()
         gc.enable()
-        with without_tvm_extras():
+        with without_tvm_extras(["torch"]):
             job.main(folder)
     finally:
         os._exit(1)
