@@ -1,5 +1,6 @@
 """Each way of installing, in a new virtual environment without torch or a compiler."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -25,11 +26,14 @@ class User:
             self._pip("uninstall", "-y", *ours)
         self._pip("install", *what)
 
-    def ask(self):
+    def run(self, *arguments):
         bare = os.environ | {"PATH": str(self.bin), "MODELBAY_HOME": str(self.folder / "home")}
-        question = ["What is the capital of France?", "--temperature", "0", "--max-tokens", "12"]
-        command = [self.bin / "modelbay", "run", tiny.SMOLLM, *question]
+        command = [self.bin / "modelbay", *arguments]
         return subprocess.run(command, cwd=self.folder, env=bare, capture_output=True, text=True)
+
+    def ask(self):
+        question = ["What is the capital of France?", "--temperature", "0", "--max-tokens", "12"]
+        return self.run("run", tiny.SMOLLM, *question)
 
     def _pip(self, *arguments):
         done = subprocess.run(
@@ -63,12 +67,19 @@ def test_everything(user):
     assert "Paris" in user.ask().stdout
 
 
-def test_wheels(user, tmp_path):
-    for project in ("core", "plugins/llama"):
-        build = [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT / project]
+def test_every_distribution_builds_and_runs_from_its_wheel(user, tmp_path):
+    """`build` makes each wheel from its sdist, so a file that the sdist lacks is missed."""
+    projects = [ROOT / "core", *(file.parent for file in ROOT.glob("plugins/*/pyproject.toml"))]
+    for project in projects:
+        build = [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, project]
         subprocess.run(build, check=True, capture_output=True)
+    assert len(built := list(tmp_path.iterdir())) == 2 * len(projects)
+    subprocess.run([sys.executable, "-m", "twine", "check", "--strict", *built], check=True)
     user.install(*tmp_path.glob("*.whl"))
     assert "Paris" in user.ask().stdout
+    report = json.loads(user.run("doctor", "--json").stdout)
+    assert [plugin["status"] for plugin in report["plugins"]] == ["ok"] * (len(projects) - 1)
+    assert user.run("plugin", "new", "acme").returncode == 0
 
 
 def test_a_git_url(user, tmp_path):
