@@ -130,7 +130,9 @@ def assert_same_weights(model, plain):
             ordered = values if coding.order is None else values[:, coding.order]
             for start, stop in ((0, len(values)), (3, len(values) - 5)):
                 np.testing.assert_array_equal(tensor.read(start, stop), values[start:stop], name)
-                np.testing.assert_array_equal(coding.read(start, stop).values(), ordered[start:stop])
+                np.testing.assert_array_equal(
+                    coding.read(start, stop).values(), ordered[start:stop]
+                )
     return {str(tensor.coding.format) for tensor in found.values() if tensor.coding}
 
 
@@ -161,7 +163,9 @@ def write_mlc_llama(folder, quantization="q4f16_1", quantizer=mlc_groups, edges=
     embedding = {name: tensors.pop(name) for name in ["model.embed_tokens.weight"]}
     coded_head = edges is not None
     stored, plain = quantized(tensors, quantizer, lambda name: coded_head or "lm_head" not in name)
-    for whole, part in zip((stored, plain), quantized(embedding, edges, lambda _: edges), strict=True):
+    for whole, part in zip(
+        (stored, plain), quantized(embedding, edges, lambda _: edges), strict=True
+    ):
         whole |= part
     chat.setdefault("eos_token_id", tiny.END)
     write_mlc(folder / "mlc", stored, "llama", quantization, MLC_LLAMA, **chat)
