@@ -37,13 +37,9 @@ def measure_limits(isa: Isa, threads: int) -> dict[str, float]:
     values = ffi.tensor(np.ones(_PRODUCT_STEPS), "int32")
     sums = ffi.tensor(np.zeros((SLICES, 16)), "int32")
     products = ffi.tensor(np.zeros((SLICES, _CHAINS, isa.lanes)), "int32")
-    pool = ThreadPool(threads)
-    try:
-        with pool.attached():
-            reading = _best(lambda: kernels["read_memory"](memory, sums), 12)
-            multiplying = _best(lambda: kernels["multiply"](values, products), 200)
-    finally:
-        pool.close()
+    with contextlib.closing(ThreadPool(threads)) as pool, pool.attached():
+        reading = _best(lambda: kernels["read_memory"](memory, sums), 12)
+        multiplying = _best(lambda: kernels["multiply"](values, products), 200)
     operations = SLICES * _PRODUCT_STEPS * _CHAINS * isa.lanes * 4 * 2
     return {
         "memory_gb_per_s": SLICES * _MEMORY_WORDS * 4 / reading / 1e9,

@@ -3,15 +3,12 @@
 import asyncio
 import contextlib
 import types
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, Self
 
 from modelbay.engine.call import Call
-from modelbay.engine.fields import Fields
-from modelbay.engine.job import Update
-from modelbay.engine.loop import Event, Ticket, cancel
-from modelbay.engine.model import LoadedModel
-from modelbay.engine.sync import CALLS, Engine
+from modelbay.engine.loop import Event, cancel
+from modelbay.engine.sync import BaseEndpoint, Engine, Submission
 from modelbay.pipeline.source import ModelName
 
 
@@ -47,25 +44,22 @@ class AsyncEngine:
         await self.close()
 
     def _endpoint(self, name: str) -> "AsyncEndpoint":
-        return AsyncEndpoint(self._engine._model, CALLS[name])
+        return AsyncEndpoint(self._engine._model, name)
 
 
-class AsyncEndpoint:
-    def __init__(self, model: LoadedModel, kind: Callable[[LoadedModel, Fields], Call]) -> None:
-        self._model, self._kind = model, kind
-
+class AsyncEndpoint(BaseEndpoint):
     async def create(self, *, extra_body: dict[str, Any] | None = None, **fields: Any) -> Any:
         """The reply; with `stream=True`, its chunks. Closing a stream cancels the request."""
         # Tokenizing, or fetching a picture, would hold up the event loop.
-        call = await asyncio.to_thread(self._kind, self._model, Fields(fields | (extra_body or {})))
+        call = await asyncio.to_thread(self._read, fields, extra_body)
         if call.stream:
             return AsyncStream(call)
-        return call.reply([update async for updates in _run(call) for update in updates])
+        return [reply async for reply in _results(call)].pop()
 
 
 class AsyncStream(AsyncIterator[Any]):
     def __init__(self, call: Call) -> None:
-        self._jobs, self._chunks = call.jobs, _chunks(call)
+        self._jobs, self._chunks = call.jobs, _results(call)
 
     async def __anext__(self) -> Any:
         return await anext(self._chunks)
@@ -85,16 +79,7 @@ class AsyncStream(AsyncIterator[Any]):
         await self.close()
 
 
-async def _chunks(call: Call) -> AsyncGenerator[Any]:
-    async with contextlib.aclosing(_run(call)) as steps:
-        async for updates in steps:
-            for chunk in call.chunks(updates):
-                yield chunk
-    for chunk in call.last_chunks():
-        yield chunk
-
-
-async def _run(call: Call) -> AsyncGenerator[list[Update]]:
+async def _results(call: Call) -> AsyncGenerator[Any]:
     events: asyncio.Queue[Event] = asyncio.Queue()
     event_loop = asyncio.get_running_loop()
 
@@ -103,12 +88,7 @@ async def _run(call: Call) -> AsyncGenerator[list[Update]]:
         with contextlib.suppress(RuntimeError):
             event_loop.call_soon_threadsafe(events.put_nowait, event)
 
-    ticket = Ticket(call.jobs, deliver, call.stream)
-    try:
-        call.model.loop.submit(ticket)
-        while (event := await events.get()) is not None:
-            if isinstance(event, Exception):
-                raise event
-            yield event
-    finally:
-        cancel(call.jobs)
+    with Submission(call, deliver) as submission:
+        while not submission.ended:
+            for result in submission.results(await events.get()):
+                yield result

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import types
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self
 
 from modelbay.engine.call import Call
@@ -33,9 +33,9 @@ class Engine:
     def __init__(self, model: ModelName, **options: Any) -> None:
         self._model = LoadedModel(model, options)
         self.tokenizer = self._model.tokenizer
-        self.chat = types.SimpleNamespace(completions=Endpoint(self._model, ChatCall))
-        self.completions = Endpoint(self._model, TextCall)
-        self.embeddings = Endpoint(self._model, EmbeddingCall)
+        self.chat = types.SimpleNamespace(completions=Endpoint(self._model, "chat"))
+        self.completions = Endpoint(self._model, "completions")
+        self.embeddings = Endpoint(self._model, "embeddings")
 
     def abort(self, request_id: str) -> None:
         """End the request that was given this `request_id`; its caller gets an error."""
@@ -56,21 +56,24 @@ class Engine:
         self.close()
 
 
-class Endpoint:
-    def __init__(self, model: LoadedModel, kind: Callable[[LoadedModel, Fields], Call]) -> None:
-        self._model, self._kind = model, kind
+class BaseEndpoint:
+    def __init__(self, model: LoadedModel, name: str) -> None:
+        self._model, self._kind = model, CALLS[name]
 
+    def _read(self, fields: dict[str, Any], extra_body: dict[str, Any] | None) -> Call:
+        return self._kind(self._model, Fields(fields | (extra_body or {})))
+
+
+class Endpoint(BaseEndpoint):
     def create(self, *, extra_body: dict[str, Any] | None = None, **fields: Any) -> Any:
         """The reply; with `stream=True`, its chunks. Closing a stream cancels the request."""
-        call = self._kind(self._model, Fields(fields | (extra_body or {})))
-        if call.stream:
-            return Stream(call)
-        return call.reply([update for updates in _run(call) for update in updates])
+        call = self._read(fields, extra_body)
+        return Stream(call) if call.stream else list(_results(call)).pop()
 
 
 class Stream(Iterator[Any]):
     def __init__(self, call: Call) -> None:
-        self._jobs, self._chunks = call.jobs, _chunks(call)
+        self._jobs, self._chunks = call.jobs, _results(call)
 
     def __next__(self) -> Any:
         return next(self._chunks)
@@ -88,20 +91,38 @@ class Stream(Iterator[Any]):
         self.close()
 
 
-def _chunks(call: Call) -> Generator[Any]:
-    for updates in _run(call):
-        yield from call.chunks(updates)
-    yield from call.last_chunks()
+class Submission:
+    """A call in the engine's hands. Leaving the block cancels whatever is left of it."""
+
+    def __init__(self, call: Call, deliver: Callable[[Event], object]) -> None:
+        self._call, self._deliver = call, deliver
+        self._updates: list[Update] = []
+        self.ended = False
+
+    def __enter__(self) -> Self:
+        self._call.model.loop.submit(Ticket(self._call.jobs, self._deliver, self._call.stream))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        cancel(self._call.jobs)
+
+    def results(self, event: Event) -> Iterable[Any]:
+        """A stream's chunks; else the whole reply, at the end."""
+        if isinstance(event, Exception):
+            raise event
+        if event is None:
+            self.ended = True
+            return (
+                self._call.last_chunks() if self._call.stream else [self._call.reply(self._updates)]
+            )
+        if self._call.stream:
+            return self._call.chunks(event)
+        self._updates += event
+        return ()
 
 
-def _run(call: Call) -> Iterator[list[Update]]:
+def _results(call: Call) -> Generator[Any]:
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    ticket = Ticket(call.jobs, events.put, call.stream)
-    try:
-        call.model.loop.submit(ticket)
-        while (event := events.get()) is not None:
-            if isinstance(event, Exception):
-                raise event
-            yield event
-    finally:
-        cancel(call.jobs)
+    with Submission(call, events.put) as submission:
+        while not submission.ended:
+            yield from submission.results(events.get())

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from modelbay.text.tokenizer import Tokenizer
 
 _MARK = "look_up_tide"
 _QUESTION = {"role": "user", "content": "Hello"}
+_probed: weakref.WeakKeyDictionary[Tokenizer, bool] = weakref.WeakKeyDictionary()
 
 
 def fit_to_template(
@@ -23,7 +25,9 @@ def fit_to_template(
     syntax = tokenizer._conversation.tool_syntax
     if not (tools or used):
         return messages, tools
-    if _handles_tools(tokenizer, syntax):
+    if tokenizer not in _probed:
+        _probed[tokenizer] = _handles_tools(tokenizer, syntax)
+    if _probed[tokenizer]:
         return (_one_call_a_turn(messages) if syntax.separator is None else messages), tools
     plain = _without_tool_turns(messages, syntax)
     if not tools:
