@@ -53,9 +53,9 @@ def test_the_config_is_honoured_or_noticed(tiny_llama, capsys):
     config = EngineConfig(max_single_sequence_length=64, prefill_mode="chunked")
     config.prefix_cache_max_num_recycling_seqs, config.sliding_window_size = 0, -1
     config = EngineConfig.from_json(config.asjson())
-    engine = MLCEngine(tiny_llama, model_lib="model.so", engine_config=config, quantization="q8")
+    engine = MLCEngine(tiny_llama, engine_config=config, quantization="q8")
     notices = [line.split()[0] for line in capsys.readouterr().err.splitlines() if "effect" in line]
-    assert notices == ["model_lib", "prefill_mode"]
+    assert notices == ["prefill_mode"]
     replies = [engine.completions.create(prompt=[1] * 60, ignore_eos=True) for _ in range(2)]
     assert replies[1].usage.total_tokens == 64
     assert replies[1].usage.prompt_tokens_details.cached_tokens == 0

@@ -45,7 +45,8 @@ def vision(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def both(tiny_llama, vision):
-    with Served(tiny_llama, "--additional-models", vision, "-q", "q8", "--api-key", "k") as running:
+    flags = ["--additional-models", vision, "-q", "q8", "--api-key", "k", "--allow-picture-urls"]
+    with Served(tiny_llama, *flags) as running:
         yield running
 
 
@@ -76,11 +77,11 @@ def test_a_picture_reaches_the_model(both, vision):
 
 def test_urls_need_the_flag_and_files_are_never_read(both, vision, site, tmp_path):
     url, asked = site
-    with pytest.raises(openai.BadRequestError, match="fetching is switched off"):
+    with pytest.raises(openai.BadRequestError, match="leads to a private address"):
         ask(both.client("k"), vision, url)
     assert asked == []
     (file := tmp_path / "picture.png").write_bytes(png(0))
-    with Served(vision, "-q", "q8", "--allow-picture-urls") as fetching:
+    with Served(vision, "-q", "q8", "--allow-private-picture-urls") as fetching:
         client = fetching.client()
         assert scores(ask(client, vision, url)) == scores(ask(client, vision, data_uri(0)))
         for place in (str(file), file.as_uri()):

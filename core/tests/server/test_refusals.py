@@ -19,6 +19,7 @@ FRIEND = "http://localhost:3000"
 @pytest.fixture(scope="module")
 def guarded(tiny_llama):
     flags = ["--api-key", "sesame", "--allow-origins", json.dumps([FRIEND]), "--enable-tracing"]
+    flags += ["--allow-hosts", '["Proxy.test"]']
     flags += ["--overrides", "context_window_size=64;tensor_parallel_shards=1;opt=O3"]
     with Served(tiny_llama, "-q", "q8", *flags) as running:
         yield running
@@ -111,6 +112,17 @@ def test_the_key_guards_all_but_the_page_health_and_metrics(guarded):
     assert httpx.post(f"{guarded.url}/tokenize", json={"prompt": "a"}).status_code == 401
 
 
+def test_a_server_on_loopback_answers_only_to_its_own_names(server, guarded):
+    def status(running, host):
+        return httpx.get(f"{running.url}/health", headers={"host": host}).status_code
+
+    for host in ("localhost", "LOCALHOST.:80", "app.localhost:1", "127.0.0.1:8000", "[::1]:8000"):
+        assert status(server, host) == 200
+    for host in ("proxy.test", "localhost.site.test:8000", "127.0.0.1.site.test", "[", ""):
+        assert status(server, host) == 403
+    assert (status(guarded, "proxy.test:443"), status(guarded, "site.test")) == (200, 403)
+
+
 def test_only_the_origins_asked_for_are_served(server, guarded):
     def from_page(running, origin):
         headers = KEY | {"origin": origin, "sec-fetch-site": "cross-site"}
@@ -138,6 +150,8 @@ def test_mlcs_overrides_are_honoured_or_noticed(guarded):
         (["--overrides", "max_num_sequences=2"], 1, "Did you mean max_num_sequence?"),
         (["--speculative-mode", "small_draft"], 1, "needs a draft model"),
         (["--overrides", "picture_sources=file"], 2, "never reads local pictures"),
+        (["--model-lib", "absent.so"], 1, "absent.so"),
+        (["--embedding-model-lib", "e.so"], 2, "together with --embedding-model"),
         (["--additional-models", "a", "b,b.so", "a"], 2, "a is given twice"),
         (["--allow-origins", "*"], 2, "JSON list"),
         (["--api-key", ""], 2, "not empty"),

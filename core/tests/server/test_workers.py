@@ -11,6 +11,8 @@ import pytest
 import tiny
 from served import Served, is_alive, wait_for
 
+from modelbay.cli.serve import serve
+
 LONG = {"prompt": "a", "max_tokens": 1000, "temperature": 0}
 SHORT = {"prompt": "a", "max_tokens": 8, "temperature": 0}
 
@@ -51,7 +53,7 @@ def test_requests_go_to_the_model_that_they_name(pair, other, engine):
 
 def test_the_embedding_model_answers_for_embeddings_and_the_draft_is_not_served(tiny_llama, other):
     flags = ["--embedding-model", other, "--speculative-mode", "small_draft", "-q", "q8"]
-    with Served(tiny_llama, "--additional-models", f"{tiny_llama},draft.so", *flags) as server:
+    with Served(tiny_llama, "--additional-models", tiny_llama, *flags) as server:
         client = server.client()
         assert [model.id for model in client.models.list()] == [server.model, other]
         assert client.embeddings.create(model="any", input="a").model == other
@@ -59,7 +61,16 @@ def test_the_embedding_model_answers_for_embeddings_and_the_draft_is_not_served(
         assert client.completions.create(model="any", **SHORT).model == server.model
         assert 0 < wait_for(lambda: server.metric("generated_tokens_total")) <= 8
         assert server.metric("steps_total") < 8
-        assert "model_lib has no effect" in server.log
+
+
+def test_each_library_goes_to_its_own_model(monkeypatch):
+    served = []
+    monkeypatch.setattr("modelbay.server.lifecycle.run_server", lambda s: served.extend(s.models))
+    flags = "a --model-lib a.so --speculative-mode small_draft --additional-models d,d.so b,b.so c"
+    flags += " --embedding-model e --embedding-model-lib e.so"
+    serve.main(flags.split(), standalone_mode=False)
+    libraries = [(m.options["model_lib"], m.options.get("draft_model_lib")) for m in served]
+    assert libraries == [("a.so", "d.so"), ("b.so", None), (None, None), ("e.so", None)]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -21,6 +21,8 @@ def benchmark(
     profiled: bool,
 ) -> dict[str, Any]:
     model, tests = engine._model, {}
+    if profiled and model.deployment:
+        raise RequestError("--profile times the kernels of one process. Leave out the workers.")
     for name, work in workloads.items():
         if work.sequences > model.options.max_num_sequence:
             raise RequestError(f"{name} needs max_num_sequence={work.sequences} in --overrides.")
@@ -42,6 +44,9 @@ def benchmark(
         "peak_memory_bytes": machine.peak_memory(),
         "tests": tests,
     }
+    if model.deployment:
+        report["workers"] = workers = model.deployment.report()
+        report["instruction_set"] = ", ".join(sorted({worker["target"] for worker in workers}))
     if profiled:
         notice("Profiling...")
         report["profile"] = {name: profile(engine, workloads[name], temperature) for name in tests}

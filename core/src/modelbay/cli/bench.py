@@ -75,6 +75,19 @@ def _print(report: dict[str, Any]) -> None:
         for name, test in report["tests"].items()
     ]
     options.print_table([("TEST", "TOKENS/S", "FIRST TOKEN", "GB/S", "GOPS"), *rows])
+    if workers := report.get("workers"):
+        click.echo()
+        held = [
+            (
+                w["part"],
+                w["host"],
+                w["target"],
+                in_bytes(w["weight_bytes"]),
+                in_bytes(w["memory_bytes"]),
+            )
+            for w in workers
+        ]
+        options.print_table([("WORKER", "NODE", "TARGET", "WEIGHTS", "MEMORY"), *held])
     if limits:
         click.echo(
             f"\nThis machine reads {limits['memory_gb_per_s']:.1f} GB/s "

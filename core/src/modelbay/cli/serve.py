@@ -10,6 +10,8 @@ from modelbay.cli import options
 _OF_THE_FIRST_MODEL = (
     "conv_template",
     "draft_model",
+    "draft_model_lib",
+    "model_lib",
     "plugin",
     "spec_draft_length",
     "speculative_mode",
@@ -66,15 +68,32 @@ def _api_key(_: click.Context, __: click.Parameter, key: str | None) -> str | No
     help="Run 1, 4 or 128 sequences at once.",
 )
 @options.engine
-@click.option("--additional-models", multiple=True, metavar="MODEL...", help="Serve these too.")
+@click.option(
+    "--replicas",
+    type=click.IntRange(1, 256),
+    default=1,
+    metavar="N",
+    help="Run N copies of the model on Ray, behind the one endpoint.",
+)
+@click.option(
+    "--additional-models", multiple=True, metavar="MODEL[,LIB]...", help="Serve these too."
+)
 @click.option("--embedding-model", metavar="MODEL", help="The model for /v1/embeddings.")
+@click.option("--embedding-model-lib", metavar="LIB", help="Its library from `compile`.")
 @click.option(
     "--speculative-mode",
     metavar="MODE",
     help="disable, prompt_lookup, or small_draft, which drafts with the first additional model.",
 )
 @click.option("--prefix-cache-mode", type=click.Choice(["radix", "disable"]))
-@click.option("--allow-picture-urls", is_flag=True, help="Fetch pictures that requests link to.")
+@click.option("--allow-picture-urls", is_flag=True, help="Fetch pictures from public addresses.")
+@click.option("--allow-private-picture-urls", is_flag=True, help="From your own network too.")
+@click.option(
+    "--allow-hosts",
+    default="[]",
+    callback=_json_list,
+    help="Names by which clients may call the server, beside localhost, as a JSON list.",
+)
 @click.option(
     "--allow-origins", default="[]", callback=_json_list, help="For CORS, as a JSON list."
 )
@@ -96,7 +115,6 @@ def _api_key(_: click.Context, __: click.Parameter, key: str | None) -> str | No
     help="Restart a model after this many seconds without progress.",
 )
 # MLC's flags that have no effect here.
-@click.option("--embedding-model-lib", hidden=True)
 @click.option("--prefill-mode", type=click.Choice(["hybrid", "chunked"]), hidden=True)
 @click.option("--enable-debug", is_flag=True, hidden=True)
 @click.option("--enable-tracing", is_flag=True, hidden=True)
@@ -118,6 +136,8 @@ def _models(
     embedding_model: str | None,
     embedding_model_lib: str | None,
     allow_picture_urls: bool,
+    allow_private_picture_urls: bool,
+    replicas: int,
     **flags: Any,
 ) -> list[Any]:
     from modelbay.engine import mlc_names
@@ -125,21 +145,27 @@ def _models(
     from modelbay.server.settings import ServedModel
 
     additional = [text.partition(",") for text in additional_models]  # MODEL[,LIB]
-    libraries = [flags["model_lib"], embedding_model_lib, *(lib for _, _, lib in additional)]
-    flags["model_lib"] = next(filter(None, libraries), None)
     first = mlc_names.engine_options(options.engine_options(flags))
     if "picture_sources" in first:
         raise click.UsageError("A server never reads local pictures. See --allow-picture-urls.")
-    first["picture_sources"] = ["url"] if allow_picture_urls else []
-    others = mlc_names.take_draft_model(first, [name for name, _, _ in additional])
+    if embedding_model_lib is not None and embedding_model is None:
+        raise click.UsageError("--embedding-model-lib goes together with --embedding-model.")
+    allowed = {"public_url": allow_picture_urls, "url": allow_private_picture_urls}
+    first["picture_sources"] = [source for source, wanted in allowed.items() if wanted]
+    others = mlc_names.take_draft_model(first, [(name, lib or None) for name, _, lib in additional])
     # The share of memory is the whole server's, as in MLC.
-    count = 1 + len(others) + (embedding_model is not None)
-    first["gpu_memory_utilization"] = Options.read(first).gpu_memory_utilization / count
+    read, count = Options.read(first), 1 + len(others) + (embedding_model is not None)
+    first["gpu_memory_utilization"] = read.gpu_memory_utilization / count
+    first["ray_engines"] = read.ray_engines * replicas * (1 + len(others))
+    local_ray = (read.uses_ray or replicas > 1) and read.ray_address is None
+    spread: dict[str, Any] = {"replicas": replicas, "uses_local_ray": local_ray}
     shared = {name: value for name, value in first.items() if name not in _OF_THE_FIRST_MODEL}
-    models = [ServedModel(model, first), *(ServedModel(name, shared) for name in others)]
+    models = [ServedModel(model, first, **spread)]
+    models += [ServedModel(name, shared | {"model_lib": lib}, **spread) for name, lib in others]
     if embedding_model is not None:
         general = {name: value for name, value in first.items() if name in _OF_ANY_MODEL}
-        models.append(ServedModel(embedding_model, general | {"picture_sources": []}, True))
+        own: dict[str, Any] = {"picture_sources": [], "model_lib": embedding_model_lib}
+        models.append(ServedModel(embedding_model, general | own, for_embeddings=True))
     names = [served.name for served in models]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise click.UsageError(f"{repeated[0]} is given twice. Once serves it on every route.")

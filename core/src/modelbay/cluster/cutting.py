@@ -77,4 +77,4 @@ def _gather(records: np.ndarray, lanes: np.ndarray, format: Format) -> np.ndarra
     from_panel, from_lane = np.divmod(lanes[panel, lane], PANEL)
     for name in fields.dtype.names or ():
         gathered[name][panel, :, :, lane] = fields[name][from_panel, :, :, from_lane]
-    return gathered.view(np.uint32)
+    return gathered[..., None].view(np.uint32)

@@ -47,7 +47,7 @@ def _start(folder: str, given: dict[str, Any]) -> Node:
 def _main(parameters: str) -> None:
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    # A service manager signals every process, but the driver may still have requests to finish.
+    # A service manager signals every process, but this one must stay to clean up.
     signal.signal(signal.SIGTERM, lambda *_: None)
     folder = tempfile.mkdtemp(prefix="ray")  # Short, since it holds Unix sockets.
     try:

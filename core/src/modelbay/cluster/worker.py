@@ -1,7 +1,6 @@
 """The Ray actor that holds one part of a model. Its calls run one at a time, in the order sent."""
 
 import pickle
-import signal
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -65,8 +64,6 @@ class Worker:
         return node, ray.util.get_node_ip_address(), pid, versions.installed(plugin)
 
     def compile(self, order: Order, part: Part) -> Offer:
-        # A service manager signals every process, but the driver may have requests to finish.
-        signal.signal(signal.SIGTERM, lambda *_: None)
         if part.shard:
             require("torch")
         family = load_family(order.model_type, order.plugin)

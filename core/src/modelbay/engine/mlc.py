@@ -119,7 +119,9 @@ def _options(config: EngineConfig, arguments: dict[str, Any]) -> dict[str, Any]:
             )
     del given["model"], given["verbose"]
     listed = given.pop("additional_models", [])
-    additional = [entry if isinstance(entry, str) else entry[0] for entry in listed]
+    additional: list[Any] = [
+        (entry, None) if isinstance(entry, str) else tuple(entry) for entry in listed
+    ]
     options = mlc_names.engine_options({"mode": "local"} | given)
     if mlc_names.take_draft_model(options, additional):
         raise RequestError(

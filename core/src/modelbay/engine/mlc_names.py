@@ -7,6 +7,9 @@ from modelbay.engine.fields import Fields
 from modelbay.errors import RequestError
 from modelbay.progress import notice
 
+Named = tuple[str, str | None]
+"""A model, and perhaps its library."""
+
 _RENAMED = {
     "max_total_sequence_length": "max_total_seq_length",
     "max_single_sequence_length": "context_window_size",
@@ -49,7 +52,7 @@ def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def take_draft_model(options: dict[str, Any], additional: Sequence[str]) -> list[str]:
+def take_draft_model(options: dict[str, Any], additional: Sequence[Named]) -> list[Named]:
     """MLC names the draft model first among the additional ones. Returns the others."""
     if options.get("speculative_mode") != "small_draft" or "draft_model" in options:
         return list(additional)
@@ -58,7 +61,7 @@ def take_draft_model(options: dict[str, Any], additional: Sequence[str]) -> list
             "The speculative mode small_draft needs a draft model. Give it as the first of the "
             "additional models, or choose prompt_lookup."
         )
-    options["draft_model"] = additional[0]
+    options["draft_model"], options["draft_model_lib"] = additional[0]
     return list(additional[1:])
 
 

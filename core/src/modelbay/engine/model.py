@@ -176,7 +176,9 @@ class LoadedModel:
                 f"The draft model {source.name} has another tokenizer than {self.name}. "
                 "Choose a smaller model of the same family."
             )
-        draft = prepare(source, options.quantization, device, self.threads)
+        draft = prepare(
+            source, options.quantization, device, self.threads, model_lib=options.draft_model_lib
+        )
         manifest = draft.library.manifest
         unlimited = attrs.evolve(options, context_window_size=None, max_total_seq_length=None)
         budget = Budget.plan(

@@ -12,7 +12,7 @@ MODES = {"interactive": 1, "local": 4, "server": 128}
 """How many sequences each mode runs at once."""
 _SPECULATION = ("disable", "small_draft", "prompt_lookup")
 _USUAL_SINK = 4
-_PICTURE_SOURCES = ("file", "url")
+_PICTURE_SOURCES = ("file", "url", "public_url")
 
 
 @attrs.frozen(kw_only=True)
@@ -34,6 +34,7 @@ class Options:
     attention_sink_size: int | None
     speculative_mode: str
     draft_model: str | None
+    draft_model_lib: str | None
     spec_draft_length: int
     dataset: str | None
     random_weights: bool
@@ -66,6 +67,8 @@ class Options:
         draft = fields.path("draft_model")
         if (speculation == "small_draft") != (draft is not None):
             raise fields.error("draft_model", "goes together with speculative_mode small_draft")
+        if draft is None and "draft_model_lib" in fields:
+            raise fields.error("draft_model_lib", "goes together with draft_model")
         if (address := fields.text("ray_address")) not in (None, "auto"):
             split_address(address)
         options = cls(
@@ -86,6 +89,7 @@ class Options:
             attention_sink_size=sink if sink >= 0 else window and _USUAL_SINK,
             speculative_mode=speculation,
             draft_model=draft,
+            draft_model_lib=fields.path("draft_model_lib"),
             dataset=fields.path("dataset"),
             random_weights=fields.flag("random_weights"),
             spec_draft_length=fields.integer("spec_draft_length", 4 if draft else 12, 1, 32),

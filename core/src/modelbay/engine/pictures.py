@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from modelbay.engine.addresses import PrivateAddressError, PublicHttp, PublicHttps
 from modelbay.errors import RequestError, describe
 
 MAX_BYTES = 32 << 20
@@ -25,9 +26,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 def read_picture(
     given: Any, name: str, sources: Collection[str], since: float | None = None
 ) -> Image.Image:
-    """`sources` says whether a "file" may be read and a "url" fetched. `name` is for messages.
+    """`sources` says whether a "file" may be read and a "url" or a "public_url" fetched.
 
-    The time for fetching counts from `since`, so that a request's pictures share it.
+    `name` is for messages. The time for fetching counts from `since`, so that a request's pictures
+    share it.
     """
     deadline = (since or time.monotonic()) + FETCH_SECONDS
     try:
@@ -60,9 +62,9 @@ def _open(given: Any, name: str, sources: Collection[str], deadline: float) -> I
     elif (text := os.fspath(given))[:5].lower() == "data:":
         data = _decode_uri(text, name)
     elif text.lower().startswith(("http://", "https://")):
-        if "url" not in sources:
+        if "url" not in sources and "public_url" not in sources:
             raise _refusal(name, "is a URL, and fetching is switched off here. Send a data URI")
-        data = _fetch(text, name, deadline)
+        data = _fetch(text, name, deadline, public_only="url" not in sources)
     elif "file" in sources:
         data = _read_file(text, name)
     else:
@@ -94,12 +96,14 @@ def _read_file(path: str, name: str) -> bytes:
         raise _refusal(name, f"cannot be read from {path:.200}: {error.strerror}") from error
 
 
-def _fetch(url: str, name: str, deadline: float) -> bytes:
+def _fetch(url: str, name: str, deadline: float, public_only: bool) -> bytes:
     # With no other handlers, a redirect cannot lead to a file or an FTP server.
     opener = urllib.request.OpenerDirector()
-    for handler in ("Proxy", "HTTP", "HTTPS", "HTTPRedirect", "HTTPDefaultError", "Unknown"):
+    for handler in ("Proxy", "HTTPRedirect", "HTTPDefaultError", "Unknown"):
         opener.add_handler(getattr(urllib.request, f"{handler}Handler")())
     opener.add_handler(urllib.request.HTTPErrorProcessor())
+    opener.add_handler(PublicHttp() if public_only else urllib.request.HTTPHandler())
+    opener.add_handler(PublicHttps() if public_only else urllib.request.HTTPSHandler())
     data = bytearray()
     try:
         request = urllib.request.Request(url, headers={"User-Agent": "modelbay"})
@@ -108,6 +112,9 @@ def _fetch(url: str, name: str, deadline: float) -> bytes:
                 data += piece
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"it took over {FETCH_SECONDS} seconds")
+    except PrivateAddressError:
+        reason = "leads to a private address, from which nothing is fetched here. Send a data URI"
+        raise _refusal(name, reason) from None
     except Exception as error:
         raise _refusal(name, f"cannot be fetched ({describe(error)})") from error
     return bytes(data)

@@ -17,8 +17,8 @@ from modelbay.server.failure import HttpError
 from modelbay.server.gate import Gate, error_response
 from modelbay.server.metrics import Metrics
 from modelbay.server.relay import Relay, unknown_model
+from modelbay.server.replicas import Replicas
 from modelbay.server.settings import Settings
-from modelbay.server.supervisor import Supervisor
 
 _CALLS = {
     "/v1/chat/completions": "chat",
@@ -38,7 +38,9 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(settings: Settings, models: Sequence[Supervisor], doctor: Doctor) -> FastAPI:
+def create_app(
+    settings: Settings, models: Sequence[Replicas], doctor: Doctor, on_loopback: bool
+) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from the internet.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _wrong_route})
     metrics, created = Metrics(models), int(time.time())
@@ -47,7 +49,7 @@ def create_app(settings: Settings, models: Sequence[Supervisor], doctor: Doctor)
     for path, (name, media_type) in _PAGE.items():
         app.add_route(path, _page_file(name, media_type))
 
-    def describe(model: Supervisor) -> dict[str, Any]:
+    def describe(model: Replicas) -> dict[str, Any]:
         return {
             "id": model.model.name,
             "object": "model",
@@ -72,9 +74,11 @@ def create_app(settings: Settings, models: Sequence[Supervisor], doctor: Doctor)
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         states = {model.model.name: model.status for model in models}
-        well = set(states.values()) == {"ready"}
-        report = {"status": "ok" if well else "degraded", "models": states}
-        return JSONResponse(report, 200 if well else 503)
+        whole = all(model.ready == model.each for model in models)
+        report: dict[str, Any] = {"status": "ok" if whole else "degraded", "models": states}
+        if several := [model for model in models if len(model.each) > 1]:
+            report["replicas"] = {m.model.name: [r.status for r in m.each] for m in several}
+        return JSONResponse(report, 200 if all(model.ready for model in models) else 503)
 
     @app.get("/metrics")
     async def report_metrics() -> Response:
@@ -84,7 +88,7 @@ def create_app(settings: Settings, models: Sequence[Supervisor], doctor: Doctor)
     async def report_plugins() -> Response:
         return JSONResponse({"plugins": await doctor.plugins()})
 
-    app.add_middleware(Gate, settings=settings)
+    app.add_middleware(Gate, settings=settings, on_loopback=on_loopback)
     if settings.allow_origins:  # Added last, it comes first: a preflight request carries no key.
         app.add_middleware(
             CORSMiddleware,

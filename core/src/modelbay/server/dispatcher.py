@@ -17,6 +17,7 @@ from typing import Any
 import attrs
 import psutil
 
+from modelbay.cluster.errors import WorkerLostError
 from modelbay.engine.call import Call
 from modelbay.engine.fields import Fields
 from modelbay.engine.job import Update
@@ -107,6 +108,8 @@ class Dispatcher:
                 if time.monotonic() >= next_pulse:
                     self._link.sendall(frame(Kind.PULSE, 0, as_json(self._pulse())))
                     next_pulse = time.monotonic() + PULSE_SECONDS
+        except WorkerLostError as loss:  # The front tells every request, and starts another.
+            self._link.sendall(frame(Kind.FAILURE, 0, HttpError(503, loss.cause).pack()))
         finally:  # The link is broken, or the engine's thread has died.
             os._exit(1)
 
@@ -120,6 +123,8 @@ class Dispatcher:
         return frames
 
     def _frame(self, request: _Request, event: Event | Exception | bytes) -> bytes:
+        if isinstance(event, WorkerLostError):
+            raise event
         if request.cancelled:
             return b""
         try:

@@ -1,6 +1,9 @@
-"""What every request passes through: the API key, the origin, and errors turned into JSON."""
+"""What every request passes through: the host, the origin, the key, and errors as JSON."""
 
+import contextlib
 import hmac
+import ipaddress
+import urllib.parse
 
 from fastapi import Response
 from starlette.datastructures import Headers
@@ -14,13 +17,16 @@ _WITHOUT_KEY = ("/", "/chat.css", "/chat.js", "/health", "/metrics")
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, on_loopback: bool) -> None:
         self._app, self._settings = app, settings
+        self._hosts = {name.lower() for name in ("localhost", settings.host, *settings.allow_hosts)}
+        self._any_host = "*" in self._hosts or not (on_loopback or settings.allow_hosts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
+            self._check_host(headers := Headers(scope=scope))
             if scope["path"] not in _WITHOUT_KEY:
-                self._check_origin(headers := Headers(scope=scope))
+                self._check_origin(headers)
                 self._check_key(headers)
             await self._app(scope, receive, send)
         except Exception as error:
@@ -28,6 +34,22 @@ class Gate:
             if failure is not error:
                 notice(f"A request failed. {failure}")
             await error_response(failure)(scope, receive, send)
+
+    def _check_host(self, headers: Headers) -> None:
+        """A site can point its own name at this machine, and its pages are then of one origin
+        with the server. It cannot do that with a bare address."""
+        if self._any_host or (host := headers.get("host")) is None:
+            return
+        with contextlib.suppress(ValueError):
+            name = (urllib.parse.urlsplit(f"//{host}").hostname or "").removesuffix(".")
+            if name in self._hosts or name.endswith(".localhost") or ipaddress.ip_address(name):
+                return
+        raise HttpError(
+            403,
+            f"This server does not answer to the name {host!r:.200}. Behind a proxy, list that "
+            "name in --allow-hosts.",
+            "foreign_host",
+        )
 
     def _check_key(self, headers: Headers) -> None:
         if (key := self._settings.api_key) is None:

@@ -13,8 +13,8 @@ from modelbay.errors import ModelbayError
 from modelbay.progress import notice
 from modelbay.server.app import create_app
 from modelbay.server.doctor import Doctor
+from modelbay.server.replicas import Replicas
 from modelbay.server.settings import Settings
-from modelbay.server.supervisor import Supervisor
 
 
 class _Uvicorn(uvicorn.Server):
@@ -26,10 +26,11 @@ class _Uvicorn(uvicorn.Server):
 class _Server:
     def __init__(self, settings: Settings, listener: socket.socket) -> None:
         self._settings, self._listener = settings, listener
-        self._models = [Supervisor(model, settings) for model in settings.models]
+        self._models = [Replicas(model, settings) for model in settings.models]
         self._doctor = Doctor()
+        self._on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         config = uvicorn.Config(
-            create_app(settings, self._models, self._doctor),
+            create_app(settings, self._models, self._doctor, self._on_loopback),
             lifespan="off",
             ws="none",
             log_level="info" if settings.debug else "error",
@@ -86,7 +87,7 @@ class _Server:
 
     def _announce(self) -> None:
         host, port = self._listener.getsockname()[:2]
-        if self._settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
+        if self._settings.api_key is None and not self._on_loopback:
             notice("Anyone who can reach this machine can use the server. Consider --api-key.")
         names = ", ".join(model.name for model in self._settings.models)
         notice(f"Serving {names} at http://{f'[{host}]' if ':' in host else host}:{port}")

@@ -8,12 +8,11 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
-from typing import Self
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, Self
 
 from modelbay import child
 from modelbay.server.failure import HttpError
-from modelbay.server.settings import ServedModel
 from modelbay.server.wire import HEADER, Kind, frame
 
 MAX_UNREAD_BYTES = 256 << 20
@@ -71,11 +70,11 @@ class Link:
         self.exchanges: dict[int, Exchange] = {}
 
     @classmethod
-    async def spawn(cls, model: ServedModel, debug: bool) -> Self:
+    async def spawn(cls, name: str, options: Mapping[str, Any], debug: bool) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
             streams = await asyncio.open_connection(sock=ours)
-            arguments = (theirs.fileno(), model.name, json.dumps(model.options), debug)
+            arguments = (theirs.fileno(), name, json.dumps(options), debug)
             process = await asyncio.create_subprocess_exec(
                 *child.command("modelbay.server.worker", *arguments),
                 stdin=asyncio.subprocess.DEVNULL,

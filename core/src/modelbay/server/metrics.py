@@ -6,13 +6,13 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from modelbay.server.supervisor import Supervisor
+from modelbay.server.replicas import Replicas
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 
 
 class Metrics(Collector):
-    def __init__(self, models: Sequence[Supervisor]) -> None:
+    def __init__(self, models: Sequence[Replicas]) -> None:
         self._models = models
         self._registry = registry = prometheus.CollectorRegistry()
         registry.register(self)
@@ -47,15 +47,7 @@ class Metrics(Collector):
         return prometheus.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        values = {
-            model.model.name: {
-                "worker_up": model.status == "ready",
-                "worker_restarts_total": model.restarts,
-                "requests_in_flight": model.in_flight,
-                **model.metrics,
-            }
-            for model in self._models
-        }
+        values = {model.model.name: model.metrics() for model in self._models}
         for name in sorted({name for own in values.values() for name in own}):
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"modelbay_{name}", name.replace("_", " "), labels=["model"])
@@ -63,3 +55,10 @@ class Metrics(Collector):
                 if name in own:
                     family.add_metric([model], own[name])
             yield family
+        routed = CounterMetricFamily(
+            "modelbay_replica_requests", "Requests sent to a replica.", labels=["model", "replica"]
+        )
+        for served in self._models:
+            for number, replica in enumerate(served.each, 1):
+                routed.add_metric([served.model.name, str(number)], replica.requests)
+        yield routed

@@ -13,7 +13,7 @@ from modelbay.server.body import parse_body, read_body
 from modelbay.server.failure import HttpError
 from modelbay.server.link import Exchange
 from modelbay.server.metrics import Metrics
-from modelbay.server.supervisor import Supervisor
+from modelbay.server.replicas import Replicas
 from modelbay.server.wire import Kind, as_event
 
 _STREAM_HEADERS = [
@@ -26,7 +26,7 @@ _STREAM_HEADERS = [
 class Relay:
     """The ASGI application behind a route that a worker answers; `call` is its name there."""
 
-    def __init__(self, call: str, models: Sequence[Supervisor], metrics: Metrics) -> None:
+    def __init__(self, call: str, models: Sequence[Replicas], metrics: Metrics) -> None:
         self._call, self._models, self._metrics = call, models, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -34,10 +34,11 @@ class Relay:
         watcher = None
         try:
             body = await read_body(Request(scope, receive))
-            model = self._choose(parse_body(body).get("model"))
+            request = parse_body(body)
+            model = self._choose(request.get("model"))
             name = model.model.name
-            with model.exchange(self._call, body) as exchange:
-                del body  # It may be large, and the wait long.
+            with model.exchange(self._call, body, request) as exchange:
+                del body, request  # They may be large, and the wait long.
                 watcher = asyncio.create_task(_notice_disconnect(receive, exchange))
                 # Nothing is sent before the first output, so an early error keeps its status.
                 kind, payload = await exchange.take()
@@ -59,7 +60,7 @@ class Relay:
                 watcher.cancel()
             self._metrics.count(name, scope["path"], status, time.perf_counter() - began)
 
-    def _choose(self, name: Any) -> Supervisor:
+    def _choose(self, name: Any) -> Replicas:
         if name is not None and not isinstance(name, str):
             raise HttpError(400, "model must be a string.", param="model")
         if named := [model for model in self._models if model.model.name == name]:
@@ -72,7 +73,7 @@ class Relay:
         return meant[0]
 
 
-def unknown_model(name: str, models: Sequence[Supervisor]) -> HttpError:
+def unknown_model(name: str, models: Sequence[Replicas]) -> HttpError:
     names = ", ".join(model.model.name for model in models)
     message = f"The model {name!r:.200} is not served here. Choose from: {names}."
     return HttpError(404, message, "model_not_found", "model")

@@ -12,6 +12,8 @@ class ServedModel:
     options: Mapping[str, Any]
     """The engine's."""
     for_embeddings: bool = False
+    replicas: int = 1
+    uses_local_ray: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -20,6 +22,7 @@ class Settings:
     host: str
     port: int
     api_key: str | None
+    allow_hosts: Sequence[str]
     allow_origins: Sequence[str]
     allow_methods: Sequence[str]
     allow_headers: Sequence[str]

@@ -1,17 +1,17 @@
-"""Keeps one model's worker running: starts it, watches it, and replaces it."""
+"""Keeps one replica's worker running: starts it, watches it, and replaces it."""
 
 import asyncio
-import contextlib
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from modelbay import child
+from modelbay.cluster.local import local_address
 from modelbay.errors import ModelbayError
 from modelbay.progress import notice
 from modelbay.server.failure import HttpError
-from modelbay.server.link import Exchange, Link
+from modelbay.server.link import Link
 from modelbay.server.settings import ServedModel, Settings
 from modelbay.server.wire import PULSE_SECONDS, Kind
 
@@ -19,12 +19,19 @@ _LONGEST_PAUSE = 30.0
 
 
 class Supervisor:
-    def __init__(self, model: ServedModel, settings: Settings) -> None:
-        self.model, self._settings = model, settings
+    def __init__(
+        self,
+        model: ServedModel,
+        settings: Settings,
+        number: int,
+        on_end: Callable[["Supervisor"], None],
+    ) -> None:
+        self.model, self._settings, self._on_end = model, settings, on_end
+        self._title = model.name + (f" (replica {number + 1})" if model.replicas > 1 else "")
         self.status = "loading"
         self.abilities: dict[str, Any] = {}
         self.metrics: dict[str, float] = {}
-        self.restarts = 0
+        self.restarts = self.requests = 0
         self._link: Link | None = None
         self._task: asyncio.Task[None] | None = None
         self._loaded = asyncio.Event()
@@ -50,24 +57,11 @@ class Supervisor:
             await asyncio.gather(self._task, return_exceptions=True)
         self.status = "stopped"
 
-    @contextlib.contextmanager
-    def exchange(self, call: str, body: bytes) -> Iterator[Exchange]:
-        """A request to the model. Leaving early cancels it."""
-        name, link = self.model.name, self._link
-        if link is None or self.status != "ready":
-            raise HttpError(503, f"{name} is {self.status}. Try again soon.", "model_unavailable")
-        if self.in_flight >= self._settings.max_queue:
-            raise HttpError(
-                429,
-                f"{name} already holds {self.in_flight} requests, which is the limit "
-                "(--max-queue). Try again soon.",
-                "queue_full",
-            )
-        exchange = link.open(call, body)
-        try:
-            yield exchange
-        finally:
-            link.cancel(exchange)
+    def take_request(self) -> Link:
+        """Where to send it. Only for one that is ready."""
+        assert self._link is not None
+        self.requests += 1
+        return self._link
 
     async def _keep_running(self) -> None:
         pause = 0.0
@@ -77,19 +71,24 @@ class Supervisor:
                 cause = await self._run_worker()
             except OSError as error:
                 cause = f"Its process cannot be started ({error})."
+            except ModelbayError as error:
+                cause = str(error)
             if not self._loaded.is_set():
                 several = len(self._settings.models) > 1
                 raise ModelbayError(f"{self.model.name}: {cause}" if several else cause)
             # A worker that keeps failing is tried ever less often.
             pause = 0 if time.monotonic() - began > _LONGEST_PAUSE else pause
-            notice(f"Restarting {self.model.name}. {cause}")
+            notice(f"Restarting {self._title}. {cause}")
             self.restarts += 1
             await asyncio.sleep(pause)
             pause = min(2 * pause + 0.25, _LONGEST_PAUSE)
 
     async def _run_worker(self) -> str:
         """One worker's life; returns why it ended."""
-        self._link = link = await Link.spawn(self.model, self._settings.debug)
+        options = dict(self.model.options)
+        if self.model.uses_local_ray:  # It is this process's, so that it outlasts any worker.
+            options["ray_address"] = await asyncio.to_thread(local_address)
+        self._link = link = await Link.spawn(self.model.name, options, self._settings.debug)
         self._cause, self._stuck_seconds = None, 0
         watchdog = asyncio.create_task(self._watch(link))
         failure = HttpError(503, "The server was stopped before the reply was complete.")
@@ -97,6 +96,7 @@ class Supervisor:
             async for kind, payload in link.reports():
                 self._read_report(kind, payload)
             self.status, self.metrics = "restarting", {}
+            self._on_end(self)
             link.kill()
             ending = child.describe_exit(await link.exit_status())
             cause = self._cause or f"The model's worker stopped: {ending}."
@@ -114,7 +114,7 @@ class Supervisor:
             self.metrics, self._stuck_seconds = pulse["metrics"], pulse["stuck_seconds"]
         elif kind == Kind.READY:
             if self._loaded.is_set():
-                notice(f"{self.model.name} is ready again.")
+                notice(f"{self._title} is ready again.")
             self.status, self.abilities = "ready", json.loads(payload)
             self._loaded.set()
         else:

@@ -26,7 +26,7 @@ class Kind(enum.IntEnum):
     LAST_EVENTS = enum.auto()
     REPLY = enum.auto()
     FAILURE = enum.auto()
-    """Ends a request or, with the number 0, the loading of the model."""
+    """Ends a request or, with the number 0, the worker itself."""
 
 
 def frame(kind: Kind, number: int, payload: bytes = b"") -> bytes:
