@@ -97,9 +97,11 @@ def take_sampling(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def engine_options(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if name != "overrides"} | flags[
-        "overrides"
-    ]
+    given = dict(flags)
+    overrides = given.pop("overrides")
+    if taken := overrides.keys() & {"model", "self"}:  # `Engine` itself refuses any other name.
+        raise click.BadParameter(f"{min(taken)} is no engine option", param_hint="--overrides")
+    return given | overrides
 
 
 def print_json(report: Any) -> None:

@@ -93,6 +93,9 @@ class Package:
             sums = {n: hashlib.sha256(data).hexdigest() for n, data in files.items()}
             if sums != about["files"]:
                 raise ValueError("its checksums differ")
+            for key, kind in (("features", str), ("architectures", int)):
+                if any(type(each) is not kind for each in dict(about["target"]).get(key, ())):
+                    raise ValueError(f"its {key} are malformed")
         except OSError as error:
             raise RequestError(f"Cannot read the library {path}: {error.strerror}.") from error
         except (tarfile.TarError, KeyError, ValueError, TypeError, RecursionError) as error:

@@ -1,6 +1,7 @@
 """Splits a reply's text, as it arrives, into content and calls."""
 
 import json
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -83,7 +84,7 @@ class CallParser:
         if text[:1] not in "{[":
             return [], ""
         try:
-            value, end = json.JSONDecoder(parse_constant=_refuse).raw_decode(text)
+            value, end = _DECODER.raw_decode(text)
         except (ValueError, RecursionError):
             return None
         if name is not None:
@@ -102,5 +103,10 @@ class CallParser:
         return name, text.encode(errors="backslashreplace").decode()  # Half a pair stays escaped.
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} could not be written as JSON")
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
