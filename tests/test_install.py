@@ -73,7 +73,8 @@ def test_every_distribution_builds_and_runs_from_its_wheel(user, tmp_path):
     for project in projects:
         build = [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, project]
         subprocess.run(build, check=True, capture_output=True)
-    assert len(built := list(tmp_path.iterdir())) == 2 * len(projects)
+    built = list(tmp_path.iterdir())
+    assert len(built) == 2 * len(projects)
     subprocess.run([sys.executable, "-m", "twine", "check", "--strict", *built], check=True)
     user.install(*tmp_path.glob("*.whl"))
     assert "Paris" in user.ask().stdout

@@ -1,8 +1,35 @@
-"""Keeping TVM from importing what a model never needs."""
+"""Importing TVM: the right one, and without what a model never needs."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator, Sequence
+from importlib import metadata
+
+from modelbay.errors import ModelbayError
+
+TVM = {
+    "apache-tvm": "0.27.0.post1",
+    "apache-tvm-ffi": "0.1.14.post1",
+    "apache-tvm-ffi-orcjit": "0.1.3",
+}
+"""As pinned in pyproject.toml."""
+
+
+def unusable_tvm(cause: object) -> ModelbayError:
+    pins = " ".join(f"{name}=={version}" for name, version in TVM.items())
+    return ModelbayError(f"TVM cannot be used ({cause}). Run: pip install {pins}")
+
+
+def tvm_versions() -> dict[str, str]:
+    """Another build of the same release will do, since only such a one has ROCm or Vulkan."""
+    found = {}
+    for name, pinned in TVM.items():
+        with contextlib.suppress(metadata.PackageNotFoundError):  # Its import will tell.
+            found[name] = version = metadata.version(name)
+            if re.findall(r"\d+", version)[:3] != pinned.split(".")[:3]:
+                raise unusable_tvm(f"{name} is at {version}, which modelbay was not tested with")
+    return found
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from typing import Any
 import attrs
 
 from modelbay import child, errors
+from modelbay.imports import unusable_tvm
 from modelbay.registry.discovery import find_plugin
 from modelbay.registry.family import Family
 from modelbay.registry.guard import guarded
@@ -29,10 +30,7 @@ def run(job: dict[str, Any], out: Path) -> None:
         from modelbay.compiler import dump, library, taps, trace
         from modelbay.layers import LanguageModel
     except ImportError as error:
-        raise errors.ModelbayError(
-            f"TVM cannot be imported ({error}). Run: pip install apache-tvm==0.27.0.post1 "
-            "apache-tvm-ffi==0.1.14.post1"
-        ) from error
+        raise unusable_tvm(error) from error
 
     enter("build_model")
     faulthandler.dump_traceback_later(child.plugin_timeout(), exit=True)

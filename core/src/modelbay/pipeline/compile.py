@@ -3,13 +3,13 @@
 import json
 import pickle
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
 
 from modelbay import cache, child, errors, progress
+from modelbay.imports import tvm_versions
 from modelbay.manifest import Manifest, ParameterInfo
 from modelbay.pipeline.compiler_process import run_job
 from modelbay.plugin import ModelConfig
@@ -77,11 +77,8 @@ def list_parameters(source: Architecture) -> list[ParameterInfo]:
 
 def _identity(source: Architecture) -> tuple[object, ...]:
     core = cache.code_digest(*(_CORE / part for part in _SHAPES_A_LIBRARY))
-    try:
-        tvm = [metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
-    except metadata.PackageNotFoundError:
-        tvm = []  # The job says what to install.
-    return source.model_type, source.config, source.family.plugin.code_digest(), core, tvm
+    plugin = source.family.plugin.code_digest()
+    return source.model_type, source.config, plugin, core, tvm_versions()
 
 
 def _run_job(source: Architecture, job: dict[str, Any], out: Path, title: str) -> None:

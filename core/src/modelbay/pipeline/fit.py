@@ -11,6 +11,7 @@ import attrs
 
 from modelbay import cache
 from modelbay.errors import RequestError
+from modelbay.imports import tvm_versions
 from modelbay.pipeline.package import Package
 from modelbay.pipeline.source import Source
 from modelbay.quantization.formats import Format
@@ -19,7 +20,6 @@ from modelbay.target import Target, cannot_run, describe
 
 _CORE = Path(__file__).parent.parent
 _READS_A_LIBRARY = ("manifest.py", "quantization/panels.py", "runtime")
-_TVM = ("apache-tvm", "apache-tvm-ffi")
 
 
 def about_library(
@@ -95,7 +95,7 @@ def _mismatch(
 def _runtime() -> str:
     """The digest tells apart checkouts that carry one version number."""
     build = cache.code_digest(*(_CORE / part for part in _READS_A_LIBRARY))[:8]
-    tvm = ", ".join(f"{name} {metadata.version(name)}" for name in _TVM)
+    tvm = ", ".join(f"{name} {version}" for name, version in tvm_versions().items())
     return f"modelbay {metadata.version('modelbay')} (runtime {build}, {tvm})"
 
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from modelbay.errors import ModelbayError
-from modelbay.imports import without_tvm_extras
+from modelbay.imports import unusable_tvm, without_tvm_extras
 
 ALIGNMENT = 64
 """Kernels assume it of every tensor, and crash without it."""
@@ -25,10 +24,7 @@ try:
     _suffix = "dylib" if sys.platform == "darwin" else "so"
     ctypes.CDLL(str(_folder / "lib" / f"libtvm_runtime.{_suffix}"), ctypes.RTLD_GLOBAL)
 except (ImportError, OSError) as error:
-    raise ModelbayError(
-        f"TVM's runtime cannot be loaded ({error}). Run: pip install apache-tvm==0.27.0.post1 "
-        "apache-tvm-ffi==0.1.14.post1 apache-tvm-ffi-orcjit==0.1.3"
-    ) from error
+    raise unusable_tvm(error) from error
 
 
 def load_objects(files: Iterable[Path]) -> Any:
