@@ -1,13 +1,13 @@
 """A checkpoint's files."""
 
-import codecs
 import contextlib
-import json
 import os
 from collections.abc import Collection, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
+from modelbay.checkpoint import limits
+from modelbay.checkpoint.files import decode_text, inside, parse_object, read_start, read_whole
 from modelbay.checkpoint.pickled import open_pickled
 from modelbay.checkpoint.quantized.declared import quantizer_settings, read_declared, unsupported
 from modelbay.checkpoint.quantized.joined import join_quantized
@@ -40,26 +40,6 @@ SMALL_FILES = {
 """All that a model may have beside its weights: the tokenizer, the template and the settings."""
 
 
-def decode_text(data: bytes, source: object) -> str:
-    """Text as editors save it: UTF-8 or UTF-16, with or without a mark, with any line ends."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise CheckpointError(
-            f"{source} is not UTF-8 text (at byte {error.start}). Save it as UTF-8."
-        ) from error
-
-
-def inside(name: object, listing: str) -> str:
-    """A file's name that `listing` gives, unless it leads out of the folder."""
-    if isinstance(name, str) and not set(name) & set("\\\0:"):
-        parts = PurePosixPath(name).parts
-        if parts and not name.startswith("/") and ".." not in parts:
-            return name
-    raise CheckpointError(f"{listing} names {name!r:.200}, which is no file in its folder.")
-
-
 def refuse_gguf(names: Collection[str]) -> None:
     """For when nothing else is there to read."""
     if any(name.lower().endswith(".gguf") for name in names):
@@ -78,43 +58,27 @@ class Folder:
         self._settings: dict[str, Settings] = {}
 
     def has_file(self, name: str) -> bool:
-        return (self.path / name).is_file()
+        """A link that leads nowhere counts, so that reading it says what is wrong."""
+        return os.path.lexists(self.path / name) and not os.path.isdir(self.path / name)
 
     def file_names(self) -> list[str]:
         try:
             return [name for name in sorted(os.listdir(self.path)) if self.has_file(name)]
-        except OSError:
-            return []
-
-    def read_bytes(self, name: str, limit: int = -1) -> bytes:
-        file = self.path / name
-        try:
-            with file.open("rb") as opened:
-                data = opened.read(limit)
-        except FileNotFoundError as error:
-            raise CheckpointError(f"{file} is missing. Download it again.") from error
         except OSError as error:
-            raise CheckpointError(f"Cannot read {file}: {error.strerror}.") from error
-        if data.startswith(b"version https://git-lfs"):
-            raise CheckpointError(
-                f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
-            )
-        return data
+            raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from error
+
+    def read_bytes(self, name: str, count: int | None = None) -> bytes:
+        file = self.path / name
+        return read_whole(file) if count is None else read_start(file, count)
 
     def read_text(self, name: str) -> str:
         return decode_text(self.read_bytes(name), self.path / name)
 
     def settings(self, name: str) -> Settings:
         if name not in self._settings:
-            try:
-                values = json.loads(self.read_text(name)) if self.has_file(name) else {}
-            except (ValueError, RecursionError) as error:
-                raise CheckpointError(
-                    f"{self.path / name} is not valid JSON ({error}). "
-                    "If it was cut off, download it again."
-                ) from error
-            if not isinstance(values, dict):
-                raise CheckpointError(f"{self.path / name} must hold a JSON object.")
+            file, values = self.path / name, {}
+            if self.has_file(name):
+                values = parse_object(decode_text(read_whole(file, limits.JSON_BYTES), file), file)
             self._settings[name] = Settings(values, name)
         return self._settings[name]
 
@@ -156,7 +120,10 @@ class Folder:
 
     def shards(self, index: str) -> list[str]:
         names = self.settings(index).section("weight_map").values.values()
-        return sorted({inside(name, index) for name in names})
+        shards = sorted({inside(name, index) for name in names})
+        if len(shards) > limits.SHARDS:
+            raise limits.exceeded(index, limits.SHARDS, "shards")
+        return shards
 
     def tensors(self) -> dict[str, StoredTensor]:
         """A quantized matrix is one tensor here, under the name that it would have as floats."""
@@ -182,12 +149,16 @@ class Folder:
                     f"{name} holds {min(twice)}, and so does another shard. The shards are from "
                     "different checkpoints: download them again."
                 )
+            for tensor in tensors.values():
+                limits.check_tensor(tensor.name, tensor.shape, name)
             found |= tensors
+            if len(found) > limits.TENSORS:
+                raise limits.exceeded(self.path, limits.TENSORS, "tensors")
         return found
 
     def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
         files = self.weight_files()
-        if not files or not all(map(self.has_file, files)):
+        if not files or not all(os.path.isfile(self.path / name) for name in files):
             return {}
         tensors = self.stored_tensors()
         with contextlib.suppress(CheckpointError):  # A form that cannot run can be inspected.

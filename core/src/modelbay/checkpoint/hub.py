@@ -21,6 +21,11 @@ from modelbay.checkpoint.quantized.declared import SIDE_FILES
 from modelbay.errors import CheckpointError, describe
 
 _CONFIGS = ("config.json", MANIFEST, SHAPES, CHAT_CONFIG, *LISTINGS, *SIDE_FILES, lora.CONFIG)
+_NETWORK = (ConnectionError, TimeoutError)
+
+
+class UnreachableError(CheckpointError):
+    """The hub gave no answer about the model."""
 
 
 def hub_id(model: str) -> str | None:
@@ -58,18 +63,26 @@ class HubModel:
         self._fetch(folder.weight_files())
 
     def _revision(self) -> tuple[str, list[str]]:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            listing = json.loads(self._listing.read_bytes())
-            return listing["revision"], listing["files"]
+        if listed := self._listed():
+            return listed
         import huggingface_hub
 
         with self._explained():
-            info = huggingface_hub.model_info(self.name, timeout=30)
+            info = huggingface_hub.HfApi().model_info(self.name, timeout=30)
         files = [sibling.rfilename for sibling in info.siblings or ()]
         with cache.locked(self.path):
             self.path.mkdir(exist_ok=True)
-            self._listing.write_text(json.dumps({"revision": info.sha, "files": files}))
-        return str(info.sha), files
+            if self._listed() is None:  # Else another process chose the revision meanwhile.
+                partial = self._listing.with_suffix(".partial")
+                partial.write_text(json.dumps({"revision": info.sha, "files": files}))
+                partial.replace(self._listing)
+        return self._listed() or (str(info.sha), files)
+
+    def _listed(self) -> tuple[str, list[str]] | None:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            listing = json.loads(self._listing.read_bytes())
+            return listing["revision"], listing["files"]
+        return None
 
     def _fetch(self, wanted: Sequence[str]) -> None:
         revision, files = self._revision()
@@ -83,40 +96,67 @@ class HubModel:
             progress.notice(f"Downloading {', '.join(missing)}...")
             disable_progress_bars()
         with cache.locked(self.path), self._explained():
+            for left in self.path.rglob("*.incomplete"):  # By a killed process; never resumed.
+                left.unlink()
             for name in missing:  # The hub's client renames a file into place when it is whole.
-                huggingface_hub.hf_hub_download(
+                huggingface_hub.HfApi().hf_hub_download(
                     self.name, name, revision=revision, local_dir=self.path
                 )
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        from huggingface_hub import errors
-
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         try:
             yield
-        except errors.GatedRepoError as error:
-            raise CheckpointError(
-                f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
-                "then log in with `hf auth login` or set HF_TOKEN."
-            ) from error
         except Exception as error:
-            if (
-                isinstance(error, OSError)
-                and error.errno
-                and not isinstance(error, ConnectionError)
-            ):
+            if isinstance(error, OSError) and error.errno and not isinstance(error, _NETWORK):
                 raise  # The disk's fault, which the cache explains.
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404):
-                raise CheckpointError(
-                    f"{self.name} is not a folder here, and the hub does not give it to you (HTTP "
-                    f"{status}). Check the name; for a private model, log in with `hf auth login`."
-                ) from error
-            raise CheckpointError(
-                f"Cannot download {self.name} ({describe(error)}). Check the connection and run "
-                "the command again; the files that arrived are kept."
-            ) from error
+            raise self._explanation(error) from error
+
+    def _explanation(self, error: BaseException) -> CheckpointError:
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.LocalEntryNotFoundError):  # It only wraps what went wrong.
+            error = error.__cause__ or error
+        name, status = self.name, getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.GatedRepoError):
+            return CheckpointError(
+                f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+                "then log in with `hf auth login` or set HF_TOKEN."
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return CheckpointError(
+                f"The hub no longer has the revision at which {name} was first fetched. To start "
+                f"again from the newest:\n  modelbay cache remove {name}"
+            )
+        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+            return CheckpointError(
+                f"{name} is not a folder here, and the hub does not give it to you"
+                f"{f' (HTTP {status})' if status else ''}. Check the name; for a private model, "
+                "log in with `hf auth login`."
+            )
+        cause, advice = describe(error), "Check the connection"
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            cause, advice = "the files are not in the cache", "Unset HF_HUB_OFFLINE"
+        elif status == 429:
+            cause, advice = "the hub limits your requests", "Wait, or log in with `hf auth login`,"
+        elif status:
+            cause, advice = f"HTTP {status}", "Wait a while"
+        return UnreachableError(
+            f"Cannot download {name} ({cause}). {advice} and run the command again; the files "
+            "that arrived are kept."
+        )
+
+
+def _cached_by_others(name: str) -> Path | None:
+    """The model in the cache that transformers and `hf download` fill."""
+    import huggingface_hub
+
+    for config in ("config.json", CHAT_CONFIG, lora.CONFIG):
+        with contextlib.suppress(OSError, ValueError):
+            if isinstance(file := huggingface_hub.try_to_load_from_cache(name, config), str):
+                return Path(file).parent
+    return None
 
 
 def locate(model: str) -> tuple[Path, HubModel | None]:
@@ -131,6 +171,12 @@ def locate(model: str) -> tuple[Path, HubModel | None]:
         raise CheckpointError(f"{model} is a file. Give the folder that holds its config.json.")
     if name := hub_id(model):
         remote = HubModel(name)
-        remote.fetch_config()
+        try:
+            remote.fetch_config()
+        except UnreachableError:
+            if (snapshot := _cached_by_others(name)) is None:
+                raise
+            progress.notice(f"The hub cannot be reached, so the copy in {snapshot} is used.")
+            return snapshot, None
         return remote.path, remote
     raise CheckpointError(f"{model!r:.200} is neither a folder nor a hub id such as org/name.")

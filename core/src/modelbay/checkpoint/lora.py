@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import attrs
 import numpy as np
 
+from modelbay.checkpoint import limits
 from modelbay.checkpoint.folder import Folder
 from modelbay.checkpoint.mapping import is_transposed, renamed
 from modelbay.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
@@ -125,14 +126,18 @@ class Adapter(Folder):
         return (_with_lengths(merged, lengths[0], turned) if lengths else merged), scale
 
     def _setting(self, module: str, key: str, patterns: str) -> float:
+        import regex  # Unlike re, it can give up on a pattern that would take for ever.
+
         config = self.settings(CONFIG)
         exceptions = config.section(patterns)
         for pattern in exceptions.values:
+            if re.search(r"\{[\d,]*\d", pattern):  # Compiling it would unroll each repetition.
+                raise exceptions.error(pattern, "a counted repetition is not supported in its key")
             try:
-                if re.match(rf"(.*\.)?({pattern})$", module):
+                if regex.match(rf"(.*\.)?({pattern})$", module, timeout=limits.PATTERN_SECONDS):
                     return exceptions.size(pattern) if key == "r" else exceptions.number(pattern)
-            except re.error as error:
-                raise exceptions.error(pattern, f"its key is no pattern ({error})") from error
+            except (regex.error, TimeoutError, RecursionError) as error:
+                raise exceptions.error(pattern, f"its key cannot be matched ({error})") from error
         return config.size(key, 8) if key == "r" else config.number(key, 8)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from modelbay.checkpoint.converted import CHAT_CONFIG
-from modelbay.checkpoint.folder import Folder, inside
+from modelbay.checkpoint.files import inside
+from modelbay.checkpoint.folder import Folder
 from modelbay.checkpoint.mlc_cache import join_mlc, open_record, records, shape_of
 from modelbay.checkpoint.quantized.declared import AWQ, unsupported
 from modelbay.checkpoint.tensors import StoredTensor

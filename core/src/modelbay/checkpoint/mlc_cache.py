@@ -6,6 +6,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 
+from modelbay.checkpoint import limits
 from modelbay.checkpoint.quantized.declared import AWQ
 from modelbay.checkpoint.quantized.float8 import FORMATS, float8_matrix
 from modelbay.checkpoint.quantized.integers import join_integers
@@ -39,7 +40,8 @@ def shape_of(record: Settings) -> tuple[int, ...]:
     shape = record.numbers("shape")
     if any(size < 1 or size != int(size) for size in shape):
         raise record.error("shape", "it must hold whole numbers above 0")
-    return tuple(map(int, shape))
+    limits.check_tensor(record.text("name"), sizes := tuple(map(int, shape)), record.source)
+    return sizes
 
 
 def open_record(shard: Path, record: Settings) -> StoredTensor:
@@ -49,7 +51,7 @@ def open_record(shard: Path, record: Settings) -> StoredTensor:
         dtype = "BF16"
     size, offset = math.prod(shape) * numpy_dtype(dtype).itemsize, int(record.number("byteOffset"))
     if record.size("nbytes") != size:
-        raise record.error("nbytes", f"{name} takes {size}")
+        raise record.error("nbytes", f"that is not the size of {name}")
     if not 0 <= offset <= shard.stat().st_size - size:
         raise CheckpointError(f"{shard} is cut off: it lacks {name}. Download it again.")
     return mapped_tensor(name, shape, dtype, shard, offset)

@@ -53,6 +53,11 @@ def _load(path: Path, stamp: int) -> dict[str, Any]:
             f"{path.name} is in PyTorch's format, and reading it needs the extra modelbay[torch]. "
             'In a clone of the repository, run: pip install "./core[torch]"'
         ) from error
+    if torch.__version__ < "2.6":  # Before that, a file could make even this reader run code.
+        raise CheckpointError(
+            f"Reading {path.name} safely needs torch 2.6 or later, but {torch.__version__} is "
+            "installed. Upgrade it, or get the checkpoint as safetensors."
+        )
     try:
         with warnings.catch_warnings(action="ignore"):
             tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -65,6 +70,11 @@ def _load(path: Path, stamp: int) -> dict[str, Any]:
         raise CheckpointError(
             f"{path} is cut off or damaged ({describe(error):.120}). Download it again."
         ) from error
-    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+
+    def is_dense(value: Any) -> bool:
+        plain = torch.is_tensor(value) and value.layout == torch.strided
+        return plain and not (value.is_meta or value.is_nested)
+
+    if not isinstance(tensors, dict) or not all(map(is_dense, tensors.values())):
         raise CheckpointError(f"{path} is not a model's tensors by name. Save its state_dict().")
     return tensors

@@ -1,12 +1,13 @@
 """Tensors that are read a few rows at a time, so that none has to fit in memory."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 
 import attrs
 import numpy as np
 
+from modelbay.checkpoint import limits
+from modelbay.checkpoint.files import decode_text, parse_object
 from modelbay.errors import CheckpointError
 from modelbay.quantization.formats import Format, Quantized
 
@@ -90,10 +91,14 @@ def open_safetensors(path: Path) -> dict[str, StoredTensor]:
     import safetensors
 
     try:
-        # The library checks the header against the file, but cannot give FP8 to NumPy.
-        with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            entries, start = {name: header[name] for name in checked.keys()}, file.tell()  # noqa: SIM118
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            if limits.JSON_BYTES < size < path.stat().st_size:
+                raise limits.exceeded(f"The header of {path}", limits.JSON_BYTES, "bytes")
+            # The library checks the header against the file, but cannot give FP8 to NumPy.
+            with safetensors.safe_open(path, "numpy") as checked:
+                header = parse_object(decode_text(file.read(size), path), path)
+                entries, start = {name: header[name] for name in checked.keys()}, file.tell()  # noqa: SIM118
     except (safetensors.SafetensorError, OSError) as error:
         raise _damaged(path, error) from error
     return {

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from modelbay import cache
-from modelbay.checkpoint.folder import decode_text
+from modelbay.checkpoint.files import decode_text
 from modelbay.cli import options
 from modelbay.engine.fields import Fields
 from modelbay.engine.replies import Usage

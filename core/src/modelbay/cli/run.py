@@ -28,7 +28,7 @@ def run(
 
     A model without a chat template continues the text instead.
     """
-    from modelbay.checkpoint.folder import decode_text
+    from modelbay.checkpoint.files import decode_text
     from modelbay.cli.conversation import user_message
     from modelbay.engine.sync import Engine
 

@@ -33,7 +33,7 @@ def verify(model: str, text: BinaryIO | None, as_json: bool, **flags: Any) -> No
     If the logits differ, it names the first block and the part of it that does, and exits with 1.
     Needs torch, and memory for the model in float32.
     """
-    from modelbay.checkpoint.folder import decode_text
+    from modelbay.checkpoint.files import decode_text
     from modelbay.testing.verify import verify as compare
 
     found = compare(model, text=decode_text(text.read(), text.name) if text else None, **flags)

@@ -12,7 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from modelbay import cache, progress
-from modelbay.checkpoint.folder import decode_text
+from modelbay.checkpoint.files import decode_text
 from modelbay.errors import RequestError
 from modelbay.manifest import Manifest
 from modelbay.pipeline.compile import compile_library

@@ -9,6 +9,7 @@ import attrs
 from modelbay.checkpoint.folder import Folder, refuse_gguf
 from modelbay.checkpoint.hub import HubModel, locate
 from modelbay.checkpoint.kinds import open_folder
+from modelbay.checkpoint.limits import check_sizes
 from modelbay.checkpoint.lora import CONFIG as ADAPTER_CONFIG
 from modelbay.checkpoint.lora import Adapter
 from modelbay.checkpoint.mlc import MlcFolder
@@ -52,7 +53,7 @@ class Source:
             folder.settings("config.json").require("is_causal", True)  # Off in some embedders.
             model_type = folder.settings("config.json").text("model_type")
             family = load_family(model_type, plugin)
-        config = family.parse_config(folder.settings("config.json"), folder)
+        check_sizes(config := family.parse_config(folder.settings("config.json"), folder))
         return cls(name, folder, remote, model_type, family, config, imported=imported)
 
     def fetched(self, *, weights: bool) -> Self:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from modelbay.checkpoint.converted import CHAT_CONFIG, TEMPLATE
-from modelbay.checkpoint.folder import decode_text
+from modelbay.checkpoint.files import decode_text, read_whole
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.pipeline.source import ModelName, Source
 from modelbay.plugin import ChatFormat, ChatTemplate, Conversation, Vocabulary
@@ -54,10 +54,7 @@ def tokenizer_of(source: Source, conv_template: str | None) -> Tokenizer:
 def _find_template(source: Source, name: str, *, files: bool = True) -> Choice:
     """Other plugins are asked last, so that they are loaded only for a name of theirs."""
     if files and os.path.isfile(path := os.path.expanduser(name)):
-        try:
-            return decode_text(Path(path).read_bytes(), name)
-        except OSError as error:
-            raise RequestError(f"Cannot read the template {name}: {error.strerror}.") from error
+        return decode_text(read_whole(Path(path)), name)
     known: dict[str, ChatFormat | None] = {**CORE_FORMATS, **source.family.chat_formats()}
     if name in known:
         return known[name]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
@@ -13,6 +15,9 @@ from modelbay.errors import CheckpointError
 from modelbay.plugin.rope import Rope
 
 _REQUIRED: Any = object()
+_LARGEST = 1 << 40
+# Plugins loop over these before the core sees the config.
+_COUNTS_PARTS, _MOST_PARTS = re.compile(r"(^|_)(layers?|experts)$"), 4096
 
 
 @attrs.frozen(kw_only=True)
@@ -51,10 +56,12 @@ class Settings:
         return self.values.get(key) is not None
 
     def size(self, key: str, default: int = _REQUIRED) -> int:
-        """A whole number above zero."""
+        """A whole number above zero. One that no model could have is refused."""
         number = self._finite(key, self._get(key, default), "a whole number above 0")
         if number <= 0 or number != int(number):
             raise self.error(key, "it must be a whole number above 0")
+        if number > (most := _MOST_PARTS if _COUNTS_PARTS.search(key) else _LARGEST):
+            raise self.error(key, f"the limit is {most:,}")
         return int(number)
 
     def optional_size(self, key: str, default: int | None = None) -> int | None:
@@ -119,14 +126,14 @@ class Settings:
 
     def require(self, key: str, *supported: object) -> None:
         """Refuse the checkpoint if it sets `key` to anything but a supported value."""
-        if key in self and self.values[key] not in supported:
+        if key in self and not any(_means(self.values[key], value) for value in supported):
             only = " or ".join(json.dumps(value) for value in supported) or "null"
             raise self.error(key, f"only {only} is supported")
 
     def error(self, key: str, reason: str) -> CheckpointError:
         """The error to raise for a bad value of `key`."""
         value = json.dumps(self.values.get(key), ensure_ascii=False)
-        return CheckpointError(f'{self.source} has "{key}": {value[:80]}, but {reason}.')
+        return CheckpointError(f'{self.source} has "{key:.80}": {value[:80]}, but {reason}.')
 
     def _get(self, key: str, default: Any) -> Any:
         if key in self:
@@ -145,6 +152,14 @@ class Settings:
         if not math.isfinite(number):
             raise self.error(key, f"it must be {expected}")
         return number
+
+
+def _means(given: Any, value: object) -> bool:
+    """A number or a flag may be written as a string."""
+    if isinstance(given, str) and isinstance(value, int | float):
+        with contextlib.suppress(ValueError, RecursionError):
+            return bool(json.loads(given.lower()) == value)
+    return bool(given == value)
 
 
 class Checkpoint(Protocol):

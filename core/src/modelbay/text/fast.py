@@ -1,14 +1,21 @@
 """Tokenizers that the `tokenizers` library runs. A `tokenizer.json` is run exactly as written."""
 
 import functools
+import json
+import math
 import re
+import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from modelbay.checkpoint import limits
+from modelbay.checkpoint.folder import Folder
+from modelbay.errors import CheckpointError, RequestError, describe
 from modelbay.text.settings import TokenizerSettings
 
+_HARMLESS = re.compile(r"\w+_tokens?|added_tokens_decoder|tokenizer_class")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -20,10 +27,48 @@ def _byte_alphabet() -> dict[str, int]:
     return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
+def _copy_harmless(folder: Folder, copy: Path) -> None:
+    """As UTF-8, and without the settings that make transformers import code or open a path."""
+    for name in filter(folder.has_file, ("vocab.json", "vocab.txt", "merges.txt")):
+        (copy / name).write_bytes(folder.read_text(name).encode())
+    files = {
+        name: {
+            key: value
+            for key, value in folder.settings(name).values.items()
+            if isinstance(value, bool) or _HARMLESS.fullmatch(key)
+        }
+        for name in ("tokenizer_config.json", "special_tokens_map.json")
+    }
+    files["added_tokens.json"] = dict(folder.settings("added_tokens.json").values)
+    files["config.json"] = {"model_type": folder.settings("config.json").text("model_type")}
+    for name, values in files.items():
+        (copy / name).write_text(json.dumps(values))
+
+
+def _growth(step: Any) -> float:
+    """At most how many times longer a step of a tokenizer.json makes a text."""
+    if isinstance(step, list):
+        return math.prod(map(_growth, step))
+    match step:
+        case {"type": "Replace", "pattern": pattern, "content": str(content)}:
+            return max(1, len(content) / max(1, len(pattern.get("String", ""))))
+        case {"type": "ByteLevel"}:
+            return 2
+        case {"type": "Sequence"}:
+            return _growth([*step.values()])
+    return 1
+
+
 class FastVocabulary:
     def __init__(self, tokenizer: Any, settings: TokenizerSettings) -> None:
         import tokenizers
 
+        steps = filter(None, (tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder))
+        if _growth([json.loads(step.__getstate__()) for step in steps]) > limits.TEXT_GROWTH:
+            raise CheckpointError(
+                f"The tokenizer could make a text over {limits.TEXT_GROWTH} times longer, which no "
+                "real one does. Restore the publisher's file."
+            )
         tokenizer.no_truncation()
         tokenizer.no_padding()
         for token in settings.added_tokens():
@@ -46,19 +91,21 @@ class FastVocabulary:
         return cls(tokenizers.Tokenizer.from_str(text), settings)
 
     @classmethod
-    def from_transformers(cls, folder: Path, settings: TokenizerSettings) -> Self:
+    def from_transformers(cls, folder: Folder, settings: TokenizerSettings) -> Self:
         """Any other format that transformers can convert."""
         import transformers
 
         transformers.logging.set_verbosity_error()
         options = {"trust_remote_code": False, "local_files_only": True}
-        try:
-            loaded = transformers.AutoTokenizer.from_pretrained(folder, **options)
-        except ValueError:
-            # For some model types it looks only for a tokenizer.json.
-            if not (folder / "merges.txt").is_file():
-                raise
-            loaded = transformers.GPT2Tokenizer.from_pretrained(folder, **options)
+        with tempfile.TemporaryDirectory() as copy:
+            _copy_harmless(folder, Path(copy))
+            try:
+                loaded = transformers.AutoTokenizer.from_pretrained(copy, **options)
+            except ValueError:
+                # For some model types it looks only for a tokenizer.json.
+                if not folder.has_file("merges.txt"):
+                    raise
+                loaded = transformers.GPT2Tokenizer.from_pretrained(copy, **options)
         return cls(loaded.backend_tokenizer, settings)
 
     def encode(
@@ -66,7 +113,14 @@ class FastVocabulary:
     ) -> list[int]:
         with self._lock:
             self._tokenizer.encode_special_tokens = literal
-            ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+            try:
+                ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException as error:  # A Rust library's panic is no Exception.
+                raise RequestError(
+                    f"The model's tokenizer cannot encode this text ({describe(error)})."
+                ) from error
         return self._framed(ids) if add_special_tokens else ids
 
     def _framed(self, ids: list[int]) -> list[int]:

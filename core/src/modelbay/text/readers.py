@@ -13,7 +13,7 @@ from modelbay.text.pieces import SentencePieceVocabulary, TiktokenVocabulary
 from modelbay.text.settings import AddedToken, TokenizerSettings
 
 _MODEL = "tokenizer.model"
-_RANK_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
+_RANK_LINE = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[A-Za-z0-9+/]+=* \d+\r?\n")
 
 
 class Readers:
@@ -26,7 +26,8 @@ class Readers:
         if self._folder.has_file("tokenizer.json"):
             return "tokenizer.json"
         if self._folder.has_file(_MODEL):
-            ranks = _RANK_LINE.match(self._folder.read_bytes(_MODEL, 1024))
+            # Without its NUL bytes, ASCII in UTF-16 reads as it does in UTF-8.
+            ranks = _RANK_LINE.match(self._folder.read_bytes(_MODEL, 1024).replace(b"\0", b""))
             return "tiktoken" if ranks else "sentencepiece"
         return "other"
 
@@ -50,7 +51,7 @@ class Readers:
                 "vocab.json with merges.txt. Download the tokenizer's files too."
             )
         with self._reading("the tokenizer's files"):
-            return FastVocabulary.from_transformers(self._folder.path, self._settings)
+            return FastVocabulary.from_transformers(self._folder, self._settings)
 
     def sentencepiece(
         self, *, special: Mapping[str, int] | None = None, prefix: Sequence[str] | None = None

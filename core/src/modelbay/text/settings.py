@@ -4,7 +4,9 @@ from typing import Any
 
 import attrs
 
+from modelbay.checkpoint import limits
 from modelbay.checkpoint.folder import Folder
+from modelbay.errors import CheckpointError
 
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _NAMED = (
@@ -47,10 +49,18 @@ class TokenizerSettings:
             tokens[name] = AddedToken(name, int(older.number(name)), name in special)
         for key in listed.values:
             entry = listed.section(key)
-            if not key.isdecimal():
+            if not key.isdecimal() or len(key) > 20:
                 raise listed.error(key, "its key must be a token id")
             flags = {flag: entry.flag(flag, False) for flag in ("special", "lstrip", "rstrip")}
             tokens[entry.text("content")] = AddedToken(entry.text("content"), int(key), **flags)
+        if len(tokens) > limits.ADDED_TOKENS:
+            raise limits.exceeded("The tokenizer", limits.ADDED_TOKENS, "added tokens")
+        for token in tokens.values():
+            if not 0 <= token.id < limits.TOKEN_IDS or len(token.name) > limits.NAME_CHARACTERS:
+                raise CheckpointError(
+                    f"The tokenizer adds {token.name!r:.40} as the token {token.id}, which no "
+                    "model can have. Restore the publisher's files."
+                )
         return sorted((token for token in tokens.values() if token.name), key=lambda t: t.id)
 
     def stop_tokens(self) -> list[str | int]:

@@ -74,8 +74,9 @@ class Phi3VConfig(ModelConfig):
         arrangement = settings.section("embd_layer")
         for key, published in ARRANGEMENT.items():
             # The publisher's defaults are not the published values, so absence is refused too.
-            if arrangement.values.get(key) != published:
+            if key not in arrangement:
                 raise arrangement.error(key, f"only {json.dumps(published)} is supported")
+            arrangement.require(key, published)
         hidden_size, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
         head_dim = hidden_size // heads
         context = settings.size("max_position_embeddings", 4096)

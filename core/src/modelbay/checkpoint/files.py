@@ -1,0 +1,85 @@
+"""Reading a stranger's file as bytes, text or JSON."""
+
+import codecs
+import json
+import os
+import stat
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from modelbay.checkpoint import limits
+from modelbay.errors import CheckpointError
+
+
+def read_start(file: Path, count: int) -> bytes:
+    try:
+        if not stat.S_ISREG(file.stat().st_mode):  # A pipe or a device might never end.
+            raise CheckpointError(f"{file} is not a regular file. Download it again.")
+        with file.open("rb") as opened:
+            data = opened.read(count)
+    except FileNotFoundError as error:
+        if os.path.islink(file):
+            raise CheckpointError(
+                f"{file} is a link to {os.readlink(file)}, which is missing. Copy the folder with "
+                "the files that its links lead to (cp -rL), or download it again."
+            ) from error
+        raise CheckpointError(f"{file} is missing. Download it again.") from error
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {file}: {error.strerror}.") from error
+    if data.startswith(b"version https://git-lfs"):
+        raise CheckpointError(
+            f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
+        )
+    return data
+
+
+def read_whole(file: Path, limit: int = limits.FILE_BYTES) -> bytes:
+    read_start(file, 64)
+    if (size := file.stat().st_size) > limit:
+        raise limits.exceeded(file, limit, "bytes")
+    return read_start(file, size)
+
+
+def decode_text(data: bytes, source: object) -> str:
+    """Text as editors save it: UTF-8 or UTF-16, with or without a mark, with any line ends."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CheckpointError(
+            f"{source} is not UTF-8 text (at byte {error.start}). Save it as UTF-8."
+        ) from error
+    if "\0" in text[:2]:  # As UTF-16 without its mark has.
+        raise CheckpointError(f"{source} is not UTF-8 text (it has NUL bytes). Save it as UTF-8.")
+    return text.replace("\r\n", "\n")
+
+
+def parse_object(text: str, source: object) -> dict[str, Any]:
+    if text.count("[") + text.count("{") > limits.JSON_CONTAINERS:
+        raise limits.exceeded(source, limits.JSON_CONTAINERS, "lists and objects")
+    try:
+        values = json.loads(text)
+    except RecursionError as error:
+        raise limits.exceeded(source, limits.JSON_DEPTH, "levels of nesting") from error
+    except ValueError as error:
+        raise CheckpointError(
+            f"{source} is not valid JSON ({error}). If it was cut off, download it again."
+        ) from error
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{source} must hold a JSON object.")
+    level: list[Any] = [values]
+    for _ in range(limits.JSON_DEPTH):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [inner for each in members for inner in each if isinstance(inner, dict | list)]
+    if level:
+        raise limits.exceeded(source, limits.JSON_DEPTH, "levels of nesting")
+    return values
+
+
+def inside(name: object, listing: str) -> str:
+    """A file's name that `listing` gives, unless it leads out of the folder."""
+    if isinstance(name, str) and name.isprintable() and not set(name) & set("\\:"):
+        parts = PurePosixPath(name).parts
+        if parts and len(name) <= 255 and not name.startswith("/") and ".." not in parts:
+            return name
+    raise CheckpointError(f"{listing} names {name!r:.200}, which is no file in its folder.")

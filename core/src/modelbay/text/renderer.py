@@ -1,0 +1,89 @@
+"""The process in which chat templates run, as transformers renders them, inside Jinja's sandbox.
+
+The sandbox keeps a template from Python's objects, but not from looping or allocating. Here the
+operating system ends that. It is started as a script and imports nothing of modelbay's, so that
+it is small and quick. Each line of its input and its output is JSON.
+"""
+
+import contextlib
+import datetime
+import functools
+import json
+import resource
+import signal
+import sys
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+
+
+class _RefusalError(Exception):
+    """The template's own `raise_exception`."""
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: object) -> NoReturn:
+    raise _RefusalError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@functools.lru_cache(32)
+def _compile(text: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
+    return environment.from_string(text)
+
+
+def _render(text: str, variables: dict[str, Any], longest: int) -> tuple[str, str]:
+    """The outcome, and the prompt or the cause."""
+    failure = "invalid"
+    try:
+        template, failure = _compile(text), "failed"
+        prompt = template.render(variables)
+    except MemoryError:
+        return "memory", ""
+    except _RefusalError as error:
+        return "refused", str(error)[:1000]
+    except jinja2.exceptions.SecurityError as error:
+        return "escaped", str(error)[:300]
+    except Exception as error:
+        return failure, f"{type(error).__name__}: {error!s:.300}"
+    return ("done", prompt) if len(prompt) <= longest else ("long", "")
+
+
+def _serve(memory: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError):  # The limit is lower already, or this is macOS.
+        resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
+    signal.signal(signal.SIGVTALRM, signal.SIG_DFL)  # That ends the process, even within C code.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGVTALRM])
+    for line in sys.stdin.buffer:
+        seconds, *request = json.loads(line)
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+        answer = _render(*request)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))
