@@ -19,8 +19,8 @@ def build():
     """Compile one kernel into a function of arrays, which returns the last argument."""
     import tvm
 
-    from modelbay.compiler.library import llvm_target
     from modelbay.compiler.schedule import TIR_PIPELINE
+    from modelbay.compiler.targets import llvm_target
 
     @functools.cache
     def compile_kernel(kernel, isa):

@@ -10,7 +10,7 @@ from modelbay.compiler.kernels.cpu.lookup import lookup
 from modelbay.compiler.kernels.cpu.matmul import matmul
 from modelbay.compiler.kernels.cpu.norm import reform
 from modelbay.compiler.kernels.forms import Form, Product
-from modelbay.compiler.library import llvm_target
+from modelbay.compiler.targets import llvm_target
 from modelbay.layers.operations import ACTIVATIONS, Project
 from modelbay.quantization.formats import Format, Quantized
 from modelbay.quantization.panels import pack, read_records

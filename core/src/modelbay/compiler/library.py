@@ -1,24 +1,33 @@
 """A traced model to object files and their manifest."""
 
+import math
+import os
 import shutil
 import string
 import tempfile
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline as stock
+from tvm.relax.backend.gpu_generic import pipeline as stock_gpu
 from tvm.s_tir import dlight
 
+from modelbay.compiler import nvcc
 from modelbay.compiler.dump import Dump
-from modelbay.compiler.lower import Backend, lower
-from modelbay.compiler.schedule import TIR_PIPELINE, PlainSchedule
+from modelbay.compiler.kernels.choice import kernels_for
+from modelbay.compiler.lower import Backend, lower, token_choice
+from modelbay.compiler.schedule import GPU_PIPELINE, TIR_PIPELINE, PlainSchedule, gpu_schedules
+from modelbay.compiler.targets import SOURCE_SUFFIXES, require_generator, triple_of, tvm_target
 from modelbay.compiler.trace import Graph, TracedModel
+from modelbay.errors import ModelbayError
 from modelbay.manifest import Call, Manifest, Weight
+from modelbay.progress import in_bytes
 from modelbay.quantization.layout import Layout
-from modelbay.target import Isa, machine
+from modelbay.target import LARGEST_TENSOR, Gpu, Isa, Target, machine
 
 SPINS = 2000
 """Turns for which a waiting thread of the pool keeps its core, some tens of microseconds."""
@@ -27,9 +36,10 @@ TURNS = 10000
 
 
 def lower_model(
-    model: TracedModel, plugin: str, layout: Layout, isa: Isa
+    model: TracedModel, plugin: str, layout: Layout, target: Target
 ) -> tuple[tvm.IRModule, Manifest]:
-    backend = Backend(isa, layout)
+    require_generator(target)
+    backend = Backend(kernels_for(target), layout)
     functions: dict[str, relax.Function] = {}
     weights: list[Weight] = []
 
@@ -47,7 +57,7 @@ def lower_model(
     picture_arguments = model.picture.arguments if model.picture else []
     manifest = Manifest(
         plugin=plugin,
-        target=isa.name,
+        target=target.name,
         parameters=model.parameters,
         weights=weights,
         embed=add(model.embed),
@@ -57,33 +67,56 @@ def lower_model(
         picture=add(model.picture) if model.picture else None,
         picture_inputs={var.name: str(var.ty.dtype.dtype) for var in picture_arguments},
     )
+    if isinstance(target, Gpu):
+        _check_indices(manifest)
+        functions["choose"] = token_choice(int(model.head.result.ty.shape[1]), backend)
     module = backend.builder.get()
     for name, function in functions.items():
         module[name] = relax.utils.copy_with_new_vars(function).with_attr("global_symbol", name)
     return module, manifest
 
 
-def llvm_target(isa: Isa) -> tvm.target.Target:
-    options: dict[str, object] = {"kind": "llvm", "mattr": list(isa.llvm_features)}
-    options["mtriple"] = _triple(isa)
-    if cpu := isa.cpu or {"x86_64": "x86-64-v2"}.get(machine()):
-        options["mcpu"] = cpu
-    return tvm.target.Target(options)
+def _check_indices(manifest: Manifest) -> None:
+    for weight in manifest.weights:
+        if math.prod(weight.shape) > LARGEST_TENSOR:
+            raise ModelbayError(
+                f"{weight.parameter} takes {in_bytes(weight.nbytes)}, more than one tensor on a "
+                "GPU may. Choose a smaller quantization, or more tensor_parallel_shards."
+            )
 
 
-def _triple(isa: Isa) -> str:
-    if isa.machine in (None, machine()):
-        return str(tvm.target.codegen.llvm_get_system_triple())
-    return f"{isa.machine}-unknown-linux-gnu"
+def write_objects(
+    module: tvm.IRModule, target: Target, folder: Path, dump: Dump | None = None
+) -> None:
+    """Write `model-*.o`, and a CPU's thread pool or a GPU's source. No linker is needed."""
+
+    def keep(_: str, files: list[str]) -> None:
+        for number, file in enumerate(files):
+            shutil.copyfile(file, folder / f"model-{number}.o")
+
+    executable = build(module, target, dump)
+    if isinstance(target, Isa):
+        executable.export_library("unused", fcompile=keep)
+        _write_pool(folder / "pool.o", target)
+        return
+    source = folder / f"kernels.{SOURCE_SUFFIXES[target.kind]}"
+    source.write_text(device_source(executable), encoding="utf-8")
+    pack = nvcc.packer(source, target) if target.kind == "cuda" else None
+    executable.export_library("unused", fcompile=keep, fpack_imports=pack)
 
 
-def write_objects(module: tvm.IRModule, isa: Isa, folder: Path, dump: Dump | None = None) -> None:
-    """Write `model-*.o` and the thread pool's `pool.o`. No linker is needed."""
-    target = llvm_target(isa)
+def device_source(executable: Any) -> str:
+    return str(executable.mod.imports[0].imports[0].inspect_source())
+
+
+def build(module: tvm.IRModule, device: Target, dump: Dump | None = None) -> Any:
+    target, on_gpu = tvm_target(device), isinstance(device, Gpu)
+    if isinstance(device, Gpu) and device.system_lib_prefix is not None:
+        module = module.with_attr("system_lib_prefix", device.system_lib_prefix)
     passes = [
         relax.transform.CanonicalizeBindings(),
         relax.transform.FuseTransposeMatmul(),
-        *stock.library_dispatch_passes(target),
+        *(stock_gpu if on_gpu else stock).library_dispatch_passes(target),
         # A reshape that stays an operator becomes a view. TVM's own pass for that reads every
         # kernel's body, and cannot read ours.
         relax.transform.LegalizeOps(skip_ops=["relax.reshape"]),
@@ -91,26 +124,28 @@ def write_objects(module: tvm.IRModule, isa: Isa, folder: Path, dump: Dump | Non
         relax.transform.FuseOps(),
         relax.transform.FuseTIR(),
         relax.transform.DeadCodeElimination(),
-        dlight.ApplyDefaultSchedule(PlainSchedule()),
+        dlight.ApplyDefaultSchedule(*(gpu_schedules() if on_gpu else [PlainSchedule()])),
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
         relax.transform.CallTIRRewrite(),
         *stock.finalize_passes(target),
     ]
     relax_pipeline = tvm.transform.Sequential(dump.around(passes) if dump else passes)
+    # Even where a GPU is present, TVM is only to keep the kernels' source, and not to load them.
+    os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
     with target:
-        executable = tvm.compile(
-            module, target, relax_pipeline=relax_pipeline, tir_pipeline=TIR_PIPELINE
+        executable = relax.build(
+            module,
+            target,
+            relax_pipeline=relax_pipeline,
+            tir_pipeline=GPU_PIPELINE if on_gpu else TIR_PIPELINE,
+            system_lib=False,  # The prefix decides, and TVM fails if it has to look that up.
         )
     if dump:
         dump.generated(executable)
-
-    def keep(_: str, files: list[str]) -> None:
-        for number, file in enumerate(files):
-            shutil.copyfile(file, folder / f"model-{number}.o")
-
-    executable.export_library("unused", fcompile=keep)
-    _write_pool(folder / "pool.o", isa)
+        if isinstance(device, Gpu):
+            dump.write(f"kernels.{SOURCE_SUFFIXES[device.kind]}", device_source(executable))
+    return executable
 
 
 def _write_pool(path: Path, isa: Isa) -> None:
@@ -119,5 +154,5 @@ def _write_pool(path: Path, isa: Isa) -> None:
     text = string.Template(source).substitute(SPINS=SPINS, TURNS=TURNS, PAUSE=pause)
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "pool.ll")
-        file.write_text(f'target triple = "{_triple(isa)}"\n{text}')
+        file.write_text(f'target triple = "{triple_of(isa)}"\n{text}')
         tvm.runtime.load_module(str(file)).write_to_file(str(path))

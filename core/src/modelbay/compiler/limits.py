@@ -12,8 +12,8 @@ import tvm
 from modelbay.compiler.kernels.builder import arguments, bits, kernel, let, size_variable
 from modelbay.compiler.kernels.cpu import ir
 from modelbay.compiler.kernels.cpu.records import add_products
-from modelbay.compiler.library import llvm_target
 from modelbay.compiler.schedule import TIR_PIPELINE
+from modelbay.compiler.targets import llvm_target
 from modelbay.target import ISAS, SLICES, Isa
 
 CHAINS = 8

@@ -1,4 +1,4 @@
-"""Replace a graph's abstract operations by CPU kernels, fusing as it goes.
+"""Replace a graph's abstract operations by a target's kernels, fusing as it goes.
 
 Lowering starts at the result and asks for each value in the form that its reader wants. A kernel
 that can write that form directly does, and that is all there is to fusion.
@@ -12,14 +12,10 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from modelbay.compiler.kernels.cpu.attention import attention
-from modelbay.compiler.kernels.cpu.experts import experts
-from modelbay.compiler.kernels.cpu.lookup import lookup
-from modelbay.compiler.kernels.cpu.matmul import matmul
-from modelbay.compiler.kernels.cpu.norm import normalize, reform
-from modelbay.compiler.kernels.cpu.pages import page_shape
-from modelbay.compiler.kernels.cpu.recurrence import recurrence, state_shape
+from modelbay.compiler.kernels.choice import CpuKernels, GpuKernels
+from modelbay.compiler.kernels.cpu.norm import reform
 from modelbay.compiler.kernels.forms import Form, Product
+from modelbay.compiler.kernels.gpu.sampling import choose_tokens
 from modelbay.compiler.trace import Graph
 from modelbay.layers import operations
 from modelbay.layers.operations import Attend, Lookup, Mix, Normalize, Project, Recur
@@ -27,14 +23,13 @@ from modelbay.manifest import Weight
 from modelbay.quantization.formats import Format
 from modelbay.quantization.layout import Layout
 from modelbay.quantization.panels import PANEL, packed_shape, panel_count
-from modelbay.target import Isa
 
 
 @attrs.frozen(eq=False)
 class Backend:
     """The choices that lowering needs, and the module that collects the kernels."""
 
-    isa: Isa
+    kernels: CpuKernels | GpuKernels
     layout: Layout
     builder: relax.BlockBuilder = attrs.field(factory=relax.BlockBuilder)
     added: dict[tirx.PrimFunc, relax.GlobalVar] = attrs.field(factory=dict)
@@ -56,9 +51,21 @@ def lower(graph: Graph, backend: Backend) -> Lowered:
     return _Lowering(graph, backend).finish()
 
 
+def token_choice(vocabulary: int, backend: Backend) -> relax.Function:
+    """(logits, draws) -> tokens, on a GPU."""
+    rows = tirx.Var("rows", "int64")
+    logits = relax.Var("logits", relax.TensorType([rows, vocabulary], "float32"))
+    draws = relax.Var("draws", relax.TensorType([rows, 3], "float32"))
+    kernel = backend.add(choose_tokens(vocabulary), "choose_tokens")
+    tokens = relax.Var("tokens", relax.TensorType([rows], "int32"))
+    binding = relax.VarBinding(tokens, relax.call_tir(kernel, [logits, draws], tokens.ty))
+    body = relax.SeqExpr([relax.DataflowBlock([binding])], tokens)
+    return backend.builder.normalize(relax.Function([logits, draws], body, tokens.ty))
+
+
 class _Lowering:
     def __init__(self, graph: Graph, backend: Backend) -> None:
-        self.graph, self.backend = graph, backend
+        self.graph, self.backend, self.kernels = graph, backend, backend.kernels
         self.readers = collections.Counter(
             var for value in graph.bindings.values() for var in relax.analysis.free_vars(value)
         )
@@ -88,7 +95,7 @@ class _Lowering:
     def _make(self, var: relax.Var, form: Form) -> relax.Var:
         operation, inputs = self._operation(var)
         if isinstance(operation, Normalize):  # Cheap enough to repeat for each form.
-            kernel = normalize(operation, _width(var), len(inputs) == 3, form)
+            kernel = self.kernels.normalize(operation, _width(var), len(inputs) == 3, form)
             return self._call(kernel, "normalize", [self.value(x) for x in inputs], var, form)
         if form is Form.PLAIN or self.readers[var] == 1:
             if isinstance(operation, Project):
@@ -103,7 +110,9 @@ class _Lowering:
             return self._recur(operation, inputs, var)
         if isinstance(operation, Lookup):
             matrix, format = self._matrix(inputs[1], gated=False)
-            kernel = lookup(self.graph.parameters[inputs[1]].shape[0], _width(var), format)
+            kernel = self.kernels.lookup(
+                self.graph.parameters[inputs[1]].shape[0], _width(var), format
+            )
             return self._call(kernel, "lookup", [self.value(inputs[0]), matrix], var, form)
         if info := self.graph.parameters.get(var):
             plain = Weight(
@@ -148,7 +157,7 @@ class _Lowering:
         format = self.backend.layout.format_of(info)
         if info.names[0] in self.backend.layout.reordered:
             x = self._reordered(x, parameter)
-        arguments = [self.value(x, Form.read_by(format))]
+        arguments = [self.value(x, self.kernels.form_for(format))]
         arguments.append(self._matrix(parameter, operation.gated)[0])
         for bias in biases:
             rows = panel_count(self.graph.parameters[bias].size, operation.gated) * PANEL
@@ -166,7 +175,7 @@ class _Lowering:
             form=form,
         )
         name = f"matmul_{product.outputs * product.panels_at_once}x{product.inputs}"
-        return self._call(matmul(self.backend.isa, product), name, arguments, var, form)
+        return self._call(self.kernels.matmul(product), name, arguments, var, form)
 
     def _reordered(self, x: relax.Var, parameter: relax.Var) -> relax.Var:
         """`x` with its columns in the order of a matrix's."""
@@ -179,14 +188,18 @@ class _Lowering:
     ) -> relax.Var:
         arguments, dtype = [self.value(x) for x in inputs], self.backend.layout.cache_dtype
         if operation.span is None:
-            arguments[3] = self._pages(inputs[3], page_shape(operation), dtype, recurrent=False)
-        kernel = attention(self.backend.isa, operation, dtype, form)
+            arguments[3] = self._pages(
+                inputs[3], *self.kernels.page(operation, dtype), recurrent=False
+            )
+        kernel = self.kernels.attention(operation, dtype, form)
         return self._call(kernel, "attention", arguments, var, form)
 
     def _recur(self, operation: Recur, inputs: list[relax.Var], var: relax.Var) -> relax.Var:
-        arguments, shape = [self.value(x) for x in inputs], state_shape(operation, _width(var))
+        arguments = [self.value(x) for x in inputs]
+        shape = self.kernels.state_shape(operation, _width(var))
         arguments[2] = self._pages(inputs[2], shape, "float32", recurrent=True)
-        kernel = recurrence(operation, _width(var), tuple(x.ty.ndim == 2 for x in inputs[3:]))
+        per_token = tuple(x.ty.ndim == 2 for x in inputs[3:])
+        kernel = self.kernels.recurrence(operation, _width(var), per_token)
         return self._call(kernel, "recurrence", arguments, var, Form.PLAIN)
 
     def _pages(
@@ -201,7 +214,7 @@ class _Lowering:
     def _mix(self, operation: Mix, inputs: list[relax.Var], var: relax.Var) -> relax.Var:
         up, up_format = self._matrix(inputs[2], gated=True, mix=operation)
         down, down_format = self._matrix(inputs[3], gated=False, mix=operation)
-        kernel = experts(self.backend.isa, operation, _width(var), up_format, down_format)
+        kernel = self.kernels.experts(operation, _width(var), up_format, down_format)
         arguments = [self.value(inputs[0]), self.value(inputs[1]), up, down]
         return self._call(kernel, "experts", arguments, var, Form.PLAIN)
 

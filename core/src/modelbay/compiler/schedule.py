@@ -1,4 +1,4 @@
-"""Loops on the CPU: a plain schedule for TVM's own operators, and slices for the thread pool."""
+"""Plain schedules for TVM's own operators, and slices of a CPU's loops for the thread pool."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from tvm.s_tir.dlight.base import try_inline
 from modelbay.compiler.kernels.builder import LOW
 from modelbay.target import SLICES
 
-TIR_PIPELINE = "modelbay.cpu"
+TIR_PIPELINE, GPU_PIPELINE = "modelbay.cpu", "modelbay.gpu"
 _VECTOR = 16
 
 
@@ -66,27 +66,41 @@ def _slice_parallel_loops(func: tirx.PrimFunc, module: tvm.IRModule, context: An
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, rewrite)))
 
 
-def _tir_pipeline() -> tuple[Any, Any, Any]:
+def gpu_schedules() -> list[dlight.ScheduleRule]:
+    """The first that applies is used. TVM's rule for products needs half a minute to import."""
+    return [dlight.gpu.Reduction(), dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()]
+
+
+def _apart(ours: list[Any], others: Any) -> Any:
+    """A pass that treats our kernels in one way, and TVM's own operators in another."""
+
+    @tvm.transform.module_pass(opt_level=0)
+    def lower(module: tvm.IRModule, context: Any) -> tvm.IRModule:
+        functions = dict(module.functions_items())
+        low = {name: f for name, f in functions.items() if LOW in f.attrs}
+        high = {name: f for name, f in functions.items() if name not in low}
+        lowered = tvm.transform.Sequential(ours)(tvm.IRModule(low, attrs=module.attrs))
+        lowered.update(others(tvm.IRModule(high, attrs=module.attrs)))
+        return lowered
+
+    return lower
+
+
+def _pipeline(on_gpu: bool) -> tuple[Any, Any, Any]:
     """TVM's lowering for its own operators, and only the last steps of it for our kernels.
 
     Its analyses find nothing to do in those, and take minutes over the attention kernel.
     """
     stock, *final_passes = tirx.get_tir_pipeline("s_tir")
     steps = tirx.transform
-    short = tvm.transform.Sequential(
-        [steps.ConvertSSA(), steps.FlattenBuffer(), steps.SplitHostDevice(), steps.MakePackedAPI()]
-    )
-
-    @tvm.transform.module_pass(opt_level=0)
-    def lower(module: tvm.IRModule, context: Any) -> tvm.IRModule:
-        functions = dict(module.functions_items())
-        ours = {name: f for name, f in functions.items() if LOW in f.attrs}
-        others = {name: f for name, f in functions.items() if name not in ours}
-        lowered = short(tvm.IRModule(ours, attrs=module.attrs))
-        lowered.update(stock(tvm.IRModule(others, attrs=module.attrs)))
-        return _slice_parallel_loops(lowered)
-
-    return lower, *final_passes
+    # Flattening would widen a GPU's indices, and take its vector loads apart.
+    flatten = [] if on_gpu else [steps.FlattenBuffer()]
+    short = [steps.ConvertSSA(), *flatten, steps.SplitHostDevice(), steps.MakePackedAPI()]
+    lower = _apart(short, stock)
+    if on_gpu:
+        return lower, final_passes[0], steps.LowerIntrin
+    return tvm.transform.Sequential([lower, _slice_parallel_loops]), *final_passes
 
 
-tirx.register_tir_pipeline(TIR_PIPELINE, _tir_pipeline)
+tirx.register_tir_pipeline(TIR_PIPELINE, lambda: _pipeline(on_gpu=False))
+tirx.register_tir_pipeline(GPU_PIPELINE, lambda: _pipeline(on_gpu=True))

@@ -1,33 +1,117 @@
 """Where a model runs."""
 
 import contextlib
+import re
 from pathlib import Path
+from typing import Any
 
 import attrs
 
-from modelbay.errors import RequestError
-from modelbay.target import Target, choose_isa
+from modelbay.errors import ModelbayError, RequestError
+from modelbay.progress import notice
+from modelbay.runtime import ffi
+from modelbay.target import GPUS, Gpu, Target, cards, choose_isa
+from modelbay.target.choice import card_number
+from modelbay.target.gpu import not_in_tvm
+
+_EXISTS, _TOTAL_MEMORY, _FREE_MEMORY = 0, 14, 15  # TVM's DeviceAttrKind.
+_OTHER_GPUS = ("metal", "opencl", "rocm", "vulkan")
+_WORKING_MEMORY = 1 << 30
 
 
 @attrs.frozen
 class Device:
     name: str
     target: Target
+    number: int = 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return isinstance(self.target, Gpu)
+
+    @property
+    def handle(self) -> Any:
+        return ffi.handle(self.target.kind if isinstance(self.target, Gpu) else "cpu", self.number)
 
     def free_memory(self) -> int:
-        """What the system could give this process, within its container's limit."""
-        import psutil
+        """What weights and KV pages may take. A GPU cannot swap, so some is left for the steps."""
+        if not self.is_gpu:
+            return _free_on_host()
+        try:
+            ffi.function("__tvm_set_device")(self.handle.dlpack_device_type(), self.number)
+            ffi.function("vm.builtin.memory_manager.clear")()
+            free = self._ask(_FREE_MEMORY)
+            free = self._ask(_TOTAL_MEMORY) if free is None else free
+        except RuntimeError as error:
+            raise ModelbayError(
+                f"{self.name} does not answer ({ffi.cause_of(error)}). Close other programs that "
+                "use it, or use --device cpu."
+            ) from error
+        return free - min(_WORKING_MEMORY, free // 8)
 
-        free = psutil.virtual_memory().available
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            group = Path("/sys/fs/cgroup")
-            usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]))
-        return free
+    def _ask(self, attribute: int) -> Any:
+        kind = self.handle.dlpack_device_type()
+        return ffi.function("runtime.GetDeviceAttr")(kind, self.number, attribute)
 
 
 def open_device(name: str) -> Device:
     """The device that `--device` names."""
-    if name not in ("auto", "cpu"):
-        raise RequestError(f"The device {name!r} is not supported. Use cpu or auto.")
-    return Device("cpu", choose_isa())
+    if name == "auto":
+        return _choose()
+    if name == "cpu":
+        return Device("cpu", choose_isa())
+    if (number := card_number(name)) is not None:
+        return _open_card(cards.find_card(number))
+    if named := re.fullmatch(rf"({'|'.join(_OTHER_GPUS)})(?::([0-9]{{1,4}}))?", name):
+        return _open_other(named[1], int(named[2] or 0))
+    if name in GPUS or name.startswith("cuda:sm_"):
+        raise RequestError(
+            f"{name} is a target for `modelbay compile`, and no device of this machine. "
+            "Use auto, cpu or cuda."
+        )
+    raise RequestError(f"The device {name!r} is not supported. Use auto, cpu, cuda or cuda:N.")
+
+
+def _choose() -> Device:
+    obstacles = []
+    for card in cards.survey().cards:
+        try:
+            device = _open_card(card)
+        except ModelbayError as error:
+            obstacles.append(f" {error}")
+        else:
+            notice(f"Using {device.name} ({card.name}).")
+            return device
+    device = Device("cpu", choose_isa())
+    notice(f"Using the CPU ({device.target.name}).{''.join(obstacles[:1])}")
+    return device
+
+
+def _open_card(card: cards.Card) -> Device:
+    name = f"cuda:{card.index}"
+    if obstacle := card.obstacle():
+        raise ModelbayError(f"{name} ({card.name}) cannot be used: {obstacle}")
+    ffi.load_backend("cuda")
+    return Device(name, card.target, card.index)
+
+
+def _open_other(kind: str, number: int) -> Device:
+    ffi.load_backend(kind)
+    if not ffi.has_function(f"device_api.{kind}"):
+        raise ModelbayError(not_in_tvm(kind))
+    device = Device(f"{kind}:{number}", attrs.evolve(GPUS[kind], triple=None), number)
+    if not device._ask(_EXISTS):
+        raise ModelbayError(f"There is no {device.name}. Check its driver, or use --device cpu.")
+    return device
+
+
+def _free_on_host() -> int:
+    """What the system could give this process, within its container's limit."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        group = Path("/sys/fs/cgroup")
+        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]))
+    return free

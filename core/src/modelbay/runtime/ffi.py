@@ -3,7 +3,7 @@
 import ctypes
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from modelbay.imports import unusable_tvm, without_tvm_extras
 
+CPU = 1
+"""DLPack's number for it."""
 ALIGNMENT = 64
 """Kernels assume it of every tensor, and crash without it."""
 
@@ -25,6 +27,31 @@ try:
     ctypes.CDLL(str(_folder / "lib" / f"libtvm_runtime.{_suffix}"), ctypes.RTLD_GLOBAL)
 except (ImportError, OSError) as error:
     raise unusable_tvm(error) from error
+
+
+def load_backend(kind: str) -> None:
+    """Load TVM's support for a kind of GPU, where that is a file of its own."""
+    if (file := _folder / "lib" / f"libtvm_runtime_{kind}.{_suffix}").exists():
+        try:
+            ctypes.CDLL(str(file))
+        except OSError as error:
+            raise ModelbayError(
+                f"TVM's support for {kind} cannot be loaded ({error}). Use --device cpu."
+            ) from error
+
+
+def function(name: str) -> Any:
+    """One of the runtime's own."""
+    return tvm_ffi.get_global_func(name)
+
+
+def has_function(name: str) -> bool:
+    return tvm_ffi.get_global_func(name, allow_missing=True) is not None
+
+
+def cause_of(error: Exception) -> str:
+    """The driver's own words, which end TVM's message."""
+    return (str(error).strip().splitlines() or [""])[-1].rpartition(": ")[2][:200]
 
 
 def load_objects(files: Iterable[Path]) -> Any:
@@ -45,6 +72,44 @@ def load_library(folder: Path) -> Any:
 def view(array: np.ndarray) -> Any:
     """A tensor over the memory of an aligned array, which may be read-only."""
     return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)), require_alignment=ALIGNMENT)
+
+
+def read(source: Any) -> np.ndarray:
+    """The values of a tensor on any device. On the CPU they are not copied."""
+    if source.device.dlpack_device_type() == CPU:
+        return np.from_dlpack(source)
+    array = np.empty(tuple(source.shape), str(source.dtype))
+    function("runtime.TVMTensorCopyToBytes")(source, _address(array), array.nbytes)
+    return array
+
+
+def write(target: Any, values: np.ndarray, first: int = 0) -> None:
+    """Copy rows into a tensor on any device, from its row `first` on."""
+    array = np.ascontiguousarray(values, str(target.dtype))
+    if array.size:
+        part = part_of(target, array.shape, first * array.nbytes // len(array))
+        function("runtime.TVMTensorCopyFromBytes")(part, _address(array), array.nbytes)
+
+
+def part_of(whole: Any, shape: Sequence[int], offset: int = 0) -> Any:
+    """A tensor over some of another's memory, from a byte on."""
+    create = function("runtime.TVMTensorCreateView")
+    return create(whole, tvm_ffi.Shape(tuple(shape)), whole.dtype, offset)
+
+
+def allocate(shape: Sequence[int], dtype: str, device: Any) -> Any:
+    """A tensor whose values are not set."""
+    create = function("runtime.TVMTensorAllocWithScope")
+    return create(tvm_ffi.Shape(tuple(shape)), tvm_ffi.dtype(dtype), device, None)
+
+
+def handle(kind: str, number: int) -> Any:
+    """TVM's name for a device."""
+    return tvm_ffi.device(kind, number)
+
+
+def _address(array: np.ndarray) -> ctypes.c_void_p:
+    return ctypes.c_void_p(array.ctypes.data)
 
 
 def tensor(values: Any, dtype: str) -> Any:

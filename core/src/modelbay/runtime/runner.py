@@ -1,8 +1,6 @@
 """One step of a model: a flat run of tokens from any number of sequences, through every block."""
 
 import itertools
-import math
-import mmap
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,9 +13,11 @@ from modelbay.manifest import Call, Manifest
 from modelbay.plugin import Rope
 from modelbay.runtime import ffi, threads
 from modelbay.runtime.device import Device
+from modelbay.runtime.memory import memory_of
 from modelbay.target import PAGE
 
-_CPU, _PLAIN_ALLOCATOR = 1, 1  # TVM's pooled allocator keeps a buffer for every size it has seen.
+Draw = tuple[float, float, float]
+"""How a token is chosen: 1 / temperature, or 0 for the likeliest; and two numbers in (0, 1]."""
 
 
 @attrs.frozen
@@ -45,10 +45,14 @@ class Runner:
         pages: int,
         device: Device | None = None,
     ) -> None:
-        threads.install(library / "pool.o")
+        self.chooses_tokens = device is not None and device.is_gpu
+        """Whether `choose` can be used."""
+        if not self.chooses_tokens:
+            threads.install(library / "pool.o")
+        self._memory = memory_of(device)
         self._machine = ffi.load_library(library)["vm_load_executable"]()
-        self._machine["vm_initialization"](_CPU, 0, _PLAIN_ALLOCATOR)
-        self._weights = _map_weights(manifest, weights)
+        self._machine["vm_initialization"](*self._memory.machine_settings)
+        self._weights = self._memory.weights(manifest, weights)
         self._names = {
             w.data_ptr(): m.parameter for w, m in zip(self._weights, manifest.weights, strict=True)
         }
@@ -73,6 +77,7 @@ class Runner:
 
         def hook(function: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
             if watcher and not name.startswith("vm."):
+                self._memory.wait()
                 watcher(name, arguments, before)
             return 0
 
@@ -87,11 +92,12 @@ class Runner:
         A later stage of a pipeline starts from the `hidden` rows of the one before.
         """
         ids = np.fromiter(itertools.chain.from_iterable(c.tokens for c in chunks), np.int64)
+        self._memory.expect("step", len(ids))
         supplied = self._supply(chunks, ids)
         x = (
             self._embedded(chunks, ids, supplied)
             if hidden is None
-            else ffi.tensor(hidden, "float32")
+            else self._memory.lend("hidden", hidden, "float32")
         )
         start = time.perf_counter()
         for block in self._blocks:
@@ -101,35 +107,46 @@ class Runner:
 
     def to_host(self, x: Any) -> np.ndarray:
         """The rows that `forward` returned."""
-        return np.from_dlpack(x)
+        return ffi.read(x)
 
     def logits(self, x: Any, rows: Sequence[int]) -> np.ndarray:
         pick, start = self._pick(x, rows), time.perf_counter()
-        logits = self._head((), x, pick)
+        logits = ffi.read(self._head((), x, pick))
         self.library_seconds += time.perf_counter() - start
-        return np.from_dlpack(logits)
+        return logits
+
+    def choose(self, x: Any, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+        """A token for each row, without fetching the logits; -1 if they are not numbers."""
+        pick, start = self._pick(x, rows), time.perf_counter()
+        given = self._memory.lend("draws", draws, "float32")
+        tokens = ffi.read(self._machine["choose"](self._head((), x, pick), given))
+        self.library_seconds += time.perf_counter() - start
+        return tokens.tolist()
 
     def states(self, x: Any, rows: Sequence[int]) -> np.ndarray:
         """The final hidden states of some rows."""
-        return np.from_dlpack(self._finish((), x, self._pick(x, rows)))
+        return ffi.read(self._finish((), x, self._pick(x, rows)))
 
     def embed_picture(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         assert self._picture is not None
-        inputs = (ffi.tensor(arrays[name], dtype) for name, dtype in self._picture_inputs.items())
-        return np.from_dlpack(self._picture((), *inputs))
+        inputs = (self._memory.copy(arrays[n], dtype) for n, dtype in self._picture_inputs.items())
+        embeddings = ffi.read(self._picture((), *inputs))
+        self._memory.tidy()
+        return embeddings
 
     def _embedded(self, chunks: Sequence[Chunk], ids: np.ndarray, supplied: list[Any]) -> Any:
-        x, row = self._embed(supplied, ffi.tensor(ids, "int32")), 0
+        x, row = self._embed(supplied, self._memory.lend("ids", ids, "int32")), 0
         for chunk in chunks:
             for offset, rows in chunk.embedded:
-                np.from_dlpack(x)[row + offset : row + offset + len(rows)] = rows
+                ffi.write(x, rows, row + offset)
             row += len(chunk.tokens)
         return x
 
     def _pick(self, x: Any, rows: Sequence[int]) -> Any:
         if not 0 <= min(rows) <= max(rows) < x.shape[0]:
             raise IndexError("a row outside the step")
-        return ffi.tensor(rows, "int32")
+        self._memory.expect("pick", len(rows))
+        return self._memory.lend("pick", rows, "int32")
 
     def _supply(self, chunks: Sequence[Chunk], ids: np.ndarray) -> list[Any]:
         counts = [len(chunk.tokens) for chunk in chunks]
@@ -149,10 +166,10 @@ class Runner:
         def make(need: Any) -> Any:
             if isinstance(need, Rope):
                 lengths = np.repeat([chunk.length for chunk in chunks], counts)
-                return ffi.tensor(need.angles(positions, lengths), "float32")
+                return self._memory.lend(need, need.angles(positions, lengths), "float32")
             if need == "rows":
-                return ffi.tensor(np.stack([positions, sequences], axis=1), "int32")
-            return ffi.tensor(table if need == "table" else positions, "int32")
+                return self._memory.lend(need, np.stack([positions, sequences], axis=1), "int32")
+            return self._memory.lend(need, table if need == "table" else positions, "int32")
 
         return [make(need) for need in self._shared]
 
@@ -161,7 +178,8 @@ class Runner:
         holes = []
         for place, need in enumerate(call.inputs):
             if need["kind"] == "pages":
-                arguments.append(_untouched([self._page_count, *need["shape"]], need["dtype"]))
+                shape = [self._page_count, *need["shape"]]
+                arguments.append(self._memory.pages(shape, need["dtype"]))
                 continue
             key = Rope(**need["rope"]) if need["kind"] == "angles" else need["kind"]
             if key not in self._shared:
@@ -184,17 +202,3 @@ class _Function:
         for place, source in self.holes:
             self.arguments[place] = supplied[source]
         return self.compiled(*main, *self.arguments)
-
-
-def _map_weights(manifest: Manifest, file: Path) -> list[Any]:
-    memory = np.memmap(file, np.uint8, "r")
-    return [
-        ffi.view(np.ndarray(weight.shape, weight.dtype, memory, offset))
-        for weight, offset in zip(manifest.weights, manifest.weight_offsets, strict=True)
-    ]
-
-
-def _untouched(shape: list[int], dtype: str) -> Any:
-    """Zeros that take memory only where they are written."""
-    memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
-    return ffi.view(np.ndarray(shape, dtype, memory))

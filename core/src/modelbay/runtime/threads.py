@@ -1,5 +1,6 @@
 """The threads behind the kernels' parallel loops. Their code is the compiler's `pool.ll`."""
 
+import collections
 import contextlib
 import math
 import threading
@@ -43,16 +44,20 @@ def split_work(threads: int) -> list[tuple[int, int]]:
 
 
 class ThreadPool:
-    """`threads - 1` workers, which help whichever thread is inside `attached`."""
+    """`threads - 1` workers, which help whichever thread is inside `attached`.
+
+    It does nothing until a CPU's library has been loaded: a GPU's has no use for it.
+    """
 
     def __init__(self, threads: int) -> None:
+        self._native = _native or collections.defaultdict(lambda: lambda _: None)
         tasks = split_work(threads)
         self._memory = ffi.tensor(np.zeros(_POOL.itemsize), "uint8")
         state = np.from_dlpack(self._memory).view(_POOL)[0]
         state["count"] = len(tasks)
         state["tasks"][: len(tasks), ::2] = tasks
         self._address = self._memory.data_ptr()
-        _native["initialize"](self._address)
+        self._native["initialize"](self._address)
         self._workers = [
             threading.Thread(target=self._work, name="modelbay-worker", daemon=True)
             for _ in range(threads - 1)
@@ -62,16 +67,16 @@ class ThreadPool:
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
-        _native["attach"](self._address)
+        self._native["attach"](self._address)
         try:
             yield
         finally:
-            _native["attach"](0)
+            self._native["attach"](0)
 
     def close(self) -> None:
-        _native["stop"](self._address)
+        self._native["stop"](self._address)
         for worker in self._workers:
             worker.join()
 
     def _work(self) -> None:
-        _native["work"](self._address)
+        self._native["work"](self._address)

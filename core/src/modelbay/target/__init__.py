@@ -6,14 +6,16 @@ from modelbay.target.choice import Target, compile_target
 from modelbay.target.cpu import ISAS, Isa, available_isas, choose_isa
 from modelbay.target.gpu import GPUS, Gpu
 from modelbay.target.host import machine, usable_cores
-from modelbay.target.sizes import PAGE, ROW_BLOCK, SLICES
+from modelbay.target.sizes import LARGEST_TENSOR, PAGE, ROW_BLOCK, SLICES, STRETCH
 
 __all__ = [
     "GPUS",
     "ISAS",
+    "LARGEST_TENSOR",
     "PAGE",
     "ROW_BLOCK",
     "SLICES",
+    "STRETCH",
     "Gpu",
     "Isa",
     "Target",

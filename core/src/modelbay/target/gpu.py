@@ -69,3 +69,11 @@ GPUS = {
         Gpu(name="rocm", kind="rocm", shared_bytes=65536),
     )
 }
+
+
+def not_in_tvm(kind: str) -> str:
+    name = {"rocm": "ROCm", "opencl": "OpenCL"}.get(kind, kind.capitalize())
+    return (
+        f"This TVM has no {name}: its wheel leaves that out. Install one built with "
+        f"USE_{kind.upper()}=ON, or choose another --device."
+    )

@@ -6,5 +6,11 @@ PAGE = 64
 ROW_BLOCK = 64
 """Rows of activations that share one unpacking of the weights."""
 
+LARGEST_TENSOR = 2**31 - 1
+"""Elements that a GPU's 32-bit indices reach."""
+
+STRETCH = 256
+"""Sampling first picks so many neighbouring tokens, and then one of them."""
+
 SLICES = 256
 """Every parallel loop is cut into this many equal slices, which the thread pool hands out."""

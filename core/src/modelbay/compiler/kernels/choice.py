@@ -1,0 +1,97 @@
+"""The kernels of a target, as lowering asks for them."""
+
+import attrs
+from tvm import tirx
+
+from modelbay.compiler.kernels.cpu import attention as cpu_attention
+from modelbay.compiler.kernels.cpu import experts as cpu_experts
+from modelbay.compiler.kernels.cpu import lookup as cpu_lookup
+from modelbay.compiler.kernels.cpu import matmul as cpu_matmul
+from modelbay.compiler.kernels.cpu import norm as cpu_norm
+from modelbay.compiler.kernels.cpu import pages as cpu_pages
+from modelbay.compiler.kernels.cpu import recurrence as cpu_recurrence
+from modelbay.compiler.kernels.forms import Form, Product
+from modelbay.compiler.kernels.gpu import (
+    attention,
+    experts,
+    lookup,
+    matmul,
+    norm,
+    pages,
+    recurrence,
+)
+from modelbay.layers.operations import Attend, Mix, Normalize, Recur
+from modelbay.quantization.formats import Format
+from modelbay.target import Gpu, Isa, Target
+
+
+@attrs.frozen
+class CpuKernels:
+    isa: Isa
+
+    def form_for(self, format: Format) -> Form:
+        """The form in which a matrix of this format wants its input."""
+        return Form.read_by(format)
+
+    def page(self, attend: Attend, dtype: str) -> tuple[tuple[int, ...], str]:
+        """The shape and the type of one page of the KV cache."""
+        return cpu_pages.page_shape(attend), dtype
+
+    def state_shape(self, recur: Recur, width: int) -> tuple[int, ...]:
+        return cpu_recurrence.state_shape(recur, width)
+
+    def lookup(self, count: int, width: int, format: Format) -> tirx.PrimFunc:
+        return cpu_lookup.lookup(count, width, format)
+
+    def normalize(self, how: Normalize, width: int, biased: bool, form: Form) -> tirx.PrimFunc:
+        return cpu_norm.normalize(how, width, biased, form)
+
+    def matmul(self, product: Product) -> tirx.PrimFunc:
+        return cpu_matmul.matmul(self.isa, product)
+
+    def attention(self, attend: Attend, dtype: str, form: Form) -> tirx.PrimFunc:
+        return cpu_attention.attention(self.isa, attend, dtype, form)
+
+    def experts(self, mix: Mix, width: int, up: Format, down: Format) -> tirx.PrimFunc:
+        return cpu_experts.experts(self.isa, mix, width, up, down)
+
+    def recurrence(self, recur: Recur, width: int, per_token: tuple[bool, ...]) -> tirx.PrimFunc:
+        return cpu_recurrence.recurrence(recur, width, per_token)
+
+
+@attrs.frozen
+class GpuKernels:
+    """They read plain rows, so no other form is ever asked of them."""
+
+    gpu: Gpu
+
+    def form_for(self, format: Format) -> Form:
+        return Form.PLAIN
+
+    def page(self, attend: Attend, dtype: str) -> tuple[tuple[int, ...], str]:
+        return pages.page_shape(attend, dtype), pages.PAGE_DTYPE
+
+    def state_shape(self, recur: Recur, width: int) -> tuple[int, ...]:
+        return recurrence.state_shape(recur, width)
+
+    def lookup(self, count: int, width: int, format: Format) -> tirx.PrimFunc:
+        return lookup.lookup(self.gpu, count, width, format)
+
+    def normalize(self, how: Normalize, width: int, biased: bool, form: Form) -> tirx.PrimFunc:
+        return norm.normalize(self.gpu, how, width, biased)
+
+    def matmul(self, product: Product) -> tirx.PrimFunc:
+        return matmul.matmul(self.gpu, product)
+
+    def attention(self, attend: Attend, dtype: str, form: Form) -> tirx.PrimFunc:
+        return attention.attention(self.gpu, attend, dtype)
+
+    def experts(self, mix: Mix, width: int, up: Format, down: Format) -> tirx.PrimFunc:
+        return experts.experts(self.gpu, mix, width, up, down)
+
+    def recurrence(self, recur: Recur, width: int, per_token: tuple[bool, ...]) -> tirx.PrimFunc:
+        return recurrence.recurrence(recur, width, per_token)
+
+
+def kernels_for(target: Target) -> CpuKernels | GpuKernels:
+    return CpuKernels(target) if isinstance(target, Isa) else GpuKernels(target)

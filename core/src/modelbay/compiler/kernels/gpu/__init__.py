@@ -1,0 +1,1 @@
+"""Kernels for GPUs. One source serves CUDA, Metal, OpenCL and WebGPU."""

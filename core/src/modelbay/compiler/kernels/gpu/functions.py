@@ -1,0 +1,67 @@
+"""exp and the activations, for one value."""
+
+import math
+from collections.abc import Callable
+
+from tvm import tirx
+
+from modelbay.compiler.kernels.builder import Value, bits, let, maximum, minimum, select
+from modelbay.compiler.kernels.gpu.ir import integer, real
+
+
+def exp(x: Value) -> Value:
+    """It levels off at e**80: WebGPU and Metal leave the result of an overflow open."""
+    return tirx.exp(select(x > real(80), real(80), x))
+
+
+def tanh(x: Value) -> Value:
+    return real(1) - real(2) / (exp(let(x * real(2))) + real(1))
+
+
+def order_of(x: Value) -> Value:
+    """An integer that sorts as `x` does, with NaN above all. Floats have no total order."""
+    whole = let(bits("int32", x))
+    size = let(minimum(whole & 0x7FFFFFFF, INFINITE + 1))
+    return let(select(tirx.all(whole < 0, size <= INFINITE), integer(0) - size, size))
+
+
+def with_order(order: Value) -> Value:
+    size = let(bits("float32", maximum(order, integer(0) - order)))
+    return let(select(order < 0, real(0) - size, size))
+
+
+INFINITE = 0x7F800000
+"""The order of infinity."""
+
+
+def _times_sigmoid(x: Value, argument: Value) -> Value:
+    return x / (exp(let(real(0) - argument)) + real(1))
+
+
+def _gelu(x: Value) -> Value:
+    """Abramowitz and Stegun's formula 7.1.26, since only CUDA and OpenCL have erf."""
+    size = let(maximum(x, real(0) - x))
+    t = let(real(1) / (size * real(0.3275911 / math.sqrt(2)) + real(1)))
+    series = real(0)
+    for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + real(coefficient)) * t
+    return _relu(x) - size * real(0.5) * series * tirx.exp(x * x * real(-0.5))
+
+
+def _gelu_tanh(x: Value) -> Value:
+    cubic = x * (x * x * real(0.044715) + real(1))
+    return _times_sigmoid(x, cubic * real(2 * math.sqrt(2 / math.pi)))
+
+
+def _relu(x: Value) -> Value:
+    return select(x < real(0), real(0), x)
+
+
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "silu": lambda x: _times_sigmoid(x, x),
+    "quick_gelu": lambda x: _times_sigmoid(x, x * real(1.702)),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "relu": _relu,
+    "relu2": lambda x: _relu(x) * _relu(x),
+}

@@ -1,0 +1,191 @@
+"""A GPU's blocks, threads and memories. Python loops unroll; `with loop(...)` stays a loop.
+
+Kernels keep to what WebGPU allows: 32-bit numbers only, and barriers only where the path depends
+on nothing but the block's number and tensors that the kernel does not write. OpenCL wants shared
+memory declared first, outside any loop or branch.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from tvm import tirx
+from tvm.tirx.script import builder as T  # noqa: N812
+
+from modelbay.compiler.kernels.builder import Buffer, Value, let, minimum, when
+
+WARP = 32
+THREADS = 128
+"""In a block, where nothing speaks for another number."""
+both, either = tirx.all, tirx.any
+
+
+def integer(value: Value) -> Value:
+    return tirx.const(value, "int32") if isinstance(value, int) else value.astype("int32")
+
+
+def word(value: Value) -> Value:
+    return tirx.const(value, "uint32") if isinstance(value, int) else value.astype("uint32")
+
+
+def real(value: Value) -> Value:
+    if isinstance(value, int | float):
+        return tirx.const(float(value), "float32")
+    return value.astype("float32")
+
+
+def narrow(size: Value) -> Value:
+    """One of a tensor's sizes, in the type that the device computes with."""
+    return let(integer(size))
+
+
+def ceil_div(count: Value, size: Value) -> Value:
+    return (count + (size - 1)) // size
+
+
+@contextlib.contextmanager
+def launch(threads: int, *extents: Value) -> Iterator[list[Value]]:
+    """A kernel with a block for each place in `extents`. Gives the thread, then the place."""
+    blocks = let(integer(math.prod(extents)))
+    with (
+        T.launch_thread("blockIdx.x", blocks) as block,
+        T.launch_thread("threadIdx.x", threads) as thread,
+    ):
+        # WebGPU's runtime may add a block to a large grid. That one repeats the last one's work.
+        yield [thread, *unravel(let(minimum(block, blocks - 1)), extents)]
+
+
+@contextlib.contextmanager
+def for_each(*extents: Value) -> Iterator[list[Value]]:
+    """A kernel with a thread for each place in `extents`."""
+    count = let(integer(math.prod(extents)))
+    with launch(THREADS, ceil_div(count, THREADS)) as (thread, block):
+        number = let(block * THREADS + thread)
+        with when(number < count):
+            yield unravel(number, extents)
+
+
+def unravel(number: Value, extents: Sequence[Value]) -> list[Value]:
+    """The last extent varies fastest."""
+    place = []
+    for extent in reversed(extents[1:]):
+        place.append(let(number % extent))
+        number = let(number // extent)
+    return [number, *reversed(place)]
+
+
+def loop(count: Value) -> Value:
+    return T.serial(integer(0), integer(count))
+
+
+def unrolled(count: int) -> Value:
+    """Left for the vendor's compiler to unroll, which keeps `local` arrays in registers."""
+    return T.unroll(integer(0), integer(count))
+
+
+@contextlib.contextmanager
+def spread(count: int, thread: Value, threads: int) -> Iterator[Value]:
+    """A loop whose turns a block's threads share."""
+    with loop(ceil_div(count, threads)) as step:
+        number = let(step * threads + thread)
+        with when(number < count) if count % threads else contextlib.nullcontext():
+            yield number
+
+
+def barrier() -> None:
+    T.evaluate(tirx.op.tvm_storage_sync("shared"))
+
+
+def shared(size: int, dtype: str = "float32") -> Buffer:
+    return T.alloc_buffer((size,), dtype, scope="shared")
+
+
+def local(size: int, dtype: str = "float32") -> Buffer:
+    return T.alloc_buffer((size,), dtype, scope="local")
+
+
+def zeros(size: int) -> Buffer:
+    array = local(size)
+    with unrolled(size) as at:
+        store(array, at, real(0))
+    return array
+
+
+def scratch(size: Value, dtype: str = "float32") -> Buffer:
+    """Device memory that passes from one launch to the next."""
+    return T.alloc_buffer((integer(size).astype("int64"),), dtype, scope="global")
+
+
+class Register:
+    """A value that a loop updates."""
+
+    def __init__(self, value: Value) -> None:
+        self._cell = local(1, str(value.ty.dtype))
+        self.set(value)
+
+    def get(self) -> Value:
+        return self._cell[0]
+
+    def set(self, value: Value) -> None:
+        store(self._cell, 0, value)
+
+    def add(self, value: Value) -> None:
+        self.set(self.get() + value)
+
+
+def store(buffer: Buffer, at: Value, value: Value) -> None:
+    T.buffer_store(buffer, value, [integer(at)])
+
+
+def load_vector(buffer: Buffer, number: Value, lanes: int = 4) -> list[Value]:
+    """A buffer's n-th run of `lanes` values, in one instruction."""
+    if lanes == 1:
+        return [let(buffer[number])]
+    values = local(lanes, str(buffer.dtype))
+    T.buffer_store(values, buffer[_run(let(integer(number)), lanes)], [_run(0, lanes)])
+    return [values[lane] for lane in range(lanes)]
+
+
+def store_vector(buffer: Buffer, number: Value, values: Sequence[Value]) -> None:
+    if len(values) == 1:
+        return store(buffer, number, values[0])
+    whole = local(len(values), str(buffer.dtype))
+    for lane, value in enumerate(values):
+        store(whole, lane, value)
+    at = _run(let(integer(number)), len(values))
+    return T.buffer_store(buffer, whole[_run(0, len(values))], [at])
+
+
+def _run(number: Value, lanes: int) -> Value:
+    return tirx.Ramp(integer(number) * lanes, 1, lanes)
+
+
+def dot(left: Sequence[Value], right: Sequence[Value], start: Value = None) -> Value:
+    for a, b in zip(left, right, strict=True):
+        start = a * b if start is None else start + a * b
+    return start
+
+
+class Reducer:
+    """Combines a value from each of a block's threads, in a fixed order, and tells them all."""
+
+    _WAYS = 16
+
+    def __init__(self, thread: Value, threads: int, dtype: str = "float32") -> None:
+        self._thread, self._threads = thread, threads
+        self._values, self._parts = shared(threads, dtype), shared(self._WAYS, dtype)
+
+    def __call__(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        def fold(buffer: Buffer, first: Value, count: int, stride: int) -> Value:
+            result = Register(buffer[first])
+            with unrolled(count - 1) as step:
+                result.set(combine(result.get(), buffer[first + (step + 1) * stride]))
+            return let(result.get())
+
+        store(self._values, self._thread, value)
+        barrier()
+        with when(self._thread < self._WAYS):
+            part = fold(self._values, self._thread, self._threads // self._WAYS, self._WAYS)
+            store(self._parts, self._thread, part)
+        barrier()
+        return fold(self._parts, 0, self._WAYS, 1)

@@ -1,0 +1,97 @@
+"""A matrix times a few rows, as in decoding, where reading the weights is all that takes time.
+
+A block has one panel, or a gate's and a value's. Its warps take turns at the records, each weight
+is unpacked in a register and used at once, and the sums meet in shared memory at the end.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+from modelbay.compiler.kernels.builder import Buffer, Value, let, when
+from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, Piece
+from modelbay.compiler.kernels.gpu.ir import (
+    WARP,
+    Register,
+    barrier,
+    ceil_div,
+    dot,
+    launch,
+    local,
+    loop,
+    real,
+    shared,
+    store,
+    store_vector,
+    unrolled,
+    zeros,
+)
+from modelbay.compiler.kernels.gpu.operands import Batch, Operands
+from modelbay.quantization.panels import PANEL
+from modelbay.target import Gpu
+
+HEIGHT = 4
+"""The most rows that share one unpacking of the weights."""
+_BUSY_WARPS = 4096  # About as many as a large card needs, to keep its memory busy.
+
+
+def matvec(
+    gpu: Gpu, operands: Operands, height: int, batches: Value, find: Callable[[Value], Batch]
+) -> None:
+    together, groups = operands.product.panels_at_once, operands.groups
+    warps, columns = _warps(gpu, operands), operands.panels // together
+    threads, ways = warps * WARP, warps // together
+    steps = ceil_div(groups, ways)
+    # Several records at once give a thread more loads in flight.
+    at_once = next(n for n in (4, 2, 1) if steps % n == 0 and n * height <= 4)
+    with launch(threads, columns, batches) as (thread, column, number):
+        partial = shared(height * threads * 4)
+        batch, sources, sums = find(number), local(height, "int32"), zeros(height * 4)
+        with unrolled(height) as row:
+            store(sources, row, batch.source_of(row))
+        quad, part = let(thread % QUADS), let(thread // QUADS % PARTS)
+        way = let(thread // WARP % ways)
+        first = operands.first_record(batch, column * together + thread // (WARP * ways))
+        with loop(steps // at_once) as step, unrolled(at_once) as turn:
+            group = let((step * at_once + turn) * ways + way)
+            with when(group < groups) if groups % ways else contextlib.nullcontext():
+                record = let(first + group)
+                piece = Piece(gpu, operands.product.format, operands.matrix, record, quad, part)
+                _add_piece(operands, piece, group, sources, sums, height)
+        with unrolled(height) as row:
+            store_vector(partial, row * threads + thread, [sums[row * 4 + n] for n in range(4)])
+        barrier()
+
+        row, lane = let(thread // PANEL), let(thread % PANEL)
+        with when(row < batch.count):
+            totals = [Register(real(0)) for _ in range(together)]
+            with loop(ways * PARTS) as share:
+                for side, total in enumerate(totals):
+                    total.add(partial[((row * warps + side * ways) * PARTS + share) * PANEL + lane])
+            operands.finish(batch.target(row), column, lane, [total.get() for total in totals])
+
+
+def _warps(gpu: Gpu, operands: Operands) -> int:
+    """Few panels need many warps each. The number is the same for every height, and so is a sum."""
+    together = operands.product.panels_at_once
+    most = min(gpu.threads // WARP, gpu.shared_bytes // (HEIGHT * WARP * 16))
+    useful = min(most, operands.groups * together, _BUSY_WARPS * together // operands.panels)
+    return max(HEIGHT, 1 << max(useful, 1).bit_length() - 1)
+
+
+def _add_piece(
+    operands: Operands, piece: Piece, group: Value, sources: Buffer, sums: Buffer, height: int
+) -> None:
+    runs = [piece.run(half) for half in (0, 1)]
+    with unrolled(height) as row:
+        xs = [operands.inputs(sources[row], group, half * PARTS + piece.part) for half in (0, 1)]
+        for output in range(4):
+            total = sums[row * 4 + output]
+            codes = [run.codes[output] for run in runs]
+            scales = [run.scales[output] for run in runs if run.scales]
+            if not scales:
+                total = dot(codes[0] + codes[1], xs[0] + xs[1], total)
+            elif scales[0] is scales[1]:
+                total += dot(codes[0] + codes[1], xs[0] + xs[1]) * scales[0]
+            else:
+                total = dot([dot(codes[0], xs[0]), dot(codes[1], xs[1])], scales, total)
+            store(sums, row * 4 + output, total)

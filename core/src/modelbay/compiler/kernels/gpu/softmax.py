@@ -1,0 +1,170 @@
+"""A block's queries against one page after another, with a softmax that is updated as it goes.
+
+The block has teams of 64 threads, and a team has up to eight queries. For the scores a thread
+takes one slot of the page, and for the weighted values one word of the head. So each key and value
+is read once for all of a team's queries, and no sum crosses threads.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import attrs
+
+from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, select, when
+from modelbay.compiler.kernels.gpu.functions import exp, tanh
+from modelbay.compiler.kernels.gpu.ir import (
+    Register,
+    barrier,
+    both,
+    ceil_div,
+    dot,
+    load_vector,
+    loop,
+    real,
+    shared,
+    spread,
+    store,
+    unrolled,
+    zeros,
+)
+from modelbay.compiler.kernels.gpu.pages import Cache
+from modelbay.errors import ModelbayError
+from modelbay.target import PAGE
+
+HIDDEN = -1e30
+"""The score of what a query may not see."""
+_STRIDE = PAGE + 4  # Between two queries' scores, so that they begin in different banks.
+_IN_A_TEAM = 8
+
+
+@attrs.frozen
+class Tiling:
+    """A block's queries: some heads that share their keys, of some neighbouring tokens."""
+
+    tokens: int
+    heads: int
+
+    @classmethod
+    def plan(cls, cache: Cache, prefill: bool) -> "Tiling":
+        gpu, group = cache.gpu, cache.attend.heads // cache.attend.kv_heads
+        most = min(gpu.shared_bytes // (4 * (cache.size + _STRIDE + 3)), 4 * _IN_A_TEAM)
+        if most == 0:
+            raise ModelbayError(
+                f"A head of {cache.size} dimensions does not fit the shared memory of {gpu.name}. "
+                "Use --device cpu."
+            )
+        most = most // _IN_A_TEAM * _IN_A_TEAM or most
+        heads = max(n for n in range(1, most + 1) if group % n == 0)
+        return cls(most // heads if prefill else 1, heads)
+
+    @property
+    def teams(self) -> int:
+        return ceil_div(self.tokens * self.heads, _IN_A_TEAM)
+
+    @property
+    def each(self) -> int:
+        """A team's queries."""
+        return ceil_div(self.tokens * self.heads, self.teams)
+
+    @property
+    def threads(self) -> int:
+        return self.teams * PAGE
+
+
+class Softmax:
+    def __init__(self, cache: Cache, tiling: Tiling, thread: Value) -> None:
+        self._cache, self._tiling, self._thread = cache, tiling, thread
+        self._count = count = tiling.teams * tiling.each
+        self._queries, self._scores = shared(count * cache.size), shared(count * _STRIDE)
+        self.peaks, self.totals, self._fades = shared(count), shared(count), shared(count)
+        self._lane, self._first = let(thread % PAGE), let(thread // PAGE * tiling.each)
+        self._turns = ceil_div(cache.words, PAGE)
+        self._sums = zeros(tiling.each * self._turns * cache.in_a_word)
+
+    def begin(self, queries: Buffer, row: Value, tokens: Value, head: Value) -> None:
+        """Take the queries from a row and a head on. Spare places repeat the last token's."""
+        cache, heads = self._cache, self._tiling.heads
+        with spread(self._count * cache.size, self._thread, self._tiling.threads) as at:
+            query = let(at // cache.size)
+            own = (row + minimum(query // heads, tokens - 1)) * cache.attend.heads + query % heads
+            store(self._queries, at, queries[(own + head) * cache.size + at % cache.size])
+        with when(self._thread < self._count):
+            store(self.peaks, self._thread, real(HIDDEN))
+            store(self.totals, self._thread, real(0))
+        barrier()
+
+    def add_page(self, keys: Value, start: Value, first: Value, last: Value) -> None:
+        """The page holds the positions from `start` on; the queries have `first` to `last`."""
+        self._score(keys, start, first, last)
+        barrier()
+        with when(self._thread < self._count):
+            before, peak = let(self.peaks[self._thread]), Register(self.peaks[self._thread])
+            with self._own_scores() as score:
+                peak.set(maximum(peak.get(), score))
+            store(self.peaks, self._thread, peak.get())
+            store(self._fades, self._thread, exp(let(before - peak.get())))
+        barrier()
+        with unrolled(self._tiling.each) as n:
+            at = let((self._first + n) * _STRIDE + self._lane)
+            score = let(self._scores[at])
+            weight = exp(let(score - self.peaks[self._first + n]))
+            store(self._scores, at, select(score == real(HIDDEN), real(0), weight))
+        barrier()
+        with when(self._thread < self._count):
+            total = Register(self.totals[self._thread] * self._fades[self._thread])
+            with self._own_scores() as weight:
+                total.add(weight)
+            store(self.totals, self._thread, total.get())
+        written = let(minimum(self._cache.visible(last)[1] - start, PAGE))
+        self._add_values(let(keys + PAGE * self._cache.words), written)
+        barrier()
+
+    @contextlib.contextmanager
+    def results(self) -> Iterator[tuple[Value, Value, Value]]:
+        """A loop over the thread's (query, dimension, sum), not yet divided by the total."""
+        in_a_word = self._cache.in_a_word
+        with unrolled(self._tiling.each) as n, unrolled(self._turns * in_a_word) as k:
+            dim = let((k // in_a_word * PAGE + self._lane) * in_a_word + k % in_a_word)
+            with when(dim < self._cache.attend.head_dim):
+                yield let(self._first + n), dim, self._sums[n * self._turns * in_a_word + k]
+
+    @contextlib.contextmanager
+    def _own_scores(self) -> Iterator[Value]:
+        """For a thread that stands for a query. Each begins elsewhere, and so in another bank."""
+        with loop(PAGE) as step:
+            yield self._scores[self._thread * _STRIDE + (step + self._thread) % PAGE]
+
+    def _score(self, keys: Value, start: Value, first: Value, last: Value) -> None:
+        cache, each, cap = self._cache, self._tiling.each, self._cache.attend.softcap
+        sums = zeros(each)
+        with loop(cache.words // 4) as step:
+            words = load_vector(cache.pages, keys // 4 + step * PAGE + self._lane)
+            key = [value for word in words for value in cache.unpack(word)]
+            with unrolled(each) as n:
+                at = (self._first + n) * (cache.size // 4) + step * cache.in_a_word
+                parts = [load_vector(self._queries, at + k) for k in range(cache.in_a_word)]
+                store(sums, n, dot([value for part in parts for value in part], key, sums[n]))
+        with unrolled(each) as n:
+            low, high = cache.visible(
+                minimum(first + (self._first + n) // self._tiling.heads, last)
+            )
+            score = tanh(sums[n] / real(cap)) * real(cap) if cap else sums[n]
+            seen = both(low <= start + self._lane, start + self._lane < high)
+            at = (self._first + n) * _STRIDE + self._lane
+            store(self._scores, at, select(seen, score, real(HIDDEN)))
+
+    def _add_values(self, values: Value, written: Value) -> None:
+        cache, each, in_a_word = self._cache, self._tiling.each, self._cache.in_a_word
+        with unrolled(each) as n, unrolled(self._turns * in_a_word) as k:
+            at = n * self._turns * in_a_word + k
+            store(self._sums, at, self._sums[at] * self._fades[self._first + n])
+        with loop(ceil_div(written, 4)) as step, unrolled(self._turns) as turn:
+            word = let(values + minimum(turn * PAGE + self._lane, cache.words - 1))
+            # A slot that was never written may hold a NaN, which no weight of zero would undo.
+            slots = (minimum(step * 4 + k, written - 1) for k in range(4))
+            four = [cache.unpack(let(cache.pages[word + slot * cache.words])) for slot in slots]
+            with unrolled(each) as n:
+                weights = load_vector(self._scores, (self._first + n) * (_STRIDE // 4) + step)
+                for k, column in enumerate(zip(*four, strict=True)):
+                    at = (n * self._turns + turn) * in_a_word + k
+                    store(self._sums, at, dot(weights, column, self._sums[at]))

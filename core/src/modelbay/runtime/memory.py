@@ -1,0 +1,117 @@
+"""Where a runner keeps its weights, its KV pages and the inputs of a step."""
+
+import collections
+import math
+import mmap
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelbay.errors import ModelbayError
+from modelbay.manifest import Manifest
+from modelbay.progress import in_bytes
+from modelbay.runtime import ffi
+from modelbay.runtime.device import Device
+
+_PLAIN, _POOLED = 1, 2
+"""TVM's allocators. The pooled one keeps a buffer for every size that it has seen."""
+_POOLED_ROWS = 256
+"""For each kind of call, the pool may hold buffers for so many rows, or for two of its largest."""
+
+
+class HostMemory:
+    machine_settings: Sequence[int] = (ffi.CPU, 0, _PLAIN)
+    """For TVM's virtual machine: the kind, number and allocator of each device."""
+
+    def weights(self, manifest: Manifest, file: Path) -> list[Any]:
+        return [ffi.view(array) for array in _mapped(manifest, file)]
+
+    def pages(self, shape: Sequence[int], dtype: str) -> Any:
+        """They take memory only where they are written."""
+        memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
+        return ffi.view(np.ndarray(shape, dtype, memory))
+
+    def copy(self, values: Any, dtype: str) -> Any:
+        return ffi.tensor(values, dtype)
+
+    def lend(self, purpose: Hashable, values: Any, dtype: str) -> Any:
+        """A copy that lasts until the next one for the same purpose."""
+        return self.copy(values, dtype)
+
+    def expect(self, call: str, rows: int) -> None:
+        """A call with so many rows is about to be made."""
+
+    def tidy(self) -> None:
+        """Give back what earlier calls needed."""
+
+    def wait(self) -> None:
+        """Until all kernels have finished."""
+
+
+class GpuMemory(HostMemory):
+    """Allocating stalls a GPU, so a step that is like an earlier one allocates nothing."""
+
+    def __init__(self, device: Device) -> None:
+        self._name, self._handle = device.name, device.handle
+        kind = self._handle.dlpack_device_type()
+        self.machine_settings = (kind, device.number, _POOLED, ffi.CPU, 0, _PLAIN)
+        self._lent: dict[Hashable, Any] = {}
+        self._pooled: dict[str, set[int]] = collections.defaultdict(set)
+
+    def weights(self, manifest: Manifest, file: Path) -> list[Any]:
+        return [self.copy(array, str(array.dtype)) for array in _mapped(manifest, file)]
+
+    def pages(self, shape: Sequence[int], dtype: str) -> Any:
+        """They are not cleared: no kernel uses what it has not written."""
+        return self._allocate(shape, dtype)
+
+    def copy(self, values: Any, dtype: str) -> Any:
+        array = np.asarray(values, dtype)
+        tensor = self._allocate(array.shape, dtype)
+        ffi.write(tensor, array)
+        return tensor
+
+    def lend(self, purpose: Hashable, values: Any, dtype: str) -> Any:
+        array = np.asarray(values, dtype)
+        if purpose not in self._lent or self._lent[purpose].shape[0] < array.size:
+            self._lent[purpose] = self._allocate([max(2 * array.size, 1024)], dtype)
+        tensor = ffi.part_of(self._lent[purpose], array.shape)
+        ffi.write(tensor, array)
+        return tensor
+
+    def expect(self, call: str, rows: int) -> None:
+        seen = self._pooled[call]
+        if rows not in seen and sum(seen) + rows > max(_POOLED_ROWS, 2 * max(rows, *seen, 0)):
+            self.tidy()
+        self._pooled[call].add(rows)
+
+    def tidy(self) -> None:
+        ffi.function("vm.builtin.memory_manager.clear")()
+        self._pooled.clear()
+
+    def wait(self) -> None:
+        ffi.function("runtime.Device_StreamSync")(self._handle, 0)
+
+    def _allocate(self, shape: Sequence[int], dtype: str) -> Any:
+        try:
+            return ffi.allocate(shape, dtype, self._handle)
+        except RuntimeError as error:
+            size = in_bytes(math.prod(shape) * np.dtype(dtype).itemsize)
+            raise ModelbayError(
+                f"{self._name} could not give another {size} ({ffi.cause_of(error)}). Close other "
+                "programs that use it, or lower gpu_memory_utilization."
+            ) from error
+
+
+def memory_of(device: Device | None) -> HostMemory:
+    return GpuMemory(device) if device is not None and device.is_gpu else HostMemory()
+
+
+def _mapped(manifest: Manifest, file: Path) -> list[np.ndarray]:
+    memory = np.memmap(file, np.uint8, "r")
+    return [
+        np.ndarray(weight.shape, weight.dtype, memory, offset)
+        for weight, offset in zip(manifest.weights, manifest.weight_offsets, strict=True)
+    ]
