@@ -50,7 +50,8 @@ def benchmark(
     if profiled:
         notice("Profiling...")
         report["profile"] = {name: profile(engine, workloads[name], temperature) for name in tests}
-        report["limits"] = machine.measure_limits(ISAS[model.manifest.target], model.threads)
+        if isa := ISAS.get(model.manifest.target):
+            report["limits"] = machine.measure_limits(isa, model.threads)
     return report
 
 

@@ -9,6 +9,7 @@ import click
 from modelbay import cache, target
 from modelbay.cli import options
 from modelbay.errors import PluginError
+from modelbay.progress import in_bytes
 from modelbay.registry.discovery import PluginInfo, conflict, installed_plugins
 
 _PACKAGES = ("modelbay", "apache-tvm", "apache-tvm-ffi", "apache-tvm-ffi-orcjit")
@@ -58,7 +59,7 @@ def doctor(names: tuple[str, ...], quick: bool, as_json: bool) -> None:
                 *((name, version or "missing") for name, version in system["versions"].items()),
                 ("cpu", f"{cpu['machine']}, {cpu['cores']} cores"),
                 ("instruction sets", ", ".join(cpu["instruction_sets"])),
-                ("gpus", ", ".join(system["gpus"]) or "none"),
+                *([("gpu", _in_words(gpu)) for gpu in system["gpus"]] or [("gpus", "none")]),
                 ("cache", system["cache"]),
             ]
         )
@@ -67,6 +68,13 @@ def doctor(names: tuple[str, ...], quick: bool, as_json: bool) -> None:
         for error in errors:
             click.echo(f"\n{error}")
     raise click.exceptions.Exit(1 if errors else 0)
+
+
+def _in_words(gpu: dict[str, Any]) -> str:
+    name = gpu["name"]
+    if "device" in gpu:
+        name = f"{gpu['device']}, {name}, {gpu['architecture']}, {in_bytes(gpu['memory_bytes'])}"
+    return f"{name}; it cannot be used: {gpu['obstacle']}" if gpu["obstacle"] else name
 
 
 def _describe(plugin: PluginInfo) -> dict[str, Any]:
@@ -126,6 +134,6 @@ def _system() -> dict[str, Any]:
             "cores": target.usable_cores(),
             "instruction_sets": [isa.name for isa in target.available_isas()],
         },
-        "gpus": target.gpu_names(),
+        "gpus": target.gpu_report(),
         "cache": str(cache.home()),
     }

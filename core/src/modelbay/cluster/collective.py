@@ -12,6 +12,7 @@ from ray.experimental import internal_kv
 from torch import distributed
 
 from modelbay.manifest import JOIN_SHARDS, SUM_SHARDS, share_of
+from modelbay.runtime import ffi
 
 _MEETING_SECONDS = 120
 _NEVER = datetime.timedelta(days=1)  # A dead peer closes its socket, and the driver watches too.
@@ -37,7 +38,8 @@ class Group:
     def _timed(self, method: Any) -> Any:
         def call(own: Any, result: Any) -> None:
             start = time.perf_counter()
-            method(np.from_dlpack(own), np.from_dlpack(result))
+            with ffi.writing(result) as array:
+                method(ffi.read(own), array)
             self.seconds += time.perf_counter() - start
 
         return call

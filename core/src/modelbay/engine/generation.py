@@ -11,6 +11,7 @@ from modelbay.engine.grammar import Constraint
 from modelbay.engine.job import Job, Scored
 from modelbay.engine.sampling import Sampler, Sampling, log_softmax, most_likely
 from modelbay.engine.sequence import Sequence
+from modelbay.runtime.runner import Draw
 from modelbay.text.stream import TextStream
 
 
@@ -64,9 +65,7 @@ class Generation(Job):
             assert logprobs is not None
             self.prompt_scores.append(self._score(self.sequence.tokens[position + 1], logprobs))
             return
-        self.first_token_at = self.first_token_at or time.perf_counter()
-        if self.room == 0:
-            self._finish("length")
+        if not self._goes_on():
             return
         if self._constraint:
             self._constraint.mask(row)
@@ -76,6 +75,21 @@ class Generation(Job):
             for token in self._constraint.forced():
                 if not self.finished:
                     self._append(token, None)
+
+    def plan(self, position: int) -> Draw | None:
+        if self._constraint or self._rules.top_logprobs is not None:
+            return None
+        return self._sampler.plan(position - self.first_wanted)
+
+    def read_token(self, token: int) -> None:
+        if self._goes_on():
+            self._append(self._sampler.accept(token), None)
+
+    def _goes_on(self) -> bool:
+        self.first_token_at = self.first_token_at or time.perf_counter()
+        if self.room == 0:
+            self._finish("length")
+        return not self.finished
 
     def _append(self, token: int, logprobs: np.ndarray | None) -> None:
         self.sequence.tokens.append(token)

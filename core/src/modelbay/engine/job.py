@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from modelbay.engine.sequence import Sequence
+from modelbay.runtime.runner import Draw
 
 
 @attrs.frozen
@@ -60,6 +61,13 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def read(self, position: int, row: np.ndarray) -> None:
         """Take the model's output at a position. It may add tokens to the sequence."""
+
+    def plan(self, position: int) -> Draw | None:
+        """How a device may choose the token itself. `read_token` then takes the place of `read`."""
+        return None
+
+    def read_token(self, token: int) -> None:
+        raise NotImplementedError
 
     def take_update(self) -> Update | None:
         if not (self._update.tokens or self._update.finish_reason):

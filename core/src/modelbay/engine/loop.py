@@ -1,5 +1,6 @@
 """The one thread that runs the model. Any other thread may hand it jobs or cancel them."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 
@@ -135,7 +136,7 @@ class Loop:
 def _explained(error: Exception) -> ModelbayError:
     if isinstance(error, ModelbayError):
         return error
-    if isinstance(error, MemoryError) or "bad_alloc" in str(error):
+    if isinstance(error, MemoryError) or re.search("bad_alloc|out of memory", str(error)):
         explained = ModelbayError("The model ran out of memory. Lower prefill_chunk_size.")
     else:
         explained = ModelbayError(f"The engine failed ({describe(error)}). Please report this.")

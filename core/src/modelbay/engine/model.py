@@ -127,10 +127,11 @@ class LoadedModel:
         )
         self._adopt(prepared)
         free = prepared.device.free_memory() - self.manifest.weight_bytes
-        self.budget = Budget.plan(options, self.source.config, self.manifest.page_bytes, free)
+        room = min(free, prepared.device.largest_cache(self.manifest))
+        self.budget = Budget.plan(options, self.source.config, self.manifest.page_bytes, room)
         stepper = Stepper(prepared.start(self.budget.pages), self.manifest.plugin)
         proposer = self._proposer(
-            free - self.budget.pages * self.manifest.page_bytes, options.device
+            free - self.budget.pages * self.manifest.page_bytes, prepared.device.name
         )
         self._run(stepper, proposer, self.threads)
 

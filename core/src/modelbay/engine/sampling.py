@@ -11,8 +11,10 @@ import numpy as np
 from modelbay.engine.fields import Fields
 from modelbay.errors import CheckpointError, ModelbayError, RequestError
 from modelbay.plugin import Settings
+from modelbay.runtime.runner import Draw
+from modelbay.target import STRETCH
 
-_BLOCK = 256
+_GREEDY_BELOW = 1e-5
 
 
 @attrs.frozen(kw_only=True)
@@ -79,6 +81,7 @@ class Sampler:
         self._sampling = sampling
         self._counts: collections.Counter[int] = collections.Counter()
         self._seen = {t for t in prompt if t >= 0} if sampling.repetition_penalty != 1 else set()
+        self._upcoming: collections.deque[tuple[float, float]] = collections.deque()
         if sampling.temperature:
             seed = None if sampling.seed is None else [sampling.seed % 2**64, stream]
             self._random = np.random.default_rng(seed)
@@ -87,16 +90,33 @@ class Sampler:
         self._counts[token] += 1
         self._seen.add(token)
 
+    def plan(self, ahead: int) -> Draw | None:
+        """How a device can choose the token after so many others; `None` if it cannot."""
+        sampling = self._sampling
+        penalties = sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias
+        if penalties or sampling.repetition_penalty != 1:
+            return None
+        if sampling.temperature < _GREEDY_BELOW:
+            return 0, 1, 1
+        if sampling.top_k or sampling.top_p < 1 or sampling.min_p:
+            return None
+        return 1 / sampling.temperature, *self._shares(ahead)
+
+    def accept(self, token: int) -> int:
+        """What a device chose by `plan`. A plan that was not accepted uses up no random number."""
+        if token < 0:
+            raise _not_a_number()
+        if self._upcoming:
+            self._upcoming.popleft()
+        return token
+
     def choose(self, logits: np.ndarray) -> int:
         """Changes `logits` in place."""
         self._adjust(logits)
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
-            raise ModelbayError(
-                "The model's output is not a number. Its weights may be damaged, or too large "
-                "for this quantization: try q0f32."
-            )
-        if self._sampling.temperature < 1e-5:
+            raise _not_a_number()
+        if self._sampling.temperature < _GREEDY_BELOW:
             return best
         logits -= logits[best]
         logits *= np.float32(1 / self._sampling.temperature)
@@ -137,13 +157,29 @@ class Sampler:
         return max(float(least), sampling.min_p)
 
     def _draw(self, weights: np.ndarray) -> int:
-        """First a block, then a place in it: a running sum over all weights would be slow."""
-        block = self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
-        return block * _BLOCK + self._pick(weights[block * _BLOCK : (block + 1) * _BLOCK])
+        """First a stretch, then a place in it: a running sum over all weights would be slow."""
+        coarse, fine = self._shares(0)
+        self._upcoming.popleft()
+        masses = np.add.reduceat(weights, np.arange(0, len(weights), STRETCH))
+        first = _pick(masses, coarse) * STRETCH
+        return first + _pick(weights[first : first + STRETCH], fine)
 
-    def _pick(self, weights: np.ndarray) -> int:
-        sums = np.cumsum(weights, dtype=np.float64)
-        return int(np.searchsorted(sums, (1 - self._random.random()) * sums[-1]))
+    def _shares(self, ahead: int) -> tuple[float, float]:
+        while len(self._upcoming) <= ahead:
+            self._upcoming.append((1 - self._random.random(), 1 - self._random.random()))
+        return self._upcoming[ahead]
+
+
+def _pick(weights: np.ndarray, share: float) -> int:
+    sums = np.cumsum(weights, dtype=np.float64)
+    return int(np.searchsorted(sums, share * sums[-1]))
+
+
+def _not_a_number() -> ModelbayError:
+    return ModelbayError(
+        "The model's output is not a number. Its weights may be damaged, or too large "
+        "for this quantization: try q0f32."
+    )
 
 
 def _largest(values: np.ndarray, count: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from modelbay.engine.job import Job
 from modelbay.engine.sequence import Picture
 from modelbay.errors import ModelbayError, describe
 from modelbay.registry.guard import fault
+from modelbay.runtime.runner import Runner
 
 _ROWS_AT_ONCE = 64  # Each row of logits is as wide as the vocabulary.
 
@@ -63,7 +64,7 @@ class Stepper:
     def begin(self, feeds: list[Feed]) -> Pass:
         """A fault in one job fails only that job."""
         chunks, row = [], 0
-        wanted: dict[str, list[_Wanted]] = {"logits": [], "states": []}
+        wanted: dict[str, list[_Wanted]] = {"logits": [], "states": [], "choose": []}
         for feed in feeds:
             job = feed.job
             try:
@@ -72,8 +73,9 @@ class Stepper:
                 job.fail(error)
                 continue
             positions = range(max(job.first_wanted, feed.start), feed.start + len(feed.tokens))
-            method = "states" if job.reads_states else "logits"
-            wanted[method] += [(row + p - feed.start, feed, p) for p in positions]
+            if positions:
+                rows = [(row + p - feed.start, feed, p) for p in positions]
+                wanted[self._method_for(job, positions.start)] += rows
             feed.row, feed.last_read = row, positions.start - 1
             row += len(feed.tokens)
         if not chunks:
@@ -82,7 +84,10 @@ class Stepper:
         for method, rows in wanted.items():
             for first in range(0, len(rows), _ROWS_AT_ONCE):
                 some = rows[first : first + _ROWS_AT_ONCE]
-                outputs.append((self._later(method, x, [row for row, _, _ in some]), some))
+                arguments: list[Any] = [[row for row, _, _ in some]]
+                if method == "choose":
+                    arguments.append([feed.job.plan(position) for _, feed, position in some])
+                outputs.append((self._later(method, x, *arguments), some))
         return Pass(x, outputs)
 
     def finish(self, begun: Pass) -> None:
@@ -92,6 +97,12 @@ class Stepper:
 
     def close(self) -> None:
         """Any thread may call it, to end a wait for workers."""
+
+    def _method_for(self, job: Job, position: int) -> str:
+        if job.reads_states:
+            return "states"
+        on_device = isinstance(self.runner, Runner) and self.runner.chooses_tokens
+        return "choose" if on_device and job.plan(position) else "logits"
 
     def _later(self, method: str, x: Any, *arguments: Any) -> Callable[[], Any]:
         """What a method of the runner makes of a step. Here it runs only when that is needed."""
@@ -116,6 +127,9 @@ def _deliver(rows: Any, wanted: list[_Wanted]) -> None:
         if feed.holds_at(position):
             feed.last_read = position
             try:
-                feed.job.read(position, row)
+                if isinstance(row, int):
+                    feed.job.read_token(row)
+                else:
+                    feed.job.read(position, row)
             except ModelbayError as error:
                 feed.job.fail(error)

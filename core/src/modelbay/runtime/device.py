@@ -1,16 +1,19 @@
 """Where a model runs."""
 
 import contextlib
+import math
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from modelbay.errors import ModelbayError, RequestError
+from modelbay.manifest import Manifest
 from modelbay.progress import notice
 from modelbay.runtime import ffi
-from modelbay.target import GPUS, Gpu, Target, cards, choose_isa
+from modelbay.target import GPUS, LARGEST_TENSOR, Gpu, Target, cards, choose_isa
 from modelbay.target.choice import card_number
 from modelbay.target.gpu import not_in_tvm
 
@@ -48,6 +51,14 @@ class Device:
                 "use it, or use --device cpu."
             ) from error
         return free - min(_WORKING_MEMORY, free // 8)
+
+    def largest_cache(self, manifest: Manifest) -> int:
+        """The most bytes of KV pages that the kernels' indices reach."""
+        needs = [need for call in manifest.blocks for need in call.inputs]
+        sizes = [math.prod(need["shape"]) for need in needs if need["kind"] == "pages"]
+        if not (self.is_gpu and sizes):
+            return sys.maxsize
+        return LARGEST_TENSOR // max(sizes) * manifest.page_bytes
 
     def _ask(self, attribute: int) -> Any:
         kind = self.handle.dlpack_device_type()
@@ -99,7 +110,8 @@ def _open_other(kind: str, number: int) -> Device:
     ffi.load_backend(kind)
     if not ffi.has_function(f"device_api.{kind}"):
         raise ModelbayError(not_in_tvm(kind))
-    device = Device(f"{kind}:{number}", attrs.evolve(GPUS[kind], triple=None), number)
+    here = attrs.evolve(GPUS[kind], triple=None, system_lib_prefix=None)
+    device = Device(f"{kind}:{number}", here, number)
     if not device._ask(_EXISTS):
         raise ModelbayError(f"There is no {device.name}. Check its driver, or use --device cpu.")
     return device

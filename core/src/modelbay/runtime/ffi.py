@@ -1,9 +1,10 @@
 """TVM's runtime, loaded without its compiler and without torch."""
 
+import contextlib
 import ctypes
 import importlib.util
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,16 @@ def write(target: Any, values: np.ndarray, first: int = 0) -> None:
     if array.size:
         part = part_of(target, array.shape, first * array.nbytes // len(array))
         function("runtime.TVMTensorCopyFromBytes")(part, _address(array), array.nbytes)
+
+
+@contextlib.contextmanager
+def writing(target: Any) -> Iterator[np.ndarray]:
+    """An array to fill with all of a tensor's values. On the CPU it is the tensor's own memory."""
+    if target.device.dlpack_device_type() == CPU:
+        yield np.from_dlpack(target)
+    else:
+        yield (array := np.empty(tuple(target.shape), str(target.dtype)))
+        write(target, array)
 
 
 def part_of(whole: Any, shape: Sequence[int], offset: int = 0) -> Any:

@@ -14,6 +14,7 @@ from modelbay.manifest import Manifest
 from modelbay.progress import in_bytes
 from modelbay.runtime import ffi
 from modelbay.runtime.device import Device
+from modelbay.target import LARGEST_TENSOR, PAGE
 
 _PLAIN, _POOLED = 1, 2
 """TVM's allocators. The pooled one keeps a buffer for every size that it has seen."""
@@ -65,6 +66,11 @@ class GpuMemory(HostMemory):
 
     def pages(self, shape: Sequence[int], dtype: str) -> Any:
         """They are not cleared: no kernel uses what it has not written."""
+        if math.prod(shape) > LARGEST_TENSOR:
+            raise ModelbayError(
+                f"A layer's KV cache of {shape[0] * PAGE} tokens is more than one tensor on "
+                f"{self._name} may hold. Choose a smaller max_total_seq_length."
+            )
         return self._allocate(shape, dtype)
 
     def copy(self, values: Any, dtype: str) -> Any:

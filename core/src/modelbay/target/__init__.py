@@ -1,7 +1,7 @@
 """What libraries are compiled for, and what this machine has. Nothing here imports TVM."""
 
 from modelbay.target.capabilities import cannot_run, check_capabilities, describe
-from modelbay.target.cards import gpu_names
+from modelbay.target.cards import gpu_report
 from modelbay.target.choice import Target, compile_target
 from modelbay.target.cpu import ISAS, Isa, available_isas, choose_isa
 from modelbay.target.gpu import GPUS, Gpu
@@ -25,7 +25,7 @@ __all__ = [
     "choose_isa",
     "compile_target",
     "describe",
-    "gpu_names",
+    "gpu_report",
     "machine",
     "usable_cores",
 ]

@@ -87,12 +87,31 @@ def first_usable_card() -> Card | None:
     return next((card for card in survey().cards if card.obstacle() is None), None)
 
 
-def gpu_names() -> list[str]:
-    """The NVIDIA cards that the driver knows."""
-    return [card.name for card in survey().cards]
+def gpu_report() -> list[dict[str, Any]]:
+    """Each GPU that is present, with the `obstacle` to its use if there is one."""
+    found, vendors = survey(), _gpu_vendors()
+    rows: list[dict[str, Any]] = [
+        {
+            "name": card.name,
+            "device": f"cuda:{card.index}",
+            "architecture": f"sm_{card.architecture}",
+            "memory_bytes": card.memory,
+            "obstacle": card.obstacle(),
+        }
+        for card in found.cards
+    ]
+    obstacles = {
+        "NVIDIA": None if found.cards else found.absence,
+        "AMD": "it needs ROCm or Vulkan, which TVM's wheel lacks. With a TVM that has them, use "
+        "--device rocm or vulkan",
+        "Intel": "it needs Vulkan or OpenCL, which TVM's wheel lacks. With a TVM that has them, "
+        "use --device vulkan or opencl",
+    }
+    unused = (vendor for vendor in dict.fromkeys(vendors) if obstacles[vendor])
+    return rows + [{"name": f"{vendor} GPU", "obstacle": obstacles[vendor]} for vendor in unused]
 
 
-def gpu_vendors() -> list[str]:
+def _gpu_vendors() -> list[str]:
     """Who made each display adapter on the PCI bus, whether or not it has a driver."""
     vendors = []
     for device in sorted(_PCI.glob("*")):
