@@ -21,6 +21,10 @@ def replies(engine, **more):
     return [(choice.token_ids, choice.logprobs.token_logprobs) for choice in choices]
 
 
+def prompt_scores(engine):
+    return np.concatenate([scores[1:] for _, scores in replies(engine, max_tokens=0, echo=True)])
+
+
 def processes(engine):
     return [psutil.Process(worker["pid"]) for worker in engine._model.deployment.report()]
 
@@ -64,14 +68,14 @@ def test_stages_reply_as_one_process_does_until_one_is_killed(tiny_llama, engine
 def test_shards_of_quantized_weights_agree_until_one_is_killed(tiny_llama, engine, cluster):
     pytest.importorskip("torch")
     options = {"tensor_parallel_shards": 2, "threads": 1, "ray_address": cluster.address}
+    with modelbay.Engine(tiny_llama, quantization="q0f32") as unrounded:
+        truth = prompt_scores(unrounded)
     with modelbay.Engine(tiny_llama, quantization="q8", **options) as sharded:
-        scores = [
-            [score for _, some in replies(each, max_tokens=0, echo=True) for score in some[1:]]
-            for each in (sharded, engine)
-        ]
-        # A shard's heads end inside a group of 32 inputs, so its activations round differently.
-        np.testing.assert_allclose(*scores, atol=0.1)
-        assert np.abs(np.subtract(*scores)).mean() < 0.02
+        # These heads end inside a group of 32 inputs, so a shard rounds its activations in other
+        # groups than the whole model does. It must be as near to the truth.
+        split, whole = (np.abs(prompt_scores(each) - truth) for each in (sharded, engine))
+        assert split.mean() < 1.2 * whole.mean()
+        assert split.max() < 2 * whole.max()
         for worker in sharded._model.deployment.report():
             assert worker["weight_bytes"] < 0.55 * engine._model.manifest.weight_bytes
         kill_in_a_stream(sharded, 1, "The worker for shard 2 of 2 on 127.0.0.1 was lost")

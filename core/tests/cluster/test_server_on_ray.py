@@ -8,7 +8,8 @@ import psutil
 import pytest
 from served import Served, is_alive, wait_for
 
-pytestmark = pytest.mark.cluster
+# The `openai` package warns, in one word, at each use of `/v1/completions`.
+pytestmark = [pytest.mark.cluster, pytest.mark.filterwarnings("ignore:deprecated$")]
 
 SHORT = {"prompt": "a", "max_tokens": 8, "temperature": 0}
 
