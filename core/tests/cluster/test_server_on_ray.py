@@ -14,8 +14,8 @@ pytestmark = [pytest.mark.cluster, pytest.mark.filterwarnings("ignore:deprecated
 SHORT = {"prompt": "a", "max_tokens": 8, "temperature": 0}
 
 
-def begun_stream(server, prompt="a"):
-    request = {"prompt": prompt, "stream": True, "extra_body": {"ignore_eos": True}}
+def begun_stream(server):
+    request = {"prompt": "a", "stream": True, "extra_body": {"ignore_eos": True}}
     return server.client().completions.create(model="", max_tokens=600, **request)
 
 
@@ -110,6 +110,22 @@ def test_a_replica_that_dies_while_idle_is_noticed(replicated):
     before = replicated.metric("worker_restarts_total")
     ray_workers(psutil.Process(replicated.process.pid))[0].kill()
     wait_for(lambda: replicated.metric("worker_restarts_total") == before + 1)
+
+
+def test_a_local_ray_that_dies_is_replaced(replicated):
+    wait_for(lambda: replicated.metric("worker_up"), 180)
+    started = psutil.Process(replicated.process.pid).children(recursive=True)
+    # Frozen, so that the stream cannot end before the death is noticed.
+    stream = begun_stream(replicated)
+    for worker in ray_workers(psutil.Process(replicated.process.pid)):
+        worker.suspend()
+    (head,) = (process for process in filter(is_alive, started) if process.name() == "gcs_server")
+    head.kill()
+    with pytest.raises(openai.APIError, match="being restarted"):
+        list(stream)
+    wait_for(lambda: not any(map(is_alive, started)))
+    wait_for(lambda: health(replicated) == (200, "ok"), 180)
+    assert short_reply(replicated).usage.prompt_tokens == 1
 
 
 def test_a_killed_server_leaves_nothing(replicated):

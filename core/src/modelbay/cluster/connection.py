@@ -17,6 +17,7 @@ from modelbay.errors import ModelbayError, RequestError, describe
 _PATIENCE_SECONDS = 10
 _lock = threading.Lock()
 _joined: str | None = None
+_head = ("", 0)
 
 
 def connect(address: str | None) -> None:
@@ -24,7 +25,7 @@ def connect(address: str | None) -> None:
 
     Call it before importing Ray, which reads its settings from the environment only once.
     """
-    global _joined
+    global _head, _joined
     require("ray")
     with _lock:
         if not _is_connected():
@@ -36,6 +37,26 @@ def connect(address: str | None) -> None:
                 f"This process already uses the Ray at {_joined}, and can use no other. Start "
                 f"the engine for {address} in a process of its own."
             )
+        _head = split_address(sys.modules["ray"].get_runtime_context().gcs_address)
+
+
+def is_answering() -> bool:
+    """Whether the cluster's head is there. Without it, calls to Ray block, and after a minute Ray
+    ends this process."""
+    try:
+        socket.create_connection(_head, _PATIENCE_SECONDS).close()
+    except OSError:
+        return False
+    return True
+
+
+def leave() -> None:
+    """Drop the connection to a cluster that has gone, so that another can be made."""
+    global _joined
+    with _lock:
+        if _is_connected():
+            sys.modules["ray"].shutdown()
+        _joined = None
 
 
 def _is_connected() -> bool:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import attrs
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from modelbay.cluster import connection
 from modelbay.cluster.errors import WorkerLostError
 from modelbay.cluster.parts import Part
 from modelbay.cluster.placement import Claim
@@ -18,6 +20,7 @@ from modelbay.errors import ModelbayError, describe
 
 _PLACING_SECONDS = 60
 _WATCH_SECONDS = 0.5
+_HEADLESS = "The head of the Ray cluster has died or cannot be reached."
 
 
 @attrs.define(eq=False)
@@ -72,8 +75,10 @@ class Crew:
 
     def ask(self, member: Member, method: str, *arguments: Any) -> Any:
         """The result of a call that involves no other worker. Its exception is raised as it was."""
+        call = self.send(member, method, *arguments)
         try:
-            return self._get(self.send(member, method, *arguments))
+            self._first_ready([call.reference])
+            return self._get(call)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from RuntimeError(f"in the worker:\n{error.traceback_str}")
 
@@ -82,7 +87,7 @@ class Crew:
         references = {call.reference: call for call in calls}
         waiting, values = list(references), {}
         while waiting:  # As they end, since a shard may wait for ever for one that has failed.
-            (done,), waiting = ray.wait(waiting) if len(waiting) > 1 else (waiting, [])
+            waiting.remove(done := self._first_ready(waiting))
             try:
                 values[done] = self._get(references[done])
             except ray.exceptions.RayTaskError as error:
@@ -96,8 +101,8 @@ class Crew:
             try:
                 while not self._ended.wait(_WATCH_SECONDS):
                     self.results([self.send(member, "ping") for member in self.members])
-            except ModelbayError:
-                pass
+            except Exception as error:  # Any but the first reason to end is ignored.
+                self._end(WorkerLostError(f"Ray failed ({describe(error)})."))
             if self._loss:
                 on_loss(self._loss)
 
@@ -111,7 +116,12 @@ class Crew:
             self._watcher.join(5)  # It may be the one that collects the engine, and waits for us.
 
     def _hire(self, parts: Sequence[Part], claim: Claim) -> None:
-        if not self._group.wait(_PLACING_SECONDS):
+        nodes, deadline = len(live_nodes()), time.monotonic() + _PLACING_SECONDS
+        while not self._group.wait(1):
+            if len(live_nodes()) < nodes:
+                raise ModelbayError("A node left the Ray cluster as the workers began. Try again.")
+            if time.monotonic() < deadline:
+                continue
             each = " and ".join(f"{count:g} {name}" for name, count in claim.resources.items())
             raise ModelbayError(
                 f"Ray found no room in {_PLACING_SECONDS} seconds for {len(parts)} workers with "
@@ -124,8 +134,16 @@ class Crew:
             place = PlacementGroupSchedulingStrategy(self._group, index)
             self.members.append(Member(part, kind.options(scheduling_strategy=place).remote()))
 
-    def _get(self, call: Sent) -> Any:
+    def _first_ready(self, references: list[Any]) -> Any:
         self._check()
+        while not (ready := ray.wait(references, timeout=_WATCH_SECONDS)[0]):
+            self._check()
+            if not connection.is_answering():
+                raise self._lose(_HEADLESS)
+        return ready[0]
+
+    def _get(self, call: Sent) -> Any:
+        """Of one that is ready."""
         try:
             return ray.get(call.reference)
         except ray.exceptions.RayTaskError:
@@ -164,10 +182,13 @@ class Crew:
         with self._lock:
             if self._ended.is_set():
                 return
-            self._loss = loss
+            answering = connection.is_answering()
+            self._loss = loss if answering or not loss else WorkerLostError(_HEADLESS)
             self._ended.set()
-            with contextlib.suppress(Exception):  # The cluster itself may be what has gone.
-                if ray.is_initialized():
+            with contextlib.suppress(Exception):  # The cluster may go at any moment.
+                if not answering:
+                    connection.leave()
+                elif ray.is_initialized():
                     for member in self.members:
                         ray.kill(member.actor)
                     ray.util.remove_placement_group(self._group)

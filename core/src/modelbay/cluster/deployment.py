@@ -47,7 +47,8 @@ class Deployment:
             self._with_each(self._send_weights, bar)
         meeting = f"modelbay/{os.urandom(12).hex()}"
         self._with_each(lambda member: self.crew.ask(member, "start", pages, meeting))
-        return ClusterRunner(self._prepared, self.crew, pages)
+        on_cards = all(offer.device.is_gpu for offer in self._offers.values())
+        return ClusterRunner(self._prepared, self.crew, pages, chooses_tokens=on_cards)
 
     def report(self) -> list[dict[str, Any]]:
         """What each worker holds, and has used so far."""
@@ -106,16 +107,17 @@ class Deployment:
     def _room(self, member: Member) -> int:
         """Its share of what the weights leave free."""
         offer = self._offers[member]
-        on_cpu = [m for m, each in self._offers.items() if each.device == offer.device == "cpu"]
-        sharing = [other for other in on_cpu if other.node == member.node] or [member]
+        on_cpu = [other for other, each in self._offers.items() if not each.device.is_gpu]
+        sharing = [m for m in on_cpu if m.node == member.node] if member in on_cpu else [member]
         needed = sum(self._offers[other].manifest.weight_bytes for other in sharing)
         if needed > offer.free:
             raise ModelbayError(
                 f"The weights on {member.host} take {progress.in_bytes(needed)}, but only "
-                f"{progress.in_bytes(offer.free)} is free on its {offer.device}. Split the model "
-                "over more machines, or choose a smaller quantization."
+                f"{progress.in_bytes(offer.free)} is free on {offer.device.name} there. Split the "
+                "model over more machines, or choose a smaller quantization."
             )
-        return (offer.free - needed) // max(len(sharing), self._claim.crowd)
+        share = (offer.free - needed) // max(len(sharing), self._claim.crowd)
+        return min(share, offer.device.largest_cache(offer.manifest))
 
     def _send_weights(self, member: Member) -> None:
         whole, file = self._prepared.library.manifest, self._prepared.weights

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import secrets
+import signal
 import subprocess
 import tempfile
 import threading
@@ -57,6 +58,8 @@ def local_address() -> str:
     global _shared
     with _lock:
         if _shared is None or not _shared.running:
+            if _shared is not None:
+                _shared.close()
             notice("Starting Ray on this machine...")
             _shared = LocalRay({"num_cpus": usable_cores(), "resources": {PLACE: 4096}})
         return _shared.address
@@ -103,5 +106,7 @@ class LocalRay:
         # A line, since a forked child of this process would keep the pipe from closing.
         with contextlib.suppress(OSError, ValueError), self._process.stdin as pipe:
             pipe.write(b"\n")
-        self._process.wait()
+        if self._process.wait():  # It was killed, and Ray's agents would linger for a minute.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         atexit.unregister(self.close)

@@ -20,7 +20,8 @@ class ClusterRunner:
     would otherwise take a worker's memory twice.
     """
 
-    def __init__(self, prepared: Prepared, crew: Crew, pages: int) -> None:
+    def __init__(self, prepared: Prepared, crew: Crew, pages: int, chooses_tokens: bool) -> None:
+        self.chooses_tokens = chooses_tokens
         whole = prepared.library.manifest
         front = attrs.evolve(whole, blocks=[], finish=None, head=None, picture=None)
         library = attrs.evolve(prepared.library, manifest=front)

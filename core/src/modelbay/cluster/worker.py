@@ -20,7 +20,7 @@ from modelbay.plugin import ModelConfig
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family
 from modelbay.registry.probe import load_family
-from modelbay.runtime.device import open_device
+from modelbay.runtime.device import Device, open_device
 from modelbay.runtime.runner import Chunk, Runner
 from modelbay.runtime.threads import ThreadPool
 
@@ -44,7 +44,7 @@ class Offer:
     """What a worker has compiled, and the room that it has."""
 
     manifest: Manifest
-    device: str
+    device: Device
     free: int
 
 
@@ -72,7 +72,7 @@ class Worker:
         library = compile_library(model, order.scheme, self._device.target, shard=part.shard)
         self._folder, self._manifest = library.folder, part.of(library.manifest)
         self._order, self._part, self._vocab_size = order, part, model.config.vocab_size
-        return Offer(self._manifest, self._device.name, self._device.free_memory())
+        return Offer(self._manifest, self._device, self._device.free_memory())
 
     def wants_weights(self, key: str) -> bool:
         about = {"model": self._order.name, "form": f"{self._order.scheme.name}, {self._part}"}

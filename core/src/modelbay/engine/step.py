@@ -11,7 +11,6 @@ from modelbay.engine.job import Job
 from modelbay.engine.sequence import Picture
 from modelbay.errors import ModelbayError, describe
 from modelbay.registry.guard import fault
-from modelbay.runtime.runner import Runner
 
 _ROWS_AT_ONCE = 64  # Each row of logits is as wide as the vocabulary.
 
@@ -101,8 +100,7 @@ class Stepper:
     def _method_for(self, job: Job, position: int) -> str:
         if job.reads_states:
             return "states"
-        on_device = isinstance(self.runner, Runner) and self.runner.chooses_tokens
-        return "choose" if on_device and job.plan(position) else "logits"
+        return "choose" if self.runner.chooses_tokens and job.plan(position) else "logits"
 
     def _later(self, method: str, x: Any, *arguments: Any) -> Callable[[], Any]:
         """What a method of the runner makes of a step. Here it runs only when that is needed."""

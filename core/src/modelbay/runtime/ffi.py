@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from modelbay.errors import ModelbayError
 from modelbay.imports import unusable_tvm, without_tvm_extras
 
 CPU = 1
