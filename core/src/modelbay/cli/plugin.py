@@ -76,7 +76,7 @@ def check(
     quantization too. Exits with 1 if a check fails.
     """
     from modelbay.registry.discovery import installed_plugins
-    from modelbay.testing.check.suite import check_plugins, distinct_quantizations
+    from modelbay.testing.check.suite import check_plugins
 
     if every:
         plugins += tuple(each.name for each in installed_plugins())
@@ -94,7 +94,7 @@ def check(
         if result.traceback and click.get_current_context().meta.get("debug"):
             click.echo(result.traceback)
 
-    chosen = [name for name in quantizations or distinct_quantizations() if name != "q0f32"]
+    chosen = [name for name in quantizations if name != "q0f32"] if quantizations else None
     reports = check_plugins(plugins, example=example, quantizations=chosen, on_result=show)
     passed = all(report.passed for report in reports)
     if as_json:

@@ -28,7 +28,7 @@ from modelbay.testing.subject import Subject, opened
 _BOUNDS_THE_CORE = re.compile(r"modelbay\s*(\[.*\])?[\s(]*[<>=~!]", re.IGNORECASE)
 
 
-def distinct_quantizations() -> list[str]:
+def _distinct_quantizations() -> list[str]:
     """One name for each way of storing weights, but for float32, which is always checked."""
     names: dict[object, str] = {}
     for name, scheme in SCHEMES.items():
@@ -40,10 +40,13 @@ def check_plugins(
     plugins: Sequence[str | os.PathLike[str]],
     *,
     example: str | None = None,
-    quantizations: Sequence[str] = (),
+    quantizations: Sequence[str] | None = (),
     on_result: Callable[[str, Result], None] = lambda plugin, result: None,
 ) -> list[Report]:
-    """Check every example in float32, and the first of each plugin in `quantizations` too."""
+    """Check every example in float32, and the first of each plugin in `quantizations` too.
+
+    `None` stands for all that the plugin has.
+    """
     with contextlib.ExitStack() as stack:
         subjects = [stack.enter_context(opened(plugin)) for plugin in plugins]
         # The results are the progress; the bars of compilations at once would garble them.
@@ -65,12 +68,12 @@ class _Suite:
         self,
         subject: Subject,
         only: str | None,
-        quantizations: Sequence[str],
+        quantizations: Sequence[str] | None,
         pool: ThreadPoolExecutor,
     ) -> None:
         self.subject = subject
         self._examples = [ExampleChecks(e, subject.info.name) for e in examples_of(subject, only)]
-        self._quantizations = quantizations
+        self._quantizations = self._chosen(quantizations)
         self._libraries = {
             (checks, name): pool.submit(_compile_ahead, checks, name)
             for checks in self._examples
@@ -85,6 +88,16 @@ class _Suite:
             for checks in self._examples:
                 for result in self._example_results(checks):
                     yield attrs.evolve(result, example=checks.example.name)
+
+    def _chosen(self, asked: Sequence[str] | None) -> Sequence[str]:
+        try:
+            source = self._examples[0].bare
+            own = [each.name for each in source.family.quantizations(source.config)]
+        except (IndexError, ModelbayError):
+            return ()  # A check will report it.
+        for name in set(asked or ()) - {*SCHEMES, *own}:
+            choose_scheme(source, name)  # Refuses it, and names those that exist.
+        return [*_distinct_quantizations(), *own] if asked is None else asked
 
     def _quantizations_of(self, checks: ExampleChecks) -> Sequence[str]:
         return self._quantizations if checks is self._examples[0] else ()
