@@ -14,6 +14,7 @@ import struct
 import types
 
 import numpy as np
+import pytest
 
 from modelbay.runtime import device, ffi
 
@@ -21,8 +22,15 @@ _EXISTS, _FREE_MEMORY = 0, 15
 _SCALARS = {(0, 32): np.int32, (0, 64): np.int64, (1, 32): np.uint32, (2, 32): np.float32}
 
 
+def on_a_card_and(*emulators):
+    """Marks a test that takes the fixture `gpu`."""
+    kinds = [pytest.param(name, marks=pytest.mark.targets) for name in emulators]
+    kinds.append(pytest.param("cuda", marks=pytest.mark.gpu))
+    return pytest.mark.parametrize("gpu", kinds, indirect=True)
+
+
 @contextlib.contextmanager
-def gpu(kind, patch, memory=1 << 30):
+def gpu(kind, patch, memory=1 << 26):
     """Makes `--device opencl` or `webgpu` work. Libraries must take turns: kernels share names."""
     state = types.SimpleNamespace(name=kind, memory=memory, launched=[])
     register, ask = ffi.tvm_ffi.register_global_func, ffi.function("runtime.GetDeviceAttr")

@@ -1,5 +1,6 @@
 """Paged attention against NumPy."""
 
+import definitions
 import numpy as np
 import pytest
 
@@ -11,25 +12,6 @@ from modelbay.plugin import Rope
 from modelbay.target import choose_isa
 
 LENGTH = 600
-
-
-def by_definition(attend, qkv, angles):
-    half, size = attend.rotated // 2, attend.head_dim
-    heads = qkv.reshape(len(qkv), -1, size).astype(float)
-    pairs = [slice(0, 2 * half, 2), slice(1, 2 * half, 2)]
-    first, second = pairs if attend.interleaved else [slice(0, half), slice(half, 2 * half)]
-    turned = heads[:, : attend.heads + attend.kv_heads]
-    x, y = turned[..., first].copy(), turned[..., second].copy()
-    cos, sin = angles[:, None, :half], angles[:, None, half:]
-    turned[..., first], turned[..., second] = x * cos - y * sin, y * cos + x * sin
-    q, k, v = np.split(heads.swapaxes(0, 1), [attend.heads, attend.heads + attend.kv_heads])
-    k, v = (np.repeat(each, attend.heads // attend.kv_heads, axis=0) for each in (k, v))
-    scores = q @ k.mT * attend.scale
-    if attend.softcap:
-        scores = attend.softcap * np.tanh(scores / attend.softcap)
-    distance = np.subtract.outer(np.arange(len(qkv)), np.arange(len(qkv)))
-    weights = np.exp(scores) * ((distance >= 0) & (distance < (attend.window or LENGTH)))
-    return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(len(qkv), -1)
 
 
 def check(build, isa, attend, dtype):
@@ -52,7 +34,7 @@ def check(build, isa, attend, dtype):
 
     whole = in_chunks(LENGTH)
     tolerance = 1e-5 if dtype == "float32" else 4e-3
-    np.testing.assert_allclose(whole, by_definition(attend, qkv, angles), atol=tolerance)
+    np.testing.assert_allclose(whole, definitions.attention(attend, qkv, angles), atol=tolerance)
     np.testing.assert_array_equal(in_chunks(1, 64, 255, 256, 257, 530, 537, 599, 600), whole)
 
 

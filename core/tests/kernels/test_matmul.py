@@ -1,7 +1,6 @@
 """The matrix kernels against NumPy, on sizes that fit no tile."""
 
-import math
-
+import definitions
 import formats
 import numpy as np
 import pytest
@@ -87,14 +86,7 @@ def test_every_float8_code_decodes_exactly(build, isa, format):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_match_their_definitions(build, name):
     x = np.concatenate([np.linspace(-9, 9, 316), [-1e4, -100, 100, 1e4]]).reshape(10, 32)
-    expected = {
-        "silu": x * (1 + np.tanh(x / 2)) / 2,
-        "quick_gelu": x * (1 + np.tanh(0.851 * x)) / 2,
-        "gelu": x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
-        "gelu_tanh": x * (1 + np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
-        "relu": x.clip(0),
-        "relu2": x.clip(0) ** 2,
-    }[name]
+    expected = definitions.ACTIVATIONS[name](x)
     isa = choose_isa()
     product = Product(operation=Project(name, False), inputs=32, outputs=32, format=Format.FLOAT32)
     identity, _ = packed(np.eye(32, dtype=np.float32), Format.FLOAT32)

@@ -9,6 +9,7 @@ import functools
 import attrs
 
 from modelbay.compiler.kernels.builder import Buffer, Value, bits, let, select
+from modelbay.compiler.kernels.gpu import ptx
 from modelbay.compiler.kernels.gpu.halves import unpack_halves
 from modelbay.compiler.kernels.gpu.ir import integer, load_vector, real, word
 from modelbay.quantization.formats import Format
@@ -51,7 +52,7 @@ class Piece:
             return self._int3(half, first)
         if self.format is Format.INT8:
             words = self._field("codes", half * 4 + self.part, 32)
-            return Run([_integers(each, 8, 0, 128) for each in words], self._scales)
+            return Run([self._integers(each, 8, 0, 128) for each in words], self._scales)
         if self.format.bits == 4:
             return Run(self._int4(half), self._scales)
         rows = [self._floats(first + step) for step in range(4)]
@@ -85,9 +86,9 @@ class Piece:
         else:
             words, shift = [let(each >> word(half * 4)) for each in self._nibbles], 0
         if self.format is Format.INT4:
-            return [_integers(each, 4, shift, 8) for each in words]
+            return [self._integers(each, 4, shift, 8) for each in words]
         pairs = zip(words, self._zeros, strict=True)
-        return [[let(code - zero) for code in _integers(w, 4, shift, 0)] for w, zero in pairs]
+        return [[let(code - zero) for code in self._integers(w, 4, shift, 0)] for w, zero in pairs]
 
     def _int3(self, half: Value, first: Value) -> Run:
         codes = []
@@ -96,7 +97,7 @@ class Piece:
         ):
             low, high = let(low >> word(self.part * 8)), let(high >> word(first) << word(2))
             joined = (low >> word(2 * n) & word(3) | high >> word(n) & word(4) for n in range(4))
-            codes.append([_exactly(each, 0, 4) for each in joined])
+            codes.append([self._exactly(each, 3, 0, 4) for each in joined])
         rows = [self._field("scales", row, 16) for row in (0, 1)]
         s, t = (integer(words[0] >> word(15) & word(1)) for words in rows)
         early = let(8 + 8 * s + 16 * t)
@@ -104,6 +105,20 @@ class Piece:
             let(select(first < early, *pair) & word(0x7FFF7FFF)) for pair in zip(*rows, strict=True)
         ]
         return Run(codes, self._halves(words))
+
+    def _integers(self, packed: Value, width: int, shift: int, zero: int) -> list[Value]:
+        """From each byte of a word, the code of `width` bits at `shift`, less `zero`."""
+        pairs = packed, let(packed >> word(16))
+        return [self._exactly(pair, width, at, zero) for pair in pairs for at in (shift, shift + 8)]
+
+    def _exactly(self, packed: Value, width: int, shift: int, zero: int) -> Value:
+        """A code becomes the last bits of a large float: converting an integer would be slower."""
+        mask, exponent = word(2**width - 1 << shift), word(127 + 23 - shift << 23)
+        if self.gpu.kind == "cuda":
+            large = ptx.mask_and_set(packed, mask, exponent)
+        else:
+            large = packed & mask | exponent
+        return let(bits("float32", large) - real(2 ** (23 - shift) + zero))
 
     @functools.cached_property
     def _nibbles(self) -> list[Value]:
@@ -137,19 +152,3 @@ def code_unit(format: Format) -> int:
     E4M3's bits are read with float16's exponent bias.
     """
     return 256 if format is Format.E4M3 else 1
-
-
-def _integers(packed: Value, width: int, shift: int, zero: int) -> list[Value]:
-    """From each byte of a word, the code of `width` bits at `shift`, less `zero`."""
-    mask = (1 << width) - 1
-    return [
-        _exactly(pair & word(mask << at), at, zero)
-        for pair in (packed, let(packed >> word(16)))
-        for at in (shift, shift + 8)
-    ]
-
-
-def _exactly(code: Value, shift: int, zero: int) -> Value:
-    """A code at bit `shift` as a float, without the slow instruction that converts integers."""
-    large = bits("float32", code | word(127 + 23 - shift << 23))
-    return let(large - real(2 ** (23 - shift) + zero))

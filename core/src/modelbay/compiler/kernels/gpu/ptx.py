@@ -14,9 +14,10 @@ def _instruction(name: str, result: str, text: str, *operands: Value) -> Value:
     parameters = ", ".join(f"{kind} a{n}" for n, (kind, _) in enumerate(kinds))
     inputs = ", ".join(f'"{letter}"(a{n})' for n, (_, letter) in enumerate(kinds))
     kind, letter = _TYPES[result]
+    keyword = "asm volatile" if ".sync" in text else "asm"  # The others may be moved or dropped.
     source = (
         f"\n__forceinline__ __device__ {kind} ptx_{name}({parameters}) {{\n"
-        f'  {kind} d;\n  asm volatile("{text}" : "={letter}"(d) : {inputs});\n  return d;\n}}\n'
+        f'  {kind} d;\n  {keyword}("{text}" : "={letter}"(d) : {inputs});\n  return d;\n}}\n'
     )
     return let(cuda_func_call(f"ptx_{name}", *operands, source_code=source, return_type=result))
 
@@ -40,6 +41,13 @@ def pack_four(kind: str, values: list[Value]) -> Value:
         "mov.b32 %0, {low, high};}"
     )
     return _instruction(f"pack_{kind}", "uint32", text, *values)
+
+
+def mask_and_set(value: Value, mask: Value, ones: Value) -> Value:
+    """`value & mask | ones`, which nvcc would make two instructions of."""
+    return _instruction(
+        "mask_and_set", "uint32", "lop3.b32 %0, %1, %2, %3, 0xEA;", value, mask, ones
+    )
 
 
 def exchange(value: Value, distance: int) -> Value:

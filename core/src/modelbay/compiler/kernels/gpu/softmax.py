@@ -6,6 +6,8 @@ is read once for all of a team's queries, and no sum crosses threads.
 """
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator
 
 import attrs
@@ -99,8 +101,8 @@ class Softmax:
         barrier()
         with when(self._thread < self._count):
             before, peak = let(self.peaks[self._thread]), Register(self.peaks[self._thread])
-            with self._own_scores() as score:
-                peak.set(maximum(peak.get(), score))
+            with self._own_scores() as scores:
+                peak.set(functools.reduce(maximum, scores, peak.get()))
             store(self.peaks, self._thread, peak.get())
             store(self._fades, self._thread, exp(let(before - peak.get())))
         barrier()
@@ -112,8 +114,8 @@ class Softmax:
         barrier()
         with when(self._thread < self._count):
             total = Register(self.totals[self._thread] * self._fades[self._thread])
-            with self._own_scores() as weight:
-                total.add(weight)
+            with self._own_scores() as weights:
+                total.add(functools.reduce(operator.add, weights))
             store(self.totals, self._thread, total.get())
         written = let(minimum(self._cache.visible(last)[1] - start, PAGE))
         self._add_values(let(keys + PAGE * self._cache.words), written)
@@ -129,10 +131,10 @@ class Softmax:
                 yield let(self._first + n), dim, self._sums[n * self._turns * in_a_word + k]
 
     @contextlib.contextmanager
-    def _own_scores(self) -> Iterator[Value]:
-        """For a thread that stands for a query. Each begins elsewhere, and so in another bank."""
-        with loop(PAGE) as step:
-            yield self._scores[self._thread * _STRIDE + (step + self._thread) % PAGE]
+    def _own_scores(self) -> Iterator[list[Value]]:
+        """A loop over them, four at a time, for a thread that stands for a query."""
+        with loop(PAGE // 4) as step:
+            yield load_vector(self._scores, self._thread * (_STRIDE // 4) + step)
 
     def _score(self, keys: Value, start: Value, first: Value, last: Value) -> None:
         cache, each, cap = self._cache, self._tiling.each, self._cache.attend.softcap

@@ -1,0 +1,148 @@
+"""What is generated for each target, and what the compilers that are at hand make of it."""
+
+import json
+import re
+import struct
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import cuda_emulator
+import emulated
+import pytest
+import tiny
+from click.testing import CliRunner
+
+from modelbay.cli import main
+from modelbay.pipeline.source import Source
+from modelbay.quantization.schemes import SCHEMES
+from modelbay.target import compile_target
+
+pytestmark = pytest.mark.targets
+ROOT = Path(__file__).parents[3]
+ENTRIES = {
+    "cuda:sm_80": "__global__ void",
+    "metal": "kernel void",
+    "opencl": "__kernel void",
+    "webgpu": "@compute",
+}
+
+
+def compiled(model, folder, device, *flags):
+    arguments = ["compile", model, "--device", device, *flags, "-o", folder / "model.tar"]
+    done = CliRunner().invoke(main, list(map(str, arguments)))
+    assert done.exit_code == 0, done.output
+    with tarfile.open(folder / "model.tar") as tar:
+        return {member.name: tar.extractfile(member).read() for member in tar}
+
+
+def cubins(files):
+    """The architecture of each ELF file for NVIDIA's machine, inside the host's objects."""
+    data = b"".join(content for name, content in files.items() if name.endswith(".o"))
+    headers = (data[m.start() : m.start() + 64] for m in re.finditer(b"\x7fELF", data))
+    return sorted(head[49] for head in headers if struct.unpack_from("<H", head, 18) == (190,))
+
+
+def test_nvcc_makes_a_cubin_for_each_architecture(tiny_llama, tmp_path):
+    files = compiled(tiny_llama, tmp_path, "cuda:sm_80,sm_90", "-q", "q4")
+    assert cubins(files) == [80, 90]
+    assert b"m16n8k16.row.col.f32.f16.f16" in files["kernels.cu"]
+
+
+def test_an_fp8_folder_compiles_for_sm_89_but_not_sm_86(tiny_llama, tmp_path):
+    folder = tmp_path / "fp8"
+    CliRunner().invoke(main, ["convert", str(tiny_llama), "-q", "e4m3_e4m3_f16", "-o", str(folder)])
+    refused = tiny.cli("compile", folder, "--device", "cuda:sm_86", "-o", tmp_path / "model.tar")
+    assert (refused.returncode, refused.stderr.count("\n")) == (1, 2)
+    assert all(word in refused.stderr for word in ("sm_86", "sm_89", "q8"))
+    files = compiled(folder, tmp_path, "cuda:sm_89")
+    assert cubins(files) == [89]
+    assert b"m16n8k32.row.col.f32.e4m3.e4m3" in files["kernels.cu"]
+
+
+@pytest.mark.parametrize(
+    ("device", "source", "start"),
+    [
+        ("metal", "kernels.metal", rb"\xcf\xfa\xed\xfe\x0c\0\0\x01"),  # Mach-O for arm64.
+        ("iphone", "kernels.metal", rb"\xcf\xfa\xed\xfe\x0c\0\0\x01"),
+        ("android", "kernels.cl", rb"\x7fELF.{14}\xb7\0"),
+        ("webgpu", "kernels.wgsl", rb"\0asm"),
+    ],
+    ids=["metal", "iphone", "android", "webgpu"],
+)
+def test_an_archive_has_host_objects_source_and_manifest(
+    tiny_llama, tmp_path, device, source, start
+):
+    files = compiled(tiny_llama, tmp_path, device, "-q", "q4")
+    assert set(files) == {"model-0.o", "model-1.o", source, "manifest.json", "library.json"}
+    assert all(re.match(start, files[f"model-{n}.o"], re.S) for n in (0, 1))
+    assert json.loads(files["manifest.json"])["target"] == device
+    assert b"attention_kernel" in files[source]
+    linked_in = b"TVMFFIEnvModRegisterSystemLibSymbol" in files["model-1.o"]
+    assert linked_in == (device != "metal")
+
+
+@pytest.mark.parametrize("device", ["rocm", "vulkan"])
+def test_what_the_wheel_lacks_is_one_line(tiny_llama, tmp_path, device):
+    flags = ["-q", "q4", "--device", device, "-o", str(tmp_path / "model.tar")]
+    done = CliRunner().invoke(main, ["compile", str(tiny_llama), *flags])
+    assert done.exit_code == 1
+    assert done.stderr.lower().splitlines()[-1].startswith(f"error: this tvm has no {device}")
+
+
+@pytest.fixture(scope="module")
+def every_family():
+    """Each plugin's examples, traced."""
+    from modelbay.compiler.trace import trace_model
+    from modelbay.layers import LanguageModel
+
+    sources = [Source.open(c.parent) for c in ROOT.glob("plugins/*/src/*/examples/*/config.json")]
+    assert len({str(s.family.plugin) for s in sources}) == len(list(ROOT.glob("plugins/*/src")))
+    return [trace_model(s.family.build_model(s.config, LanguageModel), s.config) for s in sources]
+
+
+@pytest.mark.parametrize("device", ENTRIES)
+def test_every_familys_kernels_are_generated(every_family, device):
+    """In one module, so that a kernel which families share is generated once."""
+    import tvm
+    import tvm_ffi
+
+    from modelbay.compiler import library
+    from modelbay.compiler.kernels.choice import kernels_for
+    from modelbay.compiler.lower import Backend, lower
+
+    target = compile_target(device)
+    backend, functions = Backend(kernels_for(target), SCHEMES["q4"].layout), {}
+    for model in every_family:
+        for graph in filter(None, (model.embed, *model.blocks, model.head, model.picture)):
+            function = lower(graph, backend).function
+            functions[f"f{abs(tvm_ffi.structural_hash(function))}"] = function
+    module = backend.builder.get()
+    for name, function in functions.items():
+        module[name] = tvm.relax.utils.copy_with_new_vars(function).with_attr("global_symbol", name)
+    source = library.device_source(library.build(module, target))
+    assert source.count(ENTRIES[device]) > len(backend.added) > len(every_family)
+    assert all(f"{name}_kernel" in source for name in ("experts", "recurrence", "attention"))
+    if device == "webgpu":
+        for shader in source.split("// Function: ")[2::2]:
+            emulated.lavapipe()[1].create_shader_module(code=f"//{shader}")
+
+
+def test_the_tests_for_a_card_pass_on_an_emulated_one(tmp_path):
+    """Some of them, for time. `python -m cuda_emulator` runs any."""
+    chosen = "(every_format and (e4m3 or int4_zeros or bfloat16)) or speculation or full"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "gpu",
+        "-k",
+        chosen,
+        Path(__file__).parent,
+    ]
+    environment = cuda_emulator.environment(tmp_path)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout

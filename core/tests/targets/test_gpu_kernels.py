@@ -1,0 +1,201 @@
+"""The GPU kernels against NumPy, on sizes that fit no tile."""
+
+import attrs
+import definitions
+import formats
+import numpy as np
+import pytest
+from emulated import on_a_card_and
+
+from modelbay.engine.sampling import Sampler, Sampling
+from modelbay.plugin import Rope
+from modelbay.quantization.formats import Format, Quantized
+from modelbay.quantization.panels import pack, panel_rows
+
+
+@pytest.fixture
+def kernels(gpu):
+    from modelbay.compiler.kernels.choice import GpuKernels
+
+    return GpuKernels(gpu.target)
+
+
+def product(activation=None, gated=False, **sizes):
+    from modelbay.compiler.kernels.forms import Product
+    from modelbay.layers.operations import Project
+
+    return Product(operation=Project(activation, gated), **sizes)
+
+
+def packed(weights, format, gated=False, stack=1):
+    """The panels, and the values that they hold."""
+    panels, values = [], np.empty_like(weights)
+    for start, stop in panel_rows(len(weights), gated, stack):
+        rows = formats.stored(weights[start:stop], format)
+        panels.append(pack(rows, format))
+        values[start:stop] = formats.values(rows)
+    return np.concatenate(panels), values.astype(float)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def unset(*shape):
+    return np.full(shape, np.nan, np.float32)
+
+
+def as_multiplied(gpu, format, x, weights):
+    """The operands as tiles round them: not at all, but for tensor cores."""
+    if format is Format.FLOAT32 or not gpu.target.has(80):
+        return x, weights
+    if format.is_float8 and gpu.target.has(89):
+        groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
+        factor = np.float32(448) / np.abs(groups).max(-1, keepdims=True)
+        rounded = (groups * factor).astype(Format.E4M3.dtype).astype(float) / factor
+        return rounded.reshape(len(x), -1)[:, : x.shape[1]], weights
+    dtype = format.dtype if format is Format.BFLOAT16 else np.float16
+    return (each.astype(np.float32).astype(dtype).astype(float) for each in (x, weights))
+
+
+@pytest.mark.parametrize("format", Format)
+@on_a_card_and("opencl")
+def test_products_and_lookups_in_every_format(gpu, kernels, load, format):
+    inputs, outputs = 298, 77
+    matrix, exact = packed(normal(0, outputs, inputs), format)
+    shape = product(inputs=inputs, outputs=outputs, format=format, residual=True)
+    multiply, look_up = load(kernels.matmul(shape), kernels.lookup(outputs, inputs, format))
+    for rows in (1, 7, 70):
+        x, residual = normal(rows, rows, inputs), normal(1, rows, outputs)
+        got = multiply(x, matrix, residual, unset(rows, outputs))
+        x, weights = as_multiplied(gpu, format, x, exact) if rows > 16 else (x, exact)
+        allowed = 0.02 if rows > 16 and format.is_float8 and gpu.target.has(89) else 2e-4
+        np.testing.assert_allclose(got, x @ weights.T + residual, atol=allowed)
+    ids = np.array([0, 76, 31, 32, 1, 1, 6, 8, 35], np.int32)
+    np.testing.assert_array_equal(look_up(ids, matrix, unset(9, inputs)), exact[ids].astype("f4"))
+
+
+@on_a_card_and("opencl", "webgpu")
+def test_every_small_float_decodes_exactly(kernels, load):
+    codes = np.arange(256, dtype=np.uint8).reshape(8, 32)
+    halves = np.arange(65536, dtype=np.uint16).view(np.float16).reshape(8, -1)
+    stored = {
+        f: Quantized(codes.view(f.dtype), np.ones((8, 1), "f4")) for f in Format if f.is_float8
+    }
+    stored[Format.FLOAT16] = halves
+    exact = {format: formats.values(rows) for format, rows in stored.items()}
+    runs = load(*(kernels.lookup(8, exact[format].shape[1], format) for format in stored))
+    for (format, rows), run in zip(stored.items(), runs, strict=True):
+        got = run(np.arange(8, dtype="i4"), pack(rows, format), unset(*exact[format].shape))
+        np.testing.assert_array_equal(got, exact[format])
+
+
+@on_a_card_and("opencl")
+def test_activations_with_a_gate_and_a_bias(kernels, load):
+    x = np.concatenate([np.linspace(-9, 9, 28), [-1e4, -100, 100, 1e4]]).astype("f4")[None]
+    matrix, _ = packed(
+        np.concatenate([np.eye(32), np.zeros((32, 32))]).astype("f4"), Format.FLOAT32
+    )
+    bias = np.repeat(np.float32([0, 3]), 32)
+    sizes = {"inputs": 32, "outputs": 32, "format": Format.FLOAT32, "biased": True}
+    runs = load(*(kernels.matmul(product(n, True, **sizes)) for n in definitions.ACTIVATIONS))
+    for function, run in zip(definitions.ACTIVATIONS.values(), runs, strict=True):
+        got = run(x, matrix, bias, unset(1, 32))
+        np.testing.assert_allclose(got, 3 * function(x.astype(float)), rtol=1e-5, atol=1e-5)
+
+
+@on_a_card_and("opencl")
+def test_a_wide_norm(kernels, load):
+    from modelbay.layers.operations import Normalize
+
+    x, gain, bias = normal(0, 3, 2500) + 50, normal(1, 2500), normal(2, 2500)
+    (run,) = load(kernels.normalize(Normalize(0.5, True, 1.0), 2500, True, None))
+    unit = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.5)
+    np.testing.assert_allclose(
+        run(x, gain, bias, unset(3, 2500)), unit * (gain + 1) + bias, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "dtype", "more"),
+    [
+        (6, 2, 18, "float32", {"rotated": 10, "window": 70}),
+        (11, 1, 80, "float16", {"rotated": 32, "interleaved": True}),
+        (2, 1, 256, "float16", {"rotated": 256, "softcap": 2.0}),
+    ],
+)
+@on_a_card_and("opencl")
+def test_attention_in_ragged_steps(kernels, load, heads, kv_heads, size, dtype, more):
+    from modelbay.layers.operations import Attend
+
+    attend = Attend(heads=heads, kv_heads=kv_heads, head_dim=size, scale=size**-0.5, **more)
+    (run,) = load(kernels.attention(attend, dtype, None))
+    qkv = normal(0, 2, 150, (heads + 2 * kv_heads) * size)
+    angles = Rope(dims=attend.rotated).angles(np.arange(150), np.arange(150))
+    expected = np.stack([definitions.attention(attend, each, angles) for each in qkv])
+    shape, word = kernels.page(attend, dtype)
+    pages = np.full((7, *shape), 2**32 - 1, word)  # NaNs: unwritten slots must not count.
+    table, done = np.array([[5, 0, 3], [1, 6, 2]], np.int32), [0, 0]
+    for counts in ((1, 0), (62, 3), (1, 1), (1, 70), (81, 1), (4, 2), (0, 1)):
+        sequences = np.repeat([0, 1], counts)
+        positions = np.concatenate([np.arange(n) + at for n, at in zip(counts, done, strict=True)])
+        places, done = np.stack([positions, sequences], 1).astype("i4"), np.add(done, counts)
+        out = unset(len(places), heads * size)
+        run(qkv[sequences, positions], places, table, pages, angles[positions], out)
+        allowed = 1e-5 if dtype == "float32" else 4e-3
+        np.testing.assert_allclose(out, expected[sequences, positions], atol=allowed)
+
+
+@on_a_card_and("opencl", "webgpu")
+def test_the_cache_rounds_as_numpy_does(kernels, load):
+    from modelbay.layers.operations import Attend
+
+    halves = np.arange(0x7BFF, dtype=np.uint16).view(np.float16).astype("f4")
+    ties = ((halves[1:] + halves[:-1]) / 2)[::31]
+    values = np.concatenate([ties, -np.nextafter(ties, 0), np.nextafter(ties, 1e9), [7e4, -1e30]])
+    values = np.resize(values.astype("f4"), (25, 128))
+    attend = Attend(heads=1, kv_heads=1, head_dim=128, scale=1.0, span=1)
+    (run,) = load(kernels.attention(attend, "float16", None))
+    got = run(np.pad(values, ((0, 0), (256, 0))), unset(25, 128))
+    np.testing.assert_array_equal(got, values.clip(-65504, 65504).astype("f2").astype("f4"))
+
+
+@on_a_card_and("opencl")
+def test_experts_one_by_one_and_in_tiles(kernels, load):
+    from modelbay.layers.operations import Mix
+
+    mix, width = Mix(count=5, chosen=2, renormalize=False, inner=40, activation="relu"), 50
+    up, ups = packed(normal(0, 5 * 80, width) / 7, Format.FLOAT32, gated=True, stack=5)
+    down, downs = packed(normal(1, 5 * width, 40) / 6, Format.FLOAT32, stack=5)
+    (run,) = load(kernels.experts(mix, width, Format.FLOAT32, Format.FLOAT32))
+    for rows in (3, 90):
+        x, logits = normal(2, rows, width), normal(3, rows, 5) + np.float32([3, 0, -50, 0, 0])
+        logits[0] = 1  # A tie goes to the first experts. Nobody else chooses the third.
+        gate, value = np.einsum("ri,esoi->sreo", x, ups.reshape(5, 2, 40, width))
+        each = np.einsum("rei,eoi->reo", gate.clip(0) * value, downs.reshape(5, width, 40))
+        shares = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+        shares[np.argsort(-logits, kind="stable").argsort() >= 2] = 0
+        expected = np.einsum("reo,re->ro", each, shares)
+        logits[1] = np.nan  # It must spoil only its own row.
+        got = run(x, logits, up, down, unset(rows, width))
+        np.testing.assert_allclose(np.delete(got, 1, 0), np.delete(expected, 1, 0), atol=1e-5)
+
+
+@pytest.mark.parametrize("vocabulary", [300, 70001])
+@on_a_card_and("opencl", "webgpu")
+def test_the_device_chooses_the_token_that_the_host_would(load, vocabulary):
+    from modelbay.compiler.kernels.gpu.sampling import choose_tokens
+
+    (run,) = load(choose_tokens(vocabulary))
+    logits = normal(0, 40 if vocabulary < 1000 else 6, vocabulary) * 3 - 20
+    logits[0, [270, 290]], logits[1, :256], logits[2, -1] = 5, -np.inf, 30
+    settings = Sampling(seed=3)
+    temperatures = np.resize([0, 1, 0.7, 0, 2, 1e-4], len(logits))
+    samplers = [
+        Sampler(attrs.evolve(settings, temperature=t), [], n) for n, t in enumerate(temperatures)
+    ]
+    draws = np.float32([sampler.plan(0) for sampler in samplers])
+    got = run(logits, draws, np.zeros(len(logits), "i4"))
+    assert got.tolist() == [s.choose(row.copy()) for s, row in zip(samplers, logits, strict=True)]
+    logits[0, 7], logits[1, -1], logits[2] = -np.nan, np.inf, -np.inf
+    assert run(logits[:4], draws[:4], np.zeros(4, "i4")).tolist() == [-1, -1, -1, got[3]]

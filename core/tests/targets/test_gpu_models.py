@@ -1,0 +1,160 @@
+"""Whole models through the engine on a GPU, against the same on the CPU."""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import emulated
+import numpy as np
+import pytest
+import tiny
+from emulated import on_a_card_and
+from PIL import Image
+
+import modelbay
+from modelbay.runtime import ffi
+from modelbay.testing import write_example
+
+PROMPTS = [tiny.random_ids(90), [7, 8, 9] * 6, [1]]
+REFERENCE = Path(__file__).parents[4] / "shared" / "reference" / "check.py"
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    @functools.cache
+    def write(family):
+        return write_example(f"modelbay-{family}", tmp_path_factory.mktemp(family) / "model")
+
+    return write
+
+
+def replies(engine, prompts=PROMPTS, **fields):
+    fields = {"temperature": 0, "max_tokens": 5, "ignore_eos": True} | fields
+    reply = engine.completions.create(prompt=prompts, return_token_ids=True, **fields)
+    return reply.choices
+
+
+def tokens(engine, prompts=PROMPTS, **fields):
+    return [choice.token_ids for choice in replies(engine, prompts, **fields)]
+
+
+def look(engine):
+    """The likeliest log-probabilities after a picture."""
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 255, (30, 30, 3), np.uint8))
+    content = [{"type": "image", "image": picture}, {"type": "text", "text": "Hi"}]
+    reply = engine.chat.completions.create(
+        messages=[{"role": "user", "content": content}],
+        max_tokens=1,
+        logprobs=True,
+        top_logprobs=20,
+    )
+    return np.array([top.logprob for top in reply.choices[0].logprobs.content[0].top_logprobs])
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [*((f, q) for f in ("llama", "mixtral", "phi3v") for q in ("q0f32", "q4")), ("rwkv", "q0f32")],
+)
+@on_a_card_and("opencl")
+def test_prefill_and_batched_decoding_match_the_cpu(gpu, tiny_llama, example, family, quantization):
+    model = tiny_llama if family == "llama" else example(family)
+    with modelbay.Engine(model, quantization=quantization, device=gpu.name) as engine:
+        assert engine._model.manifest.target == gpu.target.name
+        choices = replies(engine, echo=True, logprobs=0)
+        assert tokens(engine) == [choice.token_ids for choice in choices]  # Chosen on the device.
+        ours = [np.array(choice.logprobs.token_logprobs[1:]) for choice in choices]
+        ours += [look(engine)] if family == "phi3v" else []
+    with modelbay.Engine(model, quantization=quantization, device="cpu") as engine:
+        texts = [prompt + c.token_ids for prompt, c in zip(PROMPTS, choices, strict=True)]
+        theirs = [tiny.prompt_logprobs(engine, ids) for ids in texts]
+        theirs += [look(engine)] if family == "phi3v" else []
+    for got, expected in zip(ours, theirs, strict=True):
+        if quantization == "q0f32":
+            np.testing.assert_allclose(got, expected, atol=1e-4)
+        else:  # The CPU rounds activations to 8 bits, which may also send a token to other experts.
+            assert np.median(np.abs(got - expected)) < 0.03
+
+
+@on_a_card_and("opencl")
+def test_sampling_and_speculation_give_the_cpus_replies(gpu, tiny_llama):
+    requests = [
+        {"temperature": 0.8, "seed": 5},
+        {"temperature": 0.8, "seed": 5, "top_p": 0.5},
+        {"frequency_penalty": 2},
+        {"temperature": 0.1, "seed": 1, "max_tokens": 12, "prompts": PROMPTS[:1]},
+        {"max_tokens": 0},
+    ]
+    with modelbay.Engine(tiny_llama, quantization="q0f32", device="cpu") as engine:
+        expected = [tokens(engine, **fields) for fields in requests]
+        vector = engine.embeddings.create(input="Hi").data[0].embedding
+    options = {"draft_model": tiny_llama, "prefill_chunk_size": 37}
+    with modelbay.Engine(tiny_llama, quantization="q0f32", device=gpu.name, **options) as engine:
+        assert [tokens(engine, **fields) for fields in requests] == expected
+        counts = engine.metrics()
+        assert counts["draft_tokens_total"] > counts["accepted_draft_tokens_total"] > 0
+        assert counts["cached_tokens_total"] > 0
+        got = engine.embeddings.create(input="Hi").data[0].embedding
+    np.testing.assert_allclose(got, vector, atol=1e-5)
+
+
+@on_a_card_and("opencl")
+def test_a_plain_step_allocates_nothing_and_fetches_only_ids(gpu, tiny_llama, monkeypatch):
+    with modelbay.Engine(tiny_llama, quantization="q0f32", device=gpu.name) as engine:
+        tokens(engine, [[1]])
+        fetched, read = [], ffi.read
+        monkeypatch.setattr(ffi, "read", lambda x: fetched.append(tuple(x.shape)) or read(x))
+        monkeypatch.setattr(ffi, "allocate", None)
+        tokens(engine, [[2]], temperature=1)
+    assert fetched == [(1,)] * 5
+
+
+@pytest.mark.targets
+def test_the_budget_comes_from_the_devices_free_memory(tiny_llama, monkeypatch, capsys):
+    start = functools.partial(modelbay.Engine, tiny_llama, quantization="q0f32", device="opencl")
+    with emulated.gpu("opencl", monkeypatch, memory=1_600_000) as gpu:
+        with start(gpu_memory_utilization=0.5) as engine:
+            manifest = engine._model.manifest
+            pages = (1_400_000 - manifest.weight_bytes) // 2 // manifest.page_bytes
+            assert engine.metrics()["kv_pages"] == pages > 0
+        assert f"Memory limits the context to {pages * 64} " in capsys.readouterr().err
+        with pytest.raises(modelbay.ModelbayError, match="A KV cache of 4096 tokens takes"):
+            start(max_total_seq_length=4096)
+        gpu.memory = 500_000
+        with pytest.raises(modelbay.ModelbayError, match=r"is free on opencl:0\. Use the quant"):
+            start()
+        with pytest.raises(modelbay.ModelbayError, match="There is no opencl:1"):
+            start(device="opencl:1")
+
+
+@pytest.mark.targets
+def test_a_whole_model_as_wgsl(tiny_llama, monkeypatch):
+    with modelbay.Engine(tiny_llama, quantization="q0f32", device="cpu") as engine:
+        expected = tokens(engine)
+    with (
+        emulated.gpu("webgpu", monkeypatch),
+        modelbay.Engine(tiny_llama, quantization="q0f32", device="webgpu") as engine,
+    ):
+        assert tokens(engine) == expected
+
+
+@on_a_card_and()
+def test_a_card_that_is_full_says_so(gpu):
+    from modelbay.runtime.memory import GpuMemory
+
+    with pytest.raises(modelbay.ModelbayError, match=r"could not give another 4.4 TB \(out of mem"):
+        GpuMemory(gpu.device)._allocate([1 << 40], "float32")
+
+
+@on_a_card_and()
+def test_auto_takes_the_card_and_doctor_lists_it(gpu, tiny_llama):
+    done = tiny.cli("run", tiny_llama, "Hi", "-q", "q4", "--max-tokens", 3)
+    assert (done.returncode, "Using cuda:0 (" in done.stderr) == (0, True)
+    assert "cuda:0, " in tiny.cli("doctor", "llama", "--quick").stdout
+
+
+@pytest.mark.skipif(not REFERENCE.exists(), reason="The reference data is not here.")
+@pytest.mark.parametrize("kind", ["cases", "real", "quality"])
+@on_a_card_and()
+def test_the_reference_checks(gpu, kind):
+    subprocess.run([sys.executable, REFERENCE, kind, "--engine", "device=cuda"], check=True)
