@@ -191,7 +191,7 @@ def measure(address: str) -> Measured:
 
 def estimate(arguments: argparse.Namespace) -> bool:
     known = measure(arguments.address)
-    print(f"\n| Measured, in ms | 1 token | {CHUNK} tokens |\n|---|---|---|")
+    print(f"\n| At Llama-3-70B's width, in ms | 1 token | {CHUNK} tokens |\n|---|---|---|")
     for name, pair in (
         ("A block on one core", known.block),
         ("Handing a step to a stage", known.hop),

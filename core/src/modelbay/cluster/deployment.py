@@ -36,6 +36,12 @@ class Deployment:
         self._offers: dict[Member, Offer] = {}
         with progress.bar("Starting the workers", split.workers) as bar:
             self._with_each(self._compile, bar)
+        targets = sorted({offer.manifest.target for offer in self._offers.values()})
+        nodes = len({member.node for member in self.crew.members})
+        progress.notice(
+            f"Workers: {split.workers} ({', '.join(targets)}); nodes: {nodes}; "
+            f"threads each: {claim.threads}."
+        )
 
     def tightest_cache(self) -> tuple[int, int]:
         """For the worker with room for the fewest pages: a page's bytes, and its free bytes."""
