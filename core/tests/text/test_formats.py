@@ -3,9 +3,9 @@
 import shutil
 
 import pytest
-import tiny
 
 import modelbay
+from modelbay.cli import main
 from modelbay.plugin import ChatFormat
 from modelbay.text.formats import CORE_FORMATS
 
@@ -85,14 +85,14 @@ def test_a_reply_ends_at_a_stop_that_is_no_token(folder, engine, monkeypatch):
         assert (reply(other).message.content, reply(other).finish_reason) == ("", "stop")
 
 
-@pytest.mark.parametrize("from_file", [False, True])
-def test_a_converted_folder_keeps_its_template(folder, tmp_path, from_file):
-    (file := tmp_path / "mine.jinja").write_text("<s>SABC")
-    name, out = file if from_file else "LM", tmp_path / "out"
-    done = tiny.cli(
-        "gen_config", folder, "--quantization", "q8", "--conv-template", name, "-o", out
-    )
-    assert done.returncode == 0, done.stderr
+@pytest.mark.parametrize("given", ["name", "file", "own file"])
+def test_a_converted_folder_keeps_its_template(folder, tmp_path, given):
+    file = folder / "chat_template.jinja" if given == "own file" else tmp_path / "mine.jinja"
+    file.write_text("<s>SABC")
+    flags = {"name": ["--conv-template", "LM"], "file": ["--conv-template", str(file)]}
+    out = tmp_path / "out"
+    arguments = ["gen_config", str(folder), "-q", "q8", "-o", str(out), *flags.get(given, [])]
+    main(arguments, standalone_mode=False)
     file.unlink()
     assert prompt(out, None) == "<s>SABC"
     assert prompt(out, "chatml") == CHATML

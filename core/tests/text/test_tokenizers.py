@@ -6,6 +6,7 @@ import shutil
 import pytest
 import sentencepiece
 import tiny
+import tokenizers
 
 import modelbay
 from modelbay.checkpoint.folder import Folder
@@ -143,3 +144,35 @@ def test_a_templates_faults_are_explained(folder, template, message):
     assert replaced.apply_chat_template(HELLO, tokenize=False) == (
         "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     )
+
+
+def test_a_chat_has_one_bos_though_the_tokenizer_adds_one_too(folder):
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    framing = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    tokenizer.post_processor = framing
+    tokenizer.save(str(folder / "tokenizer.json"))
+    for name in (None, "llama-2", "LM"):
+        assert (
+            modelbay.load_tokenizer(folder, conv_template=name)
+            .apply_chat_template(HELLO)
+            .count(256)
+            == 1
+        )
+    assert modelbay.load_tokenizer(folder).encode("<s>a") == [256, 97]
+
+
+def test_an_output_that_the_tokenizer_lacks_does_not_fail_a_request(engine):
+    fields = {"logit_bias": {290: 100}, "max_tokens": 3, "logprobs": True, "top_logprobs": 2}
+    reply = engine.chat.completions.create(messages=HELLO, **fields)
+    assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("", 3)
+
+
+@pytest.mark.parametrize("token", [5, 6])
+def test_a_reply_ends_at_either_of_two_end_tokens(tmp_path, token):
+    folder = tiny.write_llama(tmp_path)
+    tiny.write_json(folder / "generation_config.json", {"eos_token_id": ["5", 6]})
+    with modelbay.Engine(folder, quantization="q8") as engine:
+        reply = engine.chat.completions.create(
+            messages=HELLO, logit_bias={token: 100}, max_tokens=3
+        )
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("", "stop")

@@ -99,7 +99,7 @@ class HubModel:
             for left in self.path.rglob("*.incomplete"):  # By a killed process; never resumed.
                 left.unlink()
             for name in missing:  # The hub's client renames a file into place when it is whole.
-                huggingface_hub.HfApi().hf_hub_download(
+                huggingface_hub.hf_hub_download(
                     self.name, name, revision=revision, local_dir=self.path
                 )
 
