@@ -132,7 +132,7 @@ FAULTS = [
     (with_config(model_type="mystery"), "No installed plugin runs the model type 'mystery'"),
     (with_config(model_type=None), 'has no "model_type"'),
     (with_config(hidden_size=-96), '"hidden_size": -96, but it must be a whole number above 0'),
-    (with_config(num_hidden_layers=4096, hidden_size=2**18), "TB of memory even at 4 bits"),
+    (with_config(num_hidden_layers=512, hidden_size=2**18), "TB of memory even at 4 bits"),
     (with_config(is_causal=False), '"is_causal": false'),
     (with_config(num_key_value_heads=4), "not a multiple"),
     (with_config(hidden_act="wiggle"), '"wiggle", but the supported values'),

@@ -72,8 +72,9 @@ PAST = [
     (text("config.json", "[" * 100_000), "over 64 levels"),
     (text("config.json", "[]," * 1_000_001), "lists and objects"),
     (text("chat_template.jinja", "a" * (1 << 21)), "over 1,048,576 characters"),
-    (edit("config.json", num_hidden_layers=10**9), "the limit is 4,096"),
-    (edit("config.json", intermediate_size=1e300), "the limit is 1,099,511,627,776"),
+    (edit("config.json", num_hidden_layers=10**9), "the limit is 512"),
+    (edit("config.json", partial_rotary_factor=1e308), "too large for float32"),
+    (edit("config.json", intermediate_size=1e30), "the limit is 1,099,511,627,776"),
     (edit("config.json", vocab_size=10**10), "vocab_size, but the limit"),
     (edit("config.json", head_dim=1 << 30), "head_dim, but the limit"),
     (text("added_tokens.json", '{"<x>": 1e15}'), "which no model can have"),
@@ -87,6 +88,8 @@ PAST = [
     (index("/etc/model.safetensors"), "no file in its folder"),
     (index("a/../../model.safetensors"), "no file in its folder"),
     (index("C:model.safetensors"), "no file in its folder"),
+    (edit("tokenizer_config.json", bos_token="\ud800"), "half a character"),
+    (edit("config.json", rope_scaling={"x" * 5000: 1}), 'but no "rope_type"'),
     (pipe, "not a regular file"),
     (tensor("\x1b[2J", 1), "no tensor's name"),
     (tensor("a" * 2000, 1), "no tensor's name"),
@@ -97,9 +100,16 @@ PAST = [
 @pytest.mark.parametrize(("damage", "message"), PAST, ids=[message for _, message in PAST])
 def test_past_a_limit(folder, damage, message):
     damage(folder)
-    with pytest.raises(modelbay.CheckpointError, match=message):
+    with pytest.raises(modelbay.CheckpointError, match=message) as caught:
         modelbay.load_tokenizer(folder)
         Source.open(folder).tensors()
+    assert len(str(caught.value)) < 500
+
+
+def test_a_long_name_does_not_flood_the_message(folder):
+    tiny.edit_json(folder / "config.json", model_type="x" * 5000, note="😀")
+    with pytest.raises(modelbay.PluginError, match=r"type 'x{79} \(installed"):
+        Source.open(folder)
 
 
 def test_too_many_tensors(folder, monkeypatch):

@@ -132,6 +132,7 @@ def test_a_template_file_comes_first_however_it_was_saved(folder, encoding):
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "sandbox"),
         ("{{ messages.append(1) }}", "sandbox"),
+        ("\n", "is empty"),
         ("{% if %}", "not valid Jinja"),
         (None, "no chat template.*--conv-template"),
     ],

@@ -130,4 +130,6 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _damaged(path: Path, cause: str) -> CheckpointError:
-    return CheckpointError(f"{path} is cut off or damaged ({cause}). Copy or convert it again.")
+    return CheckpointError(
+        f"{path} is cut off or damaged ({cause:.300}). Copy or convert it again."
+    )

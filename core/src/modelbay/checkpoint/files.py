@@ -3,12 +3,15 @@
 import codecs
 import json
 import os
+import re
 import stat
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from modelbay.checkpoint import limits
 from modelbay.errors import CheckpointError
+
+_HALF, _LONE_HALF = re.compile(r"\\u[dD][89a-fA-F]"), re.compile(r"[\ud800-\udfff]")
 
 
 def read_start(file: Path, count: int) -> bytes:
@@ -63,7 +66,7 @@ def parse_object(text: str, source: object) -> dict[str, Any]:
         raise limits.exceeded(source, limits.JSON_DEPTH, "levels of nesting") from error
     except ValueError as error:
         raise CheckpointError(
-            f"{source} is not valid JSON ({error}). If it was cut off, download it again."
+            f"{source} is not valid JSON ({error}). Correct it, or download it again."
         ) from error
     if not isinstance(values, dict):
         raise CheckpointError(f"{source} must hold a JSON object.")
@@ -73,6 +76,10 @@ def parse_object(text: str, source: object) -> dict[str, Any]:
         level = [inner for each in members for inner in each if isinstance(inner, dict | list)]
     if level:
         raise limits.exceeded(source, limits.JSON_DEPTH, "levels of nesting")
+    if _HALF.search(text) and _LONE_HALF.search(json.dumps(values, ensure_ascii=False)):
+        raise CheckpointError(
+            f"{source} escapes half a character, which is no Unicode. Restore the publisher's file."
+        )
     return values
 
 

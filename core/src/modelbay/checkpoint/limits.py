@@ -28,7 +28,7 @@ PROMPT_GROWTH = 16
 """How many times longer than its messages and tools a prompt may be, beside a template's length."""
 PATTERN_SECONDS = 1
 _SIZES = {
-    "layers": 4096,
+    "layers": 512,
     "hidden_size": 1 << 18,
     "heads": 4096,
     "head_dim": 4096,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import re
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
@@ -16,8 +15,9 @@ from modelbay.plugin.rope import Rope
 
 _REQUIRED: Any = object()
 _LARGEST = 1 << 40
-# Plugins loop over these before the core sees the config.
-_COUNTS_PARTS, _MOST_PARTS = re.compile(r"(^|_)(layers?|experts)$"), 4096
+_FLOAT32_MAX = 3.4e38
+_MOST = {"layer": 512, "layers": 512, "experts": 4096}
+"""By the last word of a key. Plugins loop over these before the core sees the config."""
 
 
 @attrs.frozen(kw_only=True)
@@ -60,7 +60,7 @@ class Settings:
         number = self._finite(key, self._get(key, default), "a whole number above 0")
         if number <= 0 or number != int(number):
             raise self.error(key, "it must be a whole number above 0")
-        if number > (most := _MOST_PARTS if _COUNTS_PARTS.search(key) else _LARGEST):
+        if number > (most := _MOST.get(key.rpartition("_")[2], _LARGEST)):
             raise self.error(key, f"the limit is {most:,}")
         return int(number)
 
@@ -151,6 +151,8 @@ class Settings:
             number = math.nan
         if not math.isfinite(number):
             raise self.error(key, f"it must be {expected}")
+        if abs(number) > _FLOAT32_MAX:
+            raise self.error(key, "that is too large for float32")
         return number
 
 

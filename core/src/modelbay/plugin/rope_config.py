@@ -61,7 +61,7 @@ def _scaling(section: Settings) -> str:
             return section.choice(key, (*get_args(Scaling), "su"))
     if unexplained := section.values.keys() - {"rope_theta", _FRACTION}:
         raise CheckpointError(
-            f'{section.source} has {", ".join(sorted(unexplained))} but no "rope_type". '
+            f'{section.source} has {", ".join(sorted(unexplained)):.200} but no "rope_type". '
             f"Add one of {', '.join(get_args(Scaling))}."
         )
     return "default"

@@ -113,7 +113,7 @@ def _unclaimed(model_type: str, plugins: list[PluginInfo]) -> str:
             )
     known = ", ".join(sorted({name for plugin in plugins for name in plugin.modules})) or "none"
     return (
-        f"No installed plugin runs the model type {model_type!r} (installed types: {known}). "
+        f"No installed plugin runs the model type {model_type!r:.80} (installed types: {known}). "
         "Install a plugin for it, or write one: see docs/plugins.md."
     )
 

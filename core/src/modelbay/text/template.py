@@ -37,6 +37,11 @@ class JinjaTemplate:
         outcome, result = _renderer.render(text, variables | {"add_generation_prompt": True})
         if outcome != "done":
             raise _explained(outcome, result)
+        if not text.strip():
+            raise CheckpointError(
+                "The chat template is empty. Restore the publisher's file, or give another with "
+                "--conv-template."
+            )
         return result
 
 

@@ -16,7 +16,7 @@ GRID = CROP // PATCH // 2
 """A crop's side in tokens, each of which joins 2 x 2 patches."""
 
 _TOWER_HEAD = 64
-_TOWER_MLP = re.compile(r"\.img_processor\..*\.layers\.(\d+)\.mlp\.fc1\.weight$")
+_TOWER_MLP = re.compile(r"\.img_processor\..*\.layers\.(\d{1,2})\.mlp\.fc1\.weight$")
 ARRANGEMENT = {
     "use_hd_transform": True,
     "with_learnable_separator": True,
