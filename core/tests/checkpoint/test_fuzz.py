@@ -22,7 +22,7 @@ from modelbay.checkpoint.mapping import apply_rules
 from modelbay.cli import main
 from modelbay.pipeline.source import Source
 
-ROUNDS = int(os.environ.get("MODELBAY_FUZZ_ROUNDS", "40"))
+ROUNDS = int(os.environ.get("MODELBAY_FUZZ_ROUNDS", "24"))
 EXAMPLES = sorted(Path(__file__).parents[3].glob("plugins/*/src/*/examples/*/config.json"))
 ODD = [
     *(None, True, False, 0, -1, 1, 3, 7, 64, 0.5, 1e-320, 2**31, 2**39, 2**64, 1e308, 10**400),

@@ -89,7 +89,7 @@ class Folder:
     def stored_scheme(self) -> Scheme | None:
         """The quantization that the weights already have, judged without reading them."""
         declared = read_declared(self)
-        return declared and declared.scheme(self.settings("config.json"))
+        return declared.scheme(self.settings("config.json")) if declared else None
 
     def keeps_quantization(self, asked: str | None) -> bool:
         """Whether `-q asked` means the weights as they are."""

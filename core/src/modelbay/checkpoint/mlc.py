@@ -68,7 +68,8 @@ class MlcFolder(Folder):
         return [inside(shard.text("dataPath"), index) for shard in records(self.settings(index))]
 
     def tensors(self) -> dict[str, StoredTensor]:
-        scheme, tensors = self.stored_scheme(), {}
+        scheme = self.stored_scheme()
+        tensors: dict[str, StoredTensor] = {}
         if not self.weight_files():
             raise CheckpointError(
                 f"{self.path} has no weights: expected {LISTINGS[0]} and its shards. Download them."

@@ -99,7 +99,8 @@ class Source:
 
     def weights_stamp(self) -> object:
         """Changes whenever the parameters' values may have."""
-        stamp = [str(self.folder.path.resolve()), self.folder.weights_stamp(), self.rules()]
+        folder = self.folder
+        stamp: list[Any] = [str(folder.path.resolve()), folder.weights_stamp(), self.rules()]
         if adapter := self.adapter:
             settings = adapter.settings(ADAPTER_CONFIG).values
             stamp += [str(adapter.path.resolve()), adapter.weights_stamp(), settings]

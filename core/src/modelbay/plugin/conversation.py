@@ -93,6 +93,6 @@ class ChatFormat:
     def chatml(cls, default_system: str, **changes: Any) -> Self:
         """ChatML, which many families share."""
         turn = "<|im_start|>{role}\n{content}<|im_end|>\n"
-        turns = dict.fromkeys(("system", "user", "assistant", "other"), turn)
+        turns: dict[str, Any] = dict.fromkeys(("system", "user", "assistant", "other"), turn)
         fields: dict[str, Any] = {"reply": "<|im_start|>assistant\n", "stops": ["<|im_end|>"]}
         return cls(default_system=default_system, **fields | turns | changes)
