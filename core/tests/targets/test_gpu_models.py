@@ -13,6 +13,8 @@ from emulated import on_a_card_and
 from PIL import Image
 
 import modelbay
+from modelbay.quantization.formats import Format
+from modelbay.quantization.rounding import round_nearest
 from modelbay.runtime import ffi
 from modelbay.testing import write_example
 
@@ -60,12 +62,14 @@ def look(engine):
 def test_prefill_and_batched_decoding_match_the_cpu(gpu, tiny_llama, example, family, quantization):
     model = tiny_llama if family == "llama" else example(family)
     with modelbay.Engine(model, quantization=quantization, device=gpu.name) as engine:
-        assert engine._model.manifest.target == gpu.target.name
+        manifest = engine._model.manifest
+        assert manifest.target == gpu.target.name
         choices = replies(engine, echo=True, logprobs=0)
         assert tokens(engine) == [choice.token_ids for choice in choices]  # Chosen on the device.
         ours = [np.array(choice.logprobs.token_logprobs[1:]) for choice in choices]
         ours += [look(engine)] if family == "phi3v" else []
     with modelbay.Engine(model, quantization=quantization, device="cpu") as engine:
+        assert engine._model.manifest.weights == manifest.weights  # One file serves both.
         texts = [prompt + c.token_ids for prompt, c in zip(PROMPTS, choices, strict=True)]
         theirs = [tiny.prompt_logprobs(engine, ids) for ids in texts]
         theirs += [look(engine)] if family == "phi3v" else []
@@ -128,14 +132,22 @@ def test_the_budget_comes_from_the_devices_free_memory(tiny_llama, monkeypatch, 
 
 
 @pytest.mark.targets
-def test_a_whole_model_as_wgsl(tiny_llama, monkeypatch):
-    with modelbay.Engine(tiny_llama, quantization="q0f32", device="cpu") as engine:
-        expected = tokens(engine)
-    with (
-        emulated.gpu("webgpu", monkeypatch),
-        modelbay.Engine(tiny_llama, quantization="q0f32", device="webgpu") as engine,
-    ):
-        assert tokens(engine) == expected
+def test_four_bits_as_wgsl_are_exact_for_the_rounded_weights(tiny_llama, tmp_path, monkeypatch):
+    tensors = tiny.llama_tensors(tiny.LLAMA)
+    for name, values in tensors.items():
+        if values.ndim == 2:
+            format = Format.INT4 if "layers" in name else Format.INT8
+            tensors[name] = round_nearest(values, format).values().copy()
+
+    def scores(model, **options):
+        with modelbay.Engine(model, **options) as engine:
+            choices = replies(engine, echo=True, logprobs=0)
+        return np.concatenate([choice.logprobs.token_logprobs[1:] for choice in choices])
+
+    expected = scores(tiny.write_llama(tmp_path, tensors), quantization="q0f32", device="cpu")
+    with emulated.gpu("webgpu", monkeypatch):
+        got = scores(tiny_llama, quantization="q4", device="webgpu")
+    np.testing.assert_allclose(got, expected, atol=5e-3)  # For the float16 cache.
 
 
 @on_a_card_and()
