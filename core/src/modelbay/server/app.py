@@ -39,7 +39,7 @@ _PAGE_HEADERS = {
 
 
 def create_app(
-    settings: Settings, models: Sequence[Replicas], doctor: Doctor, on_loopback: bool
+    settings: Settings, models: Sequence[Replicas], doctor: Doctor, on_loopback: bool = True
 ) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from the internet.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _wrong_route})
