@@ -50,7 +50,9 @@ def test_a_converted_model_gives_pefts_logits(tmp_path, scores, command, tied):
     model, ids = adapted(base, adapter, target_modules=modules), tiny.random_ids(40)
     with torch.no_grad():
         expected = model(torch.tensor([ids])).logits[0].log_softmax(-1)[range(39), ids[1:]]
-    command("convert", base, "-q", "q0f32", "--lora-adapter", adapter, "-o", tmp_path / "out")
+    flags = "-q", "q0f32", "-o", tmp_path / "out"
+    command("convert_weight", base, "--lora-adapter", adapter, *flags)
+    command("gen_config", base, *flags)
     np.testing.assert_allclose(scores(tmp_path / "out"), expected, atol=2e-4)
 
 

@@ -71,6 +71,8 @@ def convert(
             scheme = as_stored(source, scheme, list_parameters(source))
             entries = _write_weights(output, source, scheme, weights.threads, text)
         _copy_small_files(output, source)
+        if not weights and output.kept and (folder / "config.json").is_file():
+            (output.staging / "config.json").unlink()  # An adapter may have untied the head there.
         if chat:
             _write_chat_config(output, source, scheme, chat)
         plugin = source.family.plugin
