@@ -65,7 +65,10 @@ def pytorch_speeds(device, rounds):
         return ids, out.past_key_values
 
     def once(work):
-        ids, start = torch.randint(256, (work.sequences, work.prompt)).to(device), time.perf_counter()
+        ids, start = (
+            torch.randint(256, (work.sequences, work.prompt)).to(device),
+            time.perf_counter(),
+        )
         ids, cache = step(ids, None)
         start = time.perf_counter() if work.steps else start
         for _ in range(work.steps):
@@ -110,7 +113,9 @@ def main():
                     if work.steps:
                         read = work_done(engine._model, work, speed)["gb_per_s"]
                         line += f", {read:.0f} GB/s ({read / limit:.0%})"
-                    print(line + (f", x{speed / peer[name]:.2f} PyTorch" if peer else ""), flush=True)
+                    print(
+                        line + (f", x{speed / peer[name]:.2f} PyTorch" if peer else ""), flush=True
+                    )
                     if arguments.profile:
                         print(json.dumps(profile(engine, work, 0), indent=2))
 

@@ -40,6 +40,8 @@ def gpu(kind, patch, memory=1 << 26):
             return ask(device_type, number, which)
         return {_EXISTS: number == 0, _FREE_MEMORY: state.memory}[which]
 
+    empty = ffi.tvm_ffi.system_lib("emulated")
+
     def load(data):
         for name, run in {"opencl": _opencl, "webgpu": _webgpu}[kind](_Reader(data)):
 
@@ -48,7 +50,7 @@ def gpu(kind, patch, memory=1 << 26):
                 run(*arguments)
 
             register(name, launch, override=True)
-        return ffi.tvm_ffi.system_lib("emulated")
+        return empty
 
     patch.setattr(device, "_OTHER_GPUS", (*device._OTHER_GPUS, kind))
     register(f"device_api.{kind}", ffi.function("device_api.cpu"), override=True)

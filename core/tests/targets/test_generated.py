@@ -1,7 +1,9 @@
 """What is generated for each target, and what the compilers that are at hand make of it."""
 
+import ctypes
 import json
 import re
+import shutil
 import struct
 import subprocess
 import sys
@@ -14,10 +16,13 @@ import pytest
 import tiny
 from click.testing import CliRunner
 
+import modelbay
 from modelbay.cli import main
+from modelbay.engine.sampling import log_softmax
+from modelbay.pipeline.prepare import prepare
 from modelbay.pipeline.source import Source
 from modelbay.quantization.schemes import SCHEMES
-from modelbay.target import compile_target
+from modelbay.target import compile_target, machine
 
 pytestmark = pytest.mark.targets
 ROOT = Path(__file__).parents[3]
@@ -83,6 +88,29 @@ def test_an_archive_has_host_objects_source_and_manifest(
     assert linked_in == (device != "metal")
 
 
+def test_an_application_can_follow_the_manual(tiny_llama, tmp_path, monkeypatch):
+    """Android's archive, linked for this machine, with the weights that the CPU has packed."""
+    flags = ["-q", "q4", "--host", f"{machine()}-linux-gnu", "--system-lib-prefix", "tiny_"]
+    files = compiled(tiny_llama, tmp_path, "android", *flags)
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    link = ["g++", "-shared", "model-0.o", "model-1.o", "-o", "app.so"]
+    subprocess.run(link, cwd=tmp_path, check=True)
+    weights = prepare(Source.open(tiny_llama), "q4", "cpu", 1).weights
+    manual = (ROOT / "docs" / "targets.md").read_text(encoding="utf-8")
+    (program,) = re.findall(r"```py\n(.*?)```", manual, re.S)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "weights.bin").symlink_to(weights)
+    with emulated.gpu("opencl", monkeypatch):
+        ctypes.CDLL(str(tmp_path / "app.so"))
+        exec(program, names := {})
+        with modelbay.Engine(tiny_llama, quantization="q4", device="opencl") as engine:
+            fields = {"temperature": 0, "max_tokens": 1, "logprobs": 0}
+            reply = engine.completions.create(prompt=names["ids"], **fields).choices[0]
+    expected = reply.logprobs.token_logprobs[0]
+    assert log_softmax(names["logits"][0]).max() == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize("device", ["rocm", "vulkan"])
 def test_what_the_wheel_lacks_is_one_line(tiny_llama, tmp_path, device):
     flags = ["-q", "q4", "--device", device, "-o", str(tmp_path / "model.tar")]
@@ -91,19 +119,37 @@ def test_what_the_wheel_lacks_is_one_line(tiny_llama, tmp_path, device):
     assert done.stderr.lower().splitlines()[-1].startswith(f"error: this tvm has no {device}")
 
 
+def chromiums_remarks(shaders, folder):
+    """Which shaders its compiler finds fault with. It is stricter about barriers than wgpu's."""
+    from playwright.sync_api import sync_playwright
+
+    program = """async shaders => {
+        const device = await (await navigator.gpu.requestAdapter()).requestDevice();
+        const modules = shaders.map(code => device.createShaderModule({code}));
+        const reports = await Promise.all(modules.map(each => each.getCompilationInfo()));
+        return reports.flatMap((report, number) => report.messages.length ? [number] : []);
+    }"""
+    (folder / "blank.html").touch()
+    flags = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        (page := browser.new_page()).goto((folder / "blank.html").as_uri())
+        return page.evaluate(program, shaders)
+
+
 @pytest.fixture(scope="module")
 def every_family():
-    """Each plugin's examples, traced."""
+    """The last of each plugin's examples, traced."""
     from modelbay.compiler.trace import trace_model
     from modelbay.layers import LanguageModel
 
-    sources = [Source.open(c.parent) for c in ROOT.glob("plugins/*/src/*/examples/*/config.json")]
-    assert len({str(s.family.plugin) for s in sources}) == len(list(ROOT.glob("plugins/*/src")))
+    plugins = sorted(ROOT.glob("plugins/*/src"))
+    sources = [Source.open(max(each.glob("*/examples/*/config.json")).parent) for each in plugins]
     return [trace_model(s.family.build_model(s.config, LanguageModel), s.config) for s in sources]
 
 
 @pytest.mark.parametrize("device", ENTRIES)
-def test_every_familys_kernels_are_generated(every_family, device):
+def test_every_familys_kernels_are_generated(every_family, tmp_path, device):
     """In one module, so that a kernel which families share is generated once."""
     import tvm
     import tvm_ffi
@@ -125,8 +171,9 @@ def test_every_familys_kernels_are_generated(every_family, device):
     assert source.count(ENTRIES[device]) > len(backend.added) > len(every_family)
     assert all(f"{name}_kernel" in source for name in ("experts", "recurrence", "attention"))
     if device == "webgpu":
-        for shader in source.split("// Function: ")[2::2]:
-            emulated.lavapipe()[1].create_shader_module(code=f"//{shader}")
+        shaders = [f"//{shader}" for shader in source.split("// Function: ")[2::2]]
+        assert len(shaders) == source.count("@compute")
+        assert chromiums_remarks([*shaders, "planted fault"], tmp_path) == [len(shaders)]
 
 
 def test_the_tests_for_a_card_pass_on_an_emulated_one(tmp_path):

@@ -56,7 +56,10 @@ def look(engine):
 
 @pytest.mark.parametrize(
     ("family", "quantization"),
-    [*((f, q) for f in ("llama", "mixtral", "phi3v") for q in ("q0f32", "q4")), ("rwkv", "q0f32")],
+    [
+        *((family, "q0f32") for family in ("llama", "mixtral", "phi3v", "rwkv")),
+        *((family, "q4") for family in ("mixtral", "phi3v")),  # Llama's has a closer test below.
+    ],
 )
 @on_a_card_and("opencl")
 def test_prefill_and_batched_decoding_match_the_cpu(gpu, tiny_llama, example, family, quantization):
@@ -92,7 +95,11 @@ def test_sampling_and_speculation_give_the_cpus_replies(gpu, tiny_llama):
     with modelbay.Engine(tiny_llama, quantization="q0f32", device="cpu") as engine:
         expected = [tokens(engine, **fields) for fields in requests]
         vector = engine.embeddings.create(input="Hi").data[0].embedding
-    options = {"draft_model": tiny_llama, "prefill_chunk_size": 37}
+    options = {
+        "speculative_mode": "small_draft",
+        "draft_model": tiny_llama,
+        "prefill_chunk_size": 37,
+    }
     with modelbay.Engine(tiny_llama, quantization="q0f32", device=gpu.name, **options) as engine:
         assert [tokens(engine, **fields) for fields in requests] == expected
         counts = engine.metrics()

@@ -43,7 +43,9 @@ def compile_model(
     from modelbay.target import compile_target
 
     given = _read_overrides(overrides)
-    target, source = compile_target(device, host), Source.open(model, plugin)
+    prefix = flags.pop("system_lib_prefix")
+    target = compile_target(device, host, None if prefix == "auto" else prefix)
+    source = Source.open(model, plugin)
     mlc_flags.check(source, flags | given)
     output, saved = output.expanduser(), to_save(source, given)
     scheme = export_library(source, quantization, target, output, saved, debug_dump)

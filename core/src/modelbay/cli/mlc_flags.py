@@ -46,11 +46,6 @@ def check(source: "Source", flags: Mapping[str, Any]) -> None:
     given = {name: value for name, value in flags.items() if value not in (None, False, "auto", "")}
     if "disaggregation" in given and given["disaggregation"] not in ("false", "False"):
         raise RequestError("Disaggregated serving is not supported. See `serve --replicas`.")
-    if "system_lib_prefix" in given:
-        raise RequestError(
-            "--system-lib-prefix is not supported: a library's symbols have no prefix. Leave it "
-            "out, and link each model into a shared library of its own."
-        )
     if (asked := given.get("model_type", source.model_type)) != source.model_type:
         raise RequestError(
             f"--model-type is {asked}, but config.json says {source.model_type}, which decides "

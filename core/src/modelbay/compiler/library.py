@@ -111,8 +111,6 @@ def device_source(executable: Any) -> str:
 
 def build(module: tvm.IRModule, device: Target, dump: Dump | None = None) -> Any:
     target, on_gpu = tvm_target(device), isinstance(device, Gpu)
-    if isinstance(device, Gpu) and device.system_lib_prefix is not None:
-        module = module.with_attr("system_lib_prefix", device.system_lib_prefix)
     passes = [
         relax.transform.CanonicalizeBindings(),
         relax.transform.FuseTransposeMatmul(),
@@ -130,6 +128,8 @@ def build(module: tvm.IRModule, device: Target, dump: Dump | None = None) -> Any
         relax.transform.CallTIRRewrite(),
         *stock.finalize_passes(target),
     ]
+    if isinstance(device, Gpu) and device.system_lib_prefix is not None:
+        passes.append(_for_an_application(device.system_lib_prefix))
     relax_pipeline = tvm.transform.Sequential(dump.around(passes) if dump else passes)
     # Even where a GPU is present, TVM is only to keep the kernels' source, and not to load them.
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
@@ -146,6 +146,20 @@ def build(module: tvm.IRModule, device: Target, dump: Dump | None = None) -> Any
         if isinstance(device, Gpu):
             dump.write(f"kernels.{SOURCE_SUFFIXES[device.kind]}", device_source(executable))
     return executable
+
+
+def _for_an_application(prefix: str) -> Any:
+    """A pass that puts a prefix on each kernel's symbol. TVM's own cannot read our kernels."""
+
+    @tvm.transform.module_pass(opt_level=0)
+    def add_prefix(module: tvm.IRModule, context: Any) -> tvm.IRModule:
+        module = module.with_attr("system_lib_prefix", prefix)
+        for name, function in module.functions_items():
+            if isinstance(function, tvm.tirx.PrimFunc):
+                module[name] = function.with_attr("global_symbol", prefix + name.name_hint)
+        return module
+
+    return add_prefix
 
 
 def _write_pool(path: Path, isa: Isa) -> None:

@@ -33,6 +33,11 @@ def compile_target(device: str, host: str = "auto", system_lib_prefix: str | Non
         device = f"cuda:{card.index}" if card else "cpu"
     kind, colon, detail = device.partition(":")
     if kind == "cpu":
+        if system_lib_prefix:
+            raise RequestError(
+                "--system-lib-prefix is not supported for a CPU's library. Leave it out, and "
+                "link each model into a shared library of its own."
+            )
         return _cpu(detail if colon else None, triple)
     gpu = _gpu(device)
     if triple and machine(triple) == "wasm32" and gpu.kind != "webgpu":
