@@ -75,6 +75,8 @@ def test_a_cut_has_the_very_codes_of_the_whole(tmp_path, format, gated, stack, c
     ("blocks", "head", "stages", "expected"),
     [
         ([34] * 16, 279, 2, [9, 7]),  # Llama 3.2 1B, in megabytes.
+        ([2] * 30, 30, 2, [16, 14]),
+        ([123] * 32, 558, 2, [16, 16]),
         ([481] * 80, 1116, 4, [20, 20, 20, 20]),
         ([1] * 3, 1000, 3, [1, 1, 1]),
         ([1, 1, 9, 9], 0, 2, [3, 1]),

@@ -10,9 +10,8 @@ from modelbay.errors import RequestError
 from modelbay.manifest import Call, Manifest, splits_evenly
 from modelbay.plugin import ModelConfig
 
-_END_WEIGHT = 0.25
-"""A byte of the head or a picture tower against one of a block: they take memory as a block does,
-but next to no time in a prefill."""
+_MOST_ABOVE_EVEN = 1.3
+"""How much more than an even share of the weights a stage may hold, for the sake of even work."""
 
 
 @attrs.frozen
@@ -96,10 +95,28 @@ def bytes_read(manifest: Manifest, calls: Iterable[Call | None]) -> int:
 
 
 def _block_ranges(whole: Manifest, stages: int) -> list[range]:
-    """Runs of at least one block, of about equal cost."""
-    costs: list[float] = [bytes_read(whole, [block]) for block in whole.blocks]
-    costs[0] += _END_WEIGHT * bytes_read(whole, [whole.picture])
-    costs[-1] += _END_WEIGHT * bytes_read(whole, [whole.head])
+    """The head and a picture tower take memory as blocks do, but next to no time in a prefill.
+    So they are counted only as far as memory demands."""
+    blocks = [bytes_read(whole, [block]) for block in whole.blocks]
+    tower, head = (bytes_read(whole, [call]) for call in (whole.picture, whole.head))
+
+    def costs(counted: float) -> list[float]:
+        each: list[float] = list(blocks)
+        each[0] += counted * tower
+        each[-1] += counted * head
+        return each
+
+    sizes = costs(1)
+    for twentieths in range(21):
+        ranges = _even_runs(costs(twentieths / 20), stages)
+        largest = max(sum(sizes[run.start : run.stop]) for run in ranges)
+        if largest <= _MOST_ABOVE_EVEN * sum(sizes) / stages:
+            break
+    return ranges
+
+
+def _even_runs(costs: list[float], stages: int) -> list[range]:
+    """Of at least one block each."""
     totals, edges = list(itertools.accumulate(costs, initial=0)), [0]
     for left in range(stages, 1, -1):
         goal = totals[edges[-1]] + (totals[-1] - totals[edges[-1]]) / left
