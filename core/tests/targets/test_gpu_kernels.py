@@ -11,6 +11,7 @@ from modelbay.engine.sampling import Sampler, Sampling
 from modelbay.plugin import Rope
 from modelbay.quantization.formats import Format, Quantized
 from modelbay.quantization.panels import pack, panel_rows
+from modelbay.runtime import ffi
 
 
 @pytest.fixture
@@ -199,3 +200,28 @@ def test_the_device_chooses_the_token_that_the_host_would(load, vocabulary):
     assert got.tolist() == [s.choose(row.copy()) for s, row in zip(samplers, logits, strict=True)]
     logits[0, 7], logits[1, -1], logits[2] = -np.nan, np.inf, -np.inf
     assert run(logits[:4], draws[:4], np.zeros(4, "i4")).tolist() == [-1, -1, -1, got[3]]
+
+
+@on_a_card_and("opencl", "webgpu")
+def test_operators_that_have_no_kernel_of_ours(gpu, tmp_path):
+    from tvm.relax.frontend import nn
+
+    from modelbay.compiler.library import write_objects
+    from modelbay.runtime.memory import GpuMemory
+
+    class Raw(nn.Module):
+        def forward(self, x, w):
+            weights = nn.op.softmax(nn.op.matmul(x, w))
+            return nn.op.pad(weights, [0, 0, 1, 2]) - nn.op.sum(x, axis=1, keepdims=True)
+
+    specs = {"x": nn.spec.Tensor(["rows", 70], "float32"), "w": nn.spec.Tensor([70, 45], "float32")}
+    write_objects(Raw().export_tvm({"forward": specs})[0], gpu.target, tmp_path)
+    machine, memory = ffi.load_library(tmp_path)["vm_load_executable"](), GpuMemory(gpu.device)
+    machine["vm_initialization"](*memory.machine_settings)
+    x, w = normal(0, 9, 70), normal(1, 70, 45) / 8
+    with ffi.writing(given := memory.copy(0 * x, "float32")) as array:
+        array[...] = x
+    weights = np.exp(x @ w) / np.exp(x @ w).sum(1, keepdims=True)
+    expected = np.pad(weights, ((0, 0), (1, 2))) - x.sum(1, keepdims=True)
+    got = ffi.read(machine["forward"](given, memory.copy(w, "float32")))
+    np.testing.assert_allclose(got, expected, atol=1e-5)
