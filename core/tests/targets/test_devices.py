@@ -9,7 +9,8 @@ from click.testing import CliRunner
 import modelbay
 from modelbay.cli import main
 from modelbay.runtime import ffi
-from modelbay.runtime.device import open_device
+from modelbay.runtime.device import Device, open_device
+from modelbay.runtime.memory import GpuMemory
 from modelbay.target import cannot_run, cards, compile_target, describe, toolkit
 
 
@@ -154,3 +155,24 @@ def test_fp8_is_refused_before_anything_is_compiled(tiny_llama, tmp_path, monkey
     assert (done.exit_code, done.stderr.count("\n")) == (1, 2)
     assert all(word in done.stderr for word in (device[5:10] or device, "sm_89", "q8"))
     assert not list(tmp_path.iterdir())
+
+
+def test_the_pool_is_emptied_for_ever_new_sizes_but_not_for_a_steady_load(monkeypatch):
+    emptied = []
+    monkeypatch.setattr(ffi, "function", lambda name: lambda: emptied.append(name))
+    memory = GpuMemory(Device("cuda:0", compile_target("cuda:sm_86")))
+    for rows in [512, 1, 2, 40] * 20:
+        memory.expect("step", rows)
+    assert emptied == []
+    for rows in (511, 510):
+        memory.expect("step", rows)
+    assert emptied == ["vm.builtin.memory_manager.clear"]
+
+
+def test_a_layers_cache_stays_within_32_bit_indices():
+    device = Device("cuda:0", compile_target("cuda:sm_86"))
+    need = {"kind": "pages", "shape": [8, 2, 4096]}
+    manifest = types.SimpleNamespace(blocks=[types.SimpleNamespace(inputs=[need])], page_bytes=10)
+    assert device.largest_cache(manifest) == 32767 * 10
+    with pytest.raises(modelbay.ModelbayError, match="smaller max_total_seq_length"):
+        GpuMemory(device).pages([32768, *need["shape"]], "uint32")
