@@ -153,6 +153,15 @@ def test_a_download_that_breaks_off(hub, tiny_llama):
     assert not killed.exists()
 
 
+@pytest.mark.parametrize("file", [WEIGHTS, "config.json", ".listing.json", ".marks.json"])
+def test_a_damaged_download_is_fetched_again(hub, tiny_llama, file):
+    quantizers.parameters(name := hub.publish(tiny_llama))
+    damaged, hub.sent = HubModel(name).path / file, []
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
+    quantizers.assert_same_weights(name, tiny_llama)
+    assert file.startswith(".") or hub.sent == [file]
+
+
 def test_a_gated_model_works_once_the_user_has_logged_in(hub, tiny_llama, monkeypatch):
     def refuse(file, headers):
         known = headers["Authorization"] == "Bearer a-member"

@@ -48,7 +48,7 @@ def test_an_interrupted_run_leaves_nothing_that_looks_finished(home, end):
 @pytest.mark.parametrize("file", ["data", "entry.json"])
 @pytest.mark.parametrize("damage", ["wrong", "", "{}", "[1]", '{"about.json": 1}'])
 def test_a_damaged_entry_is_made_again(monkeypatch, always_read, file, damage):
-    monkeypatch.setattr(cache, "_ALWAYS_READ", always_read)
+    monkeypatch.setattr(cache.integrity, "ALWAYS_READ", always_read)
     folder, made = cache.entry("k", "x", write), []
     (folder / file).write_text(damage)
     os.utime(folder / file, (1, 1))  # A coarse clock may not have moved yet.
@@ -57,7 +57,7 @@ def test_a_damaged_entry_is_made_again(monkeypatch, always_read, file, damage):
 
 
 def test_a_copied_cache_is_used(monkeypatch):
-    monkeypatch.setattr(cache, "_ALWAYS_READ", 0)
+    monkeypatch.setattr(cache.integrity, "ALWAYS_READ", 0)
     os.utime(cache.entry("k", "x", write) / "data", (1, 1))
     assert (cache.entry("k", "x", pytest.fail) / "data").stat().st_mtime > 1
 

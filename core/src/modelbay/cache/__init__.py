@@ -10,12 +10,12 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from modelbay.cache import integrity
 from modelbay.errors import ModelbayError
 from modelbay.progress import notice
 
 ABOUT = "about.json"
 SEAL = "entry.json"
-_ALWAYS_READ = 16 << 20  # A larger file is read only if its time changed, to keep a start quick.
 
 
 def home() -> Path:
@@ -102,35 +102,14 @@ def _with_full_path(about: Mapping[str, str]) -> dict[str, str]:
     return {**about, "model": name}
 
 
-def _checksum(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
-
-
 def _seal(folder: Path) -> None:
-    seal = {}
-    for file in sorted(folder.iterdir()):
-        with file.open("rb") as opened:
-            os.fsync(opened.fileno())
-        seal[file.name] = file.stat().st_size, file.stat().st_mtime_ns, _checksum(file)
+    seal = {file.name: integrity.marks_of(file) for file in sorted(folder.iterdir())}
     (folder / SEAL).write_text(json.dumps(seal))
 
 
 def _is_whole(folder: Path) -> bool:
     try:
         seal = json.loads((folder / SEAL).read_bytes())
-        return ABOUT in seal and all(_is_intact(folder / n, *marks) for n, marks in seal.items())
+        return ABOUT in seal and all(integrity.is_intact(folder / n, m) for n, m in seal.items())
     except (OSError, ValueError, AttributeError, TypeError):
         return False
-
-
-def _is_intact(file: Path, size: int, written: int, checksum: str) -> bool:
-    status = file.stat()
-    if size > _ALWAYS_READ and (status.st_size, status.st_mtime_ns) == (size, written):
-        return True
-    if status.st_size != size or _checksum(file) != checksum:
-        return False
-    if status.st_mtime_ns != written:  # The cache was copied. Read this file only once.
-        with contextlib.suppress(OSError):
-            os.utime(file, ns=(status.st_atime_ns, written))
-    return True

@@ -11,8 +11,10 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from modelbay import cache, progress
+from modelbay.cache.integrity import is_intact, marks_of
 from modelbay.checkpoint import lora
 from modelbay.checkpoint.converted import CHAT_CONFIG, MANIFEST, SHAPES, TEMPLATE
 from modelbay.checkpoint.folder import SMALL_FILES, Folder, refuse_gguf
@@ -37,11 +39,12 @@ class HubModel:
     def __init__(self, name: str) -> None:
         self.name = name
         self.path = cache.home() / "downloads" / name.replace("/", "--")
-        self._listing = self.path / ".listing.json"
+        self._listing, self._marks = self.path / ".listing.json", self.path / ".marks.json"
 
     def fetch_config(self) -> None:
         """Whatever tells the kind of folder, its architecture and its quantization."""
         self._fetch(_CONFIGS)
+        cache.mark_used(self.path)
         if not any(name in self._revision()[1] for name in _CONFIGS):
             refuse_gguf(self._revision()[1])
 
@@ -73,21 +76,18 @@ class HubModel:
         with cache.locked(self.path):
             self.path.mkdir(exist_ok=True)
             if self._listed() is None:  # Else another process chose the revision meanwhile.
-                partial = self._listing.with_suffix(".partial")
-                partial.write_text(json.dumps({"revision": info.sha, "files": files}))
-                partial.replace(self._listing)
+                _write(self._listing, {"revision": info.sha, "files": files})
         return self._listed() or (str(info.sha), files)
 
     def _listed(self) -> tuple[str, list[str]] | None:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            listing = json.loads(self._listing.read_bytes())
-            return listing["revision"], listing["files"]
+        match _read(self._listing):
+            case {"revision": str(revision), "files": list(files)}:
+                return revision, files
         return None
 
     def _fetch(self, wanted: Sequence[str]) -> None:
         revision, files = self._revision()
-        missing = [name for name in wanted if name in files and not (self.path / name).is_file()]
-        if not missing:
+        if not (missing := self._missing([name for name in wanted if name in files])):
             return
         import huggingface_hub
         from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -98,10 +98,18 @@ class HubModel:
         with cache.locked(self.path), self._explained():
             for left in self.path.rglob("*.incomplete"):  # By a killed process; never resumed.
                 left.unlink()
-            for name in missing:  # The hub's client renames a file into place when it is whole.
+            for name in self._missing(missing):  # Another process may have fetched some.
+                (self.path / name).unlink(missing_ok=True)
+                # The hub's client renames a file into place when it is whole.
                 huggingface_hub.hf_hub_download(
                     self.name, name, revision=revision, local_dir=self.path
                 )
+                _write(self._marks, _read(self._marks) | {name: marks_of(self.path / name)})
+
+    def _missing(self, names: Sequence[str]) -> list[str]:
+        """Those that are absent or damaged."""
+        marks = _read(self._marks)
+        return [name for name in names if not is_intact(self.path / name, marks.get(name))]
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -146,6 +154,17 @@ class HubModel:
             f"Cannot download {name} ({cause}). {advice} and run the command again; the files "
             "that arrived are kept."
         )
+
+
+def _read(file: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(file.read_bytes()))
+    return {}
+
+
+def _write(file: Path, values: dict[str, Any]) -> None:
+    (partial := file.with_suffix(".partial")).write_text(json.dumps(values))
+    partial.replace(file)
 
 
 def _cached_by_others(name: str) -> Path | None:
