@@ -132,7 +132,7 @@ def test_what_is_no_library_is_refused_and_kept(command, converted, library, tmp
         (["-o", "m.tar", "--system-lib-prefix", "mine_"], "not supported"),
         (["-o", "m.tar", "--overrides", "layers=3"], "cannot override layers"),
         (["-o", "m.tar", "--overrides", "prefill_chunk_size=many"], "prefill_chunk_size"),
-        (["-o", "m.tar", "--overrides", "tensor_parallel_shards=2"], "their own parts"),
+        (["-o", "m.tar", "--overrides", "tensor_parallel_shards=4"], "Choose from 1, 2, 6"),
         (["-o", "m.tar", "-q", "q8"], "holds q4f16_1, not q8"),
     ],
 )

@@ -67,10 +67,4 @@ def _read_overrides(text: str) -> dict[str, Any]:
     known = (*SAVED, "max_batch_size", "disaggregation")
     if unknown := given.keys() - set(known):
         raise RequestError(f"compile cannot override {min(unknown)}, only {', '.join(known)}.")
-    for name in ("tensor_parallel_shards", "pipeline_parallel_stages"):
-        if given.get(name, 1) != 1:
-            raise RequestError(
-                f"A library holds the whole model; workers compile their own parts. Give {name} "
-                "to chat or serve, without --model-lib."
-            )
     return given

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelbay.checkpoint.converted import CHAT_CONFIG
+from modelbay.cluster.parts import Split
 from modelbay.engine.budget import longest_context
 from modelbay.engine.options import Options
 from modelbay.errors import RequestError
@@ -42,7 +43,10 @@ def with_saved_options(source: Source, given: Mapping[str, Any]) -> dict[str, An
 def to_save(source: Source, given: Mapping[str, Any]) -> dict[str, int]:
     """Those of the given options that can be saved, checked as an engine would check them."""
     options = {name: given[name] for name in SAVED if given.get(name) not in (None, -1)}
-    context, longest = Options.read(options).context_window_size, longest_context(source.config)
+    read = Options.read(options)
+    split = Split(read.pipeline_parallel_stages, read.tensor_parallel_shards)
+    split.check(source.name, source.config)
+    context, longest = read.context_window_size, longest_context(source.config)
     if context and context > longest:
         raise RequestError(
             f"The window is {context}, but this model's context is {longest} tokens."
