@@ -91,7 +91,7 @@ def source_of(family):
 
 
 def tokens(model, environment=None, *flags):
-    fixed = ("-q", "q8", "--temperature", 0, "--max-tokens", 8, "--json", *flags)
+    fixed = ("-q", "q8", "--device", "cpu", "--temperature", 0, "--max-tokens", 8, "--json", *flags)
     done = tiny.cli("run", model, "Hello", *fixed, env=environment)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)["choices"], done.stderr
@@ -147,6 +147,9 @@ def test_two_claims_on_a_type_are_named_and_one_can_be_chosen(crowded, tmp_path)
     assert "--plugin" in refused.stderr
     chosen = tiny.cli("inspect", folder, "--plugin", "modelbay-llama", "--json", env=crowded)
     assert json.loads(chosen.stdout)["plugin"] == "modelbay-llama"
+    tiny.cli("gen_config", folder, "-q", "q8", "-o", folder / "converted")
+    remembered = tiny.cli("inspect", folder / "converted", "--json", env=crowded)
+    assert json.loads(remembered.stdout)["plugin"] == "modelbay-llama"
 
 
 def test_doctor_passes_a_sound_plugin_and_reports_two_claims(crowded):

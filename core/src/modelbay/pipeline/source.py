@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import attrs
 
+from modelbay.checkpoint.converted import ConvertedFolder
 from modelbay.checkpoint.folder import Folder, refuse_gguf
 from modelbay.checkpoint.hub import HubModel, locate
 from modelbay.checkpoint.kinds import open_folder
@@ -17,6 +18,7 @@ from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError
 from modelbay.plugin import MlcImport, ModelConfig, Rule
 from modelbay.progress import notice
+from modelbay.registry.discovery import installed_plugins
 from modelbay.registry.family import Family
 from modelbay.registry.probe import load_family
 
@@ -52,7 +54,7 @@ class Source:
             _require_config(name, folder)
             folder.settings("config.json").require("is_causal", True)  # Off in some embedders.
             model_type = folder.settings("config.json").text("model_type")
-            family = load_family(model_type, plugin)
+            family = load_family(model_type, plugin or _converter(folder, model_type))
         check_sizes(config := family.parse_config(folder.settings("config.json"), folder))
         return cls(name, folder, remote, model_type, family, config, imported=imported)
 
@@ -111,6 +113,15 @@ class Source:
         folder.replace_config(config, self.folder.settings("config.json").source)
         parsed = self.family.parse_config(folder.settings("config.json"), folder)
         return attrs.evolve(self, folder=folder, config=parsed)
+
+
+def _converter(folder: Folder, model_type: str) -> str | None:
+    """The plugin that converted a folder, so that a later claim on its type changes nothing."""
+    if not isinstance(folder, ConvertedFolder):
+        return None
+    name = folder.manifest.section("plugin").text("name")
+    installed = any(p.name == name and model_type in p.modules for p in installed_plugins())
+    return name if installed else None
 
 
 def _require_config(name: str, folder: Folder) -> None:
