@@ -24,6 +24,8 @@ def test_a_missing_or_wrong_tvm_is_named(tiny_llama, tmp_path, file, text, cause
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_text(text)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    done = tiny.cli("run", tiny_llama, "Hi", "-q", "q8", env=os.environ | {"PYTHONPATH": path})
+    done = tiny.cli(
+        "run", tiny_llama, "Hi", "--device", "cpu", env=os.environ | {"PYTHONPATH": path}
+    )
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert cause in done.stderr and " ".join(PINS) in done.stderr

@@ -53,7 +53,7 @@ def convert(
 ) -> Scheme:
     """Write the chat config, the weights or both. Either way the folder gets the small files."""
     scheme = choose_scheme(source, quantization)
-    text = weights and calibration_text(source, scheme, weights.dataset)
+    text = calibration_text(source, scheme, weights.dataset) if weights else None
     origin = {"config": cache.key_of(json.dumps(_config(source), sort_keys=True))}
     with output_folder(folder, source.folder.path, overwrite) as output:
         output.claim(scheme.name, origin)

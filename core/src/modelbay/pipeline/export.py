@@ -11,7 +11,7 @@ from modelbay.pipeline.output import writing
 from modelbay.pipeline.package import check_output, write_package
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
-from modelbay.pipeline.tensors import as_stored
+from modelbay.pipeline.tensors import as_found
 from modelbay.progress import notice
 from modelbay.quantization.schemes import Scheme
 from modelbay.target import Target, describe
@@ -25,15 +25,11 @@ def export_library(
     options: Mapping[str, int],
     debug_dump: Path | None = None,
 ) -> Scheme:
-    scheme = choose_scheme(source, quantization)
     check_output(path, describe(target))
+    scheme = as_found(source, choose_scheme(source, quantization))
     if debug_dump is not None:
         dump_stages(source, scheme, target, debug_dump)
     library = compile_library(source, scheme, target)
-    files = source.folder.weight_files()
-    if files and all(map(source.folder.has_file, files)):
-        scheme = as_stored(source, scheme, library.manifest.parameters)
-        library = compile_library(source, scheme, target)
     write_package(library, about_library(source, scheme, target, options), path)
     return scheme
 

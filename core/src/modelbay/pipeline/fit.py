@@ -101,7 +101,7 @@ def _runtime() -> str:
 
 def _architecture(source: Source) -> dict[str, Any]:
     """Each setting that shapes the library, with nested ones as `rope.theta`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in json.loads(json.dumps(attrs.asdict(source.config), default=repr)).items():
         nested = value.items() if isinstance(value, dict) else ()
         flat |= {f"{key}.{inner}": each for inner, each in nested} or {key: value}

@@ -14,7 +14,7 @@ from modelbay.pipeline.package import Package
 from modelbay.pipeline.random_weights import random_weights
 from modelbay.pipeline.schemes import choose_scheme, weight_sizes
 from modelbay.pipeline.source import Source
-from modelbay.pipeline.tensors import as_stored
+from modelbay.pipeline.tensors import as_found, as_stored
 from modelbay.progress import in_bytes
 from modelbay.quantization.schemes import Scheme
 from modelbay.runtime.device import Device, open_device
@@ -64,15 +64,16 @@ def prepare(
         return package.library()
 
     # The library needs no weights, so a model that cannot run is refused before they are fetched.
-    library = library_for(source, scheme)
+    first = scheme if package or random else as_found(source, scheme)
+    library = library_for(source, first)
     if must_fit:
         _check_memory(source, scheme, device, library.manifest.weight_bytes)
     if random:
         return Prepared(source, scheme, device, library, random_weights(library.manifest))
     fetched = source.fetched(weights=True)
     if fetched.config != source.config:
-        library = library_for(fetched, scheme)
-    if (exact := as_stored(fetched, scheme, library.manifest.parameters)) != scheme:
+        library = library_for(fetched, first)
+    if (exact := as_stored(fetched, scheme, library.manifest.parameters)) != first:
         library = library_for(fetched, exact)
     if package:
         check_formats(package, fetched, exact)

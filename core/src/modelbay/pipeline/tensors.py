@@ -18,6 +18,7 @@ from modelbay.checkpoint.pickled import close_pickled
 from modelbay.checkpoint.tensors import Coding, StoredTensor
 from modelbay.errors import CheckpointError
 from modelbay.manifest import ParameterInfo
+from modelbay.pipeline.compile import list_parameters
 from modelbay.pipeline.source import Source
 from modelbay.plugin import Role
 from modelbay.quantization.calibrated import Calibration
@@ -80,6 +81,15 @@ def as_stored(source: Source, scheme: Scheme, parameters: Sequence[ParameterInfo
             reordered.append(name)
     layout = attrs.evolve(scheme.layout, exceptions=exceptions, reordered=tuple(reordered))
     return attrs.evolve(scheme, layout=layout)
+
+
+def as_found(source: Source, scheme: Scheme) -> Scheme:
+    """`as_stored`, if the weights are here already and no manifest has said it all."""
+    folder = source.folder
+    if folder.is_converted or not is_stored_in(source, scheme):
+        return scheme
+    here = (files := folder.weight_files()) and all(map(folder.has_file, files))
+    return as_stored(source, scheme, list_parameters(source)) if here else scheme
 
 
 def quantized_tensors(
