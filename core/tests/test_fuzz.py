@@ -13,11 +13,11 @@ from modelbay import ModelbayError
 from modelbay.cli import main
 from modelbay.cli.options import as_number, parse_assignments
 from modelbay.engine import mlc_names
+from modelbay.engine.api.tools.parser import CallParser
 from modelbay.engine.options import Options
 from modelbay.engine.saved import with_saved_options
-from modelbay.engine.tools.parser import CallParser
-from modelbay.pipeline.fit import check_fit
-from modelbay.pipeline.package import Package
+from modelbay.pipeline.library.fit import check_fit
+from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
 from modelbay.plugin import ToolSyntax

@@ -92,7 +92,7 @@ def _hooks():
 
 
 def _replies():
-    from modelbay.engine import replies
+    from modelbay.engine.api import replies
 
     for name, kind in vars(replies).items():
         if inspect.isclass(kind) and attrs.has(kind):
@@ -139,7 +139,7 @@ def _values():
 
 def _parameters():
     """Converted folders hold these names and shapes, so a plugin must keep them."""
-    from modelbay.pipeline.compile import list_parameters
+    from modelbay.pipeline.library.compile import list_parameters
     from modelbay.pipeline.source import Source
 
     for config in sorted(Path(__file__).parents[2].glob("plugins/*/src/*/examples/*/config.json")):

@@ -12,10 +12,10 @@ import numpy as np
 import tiny
 
 from modelbay.imports import without_tvm_extras
-from modelbay.pipeline.compile import list_parameters
+from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
-from modelbay.pipeline.tensors import parameter_tensors
+from modelbay.pipeline.weights.tensors import parameter_tensors
 
 
 def _words(codes, bits):

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from modelbay.errors import CheckpointError, ModelbayError, PluginError, RequestError
 
 if TYPE_CHECKING:
-    from modelbay.engine.asynchronous import AsyncEngine
-    from modelbay.engine.mlc import AsyncMLCEngine, EngineConfig, MLCEngine
-    from modelbay.engine.sync import Engine
+    from modelbay.engine.api.asynchronous import AsyncEngine
+    from modelbay.engine.api.mlc import AsyncMLCEngine, EngineConfig, MLCEngine
+    from modelbay.engine.api.sync import Engine
     from modelbay.pipeline.tokenizer import load_tokenizer
     from modelbay.text.tokenizer import Tokenizer
 
@@ -28,11 +28,11 @@ __all__ = [
 
 # Imported on first use, so that a command or a plugin loads only what it needs.
 _HOMES = {
-    "AsyncEngine": "modelbay.engine.asynchronous",
-    "AsyncMLCEngine": "modelbay.engine.mlc",
-    "Engine": "modelbay.engine.sync",
-    "EngineConfig": "modelbay.engine.mlc",
-    "MLCEngine": "modelbay.engine.mlc",
+    "AsyncEngine": "modelbay.engine.api.asynchronous",
+    "AsyncMLCEngine": "modelbay.engine.api.mlc",
+    "Engine": "modelbay.engine.api.sync",
+    "EngineConfig": "modelbay.engine.api.mlc",
+    "MLCEngine": "modelbay.engine.api.mlc",
     "Tokenizer": "modelbay.text.tokenizer",
     "load_tokenizer": "modelbay.pipeline.tokenizer",
 }

@@ -5,8 +5,8 @@ import random
 import pytest
 
 import modelbay
+from modelbay.engine.batching.step import Stepper
 from modelbay.engine.options import Options
-from modelbay.engine.step import Stepper
 
 ASKED = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
 

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 
 import modelbay
 from modelbay.checkpoint.tensors import Coding, StoredTensor
-from modelbay.pipeline import shards
+from modelbay.pipeline.weights import shards
 from modelbay.quantization.formats import Format
 
 IDS = tiny.random_ids(40)

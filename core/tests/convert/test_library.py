@@ -48,7 +48,7 @@ def test_a_library_needs_no_weights_and_runs_without_the_compiler(
         expected = engine.completions.create(prompt="Hi", temperature=0, max_tokens=12)
 
     monkeypatch.setenv("MODELBAY_HOME", str(tmp_path / "empty"))
-    monkeypatch.setattr("modelbay.pipeline.compile.run_job", None)
+    monkeypatch.setattr("modelbay.pipeline.library.compile.run_job", None)
     for model in (converted, tiny_llama):  # A checkpoint takes the library's quantization.
         with modelbay.Engine(model, model_lib=path, threads=2) as engine:
             reply = engine.completions.create(prompt="Hi", temperature=0, max_tokens=12)

@@ -6,9 +6,9 @@ import tiny
 from safetensors.numpy import load_file
 
 import modelbay
-from modelbay.pipeline.compile import list_parameters
+from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
-from modelbay.pipeline.tensors import quantized_tensors
+from modelbay.pipeline.weights.tensors import quantized_tensors
 from modelbay.plugin import CheckpointError, Quantization, hookimpl
 from modelbay.quantization.schemes import SCHEMES
 
@@ -91,7 +91,7 @@ def test_a_decoded_format_answers_as_float32_does_with_its_values(
 
 
 def test_float8_has_one_scale_for_a_whole_tensor(tiny_llama, monkeypatch):
-    monkeypatch.setattr("modelbay.pipeline.tensors.READ_VALUES", 1000)
+    monkeypatch.setattr("modelbay.pipeline.weights.tensors.READ_VALUES", 1000)
     source = Source.open(tiny_llama)
     tensors = quantized_tensors(source, SCHEMES["e4m3_e4m3_f16"], list_parameters(source), {})
     tensor = tensors["layers.1.self_attn.qkv_proj.weight"]

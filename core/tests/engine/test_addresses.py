@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import modelbay
-from modelbay.engine.addresses import is_public
-from modelbay.engine.pictures import read_picture
+from modelbay.engine.api.addresses import is_public
+from modelbay.engine.api.pictures import read_picture
 
 PUBLIC = "93.184.215.14"
 

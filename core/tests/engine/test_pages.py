@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from modelbay.engine.pages import PagePool
-from modelbay.engine.sequence import Sequence
+from modelbay.engine.batching.pages import PagePool
+from modelbay.engine.batching.sequence import Sequence
 from modelbay.target import PAGE
 
 

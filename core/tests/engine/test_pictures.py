@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import modelbay
-from modelbay.engine import pictures
-from modelbay.engine.pictures import read_picture
+from modelbay.engine.api import pictures
+from modelbay.engine.api.pictures import read_picture
 
 RED = Image.new("RGB", (8, 4), (200, 0, 0))
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from modelbay import ModelbayError
+from modelbay.engine.decoding.sampling import Sampler, Sampling
 from modelbay.engine.fields import Fields
-from modelbay.engine.sampling import Sampler, Sampling
 from modelbay.plugin import Settings
 
 CHANCES = {3: 0.5, 700: 0.25, 255: 0.15, 256: 0.07, 999: 0.03}

@@ -6,11 +6,11 @@ import pytest
 import tiny
 
 import modelbay
+from modelbay.engine.api.tools.describe import fit_to_template
+from modelbay.engine.api.tools.offer import Offer
+from modelbay.engine.api.tools.parser import CallParser
+from modelbay.engine.api.tools.syntax import call_grammar, marker_tokens, write_calls
 from modelbay.engine.fields import Fields
-from modelbay.engine.tools.describe import fit_to_template
-from modelbay.engine.tools.offer import Offer
-from modelbay.engine.tools.parser import CallParser
-from modelbay.engine.tools.syntax import call_grammar, marker_tokens, write_calls
 from modelbay.plugin import ToolSyntax
 
 SYNTAXES = {

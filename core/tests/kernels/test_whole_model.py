@@ -9,9 +9,9 @@ import pytest
 import tiny
 
 import modelbay
-from modelbay.pipeline.compile import compile_library
-from modelbay.pipeline.pack import pack_weights
+from modelbay.pipeline.library.compile import compile_library
 from modelbay.pipeline.source import Source
+from modelbay.pipeline.weights.pack import pack_weights
 from modelbay.quantization.formats import Format
 from modelbay.quantization.rounding import round_nearest
 from modelbay.quantization.schemes import SCHEMES

@@ -149,7 +149,7 @@ def test_a_cubin_runs_on_the_later_cards_of_its_generation():
 
 @pytest.mark.parametrize("device", ["cuda:sm_86", "cuda:sm_86,sm_90", "metal"])
 def test_fp8_is_refused_before_anything_is_compiled(tiny_llama, tmp_path, monkeypatch, device):
-    monkeypatch.setattr("modelbay.pipeline.compile._run_job", None)
+    monkeypatch.setattr("modelbay.pipeline.library.compile._run_job", None)
     flags = ["-q", "e4m3_e4m3_f16", "--device", device, "-o", str(tmp_path / "model.tar")]
     done = CliRunner().invoke(main, ["compile", str(tiny_llama), *flags])
     assert (done.exit_code, done.stderr.count("\n")) == (1, 2)

@@ -18,7 +18,7 @@ from click.testing import CliRunner
 
 import modelbay
 from modelbay.cli import main
-from modelbay.engine.sampling import log_softmax
+from modelbay.engine.decoding.sampling import log_softmax
 from modelbay.pipeline.prepare import prepare
 from modelbay.pipeline.source import Source
 from modelbay.quantization.schemes import SCHEMES

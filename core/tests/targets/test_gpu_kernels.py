@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from emulated import on_a_card_and
 
-from modelbay.engine.sampling import Sampler, Sampling
+from modelbay.engine.decoding.sampling import Sampler, Sampling
 from modelbay.plugin import Rope
 from modelbay.quantization.formats import Format, Quantized
 from modelbay.quantization.panels import pack, panel_rows

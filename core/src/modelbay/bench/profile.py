@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from modelbay.bench.speed import Workload, run_once
-from modelbay.engine.sync import Engine
+from modelbay.engine.api.sync import Engine
 
 _Step = collections.Counter[str]
 

@@ -6,8 +6,8 @@ from typing import Any
 from modelbay.bench import machine
 from modelbay.bench.profile import profile
 from modelbay.bench.speed import Workload, measure, run_once
+from modelbay.engine.api.sync import Engine
 from modelbay.engine.model import LoadedModel
-from modelbay.engine.sync import Engine
 from modelbay.errors import RequestError
 from modelbay.progress import notice
 from modelbay.target import ISAS, PAGE

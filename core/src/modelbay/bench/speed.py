@@ -6,7 +6,7 @@ import time
 
 import attrs
 
-from modelbay.engine.sync import Engine
+from modelbay.engine.api.sync import Engine
 
 
 @attrs.frozen

@@ -31,7 +31,7 @@ def bench(model: str, tests: tuple[str, ...], profile: bool, as_json: bool, **fl
     """Measure MODEL's speed and memory on this machine."""
     from modelbay.bench.report import benchmark
     from modelbay.bench.speed import Workload
-    from modelbay.engine.sync import Engine
+    from modelbay.engine.api.sync import Engine
 
     steps, rounds, temperature = flags.pop("steps"), flags.pop("rounds"), flags.pop("temperature")
     workloads = {

@@ -14,7 +14,7 @@ from modelbay.cli import options
 def chat(model: str, system: str | None, **flags: Any) -> None:
     """Talk with MODEL. Type /help there for the commands."""
     from modelbay.cli.conversation import Conversation, read_lines
-    from modelbay.engine.sync import Engine
+    from modelbay.engine.api.sync import Engine
 
     settings = options.take_sampling(flags)
     with Engine(model, **{"mode": "interactive"} | options.engine_options(flags)) as engine:

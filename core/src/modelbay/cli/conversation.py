@@ -13,10 +13,10 @@ import click
 from modelbay import cache
 from modelbay.checkpoint.files import decode_text
 from modelbay.cli import options
+from modelbay.engine.api.replies import Usage
+from modelbay.engine.api.sync import Engine
+from modelbay.engine.decoding.sampling import Sampling
 from modelbay.engine.fields import Fields
-from modelbay.engine.replies import Usage
-from modelbay.engine.sampling import Sampling
-from modelbay.engine.sync import Engine
 from modelbay.errors import RequestError
 from modelbay.progress import notice
 
@@ -123,7 +123,7 @@ class Conversation:
                 raise RequestError(f"There is no command {name}. /help lists them.")
 
     def _add_picture(self, place: str) -> None:
-        from modelbay.engine.pictures import read_picture
+        from modelbay.engine.api.pictures import read_picture
 
         self._engine._model.check_takes_pictures()
         if not place:

@@ -15,7 +15,7 @@ _SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size"
 @options.as_json
 def inspect(model: str, plugin: str | None, as_json: bool) -> None:
     """Describe MODEL from its config.json alone."""
-    from modelbay.pipeline.compile import list_parameters
+    from modelbay.pipeline.library.compile import list_parameters
     from modelbay.pipeline.schemes import weight_sizes
     from modelbay.pipeline.source import Source
     from modelbay.quantization.schemes import default_scheme

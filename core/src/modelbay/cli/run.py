@@ -30,7 +30,7 @@ def run(
     """
     from modelbay.checkpoint.files import decode_text
     from modelbay.cli.conversation import user_message
-    from modelbay.engine.sync import Engine
+    from modelbay.engine.api.sync import Engine
 
     if prompt in (None, "-"):
         piped = prompt == "-" or not sys.stdin.isatty()

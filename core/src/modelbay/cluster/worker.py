@@ -15,7 +15,7 @@ from modelbay.cluster.local import require
 from modelbay.cluster.parts import Part
 from modelbay.cluster.receiving import Receiver
 from modelbay.manifest import Manifest
-from modelbay.pipeline.compile import compile_library
+from modelbay.pipeline.library.compile import compile_library
 from modelbay.plugin import ModelConfig
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from modelbay.engine.batching.loop import Loop, cancel
+from modelbay.engine.batching.pages import PagePool
+from modelbay.engine.batching.scheduler import Scheduler
+from modelbay.engine.batching.speculation import DraftModel, PromptLookup, Proposer
+from modelbay.engine.batching.spread import SpreadStepper, deploy
+from modelbay.engine.batching.step import Stepper
 from modelbay.engine.budget import Budget
-from modelbay.engine.grammar import Constraint, Grammars
-from modelbay.engine.loop import Loop, cancel
+from modelbay.engine.decoding.grammar import Constraint, Grammars
+from modelbay.engine.decoding.sampling import Sampling
+from modelbay.engine.decoding.structure import Structure
 from modelbay.engine.options import Options
-from modelbay.engine.pages import PagePool
-from modelbay.engine.sampling import Sampling
 from modelbay.engine.saved import with_saved_options
-from modelbay.engine.scheduler import Scheduler
-from modelbay.engine.speculation import DraftModel, PromptLookup, Proposer
-from modelbay.engine.spread import SpreadStepper, deploy
-from modelbay.engine.step import Stepper
-from modelbay.engine.structure import Structure
 from modelbay.errors import RequestError
 from modelbay.pipeline.prepare import Prepared, prepare
-from modelbay.pipeline.random_weights import number_tokenizer
 from modelbay.pipeline.source import ModelName, Source
 from modelbay.pipeline.tokenizer import tokenizer_of
+from modelbay.pipeline.weights.random import number_tokenizer
 from modelbay.runtime.runner import Runner
 from modelbay.target import usable_cores
 

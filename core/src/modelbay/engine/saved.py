@@ -8,7 +8,7 @@ from modelbay.cluster.parts import Split
 from modelbay.engine.budget import longest_context
 from modelbay.engine.options import Options
 from modelbay.errors import RequestError
-from modelbay.pipeline.package import Package
+from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.source import Source
 from modelbay.plugin import Settings
 

@@ -14,14 +14,14 @@ from modelbay import cache
 from modelbay.checkpoint.converted import CHAT_CONFIG, SHAPES, TEMPLATE, manifest_of
 from modelbay.checkpoint.converted_arrays import Entry
 from modelbay.checkpoint.folder import SMALL_FILES
-from modelbay.pipeline.calibrate import Calibrator, calibration_text
-from modelbay.pipeline.compile import list_parameters
+from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.output import Output, output_folder
 from modelbay.pipeline.schemes import choose_scheme
-from modelbay.pipeline.shards import write_shards
 from modelbay.pipeline.source import Source
-from modelbay.pipeline.tensors import as_stored, quantized_tensors
 from modelbay.pipeline.tokenizer import tokenizer_of
+from modelbay.pipeline.weights.calibrate import Calibrator, calibration_text
+from modelbay.pipeline.weights.shards import write_shards
+from modelbay.pipeline.weights.tensors import as_stored, quantized_tensors
 from modelbay.quantization.schemes import Scheme
 
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from modelbay.errors import RequestError
-from modelbay.pipeline.compile import compile_library
-from modelbay.pipeline.fit import about_library
+from modelbay.pipeline.library.compile import compile_library
+from modelbay.pipeline.library.fit import about_library
+from modelbay.pipeline.library.package import check_output, write_package
 from modelbay.pipeline.output import writing
-from modelbay.pipeline.package import check_output, write_package
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
-from modelbay.pipeline.tensors import as_found
+from modelbay.pipeline.weights.tensors import as_found
 from modelbay.progress import notice
 from modelbay.quantization.schemes import Scheme
 from modelbay.target import Target, describe

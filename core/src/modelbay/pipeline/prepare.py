@@ -6,15 +6,15 @@ from pathlib import Path
 import attrs
 
 from modelbay.errors import ModelbayError
-from modelbay.pipeline.calibrate import Calibrator, calibration_text
-from modelbay.pipeline.compile import Library, compile_library
-from modelbay.pipeline.fit import check_fit, check_formats
-from modelbay.pipeline.pack import has_head, pack_weights
-from modelbay.pipeline.package import Package
-from modelbay.pipeline.random_weights import random_weights
+from modelbay.pipeline.library.compile import Library, compile_library
+from modelbay.pipeline.library.fit import check_fit, check_formats
+from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.schemes import choose_scheme, weight_sizes
 from modelbay.pipeline.source import Source
-from modelbay.pipeline.tensors import as_found, as_stored
+from modelbay.pipeline.weights.calibrate import Calibrator, calibration_text
+from modelbay.pipeline.weights.pack import has_head, pack_weights
+from modelbay.pipeline.weights.random import random_weights
+from modelbay.pipeline.weights.tensors import as_found, as_stored
 from modelbay.progress import in_bytes
 from modelbay.quantization.schemes import Scheme
 from modelbay.runtime.device import Device, open_device

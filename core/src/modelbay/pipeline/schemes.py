@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from modelbay.errors import CheckpointError, RequestError
-from modelbay.pipeline.compile import list_parameters
+from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
 from modelbay.plugin import Quantization
 from modelbay.progress import notice

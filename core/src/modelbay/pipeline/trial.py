@@ -9,7 +9,7 @@ from pathlib import Path
 
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError
-from modelbay.pipeline.compile import list_parameters
+from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
 from modelbay.registry.family import Family
 from modelbay.registry.probe import answer

@@ -18,13 +18,13 @@ import attrs
 import psutil
 
 from modelbay.cluster.errors import WorkerLostError
-from modelbay.engine.call import Call
+from modelbay.engine.api.call import Call
+from modelbay.engine.api.sync import CALLS
+from modelbay.engine.batching.job import Update
+from modelbay.engine.batching.loop import Event, Ticket, cancel
 from modelbay.engine.fields import Fields
-from modelbay.engine.job import Update
-from modelbay.engine.loop import Event, Ticket, cancel
 from modelbay.engine.mlc_names import request_fields
 from modelbay.engine.model import LoadedModel
-from modelbay.engine.sync import CALLS
 from modelbay.server.encoding import DONE, encode_chunks, encode_reply
 from modelbay.server.failure import HttpError
 from modelbay.server.tokens import detokenize, tokenize

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from modelbay.engine.call import read_ids
+from modelbay.engine.api.call import read_ids
+from modelbay.engine.api.tools.describe import fit_to_template
+from modelbay.engine.api.tools.offer import Offer
 from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
-from modelbay.engine.tools.describe import fit_to_template
-from modelbay.engine.tools.offer import Offer
 from modelbay.errors import RequestError
 from modelbay.text.messages import read_messages
 

@@ -14,10 +14,10 @@ import attrs
 import numpy as np
 
 from modelbay.manifest import Call
-from modelbay.pipeline.compile import compile_library
-from modelbay.pipeline.pack import pack_weights
+from modelbay.pipeline.library.compile import compile_library
 from modelbay.pipeline.prepare import Prepared
 from modelbay.pipeline.source import Source
+from modelbay.pipeline.weights.pack import pack_weights
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.runtime.device import open_device
 from modelbay.runtime.runner import Runner

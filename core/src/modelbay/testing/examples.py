@@ -10,7 +10,7 @@ import attrs
 from modelbay import cache
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError, RequestError
-from modelbay.pipeline.compile import list_parameters
+from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
 from modelbay.testing import reference, seeded
 from modelbay.testing.subject import Subject

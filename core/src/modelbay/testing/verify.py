@@ -8,12 +8,12 @@ import attrs
 import numpy as np
 
 from modelbay.errors import CheckpointError, ModelbayError, RequestError, describe
-from modelbay.pipeline.calibrate import calibration_text
 from modelbay.pipeline.export import dump_stages
 from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import ModelName, Source
 from modelbay.pipeline.tokenizer import tokenizer_of
+from modelbay.pipeline.weights.calibrate import calibration_text
 from modelbay.progress import notice
 from modelbay.quantization.schemes import Scheme
 from modelbay.target import choose_isa, usable_cores

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 if "modelbay.server.worker" in sys.orig_argv:
+    from modelbay.engine.batching.scheduler import Scheduler
     from modelbay.engine.model import LoadedModel
-    from modelbay.engine.scheduler import Scheduler
     from modelbay.text.tokenizer import Tokenizer
 
     switches = Path(os.environ["FAULTS"])

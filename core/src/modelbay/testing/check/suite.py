@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 
 from modelbay.errors import ModelbayError, PluginError
-from modelbay.pipeline.compile import Library, compile_library
+from modelbay.pipeline.library.compile import Library, compile_library
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
 from modelbay.quantization.schemes import SCHEMES

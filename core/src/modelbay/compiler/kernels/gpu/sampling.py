@@ -1,6 +1,6 @@
 """A token for each row of logits, so that only its id crosses to the host.
 
-As in `engine/sampling.py`, one random number picks a stretch of the vocabulary and another a token
+As in the engine's sampler, one random number picks a stretch of the vocabulary and another a token
 in it. So a seed gives the same reply whichever side chooses, but for rounding.
 """
 

@@ -1,0 +1,170 @@
+"""What chat and text completions share: their fields, their jobs, and the frame of a reply."""
+
+import abc
+import numbers
+import os
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from modelbay.engine.api.replies import Completion, PromptTokensDetails, Usage
+from modelbay.engine.batching.job import Job, Update
+from modelbay.engine.batching.sequence import Picture, Sequence
+from modelbay.engine.decoding.generation import Generation, Rules
+from modelbay.engine.decoding.sampling import Sampler
+from modelbay.engine.fields import Fields
+from modelbay.engine.model import LoadedModel
+from modelbay.text.messages import check_text
+from modelbay.text.stream import TextStream
+
+MAX_N = 128
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_TOP_LOGPROBS = 20
+
+
+class Call(abc.ABC):
+    """A checked request. It turns its jobs' updates into chunks, or into one reply."""
+
+    def __init__(self, model: LoadedModel, fields: Fields, id_prefix: str) -> None:
+        self.model = model
+        self.jobs: list[Job] = []
+        self.stream = False
+        self.id: str = fields.text("request_id") or f"{id_prefix}-{os.urandom(12).hex()}"
+        model.calls[self.id] = self
+        self.name: str = fields.text("model", model.name)
+        fields.ignore("user", "metadata", "store", "service_tier", "safety_identifier")
+        fields.ignore("prompt_cache_key", "prompt_cache_retention")
+
+    @abc.abstractmethod
+    def reply(self, updates: list[Update]) -> Any: ...
+
+    def chunks(self, updates: list[Update]) -> Iterable[Any]:
+        return ()
+
+    def last_chunks(self) -> Iterable[Any]:
+        return ()
+
+
+class CompletionCall(Call):
+    OBJECTS: tuple[str, str]
+    """The `object` of a whole reply, and of a chunk."""
+
+    def __init__(self, model: LoadedModel, fields: Fields, id_prefix: str) -> None:
+        super().__init__(model, fields, id_prefix)
+        model.check_generates()
+        self.stream = fields.flag("stream")
+        stream_options = fields.section("stream_options")
+        self._usage_chunk = stream_options.flag("include_usage")
+        stream_options.ignore("include_obfuscation")
+        stream_options.finish()
+        self._with_ids = fields.flag("return_token_ids")
+        self._n: int = fields.integer("n", 1, 1, MAX_N)
+        self._created = int(time.time())
+        self._vocabulary = model.tokenizer._vocabulary
+
+    @abc.abstractmethod
+    def _choice(self, update: Update) -> Any:
+        """A whole reply, which `update` holds."""
+
+    @abc.abstractmethod
+    def _delta(self, update: Update) -> Any:
+        """The choice of a chunk; `None` if there is nothing to send."""
+
+    def reply(self, updates: list[Update]) -> Completion:
+        wholes = [Update(job.index) for job in self.jobs]
+        for update in updates:
+            whole = wholes[update.index]
+            whole.text += update.text
+            whole.tokens += update.tokens
+            whole.scores += update.scores
+            whole.finish_reason = update.finish_reason
+        return self._frame([self._choice(whole) for whole in wholes], self._usage())
+
+    def chunks(self, updates: list[Update]) -> Iterable[Completion]:
+        return [self._frame([choice]) for choice in map(self._delta, updates) if choice]
+
+    def last_chunks(self) -> Iterable[Completion]:
+        return [self._frame([], self._usage())] if self._usage_chunk else []
+
+    def _read_rules(self, fields: Fields, **more: Any) -> Rules:
+        limit = fields.integer("max_tokens", None, -1)  # MLC and llama.cpp mean no limit by -1.
+        limit = fields.integer("max_completion_tokens", limit, 0)
+        stop_tokens = read_ids(fields.get("stop_token_ids", []))
+        if stop_tokens is None:
+            raise fields.error("stop_token_ids", "must be a list of token ids")
+        if not fields.flag("ignore_eos"):
+            stop_tokens += self.model.tokenizer.stop_token_ids
+        return Rules(
+            sampling=self.model.sampling.updated(fields, self.model.vocab_size),
+            max_tokens=None if limit == -1 else limit,
+            stop_strings=_read_stops(fields),
+            stop_tokens=frozenset(stop_tokens),
+            jump_forward=fields.flag("jump_forward", True),
+            **more,
+        )
+
+    def _add_jobs(
+        self,
+        tokens: list[int],
+        pictures: list[Picture],
+        rules: Rules,
+        new_text: Callable[[], TextStream],
+    ) -> None:
+        for copy in range(self._n):
+            sampler = Sampler(rules.sampling, tokens, copy)
+            sequence, longest = Sequence(tokens, pictures), self.model.longest
+            self.jobs.append(
+                Generation(len(self.jobs), sequence, rules, sampler, new_text(), longest)
+            )
+
+    def _ids(self, update: Update) -> list[int] | None:
+        return update.tokens if self._with_ids else None
+
+    def _token_text(self, token: int) -> str:
+        data = self._vocabulary.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _frame(self, choices: list[Any], usage: Usage | None = None) -> Completion:
+        kind = self.OBJECTS[self.stream]
+        return Completion(self.id, kind, self._created, self.name, choices, usage)
+
+    def _usage(self) -> Usage:
+        firsts = self.jobs[:: self._n]  # The copies of a prompt count once.
+        prompt = sum(job.prompt_tokens for job in firsts)
+        cached = sum(job.cached_tokens or 0 for job in firsts)
+        generated = sum(job.generated for job in self.jobs)
+        start, end = self.jobs[0].created, max(job.finished_at for job in self.jobs)
+        first = min(job.first_token_at or end for job in self.jobs)
+        later = max(generated - len(self.jobs), 0)
+        timing = {
+            "ttft_s": first - start,
+            "end_to_end_latency_s": end - start,
+            "prefill_tokens_per_s": (prompt - cached) / max(first - start, 1e-9),
+            "decode_tokens_per_s": later / max(end - first, 1e-9),
+        }
+        return Usage(prompt, generated, prompt + generated, PromptTokensDetails(cached), timing)
+
+
+def read_ids(value: Any) -> list[int] | None:
+    """`value` as a list of whole numbers, if it is one."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple):
+        return None
+    if any(
+        isinstance(item, bool) or not isinstance(item, int | numbers.Integral) for item in value
+    ):
+        return None
+    return [int(item) for item in value]
+
+
+def _read_stops(fields: Fields) -> list[str]:
+    stops = fields.get("stop", [])
+    stops = [stops] if isinstance(stops, str) else stops
+    if not isinstance(stops, list | tuple) or len(stops) > MAX_STOPS:
+        raise fields.error("stop", f"must be a string or a list of up to {MAX_STOPS} strings")
+    if any(len(check_text(stop, "Each of stop")) > MAX_STOP_LENGTH for stop in stops):
+        raise fields.error("stop", f"may hold strings of up to {MAX_STOP_LENGTH} characters")
+    return [stop for stop in stops if stop]

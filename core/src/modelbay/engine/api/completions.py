@@ -1,0 +1,105 @@
+"""`completions.create`: texts or token ids, continued."""
+
+import codecs
+import functools
+from typing import Any
+
+import attrs
+
+from modelbay.engine.api.call import MAX_TOP_LOGPROBS, CompletionCall, read_ids
+from modelbay.engine.api.replies import TextChoice, TextLogprobs
+from modelbay.engine.batching.job import Scored, Update
+from modelbay.engine.decoding.generation import Generation
+from modelbay.engine.decoding.structure import Structure
+from modelbay.engine.fields import Fields
+from modelbay.engine.model import LoadedModel
+from modelbay.text.stream import TextStream
+
+MAX_SEQUENCES = 4096
+"""In one request: the prompts times `n`."""
+
+
+def read_prompts(
+    model: LoadedModel, fields: Fields, name: str
+) -> list[tuple[str | None, list[int]]]:
+    """Each prompt's text, if it was given as one, and its ids."""
+    given = fields.get(name)
+    given = given.tolist() if hasattr(given, "tolist") else given
+    several = isinstance(given, list | tuple) and read_ids(given) is None
+    if several and len(given) > MAX_SEQUENCES:
+        raise fields.error(name, f"may hold up to {MAX_SEQUENCES} entries")
+    prompts: list[tuple[str | None, list[int]]] = []
+    for prompt in given if several else [given]:
+        ids = model.tokenizer.encode(prompt) if isinstance(prompt, str) else read_ids(prompt)
+        if ids is None:
+            raise fields.error(name, "must be a string, a list of token ids, or a list of those")
+        model.check_ids(ids, name)
+        prompts.append((prompt if isinstance(prompt, str) else None, ids))
+    return prompts
+
+
+class TextCall(CompletionCall):
+    OBJECTS = ("text_completion", "text_completion")
+
+    def __init__(self, model: LoadedModel, fields: Fields) -> None:
+        super().__init__(model, fields, "cmpl")
+        self._echo = fields.flag("echo")
+        self._top: int | None = fields.integer("logprobs", None, 0, MAX_TOP_LOGPROBS)
+        fields.only("best_of", self._n)
+        fields.only("suffix", "")
+        scored = self._echo and self._top is not None
+        rules = self._read_rules(fields, top_logprobs=self._top, score_prompt=scored)
+        self._prompts = read_prompts(model, fields, "prompt")
+        if len(self._prompts) * self._n > MAX_SEQUENCES:
+            raise fields.error("n", f"times the number of prompts may be up to {MAX_SEQUENCES}")
+        structure = Structure.read(fields)
+        fields.finish()
+        rules = attrs.evolve(rules, constraint=model.constraint(structure))
+        new_text = functools.partial(TextStream, self._vocabulary, rules.stop_strings)
+        for _, ids in self._prompts:
+            model.check_length(len(ids), "prompt", reply=rules.max_tokens != 0, whole=scored)
+            self._add_jobs(ids, [], rules, new_text)
+        self._prompt_lengths: dict[int, int] = {}
+
+    def _choice(self, update: Update) -> TextChoice:
+        text, logprobs = "", None if self._top is None else TextLogprobs([], [], [], [])
+        if update.index not in self._prompt_lengths and (self._echo or logprobs):
+            given, ids = self._prompts[update.index // self._n]
+            prompt = self.model.tokenizer.decode(ids) if given is None else given
+            self._prompt_lengths[update.index] = len(prompt)
+            text = prompt if self._echo else ""
+            if self._echo and logprobs:
+                self._add_prompt(logprobs, update.index, prompt)
+        for score in update.scores if logprobs else ():
+            self._add(
+                logprobs, score.token, score, self._prompt_lengths[update.index] + score.offset
+            )
+        return TextChoice(
+            update.index, text + update.text, update.finish_reason, logprobs, self._ids(update)
+        )
+
+    def _delta(self, update: Update) -> TextChoice | None:
+        news = update.text or update.scores or update.finish_reason or self._with_ids
+        return self._choice(update) if news else None
+
+    def _add_prompt(self, logprobs: TextLogprobs, index: int, text: str) -> None:
+        job, (_, ids) = self.jobs[index], self._prompts[index // self._n]
+        assert isinstance(job, Generation)
+        decoder, offset = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
+        for token, score in zip(ids, [None, *job.prompt_scores], strict=True):
+            self._add(logprobs, token, score, offset)
+            piece = decoder.decode(self._vocabulary.token_bytes(token))
+            # The text lacks an added BOS, and the space of a first word-start mark.
+            if text.startswith(piece, offset):
+                offset += len(piece)
+            elif token not in self._vocabulary.special_ids:
+                offset = min(offset + len(piece.removeprefix(" ")), len(text))
+
+    def _add(self, logprobs: Any, token: int, score: Scored | None, offset: int) -> None:
+        logprobs.tokens.append(self._token_text(token))
+        logprobs.text_offset.append(offset)
+        logprobs.token_logprobs.append(score and score.logprob)
+        top: dict[str, float] = {}
+        for other, logprob in [*score.top, (token, score.logprob)] if score else ():
+            top.setdefault(self._token_text(other), logprob)
+        logprobs.top_logprobs.append(score and top)

@@ -1,0 +1,88 @@
+"""`embeddings.create`: a text's final hidden states, pooled into one vector of length 1."""
+
+import base64
+import re
+
+import numpy as np
+
+from modelbay.checkpoint.folder import Folder
+from modelbay.engine.api.call import Call
+from modelbay.engine.api.completions import read_prompts
+from modelbay.engine.api.replies import Embedding, Embeddings, EmbeddingUsage
+from modelbay.engine.batching.job import Job, Update
+from modelbay.engine.batching.sequence import Sequence
+from modelbay.engine.fields import Fields
+from modelbay.engine.model import LoadedModel
+from modelbay.errors import CheckpointError
+from modelbay.plugin import Settings
+
+
+class EmbeddingCall(Call):
+    def __init__(self, model: LoadedModel, fields: Fields) -> None:
+        super().__init__(model, fields, "embd")
+        width = model.source.config.hidden_size
+        self._dimensions: int = fields.integer("dimensions", width, 1, width)
+        self._encoding = fields.choice("encoding_format", ("float", "base64"), "float")
+        prompts = read_prompts(model, fields, "input")
+        fields.finish()
+        _refuse_further_layers(model.source.folder)
+        pooling = _pooling(model.source.folder.settings("1_Pooling/config.json"))
+        for _, ids in prompts:
+            model.check_length(len(ids), "input", reply=False, whole=True)
+        self._pools = [_Pool(i, Sequence(ids), pooling) for i, (_, ids) in enumerate(prompts)]
+        self.jobs += self._pools
+
+    def reply(self, updates: list[Update]) -> Embeddings:
+        data = []
+        for job in self._pools:
+            vector = job.total[: self._dimensions]
+            vector = (vector / max(float(np.linalg.norm(vector)), 1e-30)).astype("<f4")
+            packed = self._encoding == "base64"
+            values = base64.b64encode(vector.tobytes()).decode() if packed else vector.tolist()
+            data.append(Embedding(job.index, values))
+        tokens = sum(job.prompt_tokens for job in self.jobs)
+        return Embeddings(self.name, data, EmbeddingUsage(tokens, tokens))
+
+
+def _refuse_further_layers(folder: Folder) -> None:
+    text = folder.read_text("modules.json") if folder.has_file("modules.json") else ""
+    kinds = set(re.findall(r'"type"\s*:\s*"[^"]*?(\w+)"', text))
+    if others := kinds - {"Transformer", "Pooling", "Normalize"}:
+        raise CheckpointError(
+            f"modules.json puts a {min(others)} layer after the pooling, which is not supported. "
+            "Choose an embedding model without one."
+        )
+
+
+def _pooling(settings: Settings) -> str:
+    """As sentence-transformers' file says; else the last token, the one that has seen them all."""
+    for other in ("cls_token", "max_tokens"):
+        settings.require(f"pooling_mode_{other}", False)
+    keys = {
+        "mean_tokens": "mean",
+        "mean_sqrt_len_tokens": "mean",
+        "weightedmean_tokens": "weightedmean",
+    }
+    flagged = (mode for key, mode in keys.items() if settings.flag(f"pooling_mode_{key}", False))
+    modes = ("lasttoken", "mean", "weightedmean")
+    return settings.choice("pooling_mode", modes, next(flagged, "lasttoken"))
+
+
+class _Pool(Job):
+    reads_states = True
+
+    def __init__(self, index: int, sequence: Sequence, pooling: str) -> None:
+        super().__init__(index, sequence)
+        self._weighted = pooling == "weightedmean"
+        self._next = self.prompt_tokens - 1 if pooling == "lasttoken" else 0
+        self.total = np.zeros(1)
+
+    @property
+    def first_wanted(self) -> int:
+        return self._next
+
+    def read(self, position: int, row: np.ndarray) -> None:
+        self.total = self.total + row * (position + 1 if self._weighted else 1)
+        self._next = position + 1
+        if self._next == self.prompt_tokens:
+            self._finish("stop")

@@ -1,0 +1,128 @@
+"""`modelbay.Engine`."""
+
+import contextlib
+import queue
+import types
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, Self
+
+from modelbay.engine.api.call import Call
+from modelbay.engine.api.chat import ChatCall
+from modelbay.engine.api.completions import TextCall
+from modelbay.engine.api.embeddings import EmbeddingCall
+from modelbay.engine.batching.job import Update
+from modelbay.engine.batching.loop import Event, Ticket, cancel
+from modelbay.engine.fields import Fields
+from modelbay.engine.model import LoadedModel
+from modelbay.pipeline.source import ModelName
+
+CALLS: dict[str, Callable[[LoadedModel, Fields], Call]] = {
+    "chat": ChatCall,
+    "completions": TextCall,
+    "embeddings": EmbeddingCall,
+}
+
+
+class Engine:
+    """A running model. Whatever is missing is downloaded, compiled and converted first.
+
+    `model` is a hub id or a folder; the options are listed in docs/python.md. Any number of
+    threads may call one engine, and their requests run as one batch.
+    """
+
+    def __init__(self, model: ModelName, **options: Any) -> None:
+        self._model = LoadedModel(model, options)
+        self.tokenizer = self._model.tokenizer
+        self.chat = types.SimpleNamespace(completions=Endpoint(self._model, "chat"))
+        self.completions = Endpoint(self._model, "completions")
+        self.embeddings = Endpoint(self._model, "embeddings")
+
+    def abort(self, request_id: str) -> None:
+        """End the request that was given this `request_id`; its caller gets an error."""
+        self._model.abort(request_id)
+
+    def metrics(self) -> dict[str, int]:
+        """Counters since the start, and the present state of the queue and the KV cache."""
+        return self._model.loop.metrics()
+
+    def close(self) -> None:
+        """Stop the threads and free the memory. Requests in flight get an error."""
+        self._model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class BaseEndpoint:
+    def __init__(self, model: LoadedModel, name: str) -> None:
+        self._model, self._kind = model, CALLS[name]
+
+    def _read(self, fields: dict[str, Any], extra_body: dict[str, Any] | None) -> Call:
+        return self._kind(self._model, Fields(fields | (extra_body or {})))
+
+
+class Endpoint(BaseEndpoint):
+    def create(self, *, extra_body: dict[str, Any] | None = None, **fields: Any) -> Any:
+        """The reply; with `stream=True`, its chunks. Closing a stream cancels the request."""
+        call = self._read(fields, extra_body)
+        return Stream(call) if call.stream else list(_results(call)).pop()
+
+
+class Stream(Iterator[Any]):
+    def __init__(self, call: Call) -> None:
+        self._jobs, self._chunks = call.jobs, _results(call)
+
+    def __next__(self) -> Any:
+        return next(self._chunks)
+
+    def close(self) -> None:
+        """A reader that is waiting in another thread gets an error."""
+        cancel(self._jobs)
+        with contextlib.suppress(ValueError):
+            self._chunks.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Submission:
+    """A call in the engine's hands. Leaving the block cancels whatever is left of it."""
+
+    def __init__(self, call: Call, deliver: Callable[[Event], object]) -> None:
+        self._call, self._deliver = call, deliver
+        self._updates: list[Update] = []
+        self.ended = False
+
+    def __enter__(self) -> Self:
+        self._call.model.loop.submit(Ticket(self._call.jobs, self._deliver, self._call.stream))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        cancel(self._call.jobs)
+
+    def results(self, event: Event) -> Iterable[Any]:
+        """A stream's chunks; else the whole reply, at the end."""
+        if isinstance(event, Exception):
+            raise event
+        if event is None:
+            self.ended = True
+            return (
+                self._call.last_chunks() if self._call.stream else [self._call.reply(self._updates)]
+            )
+        if self._call.stream:
+            return self._call.chunks(event)
+        self._updates += event
+        return ()
+
+
+def _results(call: Call) -> Generator[Any]:
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    with Submission(call, events.put) as submission:
+        while not submission.ended:
+            yield from submission.results(events.get())

@@ -1,0 +1,144 @@
+"""The one thread that runs the model. Any other thread may hand it jobs or cancel them."""
+
+import re
+import threading
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from modelbay.cluster.errors import WorkerLostError
+from modelbay.engine.batching.job import Job, Update
+from modelbay.engine.batching.scheduler import COUNTERS, Scheduler
+from modelbay.errors import ModelbayError, describe
+from modelbay.runtime.threads import ThreadPool
+
+_CLOSED = "The engine is closed. Create a new one."
+
+Event = list[Update] | ModelbayError | None
+"""Progress; or the end of a request, by an error or by finishing."""
+
+
+@attrs.define(eq=False)
+class Ticket:
+    """A request's jobs, and where their events go. `deliver` runs on the engine's thread."""
+
+    jobs: Sequence[Job]
+    deliver: Callable[[Event], object]
+    stream: bool
+    """If not, all updates come together at the end, and the caller sleeps until then."""
+    pending: list[Update] = attrs.field(factory=list)
+
+
+def cancel(jobs: Sequence[Job]) -> None:
+    """The jobs give up their places before the next step."""
+    for job in jobs:
+        if not job.finished:
+            job.fail(ModelbayError("The request was aborted."))
+
+
+class Loop:
+    def __init__(self, scheduler: Scheduler, threads: int) -> None:
+        self.scheduler: Scheduler | None = scheduler
+        self._wake = threading.Condition()
+        self._arrived: list[Ticket] = []
+        self._closed = False
+        self._loss: WorkerLostError | None = None
+        self._pool = ThreadPool(threads)
+        self._thread = threading.Thread(target=self._serve, name="modelbay-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, ticket: Ticket) -> None:
+        with self._wake:
+            if self._closed:
+                raise self._refusal()
+            self._arrived.append(ticket)
+            self._wake.notify()
+
+    def live_scheduler(self) -> Scheduler:
+        if (scheduler := self.scheduler) is None:
+            raise self._refusal()
+        return scheduler
+
+    def metrics(self) -> dict[str, int]:
+        scheduler = self.live_scheduler()
+        return {f"{name}_total": scheduler.counters[name] for name in COUNTERS} | {
+            "sequences_running": len(scheduler.running),
+            "sequences_waiting": len(scheduler.waiting) + sum(len(t.jobs) for t in self._arrived),
+            "kv_pages": scheduler.pages.count,
+            "kv_pages_in_use": scheduler.pages.count - scheduler.pages.available,
+        }
+
+    def lose(self, loss: WorkerLostError) -> None:
+        """Stop, and give this as the reason to every request, present or to come."""
+        with self._wake:
+            self._closed, self._loss = True, loss
+            self._wake.notify()
+
+    def close(self) -> None:
+        with self._wake:
+            scheduler, self._closed = self.scheduler, True
+            self._wake.notify()
+        if scheduler is not None:
+            scheduler.stepper.close()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _refusal(self) -> ModelbayError:
+        return WorkerLostError(self._loss.cause) if self._loss else ModelbayError(_CLOSED)
+
+    def _serve(self) -> None:
+        tickets: list[Ticket] = []
+        reason = ModelbayError("The engine was closed before the reply was complete.")
+        try:
+            with self._pool.attached():
+                while self._take_arrivals(tickets):
+                    self.live_scheduler().step()
+                    tickets = [ticket for ticket in tickets if self._report(ticket)]
+        except WorkerLostError as loss:
+            self.lose(loss)
+        except Exception as error:
+            reason = _explained(error)
+        finally:
+            with self._wake:
+                self._closed = True
+            for ticket in tickets + self._arrived:
+                ticket.deliver(self._refusal() if self._loss else reason)
+            self.live_scheduler().stepper.close()
+            self._pool.close()
+            self.scheduler = None  # Gives the weights and the KV cache back.
+
+    def _take_arrivals(self, tickets: list[Ticket]) -> bool:
+        """Wait until there is work; false once the engine is closed."""
+        scheduler = self.live_scheduler()
+        with self._wake:
+            self._wake.wait_for(lambda: self._closed or self._arrived or tickets or scheduler.busy)
+            arrived, self._arrived = self._arrived, []
+        tickets += arrived
+        scheduler.waiting += (job for ticket in arrived for job in ticket.jobs)
+        return not self._closed
+
+    def _report(self, ticket: Ticket) -> bool:
+        """Deliver what is new; return whether the request goes on."""
+        done = all(job.finished for job in ticket.jobs)
+        ticket.pending += filter(None, (job.take_update() for job in ticket.jobs))
+        if ticket.pending and (ticket.stream or done):
+            ticket.deliver(ticket.pending)
+            ticket.pending = []
+        if error := next((job.error for job in ticket.jobs if job.error), None):
+            cancel(ticket.jobs)
+            ticket.deliver(_explained(error))
+            return False
+        if done:
+            ticket.deliver(None)
+        return not done
+
+
+def _explained(error: Exception) -> ModelbayError:
+    if isinstance(error, ModelbayError):
+        return error
+    if isinstance(error, MemoryError) or re.search("bad_alloc|out of memory", str(error)):
+        explained = ModelbayError("The model ran out of memory. Lower prefill_chunk_size.")
+    else:
+        explained = ModelbayError(f"The engine failed ({describe(error)}). Please report this.")
+    explained.__cause__ = error
+    return explained

@@ -1,0 +1,70 @@
+"""An engine whose model runs on Ray's workers. Importing this does not import Ray."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from modelbay.cluster.connection import connect
+from modelbay.cluster.local import require
+from modelbay.cluster.parts import Split
+from modelbay.cluster.placement import Claim
+from modelbay.engine.batching.step import Pass, Stepper
+from modelbay.engine.options import Options
+from modelbay.pipeline.library.package import Package
+from modelbay.pipeline.prepare import Prepared, prepare
+from modelbay.pipeline.source import Source
+from modelbay.progress import notice
+from modelbay.target import usable_cores
+
+if TYPE_CHECKING:
+    from modelbay.cluster.deployment import Deployment
+
+
+def deploy(source: Source, options: Options) -> tuple[Prepared, Deployment]:
+    """Whatever can be refused is, before the weights are fetched."""
+    split = Split(options.pipeline_parallel_stages, options.tensor_parallel_shards)
+    split.check(source.name, source.config)
+    if split.shards > 1:
+        require("torch")
+    connect(options.ray_address)
+    from modelbay.cluster.crew import live_nodes
+    from modelbay.cluster.deployment import Deployment
+
+    workers = split.workers * options.ray_engines
+    claim = Claim.plan(live_nodes(), workers, options.device, options.threads)
+    quantization = options.quantization
+    if options.model_lib is not None:
+        notice("Of model_lib only the settings are used: each worker compiles for its own device.")
+        if source.folder.stored_scheme() is None:
+            quantization = quantization or Package.read(options.model_lib).about.text(
+                "quantization"
+            )
+    prepared = prepare(
+        attrs.evolve(source, in_order=split.shards > 1),
+        quantization,
+        "cpu",
+        usable_cores(),
+        dataset=options.dataset,
+        random=options.random_weights,
+        must_fit=False,
+    )
+    return prepared, Deployment(prepared, split, claim)
+
+
+@attrs.frozen
+class SpreadStepper(Stepper):
+    """Its runner is a `ClusterRunner`."""
+
+    def finish(self, begun: Pass) -> None:
+        if begun.x is not None and not begun.outputs:
+            self.runner.wait(begun.x)
+        super().finish(begun)
+
+    def close(self) -> None:
+        self.runner.close()
+
+    def _later(self, method: str, x: Any, *arguments: Any) -> Callable[[], Any]:
+        return self.runner.later(method, x, *arguments)

@@ -1,0 +1,1 @@
+"""One reply's tokens: sampling, grammars and stopping."""

@@ -1,0 +1,122 @@
+"""Has a model compiled in a child process, so that a crash of the compiler is an error message."""
+
+import json
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import attrs
+
+from modelbay import cache, child, errors, progress
+from modelbay.imports import tvm_versions
+from modelbay.manifest import Manifest, ParameterInfo
+from modelbay.pipeline.library.process import run_job
+from modelbay.plugin import ModelConfig
+from modelbay.quantization.schemes import Scheme
+from modelbay.registry.family import Family
+from modelbay.registry.guard import fault, guarded
+from modelbay.target import Target, check_capabilities, machine
+
+_CORE = Path(__file__).parents[2]
+_SHAPES_A_LIBRARY = ("compiler", "layers", "plugin", "quantization", "manifest.py", "target")
+_STAGES = ("import", "build_model", "lower", "generate")
+
+
+@attrs.frozen
+class Library:
+    folder: Path
+    manifest: Manifest
+
+
+class Architecture(Protocol):
+    """All that a library depends on, beside the quantization and the target."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def model_type(self) -> str: ...
+    @property
+    def family(self) -> Family: ...
+    @property
+    def config(self) -> ModelConfig: ...
+
+
+def compile_library(
+    source: Architecture,
+    scheme: Scheme,
+    target: Target,
+    extras: Sequence[str] = (),
+    shard: tuple[int, int] | None = None,
+) -> Library:
+    """`shard` is (which, of how many) for tensor parallelism.
+
+    `extras` are for debugging: `ir` keeps each stage, and `taps` the values inside blocks.
+    """
+    check_capabilities(target, scheme.name, float8_arithmetic=scheme.layout.float8_arithmetic)
+    job = {"layout": scheme.layout, "target": target, "extras": list(extras), "shard": shard}
+    key = cache.key_of(_identity(source), machine(), job)
+    about = {"model": source.name, "form": f"{scheme.name} for {target.name}"}
+    title = f"Compiling for {target.name}"
+    folder = cache.entry("libraries", key, lambda out: _run_job(source, job, out, title), about)
+    manifest = Manifest.from_json(json.loads((folder / "manifest.json").read_bytes()))
+    return Library(folder, attrs.evolve(manifest, quantization=scheme.name))
+
+
+def list_parameters(source: Architecture) -> list[ParameterInfo]:
+    """The model's parameters, from its config alone."""
+
+    def make(out: Path) -> None:
+        _run_job(source, {"extras": [], "shard": None}, out, "Reading the architecture")
+
+    folder = cache.entry(
+        "parameters", cache.key_of(_identity(source)), make, {"model": source.name}
+    )
+    return [ParameterInfo(**p) for p in json.loads((folder / "parameters.json").read_bytes())]
+
+
+def _identity(source: Architecture) -> tuple[object, ...]:
+    core = cache.code_digest(*(_CORE / part for part in _SHAPES_A_LIBRARY))
+    plugin = source.family.plugin.code_digest()
+    return source.model_type, source.config, plugin, core, tvm_versions()
+
+
+def _run_job(source: Architecture, job: dict[str, Any], out: Path, title: str) -> None:
+    with guarded(source.family.plugin, "parse_config"):
+        config = pickle.dumps(source.config)  # Apart, since reading it imports the plugin.
+    names = {"model_type": source.model_type, "plugin": source.family.plugin.name}
+    (out / "job").write_bytes(pickle.dumps(job | names | {"config": config}))
+    (out / "stage").write_text(_STAGES[0])
+    (out / "log").touch()
+    with progress.bar(title, len(_STAGES), bar_format="{l_bar}{bar}| {elapsed}") as bar:
+
+        def show_stage() -> None:
+            if (stage := (out / "stage").read_text()) in _STAGES:
+                bar.update(_STAGES.index(stage) - bar.n)
+
+        status = run_job(out, show_stage)
+    if not (out / ("manifest.json" if "target" in job else "parameters.json")).exists():
+        raise _failure(source, out, status)
+    for name in ("job", "stage", "log"):
+        (out / name).unlink()
+
+
+def _failure(source: Architecture, out: Path, status: int) -> errors.ModelbayError:
+    details = (out / "log").read_text(errors="replace")[-4000:]
+    kind, cause = None, child.describe_exit(status)
+    if (out / "error.json").exists():
+        report = json.loads((out / "error.json").read_bytes())
+        kind, cause, details = report["kind"], report["message"], report["traceback"]
+    elif "Timeout (" in details:
+        cause = child.describe_timeout()
+    if kind:
+        error = getattr(errors, kind, errors.ModelbayError)(cause)
+    elif (out / "stage").read_text() == "build_model":
+        error = fault(source.family.plugin, "build_model", cause)
+    else:
+        error = errors.ModelbayError(
+            f"TVM could not compile the model that the plugin {source.family.plugin} built: "
+            f"{cause}\n--debug shows the compiler's own report; please send it with a bug report."
+        )
+    error.__cause__ = RuntimeError(f"in the compiler's process:\n{details}")
+    return error

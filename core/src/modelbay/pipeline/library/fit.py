@@ -1,0 +1,109 @@
+"""Whether a packaged library fits a model and a device, judged from the manifests alone."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from modelbay import cache
+from modelbay.errors import RequestError
+from modelbay.imports import tvm_versions
+from modelbay.pipeline.library.package import Package
+from modelbay.pipeline.source import Source
+from modelbay.quantization.formats import Format
+from modelbay.quantization.schemes import Scheme
+from modelbay.target import Target, cannot_run, describe
+
+_CORE = Path(__file__).parents[2]
+_READS_A_LIBRARY = ("manifest.py", "quantization/panels.py", "runtime")
+
+
+def about_library(
+    source: Source, scheme: Scheme, target: Target, options: Mapping[str, int]
+) -> dict[str, Any]:
+    """The content of `library.json`. `options` are the defaults that `compile` was given."""
+    return {
+        "runtime": _runtime(),
+        "plugin": str(source.family.plugin),
+        "model_type": source.model_type,
+        "architecture": _architecture(source),
+        "quantization": scheme.name,
+        "target": describe(target),
+        "options": dict(options),
+    }
+
+
+def check_fit(package: Package, source: Source, scheme: Scheme, target: Target) -> None:
+    if differences := list(_differences(package, source, scheme, target)):
+        raise _mismatch(package, source, scheme, differences)
+
+
+def check_formats(package: Package, source: Source, scheme: Scheme) -> None:
+    """Once the weights are here: a quantized checkpoint may leave any matrix as it was."""
+    manifest, layout = package.manifest, scheme.layout
+    parameters = {parameter.names[0]: parameter for parameter in manifest.parameters}
+    reordered = {weight.parameter for weight in manifest.weights if weight.layout == "order"}
+
+    def form(format: str, ordered: bool) -> str:
+        return format + (" in activation order" if ordered else "")
+
+    for weight in manifest.weights:
+        if weight.layout in list(Format):
+            name = weight.parameter
+            theirs = form(weight.layout, name in reordered)
+            if theirs != (
+                ours := form(layout.format_of(parameters[name]), name in layout.reordered)
+            ):
+                difference = f"it reads {name} as {theirs}, but the weights hold {ours}"
+                raise _mismatch(package, source, scheme, [difference])
+
+
+def _differences(package: Package, source: Source, scheme: Scheme, target: Target) -> Iterator[str]:
+    about = package.about
+    if (theirs := about.text("runtime")) != _runtime():
+        yield f"it was compiled for {theirs}, but this is {_runtime()}"
+        return  # What else it says may be in another version's terms.
+    if (theirs := about.text("model_type")) != source.model_type:
+        yield f"its architecture is {theirs}, but the model's is {source.model_type}"
+    elif (theirs := about.text("plugin")) != str(source.family.plugin):
+        yield f"it was built by the plugin {theirs}, but {source.family.plugin} is installed"
+    else:
+        built, ours = about.section("architecture").values, _architecture(source)
+        for key in [key for key in ours if built.get(key) != ours[key]][:3]:
+            yield f"its {key} is {built.get(key)!s:.60}, but the model's is {ours[key]!s:.60}"
+    if (theirs := about.text("quantization")) != scheme.name:
+        yield f"it was compiled for {theirs}, but the weights are {scheme.name}"
+    if reason := cannot_run(dict(about.section("target").values), target):
+        yield reason
+
+
+def _mismatch(
+    package: Package, source: Source, scheme: Scheme, differences: list[str]
+) -> RequestError:
+    chosen = [] if source.folder.is_converted else ["-q", scheme.name]
+    command = shlex.join(["modelbay", "compile", source.name, *chosen, "-o", str(package.path)])
+    return RequestError(
+        f"The library {package.path} does not fit {source.name}: {'; '.join(differences)}.\n"
+        f"Leave out --model-lib, or compile it again:\n  {command}"
+    )
+
+
+def _runtime() -> str:
+    """The digest tells apart checkouts that carry one version number."""
+    build = cache.code_digest(*(_CORE / part for part in _READS_A_LIBRARY))[:8]
+    tvm = ", ".join(f"{name} {version}" for name, version in tvm_versions().items())
+    return f"modelbay {metadata.version('modelbay')} (runtime {build}, {tvm})"
+
+
+def _architecture(source: Source) -> dict[str, Any]:
+    """Each setting that shapes the library, with nested ones as `rope.theta`."""
+    flat: dict[str, Any] = {}
+    for key, value in json.loads(json.dumps(attrs.asdict(source.config), default=repr)).items():
+        nested = value.items() if isinstance(value, dict) else ()
+        flat |= {f"{key}.{inner}": each for inner, each in nested} or {key: value}
+    del flat["context_length"]
+    return flat

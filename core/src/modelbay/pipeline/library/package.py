@@ -1,0 +1,156 @@
+"""A library as one file, which `compile` writes and `--model-lib` reads.
+
+A `.tar` holds the library's files and `library.json`. A shared library is followed by that same
+archive and its length, so that it can be compared with the weights before any of it is loaded.
+"""
+
+import hashlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+
+from modelbay import cache
+from modelbay.errors import ModelbayError, RequestError, describe
+from modelbay.manifest import Manifest
+from modelbay.pipeline.library.compile import Library
+from modelbay.pipeline.output import writing
+from modelbay.plugin import Settings
+from modelbay.target import machine
+
+_ABOUT, _SHARED, _MARK = "library.json", "model.so", b"modelbay library"
+_LINKERS = ("cc", "gcc", "clang", "ld.lld", "ld")
+_MOST_BYTES = 1 << 30
+
+
+def check_output(path: Path, target: Mapping[str, Any]) -> None:
+    """Refuse what `write_package` could not write, before anything is compiled."""
+    instead = f"Write -o {path.with_suffix('.tar') if path.name else 'model.tar'} instead"
+    if path.suffix not in (".tar", ".so", ".dylib"):
+        kind = f"a {path.suffix} file" if path.suffix else f"{path}, which names no file type"
+        raise RequestError(f"compile writes .so, .dylib or .tar, not {kind}. {instead}.")
+    if path.is_dir() or (path.exists() and not _is_package(path)):
+        raise RequestError(f"{path} exists, and is no library of modelbay's. Choose another name.")
+    if path.suffix == ".tar":
+        return
+    if target["machine"] != machine() or target["kind"] not in ("cpu", "cuda"):
+        raise RequestError(f"A library for {target['name']} cannot be linked here. {instead}.")
+    if not any(map(shutil.which, _LINKERS)):
+        raise RequestError(
+            f"A shared library needs a linker, and there is none ({', '.join(_LINKERS)}). "
+            f"{instead}, which --model-lib loads too."
+        )
+
+
+def write_package(library: Library, about: Mapping[str, Any], path: Path) -> None:
+    own = (cache.ABOUT, cache.SEAL)
+    files = {f.name: f.read_bytes() for f in sorted(library.folder.iterdir()) if f.name not in own}
+    files["manifest.json"] = json.dumps(attrs.asdict(library.manifest)).encode()
+    if path.suffix != ".tar":
+        objects = sorted(library.folder.glob("model-*.o"))
+        files = {n: data for n, data in files.items() if library.folder / n not in objects}
+        files[_SHARED] = _link(objects)
+    sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    files[_ABOUT] = json.dumps({**about, "files": sums}, indent=2).encode()
+    shared, archive = files.pop(_SHARED, b""), io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    ending = len(shared).to_bytes(8, "little") + _MARK if shared else b""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(shared + archive.getvalue() + ending)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@attrs.frozen
+class Package:
+    path: Path
+    about: Settings
+    files: Mapping[str, bytes]
+
+    @classmethod
+    def read(cls, name: str | os.PathLike[str]) -> Self:
+        path = Path(os.path.expanduser(name))
+        try:
+            with path.open("rb") as file:
+                files = _unpack(file.read(_MOST_BYTES))
+            about = json.loads(files.pop(_ABOUT))
+            sums = {n: hashlib.sha256(data).hexdigest() for n, data in files.items()}
+            if sums != about["files"]:
+                raise ValueError("its checksums differ")
+            for key, kind in (("features", str), ("architectures", int)):
+                if any(type(each) is not kind for each in dict(about["target"]).get(key, ())):
+                    raise ValueError(f"its {key} are malformed")
+        except OSError as error:
+            raise RequestError(f"Cannot read the library {path}: {error.strerror}.") from error
+        except (tarfile.TarError, KeyError, ValueError, TypeError, RecursionError) as error:
+            raise RequestError(
+                f"{path} is damaged, stripped, or not from `modelbay compile`; MLC-LLM's libraries "
+                "do not run here. Leave out --model-lib, or make it again:\n"
+                f"  modelbay compile MODEL -o {path.with_stem(path.stem + '-new')}"
+            ) from error
+        return cls(path, Settings(about, str(path)), files)
+
+    @property
+    def manifest(self) -> Manifest:
+        return Manifest.from_json(json.loads(self.files["manifest.json"]))
+
+    def library(self) -> Library:
+        def unpack(folder: Path) -> None:
+            for name, data in self.files.items():
+                (folder / name).write_bytes(data)
+
+        key, about = cache.key_of(self.about.values["files"]), {"model": str(self.path)}
+        return Library(cache.entry("libraries", key, unpack, about), self.manifest)
+
+
+def _unpack(data: bytes) -> dict[str, bytes]:
+    files = {}
+    if data.endswith(_MARK):
+        size = int.from_bytes(data[-len(_MARK) - 8 : -len(_MARK)], "little")
+        files[_SHARED], data = data[:size], data[size:]
+    with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
+        for member in tar:
+            if member.type != tarfile.REGTYPE or member.name != Path(member.name).name:
+                raise ValueError(f"it holds {member.name}")
+            files[member.name] = data[member.offset_data : member.offset_data + member.size]
+    return files
+
+
+def _is_package(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return _ABOUT in _unpack(file.read(_MOST_BYTES))
+    except (OSError, tarfile.TarError, ValueError):
+        return False
+
+
+def _link(objects: list[Path]) -> bytes:
+    linker = next(filter(None, map(shutil.which, _LINKERS)))
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch, _SHARED)
+        try:
+            command = [linker, "-shared", "-o", str(out), *map(str, objects)]
+            subprocess.run(command, capture_output=True, text=True, check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            cause = (getattr(error, "stderr", "") or describe(error)).strip().splitlines()[0]
+            raise ModelbayError(
+                f"{linker} could not link the library ({cause:.200}). Write a .tar instead, which "
+                "needs no linker."
+            ) from error
+        return out.read_bytes()

@@ -1,0 +1,1 @@
+"""A model's parameters: rounded, then packed for the kernels or written to a converted folder."""

@@ -1,0 +1,141 @@
+"""Runs the plain 4-bit model over a text, and records what goes into each of its matrices."""
+
+import contextlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from modelbay import cache, progress
+from modelbay.checkpoint.files import decode_text
+from modelbay.errors import RequestError
+from modelbay.manifest import Manifest
+from modelbay.pipeline.library.compile import compile_library
+from modelbay.pipeline.source import Source
+from modelbay.pipeline.tokenizer import tokenizer_of
+from modelbay.pipeline.weights.pack import pack_weights
+from modelbay.pipeline.weights.tensors import is_stored_in
+from modelbay.quantization.calibrated import Calibration, block_shape, in_blocks
+from modelbay.quantization.formats import GROUP, Format
+from modelbay.quantization.panels import read_records
+from modelbay.quantization.schemes import Scheme
+from modelbay.runtime.runner import Chunk, Runner
+from modelbay.runtime.threads import ThreadPool
+from modelbay.target import PAGE, choose_isa
+
+WINDOW = 512
+MOST_WINDOWS = 64
+FEWEST_TOKENS = 512
+_DEFAULT_TEXT = Path(__file__).with_name("calibration.txt")
+
+
+def calibration_text(
+    source: Source, scheme: Scheme, dataset: str | os.PathLike[str] | None
+) -> str | None:
+    """`None` if there is nothing to calibrate."""
+    if scheme.calibrated and not is_stored_in(source, scheme):
+        return _read_dataset(dataset)
+    if dataset is not None:
+        raise RequestError(
+            f"{source.name} in {scheme.name} uses no dataset. Convert the original checkpoint "
+            "with the quantization q4_calibrated."
+        )
+    return None
+
+
+def _read_dataset(dataset: str | os.PathLike[str] | None) -> str:
+    """A text file, or JSON lines that each have a `text`."""
+    path = Path(dataset or _DEFAULT_TEXT).expanduser()
+    try:
+        text = decode_text(path.read_bytes(), path)
+    except OSError as error:
+        raise RequestError(f"Cannot read the dataset {path}: {error.strerror}.") from error
+    if path.suffix.lower() != ".jsonl":
+        return text
+    texts = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            texts += [json.loads(line)["text"] + "\n\n"] if line.strip() else []
+        except (ValueError, KeyError, TypeError) as error:
+            raise RequestError(
+                f'Line {number} of {path} is no JSON object with a "text".'
+            ) from error
+    return "".join(texts)
+
+
+@attrs.frozen
+class Calibrator:
+    source: Source
+    scheme: Scheme
+    windows: list[list[int]]
+    threads: int
+
+    @classmethod
+    def for_text(cls, source: Source, scheme: Scheme, text: str, threads: int) -> "Calibrator":
+        tokenizer, config = tokenizer_of(source, None), source.config
+        ids = [i for i in tokenizer.encode(text, add_special_tokens=False) if i < config.vocab_size]
+        if len(ids) < FEWEST_TOKENS:
+            raise RequestError(
+                f"The dataset has {len(ids)} tokens, but calibration needs {FEWEST_TOKENS} or more."
+            )
+        opening = tokenizer.encode("")[:2]
+        size = min(WINDOW, config.context_length) - len(opening)
+        windows = [opening + ids[at : at + size] for at in range(0, len(ids), size)]
+        return cls(source, scheme, windows[:: -(-len(windows) // MOST_WINDOWS)], threads)
+
+    @property
+    def key(self) -> str:
+        return cache.key_of(self.windows, cache.code_digest(Path(__file__)))
+
+    def measure(self, scratch: Path) -> dict[str, Calibration]:
+        """A calibration for each 4-bit matrix. The large arrays lie in files in `scratch`."""
+        plain = attrs.evolve(self.scheme, name="q4", calibrated=False)
+        library = compile_library(self.source, plain, choose_isa())
+        manifest = library.manifest
+        weights = pack_weights(self.source, plain, manifest, self.threads)
+        moments = _empty_moments(manifest, scratch)
+        pages = WINDOW // PAGE
+        runner = Runner(manifest, library.folder, weights, self.source.config.vocab_size, pages)
+
+        def record(kernel: str, arguments: Sequence[Any], before: bool) -> None:
+            # The experts' first matrices share their input; that of the second is never stored.
+            if before and kernel.startswith(("matmul", "experts")):
+                name = runner.parameter_of(arguments[1 if kernel.startswith("matmul") else 2])
+                if name in moments:
+                    x = np.from_dlpack(arguments[0])
+                    blocks = in_blocks(read_records(x) if x.dtype == np.int32 else x)
+                    moments[name] += blocks @ blocks.mT
+
+        runner.watch(record)
+        with (
+            contextlib.closing(ThreadPool(self.threads)) as pool,
+            pool.attached(),
+            threadpool_limits(1),  # BLAS's own threads would only fight with ours.
+            progress.bar("Calibrating", len(self.windows)) as bar,
+        ):
+            for window in self.windows:
+                runner.forward([Chunk(window, 0, len(window), range(pages))])
+                bar.update()
+        calibrations = {}
+        for name, sums in moments.items():
+            calibration = Calibration.from_moments(np.nan_to_num(sums))
+            sums[:] = calibration.feedback
+            calibrations[name] = attrs.evolve(calibration, feedback=np.asarray(sums))
+        return calibrations
+
+
+def _empty_moments(manifest: Manifest, scratch: Path) -> dict[str, np.ndarray]:
+    matrices = [weight for weight in manifest.weights if weight.layout == Format.INT4]
+    shapes = {weight.parameter: block_shape(weight.shape[1] * GROUP) for weight in matrices}
+    sizes = [count * size * size for count, size in shapes.values()]
+    memory = np.memmap(scratch / "moments", np.float32, "w+", shape=sum(sizes) + 1)
+    parts = np.split(memory, np.cumsum(sizes))
+    return {
+        name: part.reshape(count, size, size)
+        for (name, (count, size)), part in zip(shapes.items(), parts, strict=False)
+    }
