@@ -18,6 +18,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+def pytest_configure(config):
+    if "gpu" not in config.option.markexpr:  # The other tests hold the CPU's exact results.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """The folder of a small random Llama. Copy it before changing it."""
