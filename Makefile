@@ -24,6 +24,6 @@ lint: .venv/installed-for-tests
 	touch $@
 
 .venv/installed-for-tests: .venv/installed requirements-test.txt
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -r requirements-test.txt
+	$(BIN)/pip install -q --no-compile torch==2.13.0
+	$(BIN)/pip install -q --no-compile -r requirements-test.txt
 	touch $@

@@ -24,7 +24,7 @@ class User:
         listed = self._pip("list", "--format", "freeze").splitlines()
         if ours := [line.split("==")[0] for line in listed if line.startswith("modelbay")]:
             self._pip("uninstall", "-y", *ours)
-        self._pip("install", *what)
+        self._pip("install", "--no-compile", *what)
 
     def run(self, *arguments):
         bare = os.environ | {"PATH": str(self.bin), "MODELBAY_HOME": str(self.folder / "home")}
