@@ -10,6 +10,7 @@ The two ratios need two idle cores. It exits with 1 if a figure misses its limit
 
 import argparse
 import contextlib
+import itertools
 import json
 import random
 import statistics
@@ -82,13 +83,13 @@ def memory(arguments: argparse.Namespace) -> bool:
     return max(shares) <= LIMITS["memory"]
 
 
-def compare(name: str, rounds: int, tokens: int, *runs: Callable[[], float]) -> bool:
-    """Each run returns its seconds. They take turns."""
-    seconds = [[run() for run in runs] for _ in range(rounds)]
-    one, two = (tokens / statistics.median(each) for each in zip(*seconds, strict=True))
-    ratio = statistics.median(alone / together for alone, together in seconds)
-    print(f"one worker {one:.0f} tokens/s, two {name} {two:.0f}: x{ratio:.2f}")
-    return ratio >= LIMITS[name]
+def compare(name: str, rounds: int, tokens: int, runs: dict[str, Callable[[], float]]) -> bool:
+    """Each run returns its seconds. They take turns; the first is one worker, the second `name`."""
+    seconds = [[run() for run in runs.values()] for _ in range(rounds)]
+    ratios = [statistics.median(each[0] / each[n] for each in seconds) for n in range(len(runs))]
+    for title, times, ratio in zip(runs, zip(*seconds, strict=True), ratios, strict=True):
+        print(f"{title}: {tokens / statistics.median(times):.0f} tokens/s, x{ratio:.2f}")
+    return ratios[1] >= LIMITS[name]
 
 
 def stages(arguments: argparse.Namespace) -> bool:
@@ -103,13 +104,8 @@ def stages(arguments: argparse.Namespace) -> bool:
             return waited[-1]
 
         before = workers(staged)
-        met = compare(
-            "stages",
-            arguments.rounds,
-            long.prompt,
-            lambda: run_once(plain, long, 0).seconds,
-            in_stages,
-        )
+        runs = {"one worker": lambda: run_once(plain, long, 0).seconds, "two stages": in_stages}
+        met = compare("stages", arguments.rounds, long.prompt, runs)
         for then, now in zip(before, workers(staged), strict=True):
             busy = (now["library_seconds"] - then["library_seconds"]) / sum(waited)
             print(f"{now['part']}, {now['blocks']} blocks: computing for {busy:.0%} of the time")
@@ -120,24 +116,31 @@ def replicas(arguments: argparse.Namespace) -> bool:
     flags = [arguments.model, "-q", "q4", "--device", "cpu", "--threads", 1]
     count, length = 4, arguments.prompt_tokens // 4
 
-    def ask(server: Served, length: int = length) -> float:
+    def ask(*servers: Served, length: int = length) -> float:
         prompts = [random.choices(range(256), k=length) for _ in range(count)]
         began = time.perf_counter()
         with contextlib.ExitStack() as stack:
-            sent = (server.connection("/v1/completions", prompt=p, max_tokens=1) for p in prompts)
+            sent = (
+                server.connection("/v1/completions", prompt=prompt, max_tokens=1)
+                for server, prompt in zip(itertools.cycle(servers), prompts)
+            )
             for connection in list(map(stack.enter_context, sent)):
                 assert json.load(connection.getresponse())["usage"]["prompt_tokens"] == length
         return time.perf_counter() - began
 
     with (
         Served(*flags) as plain,
+        Served(*flags) as other,
         Served(*flags, "--replicas", 2, "--ray-address", arguments.address) as both,
     ):
-        for server in (plain, both):
-            ask(server, 16)
-        met = compare(
-            "replicas", arguments.rounds, count * length, lambda: ask(plain), lambda: ask(both)
-        )
+        for server in (plain, other, both):
+            ask(server, length=16)
+        runs = {
+            "one worker": lambda: ask(plain),
+            "two replicas": lambda: ask(both),
+            "two separate servers, the most that these cores give": lambda: ask(plain, other),
+        }
+        met = compare("replicas", arguments.rounds, count * length, runs)
         taken = [both.metric("replica_requests_total", replica=number) for number in (1, 2)]
         print("requests to each replica: {:.0f} and {:.0f}".format(*taken))
     return met
