@@ -29,3 +29,6 @@ def test_a_missing_or_wrong_tvm_is_named(tiny_llama, tmp_path, file, text, cause
     )
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert cause in done.stderr and " ".join(PINS) in done.stderr
+    if "dist-info" in file:
+        examined = tiny.cli("doctor", "llama", "--quick", env=os.environ | {"PYTHONPATH": path})
+        assert (examined.returncode, cause in examined.stdout) == (1, True)

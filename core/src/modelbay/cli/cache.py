@@ -15,7 +15,7 @@ from modelbay.progress import in_bytes
 
 @click.group()
 def cache() -> None:
-    """Show and remove what was downloaded, compiled and converted on first use."""
+    """Show and remove what was kept from earlier runs."""
 
 
 @cache.command("list")

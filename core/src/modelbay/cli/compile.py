@@ -36,7 +36,7 @@ def compile_model(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Compile MODEL into a library, for --model-lib or for an application. It needs no weights."""
+    """Compile MODEL into a library. It is for --model-lib or an application; no weights needed."""
     from modelbay.engine.saved import to_save
     from modelbay.pipeline.export import export_library
     from modelbay.pipeline.source import Source

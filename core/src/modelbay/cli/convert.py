@@ -50,7 +50,7 @@ _chat = options.together(
 @_weights
 @_chat
 def convert(**flags: Any) -> None:
-    """Quantize MODEL into a folder that runs anywhere without the original."""
+    """Quantize MODEL into a folder. That runs anywhere, without the original."""
     _convert(**flags)
 
 
@@ -66,7 +66,7 @@ def convert_weight(**flags: Any) -> None:
 @_folder
 @_chat
 def gen_config(**flags: Any) -> None:
-    """The other half: the config, the tokenizer, the chat format and default options."""
+    """The config's half of `convert`. That is the tokenizer, chat format and default options."""
     _convert(**flags)
 
 

@@ -8,11 +8,12 @@ import click
 
 from modelbay import cache, target
 from modelbay.cli import options
-from modelbay.errors import PluginError
+from modelbay.errors import ModelbayError, PluginError
+from modelbay.imports import TVM, tvm_versions, unusable_tvm
 from modelbay.progress import in_bytes
 from modelbay.registry.discovery import PluginInfo, conflict, installed_plugins
 
-_PACKAGES = ("modelbay", "apache-tvm", "apache-tvm-ffi", "apache-tvm-ffi-orcjit")
+_PACKAGES = ("modelbay", *TVM)
 
 
 @click.command("list")
@@ -31,9 +32,9 @@ def list_plugins(as_json: bool) -> None:
 @click.option("--quick", is_flag=True, help="Only import each plugin; build no model.")
 @options.as_json
 def doctor(names: tuple[str, ...], quick: bool, as_json: bool) -> None:
-    """Try each plugin, or those named, in its own process, and describe this machine.
+    """Try the plugins, and describe this machine.
 
-    Exits with 1 if anything is wrong.
+    Each plugin, or each of those named, is tried in its own process. Exits with 1 if anything is wrong.
     """
     from concurrent.futures import ThreadPoolExecutor
 
@@ -117,13 +118,11 @@ def _version(package: str) -> str | None:
 
 
 def _installation_problems() -> list[str]:
-    """TVM's packages work only in the combination that the core pins."""
-    pins = [need.split("==") for need in metadata.requires("modelbay") or () if "==" in need]
-    return [
-        f"{name} is {_version(name) or 'missing'}. Run: pip install {name}=={version}"
-        for name, version, *_ in pins
-        if name in _PACKAGES and _version(name) != version
-    ]
+    try:
+        missing = TVM.keys() - tvm_versions().keys()
+    except ModelbayError as error:
+        return [str(error)]
+    return [str(unusable_tvm(f"{min(missing)} is missing"))] if missing else []
 
 
 def _system() -> dict[str, Any]:

@@ -28,7 +28,7 @@ from modelbay.cli import options
 @options.plugin
 @options.as_json
 def verify(model: str, text: BinaryIO | None, as_json: bool, **flags: Any) -> None:
-    """Compare MODEL with transformers: token ids, the prompt and the logits.
+    """Compare MODEL with transformers. It checks token ids, the prompt and the logits.
 
     If the logits differ, it names the first block and the part of it that does, and exits with 1.
     Needs torch, and memory for the model in float32.

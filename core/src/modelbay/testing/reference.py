@@ -20,7 +20,7 @@ from modelbay.errors import CheckpointError, ModelbayError, describe
 
 OVERRIDES = "transformers.json"
 """Keys that transformers is given in place of those in `config.json`."""
-NEEDS_TORCH = "torch is not installed. In a clone of the repository: pip install './core[torch]'"
+NEEDS_TORCH = "torch is not installed (in a clone of the repository: pip install './core[torch]')."
 
 
 def versions() -> list[str]:

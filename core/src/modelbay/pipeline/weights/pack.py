@@ -22,6 +22,7 @@ from modelbay.pipeline.weights.pieces import Piece, write_pieces
 from modelbay.pipeline.weights.tensors import (
     READ_VALUES,
     is_bare_decoder,
+    is_stored_in,
     quantized_tensors,
 )
 from modelbay.quantization import panels
@@ -80,7 +81,8 @@ def pack_weights(
                 if weight.parameter in tensors
                 for piece in _pieces(weight, tensors[weight.parameter], start)
             ]
-            title = f"Converting to {scheme.name}"
+            stored = is_stored_in(source, scheme)
+            title = "Packing the weights" if stored else f"Converting to {scheme.name}"
             write_pieces({out / "weights.bin": pieces}, title, manifest.weight_bytes, threads)
 
     about = {"model": source.name, "form": scheme.name}
