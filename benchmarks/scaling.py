@@ -257,7 +257,7 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="PART")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt-tokens", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--cores", type=int, default=16, help="of the estimate's machines")
     parser.add_argument("--memory-gb", type=float, default=100, help="their GB/s from memory")
     parser.add_argument("--gbit", type=float, default=10, help="their network's Gbit/s")
