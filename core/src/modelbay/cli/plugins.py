@@ -34,7 +34,7 @@ def list_plugins(as_json: bool) -> None:
 def doctor(names: tuple[str, ...], quick: bool, as_json: bool) -> None:
     """Try the plugins, and describe this machine.
 
-    Each plugin, or each of those named, is tried in its own process. Exits with 1 if anything is wrong.
+    Each plugin, or each named one, is tried in its own process. Exits with 1 if anything is wrong.
     """
     from concurrent.futures import ThreadPoolExecutor
 
