@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 import time
+import types
 
 import psutil
 import pytest
 
 import modelbay
 from modelbay import cache
+from modelbay.pipeline.library.compile import list_parameters
+from modelbay.pipeline.source import Source
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +81,21 @@ def test_a_killed_compilation_leaves_no_process_and_the_next_run_works(home, tin
     assert "".join(said).count("Compiling") == "".join(said).count("Converting") == 1
     assert not [c for c in children if c.is_running() and c.status() != psutil.STATUS_ZOMBIE]
     assert not list(home.glob("*/*.partial"))
+
+
+def test_a_result_that_a_full_disk_cut_off_is_not_kept(home, tiny_llama, monkeypatch):
+    def cut_off(out, _):
+        (out / "parameters.json").write_text('[{"names": ["embed')
+        (out / "error.json").touch()
+        return 1
+
+    source, full = Source.open(tiny_llama), types.SimpleNamespace(free=0)
+    with monkeypatch.context() as patch:
+        patch.setattr("modelbay.pipeline.library.compile.run_job", cut_off)
+        patch.setattr("shutil.disk_usage", lambda _: full)
+        with pytest.raises(modelbay.ModelbayError, match=r"No space left.*MODELBAY_HOME"):
+            list_parameters(source)
+    assert not list(home.glob("parameters/*/"))
 
 
 def test_a_full_disk_is_explained(home):

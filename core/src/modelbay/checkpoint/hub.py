@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -114,6 +115,7 @@ class HubModel:
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", "Not enough free disk space")  # An error follows.
         try:
             yield
         except Exception as error:

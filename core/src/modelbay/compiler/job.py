@@ -70,4 +70,6 @@ def main(out: Path) -> None:
             "traceback": traceback.format_exc(),
         }
         (out / "error.json").write_text(json.dumps(report))
+        os._exit(1)
+    (out / "done").touch()  # Last, since a full disk may have cut off any other file.
     os._exit(0)

@@ -1,7 +1,10 @@
 """Has a model compiled in a child process, so that a crash of the compiler is an error message."""
 
+import errno
 import json
+import os
 import pickle
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,6 +23,7 @@ from modelbay.target import Target, check_capabilities, machine
 
 _CORE = Path(__file__).parents[2]
 _SHAPES_A_LIBRARY = ("compiler", "layers", "plugin", "quantization", "manifest.py", "target")
+_LITTLE_ROOM = 1 << 20
 _STAGES = ("import", "build_model", "lower", "generate")
 
 
@@ -95,9 +99,11 @@ def _run_job(source: Architecture, job: dict[str, Any], out: Path, title: str) -
                 bar.update(_STAGES.index(stage) - bar.n)
 
         status = run_job(out, show_stage)
-    if not (out / ("manifest.json" if "target" in job else "parameters.json")).exists():
+    if not (out / "done").exists():
+        if shutil.disk_usage(out).free < _LITTLE_ROOM:  # The job could not even write its error.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         raise _failure(source, out, status)
-    for name in ("job", "stage", "log"):
+    for name in ("job", "stage", "log", "done"):
         (out / name).unlink()
 
 

@@ -133,7 +133,10 @@ def _empty_moments(manifest: Manifest, scratch: Path) -> dict[str, np.ndarray]:
     matrices = [weight for weight in manifest.weights if weight.layout == Format.INT4]
     shapes = {weight.parameter: block_shape(weight.shape[1] * GROUP) for weight in matrices}
     sizes = [count * size * size for count, size in shapes.values()]
-    memory = np.memmap(scratch / "moments", np.float32, "w+", shape=sum(sizes) + 1)
+    with (scratch / "moments").open("wb") as file:  # On a full disk, a hole would be a SIGBUS.
+        for size in [*sizes, 1]:
+            file.write(bytes(4 * size))
+    memory = np.memmap(scratch / "moments", np.float32, "r+")
     parts = np.split(memory, np.cumsum(sizes))
     return {
         name: part.reshape(count, size, size)
