@@ -21,7 +21,7 @@ The public API is what this page lists: the hooks, and the names that `modelbay.
 `modelbay>=0.1,<1`, with the first number raised to the core that brought the newest thing you use.
 The core reads that requirement, and refuses a plugin that does not accept it, naming both versions.
 
-| Until the major version changes | |
+| In every later core | |
 |---|---|
 | Hooks | None is removed or renamed, and none becomes required. One may gain arguments: a hook receives only those that it declares. |
 | Values and layers | Names, arguments and defaults stay. New arguments are optional keywords. |
