@@ -23,6 +23,7 @@ from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.plugin import PictureSlot
 from modelbay.plugin.mapping import find
+from modelbay.quantization.formats import Format
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.testing import reference
 from modelbay.testing.check.tensors import tensor_problems
@@ -221,12 +222,11 @@ class ExampleChecks:
             errors = row_errors(run.logits(self._sequences[0]), self._logits[0])
         # The median, since rounding may send a few tokens to other experts.
         typical = float(np.median(errors)) if np.isfinite(errors).all() else np.inf
-        bits = scheme.layout.body.bits
         return _within(
             typical,
             "The logits are far from those in float32. Find the matrices that suffer, and raise "
             "their precision in quantization_map; raise CheckpointError there to refuse it.",
-            limit=0.02 if bits >= 16 else 0.15 if bits >= 8 else 0.7 if bits >= 4 else 1.1,
+            limit=_rounding_limit(scheme.layout.body),
         )
 
     @functools.cached_property
@@ -302,6 +302,13 @@ class ExampleChecks:
                 f"A message with two pictures gives a prompt with the slots {slots}. The `render` "
                 "of conversation_template must put PictureSlot(0) and PictureSlot(1) in it."
             )
+
+
+def _rounding_limit(format: Format) -> float:
+    if format is Format.E5M2:  # Its steps are twice as wide as those of E4M3.
+        return 2 * _rounding_limit(Format.E4M3)
+    bits = format.bits
+    return 0.02 if bits >= 16 else 0.15 if bits >= 8 else 0.7 if bits >= 4 else 1.1
 
 
 def _within(error: float, advice: str, limit: float = EXACT) -> str:
