@@ -18,7 +18,12 @@ from modelbay.progress import in_bytes
     "--device", default="auto", show_default=True, help="Such as cpu, cuda:sm_86 or metal."
 )
 @click.option("--host", default="auto", show_default=True, help="The host's LLVM triple.")
-@click.option("--overrides", default="", help='Default options, as "context_window_size=4096".')
+@click.option(
+    "--overrides",
+    default="",
+    callback=options.read_overrides,
+    help='Default options, as "context_window_size=4096".',
+)
 @click.option("--debug-dump", type=click.Path(path_type=Path), help="Keep each stage's IR here.")
 @options.plugin
 @mlc_flags.model_type
@@ -30,7 +35,7 @@ def compile_model(
     quantization: str | None,
     device: str,
     host: str,
-    overrides: str,
+    overrides: dict[str, Any],
     debug_dump: Path | None,
     plugin: str | None,
     as_json: bool,
@@ -42,12 +47,12 @@ def compile_model(
     from modelbay.pipeline.source import Source
     from modelbay.target import compile_target
 
-    given = _read_overrides(overrides)
+    _check_overrides(overrides)
     prefix = flags.pop("system_lib_prefix")
     target = compile_target(device, host, None if prefix == "auto" else prefix)
     source = Source.open(model, plugin)
-    mlc_flags.check(source, flags | given)
-    output, saved = output.expanduser(), to_save(source, given)
+    mlc_flags.check(source, flags | overrides)
+    output, saved = output.expanduser(), to_save(source, overrides)
     scheme = export_library(source, quantization, target, output, saved, debug_dump)
     size = output.stat().st_size
     if as_json:
@@ -57,14 +62,9 @@ def compile_model(
         click.echo(f"Wrote {output} ({scheme.name} for {target.name}, {in_bytes(size)}).")
 
 
-def _read_overrides(text: str) -> dict[str, Any]:
+def _check_overrides(given: dict[str, Any]) -> None:
     from modelbay.engine.saved import SAVED
 
-    try:
-        given = {n: options.as_number(v) for n, v in options.parse_assignments(text).items()}
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--overrides") from error
     known = (*SAVED, "max_batch_size", "disaggregation")
     if unknown := given.keys() - set(known):
         raise RequestError(f"compile cannot override {min(unknown)}, only {', '.join(known)}.")
-    return given

@@ -39,7 +39,7 @@ def as_number(text: str) -> int | float | str:
     return text
 
 
-def _overrides(_: click.Context, __: click.Parameter, text: str) -> dict[str, Any]:
+def read_overrides(_: click.Context, __: click.Parameter, text: str) -> dict[str, Any]:
     try:
         return {name: as_number(value) for name, value in parse_assignments(text).items()}
     except ValueError as error:
@@ -78,7 +78,7 @@ engine = together(
     click.option(
         "--overrides",
         default="",
-        callback=_overrides,
+        callback=read_overrides,
         help='Engine options, as "context_window_size=4096;prefill_chunk_size=256".',
     ),
 )

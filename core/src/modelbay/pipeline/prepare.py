@@ -7,7 +7,7 @@ import attrs
 
 from modelbay.errors import ModelbayError
 from modelbay.pipeline.library.compile import Library, compile_library
-from modelbay.pipeline.library.fit import check_fit, check_formats
+from modelbay.pipeline.library.fit import check_fit, check_formats, implied_quantization
 from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.schemes import choose_scheme, weight_sizes
 from modelbay.pipeline.source import Source
@@ -52,8 +52,8 @@ def prepare(
     if must_fit:
         _refuse_enormous(source, device)
     package = None if model_lib is None else Package.read(model_lib)
-    if package and quantization is None and source.folder.stored_scheme() is None:
-        quantization = package.about.text("quantization")
+    if package and quantization is None:
+        quantization = implied_quantization(package, source)
     scheme = choose_scheme(source, quantization)
     text = calibration_text(source, scheme, dataset)
 

@@ -13,6 +13,7 @@ from modelbay.cluster.parts import Split
 from modelbay.cluster.placement import Claim
 from modelbay.engine.batching.step import Pass, Stepper
 from modelbay.engine.options import Options
+from modelbay.pipeline.library.fit import implied_quantization
 from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.source import Source
@@ -38,10 +39,7 @@ def deploy(source: Source, options: Options) -> tuple[Prepared, Deployment]:
     quantization = options.quantization
     if options.model_lib is not None:
         notice("Of model_lib only the settings are used: each worker compiles for its own device.")
-        if source.folder.stored_scheme() is None:
-            quantization = quantization or Package.read(options.model_lib).about.text(
-                "quantization"
-            )
+        quantization = quantization or implied_quantization(Package.read(options.model_lib), source)
     prepared = prepare(
         attrs.evolve(source, in_order=split.shards > 1),
         quantization,

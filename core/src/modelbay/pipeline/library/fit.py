@@ -37,6 +37,11 @@ def about_library(
     }
 
 
+def implied_quantization(package: Package, source: Source) -> str | None:
+    """The library's, unless the weights have one of their own."""
+    return None if source.folder.stored_scheme() else package.about.text("quantization")
+
+
 def check_fit(package: Package, source: Source, scheme: Scheme, target: Target) -> None:
     if differences := list(_differences(package, source, scheme, target)):
         raise _mismatch(package, source, scheme, differences)
