@@ -38,6 +38,8 @@ class Job(abc.ABC):
 
     def __init__(self, index: int, sequence: Sequence) -> None:
         self.index, self.sequence = index, sequence
+        self.priority = 0
+        """As in vLLM, a lower number runs first. Set it before the job is submitted."""
         self.prompt_tokens = len(sequence.tokens)
         self.cached_tokens: int | None = None
         self.generated = 0

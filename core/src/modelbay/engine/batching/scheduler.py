@@ -115,6 +115,7 @@ class Scheduler:
         self._release(job)
         sequence, sink = job.sequence, self._options.attention_sink_size
         if sink is not None and (excess := len(sequence.tokens) - self._context) > 0:
+            sink = max(sink, sequence.kept)
             # Whole half windows go, so that the next turn of a chat is cut at the same place.
             half = max(1, (self._context - sink) // 2)
             del sequence.tokens[sink : sink + math.ceil(excess / half) * half]

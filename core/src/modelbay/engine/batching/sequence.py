@@ -35,8 +35,19 @@ class Picture:
 
 
 class Sequence:
-    def __init__(self, tokens: Iterable[int], pictures: Iterable[Picture] = ()) -> None:
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        pictures: Iterable[Picture] = (),
+        *,
+        salt: bytes = b"",
+        kept: int = 0,
+    ) -> None:
         self.tokens = list(tokens)
+        self.salt = salt
+        """Only sequences with the same salt share anything in the prefix cache."""
+        self.kept = kept
+        """With attention sinks, so many first tokens (the system prompt) stay in the window."""
         self.pictures = {picture.number: picture for picture in pictures}
         self.computed = 0
         """How many tokens have their keys and values in `pages`."""
@@ -48,7 +59,8 @@ class Sequence:
 
     def next_page_key(self) -> bytes:
         start = len(self.page_keys) * PAGE
-        before = self.page_keys[-1] if self.page_keys else bytes([self.long])
+        root = hashlib.sha256(bytes([self.long]) + self.salt).digest()
+        before = self.page_keys[-1] if self.page_keys else root
         return hashlib.sha256(before + repr(self.tokens[start : start + PAGE]).encode()).digest()
 
     def chunk(self, tokens: list[int], embed: Callable[[Picture], np.ndarray]) -> Chunk:

@@ -88,7 +88,8 @@ class DraftModel:
 
     def _catch_up(self, sequence: Sequence, count: int) -> bool:
         """Compute all of a sequence but its last token, if this model can follow it."""
-        tokens, shadow = sequence.tokens, self._shadows.setdefault(sequence, Sequence([]))
+        tokens = sequence.tokens
+        shadow = self._shadows.setdefault(sequence, Sequence([], salt=sequence.salt))
         kept = min(shadow.computed, len(tokens) - 1)
         while shadow.tokens[:kept] != tokens[:kept]:
             kept -= 1
