@@ -1,0 +1,49 @@
+"""A folder that a release has converted must go on opening.
+
+The fixtures beside this file are what was released. They are never changed to make a test pass.
+"""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+
+import modelbay
+from modelbay.pipeline.library.compile import list_parameters
+from modelbay.pipeline.source import Source
+
+HERE = Path(__file__).parent
+PARAMETERS = json.loads((HERE / "parameters.json").read_bytes())
+
+
+def test_a_folder_in_format_version_1_runs(tmp_path):
+    """It has a matrix in each format. The scores are transformers', from the decoded weights."""
+    folder = shutil.copytree(HERE / "folder-v1", tmp_path / "model")
+    expected = json.loads((HERE / "folder-v1.json").read_bytes())
+    with modelbay.Engine(folder) as engine:
+        ids = engine.tokenizer.apply_chat_template(expected["messages"])
+        assert ids == expected["ids"]
+        # Integer formats round their inputs to 8 bits.
+        np.testing.assert_allclose(
+            tiny.prompt_logprobs(engine, ids), expected["logprobs"], atol=0.05
+        )
+        with pytest.raises(modelbay.RequestError, match="holds 96"):
+            engine.completions.create(prompt=[1] * 96)
+    for file in (HERE / "folder-v1").iterdir():
+        assert (folder / file.name).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize("example", PARAMETERS)
+def test_a_released_plugin_keeps_its_parameters(example):
+    """Converted folders store weights under these names and shapes. N is a block's number."""
+    plugin, name = example.split("/")
+    config = HERE.parents[1] / f"plugins/{plugin}/src/modelbay_{plugin}/examples/{name}/config.json"
+    present = {
+        (re.sub(r"\.\d+\.", ".N.", parameter.names[0]), tuple(parameter.shape))
+        for parameter in list_parameters(Source.open(config))
+    }
+    assert present == {(key, tuple(shape)) for key, shape in PARAMETERS[example].items()}
