@@ -79,3 +79,9 @@ def test_a_plugins_map_only_ever_raises_the_precision():
     assert formats("layers.0.o_proj.weight", "body") == [16, 32]
     assert formats("tower.fc.weight", "vision") == formats("lm_head.weight", "head") == [8, 32]
     assert [default_scheme(count).name for count in (999_999_999, 10**9)] == ["q8", "q4"]
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_sensitive_matrix_is_float16_or_better(name):
+    gate = ParameterInfo(names=["gate.weight"], shape=[16, 64], role=Role.SENSITIVE.value)
+    assert SCHEMES[name].layout.format_of(gate) in (Format.FLOAT16, Format.FLOAT32)

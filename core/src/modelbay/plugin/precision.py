@@ -10,6 +10,9 @@ class Role(enum.Enum):
     EMBEDDING = "embedding"
     HEAD = "head"
     ROUTER = "router"
+    """Always float32."""
+    SENSITIVE = "sensitive"
+    """A small projection, such as a gate or a decay: float16 or better in every quantization."""
     VISION = "vision"
 
 

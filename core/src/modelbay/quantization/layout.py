@@ -35,6 +35,8 @@ class Layout:
             return self.exceptions[parameter.names[0]]
         role = Role(parameter.role)
         own = {Role.EMBEDDING: self.edges, Role.HEAD: self.edges, Role.ROUTER: Format.FLOAT32}
+        halves = self.body.has_codes or self.body is Format.FLOAT16
+        own[Role.SENSITIVE] = Format.FLOAT16 if halves else Format.FLOAT32
         chosen = own.get(role, self.body)
         for key, bits in self.least.items():
             named = isinstance(key, str) and any(find(key, name) for name in parameter.names)
