@@ -17,7 +17,8 @@ import transformers
 
 from modelbay.pipeline.prepare import prepare
 from modelbay.pipeline.source import Source
-from modelbay.runtime.runner import Runner
+from modelbay.runtime.runner import LocalRunner
+from modelbay.runtime.step import Capacity
 from modelbay.runtime.threads import ThreadPool
 from modelbay.target import usable_cores
 
@@ -46,7 +47,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
         model = prepare(Source.open(folder), "q8", "cpu", threads, random=True)
-    runner = Runner(model.library.manifest, model.library.folder, model.weights, 64, 1)
+    runner = LocalRunner(
+        model.library.manifest, model.library.folder, model.weights, 64, Capacity([1])
+    )
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
     clip = transformers.CLIPVisionConfig(
         num_hidden_layers=23, image_size=336, patch_size=14, **sizes

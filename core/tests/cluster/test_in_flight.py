@@ -5,7 +5,7 @@ import random
 import pytest
 
 import modelbay
-from modelbay.engine.batching.step import Stepper
+from modelbay.engine.batching.stepper import Stepper
 from modelbay.engine.options import Options
 
 ASKED = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
@@ -13,18 +13,18 @@ ASKED = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logpro
 
 @pytest.fixture
 def steps(monkeypatch):
-    """For each step that began: how many were then in flight, and its feeds' lengths."""
+    """For each step that began: how many were then in flight, and its chunks' lengths."""
     log, flying = [], []
     begin, finish = Stepper.begin, Stepper.finish
 
-    def watched_begin(self, feeds):
+    def watched_begin(self, chunks):
         flying.append(None)
-        log.append((len(flying), [len(feed.tokens) for feed in feeds]))
-        return begin(self, feeds)
+        log.append((len(flying), [len(chunk.tokens) for chunk in chunks]))
+        return begin(self, chunks)
 
-    def watched_finish(self, begun):
+    def watched_finish(self, pending):
         flying.pop()
-        finish(self, begun)
+        finish(self, pending)
 
     monkeypatch.setattr(Options, "uses_ray", False)
     monkeypatch.setattr(Stepper, "begin", watched_begin)

@@ -13,7 +13,7 @@ from modelbay.cluster import connection, versions
 from modelbay.cluster.cutting import cut_weights
 from modelbay.cluster.local import PLACE
 from modelbay.cluster.parts import Split
-from modelbay.cluster.placement import Claim
+from modelbay.cluster.placement import Placement
 from modelbay.manifest import Call, Cut, Manifest, ParameterInfo, Weight
 from modelbay.quantization import panels
 from modelbay.quantization.formats import Format, Quantized
@@ -95,16 +95,16 @@ def test_stages_share_the_blocks_by_cost(blocks, head, stages, expected):
 @pytest.mark.parametrize(
     ("nodes", "workers", "device", "expected"),
     [
-        ([{"CPU": 64}] * 2, 2, "auto", Claim({"CPU": 64}, 64, "cpu", 1)),
-        ([{"CPU": 64}] * 2, 3, "auto", Claim({"CPU": 32}, 32, "cpu", 2)),
-        ([{"CPU": 8, "GPU": 2}], 2, "auto", Claim({"GPU": 1}, 1, "auto", 1)),
-        ([{"CPU": 8, "GPU": 2}], 2, "cpu", Claim({"CPU": 4}, 4, "cpu", 2)),
-        ([{"CPU": 8, "GPU": 1}], 2, "auto", Claim({"CPU": 4}, 4, "cpu", 2)),
-        ([{"CPU": 2, PLACE: 99}], 4, "auto", Claim({PLACE: 1}, 1, "cpu", 4)),
+        ([{"CPU": 64}] * 2, 2, "auto", Placement({"CPU": 64}, 64, "cpu", 1)),
+        ([{"CPU": 64}] * 2, 3, "auto", Placement({"CPU": 32}, 32, "cpu", 2)),
+        ([{"CPU": 8, "GPU": 2}], 2, "auto", Placement({"GPU": 1}, 1, "auto", 1)),
+        ([{"CPU": 8, "GPU": 2}], 2, "cpu", Placement({"CPU": 4}, 4, "cpu", 2)),
+        ([{"CPU": 8, "GPU": 1}], 2, "auto", Placement({"CPU": 4}, 4, "cpu", 2)),
+        ([{"CPU": 2, PLACE: 99}], 4, "auto", Placement({PLACE: 1}, 1, "cpu", 4)),
     ],
 )
 def test_workers_divide_the_cores_or_take_a_card_each(nodes, workers, device, expected):
-    assert Claim.plan(nodes, workers, device, None) == expected
+    assert Placement.plan(nodes, workers, device, None) == expected
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_workers_divide_the_cores_or_take_a_card_each(nodes, workers, device, ex
 )
 def test_a_cluster_that_is_too_small_is_refused(device, threads, message):
     with pytest.raises(modelbay.ModelbayError, match=message):
-        Claim.plan([{"CPU": 6, "GPU": 1}, {"CPU": 3}], 2, device, threads)
+        Placement.plan([{"CPU": 6, "GPU": 1}, {"CPU": 3}], 2, device, threads)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any
 
 from modelbay.bench.speed import Workload, run_once
 from modelbay.engine.api.sync import Engine
+from modelbay.runtime.runner import LocalRunner
 
 _Step = collections.Counter[str]
 
@@ -17,7 +18,7 @@ def profile(engine: Engine, work: Workload, temperature: float) -> dict[str, Any
 
     The kernels are timed in a run of their own, since watching them slows the step down.
     """
-    runner = engine._model.runner
+    runner = _runner(engine)
     plain = _steps(engine, work, temperature, lambda step: None)
     steps = _steps(engine, work, temperature, lambda step: runner.watch(_Clock(step)))
     runner.watch(None)
@@ -37,9 +38,15 @@ def profile(engine: Engine, work: Workload, temperature: float) -> dict[str, Any
     }
 
 
+def _runner(engine: Engine) -> LocalRunner:
+    runner = engine._model.runner
+    assert isinstance(runner, LocalRunner)
+    return runner
+
+
 def _steps(engine: Engine, work: Workload, temperature: float, begin: Any) -> list[_Step]:
     """Run a workload with a stopwatch on each step of the engine."""
-    scheduler, runner = engine._model.loop.live_scheduler(), engine._model.runner
+    scheduler, runner = engine._model.loop.live_scheduler(), _runner(engine)
     steps: list[_Step] = []
     ordinary = scheduler.step
 

@@ -11,7 +11,7 @@ from modelbay.errors import ModelbayError, RequestError
 
 
 @attrs.frozen
-class Claim:
+class Placement:
     """It is the same for every worker."""
 
     resources: dict[str, float]

@@ -1,66 +1,68 @@
 """The driver's side of a model whose blocks run on workers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from modelbay.cluster.crew import Crew, Sent
+from modelbay.cluster.worker_group import RemoteCall, WorkerGroup
 from modelbay.manifest import Manifest
 from modelbay.pipeline.prepare import Prepared
 from modelbay.plugin import Rope
-from modelbay.runtime.runner import Chunk, Runner
+from modelbay.runtime.step import Capacity, Step, StepResult
 
 
-class ClusterRunner:
-    """Unlike a `Runner`'s, its calls return at once. Every worker takes steps in the order sent.
+class RayRunner:
+    """A `Runner` whose `submit` returns at once. Every worker takes steps in the order sent.
 
     The embedding stays here. A step reads only a few of its rows, and one that is tied to the head
     would otherwise take a worker's memory twice.
     """
 
-    def __init__(self, prepared: Prepared, crew: Crew, pages: int, chooses_tokens: bool) -> None:
-        self.chooses_tokens = chooses_tokens
+    def __init__(
+        self, prepared: Prepared, workers: WorkerGroup, capacity: Capacity, chooses_tokens: bool
+    ) -> None:
+        self.vocab_size, self.chooses_tokens = prepared.source.config.vocab_size, chooses_tokens
         whole = prepared.library.manifest
         front = attrs.evolve(whole, blocks=[], finish=None, head=None, picture=None)
         library = attrs.evolve(prepared.library, manifest=front)
-        self._front: Runner = attrs.evolve(prepared, library=library).start(pages)
-        self._crew, self._ropes = crew, _ropes(whole)
-        shards = crew.members[0].part.split.shards
-        self._stages = [crew.members[n : n + shards] for n in range(0, len(crew.members), shards)]
+        self._front = attrs.evolve(prepared, library=library).start(capacity)
+        self._workers, self._ropes = workers, _ropes(whole)
+        handles, shards = workers.handles, workers.handles[0].part.split.shards
+        self._stages = [handles[n : n + shards] for n in range(0, len(handles), shards)]
 
     def is_long(self, length: int) -> bool:
         return any(rope.is_long(length) for rope in self._ropes)
 
-    def forward(self, chunks: Sequence[Chunk]) -> list[Sent]:
-        hidden: Any = self._front.to_host(self._front.forward(chunks))
-        bare, calls = [attrs.evolve(chunk, embedded=()) for chunk in chunks], []
+    def submit(self, step: Step) -> "_Future":
+        before: Any = self._front.run(Step(step.chunks))
+        bare = attrs.evolve(step, chunks=[attrs.evolve(c, embedded=()) for c in step.chunks])
+        calls: list[RemoteCall] = []
         for stage in self._stages:
-            hidden, *others = (self._crew.send(member, "forward", bare, hidden) for member in stage)
-            calls += others  # Rows between stages are not fetched; a failure travels with them.
-        return [hidden, *calls]
-
-    def later(self, method: str, x: list[Sent], *arguments: Any) -> Callable[[], Any]:
-        """Ask now, before the next step, for what `Runner.method` makes of this one."""
-        calls = [self._crew.send(member, "read", method, *arguments) for member in self._stages[-1]]
-
-        def result() -> Any:
-            value = self._crew.results([*calls, *x])[0]
-            return (
-                np.array(value) if isinstance(value, np.ndarray) else value
-            )  # Ray's is read-only.
-
-        return result
-
-    def wait(self, x: list[Sent]) -> None:
-        self._crew.results(x)
-
-    def close(self) -> None:
-        self._crew.close()
+            before, *others = (self._workers.send(each, "run", bare, before) for each in stage)
+            calls += others  # Streams between stages are not fetched; a failure travels with them.
+        return _Future(self._workers, [before, *calls])
 
     def embed_picture(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        return np.array(self._crew.ask(self._stages[0][0], "embed_picture", dict(arrays)))
+        return np.array(self._workers.ask(self._stages[0][0], "embed_picture", dict(arrays)))
+
+    def close(self) -> None:
+        self._workers.close()
+
+
+@attrs.frozen
+class _Future:
+    workers: WorkerGroup
+    calls: Sequence[RemoteCall]
+    """The first brings the rows; the others only their shards' errors."""
+
+    def result(self) -> StepResult:
+        results: list[StepResult] = self.workers.results(self.calls)
+        errors = {index: error for each in results for index, error in each.errors.items()}
+        rows = results[0]  # Ray's arrays are read-only.
+        logits, states = np.array(rows.logits), np.array(rows.states)
+        return attrs.evolve(rows, logits=logits, states=states, errors=errors)
 
 
 def _ropes(manifest: Manifest) -> list[Rope]:

@@ -2,8 +2,7 @@
 
 import pickle
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import attrs
 import numpy as np
@@ -21,12 +20,13 @@ from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family
 from modelbay.registry.probe import load_family
 from modelbay.runtime.device import Device, open_device
-from modelbay.runtime.runner import Chunk, Runner
+from modelbay.runtime.runner import LocalRunner
+from modelbay.runtime.step import Capacity, Step, StepResult
 from modelbay.runtime.threads import ThreadPool
 
 
 @attrs.frozen(kw_only=True)
-class Order:
+class WorkerConfig:
     """All that a worker is told of the model. It reads none of the driver's files."""
 
     name: str
@@ -40,7 +40,7 @@ class Order:
 
 
 @attrs.frozen
-class Offer:
+class CompiledPart:
     """What a worker has compiled, and the room that it has."""
 
     manifest: Manifest
@@ -63,7 +63,7 @@ class Worker:
         pid = psutil.Process().pid
         return node, ray.util.get_node_ip_address(), pid, versions.installed(plugin)
 
-    def compile(self, order: Order, part: Part) -> Offer:
+    def compile(self, order: WorkerConfig, part: Part) -> CompiledPart:
         if part.shard:
             require("torch")
         family = load_family(order.model_type, order.plugin)
@@ -72,7 +72,7 @@ class Worker:
         library = compile_library(model, order.scheme, self._device.target, shard=part.shard)
         self._folder, self._manifest = library.folder, part.of(library.manifest)
         self._order, self._part, self._vocab_size = order, part, model.config.vocab_size
-        return Offer(self._manifest, self._device, self._device.free_memory())
+        return CompiledPart(self._manifest, self._device, self._device.free_memory())
 
     def wants_weights(self, key: str) -> bool:
         about = {"model": self._order.name, "form": f"{self._order.scheme.name}, {self._part}"}
@@ -85,30 +85,26 @@ class Worker:
     def seal_weights(self) -> None:
         self._weights = self._receiver.finish()
 
-    def start(self, pages: int, meeting: str) -> None:
-        """`meeting` is a name under which the shards of this engine find each other."""
+    def start(self, capacity: Capacity, rendezvous: str) -> None:
+        """`rendezvous` is a name under which the shards of this engine find each other."""
         self._group = None
         if shard := self._part.shard:
             from modelbay.cluster.collective import Group
 
             host = ray.util.get_node_ip_address()
-            self._group = Group(f"{meeting}/{self._part.stage}", *shard, host)
-        self._runner = Runner(
-            self._manifest, self._folder, self._weights, self._vocab_size, pages, self._device
+            self._group = Group(f"{rendezvous}/{self._part.stage}", *shard, host)
+        self._runner = LocalRunner(
+            self._manifest, self._folder, self._weights, self._vocab_size, capacity, self._device
         )
         self._pool = ThreadPool(self._order.threads)
 
-    def forward(self, chunks: Sequence[Chunk], hidden: np.ndarray) -> np.ndarray | None:
-        """Returns the next stage's rows. The last stage keeps them for `read`."""
+    def run(self, step: Step, before: StepResult) -> StepResult:
+        """Carry a step on from the stage `before`. Every shard takes part, but one answers."""
         with self._pool.attached():
-            self._x = self._runner.forward(chunks, hidden)
-        return None if self._part.is_last or self._part.rank else self._runner.to_host(self._x)
-
-    def read(self, method: str, *arguments: Any) -> Any:
-        """One of the runner's outputs for the latest step. Every shard must take part."""
-        with self._pool.attached():
-            output = getattr(self._runner, method)(self._x, *arguments)
-        return None if self._part.rank else output
+            result = self._runner.run(attrs.evolve(step, streams=before.streams))
+        if self._part.rank:
+            return StepResult(errors=result.errors)
+        return attrs.evolve(result, errors={**result.errors, **before.errors})
 
     def embed_picture(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         with self._pool.attached():

@@ -12,12 +12,12 @@ from modelbay.engine.batching.loop import Loop, cancel
 from modelbay.engine.batching.pages import PagePool
 from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.engine.batching.speculation import DraftModel, PromptLookup, Proposer
-from modelbay.engine.batching.spread import SpreadStepper, deploy
-from modelbay.engine.batching.step import Stepper
+from modelbay.engine.batching.stepper import Stepper
 from modelbay.engine.budget import Budget
 from modelbay.engine.decoding.grammar import Constraint, Grammars
 from modelbay.engine.decoding.sampling import Sampling
 from modelbay.engine.decoding.structure import Structure
+from modelbay.engine.distributed import deploy
 from modelbay.engine.options import Options
 from modelbay.engine.saved import with_saved_options
 from modelbay.errors import RequestError
@@ -25,7 +25,7 @@ from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.source import ModelName, Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.pipeline.weights.random import number_tokenizer
-from modelbay.runtime.runner import Runner
+from modelbay.runtime.step import Capacity, Runner
 from modelbay.target import usable_cores
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ class LoadedModel:
         free = prepared.device.free_memory() - self.manifest.weight_bytes
         room = min(free, prepared.device.largest_cache(self.manifest))
         self.budget = Budget.plan(options, self.source.config, self.manifest.page_bytes, room)
-        stepper = Stepper(prepared.start(self.budget.pages), self.manifest.plugin)
+        stepper = Stepper(prepared.start(Capacity([self.budget.pages])), self.manifest.plugin)
         proposer = self._proposer(
             free - self.budget.pages * self.manifest.page_bytes, prepared.device.name
         )
@@ -144,12 +144,12 @@ class LoadedModel:
                 self.options, self.source.config, *deployment.tightest_cache()
             )
             proposer = self._proposer(prepared.device.free_memory(), "cpu")
-            stepper = SpreadStepper(deployment.start(self.budget.pages), self.manifest.plugin)
+            stepper = Stepper(deployment.start(Capacity([self.budget.pages])), self.manifest.plugin)
             drafting = self.options.draft_model is not None
             self._run(stepper, proposer, min(self.threads, usable_cores()) if drafting else 1)
-            deployment.crew.watch(self.loop.lose)
+            deployment.workers.watch(self.loop.lose)
         except BaseException:
-            deployment.crew.close()
+            deployment.workers.close()
             raise
 
     def _adopt(self, prepared: Prepared) -> None:
@@ -187,7 +187,7 @@ class LoadedModel:
         )
         pages = min(budget.pages, self.budget.pages)
         return DraftModel(
-            draft.start(pages),
+            draft.start(Capacity([pages])),
             PagePool(pages, budget.idle_pages, manifest.recurrent),
             context=budget.context,
             vocab_size=min(self.vocab_size, source.config.vocab_size),

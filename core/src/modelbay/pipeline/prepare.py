@@ -18,7 +18,8 @@ from modelbay.pipeline.weights.tensors import as_found, as_stored
 from modelbay.progress import in_bytes
 from modelbay.quantization.schemes import Scheme
 from modelbay.runtime.device import Device, open_device
-from modelbay.runtime.runner import Runner
+from modelbay.runtime.runner import LocalRunner
+from modelbay.runtime.step import Capacity
 
 
 @attrs.frozen
@@ -31,9 +32,11 @@ class Prepared:
     has_head: bool = True
     """False for an embedding model, which has no weights to make logits with."""
 
-    def start(self, pages: int, kind: type[Runner] = Runner) -> Runner:
+    def start(self, capacity: Capacity, kind: type[LocalRunner] = LocalRunner) -> LocalRunner:
         library, vocab_size = self.library, self.source.config.vocab_size
-        return kind(library.manifest, library.folder, self.weights, vocab_size, pages, self.device)
+        return kind(
+            library.manifest, library.folder, self.weights, vocab_size, capacity, self.device
+        )
 
 
 def prepare(

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +15,12 @@ from modelbay.plugin import Rope
 from modelbay.runtime import ffi, threads
 from modelbay.runtime.device import Device
 from modelbay.runtime.memory import memory_of
+from modelbay.runtime.step import Capacity, Chunk, Draw, Step, StepResult
 from modelbay.target import PAGE
 
-Draw = tuple[float, float, float]
-"""How a token is chosen: 1 / temperature, or 0 for the likeliest; and two numbers in (0, 1]."""
 
-
-@attrs.frozen
-class Chunk:
-    """Consecutive tokens of one sequence."""
-
-    tokens: Sequence[int]
-    start: int
-    length: int
-    """The length of the whole sequence, on which longrope depends."""
-    pages: Sequence[int]
-    embedded: Sequence[tuple[int, np.ndarray]] = ()
-    """Rows that replace the embeddings from an offset in the chunk on."""
-
-
-class Runner:
-    """A library with its weights and its KV pages. Call it from inside `ThreadPool.attached`."""
+class LocalRunner:
+    """A library with its weights and its state. Call it from inside `ThreadPool.attached`."""
 
     def __init__(
         self,
@@ -42,7 +28,7 @@ class Runner:
         library: Path,
         weights: Path,
         vocab_size: int,
-        pages: int,
+        capacity: Capacity,
         device: Device | None = None,
     ) -> None:
         self.chooses_tokens = device is not None and device.is_gpu
@@ -58,7 +44,7 @@ class Runner:
         }
         self.library_seconds = 0.0
         """Time spent inside the library so far."""
-        self._vocab_size, self._page_count = vocab_size, pages
+        self.vocab_size, self._page_count = vocab_size, capacity.pages[0]
         self._shared: list[Any] = []  # What each step must supply: a kind of input, or a rope.
         ends: list[Any] = [
             call and self._bind(call) for call in (manifest.embed, manifest.finish, manifest.head)
@@ -86,6 +72,27 @@ class Runner:
     def parameter_of(self, weight: Any) -> str | None:
         return self._names.get(weight.data_ptr())
 
+    def submit(self, step: Step) -> Future[StepResult]:
+        future: Future[StepResult] = Future()
+        future.set_result(self.run(step))
+        return future
+
+    def run(self, step: Step) -> StepResult:
+        x = self.forward(step.chunks, step.streams["hidden"] if step.streams else None)
+        if self._finish is None:
+            return StepResult(streams={"hidden": ffi.read(x)})
+        outputs: dict[str, Any] = {}
+        if step.logits:
+            outputs["logits"] = self.logits(x, step.logits)
+        if step.states:
+            outputs["states"] = self.states(x, step.states)
+        if step.draws:
+            outputs["tokens"] = self.choose(x, list(step.draws), list(step.draws.values()))
+        return StepResult(**outputs)
+
+    def close(self) -> None:
+        """No result is ever waited for."""
+
     def forward(self, chunks: Sequence[Chunk], hidden: np.ndarray | None = None) -> Any:
         """Add the chunks to the cache; return the last block's rows, for `logits` and `states`.
 
@@ -104,10 +111,6 @@ class Runner:
             x = block(supplied, x)
         self.library_seconds += time.perf_counter() - start
         return x
-
-    def to_host(self, x: Any) -> np.ndarray:
-        """The rows that `forward` returned."""
-        return ffi.read(x)
 
     def logits(self, x: Any, rows: Sequence[int]) -> np.ndarray:
         pick, start = self._pick(x, rows), time.perf_counter()
@@ -155,11 +158,11 @@ class Runner:
         used = [-(-(chunk.start + len(chunk.tokens)) // PAGE) for chunk in chunks]
         table = np.zeros((len(chunks), max(used)), np.int64)
         for row, chunk, count in zip(table, chunks, used, strict=True):
-            if len(chunk.pages) < count:
+            if len(chunk.pages[0]) < count:
                 raise IndexError("a chunk has too few pages")
-            row[:count] = chunk.pages[:count]
+            row[:count] = chunk.pages[0][:count]
         # Kernels check no index.
-        for values, limit in ((ids, self._vocab_size), (table, self._page_count)):
+        for values, limit in ((ids, self.vocab_size), (table, self._page_count)):
             if not 0 <= values.min() <= values.max() < limit:
                 raise IndexError("a token id or a page is out of range")
 

@@ -20,7 +20,7 @@ from modelbay.pipeline.source import Source
 from modelbay.pipeline.weights.pack import pack_weights
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.runtime.device import open_device
-from modelbay.runtime.runner import Runner
+from modelbay.runtime.runner import LocalRunner
 from modelbay.testing.reference import Activation, Reference
 from modelbay.testing.running import EXACT, error_of, running
 
@@ -75,7 +75,7 @@ class Divergence:
         return f"The first difference is in {block}{place}. {self.advice}"
 
 
-class _TappedRunner(Runner):
+class _TappedRunner(LocalRunner):
     """Runs a library whose blocks return the values of their parts after their own."""
 
     def _bind(self, call: Call) -> Any:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from modelbay.pipeline.prepare import Prepared
-from modelbay.runtime.runner import Chunk, Runner
+from modelbay.runtime.runner import LocalRunner
+from modelbay.runtime.step import Capacity, Chunk
 from modelbay.runtime.threads import ThreadPool
 from modelbay.target import PAGE
 
@@ -30,7 +31,7 @@ def error_of(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 class Running:
-    def __init__(self, runner: Runner, pages_each: int) -> None:
+    def __init__(self, runner: LocalRunner, pages_each: int) -> None:
         self.runner, self._pages_each = runner, pages_each
 
     def step(self, pieces: Sequence[tuple[Sequence[int], int, int]]) -> Any:
@@ -38,7 +39,7 @@ class Running:
         chunks = []
         for number, (ids, start, stop) in enumerate(pieces):
             pages = range(number * self._pages_each, (number + 1) * self._pages_each)
-            chunks.append(Chunk(ids[start:stop], start, len(ids), pages))
+            chunks.append(Chunk(ids[start:stop], start, len(ids), [pages]))
         return self.runner.forward(chunks)
 
     def logits(self, ids: Sequence[int], cuts: Sequence[int] = ()) -> np.ndarray:
@@ -59,10 +60,14 @@ class Running:
 
 @contextlib.contextmanager
 def running(
-    model: Prepared, length: int, sequences: int = 1, threads: int = 1, kind: type[Runner] = Runner
+    model: Prepared,
+    length: int,
+    sequences: int = 1,
+    threads: int = 1,
+    kind: type[LocalRunner] = LocalRunner,
 ) -> Iterator[Running]:
     """With room for `sequences` of `length` tokens."""
     pages_each = -(-length // PAGE)
-    runner = model.start(pages_each * sequences, kind)
+    runner = model.start(Capacity([pages_each * sequences]), kind)
     with contextlib.closing(ThreadPool(threads)) as pool, pool.attached():
         yield Running(runner, pages_each)

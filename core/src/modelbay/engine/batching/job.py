@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from modelbay.engine.batching.sequence import Sequence
-from modelbay.runtime.runner import Draw
+from modelbay.runtime.step import Draw
 
 
 @attrs.frozen

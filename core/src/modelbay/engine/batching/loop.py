@@ -79,7 +79,7 @@ class Loop:
             scheduler, self._closed = self.scheduler, True
             self._wake.notify()
         if scheduler is not None:
-            scheduler.stepper.close()
+            scheduler.stepper.runner.close()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -103,7 +103,7 @@ class Loop:
                 self._closed = True
             for ticket in tickets + self._arrived:
                 ticket.deliver(self._refusal() if self._loss else reason)
-            self.live_scheduler().stepper.close()
+            self.live_scheduler().stepper.runner.close()
             self._pool.close()
             self.scheduler = None  # Gives the weights and the KV cache back.
 

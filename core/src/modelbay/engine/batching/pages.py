@@ -22,15 +22,15 @@ class PagePool:
 
     def reuse(self, sequence: Sequence, limit: int) -> None:
         """Give a sequence without pages the cached ones for at most its first `limit` tokens."""
-        while sequence.computed + PAGE <= limit:
-            key = sequence.next_page_key()
-            if (page := self._by_key.get(key)) is None:
-                return
+        keys = sequence.page_keys
+        while (len(keys) + 1) * PAGE <= limit and (key := sequence.next_page_key()) in self._by_key:
+            keys.append(key)
+        while sequence.cut_at_or_before(len(keys) * PAGE) < len(keys) * PAGE:
+            keys.pop()
+        sequence.pages, sequence.computed = [self._by_key[key] for key in keys], len(keys) * PAGE
+        for page in sequence.pages:
             self._idle.pop(page, None)
             self._holders[page] += 1
-            sequence.pages.append(page)
-            sequence.page_keys.append(key)
-            sequence.computed += PAGE
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Make room for `tokens` in all, if there are enough pages."""

@@ -16,7 +16,7 @@ from modelbay.cluster.errors import WorkerLostError
 from modelbay.engine.batching.job import Job
 from modelbay.engine.batching.pages import PagePool
 from modelbay.engine.batching.speculation import Proposer
-from modelbay.engine.batching.step import Feed, Pass, Stepper
+from modelbay.engine.batching.stepper import PendingStep, ScheduledChunk, Stepper
 from modelbay.engine.budget import Budget
 from modelbay.engine.options import Options
 
@@ -24,6 +24,7 @@ COUNTERS = (
     "steps", "sequences", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions",
     "draft_tokens", "accepted_draft_tokens",
 )  # fmt: skip
+_LOGITS_BYTES = 64 << 20
 
 
 class Scheduler:
@@ -42,7 +43,9 @@ class Scheduler:
         self.counters: collections.Counter[str] = collections.Counter()
         self._stages = stages = options.pipeline_parallel_stages
         self._depth = stages + (stages > 1)  # With one more, no stage waits for this thread.
-        self._in_flight: collections.deque[tuple[list[Feed], Pass]] = collections.deque()
+        self._in_flight: collections.deque[tuple[list[ScheduledChunk], PendingStep]] = (
+            collections.deque()
+        )
 
     @property
     def busy(self) -> bool:
@@ -51,9 +54,9 @@ class Scheduler:
     def step(self) -> None:
         """Begin as many steps as may be in flight, and finish the oldest."""
         self._retire()
-        while len(self._in_flight) < self._depth and (feeds := self._plan()):
+        while len(self._in_flight) < self._depth and (chunks := self._plan()):
             self.counters["steps"] += 1
-            if not _attempt(self._begin, feeds):
+            if not _attempt(self._begin, chunks):
                 break
         if self._in_flight:
             _attempt(self._finish, *self._in_flight.popleft())
@@ -67,10 +70,11 @@ class Scheduler:
             self._release(job)
         self.waiting = collections.deque(job for job in self.waiting if not job.finished)
 
-    def _plan(self) -> list[Feed]:
+    def _plan(self) -> list[ScheduledChunk]:
         # A step takes one stage's share of the prompts and of the replies.
-        feeds, budget, place = [], math.ceil(self._options.prefill_chunk_size / self._stages), 0
+        chunks, budget, place = [], math.ceil(self._options.prefill_chunk_size / self._stages), 0
         places = min(len(self.running) + len(self.waiting), self._options.max_num_sequence)
+        rows = _LOGITS_BYTES // (4 * self.stepper.runner.vocab_size)
         replies = math.ceil(places / self._stages)
         while place < len(self.running) or (budget and self._admit()):
             job = self.running[place]
@@ -79,13 +83,17 @@ class Scheduler:
             place += 1
             start, tokens = job.sequence.computed, job.sequence.tokens
             if (count := len(tokens) - start) > 1:  # Decoding never waits for a prefill.
-                count = min(count, budget)
-                budget -= count
+                if not job.reads_states:
+                    unread = max(job.first_wanted - start, 0)
+                    count = min(count, unread + max(rows, 1))
+                    rows -= max(count - unread, 0)
+                count = job.sequence.cut_at_or_after(start + min(count, budget)) - start
+                budget = max(budget - count, 0)
             elif count:
                 count, replies = int(replies > 0), replies - 1
             if count and not job.finished:
-                feeds.append(Feed(job, start, tokens[start : start + count]))
-        return feeds
+                chunks.append(ScheduledChunk(job, start, tokens[start : start + count]))
+        return chunks
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self._options.max_num_sequence:
@@ -105,8 +113,10 @@ class Scheduler:
 
     def _release(self, job: Job) -> None:
         self.pages.release(job.sequence)
-        for feed in (feed for feeds, _ in self._in_flight for feed in feeds if feed.job is job):
-            feed.row = None
+        for chunk in (
+            chunk for chunks, _ in self._in_flight for chunk in chunks if chunk.job is job
+        ):
+            chunk.valid = False
         if self._proposer:
             self._proposer.forget(job.sequence)
 
@@ -118,7 +128,7 @@ class Scheduler:
             sink = max(sink, sequence.kept)
             # Whole half windows go, so that the next turn of a chat is cut at the same place.
             half = max(1, (self._context - sink) // 2)
-            del sequence.tokens[sink : sink + math.ceil(excess / half) * half]
+            sequence.drop(sink, sink + math.ceil(excess / half) * half)
         sequence.long = self.stepper.runner.is_long(len(sequence.tokens))
         self.pages.reuse(sequence, job.first_wanted)
 
@@ -139,57 +149,53 @@ class Scheduler:
                 return False
         return True
 
-    def _add_drafts(self, proposer: Proposer, feeds: list[Feed]) -> None:
+    def _add_drafts(self, proposer: Proposer, chunks: list[ScheduledChunk]) -> None:
         wanted = {}
-        for feed in feeds:
-            job, length = feed.job, feed.start + len(feed.tokens)
+        for chunk in chunks:
+            job, length = chunk.job, chunk.start + len(chunk.tokens)
             count = int(min(self._options.spec_draft_length, job.room - 1))
             at_end = job.generated and length == len(job.sequence.tokens)
             if at_end and count > 0 and self._fits_as_cached(job, length + count):
                 wanted[job.sequence] = count
         drafts = proposer.propose(wanted)
-        for feed in feeds:
-            sequence = feed.job.sequence
+        for chunk in chunks:
+            sequence = chunk.job.sequence
             draft = drafts.get(sequence, [])
             if draft and self.pages.grow(sequence, len(sequence.tokens) + len(draft)):
-                feed.tokens += draft
-                feed.drafted = len(draft)
+                chunk.tokens += draft
+                chunk.drafted = len(draft)
 
-    def _begin(self, feeds: list[Feed]) -> None:
+    def _begin(self, chunks: list[ScheduledChunk]) -> None:
         if self._proposer:
-            self._add_drafts(self._proposer, feeds)
-        self._in_flight.append((feeds, self.stepper.begin(feeds)))
-        for feed in feeds:
-            if feed.row is not None:
-                feed.job.sequence.computed = feed.start + len(feed.tokens) - feed.drafted
+            self._add_drafts(self._proposer, chunks)
+        self._in_flight.append((chunks, self.stepper.begin(chunks)))
+        for chunk in chunks:
+            if chunk.valid:
+                chunk.job.sequence.computed = chunk.start + len(chunk.tokens) - chunk.drafted
 
-    def _finish(self, feeds: list[Feed], begun: Pass) -> None:
-        before = sum(feed.job.generated for feed in feeds)
-        self.stepper.finish(begun)
-        self.counters["generated_tokens"] += sum(feed.job.generated for feed in feeds) - before
-        last_rows = {}
-        for feed in feeds:
-            if feed.row is None:
+    def _finish(self, chunks: list[ScheduledChunk], pending: PendingStep) -> None:
+        before = sum(chunk.job.generated for chunk in chunks)
+        self.stepper.finish(pending)
+        self.counters["generated_tokens"] += sum(chunk.job.generated for chunk in chunks) - before
+        for chunk in chunks:
+            if not chunk.valid or chunk.job.error:
                 continue
-            sequence, rejected = feed.job.sequence, feed.rejected()
-            sequence.computed += feed.drafted
+            sequence, rejected = chunk.job.sequence, chunk.rejected()
+            sequence.computed += chunk.drafted
             self.pages.roll_back(sequence, sequence.computed - rejected)
             self.pages.publish(sequence)
-            last_rows[sequence] = feed.row + len(feed.tokens) - 1 - rejected
-            self.counters["draft_tokens"] += feed.drafted
-            self.counters["accepted_draft_tokens"] += feed.drafted - rejected
-        if self._proposer and last_rows:
-            self._proposer.observe(begun.x, last_rows)
+            self.counters["draft_tokens"] += chunk.drafted
+            self.counters["accepted_draft_tokens"] += chunk.drafted - rejected
 
 
-def _attempt(work: Callable[..., None], feeds: list[Feed], *more: Any) -> bool:
+def _attempt(work: Callable[..., None], chunks: list[ScheduledChunk], *more: Any) -> bool:
     """A failure ends the jobs of this step; only the loss of a worker ends the engine."""
     try:
-        work(feeds, *more)
+        work(chunks, *more)
     except WorkerLostError:
         raise
     except Exception as error:
-        for feed in feeds:
-            feed.job.fail(error)
+        for chunk in chunks:
+            chunk.job.fail(error)
         return False
     return True

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 import attrs
 import numpy as np
 
-from modelbay.runtime.runner import Chunk
+from modelbay.runtime.step import Chunk
 from modelbay.target import PAGE
 
 _ROW_BITS = 24
@@ -42,12 +42,19 @@ class Sequence:
         *,
         salt: bytes = b"",
         kept: int = 0,
+        positions: np.ndarray | None = None,
+        spans: Iterable[tuple[int, int]] = (),
     ) -> None:
         self.tokens = list(tokens)
         self.salt = salt
         """Only sequences with the same salt share anything in the prefix cache."""
         self.kept = kept
         """With attention sinks, so many first tokens (the system prompt) stay in the window."""
+        self.positions = positions
+        """int [prompt tokens, 3]: rope positions, if they are not the tokens' indices. Later
+        tokens go on from the highest, on all axes."""
+        self.spans = sorted(spans)
+        """Disjoint ranges (start, stop) of tokens that see themselves both ways."""
         self.pictures = {picture.number: picture for picture in pictures}
         self.computed = 0
         """How many tokens have their keys and values in `pages`."""
@@ -60,8 +67,32 @@ class Sequence:
     def next_page_key(self) -> bytes:
         start = len(self.page_keys) * PAGE
         root = hashlib.sha256(bytes([self.long]) + self.salt).digest()
-        before = self.page_keys[-1] if self.page_keys else root
-        return hashlib.sha256(before + repr(self.tokens[start : start + PAGE]).encode()).digest()
+        digest = hashlib.sha256(self.page_keys[-1] if self.page_keys else root)
+        stop = self.cut_at_or_after(start + PAGE)  # A token in a span depends on all of the span.
+        digest.update(repr((self.tokens[start:stop], self._spans_in(start, stop))).encode())
+        if (positions := self._positions_of(start, stop)) is not None:
+            digest.update(positions.tobytes())
+        return digest.digest()
+
+    def cut_at_or_after(self, index: int) -> int:
+        """The nearest place where a chunk or a reused prefix may end: not inside a span."""
+        return next((stop for start, stop in self.spans if start < index < stop), index)
+
+    def cut_at_or_before(self, index: int) -> int:
+        return next((start for start, stop in self.spans if start < index < stop), index)
+
+    def drop(self, start: int, stop: int) -> None:
+        """Take tokens out, and move those after them up. Nothing may be computed."""
+
+        def moved(index: int) -> int:
+            return index if index <= start else max(start, index - (stop - start))
+
+        if self.positions is not None:
+            head, tail = self.positions[:start], self.positions[stop:]
+            shift = head.max(initial=-1) + 1 - tail.min() if len(tail) else 0
+            self.positions = np.concatenate([head, tail + shift])
+        self.spans = [(moved(a), moved(b)) for a, b in self.spans if moved(a) < moved(b)]
+        del self.tokens[start:stop]
 
     def chunk(self, tokens: list[int], embed: Callable[[Picture], np.ndarray]) -> Chunk:
         """`tokens`, which follow the computed ones, as the runner takes them."""
@@ -74,4 +105,22 @@ class Sequence:
                     number, row = divmod(~token, 1 << _ROW_BITS)
                     embedded.append((offset, embed(self.pictures[number])[row : row + len(run)]))
             tokens = [max(token, 0) for token in tokens]
-        return Chunk(tokens, self.computed, len(self.tokens), self.pages, embedded)
+        start, stop = self.computed, self.computed + len(tokens)
+        return Chunk(
+            tokens,
+            start,
+            len(self.tokens),
+            [self.pages],
+            embedded,
+            positions=self._positions_of(start, stop),
+            spans=self._spans_in(start, stop),
+        )
+
+    def _spans_in(self, start: int, stop: int) -> list[tuple[int, int]]:
+        return [span for span in self.spans if span[0] < stop and start < span[1]]
+
+    def _positions_of(self, start: int, stop: int) -> np.ndarray | None:
+        if (given := self.positions) is None:
+            return None
+        later = np.arange(max(start, len(given)), stop) - len(given) + given.max(initial=-1) + 1
+        return np.concatenate([given[start:stop], later[:, None].repeat(3, 1)], dtype=np.int64)

@@ -5,22 +5,16 @@ choice. So the distribution is unchanged, and so is each seeded or greedy reply.
 """
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 from modelbay.engine.batching.pages import PagePool
 from modelbay.engine.batching.sequence import Sequence
-from modelbay.runtime.runner import Chunk, Runner
+from modelbay.runtime.step import Chunk, Runner, Step
 
 
 class Proposer(Protocol):
     def propose(self, wanted: Mapping[Sequence, int]) -> Mapping[Sequence, list[int]]:
         """For each sequence, up to so many tokens that may follow."""
-
-    def observe(self, x: Any, last_rows: Mapping[Sequence, int]) -> None:
-        """After a step: the last block's output, and each sequence's last accepted row in it.
-
-        `Runner.states` turns them into the hidden states from which an EAGLE head would guess.
-        """
 
     def forget(self, sequence: Sequence) -> None:
         """The sequence has ended or was rewritten."""
@@ -36,9 +30,6 @@ class PromptLookup:
 
     def propose(self, wanted: Mapping[Sequence, int]) -> Mapping[Sequence, list[int]]:
         return {sequence: self._guess(sequence, count) for sequence, count in wanted.items()}
-
-    def observe(self, x: Any, last_rows: Mapping[Sequence, int]) -> None:
-        pass
 
     def forget(self, sequence: Sequence) -> None:
         self._indexes.pop(sequence, None)
@@ -73,14 +64,11 @@ class DraftModel:
         shadows = {s: self._shadows[s] for s, count in wanted.items() if self._catch_up(s, count)}
         for step in range(max((wanted[sequence] for sequence in shadows), default=0)):
             active = [shadow for sequence, shadow in shadows.items() if step < wanted[sequence]]
-            x = self._runner.forward([self._advance(shadow) for shadow in active])
-            logits = self._runner.logits(x, range(len(active)))
+            chunks = [self._advance(shadow) for shadow in active]
+            logits = self._runner.submit(Step(chunks, range(len(active)))).result().logits
             for shadow, row in zip(active, logits, strict=True):
                 shadow.tokens.append(int(row[: self._vocab_size].argmax()))
         return {s: shadow.tokens[len(s.tokens) :] for s, shadow in shadows.items()}
-
-    def observe(self, x: Any, last_rows: Mapping[Sequence, int]) -> None:
-        pass
 
     def forget(self, sequence: Sequence) -> None:
         if shadow := self._shadows.pop(sequence, None):
@@ -103,7 +91,7 @@ class DraftModel:
         if not self._pages.grow(shadow, len(tokens) + count):
             return False
         while behind := len(tokens) - 1 - shadow.computed:
-            self._runner.forward([self._advance(shadow, min(behind, self._chunk_size))])
+            self._runner.submit(Step([self._advance(shadow, min(behind, self._chunk_size))]))
         self._pages.publish(shadow)
         return True
 
@@ -111,5 +99,5 @@ class DraftModel:
         start = shadow.computed
         shadow.computed += count
         return Chunk(
-            shadow.tokens[start : shadow.computed], start, len(shadow.tokens), shadow.pages
+            shadow.tokens[start : shadow.computed], start, len(shadow.tokens), [shadow.pages]
         )

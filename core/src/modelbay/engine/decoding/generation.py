@@ -11,7 +11,7 @@ from modelbay.engine.batching.job import Job, Scored
 from modelbay.engine.batching.sequence import Sequence
 from modelbay.engine.decoding.grammar import Constraint
 from modelbay.engine.decoding.sampling import Sampler, Sampling, log_softmax, most_likely
-from modelbay.runtime.runner import Draw
+from modelbay.runtime.step import Draw
 from modelbay.text.stream import TextStream
 
 

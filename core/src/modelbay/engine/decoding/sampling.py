@@ -11,7 +11,7 @@ import numpy as np
 from modelbay.engine.fields import Fields
 from modelbay.errors import CheckpointError, ModelbayError, RequestError
 from modelbay.plugin import Settings
-from modelbay.runtime.runner import Draw
+from modelbay.runtime.step import Draw
 from modelbay.target import STRETCH
 
 _GREEDY_BELOW = 1e-5

@@ -24,7 +24,8 @@ from modelbay.quantization.calibrated import Calibration, block_shape, in_blocks
 from modelbay.quantization.formats import GROUP, Format
 from modelbay.quantization.panels import read_records
 from modelbay.quantization.schemes import Scheme
-from modelbay.runtime.runner import Chunk, Runner
+from modelbay.runtime.runner import LocalRunner
+from modelbay.runtime.step import Capacity, Chunk
 from modelbay.runtime.threads import ThreadPool
 from modelbay.target import PAGE, choose_isa
 
@@ -100,7 +101,9 @@ class Calibrator:
         weights = pack_weights(self.source, plain, manifest, self.threads)
         moments = _empty_moments(manifest, scratch)
         pages = WINDOW // PAGE
-        runner = Runner(manifest, library.folder, weights, self.source.config.vocab_size, pages)
+        runner = LocalRunner(
+            manifest, library.folder, weights, self.source.config.vocab_size, Capacity([pages])
+        )
 
         def record(kernel: str, arguments: Sequence[Any], before: bool) -> None:
             # The experts' first matrices share their input; that of the second is never stored.
@@ -119,7 +122,7 @@ class Calibrator:
             progress.bar("Calibrating", len(self.windows)) as bar,
         ):
             for window in self.windows:
-                runner.forward([Chunk(window, 0, len(window), range(pages))])
+                runner.forward([Chunk(window, 0, len(window), [range(pages)])])
                 bar.update()
         calibrations = {}
         for name, sums in moments.items():

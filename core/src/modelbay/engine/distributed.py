@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import attrs
 
 from modelbay.cluster.connection import connect
 from modelbay.cluster.local import require
 from modelbay.cluster.parts import Split
-from modelbay.cluster.placement import Claim
-from modelbay.engine.batching.step import Pass, Stepper
+from modelbay.cluster.placement import Placement
 from modelbay.engine.options import Options
 from modelbay.pipeline.library.fit import implied_quantization
 from modelbay.pipeline.library.package import Package
@@ -31,11 +29,11 @@ def deploy(source: Source, options: Options) -> tuple[Prepared, Deployment]:
     if split.shards > 1:
         require("torch")
     connect(options.ray_address)
-    from modelbay.cluster.crew import live_nodes
     from modelbay.cluster.deployment import Deployment
+    from modelbay.cluster.worker_group import live_nodes
 
     workers = split.workers * options.ray_engines
-    claim = Claim.plan(live_nodes(), workers, options.device, options.threads)
+    placement = Placement.plan(live_nodes(), workers, options.device, options.threads)
     quantization = options.quantization
     if options.model_lib is not None:
         notice("Of model_lib only the settings are used: each worker compiles for its own device.")
@@ -49,20 +47,4 @@ def deploy(source: Source, options: Options) -> tuple[Prepared, Deployment]:
         random=options.random_weights,
         must_fit=False,
     )
-    return prepared, Deployment(prepared, split, claim)
-
-
-@attrs.frozen
-class SpreadStepper(Stepper):
-    """Its runner is a `ClusterRunner`."""
-
-    def finish(self, begun: Pass) -> None:
-        if begun.x is not None and not begun.outputs:
-            self.runner.wait(begun.x)
-        super().finish(begun)
-
-    def close(self) -> None:
-        self.runner.close()
-
-    def _later(self, method: str, x: Any, *arguments: Any) -> Callable[[], Any]:
-        return self.runner.later(method, x, *arguments)
+    return prepared, Deployment(prepared, split, placement)

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from modelbay.cluster import connection
 from modelbay.cluster.errors import WorkerLostError
 from modelbay.cluster.parts import Part
-from modelbay.cluster.placement import Claim
+from modelbay.cluster.placement import Placement
 from modelbay.cluster.worker import Worker
 from modelbay.errors import ModelbayError, describe
 
@@ -24,7 +24,7 @@ _HEADLESS = "The head of the Ray cluster has died or cannot be reached."
 
 
 @attrs.define(eq=False)
-class Member:
+class WorkerHandle:
     part: Part
     actor: Any
     node: str = ""
@@ -36,10 +36,10 @@ class Member:
 
 
 @attrs.frozen(eq=False)
-class Sent:
-    """A call to a member, whose result may not be there yet."""
+class RemoteCall:
+    """A call to a worker, whose result may not be there yet."""
 
-    member: Member
+    worker: WorkerHandle
     reference: Any
 
 
@@ -48,41 +48,41 @@ def live_nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-class Crew:
+class WorkerGroup:
     """A worker cannot go on without the others, so the loss of one ends all."""
 
-    def __init__(self, parts: Sequence[Part], claim: Claim) -> None:
-        self.members: list[Member] = []
+    def __init__(self, parts: Sequence[Part], placement: Placement) -> None:
+        self.handles: list[WorkerHandle] = []
         self._lock = threading.RLock()
         self._ended = threading.Event()
         self._loss: WorkerLostError | None = None
         self._watcher: threading.Thread | None = None
         # Cards bring their own memory, and are best close together; CPUs share their node's.
-        strategy = "PACK" if "GPU" in claim.resources else "SPREAD"
-        self._group = ray.util.placement_group([claim.resources] * len(parts), strategy)
+        strategy = "PACK" if "GPU" in placement.resources else "SPREAD"
+        self._group = ray.util.placement_group([placement.resources] * len(parts), strategy)
         atexit.register(self.close)
         try:
-            self._hire(parts, claim)
+            self._place(parts, placement)
         except BaseException:
             self.close()
             raise
 
-    def send(self, member: Member, method: str, *arguments: Any) -> Sent:
-        """A `Sent` among the arguments stands for its result, which goes there directly."""
+    def send(self, worker: WorkerHandle, method: str, *arguments: Any) -> RemoteCall:
+        """A `RemoteCall` among the arguments stands for its result, which goes there directly."""
         self._check()
-        passed = (each.reference if isinstance(each, Sent) else each for each in arguments)
-        return Sent(member, getattr(member.actor, method).remote(*passed))
+        passed = (each.reference if isinstance(each, RemoteCall) else each for each in arguments)
+        return RemoteCall(worker, getattr(worker.actor, method).remote(*passed))
 
-    def ask(self, member: Member, method: str, *arguments: Any) -> Any:
+    def ask(self, worker: WorkerHandle, method: str, *arguments: Any) -> Any:
         """The result of a call that involves no other worker. Its exception is raised as it was."""
-        call = self.send(member, method, *arguments)
+        call = self.send(worker, method, *arguments)
         try:
             self._first_ready([call.reference])
             return self._get(call)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from RuntimeError(f"in the worker:\n{error.traceback_str}")
 
-    def results(self, calls: Sequence[Sent]) -> list[Any]:
+    def results(self, calls: Sequence[RemoteCall]) -> list[Any]:
         """Of calls that depend on each other. If one fails, the workers' caches are out of step."""
         references = {call.reference: call for call in calls}
         waiting, values = list(references), {}
@@ -91,7 +91,7 @@ class Crew:
             try:
                 values[done] = self._get(references[done])
             except ray.exceptions.RayTaskError as error:
-                raise self._failed(references[done].member, error) from error
+                raise self._failed(references[done].worker, error) from error
         return [values[call.reference] for call in calls]
 
     def watch(self, on_loss: Callable[[WorkerLostError], None]) -> None:
@@ -100,7 +100,7 @@ class Crew:
         def keep_watching() -> None:
             try:
                 while not self._ended.wait(_WATCH_SECONDS):
-                    self.results([self.send(member, "ping") for member in self.members])
+                    self.results([self.send(worker, "ping") for worker in self.handles])
             except Exception as error:  # Any but the first reason to end is ignored.
                 self._end(WorkerLostError(f"Ray failed ({describe(error)})."))
             if self._loss:
@@ -115,24 +115,26 @@ class Crew:
         if self._watcher and self._watcher is not threading.current_thread():
             self._watcher.join(5)  # It may be the one that collects the engine, and waits for us.
 
-    def _hire(self, parts: Sequence[Part], claim: Claim) -> None:
+    def _place(self, parts: Sequence[Part], placement: Placement) -> None:
         nodes, deadline = len(live_nodes()), time.monotonic() + _PLACING_SECONDS
         while not self._group.wait(1):
             if len(live_nodes()) < nodes:
                 raise ModelbayError("A node left the Ray cluster as the workers began. Try again.")
             if time.monotonic() < deadline:
                 continue
-            each = " and ".join(f"{count:g} {name}" for name, count in claim.resources.items())
+            each = " and ".join(f"{count:g} {name}" for name, count in placement.resources.items())
             raise ModelbayError(
                 f"Ray found no room in {_PLACING_SECONDS} seconds for {len(parts)} workers with "
                 f"{each} each. Stop other jobs on the cluster, or choose fewer threads."
             )
-        custom = dict(claim.resources)
+        custom = dict(placement.resources)
         needs = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0)}
         kind = ray.remote(resources=custom, enable_task_events=False, **needs)(Worker)
         for index, part in enumerate(parts):
             place = PlacementGroupSchedulingStrategy(self._group, index)
-            self.members.append(Member(part, kind.options(scheduling_strategy=place).remote()))
+            self.handles.append(
+                WorkerHandle(part, kind.options(scheduling_strategy=place).remote())
+            )
 
     def _first_ready(self, references: list[Any]) -> Any:
         self._check()
@@ -142,7 +144,7 @@ class Crew:
                 raise self._lose(_HEADLESS)
         return ready[0]
 
-    def _get(self, call: Sent) -> Any:
+    def _get(self, call: RemoteCall) -> Any:
         """Of one that is ready."""
         try:
             return ray.get(call.reference)
@@ -150,17 +152,17 @@ class Crew:
             raise
         except ray.exceptions.RayError as error:
             dead = getattr(error, "actor_id", None)  # Perhaps the one whose result it needed.
-            named = (member for member in self.members if member.actor._actor_id.hex() == dead)
-            raise self._lose(_describe_loss(next(named, call.member), error)) from error
+            named = (worker for worker in self.handles if worker.actor._actor_id.hex() == dead)
+            raise self._lose(_describe_loss(next(named, call.worker), error)) from error
 
-    def _failed(self, member: Member, error: Any) -> ModelbayError:
+    def _failed(self, worker: WorkerHandle, error: Any) -> ModelbayError:
         """A worker also fails when the one before it, or another shard, has died."""
-        pings = {self.send(other, "ping").reference: other for other in self.members}
+        pings = {self.send(other, "ping").reference: other for other in self.handles}
         for done in ray.wait(list(pings), num_returns=len(pings), timeout=2)[0]:
-            self._get(Sent(pings[done], done))
+            self._get(RemoteCall(pings[done], done))
         if isinstance(error.cause, MemoryError) or "bad_alloc" in str(error.cause):
-            return self._lose(f"{member} ran out of memory. Lower prefill_chunk_size.")
-        return self._lose(f"{member} failed ({describe(error.cause)}).")
+            return self._lose(f"{worker} ran out of memory. Lower prefill_chunk_size.")
+        return self._lose(f"{worker} failed ({describe(error.cause)}).")
 
     def _lose(self, cause: str) -> ModelbayError:
         """The first loss is the one to report, since it ends the other workers too."""
@@ -189,18 +191,18 @@ class Crew:
                 if not answering:
                     connection.leave()
                 elif ray.is_initialized():
-                    for member in self.members:
-                        ray.kill(member.actor)
+                    for worker in self.handles:
+                        ray.kill(worker.actor)
                     ray.util.remove_placement_group(self._group)
 
 
-def _describe_loss(member: Member, error: Exception) -> str:
+def _describe_loss(worker: WorkerHandle, error: Exception) -> str:
     if getattr(error, "actor_init_failed", False) or "failed to import" in str(error):
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         return (
-            f"{member} could not start ({lines[-1][:300]}). Every node needs the same modelbay "
+            f"{worker} could not start ({lines[-1][:300]}). Every node needs the same modelbay "
             "and plugin as this machine."
         )
     if "node" in str(error).lower() and "worker process has died" not in str(error):
-        return f"{member} was lost: its node has died or cannot be reached."
-    return f"{member} was lost: its process has died, perhaps for lack of memory."
+        return f"{worker} was lost: its node has died or cannot be reached."
+    return f"{worker} was lost: its process has died, perhaps for lack of memory."

@@ -1,0 +1,130 @@
+"""From the scheduler's chunks to a runner's step, and from its output rows back to the jobs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from modelbay.engine.batching.job import Job
+from modelbay.engine.batching.sequence import Picture
+from modelbay.errors import ModelbayError, describe
+from modelbay.registry.guard import fault
+from modelbay.runtime.step import Chunk, Draw, Runner, Step, StepFuture
+
+
+@attrs.define(eq=False)
+class ScheduledChunk:
+    """The tokens that one job puts through a step."""
+
+    job: Job
+    start: int
+    tokens: list[int]
+    drafted: int = 0
+    """How many of them, at the end, are only guesses."""
+    valid: bool = False
+    """True once the step has begun; false again if the job has since lost its state."""
+    last_read: int = -1
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+    def rejected(self) -> int:
+        """How many guesses did not hold. One that held has had its row read."""
+        return self.stop - 1 - self.last_read if self.drafted else 0
+
+    def holds_at(self, position: int) -> bool:
+        """Whether the job wants the row at `position`, and all that went into it was right."""
+        if not self.valid or self.job.finished or position != self.job.first_wanted:
+            return False
+        guessed = position >= self.stop - self.drafted
+        right = self.job.sequence.tokens[position] == self.tokens[position - self.start]
+        return right and (not guessed or self.last_read == position - 1)
+
+
+_Readers = dict[int, tuple[ScheduledChunk, int]]
+"""For rows of a step: whose each is, and its position in that sequence."""
+
+
+@attrs.define(eq=False)
+class PendingStep:
+    """A step that has begun. Workers may still be busy with it."""
+
+    chunks: list[ScheduledChunk] = attrs.field(factory=list)
+    logits: _Readers = attrs.field(factory=dict)
+    states: _Readers = attrs.field(factory=dict)
+    draws: _Readers = attrs.field(factory=dict)
+    future: StepFuture | None = None
+    """`None` if no job came that far."""
+
+
+@attrs.frozen
+class Stepper:
+    runner: Runner
+    plugin: str
+
+    def begin(self, scheduled: list[ScheduledChunk]) -> PendingStep:
+        """A fault in one job fails only that job."""
+        pending, row = PendingStep(), 0
+        chunks: list[Chunk] = []
+        draws: dict[int, Draw] = {}
+        for each in scheduled:
+            job = each.job
+            try:
+                chunks.append(job.sequence.chunk(each.tokens, self._embed))
+            except Exception as error:
+                job.fail(error)
+                continue
+            positions = range(max(job.first_wanted, each.start), each.stop)
+            for number, position in enumerate(positions, row + positions.start - each.start):
+                if job.reads_states:
+                    pending.states[number] = each, position
+                elif self.runner.chooses_tokens and (draw := job.plan(position)):
+                    pending.draws[number], draws[number] = (each, position), draw
+                else:
+                    pending.logits[number] = each, position
+            each.valid, each.last_read = True, positions.start - 1
+            pending.chunks.append(each)
+            row += len(each.tokens)
+        if chunks:
+            step = Step(chunks, list(pending.logits), list(pending.states), draws)
+            pending.future = self.runner.submit(step)
+        return pending
+
+    def finish(self, pending: PendingStep) -> None:
+        if pending.future is None:
+            return
+        result = pending.future.result()
+        for index, error in result.errors.items():
+            if (failed := pending.chunks[index]).valid:
+                failed.job.fail(error)
+        _deliver(result.logits, pending.logits)
+        _deliver(result.states, pending.states)
+        _deliver(result.tokens, pending.draws)
+
+    def _embed(self, picture: Picture) -> np.ndarray:
+        if picture.embeddings is None:
+            try:
+                embeddings = self.runner.embed_picture(picture.arrays)
+            except (KeyError, TypeError, ValueError, RuntimeError) as error:
+                cause = f"its arrays do not fit the model's picture_inputs ({describe(error)})"
+                raise fault(self.plugin, "preprocess_image", cause) from error
+            if len(embeddings) != picture.count:
+                cause = f"it counted {picture.count} tokens, but the model made {len(embeddings)}"
+                raise fault(self.plugin, "preprocess_image", cause)
+            picture.embeddings = embeddings
+        return picture.embeddings
+
+
+def _deliver(rows: Iterable[Any], readers: _Readers) -> None:
+    for (chunk, position), row in zip(readers.values(), rows, strict=True):
+        if chunk.holds_at(position):
+            chunk.last_read = position
+            try:
+                if isinstance(row, int):
+                    chunk.job.read_token(row)
+                else:
+                    chunk.job.read(position, row)
+            except ModelbayError as error:
+                chunk.job.fail(error)

@@ -1,0 +1,117 @@
+"""What the engine asks of a model in one step, and what it gets back, wherever the model runs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import attrs
+import numpy as np
+
+from modelbay.errors import ModelbayError
+
+NO_PAGE = -1
+"""In a chunk's page table, a page that has been freed behind the window."""
+
+Draw = tuple[float, float, float]
+"""How a token is chosen: 1 / temperature, or 0 for the likeliest; and two numbers in (0, 1]."""
+
+Streams = dict[str, np.ndarray]
+"""What one pipeline stage passes to the next. Only the model's library knows the names."""
+
+
+@attrs.frozen
+class Capacity:
+    """How much state a runner holds."""
+
+    pages: Sequence[int]
+    """For each cache group."""
+    slots: int = 0
+
+
+@attrs.frozen
+class Chunk:
+    """Consecutive tokens of one sequence."""
+
+    tokens: Sequence[int]
+    start: int
+    length: int
+    """The length of the whole sequence, on which longrope depends."""
+    pages: Sequence[Sequence[int]]
+    """For each cache group, the sequence's pages from its first token to the chunk's last or
+    beyond. `NO_PAGE` stands only where no token of the chunk looks."""
+    embedded: Sequence[tuple[int, np.ndarray]] = ()
+    """Rows that replace the embeddings from an offset in the chunk on."""
+    slot: int | None = None
+    """The slot that holds the recurrent state before `start`; `None` if `start` is 0."""
+    saves: Mapping[int, int] = attrs.field(factory=dict)
+    """After how many of the sequence's tokens (start < n <= stop) the state is written to which
+    slot. That may be the slot read, but never one that another chunk of the step uses."""
+    positions: np.ndarray | None = None
+    """int [tokens, 3]: the rope positions, if they are not the tokens' indices."""
+    spans: Sequence[tuple[int, int]] = ()
+    """Ranges (start, stop) of the sequence's tokens that see themselves both ways. Each lies
+    within the chunk."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@attrs.frozen
+class Step:
+    """Chunks of different sequences, and the outputs wanted. Rows count through all the chunks."""
+
+    chunks: Sequence[Chunk]
+    logits: Sequence[int] = ()
+    """The rows whose logits are wanted."""
+    states: Sequence[int] = ()
+    """The rows whose final hidden states are wanted."""
+    draws: Mapping[int, Draw] = attrs.field(factory=dict)
+    """The rows for which the device chooses a token. Only if the runner `chooses_tokens`."""
+    streams: Streams | None = None
+    """For a later stage of a pipeline, what the one before has made of the chunks."""
+
+
+def _no_rows() -> np.ndarray:
+    return np.empty((0, 0), np.float32)
+
+
+@attrs.frozen(kw_only=True)
+class StepResult:
+    """Rows come in the order asked for. The caller may write to them, and later steps do not."""
+
+    logits: np.ndarray = attrs.field(factory=_no_rows)
+    states: np.ndarray = attrs.field(factory=_no_rows)
+    tokens: Sequence[int] = ()
+    """For each draw; -1 if its logits are not numbers."""
+    errors: Mapping[int, ModelbayError] = attrs.field(factory=dict)
+    """By a chunk's index. Its rows, and the state that it wrote, are then worthless."""
+    streams: Streams | None = None
+    """From a stage of a pipeline that is not the last, instead of any rows."""
+
+
+class StepFuture(Protocol):
+    def result(self) -> StepResult:
+        """Waits for the step."""
+
+
+class Runner(Protocol):
+    """A model with its state. Steps take effect in the order submitted, so a step may rely on
+    those before it without waiting for their results."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def chooses_tokens(self) -> bool:
+        """Whether a step may have `draws`."""
+
+    def is_long(self, length: int) -> bool:
+        """Whether a sequence of this length is rotated by longrope's long factors."""
+
+    def submit(self, step: Step) -> StepFuture:
+        """The caller may change the step's lists once this has returned."""
+
+    def embed_picture(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray: ...
+
+    def close(self) -> None:
+        """Any thread may call it, to end a wait for a result."""
