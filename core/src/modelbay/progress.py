@@ -1,20 +1,42 @@
 """What a user is told while waiting. All of it goes to stderr."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
+
+on_notice: Callable[[str], None] | None = None
+"""If set, it gets the notices in place of stderr. The server logs them."""
+on_stage: Callable[[str, float | None], None] | None = None
+"""If set, it is told each long stage's title and, where that is known, the part that is done."""
 
 
 def notice(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    if on_notice is None:
+        print(text, file=sys.stderr, flush=True)
+    else:
+        on_notice(text)
+
+
+def stage(title: str, done: float | None = None) -> None:
+    if on_stage is not None:
+        on_stage(title, done)
 
 
 def bar(title: str, total: int | None, **options: Any) -> Any:
     """A tqdm bar on a terminal; elsewhere one line."""
     from tqdm import tqdm
 
+    class Bar(tqdm):
+        def update(self, n: float = 1) -> None:
+            if self.disable:  # tqdm does not count while it shows nothing.
+                self.n: float = self.n + n
+            super().update(n)
+            stage(title, self.n / total if total else None)
+
     if not on_terminal():
         notice(f"{title}...")
-    return tqdm(desc=title, total=total, disable=not on_terminal(), leave=False, **options)
+    stage(title, 0 if total else None)
+    return Bar(desc=title, total=total, disable=not on_terminal(), leave=False, **options)
 
 
 def on_terminal() -> bool:

@@ -42,6 +42,11 @@ class HubModel:
         self.path = cache.home() / "downloads" / name.replace("/", "--")
         self._listing, self._marks = self.path / ".listing.json", self.path / ".marks.json"
 
+    @property
+    def pinned_revision(self) -> str | None:
+        """The revision that the cache holds, if it holds any. This asks nothing of the hub."""
+        return listed[0] if (listed := self._listed()) else None
+
     def fetch_config(self) -> None:
         """Whatever tells the kind of folder, its architecture and its quantization."""
         self._fetch(_CONFIGS)
@@ -93,6 +98,7 @@ class HubModel:
         import huggingface_hub
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
+        progress.stage("Downloading")
         if not progress.on_terminal():
             progress.notice(f"Downloading {', '.join(missing)}...")
             disable_progress_bars()
