@@ -172,9 +172,11 @@ def test_a_template_is_stopped_and_the_next_one_works(folder, monkeypatch, templ
 
 def test_a_renderer_that_was_killed_is_started_again(folder):
     rendered(folder, "a")
-    (renderer,) = (p for p in psutil.Process().children() if "renderer.py" in "".join(p.cmdline()))
-    renderer.kill()
-    os.waitid(os.P_PID, renderer.pid, os.WEXITED | os.WNOWAIT)
+    renderers = [p for p in psutil.Process().children() if "modelbay.text.renderer" in p.cmdline()]
+    assert renderers
+    for renderer in renderers:
+        renderer.kill()
+        os.waitid(os.P_PID, renderer.pid, os.WEXITED | os.WNOWAIT)
     assert rendered(folder, "b") == "b"
 
 

@@ -13,6 +13,7 @@ import modelbay
 from modelbay import cache
 from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
+from modelbay.system.child import ChildError
 
 
 @pytest.fixture(autouse=True)
@@ -69,12 +70,12 @@ def test_a_killed_compilation_leaves_no_process_and_the_next_run_works(home, tin
     command = [sys.executable, "-m", "modelbay", "run", tiny_llama, "Hi", "-q", "q8"]
     command += ["--max-tokens", "2", "--device", "cpu"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
-        while not any(stage.read_text() == "generate" for stage in home.glob("*/*.partial/stage")):
+        children = []
+        while len(children) < 2 or not any(home.glob("libraries/*.partial/log")):
             assert first.poll() is None
             time.sleep(0.02)
-        children = psutil.Process(first.pid).children(recursive=True)
+            children = psutil.Process(first.pid).children(recursive=True)
         first.kill()
-    assert len(children) >= 2
     both = [subprocess.Popen(command, stdout=-1, stderr=-1, text=True) for _ in range(2)]
     said = [process.communicate()[1] for process in both]
     assert [process.returncode for process in both] == [0, 0], said
@@ -86,8 +87,7 @@ def test_a_killed_compilation_leaves_no_process_and_the_next_run_works(home, tin
 def test_a_result_that_a_full_disk_cut_off_is_not_kept(home, tiny_llama, monkeypatch):
     def cut_off(out, _):
         (out / "parameters.json").write_text('[{"names": ["embed')
-        (out / "error.json").touch()
-        return 1
+        raise ChildError("error", "OSError", "build_model")
 
     source, full = Source.open(tiny_llama), types.SimpleNamespace(free=0)
     with monkeypatch.context() as patch:

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import resource
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -11,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from modelbay import cache, child
+from modelbay import cache
 from modelbay.errors import ModelbayError
 from modelbay.runtime import ffi
 from modelbay.runtime.threads import ThreadPool
+from modelbay.system.child import Child, ChildError
 from modelbay.target import SLICES, Isa
 
 _COMPILER = Path(__file__).parent.parent / "compiler"
@@ -26,10 +26,11 @@ def measure_limits(isa: Isa, threads: int) -> dict[str, float]:
     """The best of several runs. Call it after a model has loaded the thread pool's code."""
 
     def make(out: Path) -> None:
-        command = child.command("modelbay.compiler.limits", isa.name, out / "limits.o")
-        done = subprocess.run(command, env=child.environment(), capture_output=True, check=False)
-        if done.returncode:
-            raise ModelbayError(f"The compiler failed: {child.describe_exit(done.returncode)}.")
+        try:
+            with Child("modelbay.compiler.limits") as compiler:
+                compiler.call(isa.name, str(out / "limits.o"))
+        except ChildError as error:
+            raise ModelbayError(f"The compiler failed: {error}.") from error
 
     folder = cache.entry("limits", cache.key_of(isa, cache.code_digest(_COMPILER)), make)
     kernels = ffi.load_objects([folder / "limits.o"])

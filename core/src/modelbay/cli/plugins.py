@@ -38,13 +38,20 @@ def doctor(names: tuple[str, ...], quick: bool, as_json: bool) -> None:
     """
     from concurrent.futures import ThreadPoolExecutor
 
+    from modelbay.system.child import kill_all
+
     plugins = installed_plugins()
     for name in names:
         if not any(plugin.is_named(name) for plugin in plugins):
             raise PluginError(f"No plugin named {name!r} is installed; `modelbay list` shows all.")
     chosen = [plugin for plugin in plugins if not names or any(map(plugin.is_named, names))]
     with ThreadPoolExecutor(target.usable_cores()) as pool:
-        rows = list(pool.map(lambda plugin: _describe(plugin) | _examine(plugin, quick), chosen))
+        try:
+            rows = list(pool.map(lambda each: _describe(each) | _examine(each, quick), chosen))
+        except KeyboardInterrupt:
+            pool.shutdown(wait=False, cancel_futures=True)
+            kill_all()
+            raise
     problems = _installation_problems()
     for model_type in sorted({name for plugin in plugins for name in plugin.modules}):
         if len(claims := [plugin for plugin in plugins if model_type in plugin.modules]) > 1:

@@ -3,10 +3,6 @@
 `modelbay bench --profile` times them. Run as a program, this writes their object file.
 """
 
-import os
-import sys
-from pathlib import Path
-
 import tvm
 
 from modelbay.compiler.kernels.builder import arguments, bits, kernel, let, size_variable
@@ -14,6 +10,7 @@ from modelbay.compiler.kernels.cpu import ir
 from modelbay.compiler.kernels.cpu.records import add_products
 from modelbay.compiler.schedule import TIR_PIPELINE
 from modelbay.compiler.targets import llvm_target
+from modelbay.system import parent
 from modelbay.target import ISAS, SLICES, Isa
 
 CHAINS = 8
@@ -51,12 +48,12 @@ def multiply(isa: Isa) -> None:
             ir.store(out, (part * CHAINS + number) * lanes, bits(f"int32x{lanes}", total.get()))
 
 
-def main(isa: Isa, path: Path) -> None:
+def main(isa_name: str, path: str) -> None:
+    isa = ISAS[isa_name]
     kernels = {"read_memory": read_memory(), "multiply": multiply(isa)}
     module = tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in kernels.items()})
-    tvm.tirx.build(module, llvm_target(isa), TIR_PIPELINE).write_to_file(str(path))
-    os._exit(0)
+    tvm.tirx.build(module, llvm_target(isa), TIR_PIPELINE).write_to_file(path)
 
 
 if __name__ == "__main__":
-    main(ISAS[sys.argv[1]], Path(sys.argv[2]))
+    parent.serve(main)

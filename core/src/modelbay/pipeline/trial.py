@@ -2,17 +2,17 @@
 
 import contextlib
 import json
-import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError
 from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
+from modelbay.registry.discovery import find_plugin
 from modelbay.registry.family import Family
-from modelbay.registry.probe import answer
+from modelbay.registry.guard import plugin_timeout
+from modelbay.system import parent
 
 _USUAL_CONFIG = {
     "hidden_size": 64,
@@ -24,8 +24,9 @@ _USUAL_CONFIG = {
 }
 
 
-def try_hooks(family: Family, model_type: str, begin: Callable[[str], object]) -> None:
+def try_hooks(name: str, model_type: str) -> None:
     """With the plugin's first example; without one, with the keys that most configs have."""
+    family = Family(find_plugin(model_type, name), model_type)
     examples = [
         file for place in family.plugin.places() for file in place.glob("examples/*/config.json")
     ]
@@ -35,17 +36,17 @@ def try_hooks(family: Family, model_type: str, begin: Callable[[str], object]) -
         )
         folder = Folder(min(examples).parent if examples else Path(scratch))
         settings = folder.settings("config.json")
-        begin("parse_config")
+        parent.begin("parse_config", plugin_timeout())
         config = family.parse_config(settings, folder)
-        begin("parameter_map")
+        parent.begin("parameter_map", plugin_timeout())
         family.parameter_map(config)
-        begin("quantization_map")
+        parent.begin("quantization_map", plugin_timeout())
         family.quantization_map(config, "q8")
-        begin("build_model")
+        parent.begin("build_model")  # The compiler's process has the timeout for this.
         list_parameters(
             Source("example", folder, None, settings.text("model_type"), family, config)
         )
 
 
 if __name__ == "__main__":
-    answer(*sys.argv[1:], then=try_hooks)
+    parent.serve(try_hooks)

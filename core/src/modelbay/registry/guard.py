@@ -1,12 +1,22 @@
 """Whatever goes wrong inside a plugin leaves it as one error that names the plugin."""
 
 import contextlib
+import os
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelbay.errors import ModelbayError, PluginError, describe
+from modelbay.errors import ModelbayError, PluginError, RequestError, describe
 from modelbay.registry.discovery import PluginInfo
+from modelbay.system.child import ChildError
+
+
+def plugin_timeout() -> float:
+    """Seconds that a plugin may take to import, or to build its model."""
+    text = os.environ.get("MODELBAY_PLUGIN_TIMEOUT", "60")
+    if not text.replace(".", "", 1).isdecimal() or not float(text):
+        raise RequestError(f"MODELBAY_PLUGIN_TIMEOUT is {text!r}; set it to a number of seconds.")
+    return min(float(text), 1e6)
 
 
 def fault(plugin: object, step: str, cause: str) -> PluginError:
@@ -15,6 +25,11 @@ def fault(plugin: object, step: str, cause: str) -> PluginError:
         "Other plugins are not affected. Upgrade or reinstall this one, or report the fault to "
         "its authors; --debug shows the traceback."
     )
+
+
+def fault_in_child(plugin: object, step: str, error: ChildError) -> PluginError:
+    setting = " (MODELBAY_PLUGIN_TIMEOUT)" if error.reason == "time" else ""
+    return fault(plugin, step, f"{error}{setting}")
 
 
 @contextlib.contextmanager

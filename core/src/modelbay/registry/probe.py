@@ -1,18 +1,15 @@
 """A plugin's first import happens in a child process, where it can abort or hang without harm."""
 
-import contextlib
-import os
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
-from modelbay import cache, child
+from modelbay import cache
 from modelbay.errors import ModelbayError, PluginError
 from modelbay.registry.discovery import PluginInfo, find_plugin
 from modelbay.registry.family import Family
-from modelbay.registry.guard import fault
+from modelbay.registry.guard import fault_in_child, plugin_timeout
+from modelbay.system import parent
+from modelbay.system.child import Child, ChildError
 
 
 def load_family(model_type: str, choice: str | None = None) -> Family:
@@ -33,47 +30,22 @@ def load_family(model_type: str, choice: str | None = None) -> Family:
 def probe(plugin: PluginInfo, model_type: str, program: str = __name__) -> str | None:
     """Load a plugin in a child process. Return its error, if any; raise if it crashes or hangs.
 
-    `program` is a module that calls `answer`.
+    `program` is a module that serves a function like `import_plugin`.
     """
-    timeout, quiet = child.plugin_timeout(), subprocess.DEVNULL
-    with tempfile.TemporaryDirectory() as scratch:
-        verdict, step = Path(scratch, "verdict"), Path(scratch, "step")
-        step.write_text("import")
-        command = child.command(program, plugin.name, model_type, scratch)
-        with subprocess.Popen(
-            command, stdin=quiet, stdout=quiet, stderr=quiet, env=child.environment()
-        ) as process:
-            try:
-                status = _wait(process, step, timeout)
-            finally:
-                process.kill()
-        if not verdict.exists():
-            cause = child.describe_timeout() if status is None else child.describe_exit(status)
-            raise fault(plugin, step.read_text(), cause)
-        return verdict.read_text(encoding="utf-8") or None
+    timeout = plugin_timeout()
+    with Child(program) as child:
+        try:
+            child.call(plugin.name, model_type, timeout=timeout)
+        except ModelbayError as error:
+            return str(error)
+        except ChildError as error:
+            raise fault_in_child(plugin, error.step or "import", error) from error
+    return None
 
 
-def _wait(process: subprocess.Popen[bytes], step: Path, timeout: float) -> int | None:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        return process.wait(timeout)
-    # `build_model` runs in the compiler's process, which keeps its own time.
-    return process.wait() if step.read_text() == "build_model" else None
-
-
-def answer(
-    name: str, model_type: str, scratch: str, *, then: Callable[..., None] | None = None
-) -> None:
-    """The child's side. `then(family, model_type, begin)` calls `begin` before each hook."""
-    problem = ""
-    try:
-        family = Family(find_plugin(model_type, name), model_type)
-        if then:
-            then(family, model_type, Path(scratch, "step").write_text)
-    except ModelbayError as error:
-        problem = str(error)
-    Path(scratch, "verdict").write_text(problem, encoding="utf-8")
-    os._exit(0)  # The plugin may have started threads that never end.
+def import_plugin(name: str, model_type: str) -> None:
+    Family(find_plugin(model_type, name), model_type)
 
 
 if __name__ == "__main__":
-    answer(*sys.argv[1:])
+    parent.serve(import_plugin)

@@ -1,10 +1,8 @@
 """Where a model runs."""
 
-import contextlib
 import math
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -13,6 +11,7 @@ from modelbay.errors import ModelbayError, RequestError
 from modelbay.manifest import Manifest
 from modelbay.progress import notice
 from modelbay.runtime import ffi
+from modelbay.system import resources
 from modelbay.target import GPUS, LARGEST_TENSOR, Gpu, Target, cards, choose_isa
 from modelbay.target.choice import card_number
 from modelbay.target.gpu import not_in_tvm
@@ -39,7 +38,7 @@ class Device:
     def free_memory(self) -> int:
         """What weights and KV pages may take. A GPU cannot swap, so some is left for the steps."""
         if not self.is_gpu:
-            return _free_on_host()
+            return resources.free_memory()
         try:
             ffi.function("__tvm_set_device")(self.handle.dlpack_device_type(), self.number)
             ffi.function("vm.builtin.memory_manager.clear")()
@@ -115,15 +114,3 @@ def _open_other(kind: str, number: int) -> Device:
     if not device._ask(_EXISTS):
         raise ModelbayError(f"There is no {device.name}. Check its driver, or use --device cpu.")
     return device
-
-
-def _free_on_host() -> int:
-    """What the system could give this process, within its container's limit."""
-    import psutil
-
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        group = Path("/sys/fs/cgroup")
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]))
-    return free

@@ -1,11 +1,12 @@
 """What libraries are compiled for, and what this machine has. Nothing here imports TVM."""
 
+from modelbay.system.resources import usable_cores
 from modelbay.target.capabilities import cannot_run, check_capabilities, describe
 from modelbay.target.cards import gpu_report
 from modelbay.target.choice import Target, compile_target
 from modelbay.target.cpu import ISAS, Isa, available_isas, choose_isa
 from modelbay.target.gpu import GPUS, Gpu
-from modelbay.target.host import machine, usable_cores
+from modelbay.target.host import machine
 from modelbay.target.sizes import LARGEST_TENSOR, PAGE, ROW_BLOCK, SLICES, STRETCH
 
 __all__ = [

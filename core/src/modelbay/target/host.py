@@ -1,11 +1,7 @@
 """The machine that runs a library's host code."""
 
-import contextlib
-import math
-import os
 import platform
 import re
-from pathlib import Path
 
 from modelbay.errors import RequestError
 
@@ -39,12 +35,3 @@ def read_triple(host: str) -> str | None:
             "or wasm32, such as x86_64-linux-gnu, aarch64-linux-android or arm64-apple-darwin."
         )
     return host
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores or 1, math.ceil(quota / period))
-    return cores or 1

@@ -1,23 +1,20 @@
 """The process in which chat templates run, as transformers renders them, inside Jinja's sandbox.
 
 The sandbox keeps a template from Python's objects, but not from looping or allocating. Here the
-operating system ends that. It is started as a script and imports nothing of modelbay's, so that
-it is small and quick. Each line of its input and its output is JSON.
+operating system ends that. It imports little, so that it is small and starts quickly.
 """
 
-import contextlib
 import datetime
 import functools
 import json
-import resource
-import signal
-import sys
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
+
+from modelbay.system import parent
 
 
 class _RefusalError(Exception):
@@ -54,14 +51,14 @@ def _compile(text: str) -> jinja2.Template:
     return environment.from_string(text)
 
 
-def _render(text: str, variables: dict[str, Any], longest: int) -> tuple[str, str]:
-    """The outcome, and the prompt or the cause."""
+def _render(text: str, variables: str, longest: int) -> tuple[str, str]:
+    """The outcome, and the prompt or the cause. `variables` is JSON."""
     failure = "invalid"
     try:
         template, failure = _compile(text), "failed"
-        prompt = template.render(variables)
+        prompt = template.render(json.loads(variables))
     except MemoryError:
-        return "memory", ""
+        raise
     except _RefusalError as error:
         return "refused", str(error)[:1000]
     except jinja2.exceptions.SecurityError as error:
@@ -71,19 +68,5 @@ def _render(text: str, variables: dict[str, Any], longest: int) -> tuple[str, st
     return ("done", prompt) if len(prompt) <= longest else ("long", "")
 
 
-def _serve(memory: int) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError):  # The limit is lower already, or this is macOS.
-        resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-    signal.signal(signal.SIGVTALRM, signal.SIG_DFL)  # That ends the process, even within C code.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGVTALRM])
-    for line in sys.stdin.buffer:
-        seconds, *request = json.loads(line)
-        signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
-        answer = _render(*request)
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        print(json.dumps(answer), flush=True)
-
-
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    parent.serve(_render)

@@ -1,22 +1,16 @@
 """A checkpoint's chat template, which is a stranger's program and so runs in its own process."""
 
-import atexit
-import contextlib
 import json
-import os
-import signal
-import subprocess
-import sys
-import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from modelbay import child
 from modelbay.checkpoint import limits
 from modelbay.errors import CheckpointError, ModelbayError, RequestError, describe
 from modelbay.plugin import Message, Tool
+from modelbay.system.child import ChildError, Pool
 
+# Several, so that one slow rendering holds up no other request.
+_renderers = Pool("modelbay.text.renderer", size=4, site=False)
 _DISTRUST = "Do not trust this checkpoint; --conv-template replaces its template."
 
 
@@ -34,7 +28,7 @@ class JinjaTemplate:
         tools = tools or [] if name == "tool_use" else tools  # That one loops over them.
         text = self._texts.get(name) or next(iter(self._texts.values()))
         variables = {"messages": messages, "tools": tools, "documents": None, **self._tokens}
-        outcome, result = _renderer.render(text, variables | {"add_generation_prompt": True})
+        outcome, result = _render(text, variables | {"add_generation_prompt": True})
         if outcome != "done":
             raise _explained(outcome, result)
         if not text.strip():
@@ -69,77 +63,21 @@ def _explained(outcome: str, cause: str) -> ModelbayError:
     return CheckpointError(f"The chat template {overruns[outcome]}. {_DISTRUST}")
 
 
-class _Renderer:
-    """One process serves every template. It is started when needed, and ends with its input."""
-
-    def __init__(self) -> None:
-        self.forget()
-        os.register_at_fork(after_in_child=self.forget)
-        atexit.register(self._stop)
-
-    def forget(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def render(self, text: str, variables: Mapping[str, Any]) -> tuple[str, str]:
-        try:
-            given = json.dumps(variables, default=_plain)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise RequestError(
-                f"The messages or tools are not JSON ({describe(error)})."
-            ) from error
-        longest = limits.TEMPLATE_CHARACTERS + limits.PROMPT_GROWTH * len(given)
-        request = f"[{limits.TEMPLATE_SECONDS}, {json.dumps(text)}, {given}, {longest}]\n".encode()
-        with self._lock:
-            answer = b""
-            try:
-                answer = self._ask(request)
-            finally:  # After an interruption its next answer would be to this request.
-                status = None if answer.endswith(b"\n") else self._stop()
-        if status is None:
-            outcome, result = json.loads(answer)
-            return outcome, result
-        return "time" if status == -signal.SIGVTALRM else "crashed", child.describe_exit(status)
-
-    def _ask(self, request: bytes) -> bytes:
-        if self._process is None or self._process.poll() is not None:
-            self._stop()
-            self._process = _start()
-        assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(request)
-            self._process.stdin.flush()
-        return self._process.stdout.readline()
-
-    def _stop(self) -> int:
-        process, self._process = self._process, None
-        if process is None:
-            return 0
-        process.kill()
-        with contextlib.suppress(BrokenPipeError), process:  # Closes its pipes.
-            pass
-        return process.wait()
-
-
-def _start() -> subprocess.Popen[bytes]:
-    script = Path(__file__).with_name("renderer.py")
+def _render(text: str, variables: Mapping[str, Any]) -> tuple[str, str]:
+    """The outcome, and the prompt or the cause."""
     try:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-S", script, str(limits.TEMPLATE_MEMORY)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=child.environment(),
-            start_new_session=True,  # Ctrl-C is for the caller.
+        given = json.dumps(variables, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"The messages or tools are not JSON ({describe(error)}).") from error
+    longest = limits.TEMPLATE_CHARACTERS + limits.PROMPT_GROWTH * len(given)
+    try:
+        outcome, result = _renderers.call(
+            text, given, longest, cpu_seconds=limits.TEMPLATE_SECONDS, memory=limits.TEMPLATE_MEMORY
         )
-    except OSError as error:
-        raise ModelbayError(
-            f"Cannot start the process that renders chat templates: {error.strerror}."
-        ) from error
+    except ChildError as error:
+        return error.reason if error.reason in ("time", "memory") else "crashed", str(error)
+    return outcome, result
 
 
 def _plain(value: object) -> object:
     return dict(value) if isinstance(value, Mapping) else str(value)
-
-
-_renderer = _Renderer()

@@ -11,14 +11,15 @@ from typing import Any, Protocol
 
 import attrs
 
-from modelbay import cache, child, errors, progress
+from modelbay import cache, errors, progress
 from modelbay.imports import tvm_versions
 from modelbay.manifest import Manifest, ParameterInfo
 from modelbay.pipeline.library.process import run_job
 from modelbay.plugin import ModelConfig
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family
-from modelbay.registry.guard import fault, guarded
+from modelbay.registry.guard import fault_in_child, guarded
+from modelbay.system.child import ChildError
 from modelbay.target import Target, check_capabilities, machine
 
 _CORE = Path(__file__).parents[2]
@@ -90,39 +91,24 @@ def _run_job(source: Architecture, job: dict[str, Any], out: Path, title: str) -
         config = pickle.dumps(source.config)  # Apart, since reading it imports the plugin.
     names = {"model_type": source.model_type, "plugin": source.family.plugin.name}
     (out / "job").write_bytes(pickle.dumps(job | names | {"config": config}))
-    (out / "stage").write_text(_STAGES[0])
     (out / "log").touch()
-    with progress.bar(title, len(_STAGES), bar_format="{l_bar}{bar}| {elapsed}") as bar:
-
-        def show_stage() -> None:
-            if (stage := (out / "stage").read_text()) in _STAGES:
-                bar.update(_STAGES.index(stage) - bar.n)
-
-        status = run_job(out, show_stage)
-    if not (out / "done").exists():
-        if shutil.disk_usage(out).free < _LITTLE_ROOM:  # The job could not even write its error.
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        raise _failure(source, out, status)
-    for name in ("job", "stage", "log", "done"):
+    with progress.bar(title, len(_STAGES), bar_format="{l_bar}{bar}") as bar:
+        try:
+            run_job(out, lambda stage: bar.update(_STAGES.index(stage) - bar.n))
+        except ChildError as error:
+            if shutil.disk_usage(out).free < _LITTLE_ROOM:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            details = error.traceback or (out / "log").read_text(errors="replace")[-4000:]
+            report = RuntimeError(f"in the compiler's process:\n{details}")
+            raise _failure(source, error) from report
+    for name in ("job", "log"):
         (out / name).unlink()
 
 
-def _failure(source: Architecture, out: Path, status: int) -> errors.ModelbayError:
-    details = (out / "log").read_text(errors="replace")[-4000:]
-    kind, cause = None, child.describe_exit(status)
-    if (out / "error.json").exists():
-        report = json.loads((out / "error.json").read_bytes())
-        kind, cause, details = report["kind"], report["message"], report["traceback"]
-    elif "Timeout (" in details:
-        cause = child.describe_timeout()
-    if kind:
-        error = getattr(errors, kind, errors.ModelbayError)(cause)
-    elif (out / "stage").read_text() == "build_model":
-        error = fault(source.family.plugin, "build_model", cause)
-    else:
-        error = errors.ModelbayError(
-            f"TVM could not compile the model that the plugin {source.family.plugin} built: "
-            f"{cause}\n--debug shows the compiler's own report; please send it with a bug report."
-        )
-    error.__cause__ = RuntimeError(f"in the compiler's process:\n{details}")
-    return error
+def _failure(source: Architecture, error: ChildError) -> errors.ModelbayError:
+    if error.step == "build_model":
+        return fault_in_child(source.family.plugin, error.step, error)
+    return errors.ModelbayError(
+        f"TVM could not compile the model that the plugin {source.family.plugin} built: "
+        f"{error}\n--debug shows the compiler's own report; please send it with a bug report."
+    )

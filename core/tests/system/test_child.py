@@ -1,0 +1,83 @@
+"""Child processes: each way in which one can end is told apart, and none is left behind."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from served import is_alive
+
+from modelbay import RequestError
+from modelbay.system import child
+
+
+@pytest.fixture(params=[{}, {"FORK": "1"}], ids=["in place", "forked"])
+def pool(request, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    made = child.Pool("puppet", 1, variables=request.param, site=False)
+    made.forks = bool(request.param)
+    yield made
+    for each in made._idle:
+        each.stop()
+
+
+def test_a_child_is_used_again_and_a_forked_call_leaves_no_traces(pool):
+    large = "é" * 1_000_000
+    first, second = pool.call("echo", large), pool.call("echo", None)
+    assert (first[2], second[2]) == (large, None)
+    assert (second[0] == first[0], second[1]) == ((False, 1) if pool.forks else (True, 2))
+
+
+@pytest.mark.parametrize(
+    ("order", "limits", "reason", "words", "step"),
+    [
+        (["sleep"], {}, "time", "did not finish in 0.05 seconds", "second"),
+        (["spin"], {"cpu_seconds": 0.05}, "time", "SIGPROF", ""),
+        (["allocate", 200 << 20], {"memory": 100 << 20}, "memory", "out of memory", ""),
+        (["overflow"], {}, "stack", "SIGSEGV", ""),
+        (["exit"], {}, "crash", "exited with status 0", ""),
+        (["raise"], {}, "error", "KeyError: 'x'", ""),
+    ],
+)
+def test_a_failure_is_explained_and_the_next_call_works(pool, order, limits, reason, words, step):
+    with pytest.raises(child.ChildError, match=words) as caught:
+        pool.call(*order, **limits)
+    assert (caught.value.reason, caught.value.step) == (reason, step)
+    assert pool.call("echo", 1)[2] == 1
+
+
+def test_a_limit_holds_for_one_call(pool):
+    assert pool.call("allocate", 1, memory=10 << 20) == 1
+    assert pool.call("allocate", 50 << 20) == 50 << 20
+
+
+def test_an_expected_error_keeps_its_class(pool):
+    with pytest.raises(RequestError, match=r"^No\.$"):
+        pool.call("refuse")
+
+
+def test_a_frozen_child_and_its_own_child_end_when_the_parent_is_killed():
+    # The parent also forks, and that copy, which outlives it, must not keep them alive.
+    program = """
+import os, sys
+from modelbay.system.child import Child
+def fork(step):
+    if not os.fork():
+        print(step, flush=True)
+        sys.stdin.read()
+        os._exit(0)
+Child("puppet").call("freeze", on_step=fork)
+"""
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    command = [sys.executable, "-c", program]
+    with subprocess.Popen(command, env=environment, stdin=-1, stdout=-1) as parent:
+        left = [psutil.Process(int(pid)) for pid in parent.stdout.readline().split()]
+        assert len(left) == 2 and all(map(is_alive, left))
+        parent.kill()
+        deadline = time.monotonic() + 60
+        while any(map(is_alive, left)):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
