@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 _KERNEL_WATCHES_LIFELINE = hasattr(fcntl, "F_SETSIG")
+_MACOS_OPEN_FILES = 10240  # It refuses more, although its hard limit says unlimited.
 
 
 def spawn_options(descriptors: Sequence[int]) -> dict[str, Any]:
@@ -112,6 +113,16 @@ def address_space_limit() -> int | None:
 
 def open_files_limit() -> int | None:
     return _limit(resource.RLIMIT_NOFILE)
+
+
+def raise_open_files_limit() -> int | None:
+    """Raise the soft limit to the hard one, and return the limit that holds then."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, _MACOS_OPEN_FILES):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            break
+    return open_files_limit()
 
 
 def _limit(kind: int) -> int | None:
