@@ -50,21 +50,21 @@ def test_the_usual_asynchronous_program(tiny_llama, expected):
 
 
 def test_the_config_is_honoured_or_noticed(tiny_llama, capsys):
-    config = EngineConfig(max_single_sequence_length=64, prefill_mode="chunked")
-    config.prefix_cache_max_num_recycling_seqs, config.sliding_window_size = 0, -1
-    config = EngineConfig.from_json(config.asjson())
-    engine = MLCEngine(tiny_llama, engine_config=config, quantization="q8")
+    config = EngineConfig(prefix_cache_mode="disable")
+    config.sliding_window_size = -1
+    options = {"quantization": "q8", "context_window_size": 64, "enable_tracing": True}
+    engine = MLCEngine(tiny_llama, engine_config=config, **options)
     notices = [line.split()[0] for line in capsys.readouterr().err.splitlines() if "effect" in line]
-    assert notices == ["prefill_mode"]
+    assert notices == ["enable_tracing"]
     replies = [engine.completions.create(prompt=[1] * 60, ignore_eos=True) for _ in range(2)]
     assert replies[1].usage.total_tokens == 64
     assert replies[1].usage.prompt_tokens_details.cached_tokens == 0
     engine.terminate()
 
 
-def test_the_additional_model_drafts(tiny_llama, expected):
-    config = EngineConfig(additional_models=[str(tiny_llama)], speculative_mode="small_draft")
-    engine = MLCEngine(tiny_llama, engine_config=config)
+def test_a_draft_model(tiny_llama, expected):
+    config = EngineConfig(speculative_mode="small_draft")
+    engine = MLCEngine(tiny_llama, engine_config=config, draft_model=tiny_llama)
     reply = engine.chat.completions.create(messages=HELLO, **GREEDY)
     assert reply.choices[0].message.content == expected
     assert engine.metrics()["steps_total"] < reply.usage.completion_tokens
@@ -75,8 +75,7 @@ def test_the_additional_model_drafts(tiny_llama, expected):
     ("config", "words"),
     [
         (EngineConfig(mode="server"), "mode is 'local', but engine_config.mode is 'server'"),
-        (EngineConfig(additional_models=["other"]), "an engine for each other model"),
-        (EngineConfig(speculative_mode="small_draft"), "needs a draft model"),
+        (EngineConfig(speculative_mode="small_draft"), "draft_model goes together"),
         (EngineConfig(speculative_mode="medusa"), "speculative_mode must be one of"),
     ],
 )

@@ -5,8 +5,6 @@ import pytest
 
 from modelbay import ModelbayError
 from modelbay.engine.decoding.sampling import Sampler, Sampling
-from modelbay.engine.fields import Fields
-from modelbay.plugin import Settings
 
 CHANCES = {3: 0.5, 700: 0.25, 255: 0.15, 256: 0.07, 999: 0.03}
 
@@ -51,17 +49,6 @@ def test_penalties_and_bias_shift_the_logits():
     sampler.record(2)
     assert sampler.choose(row) == 4
     assert list(row) == [2, -8, 0.75, 1, 4]
-
-
-def test_defaults_come_from_the_checkpoint_except_for_plain_argmax():
-    own = Sampling.from_checkpoint(
-        Settings({"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1})
-    )
-    assert own.updated(Fields({"top_p": 0.5}), 10) == Sampling(
-        temperature=0.6, top_k=20, top_p=0.5, repetition_penalty=1.1
-    )
-    assert own.updated(Fields({"temperature": 0}), 10).repetition_penalty == 1
-    assert Sampling.from_checkpoint(Settings({"do_sample": False})).temperature == 0
 
 
 def test_logits_that_are_not_numbers_are_an_error():

@@ -42,7 +42,9 @@ class ConvertedFolder(Folder):
             return settings
         chat = self.settings(CHAT_CONFIG)
         own = {key: chat.number(key) for key in _SAMPLING if key in chat}
-        sampled = {"do_sample": True} if "temperature" in own else {}
+        sampled: dict[str, Any] = {}
+        if own.keys() & {"temperature", "top_p"} and not settings.flag("do_sample", False):
+            sampled = {"do_sample": True, "top_k": settings.values.get("top_k", 0)}
         return Settings({**settings.values, **own, **sampled}, name)
 
     @property

@@ -101,4 +101,7 @@ class MlcFolder(Folder):
         many = isinstance(config.values.get("eos_token_id"), list) or "eos_token_id" not in config
         stops = [*config.numbers("eos_token_id", ())] if many else [config.number("eos_token_id")]
         values: dict[str, Any] = {key: config.number(key) for key in keys if key in config}
+        # MLC writes 1 for both if the checkpoint gave neither, and it has no top-k.
+        if (values.get("temperature", 1), values.get("top_p", 1)) != (1, 1):
+            values |= {"do_sample": True, "top_k": 0}
         return values | {"eos_token_id": sorted(set(map(int, stops)))}

@@ -15,7 +15,6 @@ from modelbay.checkpoint.files import decode_text
 from modelbay.cli import options
 from modelbay.engine.api.replies import Usage
 from modelbay.engine.api.sync import Engine
-from modelbay.engine.decoding.sampling import Sampling
 from modelbay.engine.fields import Fields
 from modelbay.errors import RequestError
 from modelbay.progress import notice
@@ -146,7 +145,7 @@ class Conversation:
             for name, value in given.items()
         }
         fields = Fields(changed)
-        Sampling().updated(fields, 0)
+        self._engine._model.sampling.for_request(fields, 0)
         fields.integer("max_tokens", None, -1)
         self._settings = changed
         notice("; ".join(f"{n}={v}" for n, v in changed.items() if v is not None) or "Defaults.")

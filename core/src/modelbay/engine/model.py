@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from modelbay.engine.batching.loop import Loop, cancel
+from modelbay.engine.batching.loop import Loop
 from modelbay.engine.batching.pages import PagePool
 from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.engine.batching.speculation import DraftModel, PromptLookup, Proposer
 from modelbay.engine.batching.stepper import Stepper
 from modelbay.engine.budget import Budget
+from modelbay.engine.decoding.generation_config import read_generation_config
 from modelbay.engine.decoding.grammar import Constraint, Grammars
-from modelbay.engine.decoding.sampling import Sampling
 from modelbay.engine.decoding.structure import Structure
 from modelbay.engine.distributed import deploy
 from modelbay.engine.options import Options
@@ -43,7 +43,7 @@ class LoadedModel:
         else:
             source = source.fetched(weights=False)
             self.tokenizer = tokenizer_of(source, options.conv_template)
-        self.sampling = Sampling.from_checkpoint(source.folder.settings("generation_config.json"))
+        self.sampling = read_generation_config(source.folder)
         self.name, self.vocab_size = source.name, source.config.vocab_size
         self.deployment: Deployment | None = None
         if options.uses_ray:
@@ -51,7 +51,6 @@ class LoadedModel:
         else:
             self._start_here(source)
         self.close = weakref.finalize(self, self.loop.close)
-        self.calls: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     @property
     def runner(self) -> Runner:
@@ -65,10 +64,6 @@ class LoadedModel:
     def longest(self) -> float:
         """How many tokens a prompt and its reply may have together."""
         return self.budget.context if self.options.attention_sink_size is None else math.inf
-
-    def abort(self, request_id: str) -> None:
-        if call := self.calls.get(request_id):
-            cancel(call.jobs)
 
     def constraint(self, structure: Structure | None) -> Constraint | None:
         if structure is None:

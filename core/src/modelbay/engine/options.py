@@ -53,7 +53,7 @@ class Options:
     def read(cls, values: Mapping[str, Any]) -> Self:
         fields = Fields(values)
         mode = fields.choice("mode", MODES, "server")
-        sources = fields.get("picture_sources", _PICTURE_SOURCES)
+        sources = fields.get("picture_sources", ("public_url",))
         if not isinstance(sources, list | tuple | set) or any(
             source not in _PICTURE_SOURCES for source in sources
         ):

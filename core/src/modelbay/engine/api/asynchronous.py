@@ -44,7 +44,7 @@ class AsyncEngine:
         await self.close()
 
     def _endpoint(self, name: str) -> "AsyncEndpoint":
-        return AsyncEndpoint(self._engine._model, name)
+        return AsyncEndpoint(self._engine, name)
 
 
 class AsyncEndpoint(BaseEndpoint):

@@ -1,6 +1,8 @@
 """What chat and text completions share: their fields, their jobs, and the frame of a reply."""
 
 import abc
+import hashlib
+import json
 import numbers
 import os
 import time
@@ -30,9 +32,11 @@ class Call(abc.ABC):
         self.jobs: list[Job] = []
         self.stream = False
         self.id: str = fields.text("request_id") or f"{id_prefix}-{os.urandom(12).hex()}"
-        model.calls[self.id] = self
         self.name: str = fields.text("model", model.name)
-        fields.ignore("user", "metadata", "store", "service_tier", "safety_identifier")
+        self._priority: int = fields.integer("priority", 0, -(2**63), 2**63 - 1)
+        owner = [fields.text(name) for name in ("user", "safety_identifier", "cache_salt")]
+        self._salt = hashlib.sha256(json.dumps(owner).encode()).digest()
+        fields.ignore("metadata", "store", "service_tier")
         fields.ignore("prompt_cache_key", "prompt_cache_retention")
 
     @abc.abstractmethod
@@ -43,6 +47,10 @@ class Call(abc.ABC):
 
     def last_chunks(self) -> Iterable[Any]:
         return ()
+
+    def _add_job(self, job: Job) -> None:
+        job.priority = self._priority
+        self.jobs.append(job)
 
 
 class CompletionCall(Call):
@@ -72,12 +80,15 @@ class CompletionCall(Call):
 
     def reply(self, updates: list[Update]) -> Completion:
         wholes = [Update(job.index) for job in self.jobs]
+        texts: list[list[str]] = [[] for _ in self.jobs]
         for update in updates:
             whole = wholes[update.index]
-            whole.text += update.text
+            texts[update.index].append(update.text)
             whole.tokens += update.tokens
             whole.scores += update.scores
             whole.finish_reason = update.finish_reason
+        for whole, pieces in zip(wholes, texts, strict=True):
+            whole.text = "".join(pieces)
         return self._frame([self._choice(whole) for whole in wholes], self._usage())
 
     def chunks(self, updates: list[Update]) -> Iterable[Completion]:
@@ -87,7 +98,9 @@ class CompletionCall(Call):
         return [self._frame([], self._usage())] if self._usage_chunk else []
 
     def _read_rules(self, fields: Fields, **more: Any) -> Rules:
-        limit = fields.integer("max_tokens", None, -1)  # MLC and llama.cpp mean no limit by -1.
+        defaults = self.model.sampling
+        # MLC and llama.cpp mean no limit by -1.
+        limit = fields.integer("max_tokens", defaults.max_new_tokens, -1)
         limit = fields.integer("max_completion_tokens", limit, 0)
         stop_tokens = read_ids(fields.get("stop_token_ids", []))
         if stop_tokens is None:
@@ -95,9 +108,9 @@ class CompletionCall(Call):
         if not fields.flag("ignore_eos"):
             stop_tokens += self.model.tokenizer.stop_token_ids
         return Rules(
-            sampling=self.model.sampling.updated(fields, self.model.vocab_size),
+            sampling=defaults.for_request(fields, self.model.vocab_size),
             max_tokens=None if limit == -1 else limit,
-            stop_strings=_read_stops(fields),
+            stop_strings=_read_stops(fields, defaults.stop_strings),
             stop_tokens=frozenset(stop_tokens),
             jump_forward=fields.flag("jump_forward", True),
             **more,
@@ -111,11 +124,9 @@ class CompletionCall(Call):
         new_text: Callable[[], TextStream],
     ) -> None:
         for copy in range(self._n):
-            sampler = Sampler(rules.sampling, tokens, copy)
-            sequence, longest = Sequence(tokens, pictures), self.model.longest
-            self.jobs.append(
-                Generation(len(self.jobs), sequence, rules, sampler, new_text(), longest)
-            )
+            sampler = Sampler(rules.sampling, tokens, copy, rules.stop_tokens)
+            sequence, longest = Sequence(tokens, pictures, salt=self._salt), self.model.longest
+            self._add_job(Generation(len(self.jobs), sequence, rules, sampler, new_text(), longest))
 
     def _ids(self, update: Update) -> list[int] | None:
         return update.tokens if self._with_ids else None
@@ -160,8 +171,8 @@ def read_ids(value: Any) -> list[int] | None:
     return [int(item) for item in value]
 
 
-def _read_stops(fields: Fields) -> list[str]:
-    stops = fields.get("stop", [])
+def _read_stops(fields: Fields, default: tuple[str, ...]) -> list[str]:
+    stops = fields.get("stop", default)
     stops = [stops] if isinstance(stops, str) else stops
     if not isinstance(stops, list | tuple) or len(stops) > MAX_STOPS:
         raise fields.error("stop", f"must be a string or a list of up to {MAX_STOPS} strings")

@@ -1,7 +1,7 @@
 """`embeddings.create`: a text's final hidden states, pooled into one vector of length 1."""
 
 import base64
-import re
+import json
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from modelbay.engine.api.completions import read_prompts
 from modelbay.engine.api.replies import Embedding, Embeddings, EmbeddingUsage
 from modelbay.engine.batching.job import Job, Update
 from modelbay.engine.batching.sequence import Sequence
+from modelbay.engine.decoding.sampling import not_a_number
 from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
-from modelbay.errors import CheckpointError
+from modelbay.errors import CheckpointError, describe
 from modelbay.plugin import Settings
 
 
@@ -29,8 +30,10 @@ class EmbeddingCall(Call):
         pooling = _pooling(model.source.folder.settings("1_Pooling/config.json"))
         for _, ids in prompts:
             model.check_length(len(ids), "input", reply=False, whole=True)
-        self._pools = [_Pool(i, Sequence(ids), pooling) for i, (_, ids) in enumerate(prompts)]
-        self.jobs += self._pools
+        sequences = (Sequence(ids, salt=self._salt) for _, ids in prompts)
+        self._pools = [_Pool(index, each, pooling) for index, each in enumerate(sequences)]
+        for job in self._pools:
+            self._add_job(job)
 
     def reply(self, updates: list[Update]) -> Embeddings:
         data = []
@@ -45,8 +48,16 @@ class EmbeddingCall(Call):
 
 
 def _refuse_further_layers(folder: Folder) -> None:
-    text = folder.read_text("modules.json") if folder.has_file("modules.json") else ""
-    kinds = set(re.findall(r'"type"\s*:\s*"[^"]*?(\w+)"', text))
+    if not folder.has_file("modules.json"):
+        return
+    try:
+        modules = json.loads(folder.read_text("modules.json"))
+        kinds = {module["type"].rpartition(".")[2] for module in modules}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise CheckpointError(
+            f"modules.json is not a list of modules with a type each ({describe(error)}). "
+            "Download it again."
+        ) from error
     if others := kinds - {"Transformer", "Pooling", "Normalize"}:
         raise CheckpointError(
             f"modules.json puts a {min(others)} layer after the pooling, which is not supported. "
@@ -82,7 +93,9 @@ class _Pool(Job):
         return self._next
 
     def read(self, position: int, row: np.ndarray) -> None:
-        self.total = self.total + row * (position + 1 if self._weighted else 1)
+        if not np.isfinite(row).all():
+            raise not_a_number()
+        self.total = self.total + row.astype(np.float64) * (position + 1 if self._weighted else 1)
         self._next = position + 1
         if self._next == self.prompt_tokens:
             self._finish("stop")

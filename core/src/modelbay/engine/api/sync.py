@@ -10,6 +10,7 @@ from modelbay.engine.api.call import Call
 from modelbay.engine.api.chat import ChatCall
 from modelbay.engine.api.completions import TextCall
 from modelbay.engine.api.embeddings import EmbeddingCall
+from modelbay.engine.api.in_flight import InFlight
 from modelbay.engine.batching.job import Update
 from modelbay.engine.batching.loop import Event, Ticket, cancel
 from modelbay.engine.fields import Fields
@@ -33,13 +34,14 @@ class Engine:
     def __init__(self, model: ModelName, **options: Any) -> None:
         self._model = LoadedModel(model, options)
         self.tokenizer = self._model.tokenizer
-        self.chat = types.SimpleNamespace(completions=Endpoint(self._model, "chat"))
-        self.completions = Endpoint(self._model, "completions")
-        self.embeddings = Endpoint(self._model, "embeddings")
+        self._in_flight = InFlight()
+        self.chat = types.SimpleNamespace(completions=Endpoint(self, "chat"))
+        self.completions = Endpoint(self, "completions")
+        self.embeddings = Endpoint(self, "embeddings")
 
     def abort(self, request_id: str) -> None:
         """End the request that was given this `request_id`; its caller gets an error."""
-        self._model.abort(request_id)
+        self._in_flight.abort(request_id)
 
     def metrics(self) -> dict[str, int]:
         """Counters since the start, and the present state of the queue and the KV cache."""
@@ -57,11 +59,13 @@ class Engine:
 
 
 class BaseEndpoint:
-    def __init__(self, model: LoadedModel, name: str) -> None:
-        self._model, self._kind = model, CALLS[name]
+    def __init__(self, engine: Engine, name: str) -> None:
+        self._model, self._in_flight, self._kind = engine._model, engine._in_flight, CALLS[name]
 
     def _read(self, fields: dict[str, Any], extra_body: dict[str, Any] | None) -> Call:
-        return self._kind(self._model, Fields(fields | (extra_body or {})))
+        call = self._kind(self._model, Fields(fields | (extra_body or {})))
+        self._in_flight.add(call)
+        return call
 
 
 class Endpoint(BaseEndpoint):
