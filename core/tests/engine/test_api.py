@@ -22,6 +22,7 @@ def test_a_real_model_answers(smollm):
 
 def test_a_stream_adds_up_to_the_whole_reply(engine):
     fields = {"messages": HELLO, "seed": 3, "n": 3, "max_tokens": 30, "logprobs": True}
+    fields["temperature"] = 1
     whole = engine.chat.completions.create(**fields)
     *chunks, last = engine.chat.completions.create(
         stream=True, stream_options={"include_usage": True}, **fields

@@ -47,7 +47,7 @@ def test_a_hundred_replies_fit_their_schemas(smollm):
         schema = random_schema(random.Random(seed)) | {"$defs": {"size": {"enum": ["S", "M"]}}}
         form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
         reply = smollm.chat.completions.create(
-            messages=ASK, response_format=form, seed=seed, max_tokens=400
+            messages=ASK, response_format=form, temperature=1, seed=seed, max_tokens=400
         )
         return schema, reply.choices[0]
 
@@ -84,7 +84,9 @@ def test_jump_forward_saves_steps_and_changes_nothing(smollm):
     ],
 )
 def test_even_a_random_model_follows_a_grammar(engine, field, pattern):
-    for choice in engine.chat.completions.create(messages=ASK, n=8, seed=0, **field).choices:
+    for choice in engine.chat.completions.create(
+        messages=ASK, n=8, temperature=1, seed=0, **field
+    ).choices:
         assert re.fullmatch(pattern, choice.message.content)
         assert choice.finish_reason == "stop"
 

@@ -96,7 +96,14 @@ def test_the_cutting_of_the_text_changes_nothing(syntax):
     "choice", ["required", {"type": "function", "function": {"name": "weather"}}]
 )
 def test_a_required_call_is_well_formed_from_any_model(engine, syntax, choice):
-    fields = {"messages": ASK, "tools": TOOLS, "tool_choice": choice, "n": 6, "seed": 1}
+    fields = {
+        "messages": ASK,
+        "tools": TOOLS,
+        "tool_choice": choice,
+        "n": 6,
+        "seed": 1,
+        "temperature": 1,
+    }
     fields["logit_bias"] = {tiny.END: 3}
     whole = engine.chat.completions.create(**fields).choices
     chunks = [chunk.choices[0] for chunk in engine.chat.completions.create(stream=True, **fields)]

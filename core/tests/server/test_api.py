@@ -45,7 +45,7 @@ def test_a_chat_reply_is_the_engines(server, client, engine):
 
 
 def test_a_stream_adds_up_to_the_reply_and_ends_with_the_usage(client, engine):
-    request = {"messages": HELLO, "n": 2, "seed": 3, "max_tokens": 30}
+    request = {"messages": HELLO, "n": 2, "temperature": 1, "seed": 3, "max_tokens": 30}
     expected = engine.chat.completions.create(**request)
     *chunks, last = client.chat.completions.create(
         model="", stream=True, stream_options={"include_usage": True}, **request
@@ -104,7 +104,9 @@ def test_a_schema_is_obeyed(client):
         guilty: bool
         appealed: bool
 
-    reply = client.chat.completions.parse(model="", messages=HELLO, response_format=Verdict, seed=1)
+    reply = client.chat.completions.parse(
+        model="", messages=HELLO, response_format=Verdict, temperature=1, seed=1
+    )
     assert json.loads(reply.choices[0].message.content).keys() == {"guilty", "appealed"}
     assert isinstance(reply.choices[0].message.parsed, Verdict)
 
