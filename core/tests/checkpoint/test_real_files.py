@@ -75,7 +75,7 @@ def test_a_vocabulary_with_merges_as_an_editor_saves_it(tmp_path):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_an_encoding_that_would_be_a_guess_is_named(tmp_path, encoding):
     folder = tiny.write_llama(tmp_path)
-    (folder / "chat_template.jinja").write_text("Réponds", encoding)
+    (folder / "chat_template.jinja").write_text("“Réponds”", encoding)
     with pytest.raises(modelbay.CheckpointError, match=r"chat_template\.jinja is not UTF-8 text"):
         modelbay.load_tokenizer(folder)
 

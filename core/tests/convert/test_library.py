@@ -4,12 +4,14 @@ import io
 import json
 import shlex
 import shutil
+import sys
 import tarfile
 
 import pytest
 import tiny
 
 import modelbay
+from modelbay import cache
 from modelbay.target import ISAS, compile_target, describe, machine
 
 GREEDY = ("--temperature", 0, "--max-tokens", 12)
@@ -123,6 +125,31 @@ def test_what_is_no_library_is_refused_and_kept(command, converted, library, tmp
     assert "Choose another name" in command("compile", converted, "-o", path, status=1)
     assert path.read_bytes() == data
     assert "No such file" in command("run", converted, "Hi", "--model-lib", "absent.so", status=1)
+
+
+@pytest.mark.parametrize("member", ["library.json", "notes.txt"])
+def test_compile_replaces_only_its_own_archive(command, converted, library, tmp_path, member):
+    """Another program's archive with a library.json, and ours with a file that the user added."""
+    path, data = tmp_path / "mine.tar", b'{"name": "a PlatformIO library"}'
+    if member == "notes.txt":
+        shutil.copy(library, path)
+    with tarfile.open(path, "a") as tar:
+        (info := tarfile.TarInfo(member)).size = len(data)
+        tar.addfile(info, io.BytesIO(data))
+    before = path.read_bytes()
+    assert "Choose another name" in command("compile", converted, "-o", path, status=1)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["model.so", "model.tar"])
+def test_a_library_holds_no_local_path(command, converted, tmp_path, name):
+    if name.endswith(".so") and not shutil.which("cc"):
+        pytest.skip("There is no linker.")
+    folder = shutil.copytree(converted, tmp_path / "model")
+    tiny.edit_json(folder / "config.json", _name_or_path="/trainer/run-7")
+    command("compile", folder, "-o", tmp_path / name)
+    for path in ("/trainer", tmp_path, cache.home(), modelbay.__path__[0], sys.prefix):
+        assert str(path).encode() not in (tmp_path / name).read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -10,18 +10,21 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import filelock
+
 from modelbay.cache import integrity
+from modelbay.cache.holds import Holds, hold, mark_used
+from modelbay.cache.place import history_file, home
 from modelbay.errors import ModelbayError
+from modelbay.paths import user_path
 from modelbay.progress import notice
+
+__all__ = ["Holds", "history_file", "hold", "home", "mark_used"]
 
 ABOUT = "about.json"
 SEAL = "entry.json"
-
-
-def home() -> Path:
-    if chosen := os.environ.get("MODELBAY_HOME"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "modelbay"
+PRIVATE = 0o700
+"""The mode of the cache's folders. They hold copies of weights that others may not read."""
 
 
 def key_of(*parts: object) -> str:
@@ -46,7 +49,7 @@ def entry(
 
     `about` has the `model` and the `form` under which `modelbay cache` lists it.
     """
-    folder = home() / kind / key
+    hold(folder := home() / kind / key)
     if _is_whole(folder):
         mark_used(folder)
         return folder
@@ -55,7 +58,7 @@ def entry(
             partial = folder.with_name(f"{key}.partial")
             for stale in (folder, partial):
                 shutil.rmtree(stale, ignore_errors=True)
-            partial.mkdir()
+            partial.mkdir(PRIVATE)
             try:
                 make(partial)
                 (partial / ABOUT).write_text(json.dumps(_with_full_path(about or {})))
@@ -66,18 +69,14 @@ def entry(
     return folder
 
 
-def mark_used(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # A read-only cache still serves.
-        os.utime(folder)
-
-
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other processes from writing `folder`, and explain a failure to write it."""
-    import filelock
-
-    try:
+    with writing():
         folder.parent.mkdir(parents=True, exist_ok=True)
+        for kind in ("downloads", "weights"):  # With whatever they hold already.
+            with contextlib.suppress(OSError):
+                (home() / kind).chmod(PRIVATE)
         lock = filelock.FileLock(folder.with_name(f"{folder.name}.lock"))
         try:
             lock.acquire(timeout=2)
@@ -88,6 +87,12 @@ def locked(folder: Path) -> Iterator[None]:
             yield
         finally:
             lock.release()
+
+
+@contextlib.contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ModelbayError(
             f"Cannot write to the cache at {home()}: {error.strerror or error}. "
@@ -95,15 +100,27 @@ def locked(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def without_hub_prefix(name: str) -> str:
+    return re.sub(r"^(?i:hf://)|^https://huggingface\.co/", "", name).rstrip("/")
+
+
+def model_names(name: str) -> tuple[str, str]:
+    """What a model is listed as if `name` is a folder or its config, and if it is a hub id."""
+    path = user_path(name)
+    folder = path.parent if path.suffix == ".json" else path
+    return os.path.abspath(folder), without_hub_prefix(name)
+
+
 def _with_full_path(about: Mapping[str, str]) -> dict[str, str]:
-    model = os.path.expanduser(about.get("model", ""))
-    folder = os.path.dirname(model) or "." if model.endswith(".json") else model
-    name = os.path.abspath(folder) if os.path.exists(folder) else re.sub("^(?i:hf://)", "", model)
-    return {**about, "model": name}
+    folder, hub_id = model_names(about.get("model", ""))
+    return {**about, "model": folder if about.get("model") and os.path.exists(folder) else hub_id}
 
 
 def _seal(folder: Path) -> None:
-    seal = {file.name: integrity.marks_of(file) for file in sorted(folder.iterdir())}
+    seal = {}
+    for file in sorted(folder.iterdir()):
+        file.chmod(0o600)
+        seal[file.name] = integrity.marks_of(file)
     (folder / SEAL).write_text(json.dumps(seal))
 
 

@@ -14,15 +14,17 @@ def marks_of(file: Path) -> tuple[int, int, str]:
     """Its size, its time and its checksum, once it is on the disk."""
     with file.open("rb") as opened:
         os.fsync(opened.fileno())
-    return file.stat().st_size, file.stat().st_mtime_ns, _checksum(file)
+    return file.stat().st_size, file.stat().st_mtime_ns, checksum_of(file)
 
 
-def is_intact(file: Path, marks: Any) -> bool:
+def is_intact(file: Path, marks: Any, *, thorough: bool = False) -> bool:
+    """With `thorough`, a file of any size is read."""
     try:
         (size, written, checksum), status = marks, file.stat()
-        if size > ALWAYS_READ and (status.st_size, status.st_mtime_ns) == (size, written):
+        untouched = (status.st_size, status.st_mtime_ns) == (size, written)
+        if untouched and size > ALWAYS_READ and not thorough:
             return True
-        if status.st_size != size or _checksum(file) != checksum:
+        if status.st_size != size or checksum_of(file) != checksum:
             return False
     except (OSError, TypeError, ValueError):
         return False
@@ -32,6 +34,6 @@ def is_intact(file: Path, marks: Any) -> bool:
     return True
 
 
-def _checksum(file: Path) -> str:
+def checksum_of(file: Path) -> str:
     with file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()

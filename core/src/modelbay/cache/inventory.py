@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import shutil
 from pathlib import Path
@@ -10,7 +9,12 @@ from pathlib import Path
 import attrs
 
 from modelbay import cache
+from modelbay.cache import holds, integrity
+from modelbay.cache.place import HISTORY
+from modelbay.errors import ModelbayError
 
+LISTING, MARKS = ".listing.json", ".marks.json"
+"""In a download: the repository's revision and files, and the checksums of those that are here."""
 _KEY = re.compile(r"[0-9a-f]{24}(\.partial)?")
 
 
@@ -25,28 +29,73 @@ class Entry:
     path: Path
 
     def is_named(self, name: str) -> bool:
-        bare = re.sub("^(?i:hf://)", "", name)
-        folder = os.path.abspath(os.path.expanduser(name))
-        return bool(name) and (name == self.id or self.model in (bare, folder))
+        return bool(name) and (name == self.id or self.model in cache.model_names(name))
 
-    def remove(self) -> None:
-        """It waits for whoever is making the entry. A model that is running keeps its files."""
-        with cache.locked(self.path.with_name(self.path.name.removesuffix(".partial"))):
+    def remove(self) -> list[int]:
+        """Unless processes are using it or making it. Then it stays, and their ids are returned."""
+        with cache.writing(), holds.frozen(), contextlib.suppress(FileNotFoundError):
+            whole = self.path.with_name(self.path.name.removesuffix(".partial"))
+            if users := holds.holders().get(whole):
+                return sorted(set(users))
+            if self.kind == "history":
+                self.path.unlink()
+                return []
             (self.path / cache.SEAL).unlink(missing_ok=True)
-            with contextlib.suppress(FileNotFoundError):
-                shutil.rmtree(self.path)
+            shutil.rmtree(self.path)
+            whole.with_name(f"{whole.name}.lock").unlink()
+        return []
+
+    def discard_damaged(self) -> list[Path]:
+        """Read every file. Those that differ from their checksums go, to be made again on use."""
+        if self.kind == "history" or self.form == "unfinished":
+            return []
+        if not self._damaged():
+            return []
+        with cache.locked(self.path):
+            damaged = self._damaged()  # A download may have been replacing one of them.
+            for file in damaged:
+                if file.name == cache.SEAL:
+                    file.write_text("{}")  # Without a seal, the entry would not be listed.
+                else:
+                    file.unlink(missing_ok=True)
+            return damaged
+
+    def _damaged(self) -> list[Path]:
+        seal = self.path / (MARKS if self.kind == "downloads" else cache.SEAL)
+        try:
+            marks = dict(json.loads(seal.read_bytes()))
+        except FileNotFoundError:  # Removed meanwhile, or a download that has no file yet.
+            return []
+        except OSError as error:
+            raise ModelbayError(f"Cannot read {seal}: {error.strerror}.") from error
+        except (ValueError, TypeError):
+            return [seal]
+        named = {file: file.relative_to(self.path).as_posix() for file in self.path.rglob("*")}
+        return [
+            file
+            for file, name in sorted(named.items())
+            if name in marks and not integrity.is_intact(file, marks[name], thorough=True)
+        ]
 
 
 def entries() -> list[Entry]:
     """Only folders that modelbay made: MODELBAY_HOME may hold a user's own files too."""
     found = []
+    with contextlib.suppress(OSError):
+        found.append(_history())
     for folder in cache.home().glob("*/*/"):
-        downloaded = folder.parent.name == "downloads" and (folder / ".listing.json").exists()
+        downloaded = folder.parent.name == "downloads" and (folder / LISTING).exists()
         sealed = folder.suffix == ".partial" or (folder / cache.SEAL).exists()
         if downloaded or (sealed and _KEY.fullmatch(folder.name)):
             with contextlib.suppress(OSError):
                 found.append(_read(folder, downloaded))
     return sorted(found, key=lambda entry: (entry.model, entry.kind, entry.form, entry.used))
+
+
+def _history() -> Entry:
+    status = (file := cache.home() / HISTORY).stat()
+    size, used = status.st_size, status.st_mtime
+    return Entry(id="history", kind="history", model="", form="", bytes=size, used=used, path=file)
 
 
 def _read(folder: Path, downloaded: bool) -> Entry:

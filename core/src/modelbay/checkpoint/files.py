@@ -1,12 +1,14 @@
 """Reading a stranger's file as bytes, text or JSON."""
 
-import codecs
+import contextlib
+import io
 import json
 import os
 import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from modelbay.checkpoint import limits
 from modelbay.errors import CheckpointError
@@ -44,17 +46,30 @@ def read_whole(file: Path, limit: int = limits.FILE_BYTES) -> bytes:
 
 
 def decode_text(data: bytes, source: object) -> str:
-    """Text as editors save it: UTF-8 or UTF-16, with or without a mark, with any line ends."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    with _as_text(io.BytesIO(data), source) as stream:
+        if "\0" in (text := stream.read()):
+            raise UnicodeError("it has NUL bytes")
+        return text
+
+
+def text_lines(stream: BinaryIO, source: object) -> Iterator[str]:
+    """Each as it arrives, since a program may wait for one reply before it writes on."""
+    with _as_text(stream, source) as lines:
+        yield from (line.removesuffix("\n") for line in lines)
+
+
+@contextlib.contextmanager
+def _as_text(stream: Any, source: object) -> Iterator[io.TextIOWrapper]:
+    """In any of Unicode's encodings, as `json.loads` reads bytes, and with any line ends."""
+    buffered = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
+    text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise CheckpointError(
-            f"{source} is not UTF-8 text (at byte {error.start}). Save it as UTF-8."
-        ) from error
-    if "\0" in text[:2]:  # As UTF-16 without its mark has.
-        raise CheckpointError(f"{source} is not UTF-8 text (it has NUL bytes). Save it as UTF-8.")
-    return text.replace("\r\n", "\n")
+        yield text
+    except UnicodeError as error:
+        cause = getattr(error, "reason", error)
+        raise CheckpointError(f"{source} is not UTF-8 text ({cause}). Save it as UTF-8.") from error
+    finally:
+        text.detach()  # Or it would close the stream.
 
 
 def parse_object(text: str, source: object) -> dict[str, Any]:

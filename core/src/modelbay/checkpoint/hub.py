@@ -16,12 +16,14 @@ from typing import Any
 
 from modelbay import cache, progress
 from modelbay.cache.integrity import is_intact, marks_of
+from modelbay.cache.inventory import LISTING, MARKS
 from modelbay.checkpoint import lora
 from modelbay.checkpoint.converted import CHAT_CONFIG, MANIFEST, SHAPES, TEMPLATE
 from modelbay.checkpoint.folder import SMALL_FILES, Folder, refuse_gguf
 from modelbay.checkpoint.mlc import LISTINGS
 from modelbay.checkpoint.quantized.declared import SIDE_FILES
 from modelbay.errors import CheckpointError, describe
+from modelbay.paths import user_path
 
 _CONFIGS = ("config.json", MANIFEST, SHAPES, CHAT_CONFIG, *LISTINGS, *SIDE_FILES, lora.CONFIG)
 _NETWORK = (ConnectionError, TimeoutError)
@@ -32,7 +34,7 @@ class UnreachableError(CheckpointError):
 
 
 def hub_id(model: str) -> str | None:
-    name = re.sub(r"^(?i:hf://)|^https://huggingface\.co/", "", model).rstrip("/")
+    name = cache.without_hub_prefix(model)
     return name if re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", name, re.ASCII) else None
 
 
@@ -40,15 +42,20 @@ class HubModel:
     def __init__(self, name: str) -> None:
         self.name = name
         self.path = cache.home() / "downloads" / name.replace("/", "--")
-        self._listing, self._marks = self.path / ".listing.json", self.path / ".marks.json"
+        self._listing, self._marks = self.path / LISTING, self.path / MARKS
 
     @property
     def pinned_revision(self) -> str | None:
         """The revision that the cache holds, if it holds any. This asks nothing of the hub."""
         return listed[0] if (listed := self._listed()) else None
 
+    @property
+    def is_private(self) -> bool:
+        return bool(_read(self._listing).get("private"))
+
     def fetch_config(self) -> None:
         """Whatever tells the kind of folder, its architecture and its quantization."""
+        cache.hold(self.path)
         self._fetch(_CONFIGS)
         cache.mark_used(self.path)
         if not any(name in self._revision()[1] for name in _CONFIGS):
@@ -80,9 +87,10 @@ class HubModel:
             info = huggingface_hub.HfApi().model_info(self.name, timeout=30)
         files = [sibling.rfilename for sibling in info.siblings or ()]
         with cache.locked(self.path):
-            self.path.mkdir(exist_ok=True)
+            self.path.mkdir(cache.PRIVATE, exist_ok=True)
             if self._listed() is None:  # Else another process chose the revision meanwhile.
-                _write(self._listing, {"revision": info.sha, "files": files})
+                listing = {"revision": info.sha, "files": files, "private": bool(info.private)}
+                _write(self._listing, listing)
         return self._listed() or (str(info.sha), files)
 
     def _listed(self) -> tuple[str, list[str]] | None:
@@ -188,8 +196,8 @@ def _cached_by_others(name: str) -> Path | None:
 
 def locate(model: str) -> tuple[Path, HubModel | None]:
     """The folder of a model that is given as a path or a hub id."""
-    path = Path(os.path.expanduser(model))  # Unlike Path's methods, these never raise.
-    if model and os.path.isdir(path):
+    path = user_path(model)
+    if model and os.path.isdir(path):  # Unlike Path's methods, these never raise.
         return path.absolute(), None
     if os.path.isfile(path):
         if path.name in ("config.json", CHAT_CONFIG, MANIFEST, lora.CONFIG):

@@ -7,6 +7,7 @@ import click
 
 from modelbay.cli import mlc_flags, options
 from modelbay.errors import RequestError
+from modelbay.paths import user_path
 from modelbay.progress import in_bytes
 
 
@@ -52,7 +53,7 @@ def compile_model(
     target = compile_target(device, host, None if prefix == "auto" else prefix)
     source = Source.open(model, plugin)
     mlc_flags.check(source, flags | overrides)
-    output, saved = output.expanduser(), to_save(source, overrides)
+    output, saved = user_path(output), to_save(source, overrides)
     scheme = export_library(source, quantization, target, output, saved, debug_dump)
     size = output.stat().st_size
     if as_json:

@@ -12,7 +12,7 @@ from modelbay.cache import inventory
 
 def _models(typed: str) -> list[str]:
     downloaded = [entry.model for entry in inventory.entries() if entry.kind == "downloads"]
-    start = os.path.expanduser(typed)
+    start = os.path.expanduser(typed)  # Not a Path, which would drop a final slash.
     folders = (typed + path[len(start) : -1] for path in glob.glob(f"{glob.escape(start)}*/"))
     return [*downloaded, *sorted(folders)]
 

@@ -21,6 +21,7 @@ import attrs
 from modelbay import cache
 from modelbay.errors import ModelbayError, RequestError, describe
 from modelbay.manifest import Manifest
+from modelbay.paths import user_path
 from modelbay.pipeline.library.compile import Library
 from modelbay.pipeline.output import writing
 from modelbay.plugin import Settings
@@ -37,8 +38,7 @@ def check_output(path: Path, target: Mapping[str, Any]) -> None:
     if path.suffix not in (".tar", ".so", ".dylib"):
         kind = f"a {path.suffix} file" if path.suffix else f"{path}, which names no file type"
         raise RequestError(f"compile writes .so, .dylib or .tar, not {kind}. {instead}.")
-    if path.is_dir() or (path.exists() and not _is_package(path)):
-        raise RequestError(f"{path} exists, and is no library of modelbay's. Choose another name.")
+    _refuse_to_replace(path)
     if path.suffix == ".tar":
         return
     if target["machine"] != machine() or target["kind"] not in ("cpu", "cuda"):
@@ -72,6 +72,7 @@ def write_package(library: Library, about: Mapping[str, Any], path: Path) -> Non
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.write_bytes(shared + archive.getvalue() + ending)
+            _refuse_to_replace(path)  # It may have appeared while the compiler ran.
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -85,7 +86,7 @@ class Package:
 
     @classmethod
     def read(cls, name: str | os.PathLike[str]) -> Self:
-        path = Path(os.path.expanduser(name))
+        path = user_path(name)
         try:
             with path.open("rb") as file:
                 files = _unpack(file.read(_MOST_BYTES))
@@ -126,17 +127,25 @@ def _unpack(data: bytes) -> dict[str, bytes]:
         files[_SHARED], data = data[:size], data[size:]
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
         for member in tar:
-            if member.type != tarfile.REGTYPE or member.name != Path(member.name).name:
+            plain = member.type == tarfile.REGTYPE and member.name == Path(member.name).name
+            if not plain or member.name in files:
                 raise ValueError(f"it holds {member.name}")
             files[member.name] = data[member.offset_data : member.offset_data + member.size]
     return files
 
 
+def _refuse_to_replace(path: Path) -> None:
+    if os.path.lexists(path) and not _is_package(path):
+        raise RequestError(
+            f"{path} exists, and is not a library as modelbay wrote it. Choose another name."
+        )
+
+
 def _is_package(path: Path) -> bool:
+    """Whether it is just as `compile` wrote it, so that replacing it loses nothing."""
     try:
-        with path.open("rb") as file:
-            return _ABOUT in _unpack(file.read(_MOST_BYTES))
-    except (OSError, tarfile.TarError, ValueError):
+        return path.is_file() and Package.read(path).about.text("runtime").startswith("modelbay ")
+    except ModelbayError:
         return False
 
 

@@ -1,0 +1,9 @@
+"""Paths as users give them."""
+
+import os
+from pathlib import Path
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` expanded, which no shell does in Python or after `--flag=`."""
+    return Path(os.path.expanduser(name))  # Path.expanduser raises for an unknown user.
