@@ -21,13 +21,12 @@ The public API is what this page lists: the hooks, and the names that `modelbay.
 `modelbay>=0.1,<1`, with the first number raised to the core that brought the newest thing you use.
 The core reads that requirement, and refuses a plugin that does not accept it, naming both versions.
 
-| In every later core | |
-|---|---|
-| Hooks | None is removed or renamed, and none becomes required. One may gain arguments: a hook receives only those that it declares. |
-| Values and layers | Names, arguments and defaults stay. New arguments are optional keywords. |
-| Maths | A layer computes the same function, up to rounding. |
-| Parameters | A layer's parameters keep their names, shapes and order of rows, so `parameter_map` stays right. |
-| Examples | The files of an example folder keep their meaning. |
+A plugin that follows this page keeps working in later cores, unless its users gain from a break and
+[the changelog](../CHANGELOG.md) has the upgrade step. A hook may gain arguments, and receives only those
+that it declares.
+
+Converted folders always open, and they store weights under your model's parameter names. So a layer's
+parameters keep their names, shapes and order of rows, and a released plugin must keep its own.
 
 | May change in any release | |
 |---|---|

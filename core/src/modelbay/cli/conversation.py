@@ -1,8 +1,6 @@
 """The state and the commands of `modelbay chat`."""
 
-import codecs
 import contextlib
-import itertools
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,7 +9,7 @@ from typing import Any
 import click
 
 from modelbay import cache
-from modelbay.checkpoint.files import decode_text
+from modelbay.checkpoint.files import text_lines
 from modelbay.cli import options
 from modelbay.engine.api.replies import Usage
 from modelbay.engine.api.sync import Engine
@@ -39,32 +37,26 @@ def user_message(text: str, pictures: Sequence[Any]) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
-def piped_lines() -> Iterator[str]:
-    """Each as it arrives, since a program may wait for one reply before it writes on."""
-    first = sys.stdin.buffer.readline()
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Only files are so encoded.
-        yield from decode_text(first + sys.stdin.buffer.read(), "Standard input").split("\n")
-        return
-    for line in itertools.chain([first], sys.stdin.buffer):
-        yield decode_text(line, "A line of standard input").removesuffix("\n")
-
-
 def read_lines() -> Iterator[str]:
     """What the user types, with line editing on a terminal."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        yield from piped_lines()
+        yield from text_lines(sys.stdin.buffer, "Standard input")
         return
     from prompt_toolkit import PromptSession
     from prompt_toolkit.completion import WordCompleter
     from prompt_toolkit.history import FileHistory
     from prompt_toolkit.key_binding import KeyBindings
 
+    class PrivateHistory(FileHistory):
+        def store_string(self, string: str) -> None:
+            cache.history_file()  # `cache clear` may have removed it, and its mode with it.
+            super().store_string(string)
+
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     history = None
     with contextlib.suppress(OSError):  # The cache may be read-only.
-        (file := cache.home() / "chat-history").touch(0o600)
-        history = FileHistory(file)
+        history = PrivateHistory(cache.history_file())
     prompt: PromptSession[str] = PromptSession(
         ">>> ",
         history=history,

@@ -1,6 +1,7 @@
 """Chooses a tokenizer's reader by what its files hold, never by their names alone."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
@@ -13,7 +14,7 @@ from modelbay.text.pieces import SentencePieceVocabulary, TiktokenVocabulary
 from modelbay.text.settings import AddedToken, TokenizerSettings
 
 _MODEL = "tokenizer.model"
-_RANK_LINE = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[A-Za-z0-9+/]+=* \d+\r?\n")
+_RANK_LINE = re.compile(r"[A-Za-z0-9+/]+=* \d+\r?\n")
 
 
 class Readers:
@@ -26,8 +27,8 @@ class Readers:
         if self._folder.has_file("tokenizer.json"):
             return "tokenizer.json"
         if self._folder.has_file(_MODEL):
-            # Without its NUL bytes, ASCII in UTF-16 reads as it does in UTF-8.
-            ranks = _RANK_LINE.match(self._folder.read_bytes(_MODEL, 1024).replace(b"\0", b""))
+            start = self._folder.read_bytes(_MODEL, 1024)
+            ranks = _RANK_LINE.match(start.decode(json.detect_encoding(start), "replace"))
             return "tiktoken" if ranks else "sentencepiece"
         return "other"
 

@@ -8,7 +8,6 @@ import urllib.parse
 import urllib.request
 import warnings
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from modelbay.engine.api.addresses import PrivateAddressError, PublicHttp, PublicHttps
 from modelbay.errors import RequestError, describe
+from modelbay.paths import user_path
 
 MAX_BYTES = 32 << 20
 MAX_PIXELS = 64_000_000
@@ -90,7 +90,7 @@ def _read_file(path: str, name: str) -> bytes:
     if path.startswith("file://"):
         path = urllib.request.url2pathname(path.removeprefix("file://"))
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with user_path(path).open("rb") as file:
             return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise _refusal(name, f"cannot be read from {path:.200}: {error.strerror}") from error

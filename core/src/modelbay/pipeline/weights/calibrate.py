@@ -15,6 +15,7 @@ from modelbay import cache, progress
 from modelbay.checkpoint.files import decode_text
 from modelbay.errors import RequestError
 from modelbay.manifest import Manifest
+from modelbay.paths import user_path
 from modelbay.pipeline.library.compile import compile_library
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of
@@ -51,7 +52,7 @@ def calibration_text(
 
 def _read_dataset(dataset: str | os.PathLike[str] | None) -> str:
     """A text file, or JSON lines that each have a `text`."""
-    path = Path(dataset or _DEFAULT_TEXT).expanduser()
+    path = user_path(dataset or _DEFAULT_TEXT)
     try:
         text = decode_text(path.read_bytes(), path)
     except OSError as error:
