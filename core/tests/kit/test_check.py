@@ -1,7 +1,10 @@
 """What `plugin check` says before anything is compiled, and the helpers around it."""
 
 import json
+import re
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -10,8 +13,9 @@ from click.testing import CliRunner
 import modelbay
 from modelbay.cli import main
 from modelbay.registry.discovery import installed_plugins
-from modelbay.testing import example_names, write_example
+from modelbay.testing import assert_conforms, example_names, write_example
 from modelbay.testing.check.imports import import_problems
+from modelbay.testing.check.suite import check_plugins
 from modelbay.testing.scaffold.write import new_plugin
 from modelbay.testing.subject import opened
 
@@ -109,6 +113,44 @@ def test_wrong_arguments(arguments, status, message):
 def test_a_project_that_is_no_plugin(tmp_path):
     (tmp_path / "pyproject.toml").write_text('[project]\nname = "other"\n')
     assert "declares no plugin" in check(tmp_path).stderr
+
+
+@pytest.mark.parametrize("lacking", ["torch", "the type"])
+def test_without_a_reference_there_is_no_pass(tmp_path, monkeypatch, lacking):
+    new_plugin("acme", output=tmp_path)
+    if lacking == "torch":
+        monkeypatch.setitem(sys.modules, "torch", None)
+    else:
+        (tmp_path / "src/modelbay_acme/examples/acme/transformers.json").unlink()
+    done = check(tmp_path, "-q", "q0f32")
+    assert done.exit_code == 1 and "2 unavailable. This is no pass" in done.stdout
+    way_out = "pip install" if lacking == "torch" else "in examples/reference.py"
+    with pytest.raises(AssertionError, match=way_out):
+        assert_conforms(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "failed", "message"),
+    [
+        ("+ 1e-6", "+ 1e-5", "reference.py", "The logits differ from those of reference.py"),
+        ('["hidden_size"]', '["width"]', "reference.py", "reference.py failed: KeyError"),
+        ("import numpy", "import modelbay_internlm2, numpy", "imports", "shares its faults"),
+    ],
+)
+def test_a_plugins_own_reference_is_held_against_it(tmp_path, old, new, failed, message):
+    folder = shutil.copytree(Path(__file__).parents[3] / "plugins/internlm2", tmp_path / "plugin")
+    edit(folder / "src/modelbay_internlm2/examples/reference.py", old, new)
+    (report,) = check_plugins([folder])
+    ((name, text),) = [(result.check, result.message) for result in report.failures]
+    assert name == failed and message in text
+
+
+def test_the_published_size_is_compiled_and_its_state_counted():
+    done = check("llama", "--example", "llama", "-q", "q0f32")
+    assert done.exit_code == 0
+    # 16 layers of 8 keys and values of 64, in float16.
+    seen = r"Llama-3.2-1B, 1.24B parameters: compiled for q4 in .*state 1.0 GB for .* 32,000 tokens"
+    assert re.search(seen, done.stdout), done.stdout
 
 
 def test_a_written_example_runs_and_is_never_overwritten(tmp_path):

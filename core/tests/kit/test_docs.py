@@ -1,5 +1,6 @@
 """The tutorial is followed as it is written, and the generated pages are current."""
 
+import json
 import os
 import re
 import runpy
@@ -30,8 +31,8 @@ def follow(tutorial, run):
     output, failed = "", False
     for kind, text in re.findall(r"^```(\w+)\n(.*?)^```", tutorial, re.M | re.S):
         if kind == "json":
-            Path("granite").mkdir()
-            Path("granite/config.json").write_text(text)
+            Path(name := json.loads(text)["model_type"]).mkdir()
+            Path(name, "config.json").write_text(text)
         elif kind == "diff":
             apply_diff(text)
         elif kind == "sh":
@@ -72,7 +73,7 @@ def shell(tmp_path, monkeypatch):
 
 @pytest.mark.install
 def test_the_tutorial_ends_in_an_installed_wheel(shell):
-    assert "Successfully installed modelbay-granite-0.1.0" in follow(TUTORIAL, shell)
+    assert "Successfully installed modelbay-cohere-0.1.0" in follow(TUTORIAL, shell)
 
 
 @pytest.mark.install
@@ -80,7 +81,7 @@ def test_a_generated_plugin_installs_and_passes(shell):
     for command, expected in {
         "modelbay plugin new acme": "Wrote modelbay-acme",
         "pip install ./modelbay-acme": "Successfully installed modelbay-acme-0.1.0",
-        "modelbay plugin check acme -q q8": "11 passed",
+        "modelbay plugin check acme -q q8": "14 passed",
         "pytest modelbay-acme": "1 passed",
     }.items():
         status, output = shell(command)

@@ -103,4 +103,8 @@ def test_rows_that_depend_on_their_step_are_caught(tmp_path):
     folder = plant(
         tmp_path, ("model.py", block, leak + block), ("model.py", "    Tensor,", "    Tensor, op,")
     )
-    assert "when the same tokens come in several steps" in failures(folder)["prefill equals decode"]
+    found = failures(folder)
+    assert "when the same tokens come in several steps" in found["prefill equals decode"]
+    assert "when a sequence shares a step with another" in found["batch equals its parts"]
+    assert "when a sequence starts from the prefix cache" in found["after a snapshot"]
+    assert "after a wrong guess is taken back" in found["after a wrong guess"]

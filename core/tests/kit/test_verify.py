@@ -58,6 +58,12 @@ def test_without_torch_it_names_the_extra(checkpoint, monkeypatch):
     assert "pip install './core[torch]'" in verify(checkpoint).stderr
 
 
+def test_token_ids_that_could_not_be_compared_are_no_pass(checkpoint, monkeypatch):
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", None)
+    done = verify(checkpoint, "--tokens", 8)
+    assert done.exit_code == 1 and "1 passed, 2 unavailable. This is no pass" in done.stdout
+
+
 def test_an_empty_text_is_refused(checkpoint, tmp_path):
     (tmp_path / "empty.txt").touch()
     assert "too short" in verify(checkpoint, "--text", tmp_path / "empty.txt").stderr

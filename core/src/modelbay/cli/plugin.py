@@ -1,6 +1,5 @@
 """`plugin new` and `plugin check`: the commands for a plugin's author."""
 
-import collections
 import json
 import shlex
 from pathlib import Path
@@ -31,7 +30,7 @@ def new(name: str, model: str | None, output: Path | None, as_json: bool) -> Non
     """Write the distribution modelbay-NAME: hooks, config, model, an example and tests.
 
     With --from, it reads the config and the tensor names of MODEL, but none of its weights, fills
-    in what it recognises, and lists the rest.
+    in what it recognises, marks each guess, and lists the rest.
     """
     from modelbay.testing.scaffold.write import new_plugin
 
@@ -43,6 +42,9 @@ def new(name: str, model: str | None, output: Path | None, as_json: bool) -> Non
         f"Wrote {made.folder}, for the model type {made.model_type}:": made.files,
         "Unclaimed keys. Read or refuse those that change the maths, in config.py:": keys,
         "Unclaimed tensors. Give each a parameter in model.py, or a rule:": made.unclaimed_tensors,
+        "Parameters that no tensor fills. Add a rule, or take them out:": made.unfilled_parameters,
+        "Shapes that differ:": made.wrong_shapes,
+        "Guesses. Hold each against the publisher's code, then delete its comment:": made.guesses,
         "Note:": made.notes,
     }
     for title, lines in sections.items():
@@ -73,10 +75,11 @@ def check(
     """Check plugins on tiny models with seeded weights.
 
     A folder need not be installed. Every example runs in q0f32, and the first in every other
-    quantization too. Exits with 1 if a check fails.
+    quantization too. Exits with 1 if a check fails, or has no reference to compare with.
     """
     from modelbay.registry.discovery import installed_plugins
     from modelbay.testing.check.suite import check_plugins
+    from modelbay.testing.results import verdict
 
     if every:
         plugins += tuple(each.name for each in installed_plugins())
@@ -95,12 +98,13 @@ def check(
             click.echo(result.traceback)
 
     chosen = [name for name in quantizations if name != "q0f32"] if quantizations else None
-    reports = check_plugins(plugins, example=example, quantizations=chosen, on_result=show)
+    reports = check_plugins(
+        plugins, example=example, quantizations=chosen, published=True, on_result=show
+    )
     passed = all(report.passed for report in reports)
     if as_json:
         rows = [attrs.asdict(report) | {"passed": report.passed} for report in reports]
         options.print_json({"passed": passed, "plugins": rows})
     else:
-        counts = collections.Counter(r.status for report in reports for r in report.results)
-        click.echo(", ".join(f"{count} {status}" for status, count in counts.items()))
+        click.echo(verdict([result for report in reports for result in report.results]))
     raise click.exceptions.Exit(0 if passed else 1)

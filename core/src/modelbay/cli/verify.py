@@ -34,6 +34,7 @@ def verify(model: str, text: BinaryIO | None, as_json: bool, **flags: Any) -> No
     Needs torch, and memory for the model in float32.
     """
     from modelbay.checkpoint.files import decode_text
+    from modelbay.testing.results import verdict
     from modelbay.testing.verify import verify as compare
 
     found = compare(model, text=decode_text(text.read(), text.name) if text else None, **flags)
@@ -45,4 +46,5 @@ def verify(model: str, text: BinaryIO | None, as_json: bool, **flags: Any) -> No
         click.echo(f"{found.model} with {found.plugin}")
         for result in found.results:
             click.echo(result)
+        click.echo(verdict(found.results))
     raise click.exceptions.Exit(0 if found.passed else 1)

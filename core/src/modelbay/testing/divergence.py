@@ -22,7 +22,8 @@ from modelbay.quantization.schemes import SCHEMES
 from modelbay.runtime.device import open_device
 from modelbay.runtime.runner import LocalRunner
 from modelbay.testing.reference import Activation, Reference
-from modelbay.testing.running import EXACT, error_of, running
+from modelbay.testing.results import EXACT
+from modelbay.testing.running import error_of, running
 
 _SAME = EXACT / 2  # A fault grows on its way to the logits, so it is looked for more closely.
 _KINDS = {

@@ -16,6 +16,8 @@ from modelbay.testing import reference, seeded
 from modelbay.testing.subject import Subject
 
 TENSORS = "tensors.json"
+PUBLISHED = "published.json"
+"""The keys of `config.json` that have other values in a real model."""
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _MAKERS = tuple(Path(__file__).with_name(n) for n in ("examples.py", "reference.py", "seeded.py"))
 
@@ -33,6 +35,10 @@ class Example:
     @property
     def model_type(self) -> str:
         return Folder(self.folder).settings("config.json").text("model_type")
+
+    @property
+    def has_published_size(self) -> bool:
+        return (self.folder / PUBLISHED).is_file()
 
     @property
     def has_tokenizer(self) -> bool:
@@ -70,7 +76,7 @@ def seeded_checkpoint(example: Example, source: Source) -> SeededCheckpoint:
 
     def make(out: Path) -> None:
         for file in example.folder.iterdir():
-            if file.is_file():
+            if file.is_file() and file.name != PUBLISHED:
                 shutil.copyfile(file, out / file.name)
         seeded.write_weights(out, shapes or reference.tensor_shapes(source.folder), source.config)
         if not example.has_tokenizer:

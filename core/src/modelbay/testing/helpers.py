@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,13 +24,10 @@ def assert_conforms(
     """Raise `AssertionError`, saying what to change, unless the plugin passes every check.
 
     The checks run in float32 on `example`, or on every example. The first of them is also checked
-    in each of `quantizations`. A check that needs a package which is not installed gives a warning.
+    in each of `quantizations`. A check that has no reference to compare with does not pass.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line.
     (report,) = check_plugins([plugin], example=example, quantizations=quantizations)
-    for result in report.results:
-        if result.status == "unavailable":
-            warnings.warn(str(result), stacklevel=2)
     if not report.passed:
         failures = (f"{result}\n{result.traceback or ''}" for result in report.failures)
         raise AssertionError(f"{report.plugin} fails:\n{''.join(failures)}")

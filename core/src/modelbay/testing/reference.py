@@ -5,7 +5,6 @@ import copy
 import functools
 import importlib.util
 import re
-import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from importlib import metadata
@@ -28,32 +27,39 @@ def versions() -> list[str]:
     return [metadata.version(name) for name in names if importlib.util.find_spec(name)]
 
 
+def knows(folder: Folder) -> bool:
+    return _settings(folder).get("model_type") in _known_types()
+
+
 def obstacle(folder: Folder) -> str | None:
     """Why transformers cannot run this checkpoint, if it cannot."""
-    model_type = _settings(folder).get("model_type")
-    if model_type not in _known_types():
-        return f"transformers does not know the model type {model_type!r}."
+    if not knows(folder):
+        return f"transformers does not know the model type {_settings(folder).get('model_type')!r}."
     return None if importlib.util.find_spec("torch") else NEEDS_TORCH
 
 
 def tensor_shapes(folder: Folder) -> dict[str, tuple[int, ...]]:
-    """The tensors of a tiny config, under the names that published checkpoints use."""
-    with _transformers("build") as transformers, tempfile.TemporaryDirectory() as scratch:
-        config = _config(transformers, folder)
-        model = _auto_class(transformers, config).from_config(config, trust_remote_code=False)
-        model.save_pretrained(scratch)  # Saving undoes its renaming and fusing of tensors.
-        return dict(Folder(Path(scratch)).tensor_shapes())
-
-
-def parameter_shapes(folder: Folder) -> dict[str, tuple[int, ...]]:
-    """The parameters of a config of any size, under transformers' names; nothing is allocated."""
+    """The tensors of a config of any size, under the names that published checkpoints use."""
     with _transformers("build") as transformers:
         import torch
+        from transformers.core_model_loading import revert_weight_conversion
 
         config = _config(transformers, folder)
         with torch.device("meta"):
             model = _auto_class(transformers, config).from_config(config, trust_remote_code=False)
-        return {name: tuple(value.shape) for name, value in model.named_parameters()}
+        tied = model.all_tied_weights_keys
+        own = {name: value for name, value in model.state_dict().items() if name not in tied}
+        # As when it saves, this undoes its renaming and fusing of tensors.
+        return {name: tuple(v.shape) for name, v in revert_weight_conversion(model, own).items()}
+
+
+def layer_types(folder: Folder) -> list[str]:
+    """The kind of each layer, where transformers has such a list, also if by its own default."""
+    if not knows(folder):
+        return []
+    with contextlib.suppress(CheckpointError), _transformers("read") as transformers:
+        return list(getattr(_config(transformers, folder), "layer_types", None) or ())
+    return []
 
 
 def load_tokenizer(folder: Folder, texts: Sequence[str]) -> tuple[Any, list[list[int]]]:

@@ -14,8 +14,6 @@ from modelbay.runtime.step import Capacity, Chunk
 from modelbay.runtime.threads import ThreadPool
 from modelbay.target import PAGE
 
-EXACT = 1e-4
-"""The error up to which two float32 results are the same. Rounding alone gives about 1e-6."""
 PROSE = Path(__file__).with_name("prose.txt")
 
 

@@ -19,8 +19,8 @@ from modelbay.quantization.schemes import Scheme
 from modelbay.target import choose_isa, usable_cores
 from modelbay.testing import reference
 from modelbay.testing.divergence import Divergence, find_divergence
-from modelbay.testing.results import Result
-from modelbay.testing.running import EXACT, PROSE, error_of, running
+from modelbay.testing.results import EXACT, Result
+from modelbay.testing.running import PROSE, error_of, running
 from modelbay.text.tokenizer import Tokenizer
 
 _AWKWARD_TEXTS = (
@@ -47,13 +47,16 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        return all(result.status != "failed" for result in self.results)
+        return not any(result.is_open for result in self.results)
 
     def note(self, check: str, passed: bool, message: str) -> None:
         self.results.append(Result(check, "passed" if passed else "failed", message))
 
     def skip(self, check: str, message: str) -> None:
         self.results.append(Result(check, "skipped", message))
+
+    def lack(self, check: str, message: str) -> None:
+        self.results.append(Result(check, "unavailable", message))
 
 
 def verify(
@@ -131,7 +134,7 @@ def _compare_tokenizers(
         theirs, encoded = reference.load_tokenizer(source.folder, texts)
     except CheckpointError as error:
         for check in ("token ids", "prompt"):
-            found.skip(check, str(error))
+            found.lack(check, str(error))
         return None
     pairs = zip(map(ours.encode, texts), encoded, strict=True)
     differences = (_difference(ours, *pair) for pair in pairs)
@@ -140,12 +143,14 @@ def _compare_tokenizers(
     found.note(
         "token ids", not difference, advice if difference else f"equal for {len(texts)} texts"
     )
-    if not (theirs.chat_template and ours.has_chat_template):
+    if not theirs.chat_template:
         return found.skip("prompt", "transformers has no chat template for this model.")
+    if not ours.has_chat_template:
+        return found.note("prompt", False, "transformers has a chat template; modelbay finds none.")
     try:
         expected = theirs.apply_chat_template(_CHAT, add_generation_prompt=True, return_dict=False)
     except Exception as error:
-        return found.skip("prompt", f"transformers cannot render a chat ({describe(error)}).")
+        return found.lack("prompt", f"transformers cannot render a chat ({describe(error)}).")
     difference = _difference(ours, ours.apply_chat_template(_CHAT), expected)
     advice = f"{difference} Check the plugin's conversation_template."
     return found.note(

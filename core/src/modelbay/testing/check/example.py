@@ -1,22 +1,18 @@
 """The checks that run on one example's seeded checkpoint.
 
-Each returns what it saw, or raises: `NotCheckedError` if it cannot run, and any other
+Each returns what it saw, or raises: `NotApplicableError`, `UnavailableError`, or any other
 `ModelbayError` with what to change.
 """
 
 import contextlib
 import functools
-import io
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from modelbay import cache
 from modelbay.checkpoint.folder import Folder
-from modelbay.errors import CheckpointError, ModelbayError, PluginError, describe
+from modelbay.errors import CheckpointError, PluginError, describe
 from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
@@ -26,10 +22,13 @@ from modelbay.plugin.mapping import find
 from modelbay.quantization.formats import Format
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.testing import reference
+from modelbay.testing.check.state import StateChecks
 from modelbay.testing.check.tensors import tensor_problems
 from modelbay.testing.divergence import find_divergence
 from modelbay.testing.examples import TENSORS, Example, SeededCheckpoint, seeded_checkpoint
-from modelbay.testing.running import EXACT, PROSE, Running, error_of, row_errors, running
+from modelbay.testing.oracle import Oracle
+from modelbay.testing.results import EXACT, NotApplicableError, UnavailableError, within
+from modelbay.testing.running import PROSE, Running, error_of, row_errors, running
 from modelbay.text.messages import read_messages
 from modelbay.text.tokenizer import Tokenizer
 
@@ -40,10 +39,6 @@ _CHAT = [
     {"role": "assistant", "content": "First answer"},
     {"role": "user", "content": "Second question"},
 ]
-
-
-class NotCheckedError(ModelbayError):
-    """A check does not apply, or cannot be made."""
 
 
 class ExampleChecks:
@@ -71,15 +66,15 @@ class ExampleChecks:
                 "parse_config gives different results for the same files, so nothing would stay "
                 "cached. Let it depend on its arguments alone."
             )
-        if config.vocab_size < 260 or config.context_length < 2 * _LENGTHS[1]:
+        if config.vocab_size < 260 or config.context_length < 128:
             raise CheckpointError(
                 "The example is too small for the kit's tokenizer and sequences. Give it a "
                 "vocabulary of 320 and a context of 128 or more."
             )
-        if config.vocab_size * config.hidden_size > 1 << 22 or config.layers > 16:
+        if config.vocab_size * config.hidden_size > 1 << 22 or config.layers > 64:
             raise CheckpointError(
                 "The example is too large to check quickly. Give it a vocabulary of 320, a hidden "
-                "size near 64, and 2 or 3 layers."
+                "size near 64, and one layer of each kind."
             )
         family.parameter_map(config)
         return f"model type {self.bare.model_type}"
@@ -104,49 +99,36 @@ class ExampleChecks:
                             "the model's names, which are those after parameter_map."
                         )
         if origin == "the model":
-            raise NotCheckedError(
+            raise UnavailableError(
                 f"{reference.obstacle(self.source.folder)} The weights have the model's own "
                 f"names; {TENSORS} can list the checkpoint's."
             )
         return f"all {len(tensors)} from {origin} are claimed"
 
-    def decode(self) -> str:
-        ids = self._sequences[0]
-        cuts = [1, len(ids) // 3, *range(len(ids) - 14, len(ids))]
-        with self._running(self._float32) as run:
-            error = error_of(run.logits(ids, sorted(set(cuts))), self._logits[0])
-        return _within(
-            error,
-            "The logits change when the same tokens come in several steps. A row may depend on "
-            "earlier rows only through the core's layers, and takes its place from "
-            "`batch.positions`, never from its index.",
-        )
+    def runs(self) -> str:
+        return f"{sum(map(len, self._logits))} tokens give finite logits"
 
-    def batch(self) -> str:
-        with self._running(self._float32) as run:
-            together = run.batch_logits(self._sequences)
-        return _within(
-            error_of(together, np.concatenate(self._logits)),
-            "A sequence's logits change when it shares a step with another. The rows of `x` come "
-            "from many sequences: do not shift, sum or normalize along the first axis.",
-        )
+    @functools.cached_property
+    def state(self) -> StateChecks:
+        try:
+            self._tokenizer()
+        except NotApplicableError as error:  # The engine starts only with a tokenizer.
+            raise UnavailableError(str(error)) from error
+        return StateChecks(self.source, self._sequences)
 
     def logits(self) -> str:
-        if obstacle := reference.obstacle(self.source.folder):
-            raise NotCheckedError(obstacle)
-        errors = list(map(error_of, self._logits, self._expected_logits()))
-        advice = "The logits differ from those of transformers."
-        if max(errors) > EXACT:
+        oracle = self.oracle
+        errors = list(map(error_of, self._logits, oracle.logits(self._sequences)))
+        advice = f"The logits differ from those of {oracle.name}."
+        if max(errors) > EXACT and not oracle.is_own:
             ids = self._sequences[int(np.argmax(errors))]
-            advice += f" {find_divergence(self.source, self._reference, ids) or ''}"
-        seen = _within(max(errors), advice.rstrip())
-        changed = self.source.folder.settings(reference.OVERRIDES).values
-        return f"{seen}, given {json.dumps(changed)}" if changed else seen
+            advice += f" {find_divergence(self.source, oracle.transformers, ids) or ''}"
+        return within(max(errors), advice.rstrip()) + oracle.overrides
 
     def template(self) -> str:
         tokenizer = self._tokenizer()
         if not tokenizer.has_chat_template:
-            raise NotCheckedError("The model has no chat format.")
+            raise NotApplicableError("The model has no chat format.")
         ids = tokenizer.apply_chat_template(_CHAT)
         if outside := [i for i in ids if not 0 <= i < self.source.config.vocab_size]:
             raise PluginError(
@@ -174,7 +156,7 @@ class ExampleChecks:
         for size in _PICTURE_SIZES:
             made = source.family.preprocess_image(source.config, source.folder, _picture(size))
             if made is None and not has_tower:
-                raise NotCheckedError("This example takes no pictures.")
+                raise NotApplicableError("This example takes no pictures.")
             if made is None or not has_tower:
                 raise PluginError(
                     "A model that takes pictures needs all three of the preprocess_image hook, "
@@ -188,23 +170,18 @@ class ExampleChecks:
                     f"rows of {len(rows)}. Make the two agree."
                 )
             counts.append(len(rows))
-        with contextlib.suppress(NotCheckedError):
+        with contextlib.suppress(NotApplicableError):
             self._check_picture_slots(self._tokenizer())
         return f"{', '.join(map(str, counts))} tokens, as counted"
 
     def picture_values(self) -> str:
         source, image = self.source, _picture(_PICTURE_SIZES[0])
-        if obstacle := reference.obstacle(source.folder):
-            raise NotCheckedError(obstacle)
         if (made := source.family.preprocess_image(source.config, source.folder, image)) is None:
-            raise NotCheckedError("This example takes no pictures.")
-        try:
-            expected = self._reference.picture_embeddings(image)
-        except CheckpointError as error:
-            raise NotCheckedError(str(error)) from error
-        return _within(
+            raise NotApplicableError("This example takes no pictures.")
+        expected, name = self.oracle.picture_embeddings(image)
+        return within(
             error_of(self._embedded(made.arrays), expected),
-            "A picture's embeddings differ from those of transformers. Check the resizing, crop "
+            f"A picture's embeddings differ from those of {name}. Check the resizing, crop "
             "and normalization in preprocess_image, then which layer of the tower is used.",
         )
 
@@ -212,7 +189,7 @@ class ExampleChecks:
         try:
             scheme = choose_scheme(self.source, name)
         except CheckpointError as error:
-            raise NotCheckedError(f"The plugin refuses it: {error}") from error
+            raise NotApplicableError(f"The plugin refuses it: {error}") from error
         dataset = None
         if scheme.calibrated:
             self._tokenizer()  # Without one, this check is skipped as well.
@@ -222,7 +199,7 @@ class ExampleChecks:
             errors = row_errors(run.logits(self._sequences[0]), self._logits[0])
         # The median, since rounding may send a few tokens to other experts.
         typical = float(np.median(errors)) if np.isfinite(errors).all() else np.inf
-        return _within(
+        return within(
             typical,
             "The logits are far from those in float32. Find the matrices that suffer, and raise "
             "their precision in quantization_map; raise CheckpointError there to refuse it.",
@@ -235,8 +212,8 @@ class ExampleChecks:
 
     @functools.cached_property
     def _sequences(self) -> list[list[int]]:
-        random, longest = np.random.default_rng(0), self.source.config.context_length
-        return [random.integers(0, 256, min(length, longest)).tolist() for length in _LENGTHS]
+        random = np.random.default_rng(0)
+        return [random.integers(0, 256, length).tolist() for length in _LENGTHS]
 
     @functools.cached_property
     def _logits(self) -> list[np.ndarray]:
@@ -250,22 +227,12 @@ class ExampleChecks:
         return logits
 
     @functools.cached_property
-    def _reference(self) -> reference.Reference:
-        return reference.Reference(self.source.folder)
-
-    def _expected_logits(self) -> list[np.ndarray]:
-        """Cached, since importing torch takes longer than all the other checks together."""
-
-        def make(out: Path) -> None:
-            np.savez(out / "logits.npz", *map(self._reference.logits, self._sequences))
-
-        key = cache.key_of("logits", self._checkpoint.folder.name, self._sequences)
-        data = (cache.entry("examples", key, make) / "logits.npz").read_bytes()
-        return list(np.load(io.BytesIO(data)).values())
+    def oracle(self) -> Oracle:
+        return Oracle(self.example.folder, self._checkpoint.folder)
 
     @contextlib.contextmanager
     def _running(self, model: Prepared) -> Iterator[Running]:
-        with running(model, max(_LENGTHS), len(_LENGTHS)) as run:
+        with running(model, max(_LENGTHS)) as run:
             yield run
 
     def _tokenizer(self) -> Tokenizer:
@@ -274,7 +241,7 @@ class ExampleChecks:
         except CheckpointError as error:
             if self.example.has_tokenizer:
                 raise
-            raise NotCheckedError(
+            raise NotApplicableError(
                 f"The plugin does not accept the kit's byte tokenizer ({error}) Put a tiny one "
                 "into the example, or list its control tokens as additional_special_tokens in a "
                 "tokenizer_config.json there."
@@ -309,12 +276,6 @@ def _rounding_limit(format: Format) -> float:
         return 2 * _rounding_limit(Format.E4M3)
     bits = format.bits
     return 0.02 if bits >= 16 else 0.15 if bits >= 8 else 0.7 if bits >= 4 else 1.1
-
-
-def _within(error: float, advice: str, limit: float = EXACT) -> str:
-    if not error <= limit:
-        raise PluginError(f"{advice} (The relative error is {error:.2g}; the limit is {limit:g}.)")
-    return f"relative error {error:.1e}"
 
 
 def _picture(size: tuple[int, int]) -> Any:

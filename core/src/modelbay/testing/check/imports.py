@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import modelbay
+from modelbay.testing.oracle import OWN
 from modelbay.testing.subject import Subject
 
 _PUBLIC = ("modelbay.plugin", "modelbay.layers")
@@ -16,7 +17,8 @@ def import_problems(subject: Subject) -> list[str]:
     problems = []
     for module in modules.values():
         for line, name in module.imports(ast.walk(module.tree)):
-            if problem := _forbidden(name, subject):
+            is_oracle = module.label.endswith(f"/examples/{OWN}")
+            if problem := (_shared_with_oracle if is_oracle else _forbidden)(name, subject):
                 problems.append(f"{module.label}, line {line}: {problem}")
         problems += (
             f"{module.label}, line {node.lineno}: batch.{node.attr} is private to the core. Pass "
@@ -55,6 +57,12 @@ def _modules(subject: Subject) -> Iterator[tuple[str, _Module]]:
             if "tests" not in file.relative_to(place).parts:
                 module = _Module(file, place.parent)
                 yield module.name, module
+
+
+def _shared_with_oracle(name: str, subject: Subject) -> str | None:
+    if name.split(".")[0] not in ("modelbay", *subject.packages):
+        return None
+    return f"it imports {name}. A reference that shares code with the model shares its faults."
 
 
 def _forbidden(name: str, subject: Subject) -> str | None:

@@ -18,11 +18,11 @@ from modelbay.pipeline.source import Source
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.registry.probe import load_family
 from modelbay.target import choose_isa, usable_cores
-from modelbay.testing import reference
-from modelbay.testing.check.example import ExampleChecks, NotCheckedError
+from modelbay.testing.check.example import ExampleChecks
 from modelbay.testing.check.imports import import_problems
-from modelbay.testing.examples import examples_of
-from modelbay.testing.results import Report, Result
+from modelbay.testing.check.published import compile_published
+from modelbay.testing.examples import PUBLISHED, examples_of
+from modelbay.testing.results import NotApplicableError, Report, Result, UnavailableError
 from modelbay.testing.subject import Subject, opened
 
 _BOUNDS_THE_CORE = re.compile(r"modelbay\s*(\[.*\])?[\s(]*[<>=~!]", re.IGNORECASE)
@@ -41,11 +41,13 @@ def check_plugins(
     *,
     example: str | None = None,
     quantizations: Sequence[str] | None = (),
+    published: bool = False,
     on_result: Callable[[str, Result], None] = lambda plugin, result: None,
 ) -> list[Report]:
     """Check every example in float32, and the first of each plugin in `quantizations` too.
 
-    `None` stands for all that the plugin has.
+    `None` stands for all that the plugin has. With `published`, the examples that state a real
+    model's size are also compiled at that size.
     """
     with contextlib.ExitStack() as stack:
         subjects = [stack.enter_context(opened(plugin)) for plugin in plugins]
@@ -53,7 +55,7 @@ def check_plugins(
         stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         pool = ThreadPoolExecutor(min(usable_cores(), 4))
         stack.callback(pool.shutdown, cancel_futures=True)
-        suites = [_Suite(subject, example, quantizations, pool) for subject in subjects]
+        suites = [_Suite(subject, example, quantizations, published, pool) for subject in subjects]
         reports = []
         for suite in suites:
             reports.append(report := Report(str(suite.subject.info), []))
@@ -69,6 +71,7 @@ class _Suite:
         subject: Subject,
         only: str | None,
         quantizations: Sequence[str] | None,
+        published: bool,
         pool: ThreadPoolExecutor,
     ) -> None:
         self.subject = subject
@@ -79,6 +82,12 @@ class _Suite:
             for checks in self._examples
             for name in ("q0f32", *self._quantizations_of(checks))
         }
+        self._published = {
+            checks: pool.submit(compile_published, checks.example, subject.info.name)
+            for checks in self._examples
+            if published and checks.example.has_published_size
+        }
+        self._lacks_published = published and not only and not self._published
 
     def results(self) -> Iterator[Result]:
         yield (loaded := _result("hooks", self._hooks))
@@ -88,6 +97,9 @@ class _Suite:
             for checks in self._examples:
                 for result in self._example_results(checks):
                     yield attrs.evolve(result, example=checks.example.name)
+        if self._lacks_published and self._examples:
+            advice = f"No example has a {PUBLISHED}, with the sizes of a real model."
+            yield Result("published size", "skipped", advice)
 
     def _chosen(self, asked: Sequence[str] | None) -> Sequence[str]:
         try:
@@ -114,21 +126,26 @@ class _Suite:
             "config": checks.config,
             "compile": compiles,
             "tensors": lambda: checks.tensors(library().manifest.parameters),
-            "prefill equals decode": checks.decode,
+            "run": checks.runs,
         }
         for name, check in foundations.items():
             yield (result := _result(name, check))
             if result.status == "failed":
                 return
-        yield _result("batch equals its parts", checks.batch)
-        yield _result("transformers", checks.logits)
+        yield _result(checks.oracle.name, checks.logits)
+        yield _result("prefill equals decode", lambda: checks.state.chunked())
+        yield _result("batch equals its parts", lambda: checks.state.batched())
+        yield _result("after a snapshot", lambda: checks.state.after_snapshot())
+        yield _result("after a wrong guess", lambda: checks.state.after_wrong_guess())
         yield _result("template", checks.template)
         if checks.takes_pictures():
             yield (result := _result("pictures", checks.pictures))
             if result.status == "passed":
-                yield _result("pictures in transformers", checks.picture_values)
+                yield _result("picture embeddings", checks.picture_values)
         for name in self._quantizations_of(checks):
             yield _result(name, functools.partial(checks.quantization, name))
+        if checks in self._published:
+            yield _result("published size", self._published[checks].result)
 
     def _hooks(self) -> str:
         info = self.subject.info
@@ -159,16 +176,17 @@ class _Suite:
                 "near 64 and a vocabulary of 320."
             )
         if untried := info.modules.keys() - {example.model_type for example in examples}:
-            raise NotCheckedError(f"No example has the model type {', '.join(sorted(untried))}.")
+            raise NotApplicableError(f"No example has the model type {', '.join(sorted(untried))}.")
         return ", ".join(example.name for example in examples)
 
 
 def _result(name: str, check: Callable[[], str]) -> Result:
     try:
         return Result(name, "passed", check())
-    except NotCheckedError as error:
-        lacks_torch = reference.NEEDS_TORCH in str(error)
-        return Result(name, "unavailable" if lacks_torch else "skipped", str(error))
+    except NotApplicableError as error:
+        return Result(name, "skipped", str(error))
+    except UnavailableError as error:
+        return Result(name, "unavailable", str(error))
     except ModelbayError as error:
         # The registry's advice is for those who use a plugin, not for its author.
         message = str(error).split("\nOther plugins are not affected")[0]

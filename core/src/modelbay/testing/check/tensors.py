@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 
+import attrs
+
 from modelbay.checkpoint.mapping import Tensors, apply_rules
 from modelbay.manifest import ParameterInfo
 from modelbay.plugin import Rule
@@ -15,30 +17,48 @@ def in_any_layer(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
-def tensor_problems(
+@attrs.frozen
+class Mismatch:
+    """A name stands for that tensor in any layer."""
+
+    unread: dict[str, str] = attrs.field(factory=dict)
+    """The tensors that no parameter takes, each with its name after the rules."""
+    unfilled: list[str] = attrs.field(factory=list)
+    wrong_shapes: list[str] = attrs.field(factory=list)
+
+
+def compare_tensors(
     tensors: Tensors, rules: Sequence[Rule], parameters: Sequence[ParameterInfo]
-) -> list[str]:
+) -> Mismatch:
     mapped = apply_rules(tensors, rules)
     shapes = {name: parameter.shape for parameter in parameters for name in parameter.names}
-    missing = _patterns(p.names[0] for p in parameters if not mapped.keys() & p.names)
-    problems = []
+    unread, wrong = {}, []
     for name, tensor in mapped.items():
         stored, now = in_any_layer(tensor.name), in_any_layer(name)
         if name not in shapes:
-            problems.append(_unclaimed(stored, now, missing))
+            unread[stored] = now
         elif list(tensor.shape) != shapes[name]:
             turned = list(tensor.shape[::-1]) == shapes[name]
             fix = "Add a Transpose rule." if turned else "Check the sizes that the layer is given."
-            problems.append(
+            wrong.append(
                 f"The tensor {stored} has the shape {list(tensor.shape)}, but the parameter {now} "
                 f"has {shapes[name]}. {fix}"
             )
+    unfilled = _patterns(p.names[0] for p in parameters if not mapped.keys() & p.names)
+    return Mismatch(unread, unfilled, list(dict.fromkeys(wrong)))
+
+
+def tensor_problems(
+    tensors: Tensors, rules: Sequence[Rule], parameters: Sequence[ParameterInfo]
+) -> list[str]:
+    found = compare_tensors(tensors, rules, parameters)
+    problems = [_unclaimed(stored, now, found.unfilled) for stored, now in found.unread.items()]
+    problems += found.wrong_shapes
     problems += (
         f"No tensor fills the parameter {name}. Add a Rename or a Fuse to parameter_map, or take "
         "it out of the model."
-        for name in missing
+        for name in found.unfilled
     )
-    problems = list(dict.fromkeys(problems))
     if len(problems) > _SHOWN:
         return [*problems[:_SHOWN], f"And {len(problems) - _SHOWN} more."]
     return problems

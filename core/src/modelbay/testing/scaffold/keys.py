@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from modelbay.testing.scaffold.kinds import LayerKinds
+
 _SPELLINGS = {
     "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
     "hidden_size": ("hidden_size", "n_embd", "d_model"),
@@ -35,7 +37,15 @@ _NOT_MATHS = re.compile(
     r"model_type|pretraining_tp|task_specific_params|transformers\.js_config|"
     r"transformers_version|use_cache|quantization_config)$"
 )
-_REQUIRED = ("layers", "hidden_size", "heads", "vocab_size", "context_length", "norm_eps")
+_REQUIRED = ("layers", "hidden_size", "heads", "vocab_size", "context_length")
+_OTHER_SIZES = {
+    r"experts_per_tok|_top_?k$": 2,
+    r"^(num|n)_(local_|routed_)?experts$": 4,
+    r"(intermediate_size|_ff_dim)$": 96,
+    r"head_dim$": 16,
+    r"(_rank|_dim)$": 64,
+}
+"""The most that an example gets, by the first pattern that a key matches."""
 
 
 class Keys:
@@ -58,6 +68,10 @@ class Keys:
     def windowed(self) -> bool:
         return bool(self.size("window")) and self._values.get("use_sliding_window", True)
 
+    @property
+    def has_rope(self) -> bool:
+        return any(re.search("rope|rotary", key) for key in self._values)
+
     def missing(self) -> list[str]:
         """Keys that the generated plugin needs, and this config lacks."""
         return [self.name[field] for field in _REQUIRED if self.value(field) is None]
@@ -68,30 +82,30 @@ class Keys:
         read |= {*_ROPE, _ORIGINAL} if rope else set()
         return {k: v for k, v in self._values.items() if k not in read and not _NOT_MATHS.search(k)}
 
-    def shrunk(self) -> dict[str, Any]:
+    def shrunk(self, kinds: LayerKinds) -> dict[str, Any]:
         """The same architecture at the size of an example."""
-        heads, layers = self.size("heads", 4), self.size("layers")
+        heads = self.size("heads", 4)
         kv_heads = self.size("kv_heads", heads)
-        sizes = {"layers": 2, "hidden_size": 64, "heads": 4, "vocab_size": 320}
+        sizes = {"layers": len(kinds.kept) or 2, "hidden_size": 64, "heads": 4, "vocab_size": 320}
         sizes |= {"context_length": 512}
         optional = {"kv_heads": 4 if kv_heads == heads else min(kv_heads, 2), "head_dim": 16}
         optional |= {"intermediate_size": 96, "window": 20}
         sizes |= {field: size for field, size in optional.items() if self.size(field)}
         values = {
-            key: _shrunk(key, value, layers)
+            key: _shrunk(key, value)
             for key, value in self._values.items()
             if key == "model_type" or not _NOT_MATHS.search(key)
         }
-        values |= {self.name[field]: size for field, size in sizes.items()}
-        values.setdefault(self.name["norm_eps"], 1e-5)
+        values |= {self.name[field]: size for field, size in sizes.items()} | kinds.shrunk()
         return values | {"bos_token_id": 256, "eos_token_id": 258, "pad_token_id": None}
 
 
-def _shrunk(key: str, value: Any, layers: int) -> Any:
+def _shrunk(key: str, value: Any) -> Any:
     if key == _ORIGINAL:
         return 64
     if isinstance(value, dict):
-        return {inner: _shrunk(inner, each, layers) for inner, each in value.items()}
+        return {inner: _shrunk(inner, each) for inner, each in value.items()}
     if key in ("short_factor", "long_factor") and isinstance(value, list):
         return value[:8]
-    return value[:2] if isinstance(value, list) and len(value) == layers else value
+    limits = (most for pattern, most in _OTHER_SIZES.items() if re.search(pattern, key))
+    return min(value, next(limits, value)) if type(value) is int else value

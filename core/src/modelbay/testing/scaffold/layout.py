@@ -12,23 +12,24 @@ from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError
 from modelbay.plugin import Fuse, Ignore, Rename, Rule, Transpose
 from modelbay.plugin.mapping import find
-from modelbay.testing.check.tensors import in_any_layer
 
 _OUTSIDE_BLOCKS = {
     "embed_tokens": "embed_tokens|wte|embed_in|tok_embeddings|word_embeddings",
     "embed_positions": "wpe",
-    "norm": "norm|ln_f|norm_f|final_layer_?norm",
+    "norm": "norm|ln_f|norm_f|final_(?:layer_?)?norm|embedding_norm",
     "lm_head": "lm_head|embed_out|output|output_layer",
 }
 _IN_A_BLOCK = {
-    "input_layernorm": "input_layernorm|ln_1|attention_norm|norm_?1",
+    "input_layernorm": "input_layernorm|ln_1|attention_norm|operator_norm|norm_?1",
     "self_attn": "self_attn|self_attention|attention|attn",
-    "post_attention_layernorm": "post_attention_layernorm|ln_2|ffn_norm|norm_?2",
+    "post_attention_layernorm": "post_attention_layernorm|ln_2|ffn_norm|pre_ff_layernorm|norm_?2",
     "mlp": "mlp|ffn|feed_forward",
 }
 _IN_ATTENTION = {
     "qkv_proj": "qkv_proj|c_attn|query_key_value|[wW]qkv|W_pack",
     "o_proj": "o_proj|out_proj|c_proj|dense|wo",
+    "q_norm": "q_norm|q_layernorm",
+    "k_norm": "k_norm|k_layernorm",
 }
 _UP, _DOWN = (
     "up_proj|gate_up_proj|c_fc|fc1|fc_in|dense_h_to_4h|w3",
@@ -42,10 +43,7 @@ class Layout:
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], hidden_size: int) -> None:
         self.rules: list[Rule] = []
-        self._tensors: Tensors = {
-            name: StoredTensor(name, shape, "F32", lambda start, stop: np.empty(0))
-            for name, shape in shapes.items()
-        }
+        self._tensors = without_values(shapes)
         self.blocks = _block_list(shapes)
         """The checkpoint's name for the list of blocks."""
         self._name_the_parts()
@@ -58,14 +56,19 @@ class Layout:
     def has(self, pattern: str) -> bool:
         return any(find(pattern, name) for name in self._tensors)
 
-    def unclaimed(self) -> list[str]:
-        """The checkpoint's names for what the generated model has no place for."""
-        mlp = "gate_up_proj|down_proj" if self.gated else "fc1|fc2"
-        attention = "qkv_proj|o_proj|q_norm|k_norm"
-        block = rf"(input|post_attention)_layernorm|self_attn\.({attention})|mlp\.({mlp})"
-        known = rf"({'|'.join(_OUTSIDE_BLOCKS)}|layers\.\d+\.({block}))\.(weight|bias)"
-        left = (t.name for name, t in self._tensors.items() if not re.fullmatch(known, name))
-        return list(dict.fromkeys(map(in_any_layer, left)))
+    def shape(self, pattern: str) -> tuple[int, ...] | None:
+        return next((t.shape for name, t in self._tensors.items() if find(pattern, name)), None)
+
+    def blocks_with(self, part: str) -> list[int]:
+        found = (re.match(rf"layers\.(\d+)\.{part}\.", name) for name in self._tensors)
+        return sorted({int(each[1]) for each in found if each})
+
+    def in_every_block(self, part: str) -> bool:
+        return bool(found := self.blocks_with(part)) and found == self.blocks_with(r"\w+")
+
+    def names_in_block(self, number: int) -> frozenset[str]:
+        prefix = f"layers.{number}."
+        return frozenset(name[len(prefix) :] for name in self._tensors if name.startswith(prefix))
 
     def _name_the_parts(self) -> None:
         root, dot, rest = self.blocks.partition(".")
@@ -88,7 +91,7 @@ class Layout:
         up, down = self._leaf("mlp", _UP), self._leaf("mlp", _DOWN)
         if up is None or down is None:
             return True
-        up_shape, down_shape = (self._shape(f"mlp.{leaf}.weight") for leaf in (up, down))
+        up_shape, down_shape = (self.shape(f"mlp.{leaf}.weight") or () for leaf in (up, down))
         if down_shape[0] != hidden_size and down_shape[-1] == hidden_size:
             for part in ("self_attn", "mlp"):
                 self._add(Transpose(f"{part}.*.weight"))
@@ -114,9 +117,6 @@ class Layout:
     def _first(self, regex: str) -> str | None:
         return next((m[1] for name in self._tensors if (m := re.fullmatch(regex, name))), None)
 
-    def _shape(self, pattern: str) -> tuple[int, ...]:
-        return next(tensor.shape for name, tensor in self._tensors.items() if find(pattern, name))
-
     def _add(self, rule: Rule) -> bool:
         try:
             self._tensors = apply_rules(self._tensors, [rule])
@@ -124,6 +124,13 @@ class Layout:
             return False
         self.rules.append(rule)
         return True
+
+
+def without_values(shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
+    return {
+        name: StoredTensor(name, shape, "F32", lambda start, stop: np.empty(0))
+        for name, shape in shapes.items()
+    }
 
 
 def _block_list(shapes: Mapping[str, tuple[int, ...]]) -> str:

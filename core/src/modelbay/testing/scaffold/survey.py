@@ -11,8 +11,9 @@ from modelbay.checkpoint.folder import Folder
 from modelbay.checkpoint.hub import locate
 from modelbay.errors import CheckpointError
 from modelbay.testing import reference
-from modelbay.testing.examples import TENSORS
+from modelbay.testing.examples import PUBLISHED, TENSORS
 from modelbay.testing.scaffold.keys import Keys
+from modelbay.testing.scaffold.kinds import LayerKinds
 from modelbay.testing.scaffold.layout import Layout
 from modelbay.testing.seeded import Shapes
 
@@ -29,9 +30,9 @@ _PLAIN_CONFIG = {
 }
 _PLAIN_PARTS = [
     *("model.embed_tokens", "model.norm", "lm_head"),
-    *(f"model.layers.0.{name}_layernorm" for name in ("input", "post_attention")),
-    *(f"model.layers.0.self_attn.{name}_proj" for name in "qkvo"),
-    *(f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down")),
+    *(f"model.layers.{{}}.{name}_layernorm" for name in ("input", "post_attention")),
+    *(f"model.layers.{{}}.self_attn.{name}_proj" for name in "qkvo"),
+    *(f"model.layers.{{}}.mlp.{name}_proj" for name in ("gate", "up", "down")),
 ]
 
 
@@ -43,11 +44,15 @@ class Survey:
     example: dict[str, Mapping[str, Any]]
     """The example's JSON files, by name."""
     notes: list[str]
+    config: Mapping[str, Any] = attrs.field(factory=dict)
+    shapes: Shapes = attrs.field(factory=dict)
+    """The checkpoint's config and tensors, if there is one."""
 
     @classmethod
     def plain(cls, model_type: str) -> Self:
         keys = Keys({"model_type": model_type} | _PLAIN_CONFIG)
-        example = {"config.json": keys.shrunk(), reference.OVERRIDES: {"model_type": "llama"}}
+        config = keys.shrunk(LayerKinds({}, 2))
+        example = {"config.json": config, reference.OVERRIDES: {"model_type": "llama"}}
         note = (
             "The model is a plain rotary decoder, and its example is compared with one: delete "
             f"{reference.OVERRIDES} from the example once yours differs."
@@ -66,26 +71,34 @@ class Survey:
         if not re.fullmatch(r"\w[\w.-]*", model_type := settings.text("model_type"), re.ASCII):
             raise settings.error("model_type", "it must be made of letters, digits, _ . and -")
         keys, notes = Keys(settings.values), []
-        example: dict[str, Mapping[str, Any]] = {"config.json": keys.shrunk()}
         if missing := keys.missing():
             notes.append(f"config.py reads {', '.join(missing)}, which this config.json lacks.")
         if not (shapes := _tensor_shapes(folder, remote.name if remote else None)):
             notes.append("No tensor names were to be had, so the commonest ones are assumed.")
-            return cls(model_type, keys, _plain_layout(), example, notes)
-        layout = Layout(shapes, keys.size("hidden_size"))
+        layers, types = settings.size(keys.name["layers"], 2), reference.layer_types(folder)
+        layout = Layout(shapes, keys.size("hidden_size")) if shapes else _plain_layout(layers)
+        seen = [(layout.names_in_block(n), *types[n : n + 1]) for n in range(layers)]
+        kinds = LayerKinds(settings.values, layers, seen)
+        tiny = keys.shrunk(kinds)
+        real = {k: v for k, v in settings.values.items() if k in tiny and tiny[k] != v}
+        real = {"_name_or_path": remote.name if remote else path.resolve().name} | real
+        example: dict[str, Mapping[str, Any]] = {"config.json": tiny, PUBLISHED: real}
         if any(re.search(r"query_key_value|wqkv", name) for name in shapes):
             notes.append("If the fused queries, keys and values go head by head, add a Regroup.")
-        if reference.obstacle(folder) not in (None, reference.NEEDS_TORCH):
+        if not reference.knows(folder):
             notes.append(
-                "transformers does not know this type, so no check can tell whether the maths is "
-                "right. Compare some logits with the publisher's code."
+                "transformers does not know this type. `plugin check` passes only once "
+                "examples/reference.py holds a forward pass, written from the publisher's code."
             )
-            example[TENSORS] = _shrunk_shapes(shapes, layout.blocks, keys)
-        return cls(model_type, keys, layout, example, notes)
+            if shapes:
+                sizes = dict(zip(_sizes(keys), _sizes(Keys(tiny)), strict=True))
+                example[TENSORS] = _shrunk_shapes(shapes, layout.blocks, kinds.kept, sizes)
+        return cls(model_type, keys, layout, example, notes, settings.values, shapes)
 
 
-def _plain_layout() -> Layout:
-    return Layout({f"{part}.weight": (1, 1) for part in _PLAIN_PARTS}, hidden_size=1)
+def _plain_layout(layers: int = 1) -> Layout:
+    names = (part.format(n) for part in _PLAIN_PARTS for n in range(layers))
+    return Layout({f"{name}.weight": (1, 1) for name in names}, hidden_size=1)
 
 
 def _tensor_shapes(folder: Folder, hub_id: str | None) -> Shapes:
@@ -100,18 +113,22 @@ def _tensor_shapes(folder: Folder, hub_id: str | None) -> Shapes:
         with contextlib.suppress(Exception):  # Whatever the cause, there is another way below.
             files = huggingface_hub.get_safetensors_metadata(hub_id).files_metadata.values()
             return {name: tuple(t.shape) for file in files for name, t in file.tensors.items()}
-    return {} if reference.obstacle(folder) else reference.parameter_shapes(folder)
+    return {} if reference.obstacle(folder) else reference.tensor_shapes(folder)
 
 
-def _shrunk_shapes(shapes: Shapes, blocks: str, keys: Keys) -> dict[str, list[int]]:
-    """Each size that the config explains is replaced by the example's."""
-    tiny = dict(zip(_sizes(keys), _sizes(Keys(keys.shrunk())), strict=True))
-    return {
-        re.sub(rf"^{re.escape(blocks)}\.\d+\.", f"{blocks}.{{n}}.", name): [
-            tiny.get(size, min(size, 64)) for size in shape
-        ]
-        for name, shape in shapes.items()
-    }
+def _shrunk_shapes(
+    shapes: Shapes, blocks: str, kept: list[int], sizes: Mapping[int, int]
+) -> dict[str, list[int]]:
+    """Of the `kept` blocks. Each size that the config explains is replaced by the example's."""
+    tiny = {}
+    for name, shape in shapes.items():
+        if found := re.fullmatch(rf"{re.escape(blocks)}\.(\d+)\.(.*)", name):
+            if int(found[1]) not in kept:
+                continue
+            in_all = all(shapes.get(f"{blocks}.{n}.{found[2]}") == shape for n in kept)
+            name = f"{blocks}.{'{n}' if in_all else kept.index(int(found[1]))}.{found[2]}"
+        tiny[name] = [sizes.get(size, min(size, 64)) for size in shape]
+    return tiny
 
 
 def _sizes(keys: Keys) -> list[int]:

@@ -2,6 +2,8 @@
 
 import json
 import re
+import tempfile
+import textwrap
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,16 @@ from typing import Any
 import attrs
 import jinja2
 
-from modelbay.errors import RequestError
+from modelbay.errors import ModelbayError, RequestError
+from modelbay.pipeline.library.compile import list_parameters
+from modelbay.pipeline.source import Source
 from modelbay.plugin import Fuse, Ignore, Rule
 from modelbay.registry.discovery import installed_plugins
+from modelbay.testing.check.tensors import Mismatch, compare_tensors
+from modelbay.testing.scaffold.guesses import NORMS, Guesses, guess
+from modelbay.testing.scaffold.layout import without_values
 from modelbay.testing.scaffold.survey import Survey
+from modelbay.testing.subject import opened
 
 _FILES = {
     "pyproject.toml": "pyproject.toml",
@@ -32,6 +40,11 @@ class NewPlugin:
     files: list[str]
     unclaimed_keys: dict[str, Any]
     unclaimed_tensors: list[str]
+    """The checkpoint's tensors that nothing in the model reads."""
+    unfilled_parameters: list[str]
+    wrong_shapes: list[str]
+    guesses: list[str]
+    """Each with its file and line."""
     notes: list[str]
 
 
@@ -46,29 +59,77 @@ def new_plugin(name: str, model: str | None = None, output: Path | None = None) 
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise RequestError(f"{folder} exists already. Choose another name, or a folder with -o.")
     survey = Survey.plain(family) if model is None else Survey.of(model)
-    rope = not survey.layout.has("^embed_positions")
-    keys, tensors = survey.keys.unclaimed(rope), survey.layout.unclaimed()
+    guesses = guess(survey.keys, survey.layout)
+    keys = survey.keys.unclaimed(guesses.positions == "rope")
     names = {"distribution": distribution, "package": package, "family": family}
-    texts = _render(survey, rope=rope, unclaimed_keys=keys, unclaimed_tensors=tensors, **names)
+    texts = _render(survey, guesses, unclaimed_keys=keys, **names)
     files = {path.format(package=package): texts[name] for name, path in _FILES.items()}
     for file, values in survey.example.items():
         files[f"src/{package}/examples/{family}/{file}"] = _json(values)
+    _write(folder, files)
+    notes, mismatch = list(survey.notes), Mismatch()
+    if survey.shapes:
+        try:
+            mismatch = _hold_against_checkpoint(folder, survey)
+        except ModelbayError as error:
+            notes.append(f"The model could not be held against the checkpoint's tensors: {error}")
+    if unread := [f"- `{name}`\n" for name in mismatch.unread]:
+        title = "\n## Tensors that nothing reads\n\nGive each a parameter, or a rule.\n\n"
+        _write(folder, {"README.md": "".join([files["README.md"], title, *unread])})
+    rivals = [
+        f"{plugin} claims this model type too. With both installed, --plugin must choose."
+        for plugin in installed_plugins()
+        if survey.model_type in plugin.modules
+    ]
+    return NewPlugin(
+        folder=str(folder),
+        distribution=distribution,
+        model_type=survey.model_type,
+        files=[*files],
+        unclaimed_keys=keys,
+        unclaimed_tensors=list(mismatch.unread),
+        unfilled_parameters=mismatch.unfilled,
+        wrong_shapes=mismatch.wrong_shapes,
+        guesses=_marked(files),
+        notes=notes + rivals,
+    )
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
     try:
         for path, text in files.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_text(text, encoding="utf-8")
     except OSError as error:
         raise RequestError(f"Cannot write to {folder}: {error.strerror}.") from error
-    rivals = [
-        f"{plugin} claims this model type too. With both installed, --plugin must choose."
-        for plugin in installed_plugins()
-        if survey.model_type in plugin.modules
-    ]
-    notes = survey.notes + rivals
-    return NewPlugin(str(folder), distribution, survey.model_type, [*files], keys, tensors, notes)
 
 
-def _render(survey: Survey, family: str, **names: Any) -> dict[str, str]:
+def _hold_against_checkpoint(folder: Path, survey: Survey) -> Mismatch:
+    """Build the model that was just written, at the checkpoint's size."""
+    with opened(folder) as subject, tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(_json(survey.config), encoding="utf-8")
+        source = Source.open(scratch, subject.info.name)
+        rules = source.family.parameter_map(source.config)
+        return compare_tensors(without_values(survey.shapes), rules, list_parameters(source))
+
+
+def _marked(files: dict[str, str]) -> list[str]:
+    found = []
+    for path, text in files.items():
+        for mark in re.finditer(r"# GUESS: (.*(?:\n *# .*)*)", text):
+            line, remark = text.count("\n", 0, mark.start()) + 1, re.sub(r"\n *#", "", mark[1])
+            found.append(f"{Path(path).name}, line {line}: {remark}")
+    return found
+
+
+def _render(survey: Survey, guesses: Guesses, family: str, **names: Any) -> dict[str, str]:
+    def marked(topic: str, indent: int) -> str:
+        """The lines of a comment, if there was a guess to make."""
+        if topic not in guesses.remarks:
+            return ""
+        lines = textwrap.wrap(f"GUESS: {guesses.remarks[topic]}", 98 - indent)
+        return "".join(f"{' ' * indent}# {line}\n" for line in lines)
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         undefined=jinja2.StrictUndefined,
@@ -85,6 +146,11 @@ def _render(survey: Survey, family: str, **names: Any) -> dict[str, str]:
         "core": f"modelbay>={major}.{minor},<{major + 1}",
         "keys": survey.keys,
         "has": survey.layout.has,
+        "layout": survey.layout,
+        "guesses": guesses,
+        "norms": NORMS[guesses.block],
+        "marked": marked,
+        "rope": guesses.positions == "rope",
         "gated": survey.layout.gated,
         "rules": list(map(_source_of, rules)),
         "rule_kinds": [type(rule).__name__ for rule in rules],

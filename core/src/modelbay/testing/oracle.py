@@ -1,0 +1,98 @@
+"""What an example's results are compared with: transformers, or else the plugin's own forward pass.
+
+That is the file `examples/reference.py`. It is read from the plugin, never from a checkpoint.
+"""
+
+import functools
+import io
+import json
+import runpy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelbay import cache
+from modelbay.checkpoint.folder import Folder
+from modelbay.errors import CheckpointError, PluginError, describe
+from modelbay.testing import reference
+from modelbay.testing.results import UnavailableError
+
+OWN = "reference.py"
+
+
+class Oracle:
+    def __init__(self, example: Path, checkpoint: Path) -> None:
+        """`checkpoint` is the example with its weights, in the cache."""
+        self._file, self._folder = example.parent / OWN, Folder(checkpoint)
+        self.transformers = reference.Reference(self._folder)
+
+    @property
+    def is_own(self) -> bool:
+        """A plugin cannot overrule transformers about the logits of a type that it knows."""
+        return self._file.is_file() and not reference.knows(self._folder)
+
+    @property
+    def name(self) -> str:
+        return OWN if self.is_own else "transformers"
+
+    @property
+    def overrides(self) -> str:
+        """For a report: the keys that transformers was given in place of the config's."""
+        changed = self._folder.settings(reference.OVERRIDES).values
+        return f", given {json.dumps(changed):.80}" if changed and not self.is_own else ""
+
+    def logits(self, sequences: Sequence[Sequence[int]]) -> list[np.ndarray]:
+        if self.is_own:
+            return [self._ask_own("logits", list(ids)) for ids in sequences]
+        self._require_transformers("logits(config, tensors, ids)")
+
+        def make(out: Path) -> None:
+            np.savez(out / "logits.npz", *map(self.transformers.logits, sequences))
+
+        # Cached, since importing torch takes longer than all the other checks together.
+        key = cache.key_of("logits", self._folder.path.name, sequences)
+        data = (cache.entry("examples", key, make) / "logits.npz").read_bytes()
+        return list(np.load(io.BytesIO(data)).values())
+
+    def picture_embeddings(self, image: Any) -> tuple[np.ndarray, str]:
+        """The rows, and who computed them."""
+        if self._file.is_file() and "picture_embeddings" in self._functions:
+            return self._ask_own("picture_embeddings", image), OWN
+        wanted = "picture_embeddings(config, tensors, image)"
+        self._require_transformers(wanted)
+        try:
+            return self.transformers.picture_embeddings(image), "transformers"
+        except CheckpointError as error:
+            raise UnavailableError(f"{error} Or write {wanted} in examples/{OWN}.") from error
+
+    def _require_transformers(self, function: str) -> None:
+        if (obstacle := reference.obstacle(self._folder)) == reference.NEEDS_TORCH:
+            raise UnavailableError(obstacle)
+        if obstacle:
+            raise UnavailableError(
+                f"{obstacle} Write {function} in examples/{OWN}, from the publisher's code. If "
+                f"transformers has this model under another name, say so in {reference.OVERRIDES}."
+            )
+
+    @functools.cached_property
+    def _functions(self) -> dict[str, Any]:
+        return dict(_explained(lambda: runpy.run_path(str(self._file))))
+
+    def _ask_own(self, name: str, given: object) -> np.ndarray:
+        if name not in self._functions:
+            raise UnavailableError(f"examples/{OWN} has no function {name}. Write it.")
+        config = dict(self._folder.settings("config.json").values)
+        tensors = {key: tensor.whole().copy() for key, tensor in self._folder.tensors().items()}
+        function = self._functions[name]
+        return _explained(lambda: np.asarray(function(config, tensors, given), np.float64))
+
+
+def _explained(work: Any) -> Any:
+    try:
+        return work()
+    except ModuleNotFoundError as error:
+        raise UnavailableError(f"examples/{OWN} needs {error.name}. Install it.") from error
+    except Exception as error:
+        raise PluginError(f"examples/{OWN} failed: {describe(error)}") from error
