@@ -151,7 +151,7 @@ MLC_LLAMA = {
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": False,
     "position_embedding_base": 10000,
-    "rope_scaling": None,
+    "rope_scaling": {"rope_type": "default"},  # MLC writes null, which leaves it open.
     "context_window_size": 1024,
 }
 

@@ -128,16 +128,27 @@ FAMILIES = {
 }
 
 
+KEPT = {
+    "phi3": "max_position_embeddings original_max_position_embeddings rope_scaling "
+    "partial_rotary_factor tie_word_embeddings",
+    "phi3_v": "max_position_embeddings original_max_position_embeddings rope_scaling img_processor",
+    "chatglm": "num_layers kv_channels ffn_hidden_size layernorm_epsilon post_layer_norm rmsnorm "
+    "add_bias_linear add_qkv_bias multi_query_attention multi_query_group_num",
+    "internlm2": "bias rope_theta",
+}
+"""The fields of MLC's config classes, beside the sizes. It drops every other key."""
+SIZES = "hidden_size vocab_size num_hidden_layers num_attention_heads num_key_value_heads "
+SIZES += "intermediate_size rms_norm_eps head_dim "
+
+
 def mlc_config(config):
-    config = {key: value for key, value in config.items() if key != "embd_layer"}
+    kept = {k: v for k, v in config.items() if k in (SIZES + KEPT[config["model_type"]]).split()}
+    kept["context_window_size"] = config.get("seq_length") or config["max_position_embeddings"]
     if config["model_type"] == "chatglm":
-        config["vocab_size"] = config.pop("padded_vocab_size")
-        return config | {"context_window_size": config.pop("seq_length")}
-    if config["model_type"] == "internlm2":
-        config["context_window_size"] = config.pop("max_position_embeddings")
-        return config
-    base = config.pop("rope_theta", 10000)
-    return config | {"position_embedding_base": base, "context_window_size": 32}
+        kept["vocab_size"] = config["padded_vocab_size"]
+    if config["model_type"].startswith("phi3"):
+        kept["position_embedding_base"] = config.get("rope_theta", 10000)
+    return kept
 
 
 def write_family(folder, family):
@@ -159,19 +170,38 @@ def write_family(folder, family):
     ), plain
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family(tmp_path, command, family):
+@pytest.mark.parametrize(
+    ("family", "lost"),
+    [
+        ("phi3", "sliding_window"),
+        ("phi3v", "sliding_window"),
+        ("chatglm", "rope_ratio"),
+        ("internlm2", "rope_scaling"),
+    ],
+)
+def test_each_family(tmp_path, command, family, lost):
     folder, plain = write_family(tmp_path, family)
-    command("convert", folder, "-o", tmp_path / "out")
-    for model in (folder, tmp_path / "out"):
-        assert Source.open(model).config == Source.open(plain).config
-        assert assert_same_weights(model, plain) == {"int4"}
+    with pytest.raises(modelbay.CheckpointError, match=f"{lost}(?s:.*)--original-config"):
+        Source.open(folder)
+    command("convert", folder, "--original-config", plain, "-o", tmp_path / "out")
+    for source in (Source.open(folder, original_config=plain), Source.open(tmp_path / "out")):
+        assert source.config == Source.open(plain).config
+        assert assert_same_weights(source, plain) == {"int4"}
 
 
-def test_a_picture_is_cropped_as_mlc_crops_it(tmp_path):
-    source = Source.open(write_family(tmp_path, "phi3v")[0])
-    made = source.family.preprocess_image(source.config, source.folder, Image.new("RGB", (64, 64)))
-    assert len(made.arrays["pixels"]) == 1 + 16
+def test_a_picture_is_cropped_as_the_original_says(tmp_path, command):
+    def crops(source):
+        picture = Image.new("RGB", (64, 64))
+        made = source.family.preprocess_image(source.config, source.folder, picture)
+        return len(made.arrays["pixels"]) - 1
+
+    folder, plain = write_family(tmp_path, "phi3v")
+    tiny.write_json(plain / "preprocessor_config.json", {"num_crops": 9})
+    command("gen_config", folder, "--original-config", plain, "-o", tmp_path / "out")
+    assert crops(Source.open(folder, original_config=plain)) == 9
+    assert crops(Source.open(tmp_path / "out")) == 9
+    with pytest.raises(modelbay.CheckpointError, match=r"no preprocessor_config\.json"):
+        crops(Source.open(folder, original_config=plain / "config.json"))
 
 
 def edit_model_config(folder, **changes):
@@ -179,33 +209,75 @@ def edit_model_config(folder, **changes):
     tiny.edit_json(folder / "mlc-chat-config.json", model_config=values | changes)
 
 
+def test_a_scaling_that_mlc_dropped_comes_from_the_original(tmp_path, scores):
+    """As in DeepSeek-Coder, whose folder looks like that of a model with plain rope."""
+    folder, plain = write_mlc_llama(tmp_path)
+    tiny.edit_json(plain / "config.json", rope_scaling={"type": "linear", "factor": 4})
+    edit_model_config(folder, rope_scaling=None)
+    with pytest.raises(modelbay.CheckpointError, match=r"rope_scaling(?s:.*)--original-config"):
+        modelbay.Engine(folder)
+    assert modelbay.load_tokenizer(folder).encode("a") == [97]
+    with modelbay.Engine(folder, original_config=plain) as engine:
+        own = tiny.prompt_logprobs(engine, tiny.random_ids(40))
+    assert np.abs(own - scores(plain, "q0f32")).max() < 0.1
+
+
 @pytest.mark.parametrize(
-    ("vocab_size", "context", "ratio"),
-    [(65024, 8192, 1), (65024, 32768, 50), (151552, 131072, 500)],
+    "original",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e5}},
+        {"model_type": "mistral", "sliding_window": 4096},
+    ],
 )
-def test_chatglms_lost_rope_ratio_is_assumed_aloud(tmp_path, capsys, vocab_size, context, ratio):
-    folder, _ = write_family(tmp_path, "chatglm")
-    edit_model_config(folder, rope_ratio=None, vocab_size=vocab_size, context_window_size=context)
-    assert Source.open(folder).config.rope.theta == 10000 * ratio
-    assert f'"rope_ratio", so {ratio} is assumed' in capsys.readouterr().err
+def test_the_ways_to_give_the_original(tmp_path, original):
+    folder, plain = write_mlc_llama(tmp_path)
+    tiny.edit_json(plain / "config.json", **original)
+    edit_model_config(folder, rope_scaling=None, sliding_window_size=64, context_window_size=-1)
+    expected, file = Source.open(plain).config, tmp_path / "saved.json"
+    file.write_bytes((plain / "config.json").read_bytes())
+    assert Source.open(folder, original_config=file).config == expected
+    file.rename(folder / "config.json")
+    assert Source.open(folder).config == expected
 
 
-def test_llamas_rope_may_have_been_lost(tmp_path, capsys):
-    folder, _ = write_mlc_llama(tmp_path)
-    edit_model_config(folder, context_window_size=16384)
-    Source.open(folder)
-    assert "plain rope at base 10000" in capsys.readouterr().err
-    edit_model_config(folder, rope_theta=100000)
-    assert Source.open(folder).config.rope.theta == 100000
-    assert not capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("size", "window"), [(-1, None), (512, 512)])
-def test_mistrals_window(tmp_path, size, window):
+def test_mlcs_window_with_sinks_is_not_taken_for_mistrals(tmp_path):
     folder, _ = write_mlc_llama(tmp_path)
     tiny.edit_json(folder / "mlc-chat-config.json", model_type="mistral")
-    edit_model_config(folder, sliding_window_size=size, context_window_size=-1)
-    assert Source.open(folder).config.window == window
+    edit_model_config(folder, sliding_window_size=1024, attention_sink_size=4)
+    with pytest.raises(modelbay.CheckpointError, match="did not record sliding_window"):
+        Source.open(folder)
+
+
+def test_llama_3s_scaling_is_recorded(tmp_path):
+    folder, _ = write_mlc_llama(tmp_path)
+    scaling = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    edit_model_config(folder, rope_scaling=scaling, position_embedding_base=5e5)
+    rope = Source.open(folder).config.rope
+    assert (rope.scaling, rope.factor, rope.theta) == ("llama3", 8, 5e5)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "original", "message"),
+    [
+        ({}, {"num_hidden_layers": 3}, "num_hidden_layers is 3, but the folder's is 2"),
+        ({}, {"num_key_value_heads": None}, "kv_heads is 6, but the folder's is 2"),
+        ({}, {"rms_norm_eps": 1e-5}, "rms_norm_eps"),
+        ({}, {"model_type": "qwen2"}, "model_type"),
+        ({"position_embedding_base": 5e5}, {}, "rope_theta"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2}}, {}, "rope_type"),
+    ],
+)
+def test_another_models_config_is_refused(tmp_path, recorded, original, message):
+    folder, plain = write_mlc_llama(tmp_path)
+    edit_model_config(folder, **recorded)
+    tiny.edit_json(plain / "config.json", **original)
+    with pytest.raises(modelbay.CheckpointError, match=f"is not that of .*{message}"):
+        Source.open(folder, original_config=plain)
+
+
+def test_a_checkpoint_takes_no_original(tiny_llama):
+    with pytest.raises(modelbay.RequestError, match="Leave out --original-config"):
+        Source.open(tiny_llama, original_config=tiny_llama)
 
 
 def with_chat_config(**changes):

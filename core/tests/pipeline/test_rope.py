@@ -59,3 +59,15 @@ def test_angles_match_transformers_in_both_spellings(scaling):
 def test_what_is_not_understood_is_refused_by_name(values, message):
     with pytest.raises(CheckpointError, match=message):
         read(**values)
+
+
+def test_yarns_attn_factor_scales_the_magnitude():
+    """DeepSeek-R1-0528-Qwen3-8B's value, which cancels the gain of its factor."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419, **ORIGINAL}
+    assert read(rope_scaling=yarn).magnitude == pytest.approx(1)
+
+
+@pytest.mark.parametrize("key", ["llama_4_scaling_beta", "alpha", "extrapolation_factor"])
+def test_a_key_that_is_not_applied_is_refused(key):
+    with pytest.raises(CheckpointError, match=key):
+        read(rope_scaling={"rope_type": "yarn", "factor": 4.0, key: 0.1})

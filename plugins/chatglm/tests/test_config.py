@@ -58,3 +58,9 @@ def test_quantization_bit_zero_is_unquantized():
 def test_refuses_by_name(key, value):
     with pytest.raises(CheckpointError, match=key):
         read(**{key: value})
+
+
+def test_a_ratio_is_not_applied_by_guess():
+    with pytest.raises(CheckpointError, match=r"rope_ratio.*_name_or_path"):
+        read(rope_ratio=4, padded_vocab_size=65024)
+    assert read(rope_ratio=1, padded_vocab_size=65024).chatglm2 is None

@@ -134,3 +134,12 @@ def test_glm4s_own_template_finds_the_tools_in_a_message(tmp_path):
 def test_an_unknown_role_is_refused(tmp_path):
     with pytest.raises(modelbay.ModelbayError, match="no role 'narrator'"):
         load_glm4(tmp_path).apply_chat_template([{"role": "narrator", "content": "Hi"}])
+
+
+def test_a_prompt_format_is_not_guessed(tmp_path, pieces):
+    load(tmp_path, pieces.serialized_model_proto(), "renamed")
+    config = json.loads((tmp_path / "config.json").read_text())
+    unclear = config | {"padded_vocab_size": 65024, "rope_ratio": 1}
+    (tmp_path / "config.json").write_text(json.dumps(unclear))
+    with pytest.raises(modelbay.RequestError, match="ChatGLM2 or a ChatGLM3"):
+        modelbay.load_tokenizer(tmp_path).apply_chat_template(CHAT)

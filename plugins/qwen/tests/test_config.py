@@ -62,3 +62,15 @@ def test_refuses_more_experts_than_there_are():
 def test_refuses_by_name(key, value):
     with pytest.raises(CheckpointError, match=key):
         read(**{key: value})
+
+
+@pytest.mark.parametrize(
+    ("size", "local", "original", "context"),
+    [(262144, 8192, 262144, 262144), (8192, 1024, 4096, 4096), (8192, 6144, 0, 4096)],
+)
+def test_the_context_ends_where_dual_chunk_attention_would_begin(size, local, original, context):
+    dual = {"chunk_size": size, "local_size": local, "original_max_position_embeddings": original}
+    config = read(max_position_embeddings=1010000, dual_chunk_attention_config=dual)
+    assert config.context_length == context
+    with pytest.raises(CheckpointError, match="dual_chunk_attention_config"):
+        read(dual_chunk_attention_config=dual, rope_scaling={"type": "yarn", "factor": 4})

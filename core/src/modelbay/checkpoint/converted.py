@@ -1,30 +1,31 @@
 """A folder that `convert` wrote. Its format, in docs/converting.md, is a promise to users."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from modelbay.checkpoint.converted_arrays import Entry
-from modelbay.checkpoint.folder import Folder
+from modelbay.checkpoint.folder import CHAT_CONFIG, Folder, SavedTemplate
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError, RequestError
-from modelbay.plugin import Settings
+from modelbay.plugin import ModelConfig, Rule, Settings
 from modelbay.quantization.formats import Format
 from modelbay.quantization.layout import Layout
 from modelbay.quantization.schemes import Scheme
+from modelbay.registry.discovery import installed_plugins
+from modelbay.registry.family import Family
 
 FORMAT_VERSION = 1
 MANIFEST = "modelbay.json"
 SHAPES = "checkpoint-shapes.json"
-CHAT_CONFIG = "mlc-chat-config.json"
 TEMPLATE = "conv_template.jinja"
 WEIGHT_FILE = re.compile(r"weights-\d{5}\.safetensors")
 _SAMPLING = ("temperature", "top_p", "repetition_penalty")
 
 
 class ConvertedFolder(Folder):
-    is_converted = True
+    takes_adapter = False
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -47,10 +48,35 @@ class ConvertedFolder(Folder):
             sampled = {"do_sample": True, "top_k": settings.values.get("top_k", 0)}
         return Settings({**settings.values, **own, **sampled}, name)
 
-    @property
-    def made_by(self) -> str:
+    def plugin_name(self) -> str | None:
+        """The one that converted it, so that a later claim on its type changes nothing."""
+        name, model_type = self.manifest.section("plugin").text("name"), self.model_type()
+        installed = any(p.name == name and model_type in p.modules for p in installed_plugins())
+        return name if installed else None
+
+    def saved_options(self) -> Settings:
+        return self.settings(CHAT_CONFIG)
+
+    def saved_template(self) -> SavedTemplate | None:
+        saved = super().saved_template()
+        if saved is None or saved.name is None:  # An inline one came from a folder of MLC's.
+            return saved
+        if saved.name == TEMPLATE:
+            return SavedTemplate(jinja=self.read_text(TEMPLATE), is_fallback=False)
+        return SavedTemplate(name=saved.name, is_fallback=False)
+
+    def rules(self, family: Family, config: ModelConfig) -> Sequence[Rule]:
+        """None: the tensors have the parameters' own names."""
+        return ()
+
+    def mismatch_advice(self, family: Family) -> str:
         plugin = self.manifest.section("plugin")
-        return f"{plugin.text('name')} {plugin.text('version')}"
+        return (
+            f"\nThe folder was converted with the plugin {plugin.text('name')} "
+            f"{plugin.text('version')}, and {family.plugin} is installed. To convert the original "
+            f"again:\n  modelbay convert CHECKPOINT -q {self.manifest.text('quantization')} "
+            "-o NEW_FOLDER"
+        )
 
     @property
     def has_weights(self) -> bool:

@@ -1,10 +1,17 @@
-"""A checkpoint's files."""
+"""What every kind of model folder answers, and a checkpoint in transformers' format as the default.
+
+Code above this package calls these methods and never asks which kind it has. A new kind overrides
+those that differ, and `kinds.open_folder` learns to recognize it.
+"""
 
 import contextlib
+import copy
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import attrs
 
 from modelbay.checkpoint import limits
 from modelbay.checkpoint.files import decode_text, inside, parse_object, read_start, read_whole
@@ -12,10 +19,13 @@ from modelbay.checkpoint.pickled import open_pickled
 from modelbay.checkpoint.quantized.declared import quantizer_settings, read_declared, unsupported
 from modelbay.checkpoint.quantized.joined import join_quantized
 from modelbay.checkpoint.tensors import StoredTensor, open_safetensors
-from modelbay.errors import CheckpointError
-from modelbay.plugin import Settings
+from modelbay.errors import CheckpointError, RequestError
+from modelbay.plugin import ModelConfig, Rule, Settings
 from modelbay.quantization.schemes import Scheme
+from modelbay.registry.family import Family
 
+ADAPTER_CONFIG = "adapter_config.json"
+CHAT_CONFIG = "mlc-chat-config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 """In order of preference. Each may be split into shards, which `<name>.index.json` lists."""
 SMALL_FILES = {
@@ -46,20 +56,40 @@ def refuse_gguf(names: Collection[str]) -> None:
         raise unsupported("GGUF")
 
 
+@attrs.frozen(kw_only=True)
+class SavedTemplate:
+    """The chat format that `gen_config` recorded, in one of three forms."""
+
+    inline: Settings | None = None
+    name: str | None = None
+    jinja: str | None = None
+    is_fallback: bool
+    """Whether the model's own comes first. MLC's `gen_config` insists on recording some format."""
+
+
 class Folder:
     """Implements `modelbay.plugin.Checkpoint`."""
 
-    is_converted = False
-    """Whether modelbay wrote it, with the tensors under the parameters' own names."""
+    takes_adapter = True
+    """Whether its tensors have the names that an adapter was trained against."""
     weight_names: tuple[str, ...] = WEIGHT_FILES
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._settings: dict[str, Settings] = {}
 
+    # Files
+
+    def owner_of(self, name: str) -> "Folder":
+        """The folder that supplies a file. An adapter or an original may stand in for this one."""
+        return self
+
+    def path_of(self, name: str) -> Path:
+        return self.owner_of(name).path / name
+
     def has_file(self, name: str) -> bool:
         """A link that leads nowhere counts, so that reading it says what is wrong."""
-        return os.path.lexists(self.path / name) and not os.path.isdir(self.path / name)
+        return os.path.lexists(file := self.path_of(name)) and not os.path.isdir(file)
 
     def file_names(self) -> list[str]:
         try:
@@ -68,23 +98,89 @@ class Folder:
             raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from error
 
     def read_bytes(self, name: str, count: int | None = None) -> bytes:
-        file = self.path / name
+        file = self.path_of(name)
         return read_whole(file) if count is None else read_start(file, count)
 
     def read_text(self, name: str) -> str:
-        return decode_text(self.read_bytes(name), self.path / name)
+        return decode_text(self.read_bytes(name), self.path_of(name))
 
     def settings(self, name: str) -> Settings:
         if name not in self._settings:
-            file, values = self.path / name, {}
-            if self.has_file(name):
-                values = parse_object(decode_text(read_whole(file, limits.JSON_BYTES), file), file)
+            if not self.has_file(name):  # Not remembered, since it may yet be downloaded.
+                return Settings({}, name)
+            file = self.path_of(name)
+            values = parse_object(decode_text(read_whole(file, limits.JSON_BYTES), file), file)
             self._settings[name] = Settings(values, name)
         return self._settings[name]
 
-    def replace_config(self, values: Mapping[str, Any], source: str) -> None:
-        """From now on these stand for config.json. `source` is where errors say that they are."""
-        self._settings["config.json"] = Settings(values, source)
+    # The architecture
+
+    def model_type(self) -> str:
+        if self.has_file("config.json"):
+            return self.settings("config.json").text("model_type")
+        refuse_gguf(self.file_names())
+        if self.has_file(ADAPTER_CONFIG):
+            raise CheckpointError(
+                f"{self.path} is an adapter, not a model. Merge it into the model that it was "
+                f"trained on:\n  modelbay convert MODEL --lora-adapter {self.path} -o FOLDER"
+            )
+        raise CheckpointError(
+            f"{self.path} has no config.json. Give a checkpoint in transformers' format."
+        )
+
+    def plugin_name(self) -> str | None:
+        """The plugin to prefer where several claim the model's type."""
+        return None
+
+    def read_by(self, family: Family, original: "Folder | None" = None) -> Self:
+        """With a config.json in the family's terms. `original` supplies what a conversion lost."""
+        if original is not None:
+            raise RequestError(
+                f"{self.path} has all of its config. Leave out --original-config, which is for "
+                "folders that MLC-LLM converted."
+            )
+        return self
+
+    def check_complete(self) -> None:
+        """Refuse a folder that does not determine the model's maths."""
+
+    def parse_config(self, family: Family) -> ModelConfig:
+        settings = self.settings("config.json")
+        settings.require("is_causal", True)  # Off in some embedding models.
+        limits.check_sizes(config := family.parse_config(settings, self))
+        return config
+
+    def with_config(self, values: Mapping[str, Any], source: str | None = None) -> Self:
+        """A copy in which these stand for config.json. Errors say that they are in `source`."""
+        changed = copy.copy(self)
+        config = Settings(values, source or self.settings("config.json").source)
+        changed._settings = self._settings | {"config.json": config}
+        return changed
+
+    # What was saved with the model
+
+    def saved_options(self) -> Settings:
+        """Defaults for the engine's options."""
+        return Settings({})
+
+    def saved_template(self) -> SavedTemplate | None:
+        config = self.settings(CHAT_CONFIG)
+        match config.values.get("conv_template"):
+            case dict():
+                return SavedTemplate(inline=config.section("conv_template"), is_fallback=True)
+            case None:
+                return None
+        return SavedTemplate(name=config.text("conv_template"), is_fallback=True)
+
+    # Weights
+
+    def rules(self, family: Family, config: ModelConfig) -> Sequence[Rule]:
+        """What turns `tensors` into the model's parameters."""
+        return family.parameter_map(config)
+
+    def mismatch_advice(self, family: Family) -> str:
+        """Lines to add to the error if the tensors are not the model's parameters."""
+        return ""
 
     def stored_scheme(self) -> Scheme | None:
         """The quantization that the weights already have, judged without reading them."""
@@ -118,6 +214,10 @@ class Folder:
             return []
         return self.shards(entry) if entry.endswith(".json") else [entry]
 
+    def weights_are_here(self) -> bool:
+        files = self.weight_files()
+        return bool(files) and all(os.path.isfile(self.path / name) for name in files)
+
     def shards(self, index: str) -> list[str]:
         names = self.settings(index).section("weight_map").values.values()
         shards = sorted({inside(name, index) for name in names})
@@ -139,26 +239,32 @@ class Folder:
                 "with an index. Download the checkpoint in that form."
             )
         found: dict[str, StoredTensor] = {}
+        listed, settled, repeated = self._weight_map(), set(), set()
         for name in files:
             self.read_bytes(name, 64)
             tensors = (open_pickled if name.endswith((".bin", ".pt")) else open_safetensors)(
                 self.path / name
             )
-            if twice := found.keys() & tensors.keys():
-                raise CheckpointError(
-                    f"{name} holds {min(twice)}, and so does another shard. The shards are from "
-                    "different checkpoints: download them again."
-                )
-            for tensor in tensors.values():
+            for key, tensor in tensors.items():
                 limits.check_tensor(tensor.name, tensor.shape, name)
-            found |= tensors
+                if key in found:
+                    repeated.add(key)
+                if listed.get(key) == name:  # Another shard may hold a stale copy.
+                    settled.add(key)
+                    found[key] = tensor
+                else:
+                    found.setdefault(key, tensor)
             if len(found) > limits.TENSORS:
                 raise limits.exceeded(self.path, limits.TENSORS, "tensors")
+        if unsettled := repeated - settled:
+            raise CheckpointError(
+                f"Several shards in {self.path} hold {min(unsettled)}, and the index names none of "
+                "them. The shards are from different checkpoints: download them again."
+            )
         return found
 
     def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
-        files = self.weight_files()
-        if not files or not all(os.path.isfile(self.path / name) for name in files):
+        if not self.weights_are_here():
             return {}
         tensors = self.stored_tensors()
         with contextlib.suppress(CheckpointError):  # A form that cannot run can be inspected.
@@ -167,9 +273,15 @@ class Folder:
 
     def weights_stamp(self) -> list[Any]:
         """Changes whenever the weights may have."""
-        stamp: list[Any] = [dict(quantizer_settings(self).values)]
+        stamp: list[Any] = [str(self.path.resolve()), dict(quantizer_settings(self).values)]
+        stamp.append(self._weight_map())
         for name in self.weight_files():
             self.read_bytes(name, 64)
             status = (self.path / name).stat()
             stamp.append((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         return stamp
+
+    def _weight_map(self) -> Mapping[str, Any]:
+        """The shard of each tensor, if there is an index."""
+        entry = self.weights_entry(self.file_names()) or ""
+        return self.settings(entry).section("weight_map").values if entry.endswith(".json") else {}

@@ -18,8 +18,8 @@ from modelbay import cache, progress
 from modelbay.cache.integrity import is_intact, marks_of
 from modelbay.cache.inventory import LISTING, MARKS
 from modelbay.checkpoint import lora
-from modelbay.checkpoint.converted import CHAT_CONFIG, MANIFEST, SHAPES, TEMPLATE
-from modelbay.checkpoint.folder import SMALL_FILES, Folder, refuse_gguf
+from modelbay.checkpoint.converted import MANIFEST, SHAPES, TEMPLATE, ConvertedFolder
+from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES, Folder, refuse_gguf
 from modelbay.checkpoint.mlc import LISTINGS
 from modelbay.checkpoint.quantized.declared import SIDE_FILES
 from modelbay.errors import CheckpointError, describe
@@ -68,7 +68,7 @@ class HubModel:
     def fetch_weights(self, folder: Folder) -> None:
         """`folder` is this model's, which knows how its kind stores weights."""
         files = self._revision()[1]
-        if not folder.is_converted:
+        if not isinstance(folder, ConvertedFolder):
             if (entry := folder.weights_entry(files)) is None:
                 refuse_gguf(files)
                 raise CheckpointError(

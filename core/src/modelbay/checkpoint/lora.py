@@ -9,14 +9,14 @@ import attrs
 import numpy as np
 
 from modelbay.checkpoint import limits
-from modelbay.checkpoint.folder import Folder
+from modelbay.checkpoint.folder import ADAPTER_CONFIG, Folder
 from modelbay.checkpoint.mapping import is_transposed, renamed
 from modelbay.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
+from modelbay.checkpoint.tied import EMBEDDING, HEAD
 from modelbay.errors import CheckpointError
 from modelbay.plugin import Rule
 
-CONFIG = "adapter_config.json"
-_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+CONFIG = ADAPTER_CONFIG
 _UNMERGEABLE = (
     *("alora_invocation_tokens", "arrow_config", "layer_replication", "target_parameters"),
     *("trainable_token_indices", "use_bdlora", "use_qalora", "kasa_config", "monteclora_config"),
@@ -48,7 +48,7 @@ class Adapter(Folder):
 
     def changes_embedding_or_head(self, rules: Sequence[Rule]) -> bool:
         names = {renamed(f"{module}.weight", rules) for module in self._modules()}
-        return bool(names & {_EMBEDDING, _HEAD})
+        return bool(names & {EMBEDDING, HEAD})
 
     def merged(
         self, base: Mapping[str, StoredTensor], rules: Sequence[Rule], untie: bool
@@ -57,11 +57,11 @@ class Adapter(Folder):
         tensors, modules = dict(base), self._modules()
         # The names in a file may lack a prefix that the modules have, which the rules remove.
         names = {renamed(name, rules): name for name in tensors}
-        if untie and (shared := names.get(_EMBEDDING) or names.get(_HEAD)):
+        if untie and (shared := names.get(EMBEDDING) or names.get(HEAD)):
             for module, parts in modules.items():
-                if renamed(f"{module}.weight", rules) in (_EMBEDDING, _HEAD):
+                if renamed(f"{module}.weight", rules) in (EMBEDDING, HEAD):
                     tensors[shared] = _replaced(tensors[shared], parts.get("base_layer.weight"))
-            for name in (_EMBEDDING, _HEAD):
+            for name in (EMBEDDING, HEAD):
                 tensors[names.setdefault(name, name)] = tensors[shared]
 
         def own(name: str) -> str:

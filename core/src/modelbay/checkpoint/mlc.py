@@ -1,17 +1,23 @@
-"""A folder that MLC-LLM converted. It has no config.json; the family's plugin supplies one."""
+"""A folder that MLC-LLM converted.
 
-from collections.abc import Collection, Mapping
-from typing import Any
+MLC keeps only part of config.json. The family's plugin puts that part back into its own terms and
+names what is missing; the original checkpoint's config then has to supply it.
+"""
 
-from modelbay.checkpoint.converted import CHAT_CONFIG
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Self
+
 from modelbay.checkpoint.files import inside
-from modelbay.checkpoint.folder import Folder
+from modelbay.checkpoint.folder import CHAT_CONFIG, Folder
 from modelbay.checkpoint.mlc_cache import join_mlc, open_record, records, shape_of
+from modelbay.checkpoint.mlc_original import check_original
 from modelbay.checkpoint.quantized.declared import AWQ, unsupported
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError
-from modelbay.plugin import Settings
+from modelbay.plugin import MlcImport, ModelConfig, Rule, Settings
 from modelbay.quantization.schemes import SCHEMES, Scheme
+from modelbay.registry.family import Family
 
 LISTINGS = ("tensor-cache.json", "ndarray-cache.json")
 """The list of the tensors, and its earlier name."""
@@ -23,6 +29,10 @@ _RENAMED = {
     "position_embedding_base": "rope_theta",
     "context_window_size": "max_position_embeddings",
 }
+_GENERATION = "generation_config.json"
+_FROM_THE_ORIGINAL = ("preprocessor_config.json", "processor_config.json")
+_DEFAULT_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0}
+"""What MLC's `gen_config` writes where the checkpoint says nothing."""
 
 
 def _is_unset(value: object) -> bool:
@@ -30,6 +40,10 @@ def _is_unset(value: object) -> bool:
 
 
 class MlcFolder(Folder):
+    takes_adapter = False
+    _imported = MlcImport(config={})
+    _original: Folder | None = None
+
     @property
     def chat_config(self) -> Settings:
         if not self.has_file(CHAT_CONFIG):
@@ -39,17 +53,56 @@ class MlcFolder(Folder):
             )
         return self.settings(CHAT_CONFIG)
 
-    def model_config(self) -> Settings:
+    def owner_of(self, name: str) -> Folder:
+        if name in _FROM_THE_ORIGINAL and self._original and self._original.has_file(name):
+            return self if os.path.lexists(self.path / name) else self._original
+        return self
+
+    def model_type(self) -> str:
+        return self.chat_config.text("model_type")
+
+    def read_by(self, family: Family, original: Folder | None = None) -> Self:
+        recorded = self._model_config()
+        if (imported := family.import_mlc(recorded, self)) is None:
+            raise CheckpointError(
+                f"{self.path} was converted by MLC-LLM, and the plugin {family.plugin.name} does "
+                "not read such folders. Give the original checkpoint."
+            )
+        values = {**imported.config, "model_type": self.model_type()}
+        folder = self.with_config(values, recorded.source)
+        folder._imported = imported
+        if original is None and self.has_file("config.json"):
+            original = Folder(self.path)
+        if original is None:
+            return folder
+        restored = folder.with_config(_unquantized(original), "the original config.json")
+        restored._original = original
+        check_original(restored, folder, recorded, family)
+        return restored
+
+    def check_complete(self) -> None:
+        if self._original is None and (missing := self._imported.missing):
+            raise CheckpointError(
+                f"MLC-LLM did not record {' or '.join(missing)} in {self.path}, and the model's "
+                "answers depend on that. Name the checkpoint that it was converted from:\n"
+                "  --original-config ORG/NAME    (or its folder, or its config.json)\n"
+                "In Python that is original_config=. A config.json copied into the folder does too."
+            )
+
+    def rules(self, family: Family, config: ModelConfig) -> Sequence[Rule]:
+        return [*self._imported.rules, *super().rules(family, config)]
+
+    def _model_config(self) -> Settings:
         """With transformers' names for the keys that MLC renames in every family."""
         own = self.chat_config.section("model_config")
         values = {key: value for key, value in own.values.items() if not _is_unset(value)}
         for mlc, usual in _RENAMED.items():
             if mlc in values:
                 values.setdefault(usual, values.pop(mlc))
-        return Settings(values, own.source)
+        return Settings(values | {"model_type": self.model_type()}, own.source)
 
     def settings(self, name: str) -> Settings:
-        if name == "generation_config.json" and not self.has_file(name):
+        if name == _GENERATION and not self.has_file(name):
             return Settings(self._generation_config(), CHAT_CONFIG)
         return super().settings(name)
 
@@ -97,11 +150,22 @@ class MlcFolder(Folder):
 
     def _generation_config(self) -> dict[str, Any]:
         config = self.chat_config
-        keys = ("temperature", "top_p", "repetition_penalty")
         many = isinstance(config.values.get("eos_token_id"), list) or "eos_token_id" not in config
         stops = [*config.numbers("eos_token_id", ())] if many else [config.number("eos_token_id")]
-        values: dict[str, Any] = {key: config.number(key) for key in keys if key in config}
-        # MLC writes 1 for both if the checkpoint gave neither, and it has no top-k.
-        if (values.get("temperature", 1), values.get("top_p", 1)) != (1, 1):
-            values |= {"do_sample": True, "top_k": 0}
-        return values | {"eos_token_id": sorted(set(map(int, stops)))}
+        original = self._original.settings(_GENERATION).values if self._original else {}
+        own = {
+            key: config.number(key)
+            for key, default in _DEFAULT_SAMPLING.items()
+            if key in config and config.number(key) != original.get(key, default)
+        }
+        # MLC drops do_sample and always samples. Values of the folder's own show that it is meant.
+        if own.keys() & {"temperature", "top_p"}:
+            own |= {"do_sample": True, "top_k": original.get("top_k", 0)}
+        return {**original, **own, "eos_token_id": sorted(set(map(int, stops)))}
+
+
+def _unquantized(original: Folder) -> dict[str, Any]:
+    """The weights are MLC's, in whatever form the original had them."""
+    original.model_type()  # Explains a folder that has no config.
+    values = original.settings("config.json").values
+    return {key: value for key, value in values.items() if not key.startswith("quantization")}

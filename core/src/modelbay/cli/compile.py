@@ -27,6 +27,7 @@ from modelbay.progress import in_bytes
 )
 @click.option("--debug-dump", type=click.Path(path_type=Path), help="Keep each stage's IR here.")
 @options.plugin
+@options.original_config
 @mlc_flags.model_type
 @mlc_flags.code_generation
 @options.as_json
@@ -51,7 +52,7 @@ def compile_model(
     _check_overrides(overrides)
     prefix = flags.pop("system_lib_prefix")
     target = compile_target(device, host, None if prefix == "auto" else prefix)
-    source = Source.open(model, plugin)
+    source = Source.open(model, plugin, flags.pop("original_config"))
     mlc_flags.check(source, flags | overrides)
     output, saved = user_path(output), to_save(source, overrides)
     scheme = export_library(source, quantization, target, output, saved, debug_dump)

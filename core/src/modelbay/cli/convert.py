@@ -27,6 +27,7 @@ _folder = options.together(
     ),
     click.option("--overwrite", is_flag=True, help="Replace another model in that folder."),
     options.plugin,
+    options.original_config,
     mlc_flags.model_type,
     options.as_json,
 )
@@ -84,7 +85,8 @@ def _convert(
     from modelbay.pipeline.source import Source
     from modelbay.target import usable_cores
 
-    source, chat, weights = Source.open(model, plugin), None, None
+    source = Source.open(model, plugin, flags.pop("original_config"))
+    chat, weights = None, None
     mlc_flags.check(source, flags)
     if "conv_template" in flags:
         saved = to_save(source, flags)

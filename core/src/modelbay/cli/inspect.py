@@ -12,15 +12,16 @@ _SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size"
 @click.command()
 @click.argument("model")
 @options.plugin
+@options.original_config
 @options.as_json
-def inspect(model: str, plugin: str | None, as_json: bool) -> None:
+def inspect(model: str, plugin: str | None, original_config: str | None, as_json: bool) -> None:
     """Describe MODEL from its config.json alone."""
     from modelbay.pipeline.library.compile import list_parameters
     from modelbay.pipeline.schemes import weight_sizes
     from modelbay.pipeline.source import Source
     from modelbay.quantization.schemes import default_scheme
 
-    source = Source.open(model, plugin)
+    source = Source.open(model, plugin, original_config)
     config, count = source.config, sum(parameter.size for parameter in list_parameters(source))
     memory, default = weight_sizes(source), None
     try:

@@ -10,6 +10,11 @@ Decorator = Callable[[Any], Any]
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 plugin = click.option("--plugin", help="The plugin to use, if several claim the model's type.")
+original_config = click.option(
+    "--original-config",
+    metavar="CHECKPOINT",
+    help="For a folder of MLC-LLM's: the hub id, folder or config.json that it was made from.",
+)
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -72,6 +77,7 @@ engine = together(
         "--ray-address", metavar="HOST:PORT", help="A Ray cluster for the workers. Default: here."
     ),
     plugin,
+    original_config,
     click.option(
         "--conv-template", help="Another chat format: a name such as chatml, or a Jinja file."
     ),

@@ -11,6 +11,7 @@ _OF_THE_FIRST_MODEL = (
     "conv_template",
     "draft_model",
     "draft_model_lib",
+    "original_config",
     "model_lib",
     "plugin",
     "spec_draft_length",

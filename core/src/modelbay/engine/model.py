@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 
 class LoadedModel:
     def __init__(self, name: ModelName, given: Mapping[str, Any]) -> None:
-        source = Source.open(name, Options.read(given).plugin)
+        asked = Options.read(given)
+        source = Source.open(name, asked.plugin, asked.original_config)
         self.options = options = Options.read(with_saved_options(source, given))
         self.threads = options.threads or usable_cores()
         # The quick steps come first, so that a fault in them costs no conversion.

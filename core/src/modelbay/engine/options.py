@@ -21,6 +21,7 @@ class Options:
     device: str
     threads: int | None
     plugin: str | None
+    original_config: str | None
     model_lib: str | None
     conv_template: str | None
     mode: str
@@ -76,6 +77,7 @@ class Options:
             device=fields.text("device", "auto"),
             threads=fields.integer("threads", None, 1, 256),
             plugin=fields.text("plugin"),
+            original_config=fields.path("original_config"),
             model_lib=fields.path("model_lib"),
             conv_template=fields.text("conv_template"),
             mode=mode,

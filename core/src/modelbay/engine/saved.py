@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from modelbay.checkpoint.converted import CHAT_CONFIG
 from modelbay.cluster.parts import Split
 from modelbay.engine.budget import longest_context
 from modelbay.engine.options import Options
@@ -30,8 +29,7 @@ def with_saved_options(source: Source, given: Mapping[str, Any]) -> dict[str, An
         if "model_lib" in options
         else []
     )
-    if source.folder.is_converted:  # MLC's own folders state limits of their libraries here.
-        saved.append(source.folder.settings(CHAT_CONFIG))
+    saved.append(source.folder.saved_options())
     for settings in saved:
         values = _in_use(settings)
         if any(name in options for name in (*_WINDOWS, "max_total_seq_length")):

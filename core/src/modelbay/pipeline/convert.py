@@ -11,9 +11,9 @@ from typing import Any
 import attrs
 
 from modelbay import cache
-from modelbay.checkpoint.converted import CHAT_CONFIG, SHAPES, TEMPLATE, manifest_of
+from modelbay.checkpoint.converted import SHAPES, TEMPLATE, manifest_of
 from modelbay.checkpoint.converted_arrays import Entry
-from modelbay.checkpoint.folder import SMALL_FILES
+from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES
 from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.output import Output, output_folder
 from modelbay.pipeline.schemes import choose_scheme

@@ -26,6 +26,7 @@ def export_library(
     debug_dump: Path | None = None,
 ) -> Scheme:
     check_output(path, describe(target))
+    source = source.as_weights_show()
     scheme = as_found(source, choose_scheme(source, quantization))
     if debug_dump is not None:
         dump_stages(source, scheme, target, debug_dump)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from modelbay.checkpoint.converted import CHAT_CONFIG, MANIFEST, SHAPES, TEMPLATE, WEIGHT_FILE
-from modelbay.checkpoint.folder import SMALL_FILES, Folder
+from modelbay.checkpoint.converted import MANIFEST, SHAPES, TEMPLATE, WEIGHT_FILE
+from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES, Folder
 from modelbay.errors import CheckpointError, ModelbayError, RequestError
 from modelbay.progress import notice
 

@@ -54,6 +54,7 @@ def prepare(
     device = open_device(device_name)
     if must_fit:
         _refuse_enormous(source, device)
+    source = source if random else source.as_weights_show()
     package = None if model_lib is None else Package.read(model_lib)
     if package and quantization is None:
         quantization = implied_quantization(package, source)

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from modelbay.checkpoint.converted import CHAT_CONFIG, TEMPLATE
 from modelbay.checkpoint.files import decode_text, read_whole
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.pipeline.source import ModelName, Source
@@ -23,13 +22,18 @@ Choice = ChatFormat | str | None
 
 
 def load_tokenizer(
-    model: ModelName, *, plugin: str | None = None, conv_template: str | None = None
+    model: ModelName,
+    *,
+    plugin: str | None = None,
+    conv_template: str | None = None,
+    original_config: ModelName | None = None,
 ) -> Tokenizer:
     """The tokenizer of a hub id or a folder. It needs no weights.
 
     `conv_template` replaces the model's chat format: a name such as `chatml`, or a Jinja file.
     """
-    return tokenizer_of(Source.open(model, plugin).fetched(weights=False), conv_template)
+    source = Source.open(model, plugin, original_config, tokenizer_only=True)
+    return tokenizer_of(source.fetched(weights=False), conv_template)
 
 
 def tokenizer_of(source: Source, conv_template: str | None) -> Tokenizer:
@@ -76,22 +80,19 @@ def _formats_of_others(source: Source) -> Iterator[Mapping[str, ChatFormat | Non
 
 
 def _inline(source: Source) -> ChatFormat | None:
-    config = source.folder.settings(CHAT_CONFIG)
-    spelt_out = isinstance(config.values.get("conv_template"), dict)
-    return read_inline(config.section("conv_template")) if spelt_out else None
+    saved = source.folder.saved_template()
+    return read_inline(saved.inline) if saved and saved.inline else None
 
 
 def _saved(source: Source, has_own: bool) -> Choice:
-    """What `gen_config` chose. MLC's insists on some template, so that one is only a fallback."""
-    config, ours = source.folder.settings(CHAT_CONFIG), source.folder.is_converted
-    if inline := _inline(source):
-        return None if has_own else inline
-    if "conv_template" not in config or (has_own and not ours):
+    """What `gen_config` chose."""
+    saved = source.folder.saved_template()
+    if saved is None or (saved.is_fallback and has_own):
         return None
-    if (name := config.text("conv_template")) == TEMPLATE:
-        return source.folder.read_text(TEMPLATE)
-    with contextlib.suppress(*() if ours else (RequestError,)):
-        return _find_template(source, name, files=False)
+    if saved.name is None:
+        return _inline(source) or saved.jinja
+    with contextlib.suppress(*(RequestError,) if saved.is_fallback else ()):
+        return _find_template(source, saved.name, files=False)
     return None
 
 

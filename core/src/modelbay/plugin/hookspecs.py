@@ -132,6 +132,7 @@ def import_mlc(settings: Settings, checkpoint: Checkpoint) -> MlcImport | None:
 
     Called before `parse_config`, for such a folder only. The core decodes the weights, drops the
     values 0 and -1, which mean unset, and gives `rope_theta` and `max_position_embeddings` their
-    usual names. MLC keeps only the keys that it uses, so warn of any that you must assume.
+    usual names. MLC keeps only the keys that it uses, so assume none: list as `missing` those
+    that the folder does not determine.
     Default: the folder is refused.
     """

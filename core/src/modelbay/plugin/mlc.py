@@ -17,5 +17,8 @@ class MlcImport:
     """The values of the config.json that `parse_config` is given; the core adds `model_type`."""
     rules: tuple[Rule, ...] = attrs.field(default=(), converter=as_tuple)
     """Applied before those of `parameter_map`. A quantized matrix is one `weight` by then."""
-    warnings: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
-    """For the user: what the folder does not record, what is assumed, and how to correct it."""
+    missing: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
+    """Keys that change the maths and that the folder does not determine, such as `rope_scaling`.
+
+    If there are any, the folder runs only with `--original-config`, which then replaces `config`.
+    """

@@ -23,6 +23,8 @@ def read_rope(
     old = settings.section("rope_scaling")
     section = old if old.values else settings.section("rope_parameters")
     outer = Settings({**settings.values, **settings.section("rope_parameters").values})
+    section.require("llama_4_scaling_beta", 0)
+    section.require("alpha", 1)
     fraction = section.positive(_FRACTION, outer.positive(_FRACTION, fraction))
     dims = int(head_dim * fraction)
     if dims % 2 or not 2 <= dims <= head_dim:
@@ -83,6 +85,8 @@ def _yarn(rope: Rope, section: Settings, context_length: int) -> Rope:
 
     above, below = section.number("mscale", 0), section.number("mscale_all_dim", 0)
     magnitude = gain(above) / gain(below) if above and below else gain(1)
+    magnitude *= section.positive("attn_factor", 1)  # The name in YaRN's own code, and in vLLM.
+    section.require("extrapolation_factor", 1)
     return attrs.evolve(
         rope,
         scaling="yarn",

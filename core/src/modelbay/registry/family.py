@@ -164,8 +164,8 @@ class Family:
             return None
         for rule in made.rules:
             self._expect(hook, isinstance(rule, Rule), rule, "rules such as Rename")
-        for warning in made.warnings:
-            self._expect(hook, isinstance(warning, str), warning, "texts as warnings")
+        for key in made.missing:
+            self._expect(hook, isinstance(key, str), key, "names of keys as missing")
         with guarded(self.plugin, hook):  # A converted folder will hold it as JSON.
             return attrs.evolve(made, config=json.loads(json.dumps(dict(made.config))))
 

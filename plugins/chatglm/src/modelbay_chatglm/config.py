@@ -7,6 +7,13 @@ import attrs
 
 from modelbay.plugin import CheckpointError, ModelConfig, Rope, Settings, read_rope
 
+NAME_THE_BASE = (
+    'Set "_name_or_path" in config.json to the model that this one comes from, such as '
+    '"THUDM/chatglm3-6b"'
+)
+_PUBLISHED_RATIOS: dict[float, int] = {16: 2, 50: 3, 500: 3}
+"""Each was used by one generation only."""
+
 
 @attrs.frozen(kw_only=True)
 class GLMConfig(ModelConfig):
@@ -20,7 +27,8 @@ class GLMConfig(ModelConfig):
     linear_bias: bool = False
     qkv_by_head: bool = False
     tied: bool = False
-    chatglm2: bool = False
+    chatglm2: bool | None = False
+    """None if the files do not tell ChatGLM2 from ChatGLM3, which prompt differently."""
 
     @classmethod
     def read_publisher(cls, settings: Settings, tokenizer_settings: Settings) -> Self:
@@ -93,18 +101,23 @@ def _refuse_other_architectures(settings: Settings) -> None:
         raise settings.error("vision_config", "GLM-4V is not supported. Use a text model")
 
 
-def _is_chatglm2(settings: Settings, tokenizer_settings: Settings) -> bool:
+def _is_chatglm2(settings: Settings, tokenizer_settings: Settings) -> bool | None:
     """ChatGLM2 and 3 share their keys, tensors and vocabulary, and differ only in their code."""
     name = settings.text("_name_or_path", "").lower()
     if generations := re.findall(r"(?:chatglm|glm|codegeex)[-_]?([234])(?!\d)", name):
         return generations[-1] == "2"
-    if "chat_template" in tokenizer_settings or settings.size("padded_vocab_size", 65024) != 65024:
+    has_roles = "<|user|>" in str(tokenizer_settings.values)
+    if has_roles or settings.size("padded_vocab_size", 65024) != 65024:
         return False
-    # Only ChatGLM2-6B-32K was published with this ratio; ChatGLM3 has 1, 50 and 500.
-    return settings.positive("rope_ratio", 1) == 16
+    ratio = settings.positive("rope_ratio", 1)
+    if ratio in _PUBLISHED_RATIOS:
+        return _PUBLISHED_RATIOS[ratio] == 2
+    if ratio != 1:
+        raise settings.error("rope_ratio", f"ChatGLM2 and 3 apply it differently. {NAME_THE_BASE}")
+    return None
 
 
-def _rope(head_dim: int, ratio: float, chatglm2: bool) -> Rope:
+def _rope(head_dim: int, ratio: float, chatglm2: bool | None) -> Rope:
     """ChatGLM2 divides the positions by `rope_ratio`; later generations multiply the base."""
     plain = Rope(dims=head_dim // 2, interleaved=True)
     if chatglm2 and ratio != 1:

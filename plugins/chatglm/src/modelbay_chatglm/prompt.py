@@ -14,7 +14,7 @@ from modelbay.plugin import (
     ToolSyntax,
     Vocabulary,
 )
-from modelbay_chatglm.config import GLMConfig
+from modelbay_chatglm.config import NAME_THE_BASE, GLMConfig
 from modelbay_chatglm.tokenizer import PREFIX, ROLES
 
 _STOPS = ("</s>", "<|endoftext|>", "<|user|>", "<|observation|>")
@@ -39,11 +39,20 @@ def choose_conversation(
         return Conversation(
             render=render, stop_tokens=_STOPS, reply_prefix="\n", tool_syntax=_GLM4_TOOLS
         )
+    if config.chatglm2 is None:
+        return Conversation(render=_refuse, stop_tokens=_STOPS)
     if config.chatglm2:
         return Conversation(render=partial(_chatglm2, vocabulary), stop_tokens=_STOPS)
     # A reply opens with an empty line of metadata, then the mark of a word's start.
     return Conversation(
         render=partial(_chatglm3, vocabulary), stop_tokens=_STOPS, reply_prefix="\n "
+    )
+
+
+def _refuse(messages: Sequence[Message], tools: Sequence[Tool] | None) -> Prompt:
+    raise RequestError(
+        "The files do not say whether this is a ChatGLM2 or a ChatGLM3, whose prompts differ. "
+        f"{NAME_THE_BASE}."
     )
 
 

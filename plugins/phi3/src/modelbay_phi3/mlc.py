@@ -13,4 +13,7 @@ _RULES = (
 
 
 def read_mlc(settings: Settings) -> MlcImport:
-    return MlcImport(config=settings.values, rules=_RULES)
+    # MLC never keeps the window. It kept no scaling before August 2024, and none without "type".
+    missing = [] if "sliding_window" in settings.values else ["sliding_window"]
+    missing += [] if "rope_scaling" in settings else ["rope_scaling"]
+    return MlcImport(config=settings.values, rules=_RULES, missing=missing)

@@ -7,6 +7,7 @@ from modelbay.plugin import (
     ChatFormat,
     ChatTemplate,
     Checkpoint,
+    CheckpointError,
     Conversation,
     Ignore,
     MlcImport,
@@ -76,8 +77,15 @@ def conversation_template(vocabulary: Vocabulary, template: ChatTemplate | None)
 def preprocess_image(checkpoint: Checkpoint, image: "Image") -> PictureInput:
     from modelbay_phi3v.pictures import prepare
 
-    own = checkpoint.has_file("preprocessor_config.json")  # A folder of MLC-LLM's has none.
-    return prepare(image, checkpoint.settings("preprocessor_config.json" if own else "config.json"))
+    if checkpoint.has_file("preprocessor_config.json"):
+        return prepare(image, checkpoint.settings("preprocessor_config.json"))
+    if "num_crops" not in (config := checkpoint.settings("config.json")):
+        raise CheckpointError(
+            "The model has no preprocessor_config.json, which says into how many crops a picture "
+            "is cut. Copy it from the original checkpoint or, for a folder that MLC-LLM converted, "
+            "give --original-config that checkpoint's folder or hub id."
+        )
+    return prepare(image, config)
 
 
 @hookimpl

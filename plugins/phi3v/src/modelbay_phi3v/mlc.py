@@ -15,6 +15,8 @@ _RULES = (
 
 
 def read_mlc(settings: Settings) -> MlcImport:
-    """MLC keeps no preprocessor_config.json, and runs every such model in this one way."""
-    fixed = {"embd_layer": ARRANGEMENT, "num_crops": 16}
-    return MlcImport(config={**fixed, **settings.values}, rules=_RULES)
+    # MLC never keeps the window. It kept no scaling before August 2024, and none without "type".
+    missing = [] if "sliding_window" in settings.values else ["sliding_window"]
+    missing += [] if "rope_scaling" in settings else ["rope_scaling"]
+    config = {"embd_layer": ARRANGEMENT, **settings.values}  # MLC converts no other arrangement.
+    return MlcImport(config=config, rules=_RULES, missing=missing)

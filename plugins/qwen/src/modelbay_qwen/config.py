@@ -4,7 +4,7 @@ from typing import Self
 
 import attrs
 
-from modelbay.plugin import ModelConfig, Settings, read_rope
+from modelbay.plugin import ModelConfig, Rope, Settings, read_rope
 
 _KV_HEADS = {"qwen2": 32, "qwen2_moe": 16, "qwen3": 32, "qwen3_moe": 4}
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
@@ -64,6 +64,7 @@ class QwenConfig(ModelConfig):
         hidden_size, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
         head_dim = settings.size("head_dim", 128 if kind == "qwen3" else hidden_size // heads)
         context = settings.size("max_position_embeddings", 32768)
+        rope = read_rope(settings, head_dim=head_dim, context_length=context)
         output_bias = qwen3 and settings.flag("attention_bias", False)
         qwen2_bias = kind == "qwen2" or settings.flag("qkv_bias", True)
         return cls(
@@ -73,8 +74,8 @@ class QwenConfig(ModelConfig):
             kv_heads=settings.optional_size("num_key_value_heads", _KV_HEADS[kind]) or heads,
             head_dim=head_dim,
             vocab_size=settings.size("vocab_size"),
-            context_length=context,
-            rope=read_rope(settings, head_dim=head_dim, context_length=context),
+            context_length=_plain_context(settings, context, rope),
+            rope=rope,
             intermediate_size=settings.size("intermediate_size"),
             activation=settings.activation("hidden_act", "silu"),
             norm_eps=settings.positive("rms_norm_eps", 1e-6),
@@ -85,6 +86,23 @@ class QwenConfig(ModelConfig):
             mixture=Mixture.read(settings, layers, qwen3) if kind.endswith("moe") else None,
             tied=settings.flag("tie_word_embeddings", False),
         )
+
+
+def _plain_context(settings: Settings, context: int, rope: Rope) -> int:
+    """The part of the context in which dual chunk attention is ordinary attention."""
+    dual = settings.section("dual_chunk_attention_config")
+    if not dual.values:
+        return context
+    if rope.scaling != "default":
+        raise settings.error("dual_chunk_attention_config", "it cannot go with a scaled rope")
+    size = dual.size("chunk_size")
+    chunk = size - int(dual.number("local_size"))
+    if not 0 < chunk <= size:
+        raise dual.error("local_size", "it must be less than chunk_size")
+    # Positions are clamped past chunk_size and reused from the third chunk on, and scores are
+    # scaled past the original context.
+    original = int(dual.number("original_max_position_embeddings", 0))
+    return min(context, size, 2 * chunk, original if original > 0 else context)
 
 
 def _windows(settings: Settings, kind: str, layers: int) -> tuple[int | None, ...]:

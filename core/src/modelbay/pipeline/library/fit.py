@@ -89,7 +89,7 @@ def _differences(package: Package, source: Source, scheme: Scheme, target: Targe
 def _mismatch(
     package: Package, source: Source, scheme: Scheme, differences: list[str]
 ) -> RequestError:
-    chosen = [] if source.folder.is_converted else ["-q", scheme.name]
+    chosen = [] if source.folder.stored_scheme() else ["-q", scheme.name]
     command = shlex.join(["modelbay", "compile", source.name, *chosen, "-o", str(package.path)])
     return RequestError(
         f"The library {package.path} does not fit {source.name}: {'; '.join(differences)}.\n"

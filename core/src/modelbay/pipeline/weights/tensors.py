@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 import attrs
 import numpy as np
 
-from modelbay.checkpoint.converted import ConvertedFolder
 from modelbay.checkpoint.mapping import match_parameters
 from modelbay.checkpoint.tensors import Coding, StoredTensor
 from modelbay.errors import CheckpointError
@@ -36,13 +35,7 @@ def parameter_tensors(
     try:
         tensors = match_parameters(tensors, source.rules(), parameters, optional)
     except CheckpointError as error:
-        if not isinstance(source.folder, ConvertedFolder):
-            raise
-        raise CheckpointError(
-            f"{error}\nThe folder was converted with the plugin {source.folder.made_by}, and "
-            f"{source.family.plugin} is installed. To convert the original again:\n"
-            f"  modelbay convert CHECKPOINT -q {scheme.name} -o NEW_FOLDER"
-        ) from error
+        raise CheckpointError(f"{error}{source.folder.mismatch_advice(source.family)}") from error
     keep = is_stored_in(source, scheme)
     for parameter in parameters:
         tensor = tensors.get(name := parameter.names[0])
@@ -79,12 +72,10 @@ def as_stored(source: Source, scheme: Scheme, parameters: Sequence[ParameterInfo
 
 
 def as_found(source: Source, scheme: Scheme) -> Scheme:
-    """`as_stored`, if the weights are here already and no manifest has said it all."""
-    folder = source.folder
-    if folder.is_converted or not is_stored_in(source, scheme):
+    """`as_stored`, if the weights are here already."""
+    if not is_stored_in(source, scheme) or not source.folder.weights_are_here():
         return scheme
-    here = (files := folder.weight_files()) and all(map(folder.has_file, files))
-    return as_stored(source, scheme, list_parameters(source)) if here else scheme
+    return as_stored(source, scheme, list_parameters(source))
 
 
 def quantized_tensors(

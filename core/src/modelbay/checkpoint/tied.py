@@ -1,0 +1,59 @@
+"""A head that the config ties to the embedding, and the cases in which the two must be parted."""
+
+import json
+import math
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from modelbay import cache
+from modelbay.checkpoint.folder import Folder
+from modelbay.checkpoint.mapping import renamed
+from modelbay.checkpoint.tensors import StoredTensor
+from modelbay.plugin import ModelConfig
+from modelbay.registry.family import Family
+
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+"""The parameters' names in a `LanguageModel`."""
+_STRIP = 1 << 22
+
+F = TypeVar("F", bound=Folder)
+
+
+def untied(folder: F) -> F:
+    settings, untie = folder.settings("config.json"), {"tie_word_embeddings": False}
+    inner = settings.section("text_config").values
+    nested = {"text_config": {**inner, **untie}} if inner else {}
+    return folder.with_config({**settings.values, **untie, **nested})
+
+
+def stores_another_head(folder: Folder, family: Family, config: ModelConfig) -> bool:
+    """Whether the config ties the head, but the weights hold one that is not the embedding.
+
+    transformers then uses the stored head. Fine-tunes that trained it often leave the config alone.
+    """
+    if untied(folder).parse_config(family) == config:
+        return False
+    rules = folder.rules(family, config)
+    tensors = folder.tensors()
+    ends = {renamed(name, rules): name for name in tensors}
+    if EMBEDDING not in ends or HEAD not in ends:
+        return False
+
+    def compare(out: Path) -> None:
+        equal = _are_equal(tensors[ends[EMBEDDING]], tensors[ends[HEAD]])
+        (out / "equal.json").write_text(json.dumps(equal))
+
+    # Many checkpoints store an equal copy, and reading both at every start would take seconds.
+    key = cache.key_of("tied", folder.weights_stamp(), rules)
+    answer = cache.entry("parameters", key, compare, {"model": str(folder.path)}) / "equal.json"
+    return not json.loads(answer.read_bytes())
+
+
+def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    if first.shape != second.shape or len(first.shape) != 2:
+        return False
+    rows, step = first.shape[0], math.ceil(_STRIP / max(first.shape[1], 1))
+    strips = ((at, min(at + step, rows)) for at in range(0, rows, step))
+    return all(np.array_equal(first.read(*strip), second.read(*strip)) for strip in strips)
