@@ -1,7 +1,10 @@
+import contextlib
 import json
 import random
+import time
 
 import attrs
+import numpy as np
 import pytest
 import tiny
 
@@ -125,8 +128,16 @@ def test_a_strict_tool_allows_text_and_right_calls_only(engine, syntax):
     constraint = engine._model.constraint(call_grammar(offer, syntax, tokens, None))
 
     def accepts(text):
-        matcher = constraint.copy()._matcher
-        return matcher.consume_tokens(engine.tokenizer.encode(text)) and matcher.is_accepting()
+        with contextlib.closing(constraint.new_reply()) as reply:
+            for token in [*engine.tokenizer.encode(text), tiny.END]:
+                reply.mask(logits := np.zeros(tiny.LLAMA["vocab_size"]))
+                if logits[token]:
+                    return False
+                reply.consume(token, jump=False)
+                while reply.poll() is None:
+                    time.sleep(0.001)
+                if reply.complete:
+                    return True
 
     assert accepts("It is {warm}.")
     assert accepts(write_calls(syntax, [("weather", {"unit": "C"})]))

@@ -16,6 +16,8 @@ def obey(order, *arguments):
     match order:
         case "echo":
             return [os.getpid(), len(calls), *arguments]
+        case "ask":
+            return parent.ask(2) + parent.ask(3)
         case "sleep":
             parent.begin("first", 60)
             parent.begin("second", 0.05)
@@ -39,4 +41,4 @@ def obey(order, *arguments):
 
 
 if __name__ == "__main__":
-    parent.serve(obey, before_fork=(lambda: None) if "FORK" in os.environ else None)
+    parent.serve(obey)

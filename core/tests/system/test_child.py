@@ -14,12 +14,26 @@ from modelbay import RequestError
 from modelbay.system import child
 
 
-@pytest.fixture(params=[{}, {"FORK": "1"}], ids=["in place", "forked"])
+class Forking:
+    """Makes each call in a new copy of one child."""
+
+    def __init__(self, original):
+        self.original = original
+
+    def call(self, *arguments, **options):
+        with self.original.fork() as copy:
+            return copy.call(*arguments, **options)
+
+
+@pytest.fixture(params=["in place", "forked"])
 def pool(request, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
-    made = child.Pool("puppet", 1, variables=request.param, site=False)
-    made.forks = bool(request.param)
-    yield made
+    made = child.Pool("puppet", 1, site=False)
+    if request.param == "forked":
+        with child.Child("puppet", site=False) as original:
+            yield Forking(original)
+    else:
+        yield made
     for each in made._idle:
         each.stop()
 
@@ -28,25 +42,35 @@ def test_a_child_is_used_again_and_a_forked_call_leaves_no_traces(pool):
     large = "é" * 1_000_000
     first, second = pool.call("echo", large), pool.call("echo", None)
     assert (first[2], second[2]) == (large, None)
-    assert (second[0] == first[0], second[1]) == ((False, 1) if pool.forks else (True, 2))
+    assert (second[0] == first[0], second[1]) == (
+        (False, 1) if isinstance(pool, Forking) else (True, 2)
+    )
 
 
 @pytest.mark.parametrize(
-    ("order", "limits", "reason", "words", "step"),
+    ("order", "limits", "reason", "words"),
     [
-        (["sleep"], {}, "time", "did not finish in 0.05 seconds", "second"),
-        (["spin"], {"cpu_seconds": 0.05}, "time", "SIGPROF", ""),
-        (["allocate", 200 << 20], {"memory": 100 << 20}, "memory", "out of memory", ""),
-        (["overflow"], {}, "stack", "SIGSEGV", ""),
-        (["exit"], {}, "crash", "exited with status 0", ""),
-        (["raise"], {}, "error", "KeyError: 'x'", ""),
+        (["sleep"], {}, "time", "did not finish in 0.05 seconds"),
+        (["spin"], {"cpu_seconds": 0.05}, "time", "SIGPROF"),
+        (["allocate", 200 << 20], {"memory": 100 << 20}, "memory", "out of memory"),
+        (["overflow"], {}, "stack", "SIGSEGV"),
+        (["exit"], {}, "crash", "exited with status 0"),
+        (["raise"], {}, "error", "KeyError: 'x'"),
     ],
 )
-def test_a_failure_is_explained_and_the_next_call_works(pool, order, limits, reason, words, step):
+def test_a_failure_is_explained_and_the_next_call_works(pool, order, limits, reason, words):
     with pytest.raises(child.ChildError, match=words) as caught:
         pool.call(*order, **limits)
-    assert (caught.value.reason, caught.value.step) == (reason, step)
+    assert caught.value.reason == reason
     assert pool.call("echo", 1)[2] == 1
+
+
+def test_a_child_tells_its_steps_and_asks_questions(pool):
+    assert pool.call("ask", on_question=lambda number: number * 10) == 50
+    steps = []
+    with pytest.raises(child.ChildError) as caught:
+        pool.call("sleep", on_step=steps.append)
+    assert (steps, caught.value.step) == (["first", "second"], "second")
 
 
 def test_a_limit_holds_for_one_call(pool):

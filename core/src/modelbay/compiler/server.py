@@ -7,6 +7,7 @@ import importlib
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from modelbay.compiler import job
 from modelbay.imports import without_tvm_extras
@@ -23,7 +24,7 @@ def _import_ahead() -> None:
             importlib.import_module("modelbay.compiler.library")
 
 
-def _work(folder: str, environment: dict[str, str]) -> None:
+def _compile(folder: str, environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environment)
     importlib.invalidate_caches()
@@ -36,6 +37,14 @@ def _work(folder: str, environment: dict[str, str]) -> None:
         job.main(Path(folder))
 
 
+def _obey(order: str, *arguments: Any) -> None:
+    """`import` goes to this process, and `compile` to a copy of it."""
+    if order == "import":
+        _import_ahead()
+    else:
+        _compile(*arguments)
+
+
 if __name__ == "__main__":
     gc.disable()
-    parent.serve(_work, idle_seconds=_IDLE_SECONDS, before_fork=_import_ahead)
+    parent.serve(_obey, _IDLE_SECONDS)

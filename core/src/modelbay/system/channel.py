@@ -3,11 +3,15 @@
 Payloads are JSON or plain bytes, never pickles, since a child may have run a stranger's code.
 """
 
+import collections
 import enum
 import socket
 import struct
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from modelbay.system import posix
 
 HEADER = struct.Struct("<BQI")
 """A frame's kind, the number of its request (0 for none), and the length of its payload."""
@@ -20,11 +24,16 @@ class Kind(enum.IntEnum):
     """To the child: the arguments, and the call's limits."""
     STEP = enum.auto()
     """What the child begins now, and the seconds that it may take. The first accepts the call."""
+    QUESTION = enum.auto()
+    """The child needs something from its parent, and waits for the `ANSWER`."""
+    ANSWER = enum.auto()
     RESULT = enum.auto()
     FAILURE = enum.auto()
     """The exception that ended the call."""
+    FORK = enum.auto()
+    """To the child: make a copy of itself, which answers on the socket that comes with this."""
     EXIT = enum.auto()
-    """The exit status of the process that was forked for the call, which gave no answer."""
+    """The exit status of a copy, from the child that made it."""
 
 
 class Frame(NamedTuple):
@@ -42,28 +51,34 @@ class Channel:
 
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
+        self.descriptors: collections.deque[int] = collections.deque()
+        """Those that came with the frames so far."""
+        self._unread = bytearray()
 
-    def send(self, kind: int, payload: bytes = b"", number: int = 0) -> None:
+    def send(self, kind: int, payload: bytes = b"", descriptors: Sequence[int] = ()) -> None:
         self.socket.settimeout(None)
-        self.socket.sendall(frame(kind, number, payload))
+        posix.send(self.socket, frame(kind, 0, payload), descriptors)
 
     def receive(self, timeout: float | None = None) -> Frame:
-        """Raises `EOFError` once the other side is gone, and `TimeoutError`."""
+        """Raises `EOFError` once the other side is gone. After a `TimeoutError` nothing is lost."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        kind, number, size = HEADER.unpack(self._read(HEADER.size, deadline))
-        return Frame(kind, number, self._read(size, deadline))
+        self._fill(HEADER.size, deadline)
+        kind, number, size = HEADER.unpack_from(self._unread)
+        self._fill(end := HEADER.size + size, deadline)
+        payload = bytes(self._unread[HEADER.size : end])
+        del self._unread[:end]
+        return Frame(kind, number, payload)
 
-    def _read(self, size: int, deadline: float | None) -> bytes:
-        pieces = []
-        while size:
-            left = None if deadline is None else max(deadline - time.monotonic(), 1e-3)
-            self.socket.settimeout(left)
+    def _fill(self, size: int, deadline: float | None) -> None:
+        while len(self._unread) < size:
+            self.socket.settimeout(deadline and max(deadline - time.monotonic(), 0))
             try:
-                piece = self.socket.recv(min(size, 1 << 20))
+                data, descriptors = posix.receive(self.socket)
+            except BlockingIOError:
+                raise TimeoutError from None
             except ConnectionError:
-                piece = b""
-            if not piece:
+                raise EOFError from None
+            if not data:
                 raise EOFError
-            pieces.append(piece)
-            size -= len(piece)
-        return b"".join(pieces)
+            self._unread += data
+            self.descriptors += descriptors

@@ -4,33 +4,37 @@ A child runs one of modelbay's modules, which answers through `parent`. It and i
 when this process does, however that ends.
 """
 
+import abc
 import atexit
 import contextlib
 import json
+import math
 import os
 import socket
 import subprocess
 import sys
 import threading
+import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
 from modelbay import errors
 from modelbay.system import posix, resources
-from modelbay.system.channel import Channel, Kind
+from modelbay.system.channel import Channel, Frame, Kind
 from modelbay.system.parent import DESCRIPTORS
 
 _SECONDS_TO_EXIT = 2
-_living: "weakref.WeakSet[Child]" = weakref.WeakSet()
+_living: "weakref.WeakSet[Process]" = weakref.WeakSet()
 
 
 class ChildError(Exception):
     """A call that got no result. The caller turns it into a `ModelbayError` in its own terms.
 
-    `reason` is `time`, `memory` or `stack` if the child ran out of that, `error` for an unexpected
-    exception, and `crash` for any other end. `step` is `None` if the child never took the call.
+    `reason` is `time`, `memory` or `stack` if the child seems to have run out of that, `error` for
+    an unexpected exception, and `crash` for any other end.
+    `step` is `None` if the child never took the call.
     """
 
     def __init__(self, reason: str, cause: str, step: str | None, traceback: str = "") -> None:
@@ -54,12 +58,131 @@ def describe_exit(status: int) -> str:
     return posix.describe_exit(status) + resources.memory_limit_hint()
 
 
-class Child:
+class Process(abc.ABC):
+    """A child, or a child's copy. It answers one call at a time."""
+
+    _confirms = False
+    """Whether it says that it has taken a call, so that an earlier death can be told apart."""
+
+    def __init__(self, end: socket.socket, close: Callable[[], object]) -> None:
+        self.channel, self.stopped = Channel(end), False
+        self._close = weakref.finalize(self, close)
+        _living.add(self)
+
+    def call(self, *arguments: Any, **options: Any) -> Any:
+        """What its function returns for these arguments. `Call` describes the options."""
+        return Call(self, arguments, **options).result()
+
+    @abc.abstractmethod
+    def stop(self, grace: float = 0) -> int:
+        """Give it `grace` seconds to leave, end what is left, and return its exit status."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _disown(self) -> None:
+        """In a forked copy of the parent, which must neither use the child nor keep it alive."""
+        self.stopped = True
+        self._close()
+
+
+class Call:
+    """A call that a process is working on. Arguments and results travel as JSON.
+
+    `timeout` is by the clock, and holds until the process begins a step with a timeout of its own.
+    `memory` is in bytes, beyond what it holds already. The two callbacks run inside `wait`.
+    """
+
+    def __init__(
+        self,
+        process: Process,
+        arguments: Sequence[Any],
+        *,
+        timeout: float | None = None,
+        cpu_seconds: float | None = None,
+        memory: int | None = None,
+        on_step: Callable[[str], object] = lambda _: None,
+        on_question: Callable[[Any], Any] = lambda _: None,
+    ) -> None:
+        self._process, self._on_step, self._on_question = process, on_step, on_question
+        self._step: str | None = None
+        self._last: Frame | None = None
+        self._set_timeout(timeout)
+        request = json.dumps([arguments, cpu_seconds, memory, process._confirms]).encode()
+        with self._stopping_on_error(), contextlib.suppress(ConnectionError):  # `wait` tells why.
+            process.channel.send(Kind.CALL, request)
+
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Whether the call has ended, after waiting up to `seconds` for that."""
+        until = time.monotonic() + seconds
+        with self._stopping_on_error():
+            while self._last is None:
+                left = max(min(until, self._deadline) - time.monotonic(), 0)
+                try:
+                    self._read(self._process.channel.receive(left if left < math.inf else None))
+                except TimeoutError:
+                    if until < self._deadline:
+                        return False
+                    cause = f"it did not finish in {self._timeout:g} seconds"
+                    raise ChildError("time", cause, self._step) from None
+                except EOFError:
+                    raise self._ended(self._process.stop(_SECONDS_TO_EXIT)) from None
+        return True
+
+    def result(self) -> Any:
+        """A `ModelbayError` of the process's is raised here. Any other fault is a `ChildError`."""
+        self.wait()
+        assert self._last is not None
+        value = json.loads(self._last.payload)
+        if self._last.kind == Kind.RESULT:
+            return value
+        if self._last.kind == Kind.FAILURE and value["kind"] != "MemoryError":
+            raise _raised(value["kind"], value["message"], value["traceback"], self._step)
+        self._process.stop()
+        if self._last.kind == Kind.EXIT:
+            raise self._ended(value)
+        cause = f"it ran out of memory{resources.memory_limit_hint()}"
+        raise ChildError("memory", cause, self._step)
+
+    def _read(self, frame: Frame) -> None:
+        if frame.kind == Kind.STEP:
+            self._step, timeout = json.loads(frame.payload)
+            if self._step:
+                self._set_timeout(timeout)
+                self._on_step(self._step)
+        elif frame.kind == Kind.QUESTION:
+            answer = json.dumps(self._on_question(json.loads(frame.payload))).encode()
+            with contextlib.suppress(ConnectionError):
+                self._process.channel.send(Kind.ANSWER, answer)
+        else:
+            self._last = frame
+
+    def _set_timeout(self, timeout: float | None) -> None:
+        self._timeout, self._deadline = timeout, time.monotonic() + (timeout or math.inf)
+
+    def _ended(self, status: int) -> ChildError:
+        return ChildError(posix.overrun(status) or "crash", describe_exit(status), self._step)
+
+    @contextlib.contextmanager
+    def _stopping_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:  # After an interruption, its next answer would be to this call.
+            self._process.stop()
+            raise
+
+
+class Child(Process):
     """One process that runs `module`. Use `call`, or exchange frames over `channel`.
 
     What it prints goes to `output`. Without `site` it starts sooner, but finds no package that
     is installed through an import hook.
     """
+
+    _confirms = True
 
     def __init__(
         self,
@@ -88,53 +211,26 @@ class Child:
                     **posix.spawn_options([far.fileno(), watched]),
                 )
             except OSError as error:
-                cause = resources.explain(error) or f"{error.strerror}."
-                raise errors.ModelbayError(f"Cannot start a child process. {cause}") from error
-            self._close = weakref.finalize(self, ours.pop_all().close)
-        self.pid, self.channel = self._process.pid, Channel(near)
-        self.stopped = False
-        _living.add(self)
+                raise _cannot_start(error) from error
+            self.pid, self._forking = self._process.pid, threading.Lock()
+            super().__init__(near, ours.pop_all().close)
 
-    def call(
-        self,
-        *arguments: Any,
-        timeout: float | None = None,
-        cpu_seconds: float | None = None,
-        memory: int | None = None,
-        on_step: Callable[[str], object] | None = None,
-    ) -> Any:
-        """What the child's function returns for these arguments. All of them travel as JSON.
+    @property
+    def running(self) -> bool:
+        return not self.stopped and self._process.poll() is None
 
-        `timeout` is by the clock, and holds until the child begins a step with a timeout of its
-        own. `memory` is in bytes, beyond what the child holds already. A `ModelbayError` of the
-        child's is raised here; anything else that goes wrong is a `ChildError`.
+    def fork(self) -> "Copy":
+        """A copy of the child, with all that it has imported and built. It takes a millisecond.
+
+        Any thread may ask for one, but not during a call to the child itself.
         """
-        request = json.dumps([arguments, cpu_seconds, memory]).encode()
-        step = None
         try:
-            self.channel.send(Kind.CALL, request)
-            while (answer := self.channel.receive(timeout)).kind == Kind.STEP:
-                name, seconds = json.loads(answer.payload)
-                step, timeout = name, seconds if name else timeout
-                if on_step and name:
-                    on_step(name)
-        except TimeoutError:
-            self.stop()
-            raise ChildError("time", f"it did not finish in {timeout:g} seconds", step) from None
-        except (EOFError, ConnectionError):
-            raise _ended(self.stop(_SECONDS_TO_EXIT), step) from None
-        except BaseException:  # After an interruption, its next answer would be to this call.
-            self.stop()
-            raise
-        value = json.loads(answer.payload)
-        if answer.kind == Kind.RESULT:
-            return value
-        if answer.kind == Kind.FAILURE and value["kind"] != "MemoryError":
-            raise _raised(value["kind"], value["message"], value["traceback"], step)
-        self.stop()
-        if answer.kind == Kind.FAILURE:
-            raise ChildError("memory", f"it ran out of memory{resources.memory_limit_hint()}", step)
-        raise _ended(value, step)
+            near, far = socket.socketpair()
+        except OSError as error:
+            raise _cannot_start(error) from error
+        with self._forking, far, contextlib.suppress(OSError):  # The copy's first call tells.
+            self.channel.send(Kind.FORK, descriptors=[far.fileno()])
+        return Copy(near, near.close)
 
     def kill(self) -> None:
         """End it and its descendants, without waiting."""
@@ -142,7 +238,6 @@ class Child:
             posix.kill_group(self.pid)
 
     def stop(self, grace: float = 0) -> int:
-        """Give it `grace` seconds to leave, kill what is left, and return its exit status."""
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(grace)
@@ -152,16 +247,29 @@ class Child:
             self._close()
         return self._process.wait()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
-
     def _disown(self) -> None:
-        """In a forked copy of the parent, which must neither use the child nor keep it alive."""
-        self.stopped, self._process.returncode = True, 0
+        self._process.returncode = 0
+        super()._disown()
+
+
+class Copy(Process):
+    """A fork of a child. It ends with that child, or when it finds its channel closed."""
+
+    def is_idle(self) -> bool:
+        """Between calls: false if it has ended meanwhile."""
+        try:
+            self.channel.receive(0)
+        except TimeoutError:
+            return True
+        except (EOFError, OSError):
+            pass
+        return False
+
+    def stop(self, grace: float = 0) -> int:
+        """If it is busy, it goes on until its call ends. The status is known only to a `Call`."""
+        self.stopped = True
         self._close()
+        return 1
 
 
 class Pool:
@@ -172,23 +280,30 @@ class Pool:
         self._reset()
         posix.after_fork(self._reset)
 
-    def call(self, *arguments: Any, **limits: Any) -> Any:
-        """As `Child.call`. It waits while all children are busy."""
-        with self._places:
-            while child := self._take_idle():
-                try:
-                    return self._call(child, arguments, limits)
-                except ChildError as error:
-                    if error.step is not None:  # Else it had left, or been killed, while idle.
-                        raise
-            return self._call(Child(self._module, **self._options), arguments, limits)
+    def call(self, *arguments: Any, **options: Any) -> Any:
+        """As `Process.call`. It waits while all children are busy."""
+        with self.lease(*arguments, **options) as (_, result):
+            return result
 
-    def _call(self, child: Child, arguments: tuple[Any, ...], limits: dict[str, Any]) -> Any:
-        try:
-            return child.call(*arguments, **limits)
-        finally:
-            if not child.stopped:
-                self._idle.append(child)
+    @contextlib.contextmanager
+    def lease(self, *arguments: Any, **options: Any) -> Iterator[tuple[Child, Any]]:
+        """A child that has just answered this call, and the result. It is the caller's alone."""
+        with self._places:
+            while True:
+                idle = self._take_idle()
+                child = idle or Child(self._module, **self._options)
+                try:
+                    try:
+                        result = child.call(*arguments, **options)
+                    except ChildError as error:
+                        if idle and error.step is None:  # It left, or was killed, while idle.
+                            continue
+                        raise
+                    yield child, result
+                    return
+                finally:
+                    if not child.stopped:
+                        self._idle.append(child)
 
     def _take_idle(self) -> Child | None:
         with contextlib.suppress(IndexError):
@@ -202,8 +317,9 @@ class Pool:
         self._places = threading.Semaphore(self._size)
 
 
-def _ended(status: int, step: str | None) -> ChildError:
-    return ChildError(posix.overrun(status) or "crash", describe_exit(status), step)
+def _cannot_start(error: OSError) -> errors.ModelbayError:
+    cause = resources.explain(error) or f"{error.strerror}."
+    return errors.ModelbayError(f"Cannot start a child process. {cause}")
 
 
 def _raised(kind: str | None, message: str, traceback: str, step: str | None) -> Exception:
@@ -217,13 +333,15 @@ def _raised(kind: str | None, message: str, traceback: str, step: str | None) ->
 
 def kill_all() -> None:
     """For Ctrl-C, which does not reach the threads that wait for children."""
-    _for_all(Child.kill)
+    for process in list(_living):
+        if isinstance(process, Child):
+            process.kill()
 
 
-def _for_all(method: Callable[[Child], object]) -> None:
-    for child in list(_living):
-        method(child)
+def _disown_all() -> None:
+    for process in list(_living):
+        process._disown()
 
 
-posix.after_fork(lambda: _for_all(Child._disown))
-atexit.register(_for_all, Child.stop)
+posix.after_fork(_disown_all)
+atexit.register(kill_all)

@@ -1,7 +1,7 @@
 """A child process's side: it answers the `child.Child` that started it. Quick to import."""
 
+import contextlib
 import faulthandler
-import functools
 import json
 import os
 import socket
@@ -15,18 +15,19 @@ from modelbay.system.channel import Channel, Kind
 DESCRIPTORS = "MODELBAY_PARENT"
 """The environment variable with the child's ends of the socket and of the lifeline."""
 
-_ANSWERED = 77
-"""A forked call's exit status. It is not 0, which a plugin's `os._exit(0)` would also give."""
+_channel: Channel | None = None
+_channels: set[Channel] = set()
 
 
-@functools.cache
 def connect() -> Channel:
-    """The channel to the parent. From here on, this process ends when the parent does."""
-    descriptor, lifeline = map(int, os.environ.pop(DESCRIPTORS).split())
-    posix.end_with_parent(lifeline)
-    posix.forbid_core_dumps()
-    os.set_inheritable(descriptor, False)
-    return Channel(socket.socket(fileno=descriptor))
+    """The channel to the parent. From the first call on, this process ends when the parent does."""
+    global _channel
+    if _channel is None:
+        descriptor, lifeline = map(int, os.environ.pop(DESCRIPTORS).split())
+        posix.end_with_parent(lifeline)
+        posix.forbid_core_dumps()
+        _channel = _open(descriptor)
+    return _channel
 
 
 def begin(step: str, timeout: float | None = None) -> None:
@@ -37,41 +38,62 @@ def begin(step: str, timeout: float | None = None) -> None:
     connect().send(Kind.STEP, json.dumps([step, timeout]).encode())
 
 
-def serve(
-    function: Callable[..., Any],
-    *,
-    idle_seconds: float | None = None,
-    before_fork: Callable[[], object] | None = None,
-) -> NoReturn:
-    """Answer calls with `function`, until none has come for `idle_seconds`.
+def ask(question: Any) -> Any:
+    """What the parent's `on_question` returns for it."""
+    connect().send(Kind.QUESTION, json.dumps(question).encode())
+    return json.loads(connect().receive().payload)
 
-    With `before_fork`, each call runs in a forked copy of this process, and so leaves no traces.
-    `before_fork` prepares what the copies share.
-    """
-    channel = connect()
-    try:
+
+def serve(function: Callable[..., Any], idle_seconds: float | None = None) -> NoReturn:
+    """Answer calls with `function`, until this process and its copies are idle for that long."""
+    channel, forker = connect(), posix.Forker()
+    with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            request = channel.receive(idle_seconds).payload
-            begin("")
-            if before_fork is None:
-                _answer(function, request)
-                continue
-            before_fork()
-            status = posix.run_forked(functools.partial(_answer_and_exit, function, request))
-            if status != _ANSWERED:
-                channel.send(Kind.EXIT, b"%d" % status)
-    except (EOFError, TimeoutError, ConnectionError):
-        os._exit(0)  # A plugin may have started threads that never end.
+            try:
+                kind, _, payload = channel.receive(idle_seconds)
+            except TimeoutError:
+                if forker.running:
+                    continue
+                break
+            if kind == Kind.FORK:
+                _fork(forker, function, _open(channel.descriptors.popleft()))
+            else:
+                _answer(function, payload)
+    os._exit(0)  # A plugin may have started threads that never end.
 
 
-def _answer_and_exit(function: Callable[..., Any], request: bytes) -> NoReturn:
-    _answer(function, request)
-    os._exit(_ANSWERED)
+def _open(descriptor: int) -> Channel:
+    os.set_inheritable(descriptor, False)
+    _channels.add(channel := Channel(socket.socket(fileno=descriptor)))
+    return channel
+
+
+def _fork(forker: posix.Forker, function: Callable[..., Any], channel: Channel) -> None:
+    def work() -> NoReturn:
+        global _channel
+        _channel = channel
+        for other in _channels - {channel}:
+            other.socket.close()
+        serve(function)
+
+    def report(status: int) -> None:
+        _channels.discard(channel)
+        with contextlib.suppress(OSError), channel.socket:
+            channel.send(Kind.EXIT, b"%d" % status)
+
+    try:
+        forker.start(work, report)
+    except OSError as error:  # The system allows no more processes.
+        with contextlib.suppress(OSError):
+            channel.send(Kind.FAILURE, json.dumps(_report(error)).encode())
+        report(1)
 
 
 def _answer(function: Callable[..., Any], request: bytes) -> None:
     try:
-        arguments, cpu_seconds, memory = json.loads(request)
+        arguments, cpu_seconds, memory, confirm = json.loads(request)
+        if confirm:
+            begin("")
         with posix.limited(cpu_seconds, memory):
             kind, answer = Kind.RESULT, json.dumps(function(*arguments))
     except Exception as error:

@@ -5,6 +5,7 @@ import fcntl
 import os
 import resource
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -55,14 +56,58 @@ def after_fork(forget: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=forget)
 
 
-def run_forked(work: Callable[[], NoReturn]) -> int:
-    """Run `work` in a copy of this process, and return the copy's exit status."""
-    if not (copy := os.fork()):
+def send(end: socket.socket, data: bytes, descriptors: Sequence[int]) -> None:
+    sent = socket.send_fds(end, [data], descriptors) if descriptors else 0
+    if sent < len(data):
+        end.sendall(memoryview(data)[sent:])
+
+
+def receive(end: socket.socket) -> tuple[bytes, list[int]]:
+    data, descriptors, _, _ = socket.recv_fds(end, 1 << 16, 1)
+    return data, descriptors
+
+
+class Forker:
+    """Makes copies of this process, which has no other threads, and reports each one's end."""
+
+    def __init__(self) -> None:
+        self.running: dict[int, Callable[[int], object]] = {}
+
+    def start(self, work: Callable[[], NoReturn], on_exit: Callable[[int], object]) -> None:
+        """`on_exit` gets the copy's exit status, in a signal handler."""
+        signal.signal(signal.SIGCHLD, self._reap)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         try:
-            work()
+            if not (copy := os.fork()):
+                _become_copy(work)
+            self.running[copy] = on_exit
         finally:
-            os._exit(1)
-    return os.waitstatus_to_exitcode(os.waitpid(copy, 0)[1])
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+
+    def _reap(self, *_: object) -> None:
+        for copy in list(self.running):
+            with contextlib.suppress(ChildProcessError):  # A nested signal has reaped it.
+                ended, status = os.waitpid(copy, os.WNOHANG)
+                if ended:
+                    self.running.pop(copy)(os.waitstatus_to_exitcode(status))
+
+
+def _become_copy(work: Callable[[], NoReturn]) -> NoReturn:
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        work()
+    finally:
+        os._exit(1)
+
+
+def confine(memory: int, stack: int) -> None:
+    """For the rest of its life, this process gets `memory` more bytes and a stack of `stack`.
+    If the machine runs out of memory, the kernel ends it before any other."""
+    _lower(resource.RLIMIT_STACK, stack)
+    _cap_memory(memory)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")
 
 
 @contextlib.contextmanager
@@ -70,10 +115,8 @@ def limited(cpu_seconds: float | None, memory: int | None) -> Iterator[None]:
     """Within the block, the system ends this process after `cpu_seconds`, even inside native
     code, and refuses it over `memory` more bytes. macOS does not enforce the second."""
     before = resource.getrlimit(resource.RLIMIT_AS)
-    if memory is not None and sys.platform == "linux":
-        cap = address_space() + memory
-        if before[0] == resource.RLIM_INFINITY or cap < before[0]:
-            resource.setrlimit(resource.RLIMIT_AS, (cap, before[1]))
+    if memory is not None:
+        _cap_memory(memory)
     if cpu_seconds is not None:
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
@@ -85,11 +128,21 @@ def limited(cpu_seconds: float | None, memory: int | None) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
+def _cap_memory(more: int) -> None:
+    if sys.platform == "linux":
+        _lower(resource.RLIMIT_AS, address_space() + more)
+
+
+def _lower(kind: int, limit: int) -> None:
+    if (present := _limit(kind)) is None or limit < present:
+        resource.setrlimit(kind, (limit, resource.getrlimit(kind)[1]))
+
+
 def overrun(status: int) -> str | None:
-    """What a process ran out of, where its exit status tells: `time` or `stack`."""
-    if status == -signal.SIGPROF:
-        return "time"
-    return "stack" if -status in (signal.SIGSEGV, signal.SIGBUS) else None
+    """What a process ran out of, where its exit status tells. Native code that is refused memory
+    aborts, and a stack overflow is a segmentation fault."""
+    reasons = {signal.SIGPROF: "time", signal.SIGABRT: "memory", signal.SIGSEGV: "stack"}
+    return next((reason for number, reason in reasons.items() if status == -number), None)
 
 
 def describe_exit(status: int) -> str:

@@ -71,6 +71,9 @@ class Job(abc.ABC):
     def read_token(self, token: int) -> None:
         raise NotImplementedError
 
+    def resume(self) -> None:  # noqa: B027
+        """Called before each step. If `read` had to leave its token for later, add it now."""
+
     def take_update(self) -> Update | None:
         if not (self._update.tokens or self._update.finish_reason):
             return None

@@ -9,6 +9,7 @@ computed, and a page as free, from the moment that all later steps will find it 
 
 import collections
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ COUNTERS = (
     "draft_tokens", "accepted_draft_tokens",
 )  # fmt: skip
 _LOGITS_BYTES = 64 << 20
+_POLL_SECONDS = 0.001
 
 
 class Scheduler:
@@ -53,6 +55,10 @@ class Scheduler:
 
     def step(self) -> None:
         """Begin as many steps as may be in flight, and finish the oldest."""
+        generated = sum(job.generated for job in self.running)
+        for job in self.running:
+            job.resume()
+        self.counters["generated_tokens"] += sum(job.generated for job in self.running) - generated
         self._retire()
         while len(self._in_flight) < self._depth and (chunks := self._plan()):
             self.counters["steps"] += 1
@@ -60,6 +66,8 @@ class Scheduler:
                 break
         if self._in_flight:
             _attempt(self._finish, *self._in_flight.popleft())
+        elif self.running:  # Each of them waits for its grammar.
+            time.sleep(_POLL_SECONDS)
         self._retire()
 
     def _retire(self) -> None:

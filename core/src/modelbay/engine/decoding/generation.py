@@ -9,7 +9,7 @@ import numpy as np
 
 from modelbay.engine.batching.job import Job, Scored
 from modelbay.engine.batching.sequence import Sequence
-from modelbay.engine.decoding.grammar import Constraint
+from modelbay.engine.decoding.grammar import Grammar
 from modelbay.engine.decoding.sampling import Sampler, Sampling, log_softmax, most_likely
 from modelbay.runtime.step import Draw
 from modelbay.text.stream import TextStream
@@ -26,7 +26,7 @@ class Rules:
     top_logprobs: int | None = None
     """`None` if no log-probabilities are wanted."""
     score_prompt: bool = False
-    constraint: Constraint | None = None
+    constraint: Grammar | None = None
     jump_forward: bool = True
 
 
@@ -42,7 +42,9 @@ class Generation(Job):
     ) -> None:
         super().__init__(index, sequence)
         self._rules, self._sampler, self._text = rules, sampler, text
-        self._constraint = rules.constraint and rules.constraint.copy()
+        self._constraint = rules.constraint and rules.constraint.new_reply()
+        self._chosen: tuple[int, np.ndarray | None] | None = None
+        """A token and its row's scores, while the grammar works out what follows it."""
         asked = math.inf if rules.max_tokens is None else rules.max_tokens
         self._limit = min(asked, context - self.prompt_tokens)
         self._held_scores: list[Scored] = []
@@ -65,16 +67,41 @@ class Generation(Job):
             assert logprobs is not None
             self.prompt_scores.append(self._score(self.sequence.tokens[position + 1], logprobs))
             return
-        if not self._goes_on():
+        if self._chosen or not self._goes_on():
             return
-        if self._constraint:
-            self._constraint.mask(row)
-        self._append(self._sampler.choose(row), logprobs)
+        if self._constraint is None:
+            self._append(self._sampler.choose(row), logprobs)
+            return
+        self._constraint.mask(row)
+        self._chosen = (token := self._sampler.choose(row)), logprobs
         # Forced text goes through the model in one pass, unless each token's score is wanted.
-        if self._constraint and self._rules.jump_forward and logprobs is None:
-            for token in self._constraint.forced():
+        self._constraint.consume(token, jump=self._rules.jump_forward and logprobs is None)
+        self.resume()
+
+    def resume(self) -> None:
+        if not (self._chosen and self._constraint):
+            return
+        try:
+            if (forced := self._constraint.poll()) is None:
+                return
+            (token, logprobs), self._chosen = self._chosen, None
+            for number, each in enumerate([token, *forced]):
                 if not self.finished:
-                    self._append(token, None)
+                    self._append(
+                        each, logprobs, self._constraint.complete and number == len(forced)
+                    )
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        super().fail(error)
+        if self._constraint:
+            self._constraint.close()
+
+    def _finish(self, reason: str) -> None:
+        super()._finish(reason)
+        if self._constraint:
+            self._constraint.close()
 
     def plan(self, position: int) -> Draw | None:
         if self._constraint or self._rules.top_logprobs is not None:
@@ -91,19 +118,17 @@ class Generation(Job):
             self._finish("length")
         return not self.finished
 
-    def _append(self, token: int, logprobs: np.ndarray | None) -> None:
+    def _append(self, token: int, logprobs: np.ndarray | None, last: bool = False) -> None:
         self.sequence.tokens.append(token)
         self._sampler.record(token)
         self._update.tokens.append(token)
         self.generated += 1
-        if self._constraint:
-            self._constraint.consume(token)
         ends = token in self._rules.stop_tokens
         if not ends:
             if logprobs is not None:
                 self._held_scores.append(self._score(token, logprobs))
             self._update.text += self._text.add(token)
-        ends = ends or self._text.stopped or bool(self._constraint and self._constraint.complete)
+        ends = ends or self._text.stopped or last
         if ends or self.room <= 0:
             self._update.text += self._text.finish()
             self._finish("stop" if ends else "length")

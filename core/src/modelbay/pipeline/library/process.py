@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from modelbay.errors import ModelbayError
 from modelbay.system import child
 
 _VARIABLES = {"OPENBLAS_NUM_THREADS": "1", "TVM_BACKTRACE": "1"}
@@ -10,6 +11,12 @@ _compilers = child.Pool("modelbay.compiler.server", size=64, variables=_VARIABLE
 
 
 def run_job(folder: Path, on_stage: Callable[[str], object]) -> None:
-    """Run the job in `folder`. It fails as `Child.call` does."""
-    # The compiler's process may be older than a change to this one's environment.
-    _compilers.call(str(folder), child.environment() | _VARIABLES, on_step=on_stage)
+    """Run the job in `folder`. It fails as a `child.Call` does."""
+    with _compilers.lease("import") as (compiler, _), compiler.fork() as copy:
+        try:
+            # The compiler's process may be older than a change to this one's environment.
+            copy.call("compile", str(folder), child.environment() | _VARIABLES, on_step=on_stage)
+        except BaseException as error:
+            if not isinstance(error, ModelbayError):  # The job may still be running.
+                compiler.stop()
+            raise

@@ -1,0 +1,129 @@
+"""The process in which llguidance compiles users' grammars and follows replies through them.
+
+llguidance is native code whose own limits leave gaps: a grammar can overflow its stack, or take
+minutes and gigabytes, and not only when it is compiled but at any later token. So it never runs
+in the engine's process. This process builds the vocabulary's trie once, and each request works in
+a fork of it, where the operating system holds the limits.
+"""
+
+import base64
+import functools
+import gc
+import sys
+import time
+from typing import Any
+
+import llguidance
+
+from modelbay.system import parent, posix
+
+_LONGEST_QUESTION = 4096
+"""Forced text of more bytes is cut here, since the engine's thread would have to tokenize it."""
+
+
+class _Tokens:
+    """A vocabulary as llguidance takes one."""
+
+    bos_token_id = None
+
+    def __init__(self, texts: list[bytes], special: list[int]) -> None:
+        # One more token stands for the end. The engine puts the model's own in its place.
+        self.eos_token_id, texts = len(texts), [*texts, b""]
+        hidden = {*special, *(token for token, text in enumerate(texts) if not text)}
+        self.special_token_ids = sorted(hidden)
+        self.tokens = [text or b"<unused%d>" % token for token, text in enumerate(texts)]
+        self._by_text = {text: token for token, text in enumerate(texts) if token not in hidden}
+        self._cut = functools.lru_cache(256)(self._canonical)
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Tokens for exactly these bytes, as they would be cut in the middle of a text."""
+        return (len(data) <= _LONGEST_QUESTION and self._cut(data)) or self._longest_first(data)
+
+    def _canonical(self, data: bytes) -> list[int] | None:
+        text = data.decode(errors="ignore")
+        for before in ("", "\n"):  # After a line break no word-start mark is added.
+            ids, length = parent.ask(before + text), 0
+            if any(token >= self.eos_token_id for token in ids):
+                break
+            start = len(ids)
+            while start and length < len(data):
+                start -= 1
+                length += len(self.tokens[ids[start]])
+            if b"".join(self.tokens[token] for token in ids[start:]) == data:
+                return ids[start:]
+        return None
+
+    def _longest_first(self, data: bytes) -> list[int]:
+        ids, at = [], 0
+        while at < len(data):
+            pieces = (data[at:end] for end in range(min(len(data), at + 32), at, -1))
+            if (piece := next((each for each in pieces if each in self._by_text), None)) is None:
+                break
+            ids.append(self._by_text[piece])
+            at += len(piece)
+        return ids
+
+
+class _Matchers:
+    """The calls that `grammar.py` makes. All but `load` go to a fork.
+
+    Those that move a reply return its place: see `grammar._Place`.
+    """
+
+    def load(self, texts: list[str], special: list[int], stops: list[int]) -> None:
+        tokens = _Tokens([text.encode("latin-1") for text in texts], special)
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(tokens))
+        self._stops = stops
+        gc.freeze()  # So that a fork does not copy these pages.
+
+    def compile(self, kind: Any, text: str, memory: int, stack: int) -> dict[str, Any]:
+        posix.confine(memory, stack)
+        self._size_before = posix.address_space()
+        self._replies: dict[int, Any] = {}
+        try:
+            grammar = llguidance.grammar_from(kind, text)
+        except ValueError as error:
+            if isinstance(error.__context__, MemoryError):
+                raise MemoryError from error
+            if isinstance(error.__context__, RecursionError):
+                depth = sys.getrecursionlimit()
+                return {"problem": f"it is nested too deeply for the limit of {depth} levels"}
+            return {"problem": str(error)}
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        self._start = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        return self._place(self._start)
+
+    def advance(self, reply: int, token: int, jump: bool, ended: list[int]) -> dict[str, Any]:
+        """Take a reply past `token`, and with `jump` past what must follow it."""
+        began = time.process_time()
+        for each in ended:
+            self._replies.pop(each, None)
+        if reply not in self._replies:
+            self._replies[reply] = self._start.deep_copy()
+        matcher = self._replies[reply]
+        matcher.consume_token(token)
+        forced: list[int] = []
+        for each in matcher.compute_ff_tokens() if jump and not matcher.is_stopped() else ():
+            forced.append(each)
+            if each in self._stops:
+                return {"forced": forced, "complete": True}
+            if not matcher.consume_token(each):
+                break
+        if matcher.is_stopped() and not matcher.is_error():
+            return {"forced": forced, "complete": True}
+        return self._place(matcher) | {"forced": forced, "seconds": time.process_time() - began}
+
+    def _place(self, matcher: Any) -> dict[str, Any]:
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            return {"problem": matcher.get_error()}
+        return {
+            "mask": base64.b64encode(mask).decode(),
+            "accepting": matcher.is_accepting(),
+            "memory": posix.address_space() - self._size_before,
+        }
+
+
+if __name__ == "__main__":
+    matchers = _Matchers()
+    parent.serve(lambda name, *arguments: getattr(matchers, name)(*arguments))
