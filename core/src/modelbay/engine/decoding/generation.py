@@ -42,7 +42,7 @@ class Generation(Job):
     ) -> None:
         super().__init__(index, sequence)
         self._rules, self._sampler, self._text = rules, sampler, text
-        self._constraint = rules.constraint and rules.constraint.new_reply()
+        self._constraint = rules.constraint.new_reply() if rules.constraint else None
         self._chosen: tuple[int, np.ndarray | None] | None = None
         """A token and its row's scores, while the grammar works out what follows it."""
         asked = math.inf if rules.max_tokens is None else rules.max_tokens
@@ -87,9 +87,8 @@ class Generation(Job):
             (token, logprobs), self._chosen = self._chosen, None
             for number, each in enumerate([token, *forced]):
                 if not self.finished:
-                    self._append(
-                        each, logprobs, self._constraint.complete and number == len(forced)
-                    )
+                    last = self._constraint.complete and number == len(forced)
+                    self._append(each, logprobs, last)
         except Exception as error:
             self.fail(error)
 
