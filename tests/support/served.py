@@ -32,15 +32,20 @@ def is_alive(process):
 
 
 class Served:
-    def __init__(self, model, *flags, **popen):
-        self.model = str(model)
+    """`model` is the first model's id. With `wait=False` the port is open, but no more."""
+
+    def __init__(self, source, *flags, wait=True, **popen):
+        self.source = source and str(source)
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
-        command = [sys.executable, "-m", "modelbay", "serve", model, "--port", 0, *flags]
+        command = [sys.executable, "-m", "modelbay", "serve", "--port", 0]
+        command += [source, *flags] if source else flags
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(list(map(str, command)), stderr=log, **popen)
         try:
-            self.url = wait_for(self._address, 1800)
+            self.url = self.wait_for_log(r"Listening at (http://\S+)")[1]
+            if wait:
+                self.model = self.wait_for_log(r"Serving (.*?)(, | at http)", 1800)[1]
         except BaseException:
             self.close()
             raise
@@ -48,6 +53,15 @@ class Served:
     @property
     def log(self):
         return self._log.read_text(encoding="utf-8")
+
+    def wait_for_log(self, pattern, seconds=60):
+        def found():
+            running = self.process.poll() is None
+            match = re.search(pattern, self.log)
+            assert match or running, self.log
+            return match
+
+        return wait_for(found, seconds)
 
     def client(self, api_key="none"):
         import openai
@@ -62,17 +76,19 @@ class Served:
             connection.request("POST", path, json.dumps(body))
             yield connection
 
-    def worker(self, model=None):
-        name = str(model or self.model)
+    def worker(self, source=None):
+        name = str(source or self.source)
         children = psutil.Process(self.process.pid).children()
         (found,) = [child for child in children if name in child.cmdline()]
         return found
 
     def metric(self, name, **labels):
-        """A sample of `/metrics`, by default the first model's; `None` if there is none."""
+        """A sample of `/metrics`, or `None`. It is the first model's, unless `model` is given;
+        `model=None` is for one without that label."""
         with urllib.request.urlopen(f"{self.url}/metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
-        wanted = {"model": self.model} | {key: str(value) for key, value in labels.items()}
+        labels = {"model": self.model} | labels
+        wanted = {key: str(value) for key, value in labels.items() if value is not None}
         for sample in (sample for family in families for sample in family.samples):
             if sample.name == f"modelbay_{name}" and sample.labels == wanted:
                 return sample.value
@@ -95,8 +111,3 @@ class Served:
 
     def __exit__(self, *_):
         self.close()
-
-    def _address(self):
-        assert self.process.poll() is None, self.log
-        found = re.search(r"^Serving .* at (http://\S+)\n", self.log, re.MULTILINE)
-        return found and found[1]

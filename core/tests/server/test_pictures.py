@@ -4,6 +4,7 @@ import base64
 import http.server
 import io
 import threading
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -99,7 +100,7 @@ def test_the_page_takes_a_key_a_model_and_a_picture(both, vision, page):
         page.press("#key", "Enter")
         expect(page.locator("#problem")).to_have_text(problem)
     expect(page.locator("#attach")).to_be_hidden()
-    page.select_option("#model", vision)
+    page.select_option("#model", Path(vision).name)
     with page.expect_file_chooser() as chooser:
         page.click("#attach")
     chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": png(0)})

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import httpx
 import openai
@@ -11,7 +12,7 @@ import pytest
 import tiny
 from served import Served, is_alive, wait_for
 
-from modelbay.cli.serve import serve
+from modelbay.cli.serve import read_settings, serve
 
 LONG = {"prompt": "a", "max_tokens": 1000, "temperature": 0}
 SHORT = {"prompt": "a", "max_tokens": 8, "temperature": 0}
@@ -46,7 +47,7 @@ def test_requests_go_to_the_model_that_they_name(pair, other, engine):
     first = engine.completions.create(**SHORT).choices[0].text
     assert short_reply(pair, pair.model) == short_reply(pair, "") == first
     assert short_reply(pair, other) != first
-    with pytest.raises(openai.NotFoundError, match=other) as caught:
+    with pytest.raises(openai.NotFoundError, match=Path(other).name) as caught:
         short_reply(pair, "third")
     assert caught.value.code == "model_not_found"
 
@@ -55,20 +56,20 @@ def test_the_embedding_model_answers_for_embeddings_and_the_draft_is_not_served(
     flags = ["--embedding-model", other, "--speculative-mode", "small_draft", "-q", "q8"]
     with Served(tiny_llama, "--additional-models", tiny_llama, *flags) as server:
         client = server.client()
-        assert [model.id for model in client.models.list()] == [server.model, other]
-        assert client.embeddings.create(model="any", input="a").model == other
+        assert [model.id for model in client.models.list()] == [server.model, Path(other).name]
+        assert client.embeddings.create(model="", input="a").model == Path(other).name
+        with pytest.raises(openai.NotFoundError, match="text-embedding-3-small"):
+            client.embeddings.create(model="text-embedding-3-small", input="a")
         assert client.embeddings.create(model=server.model, input="a").model == server.model
         assert client.completions.create(model="any", **SHORT).model == server.model
         assert 0 < wait_for(lambda: server.metric("generated_tokens_total")) <= 8
         assert server.metric("steps_total") < 8
 
 
-def test_each_library_goes_to_its_own_model(monkeypatch):
-    served = []
-    monkeypatch.setattr("modelbay.server.lifecycle.run_server", lambda s: served.extend(s.models))
+def test_each_library_goes_to_its_own_model():
     flags = "a --model-lib a.so --speculative-mode small_draft --additional-models d,d.so b,b.so c"
     flags += " --embedding-model e --embedding-model-lib e.so"
-    serve.main(flags.split(), standalone_mode=False)
+    served = read_settings(serve.make_context("serve", flags.split())).models
     libraries = [(m.options["model_lib"], m.options.get("draft_model_lib")) for m in served]
     assert libraries == [("a.so", "d.so"), ("b.so", None), (None, None), ("e.so", None)]
 
@@ -97,7 +98,7 @@ def test_a_killed_worker_fails_only_its_own_requests_and_comes_back(pair, other,
     wait_until_healthy(pair)
     assert short_reply(pair, pair.model) == expected
     assert pair.metric("worker_restarts_total") >= 1
-    assert pair.metric("worker_restarts_total", model=other) == 0
+    assert pair.metric("worker_restarts_total", model=Path(other).name) == 0
 
 
 @pytest.mark.parametrize("place", ["process", "engine", "tokenizer"])
@@ -130,7 +131,7 @@ def test_an_engine_that_fails_is_retried_until_it_loads_again(pair, other, fault
     wait_for(lambda: "has no config.json" in pair.log)
     assert not is_alive(worker)
     health = httpx.get(f"{pair.url}/health")
-    assert (health.status_code, health.json()["models"][other]) == (503, "restarting")
+    assert (health.status_code, health.json()["models"][Path(other).name]) == (503, "restarting")
     with pytest.raises(openai.InternalServerError, match="is restarting"):
         short_reply(pair, other)
     shutil.move(f"{other}/away", f"{other}/config.json")

@@ -11,7 +11,8 @@ from modelbay.cli import options
 from modelbay.errors import ModelbayError, PluginError
 from modelbay.imports import TVM, tvm_versions, unusable_tvm
 from modelbay.progress import in_bytes
-from modelbay.registry.discovery import PluginInfo, conflict, installed_plugins
+from modelbay.registry import status
+from modelbay.registry.discovery import conflict, installed_plugins
 
 _PACKAGES = ("modelbay", *TVM)
 
@@ -20,7 +21,7 @@ _PACKAGES = ("modelbay", *TVM)
 @options.as_json
 def list_plugins(as_json: bool) -> None:
     """Show the installed plugins and their model types."""
-    rows = [_describe(plugin) for plugin in installed_plugins()]
+    rows = [status.describe(plugin) for plugin in installed_plugins()]
     if as_json:
         options.print_json({"plugins": rows})
     else:
@@ -36,22 +37,13 @@ def doctor(names: tuple[str, ...], quick: bool, as_json: bool) -> None:
 
     Each plugin, or each named one, is tried in its own process. Exits with 1 if anything is wrong.
     """
-    from concurrent.futures import ThreadPoolExecutor
-
-    from modelbay.system.child import kill_all
 
     plugins = installed_plugins()
     for name in names:
         if not any(plugin.is_named(name) for plugin in plugins):
             raise PluginError(f"No plugin named {name!r} is installed; `modelbay list` shows all.")
     chosen = [plugin for plugin in plugins if not names or any(map(plugin.is_named, names))]
-    with ThreadPoolExecutor(target.usable_cores()) as pool:
-        try:
-            rows = list(pool.map(lambda each: _describe(each) | _examine(each, quick), chosen))
-        except KeyboardInterrupt:
-            pool.shutdown(wait=False, cancel_futures=True)
-            kill_all()
-            raise
+    rows = status.examine(chosen, quick=quick)
     problems = _installation_problems()
     for model_type in sorted({name for plugin in plugins for name in plugin.modules}):
         if len(claims := [plugin for plugin in plugins if model_type in plugin.modules]) > 1:
@@ -85,36 +77,12 @@ def _in_words(gpu: dict[str, Any]) -> str:
     return f"{name}; it cannot be used: {gpu['obstacle']}" if gpu["obstacle"] else name
 
 
-def _describe(plugin: PluginInfo) -> dict[str, Any]:
-    return {"name": plugin.name, "version": plugin.version, "model_types": sorted(plugin.modules)}
-
-
 def _print_plugins(rows: list[dict[str, Any]], *columns: str) -> None:
     if not rows:
         click.echo("No plugin is installed. In a clone of the repository: pip install .")
         return
     cells = [[", ".join(r[c]) if c == "model_types" else r[c] for c in columns] for r in rows]
     options.print_table([[column.replace("_", " ").upper() for column in columns], *cells])
-
-
-def _examine(plugin: PluginInfo, quick: bool) -> dict[str, Any]:
-    from modelbay.registry.probe import probe
-
-    if reason := plugin.incompatibility():
-        return {"status": "incompatible", "error": reason}
-    one_type_for_each_module = {module: name for name, module in plugin.modules.items()}
-    for model_type in one_type_for_each_module.values():
-        try:
-            error = probe(
-                plugin,
-                model_type,
-                "modelbay.registry.probe" if quick else "modelbay.pipeline.trial",
-            )
-        except PluginError as crash:
-            error = str(crash)
-        if error:
-            return {"status": "broken", "error": error}
-    return {"status": "ok", "error": None}
 
 
 def _version(package: str) -> str | None:

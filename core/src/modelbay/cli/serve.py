@@ -1,11 +1,16 @@
 """`serve`."""
 
-import json
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from modelbay.cli import options
+from modelbay.cli import defaults, options
+from modelbay.errors import ModelbayError, RequestError
+
+if TYPE_CHECKING:
+    from modelbay.server.settings import ServedModel, Settings
 
 _OF_THE_FIRST_MODEL = (
     "conv_template",
@@ -18,48 +23,66 @@ _OF_THE_FIRST_MODEL = (
     "speculative_mode",
 )
 _OF_ANY_MODEL = ("dataset", "device", "gpu_memory_utilization", "mode", "quantization", "threads")
+_ARGUMENTS = "modelbay.arguments"
+_LIST = defaults.StringList()
 
 
 class _Serve(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """MLC's `--additional-models A B`, which click knows only as the flag given twice."""
-        flag, listing = "--additional-models", False
-        spread: list[str] = []
-        for argument in args:
-            if argument.startswith("-"):
-                listing = argument == flag
-            elif listing and spread[-1] != flag:
-                spread.append(flag)
-            spread.append(argument)
-        return super().parse_args(ctx, spread)
+        ctx.meta[_ARGUMENTS] = list(args)  # A reload parses them again.
+        try:
+            return super().parse_args(ctx, _repeat_flag("--additional-models", args))
+        except click.BadParameter as error:
+            defaults.name_origin(ctx, error)
+            raise
 
 
-def _json_list(_: click.Context, __: click.Parameter, text: str) -> list[str]:
-    try:
-        values = json.loads(text)
-    except ValueError:
-        values = None
-    if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
-        raise click.BadParameter("""give a JSON list of strings, such as '["*"]'""")
-    return values
+def _repeat_flag(flag: str, arguments: list[str]) -> list[str]:
+    """MLC's `--flag A B`, which click knows only as `--flag A --flag B`."""
+    repeated: list[str] = []
+    listing = False
+    for argument in arguments:
+        if argument.startswith("-"):
+            listing = argument == flag
+        elif listing and repeated[-1] != flag:
+            repeated.append(flag)
+        repeated.append(argument)
+    return repeated
 
 
-def _api_key(_: click.Context, __: click.Parameter, key: str | None) -> str | None:
-    if key is not None and not (key and key.isascii() and key == key.strip()):
+def _check_keys(context: click.Context, _: click.Parameter, keys: tuple[str, ...]) -> Any:
+    if not keys and "api_keys" in (context.default_map or {}):
+        raise click.BadParameter("give at least one key, or leave the setting out")
+    if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in keys):
         raise click.BadParameter("give ASCII text that is not empty and has no space at its ends")
-    return key
+    return keys
 
 
 @click.command(cls=_Serve)
 @click.argument("model")
+@click.option(
+    "--config",
+    metavar="FILE",
+    is_eager=True,
+    expose_value=False,
+    callback=defaults.read_defaults,
+    help="A TOML file whose keys are these flags' names, and model.",
+)
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="Default: 8000.")
 @click.option(
     "--api-key",
-    envvar="MODELBAY_API_KEY",
-    show_envvar=True,
-    callback=_api_key,
-    help="Clients must send it as a bearer token.",
+    "api_keys",
+    multiple=True,
+    callback=_check_keys,
+    help="Clients must send it as a bearer token. Repeat it for several keys.",
+)
+@click.option(
+    "--served-model-name",
+    "served_names",
+    multiple=True,
+    metavar="NAME[=MODEL]",
+    help="The id of the first model, or of MODEL. Repeat it for further names.",
 )
 @click.option(
     "--mode",
@@ -89,17 +112,16 @@ def _api_key(_: click.Context, __: click.Parameter, key: str | None) -> str | No
 @click.option("--prefix-cache-mode", type=click.Choice(["radix", "disable"]))
 @click.option("--allow-picture-urls", is_flag=True, help="Fetch pictures from public addresses.")
 @click.option("--allow-private-picture-urls", is_flag=True, help="From your own network too.")
+@click.option("--allow-embedding-ids", is_flag=True, help="Let /v1/embeddings take token ids.")
 @click.option(
     "--allow-hosts",
     default="[]",
-    callback=_json_list,
+    type=_LIST,
     help="Names by which clients may call the server, beside localhost, as a JSON list.",
 )
-@click.option(
-    "--allow-origins", default="[]", callback=_json_list, help="For CORS, as a JSON list."
-)
-@click.option("--allow-methods", default='["*"]', callback=_json_list, help="For those origins.")
-@click.option("--allow-headers", default='["*"]', callback=_json_list, help="For those origins.")
+@click.option("--allow-origins", default="[]", type=_LIST, help="For CORS, as a JSON list.")
+@click.option("--allow-methods", default='["*"]', type=_LIST, help="For those origins.")
+@click.option("--allow-headers", default='["*"]', type=_LIST, help="For those origins.")
 @click.option("--allow-credentials", is_flag=True, help="For those origins.")
 @click.option(
     "--max-queue",
@@ -109,11 +131,35 @@ def _api_key(_: click.Context, __: click.Parameter, key: str | None) -> str | No
     help="The most requests that a model holds, running or waiting.",
 )
 @click.option(
+    "--max-queue-mib",
+    type=click.IntRange(1),
+    default=512,
+    show_default=True,
+    help="The memory that waiting requests and unread replies may hold in each process.",
+)
+@click.option(
+    "--max-connections",
+    type=click.IntRange(1),
+    default=4096,
+    show_default=True,
+    help="The most clients that may be connected at once.",
+)
+@click.option(
     "--hang-timeout",
     type=click.FloatRange(1),
     default=600,
     show_default=True,
     help="Restart a model after this many seconds without progress.",
+)
+@click.option(
+    "--grace-period",
+    type=click.FloatRange(0),
+    default=30,
+    show_default=True,
+    help="After SIGTERM, the seconds that the requests in flight get to finish.",
+)
+@click.option(
+    "--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True
 )
 # MLC's flags that have no effect here.
 @click.option("--prefill-mode", type=click.Choice(["hybrid", "chunked"]), hidden=True)
@@ -121,14 +167,53 @@ def _api_key(_: click.Context, __: click.Parameter, key: str | None) -> str | No
 @click.option("--enable-tracing", is_flag=True, hidden=True)
 @click.pass_context
 def serve(context: click.Context, **flags: Any) -> None:
-    """Serve MODEL through OpenAI's API, with a chat page at /."""
+    """Serve MODEL through OpenAI's API, with a chat page at /.
+
+    Each flag can also come from the environment, as --max-queue does from MODELBAY_MAX_QUEUE, or
+    from the file of --config. SIGHUP reads that file and the models again.
+    """
+    from modelbay.server import logs
+    from modelbay.server.lifecycle import run_server
+
+    with logs.to_stderr(flags["log_format"], "debug" in context.meta):
+        try:
+            run_server(read_settings(context), functools.partial(_read_settings_again, context))
+        except ModelbayError as error:
+            if flags["log_format"] != "json":
+                raise
+            logs.log.error(str(error))
+            context.exit(1)
+
+
+def read_settings(context: click.Context) -> "Settings":
     import attrs
 
-    from modelbay.server.lifecycle import run_server
+    from modelbay.server.names import name_models
     from modelbay.server.settings import Settings
 
+    flags = dict(context.params)
     own = {name: flags.pop(name) for name in attrs.fields_dict(Settings) if name in flags}
-    run_server(Settings(models=_models(**flags), debug="debug" in context.meta, **own))
+    names = flags.pop("served_names")
+    models = _models(**flags)
+    try:
+        models = name_models(models, names)
+    except RequestError as error:
+        raise click.UsageError(str(error)) from error
+    exact = any(name.partition("=")[2] in ("", models[0].source) for name in names)
+    return Settings(models=models, exact_names=exact, debug="debug" in context.meta, **own)
+
+
+def _read_settings_again(first: click.Context) -> "Settings":
+    try:
+        context = first.command.make_context(first.info_name, list(first.meta[_ARGUMENTS]))
+        if (
+            first.parent
+            and first.parent.get_parameter_source("debug") is ParameterSource.COMMANDLINE
+        ):
+            context.meta["debug"] = True
+        return read_settings(context)
+    except click.ClickException as error:
+        raise RequestError(error.format_message()) from error
 
 
 def _models(
@@ -140,7 +225,7 @@ def _models(
     allow_private_picture_urls: bool,
     replicas: int,
     **flags: Any,
-) -> list[Any]:
+) -> list["ServedModel"]:
     from modelbay.engine import mlc_names
     from modelbay.engine.options import Options
     from modelbay.server.settings import ServedModel
@@ -167,7 +252,4 @@ def _models(
         general = {name: value for name, value in first.items() if name in _OF_ANY_MODEL}
         own: dict[str, Any] = {"picture_sources": [], "model_lib": embedding_model_lib}
         models.append(ServedModel(embedding_model, general | own, for_embeddings=True))
-    names = [served.name for served in models]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise click.UsageError(f"{repeated[0]} is given twice. Once serves it on every route.")
     return models

@@ -69,6 +69,10 @@ class Fields:
         """Accept fields that cannot change the answer."""
         self._read.update(names)
 
+    def was_read(self, name: str) -> bool:
+        """If so, `name` is one of ours, and not only the user's."""
+        return name in self._read
+
     def finish(self) -> None:
         for name in sorted(map(str, self._values.keys() - self._read)):
             close = difflib.get_close_matches(name, self._read, 1, 0.75)

@@ -1,7 +1,6 @@
 """The routes."""
 
-import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,16 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
+from modelbay.server.access import AccessLog, Record
+from modelbay.server.catalog import Catalog
 from modelbay.server.doctor import Doctor
 from modelbay.server.failure import HttpError
 from modelbay.server.gate import Gate, error_response
 from modelbay.server.metrics import Metrics
-from modelbay.server.relay import Relay, unknown_model
+from modelbay.server.relay import Relay
 from modelbay.server.replicas import Replicas
-from modelbay.server.settings import Settings
 
 _CALLS = {
     "/v1/chat/completions": "chat",
@@ -38,47 +39,17 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(
-    settings: Settings, models: Sequence[Replicas], doctor: Doctor, on_loopback: bool = True
-) -> FastAPI:
+def create_app(catalog: Catalog, metrics: Metrics, doctor: Doctor, on_loopback: bool) -> ASGIApp:
+    """For the catalog's present settings. After a reload, another is made."""
+    settings = catalog.settings
     # FastAPI's own documentation pages would load scripts from the internet.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _wrong_route})
-    metrics, created = Metrics(models), int(time.time())
     for path, call in _CALLS.items():
-        app.router.routes.append(Route(path, Relay(call, models, metrics), methods=["POST"]))
+        app.router.routes.append(Route(path, Relay(call, catalog, metrics), methods=["POST"]))
     for path, (name, media_type) in _PAGE.items():
         app.add_route(path, _page_file(name, media_type))
-
-    def describe(model: Replicas) -> dict[str, Any]:
-        return {
-            "id": model.model.name,
-            "object": "model",
-            "created": created,
-            "owned_by": "modelbay",
-            "status": model.status,
-            "for_embeddings": model.model.for_embeddings,
-            **model.abilities,
-        }
-
-    @app.get("/v1/models")
-    async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [describe(model) for model in models]})
-
-    @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Response:
-        for model in models:
-            if model.model.name == name:
-                return JSONResponse(describe(model))
-        raise unknown_model(name, models)
-
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        states = {model.model.name: model.status for model in models}
-        whole = all(model.ready == model.each for model in models)
-        report: dict[str, Any] = {"status": "ok" if whole else "degraded", "models": states}
-        if several := [model for model in models if len(model.each) > 1]:
-            report["replicas"] = {m.model.name: [r.status for r in m.each] for m in several}
-        return JSONResponse(report, 200 if all(model.ready for model in models) else 503)
+    _add_model_routes(app, catalog)
+    _add_probes(app, catalog)
 
     @app.get("/metrics")
     async def report_metrics() -> Response:
@@ -96,8 +67,61 @@ def create_app(
             allow_methods=settings.allow_methods,
             allow_headers=settings.allow_headers,
             allow_credentials=settings.allow_credentials,
+            expose_headers=["x-request-id", "retry-after"],
         )
-    return app
+    return AccessLog(app, metrics, _CALLS)
+
+
+def _add_model_routes(app: FastAPI, catalog: Catalog) -> None:
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return JSONResponse({"object": "list", "data": list(map(_describe, catalog.models))})
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        return JSONResponse(_describe(catalog.named(name)))
+
+
+def _describe(served: Replicas) -> dict[str, Any]:
+    if served.status == "loading":  # Scripts take an answer here to mean that the server is up.
+        served.check_ready()
+    return {
+        "id": served.model.name,
+        "object": "model",
+        "created": served.created,
+        "owned_by": "modelbay",
+        "status": served.status,
+        "for_embeddings": served.model.for_embeddings,
+        **served.abilities,
+    }
+
+
+def _add_probes(app: FastAPI, catalog: Catalog) -> None:
+    async def live(_: Request) -> Response:
+        return JSONResponse({"status": "alive"})
+
+    async def ready(request: Request) -> Response:
+        models = catalog.models
+        # Ids only: a route that needs no key must not confirm a guessed path.
+        if (name := request.query_params.get("model")) is not None:
+            models = [served for served in models if served.model.name == name]
+        if not models:
+            raise HttpError(404, "No model has that id. /ready lists them.", "model_not_found")
+        whole = all(served.ready for served in models)
+        report = {"ready": whole, "models": {s.model.name: s.progress for s in models}}
+        return JSONResponse(report, 200 if whole else 503)
+
+    async def health(_: Request) -> Response:
+        models = catalog.models
+        states = {served.model.name: served.status for served in models}
+        whole = all(served.ready == served.each for served in models)
+        report: dict[str, Any] = {"status": "ok" if whole else "degraded", "models": states}
+        if several := [served for served in models if len(served.each) > 1]:
+            report["replicas"] = {s.model.name: [r.status for r in s.each] for s in several}
+        return JSONResponse(report, 200 if all(served.ready for served in models) else 503)
+
+    for path, endpoint in {"/live": live, "/ready": ready, "/health": health}.items():
+        app.add_route(path, endpoint)
 
 
 def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:
@@ -113,6 +137,7 @@ async def _wrong_route(request: Request, error: Any) -> Response:
     allowed = (error.headers or {}).get("Allow")
     advice = f"Use {allowed}." if allowed else "The API's base URL ends in /v1."
     message = f"There is no route {request.method} {request.scope['path'][:200]}. {advice}"
-    response = error_response(HttpError(error.status_code, message))
+    Record.of(request.scope).failure = failure = HttpError(error.status_code, message)
+    response = error_response(failure)
     response.headers.update(error.headers or {})
     return response

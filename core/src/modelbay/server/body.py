@@ -3,46 +3,58 @@
 import asyncio
 import json
 import re
+import time
 from typing import Any, NoReturn
 
 from fastapi import Request
 
+from modelbay.server.connections import PATIENCE_SECONDS
 from modelbay.server.failure import HttpError
+from modelbay.server.memory import Claim
 
 MAX_BODY_MIB = 64
 MAX_TEXT_MIB = 8
 """Of the body without its pictures. Text costs far more to parse and tokenize than they do."""
 MAX_DEPTH = 64
-_PATIENCE_SECONDS = 60
+_SLOWEST_BYTES_PER_SECOND = 16 << 10
 _PICTURE = re.compile(rb'"(?:url|image_url|image)"\s*:\s*"data:[^"]*')
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = HttpError(
-        413,
-        f"The request is larger than {MAX_BODY_MIB} MiB. Send fewer or smaller pictures.",
-        "request_too_large",
-    )
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_MIB << 20:
-        raise too_large
-    body, more = bytearray(), True
+async def read_body(request: Request, claim: Claim) -> bytearray:
+    # A stated length is only checked. To claim it would let a client hold memory without sending.
+    _check_size(stated := int(request.headers.get("content-length", 0)))
+    claim.check(stated)
+    body, more, began = bytearray(), True, time.monotonic()
     while more:
+        ahead = began + len(body) / _SLOWEST_BYTES_PER_SECOND - time.monotonic()
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(PATIENCE_SECONDS + min(ahead, 0)):
                 message = await request.receive()
         except TimeoutError:
-            reason = f"No more of the request came for {_PATIENCE_SECONDS} seconds. Send it again."
+            reason = (
+                f"The request paused for {PATIENCE_SECONDS} seconds, or came at under "
+                f"{_SLOWEST_BYTES_PER_SECOND >> 10} KiB a second. Send it again."
+            )
             raise HttpError(408, reason) from None
         if message["type"] == "http.disconnect":
             raise HttpError(499, "The client has gone.")
         body += message.get("body", b"")
         more = message.get("more_body", False)
-        if len(body) > MAX_BODY_MIB << 20:
-            raise too_large
-    return bytes(body)
+        _check_size(len(body))
+        claim.resize(len(body))
+    return body
 
 
-def parse_body(body: bytes) -> dict[str, Any]:
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_MIB << 20:
+        raise HttpError(
+            413,
+            f"The request is larger than {MAX_BODY_MIB} MiB. Send fewer or smaller pictures.",
+            "request_too_large",
+        )
+
+
+def parse_body(body: bytes | bytearray) -> dict[str, Any]:
     pictures = sum(match.end() - match.start() for match in _PICTURE.finditer(body))
     if len(body) - pictures > MAX_TEXT_MIB << 20:
         raise HttpError(

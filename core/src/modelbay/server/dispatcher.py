@@ -1,16 +1,18 @@
 """Inside a worker: requests from the front process to the engine, and replies back.
 
-The main thread reads requests, a pool prepares them (templates, tokens, pictures), the engine's
+The main thread reads requests, pools prepare them (templates, tokens, pictures), the engine's
 thread runs them, and one more thread encodes and sends whatever each step has produced.
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import queue
-import socket
+import re
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -25,91 +27,131 @@ from modelbay.engine.batching.loop import Event, Ticket, cancel
 from modelbay.engine.fields import Fields
 from modelbay.engine.mlc_names import request_fields
 from modelbay.engine.model import LoadedModel
+from modelbay.errors import RequestError
 from modelbay.server.encoding import DONE, encode_chunks, encode_reply
 from modelbay.server.failure import HttpError
+from modelbay.server.footprint import Footprint
+from modelbay.server.memory import Claim, Quota
 from modelbay.server.tokens import detokenize, tokenize
-from modelbay.server.wire import HEADER, PULSE_SECONDS, Kind, as_json, frame
+from modelbay.server.wire import PULSE_SECONDS, Envelope, Kind, Usage, as_json
+from modelbay.system.channel import Channel, frame
+
+MAX_REPLY_MIB = 512
+"""The memory that one reply may take while it is kept whole."""
 
 _ANSWERED_AT_ONCE = {"tokenize": tokenize, "detokenize": detokenize}
-_PREPARING_THREADS = 8
+# Each kind of slow preparation has threads of its own, so that it holds up only its like.
+_THREADS = {"pictures": 8, "large": 2, "grammar": 4, "plain": 4}
+_LARGE_BYTES = 128 << 10
+_PICTURES = re.compile(rb'"image(?:_url)?"\s*:')
+_GRAMMAR = re.compile(rb'"(?:grammar|regex|response_format|tools|guided_\w+)"\s*:')
+_CANCELLED = HttpError(499, "The client has gone.")
 
 
 @attrs.define
 class _Request:
     number: int
-    cancelled: bool = False
-    preparing_since: float | None = None
+    payload: bytes
+    claim: Claim
+    arrived: float = attrs.field(factory=time.perf_counter)
+    ended: bool = False
     call: Call | None = None
-    ticket: Ticket | None = None
+    copies: int = 1
+    """Of each prompt: the request's `n`."""
+    footprint: Footprint | None = None
     updates: list[Update] = attrs.field(factory=list)
+    finish_reasons: set[str] = attrs.field(factory=set)
 
 
 class Dispatcher:
-    def __init__(self, link: socket.socket, model: LoadedModel, debug: bool) -> None:
-        self._link, self._model, self._debug = link, model, debug
+    def __init__(self, model: LoadedModel, write: Callable[[bytes], None]) -> None:
+        self._model, self._write = model, write
         self._requests: dict[int, _Request] = {}
+        self._preparing: dict[int, float] = {}
+        """When each request's preparation began. A cancelled one may hang there too."""
+        self._quota, self._ending = Quota(0), threading.Lock()
         self._outbox: queue.SimpleQueue[tuple[_Request, Event | Exception | bytes]] = (
             queue.SimpleQueue()
         )
-        self._pool = ThreadPoolExecutor(_PREPARING_THREADS, "modelbay-prepare")
+        self._pools = {
+            kind: ThreadPoolExecutor(threads, f"modelbay-prepare-{kind}")
+            for kind, threads in _THREADS.items()
+        }
         self._steps, self._progress_at = 0, time.monotonic()
 
-    def serve(self) -> None:
+    def serve(self, channel: Channel) -> None:
         """Returns when the front process has gone."""
-        self._link.sendall(frame(Kind.READY, 0, as_json(_abilities(self._model))))
+        self._write(frame(Kind.READY, 0, as_json(_abilities(self._model))))
         threading.Thread(target=self._send, name="modelbay-send", daemon=True).start()
-        with self._link.makefile("rb") as incoming:
-            while len(header := incoming.read(HEADER.size)) == HEADER.size:
-                kind, number, size = HEADER.unpack(header)
-                if kind == Kind.REQUEST:
-                    self._requests[number] = _Request(number)
-                    self._pool.submit(self._prepare, self._requests[number], incoming.read(size))
-                elif request := self._requests.get(number):
-                    self._drop(request)
+        with contextlib.suppress(EOFError):
+            while True:
+                self._receive(*channel.receive())
 
-    def _prepare(self, request: _Request, payload: bytes) -> None:
-        request.preparing_since = time.monotonic()
-        try:
-            if not request.cancelled:
-                name, _, body = payload.partition(b" ")
-                self._start(request, name.decode(), json.loads(body))
-        except Exception as error:
-            self._outbox.put((request, error))
-        finally:
-            request.preparing_since = None
-            if request.cancelled:  # Perhaps before it had a ticket.
-                self._drop(request)
+    def _receive(self, kind: int, number: int, payload: bytes) -> None:
+        if kind == Kind.REQUEST:
+            self._requests[number] = _Request(number, payload, Claim(self._quota))
+            self._pools[_kind_of_work(payload)].submit(self._prepare, number)
+        elif request := self._requests.get(number):
+            self._outbox.put((request, _CANCELLED))
 
-    def _start(self, request: _Request, name: str, values: dict[str, Any]) -> None:
-        # A client may name any model; the reply names the one that ran.
-        fields = Fields(request_fields(values) | {"model": self._model.name})
-        if name in _ANSWERED_AT_ONCE:
-            self._outbox.put((request, as_json(_ANSWERED_AT_ONCE[name](self._model, fields))))
+    def _prepare(self, number: int) -> None:
+        if (request := self._requests.get(number)) is None:
             return
-        request.call = call = CALLS[name](self._model, fields)
-        request.ticket = Ticket(
-            call.jobs, lambda event: self._outbox.put((request, event)), call.stream
-        )
-        self._model.loop.submit(request.ticket)
+        self._preparing[number] = time.monotonic()
+        try:
+            envelope, body = Envelope.unwrap(request.payload)
+            request.payload, self._quota.limit = b"", envelope.memory_limit
+            self._start(request, envelope, json.loads(body))
+        except Exception as error:
+            lost = isinstance(error, WorkerLostError)
+            self._outbox.put((request, error if lost else HttpError.of(error)))
+        finally:
+            del self._preparing[number]
 
-    def _drop(self, request: _Request) -> None:
-        request.cancelled = True
-        if ticket := request.ticket:
-            cancel(ticket.jobs)
-            request.ticket = None  # It refers back to the request, which would delay freeing both.
-        if request.preparing_since is None:  # Else it is still watched for a hang.
-            self._requests.pop(request.number, None)
+    def _start(self, request: _Request, envelope: Envelope, values: dict[str, Any]) -> None:
+        # A client may use another of the model's names; the reply has its id.
+        values = request_fields(values) | {"model": envelope.model}
+        at_once = _ANSWERED_AT_ONCE.get(envelope.call)
+        fields = Fields(values if at_once else _salted(values, envelope.tenant))
+        try:
+            if at_once:
+                self._outbox.put((request, as_json(at_once(self._model, fields))))
+                return
+            call = CALLS[envelope.call](self._model, fields)
+        except RequestError as error:
+            raise _refusal(error, fields) from None
+        footprint = Footprint(call.jobs, call.stream, values)
+        with self._ending:
+            if not request.ended:
+                request.claim.resize(footprint.prompts)
+                request.call, request.footprint = call, footprint
+                request.copies = values.get("n") or 1
+                self._model.loop.submit(
+                    Ticket(call.jobs, lambda event: self._outbox.put((request, event)), call.stream)
+                )
+
+    def _end(self, request: _Request) -> bytes:
+        """Let go of a request, and return its last frame."""
+        with self._ending:
+            request.ended = True
+        usage = _usage(request)
+        if request.call is not None:
+            cancel(request.call.jobs)
+        request.claim.release()
+        del self._requests[request.number]
+        return frame(Kind.USAGE, request.number, as_json(usage))
 
     def _send(self) -> None:
         next_pulse = 0.0
         try:
             while True:
-                self._link.sendall(b"".join(self._take_frames()))
+                self._write(b"".join(self._take_frames()))
                 if time.monotonic() >= next_pulse:
-                    self._link.sendall(frame(Kind.PULSE, 0, as_json(self._pulse())))
+                    self._count_replies()
+                    self._write(frame(Kind.PULSE, 0, as_json(self._pulse())))
                     next_pulse = time.monotonic() + PULSE_SECONDS
         except WorkerLostError as loss:  # The front tells every request, and starts another.
-            self._link.sendall(frame(Kind.FAILURE, 0, HttpError(503, loss.cause).pack()))
+            self._write(frame(Kind.FAILURE, 0, HttpError(503, loss.cause).pack()))
         finally:  # The link is broken, or the engine's thread has died.
             os._exit(1)
 
@@ -118,26 +160,25 @@ class Dispatcher:
         frames = []
         with contextlib.suppress(queue.Empty):
             request, event = self._outbox.get(timeout=PULSE_SECONDS)
-            frames.append(self._frame(request, event))
-            frames += [self._frame(*self._outbox.get()) for _ in range(self._outbox.qsize())]
+            frames.append(self._frames(request, event))
+            frames += [self._frames(*self._outbox.get()) for _ in range(self._outbox.qsize())]
         return frames
 
-    def _frame(self, request: _Request, event: Event | Exception | bytes) -> bytes:
+    def _frames(self, request: _Request, event: Event | Exception | bytes) -> bytes:
         if isinstance(event, WorkerLostError):
             raise event
-        if request.cancelled:
+        if request.ended:
             return b""
         try:
             kind, payload = self._encode(request, event)
         except Exception as error:
-            kind, payload = Kind.FAILURE, HttpError.of(error, self._debug).pack()
-        if kind != Kind.EVENTS:
-            self._drop(request)
-        return frame(kind, request.number, payload) if payload else b""
+            kind, payload = Kind.FAILURE, HttpError.of(error).pack()
+        frames = frame(kind, request.number, payload) if payload else b""
+        return frames if kind == Kind.EVENTS else frames + self._end(request)
 
     def _encode(self, request: _Request, event: Event | Exception | bytes) -> tuple[Kind, bytes]:
         if isinstance(event, Exception):
-            return Kind.FAILURE, HttpError.of(event, self._debug).pack()
+            return Kind.FAILURE, HttpError.of(event).pack()
         if isinstance(event, bytes):
             return Kind.REPLY, event
         call = request.call
@@ -146,19 +187,69 @@ class Dispatcher:
             return Kind.LAST_EVENTS, encode_chunks(call.last_chunks()) + DONE
         if event is None:
             return Kind.REPLY, encode_reply(call.reply(request.updates))
+        request.finish_reasons.update(u.finish_reason for u in event if u.finish_reason)
         if call.stream:
             return Kind.EVENTS, encode_chunks(call.chunks(event))
         request.updates += event
         return Kind.EVENTS, b""
+
+    def _count_replies(self) -> None:
+        """A growing reply keeps new requests out, but is itself ended only by its own size."""
+        for request in list(self._requests.values()):
+            if (footprint := request.footprint) and (reply := footprint.reply()):
+                request.claim.resize(footprint.prompts + reply, force=True)
+                if reply > MAX_REPLY_MIB << 20:
+                    message = (
+                        f"The reply would take over {MAX_REPLY_MIB} MiB of memory. Stream it, or "
+                        "ask for fewer tokens or logprobs."
+                    )
+                    self._outbox.put((request, HttpError(400, message, "reply_too_large")))
 
     def _pulse(self) -> dict[str, Any]:
         metrics, now = self._model.loop.metrics(), time.monotonic()
         idle = not (metrics["sequences_running"] or metrics["sequences_waiting"])
         if idle or metrics["steps_total"] != self._steps:
             self._steps, self._progress_at = metrics["steps_total"], now
-        starts = [request.preparing_since or now for request in list(self._requests.values())]
         metrics["worker_memory_bytes"] = psutil.Process().memory_info().rss
-        return {"metrics": metrics, "stuck_seconds": now - min([self._progress_at, *starts])}
+        metrics["queued_bytes"] = self._quota.used
+        oldest = min([self._progress_at, *list(self._preparing.values())])
+        return {"metrics": metrics, "stuck_seconds": max(now - oldest, 0)}
+
+
+def _kind_of_work(payload: bytes) -> str:
+    if _PICTURES.search(payload):
+        return "pictures"
+    if len(payload) > _LARGE_BYTES:
+        return "large"
+    return "grammar" if _GRAMMAR.search(payload) else "plain"
+
+
+def _salted(values: dict[str, Any], tenant: str) -> dict[str, Any]:
+    """Every salt is hashed with the request's own key, so no client can write another key's."""
+    if not isinstance(given := values.get("cache_salt"), str | None):
+        return values  # The engine refuses it.
+    return values | {"cache_salt": hashlib.sha256(as_json([tenant, given])).hexdigest()}
+
+
+def _refusal(error: RequestError, fields: Fields) -> HttpError:
+    """The log may name the field at fault, unless that name is the client's own invention."""
+    field = re.split(r"[.\[]", error.param or "")[0]
+    detail = field if fields.was_read(field) else None
+    return HttpError(400, str(error), error.code, error.param, detail)
+
+
+def _usage(request: _Request) -> Usage:
+    if (call := request.call) is None:
+        return Usage()
+    prompts = call.jobs[:: request.copies]
+    first = min((job.first_token_at for job in call.jobs if job.first_token_at), default=None)
+    return Usage(
+        prompt_tokens=sum(job.prompt_tokens for job in prompts),
+        cached_tokens=sum(job.cached_tokens or 0 for job in prompts),
+        completion_tokens=sum(job.generated for job in call.jobs),
+        first_token_seconds=first and first - request.arrived,
+        finish_reason="+".join(sorted(request.finish_reasons)) or None,
+    )
 
 
 def _abilities(model: LoadedModel) -> dict[str, Any]:

@@ -1,11 +1,13 @@
-"""Errors as OpenAI's clients expect them."""
+"""Errors as OpenAI's clients expect them, and what the log may say of them."""
 
 import json
+import os
+import re
 import traceback
+from collections.abc import Iterator
 from typing import Self
 
 from modelbay.errors import ModelbayError, RequestError, describe
-from modelbay.progress import notice
 from modelbay.server.wire import as_json
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -14,38 +16,93 @@ _HEADERS = {
     429: {"retry-after": "1"},
     503: {"retry-after": "2"},
 }
+_REASONS = {
+    400: "invalid_request",
+    403: "foreign_origin",
+    404: "no_route",
+    405: "wrong_method",
+    408: "slow_client",
+    499: "client_left",
+    503: "stopping",
+}
+_FOLDERS = re.compile(r"""(?<![\w.:/#])~?/(?:[^\s/'"]+/)+""")
 
 
 class HttpError(ModelbayError):
+    """The message may quote the request, so only the client gets it. The log gets `reason`,
+    `detail` and `trace`, which never do."""
+
     def __init__(
-        self, status: int, message: str, code: str | None = None, param: str | None = None
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        detail: str | None = None,
+        trace: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
+        self.detail, self.trace = detail, trace
         self.headers = _HEADERS.get(status, {})
 
     @classmethod
-    def of(cls, error: BaseException, debug: bool) -> Self:
-        """Any exception. With `debug`, one that is not the client's fault shows its traceback."""
+    def of(cls, error: BaseException) -> Self:
         if isinstance(error, cls):
             return error
         if isinstance(error, RequestError):
             return cls(400, str(error), error.code, error.param)
         unexpected = f"{describe(error)}. This is a bug in modelbay; --debug shows where."
-        failure = cls(500, str(error) if isinstance(error, ModelbayError) else unexpected)
-        if debug:
-            notice("".join(traceback.format_exception(error)))
-        return failure
+        message = str(error) if isinstance(error, ModelbayError) else unexpected
+        return cls(500, message, detail=origin(error), trace=bare_traceback(error))
 
     @classmethod
     def unpack(cls, payload: bytes) -> Self:
         return cls(*json.loads(payload))
 
+    @property
+    def reason(self) -> str:
+        return self.code or _REASONS.get(self.status, "server_error")
+
     def pack(self) -> bytes:
-        return as_json([self.status, str(self), self.code, self.param])
+        return as_json([self.status, str(self), self.code, self.param, self.detail, self.trace])
+
+    def reworded(self, message: str) -> Self:
+        return type(self)(self.status, message, self.code, self.param, self.detail, self.trace)
 
     def body(self) -> bytes:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        kind = _TYPES.get(self.status, kind)
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        ours = self.status >= 500
+        kind = _TYPES.get(self.status, "server_error" if ours else "invalid_request_error")
+        message = without_folders(str(self)) if ours else str(self)
+        error = {"message": message, "type": kind, "param": self.param, "code": self.code}
         return as_json({"error": error})
+
+
+def without_folders(text: str) -> str:
+    """Each absolute path cut down to its last name."""
+    return _FOLDERS.sub("", text)
+
+
+def origin(error: BaseException) -> str:
+    """The type of the exception at the root of `error`, and where it was raised."""
+    *_, root = _causes(error)
+    frames = traceback.extract_tb(root.__traceback__)
+    place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    return type(root).__name__ + place
+
+
+def bare_traceback(error: BaseException) -> str:
+    """A traceback without the exceptions' messages."""
+    parts = [
+        f"Traceback:\n{''.join(traceback.format_tb(each.__traceback__))}{type(each).__name__}"
+        for each in _causes(error)
+    ]
+    return "\n".join(reversed(parts))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(16):  # A chain can be a loop.
+        if error is None:
+            return
+        yield error
+        error = error.__cause__

@@ -1,6 +1,7 @@
 """What every request passes through: the host, the origin, the key, and errors as JSON."""
 
 import contextlib
+import hashlib
 import hmac
 import ipaddress
 import urllib.parse
@@ -9,11 +10,11 @@ from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from modelbay.progress import notice
+from modelbay.server.access import PROBES, Record
 from modelbay.server.failure import HttpError
 from modelbay.server.settings import Settings
 
-_WITHOUT_KEY = ("/", "/chat.css", "/chat.js", "/health", "/metrics")
+_WITHOUT_KEY = ("/", "/chat.css", "/chat.js", *PROBES)
 
 
 class Gate:
@@ -21,19 +22,19 @@ class Gate:
         self._app, self._settings = app, settings
         self._hosts = {name.lower() for name in ("localhost", settings.host, *settings.allow_hosts)}
         self._any_host = "*" in self._hosts or not (on_loopback or settings.allow_hosts)
+        self._digests = [_digest(key) for key in settings.api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record = Record.of(scope)
         try:
             self._check_host(headers := Headers(scope=scope))
             if scope["path"] not in _WITHOUT_KEY:
                 self._check_origin(headers)
-                self._check_key(headers)
+                self._check_key(headers, record)
             await self._app(scope, receive, send)
         except Exception as error:
-            failure = HttpError.of(error, self._settings.debug)
-            if failure is not error:
-                notice(f"A request failed. {failure}")
-            await error_response(failure)(scope, receive, send)
+            record.failure = HttpError.of(error).with_traceback(None)
+            await error_response(record.failure)(scope, receive, send)
 
     def _check_host(self, headers: Headers) -> None:
         """A site can point its own name at this machine, and its pages are then of one origin
@@ -51,26 +52,43 @@ class Gate:
             "foreign_host",
         )
 
-    def _check_key(self, headers: Headers) -> None:
-        if (key := self._settings.api_key) is None:
+    def _check_key(self, headers: Headers, record: Record) -> None:
+        if not self._digests:
             return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
-        if scheme.lower() != "bearer" or not matches:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        given = _digest(key.strip())
+        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
+        if scheme.lower() != "bearer" or not any(matches):
             raise HttpError(
                 401,
                 "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'.",
                 "invalid_api_key",
             )
+        record.key, record.tenant = matches.index(True) + 1, given
 
     def _check_origin(self, headers: Headers) -> None:
         """CORS only hides the reply from another site's page; this keeps the work from starting."""
         origin, allowed = headers.get("origin"), self._settings.allow_origins
-        foreign = origin and headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        if foreign and "*" not in allowed and origin not in allowed:
+        if not origin or "*" in allowed or origin in allowed:
+            return
+        site = headers.get("sec-fetch-site")
+        if site in ("cross-site", "same-site") or (site is None and self._is_foreign(headers)):
             raise HttpError(
-                403, f"Pages from {origin} may not use this server. See --allow-origins."
+                403, f"Pages from {origin:.200} may not use this server. See --allow-origins."
             )
+
+    def _is_foreign(self, headers: Headers) -> bool:
+        """Browsers send no Sec-Fetch-Site over plain HTTP, except to localhost. With API keys
+        there is no need to guess, since another site's page has none."""
+        scheme, _, place = headers["origin"].lower().partition("://")
+        if self._digests or scheme not in ("http", "https", "null"):  # As from a desktop program.
+            return False
+        proxies = {name.lower() for name in self._settings.allow_hosts}
+        return place != headers.get("host", "").lower() and place.partition(":")[0] not in proxies
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 def error_response(failure: HttpError) -> Response:

@@ -1,115 +1,190 @@
-"""A server's life: take the port, load the models, serve, drain, and stop the workers."""
+"""A server's life: open the port, load the models, reload them, drain, and stop the workers."""
 
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from modelbay.errors import ModelbayError
-from modelbay.progress import notice
+from modelbay import progress
+from modelbay.errors import ModelbayError, describe
+from modelbay.server import logs
 from modelbay.server.app import create_app
+from modelbay.server.catalog import Catalog
+from modelbay.server.connections import KEEP_ALIVE_SECONDS, Connections, connection_limit
 from modelbay.server.doctor import Doctor
-from modelbay.server.replicas import Replicas
+from modelbay.server.logs import log
+from modelbay.server.metrics import Metrics
 from modelbay.server.settings import Settings
+
+_BACKLOG = 2048
 
 
 class _Uvicorn(uvicorn.Server):
+    """It speaks HTTP on the connections that `Connections` accepts, and listens to no signal."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level=logging.ERROR,
+            access_log=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        config.load()
+        super().__init__(config)
+
+    def protocol(self, state: dict[str, Any]) -> asyncio.Protocol:
+        kind: Any = self.config.http_protocol_class
+        return kind(config=self.config, server_state=self.server_state, app_state=state)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # `_Server` handles them, from before the models load until the workers are gone.
+        yield
 
 
 class _Server:
-    def __init__(self, settings: Settings, listener: socket.socket) -> None:
-        self._settings, self._listener = settings, listener
-        self._models = [Replicas(model, settings) for model in settings.models]
-        self._doctor = Doctor()
-        self._on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        config = uvicorn.Config(
-            create_app(settings, self._models, self._doctor, self._on_loopback),
-            lifespan="off",
-            ws="none",
-            log_level="info" if settings.debug else "error",
-            access_log=settings.debug,
-            # Longer than clients keep an idle connection, or they would race with its closing.
-            timeout_keep_alive=75,
+    def __init__(
+        self, settings: Settings, read_settings: Callable[[], Settings], listener: socket.socket
+    ) -> None:
+        self._read_settings, self._listener = read_settings, listener
+        host, port = listener.getsockname()[:2]
+        self._url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        self._on_loopback = ipaddress.ip_address(host).is_loopback
+        self._on_terminal = progress.on_terminal()
+        self._catalog, self._doctor = Catalog(settings), Doctor()
+        self._metrics = Metrics(self._catalog)
+        self._connections = Connections(
+            connection_limit(settings), self._metrics.refused_connections.inc
         )
-        self._http = _Uvicorn(config)
-        self._signals: asyncio.Queue[int] = asyncio.Queue()
+        self._app = self._create_app()
+        self._http = _Uvicorn(Connections.watched(self._answer))
+        self._stop_asked, self._reload_asked = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
+        loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
-        loading = asyncio.create_task(self._load())
+            loop.add_signal_handler(number, self._stop_asked.set)
+        loop.add_signal_handler(signal.SIGHUP, self._on_hangup)
+        serving = asyncio.create_task(self._http.serve(sockets=[]))
+        sweeping = asyncio.create_task(self._connections.sweep())
+        running = [
+            asyncio.create_task(self._connections.accept(self._listener, self._http.protocol)),
+            asyncio.create_task(self._load_and_reload()),
+        ]
+        log.info("Listening at %s while the models load.", self._url)
         try:
-            if await self._ends_before_a_signal(loading):
-                await self._serve()
+            await self._wait_for(serving, *running)
         finally:
-            loading.cancel()
-            await self._stop_children()
+            for task in running:
+                task.cancel()
+            await asyncio.wait(running)
+            self._listener.close()
+            try:
+                await self._drain(serving)
+            finally:
+                sweeping.cancel()
+                await self._catalog.stop()
 
-    async def _load(self) -> None:
-        for model in self._models:  # In turn, so that each sees the memory that is really left.
-            await model.start()
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
 
-    async def _serve(self) -> None:
-        with _explaining(self._settings):
-            self._listener.listen()
+    def _create_app(self) -> ASGIApp:
+        return create_app(self._catalog, self._metrics, self._doctor, self._on_loopback)
+
+    def _on_hangup(self) -> None:
+        """A terminal that closes sends SIGHUP too, and must not leave a server behind."""
+        closed = self._on_terminal and not progress.on_terminal()
+        (self._stop_asked if closed else self._reload_asked).set()
+
+    async def _load_and_reload(self) -> None:
+        await self._catalog.start()
         self._announce()
-        serving = asyncio.create_task(self._http.serve([self._listener]))
-        if await self._ends_before_a_signal(serving):
-            return
-        self._http.should_exit = True
-        if waiting := sum(model.in_flight for model in self._models):
-            notice(f"Finishing the requests in flight ({waiting}). Another signal stops at once.")
+        while await self._reload_asked.wait():
+            self._reload_asked.clear()
+            log.info("Reading the settings and the models again.")
+            try:
+                await self._reload()
+            except Exception as error:
+                expected = isinstance(error, ModelbayError)
+                log.error(
+                    "The reload failed, so the old settings and models stay. %s",
+                    error if expected else describe(error),
+                    exc_info=not expected,
+                )
+                self._metrics.reloads.labels("failed").inc()
+            else:
+                self._metrics.reloads.labels("done").inc()
+
+    async def _reload(self) -> None:
+        old, new = self._catalog.settings, await asyncio.to_thread(self._read_settings)
+        if (new.host, new.port) != (old.host, old.port):
+            raise ModelbayError("Another host or port needs a restart.")
+        if old.api_keys and not new.api_keys:  # As from a file that was only half written.
+            raise ModelbayError("No API key is left. To serve without one, restart the server.")
+        limit = connection_limit(new)
+        loaded = await self._catalog.replace(new)
+        self._connections.limit, self._app = limit, self._create_app()
+        self._doctor.forget()
+        logs.configure(new.log_format, new.debug)
+        log.info("Reloaded. Models with new files or options: %s.", ", ".join(loaded) or "none")
+        self._announce()
+
+    async def _drain(self, serving: asyncio.Task[None]) -> None:
+        self._http.should_exit, grace = True, self._catalog.settings.grace_period
+        if waiting := self._catalog.in_flight:
+            log.info(
+                "Finishing the requests in flight (%d), for up to %g seconds (--grace-period). "
+                "Another signal stops at once.",
+                *(waiting, grace),
+            )
         await self._doctor.stop()
-        if not await self._ends_before_a_signal(serving):
-            await self._stop_children()  # Each request gets an error.
+        await self._wait_for(serving, timeout=grace)
+        if not serving.done():
+            await self._catalog.stop()  # Each request gets an error.
             await asyncio.wait([serving], timeout=1)
-            for connection in list(self._http.server_state.connections):
-                connection.transport.abort()
+            self._connections.abort_all()
             await serving
 
-    async def _ends_before_a_signal(self, task: asyncio.Task[None]) -> bool:
-        signalled = asyncio.create_task(self._signals.get())
-        await asyncio.wait([task, signalled], return_when=asyncio.FIRST_COMPLETED)
-        signalled.cancel()
-        if task.done():
-            task.result()
-        return task.done()
-
-    async def _stop_children(self) -> None:
-        await asyncio.gather(self._doctor.stop(), *(model.stop() for model in self._models))
+    async def _wait_for(self, *tasks: asyncio.Task[None], timeout: float | None = None) -> None:
+        """Until one of the tasks ends, or a signal asks to stop."""
+        asked = asyncio.create_task(self._stop_asked.wait())
+        await asyncio.wait([asked, *tasks], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        asked.cancel()
+        self._stop_asked.clear()
+        for task in tasks:
+            if task.done():
+                task.result()
 
     def _announce(self) -> None:
-        host, port = self._listener.getsockname()[:2]
-        if self._settings.api_key is None and not self._on_loopback:
-            notice("Anyone who can reach this machine can use the server. Consider --api-key.")
-        names = ", ".join(model.name for model in self._settings.models)
-        notice(f"Serving {names} at http://{f'[{host}]' if ':' in host else host}:{port}")
+        settings = self._catalog.settings
+        if not (settings.api_keys or self._on_loopback):
+            log.warning("Anyone who can reach this machine can use the server. Set --api-key.")
+        log.info("Serving %s at %s", ", ".join(model.name for model in settings.models), self._url)
 
 
-def run_server(settings: Settings) -> None:
-    """Returns after SIGTERM or SIGINT, once the requests in flight have finished."""
+def run_server(settings: Settings, read_settings: Callable[[], Settings]) -> None:
+    """Returns after SIGTERM or SIGINT. SIGHUP applies what `read_settings` gives then."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     # With the protocol named, asyncio turns off Nagle's algorithm, which would delay tokens.
     with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        with _explaining(settings):  # Before the models load, which may take minutes.
+        listener.setblocking(False)
+        try:
             listener.bind((settings.host, settings.port))
-        asyncio.run(_Server(settings, listener).run())
-
-
-@contextlib.contextmanager
-def _explaining(settings: Settings) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelbayError(
-            f"Cannot listen on port {settings.port} of {settings.host}: {error.strerror}. "
-            "Choose another --port or --host."
-        ) from error
+            listener.listen(_BACKLOG)
+        except OSError as error:
+            raise ModelbayError(
+                f"Cannot listen on port {settings.port} of {settings.host}: {error.strerror}. "
+                "Choose another --port or --host."
+            ) from error
+        asyncio.run(_Server(settings, read_settings, listener).run())

@@ -1,126 +1,186 @@
-"""The front's end of one worker process: its socket, and the requests that it holds."""
+"""The front's end of one worker process: its channel, and the requests that it holds."""
 
 import asyncio
 import contextlib
 import itertools
 import json
-import os
-import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Self
 
-from modelbay import child
 from modelbay.server.failure import HttpError
-from modelbay.server.wire import HEADER, Kind, frame
+from modelbay.server.memory import Claim
+from modelbay.server.wire import Envelope, Kind, Usage
+from modelbay.system.channel import HEADER, frame
+from modelbay.system.child import Child
 
-MAX_UNREAD_BYTES = 256 << 20
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class Exchange:
     """One request to a worker, and what has come back for it."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, body_claim: Claim) -> None:
         self.number = number
+        self.usage = Usage()
+        self.settled = asyncio.Event()
+        """Set when the worker holds the request no more."""
+        self._body_claim, self._reply_claim = body_claim, Claim(body_claim.quota)
         self._kind: int = Kind.EVENTS
         self._unread = bytearray()
+        self._taken = 0
+        """The size of what the client is being sent now."""
         self._failure: HttpError | None = None
         self._arrived = asyncio.Event()
 
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
     def put(self, kind: int, payload: bytes) -> None:
+        if self._failure is not None:
+            return
         if kind == Kind.FAILURE:
             self.fail(HttpError.unpack(payload))
-        elif len(self._unread) > MAX_UNREAD_BYTES:
-            self.fail(HttpError(408, "The stream was not read fast enough.", "slow_client"))
-        else:
-            self._kind = kind
-            self._unread += payload
-            self._arrived.set()
-
-    def fail(self, failure: HttpError) -> None:
-        self._failure = failure
+            return
+        try:
+            self._make_room(len(payload))
+        except HttpError as failure:
+            self.abandon(failure)
+            return
+        self._kind = kind
+        self._unread += payload
         self._arrived.set()
 
-    @property
-    def ended(self) -> bool:
-        return self._kind != Kind.EVENTS or self._failure is not None
+    def fail(self, failure: HttpError) -> None:
+        """The failure follows what is unread."""
+        if self._failure is None and self._kind == Kind.EVENTS:
+            self._failure = failure
+            self._arrived.set()
 
-    async def take(self) -> tuple[int, bytes]:
-        """All that is unread, and the kind of its last frame. A failure comes after that."""
+    def abandon(self, failure: HttpError) -> None:
+        """The failure takes the place of what is unread."""
+        self._failure, self._unread = self._failure or failure, bytearray()
+        self._reply_claim.resize(self._taken)
+        self._arrived.set()
+
+    def close(self) -> None:
+        self._taken = 0
+        self.abandon(HttpError(499, "The client has gone."))
+
+    def settle(self, usage: Usage) -> None:
+        self.usage = usage
+        self._body_claim.release()
+        self.settled.set()
+
+    async def take(self) -> tuple[int, bytearray]:
+        """All that is unread, and the kind of its last frame."""
+        self._taken = 0
+        self._reply_claim.resize(len(self._unread))
         await self._arrived.wait()
         if self._failure is None:
             self._arrived.clear()
         elif not self._unread:
-            raise self._failure
-        payload = bytes(self._unread)
-        self._unread.clear()
+            raise self._failure.reworded(str(self._failure))  # A copy, to keep no traceback here.
+        payload, self._unread = self._unread, bytearray()
+        self._taken = len(payload)
         return self._kind, payload
+
+    def _make_room(self, size: int) -> None:
+        claim, behind = self._reply_claim, self._taken + len(self._unread)
+        if not behind:
+            claim.resize(size)
+            return
+        with contextlib.suppress(HttpError):
+            if behind <= claim.quota.limit // 2:  # One client may not take all of it.
+                claim.resize(behind + size)
+                return
+        raise HttpError(408, "The stream was not read fast enough.", "slow_client")
 
 
 class Link:
-    def __init__(
-        self,
-        process: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-    ) -> None:
-        self._process, self._reader, self._writer = process, reader, writer
+    def __init__(self, child: Child, channel: _Streams, output: _Streams) -> None:
+        self._child, self._channel, self._output = child, channel, output
         self._numbers = itertools.count(1)
         self.exchanges: dict[int, Exchange] = {}
+        """A cancelled one stays until the worker confirms, since it holds memory until then."""
+        self._cancelled: set[int] = set()
 
     @classmethod
-    async def spawn(cls, name: str, options: Mapping[str, Any], debug: bool) -> Self:
+    async def spawn(cls, source: str, options: Mapping[str, Any], *, to_terminal: bool) -> Self:
+        """With `to_terminal` the worker draws its own progress bars, and `printed` has nothing."""
         ours, theirs = socket.socketpair()
-        with theirs:
-            streams = await asyncio.open_connection(sock=ours)
-            arguments = (theirs.fileno(), name, json.dumps(options), debug)
-            process = await asyncio.create_subprocess_exec(
-                *child.command("modelbay.server.worker", *arguments),
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=sys.stderr,
-                env=child.environment(),
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C reaches the front alone, which drains first.
+        with contextlib.ExitStack() as on_failure, theirs:
+            output = await asyncio.open_connection(sock=ours)
+            on_failure.callback(output[1].close)
+            child = Child(
+                "modelbay.server.worker",
+                source,
+                json.dumps(options),
+                output=sys.stderr if to_terminal else theirs.fileno(),
             )
-        return cls(process, *streams)
+            on_failure.callback(child.stop)
+            channel = await asyncio.open_connection(sock=child.channel.socket.dup())
+            on_failure.pop_all()
+        return cls(child, channel, output)
 
-    def open(self, call: str, body: bytes) -> Exchange:
-        exchange = Exchange(next(self._numbers))
+    def open(self, envelope: Envelope, body: bytes | bytearray, claim: Claim) -> Exchange:
+        """The exchange takes over the body's `claim`."""
+        exchange = Exchange(next(self._numbers), claim)
         self.exchanges[exchange.number] = exchange
-        self._write(frame(Kind.REQUEST, exchange.number, b"%b %b" % (call.encode(), body)))
+        self._write(frame(Kind.REQUEST, exchange.number, envelope.wrap(body)))
         return exchange
 
     def cancel(self, exchange: Exchange) -> None:
-        if self.exchanges.pop(exchange.number, None):
+        if exchange.number in self.exchanges and exchange.number not in self._cancelled:
+            self._cancelled.add(exchange.number)
             self._write(frame(Kind.CANCEL, exchange.number))
 
     async def reports(self) -> AsyncIterator[tuple[int, bytes]]:
         """What the worker says about itself, until it is gone. Replies go to their exchanges."""
+        reader, _ = self._channel
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                kind, number, size = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-                payload = await self._reader.readexactly(size)
+                kind, number, size = HEADER.unpack(await reader.readexactly(HEADER.size))
+                payload = await reader.readexactly(size)
                 if number == 0:
                     yield kind, payload
+                elif kind == Kind.USAGE:
+                    self._cancelled.discard(number)
+                    self.exchanges.pop(number).settle(Usage(*json.loads(payload)))
                 elif exchange := self.exchanges.get(number):
                     exchange.put(kind, payload)
-                    if exchange.ended:
+                    if exchange.failed:
                         self.cancel(exchange)
+
+    async def printed(self) -> AsyncIterator[str]:
+        """The lines that the worker and its libraries write to stdout and stderr."""
+        reader, _ = self._output
+        while not reader.at_eof():
+            with contextlib.suppress(ValueError):  # A line over 64 KiB is dropped.
+                if line := (await reader.readline()).decode(errors="replace").strip():
+                    yield line
 
     def kill(self) -> None:
         """End the worker and its children, and with that `reports`."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._writer.transport.abort()
+        self._child.kill()
+        self._channel[1].transport.abort()
 
-    async def exit_status(self) -> int:
-        return await self._process.wait()
+    async def close(self) -> int:
+        """Kill the worker, and return its exit status."""
+        self.kill()
+        try:
+            return await asyncio.to_thread(self._child.stop)
+        finally:
+            self._output[1].close()
 
     def fail_all(self, failure: HttpError) -> None:
         while self.exchanges:
-            self.exchanges.popitem()[1].fail(failure)
+            _, exchange = self.exchanges.popitem()
+            exchange.fail(failure)
+            exchange.settle(Usage())
 
     def _write(self, data: bytes) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(data)
+        if not (writer := self._channel[1]).is_closing():
+            writer.write(data)

@@ -2,12 +2,13 @@
 
 import asyncio
 import collections
-import contextlib
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Mapping
 from typing import Any
 
-from modelbay.server.failure import HttpError
-from modelbay.server.link import Exchange
+from modelbay.server.failure import HttpError, without_folders
+from modelbay.server.fingerprint import Fingerprint
+from modelbay.server.link import Link
 from modelbay.server.routing import Router, prefix_keys
 from modelbay.server.settings import ServedModel, Settings
 from modelbay.server.supervisor import Supervisor
@@ -16,9 +17,10 @@ from modelbay.server.supervisor import Supervisor
 class Replicas:
     def __init__(self, model: ServedModel, settings: Settings) -> None:
         self.model, self._max_queue = model, settings.max_queue
+        self.fingerprint, self.created = Fingerprint(model), int(time.time())
         self._router: Router[Supervisor] = Router()
         self.each = [
-            Supervisor(model, settings, number, self._router.forget)
+            Supervisor(model, settings, number, self.fingerprint, self._router.forget)
             for number in range(model.replicas)
         ]
 
@@ -40,6 +42,21 @@ class Replicas:
     def in_flight(self) -> int:
         return sum(replica.in_flight for replica in self.each)
 
+    @property
+    def progress(self) -> dict[str, Any]:
+        """The status and, while a worker loads, its stage and the part of that which is done."""
+        replica = (self.ready or self.each)[0]
+        if replica.stage is None:
+            return {"status": replica.status}
+        title, done = replica.stage
+        return {"status": replica.status, "stage": without_folders(title), "progress": done}
+
+    def reconfigure(self, model: ServedModel, settings: Settings) -> None:
+        """Take settings that need no new worker."""
+        self.model, self._max_queue = model, settings.max_queue
+        for replica in self.each:
+            replica.model, replica.settings = model, settings
+
     def metrics(self) -> dict[str, float]:
         """Summed over the replicas."""
         sums: collections.Counter[str] = collections.Counter()
@@ -55,24 +72,35 @@ class Replicas:
     async def stop(self) -> None:
         await asyncio.gather(*(replica.stop() for replica in self.each))
 
-    @contextlib.contextmanager
-    def exchange(self, call: str, body: bytes, request: Mapping[str, Any]) -> Iterator[Exchange]:
-        """A request to the model. Leaving early cancels it."""
-        name, loads = self.model.name, {replica: replica.in_flight for replica in self.ready}
-        if not loads:
-            raise HttpError(503, f"{name} is {self.status}. Try again soon.", "model_unavailable")
+    async def retire(self) -> None:
+        """Stop once the requests in flight have ended."""
+        while self.in_flight:
+            await asyncio.sleep(0.1)
+        await self.stop()
+
+    def check_ready(self) -> None:
+        if self.ready:
+            return
+        if self.status == "replaced":
+            state = "not served: its files were replaced. The server's operator must reload it"
+        else:
+            now = self.progress
+            done = f", {now['progress']:.0%}" if now.get("progress") else ""
+            stage = f" ({now['stage']}{done})" if "stage" in now else ""
+            state = f"{self.status}{stage}. Try again soon"
+        raise HttpError(503, f"{self.model.name} is {state}.", "model_unavailable")
+
+    def admit(self, call: str, request: Mapping[str, Any], tenant: str) -> Link:
+        """The worker that takes a request."""
+        self.check_ready()
         if self.in_flight >= self._max_queue:
             raise HttpError(
                 429,
-                f"{name} already holds {self.in_flight} requests, which is the limit "
+                f"{self.model.name} already holds {self.in_flight} requests, which is the limit "
                 "(--max-queue). Try again soon.",
                 "queue_full",
             )
         cached = len(self.each) > 1 and call in ("chat", "completions")
-        link = self._router.choose(loads, prefix_keys(request) if cached else []).take_request()
-        exchange = link.open(call, body)
-        del request, body  # They may be large, and the wait long.
-        try:
-            yield exchange
-        finally:
-            link.cancel(exchange)
+        keys = prefix_keys(request, tenant) if cached else []
+        loads = {replica: replica.in_flight for replica in self.ready}
+        return self._router.choose(loads, keys).take_request()

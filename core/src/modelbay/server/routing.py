@@ -13,13 +13,19 @@ _BLOCK_BYTES, _MOST_BLOCKS, _REMEMBERED_BLOCKS = 128, 4096, 1 << 15
 Replica = TypeVar("Replica")
 
 
-def prefix_keys(request: Mapping[str, Any]) -> list[int]:
+def prefix_keys(request: Mapping[str, Any], tenant: str = "") -> list[int]:
     """A hash of the prompt up to the end of each block. The front has no tokenizer, but requests
-    that begin with the same text begin with the same tokens."""
+    that begin with the same text begin with the same tokens.
+
+    The hashes are kept apart as the prefix cache is. Else the replica that a request goes to would
+    tell what another client has sent.
+    """
+    owner = hash(as_json([tenant, *map(request.get, ("user", "safety_identifier", "cache_salt"))]))
     text = as_json([request.get(name) for name in ("tools", "messages", "prompt", "input")])
     ends = range(_BLOCK_BYTES, min(len(text), _BLOCK_BYTES * _MOST_BLOCKS) + 1, _BLOCK_BYTES)
     blocks = (text[end - _BLOCK_BYTES : end] for end in ends)
-    return list(itertools.accumulate(blocks, lambda key, block: hash((key, block)), initial=0))[1:]
+    keys = itertools.accumulate(blocks, lambda key, block: hash((key, block)), initial=owner)
+    return list(keys)[1:]
 
 
 class Router(Generic[Replica]):

@@ -8,12 +8,21 @@ import attrs
 
 @attrs.frozen
 class ServedModel:
-    name: str
+    source: str
+    """The folder or hub id, as it was typed. Clients are never shown a folder's path."""
     options: Mapping[str, Any]
     """The engine's."""
     for_embeddings: bool = False
     replicas: int = 1
     uses_local_ray: bool = False
+    name: str = ""
+    """The id that clients see."""
+    aliases: frozenset[str] = frozenset()
+    """The other names by which a request may ask for it."""
+
+    def runs_like(self, other: "ServedModel") -> bool:
+        """Whether the same workers would do for both."""
+        return attrs.evolve(self, name=other.name, aliases=other.aliases) == other
 
 
 @attrs.frozen(kw_only=True)
@@ -21,12 +30,19 @@ class Settings:
     models: Sequence[ServedModel]
     host: str
     port: int
-    api_key: str | None
+    api_keys: Sequence[str] = attrs.field(repr=False)
+    exact_names: bool
+    """Whether a request must name a served model, even where only one could be meant."""
     allow_hosts: Sequence[str]
     allow_origins: Sequence[str]
     allow_methods: Sequence[str]
     allow_headers: Sequence[str]
     allow_credentials: bool
+    allow_embedding_ids: bool
     max_queue: int
+    max_queue_mib: int
+    max_connections: int
     hang_timeout: float
+    grace_period: float
+    log_format: str
     debug: bool

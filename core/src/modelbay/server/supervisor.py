@@ -2,18 +2,21 @@
 
 import asyncio
 import json
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
-from modelbay import child
+from modelbay import progress
 from modelbay.cluster.local import local_address
 from modelbay.errors import ModelbayError
-from modelbay.progress import notice
 from modelbay.server.failure import HttpError
+from modelbay.server.fingerprint import Fingerprint, ReplacedError
 from modelbay.server.link import Link
+from modelbay.server.logs import log
 from modelbay.server.settings import ServedModel, Settings
 from modelbay.server.wire import PULSE_SECONDS, Kind
+from modelbay.system import child, resources
 
 _LONGEST_PAUSE = 30.0
 
@@ -24,11 +27,15 @@ class Supervisor:
         model: ServedModel,
         settings: Settings,
         number: int,
+        fingerprint: Fingerprint,
         on_end: Callable[["Supervisor"], None],
     ) -> None:
-        self.model, self._settings, self._on_end = model, settings, on_end
-        self._title = model.name + (f" (replica {number + 1})" if model.replicas > 1 else "")
+        self.model, self.settings = model, settings
+        self._number, self._fingerprint, self._on_end = number, fingerprint, on_end
         self.status = "loading"
+        """Then `ready`, `restarting`, `replaced` (its files were) or `stopped`."""
+        self.stage: tuple[str, float | None] | None = None
+        """What a worker that is not ready does, and the part of that which is done."""
         self.abilities: dict[str, Any] = {}
         self.metrics: dict[str, float] = {}
         self.restarts = self.requests = 0
@@ -52,10 +59,10 @@ class Supervisor:
             self._task.result()
 
     async def stop(self) -> None:
+        self.status = "stopped"
         if self._task is not None:
             self._task.cancel()
             await asyncio.gather(self._task, return_exceptions=True)
-        self.status = "stopped"
 
     def take_request(self) -> Link:
         """Where to send it. Only for one that is ready."""
@@ -66,64 +73,78 @@ class Supervisor:
     async def _keep_running(self) -> None:
         pause = 0.0
         while True:
-            began = time.monotonic()
+            began, status = time.monotonic(), "restarting"
             try:
                 cause = await self._run_worker()
             except OSError as error:
-                cause = f"Its process cannot be started ({error})."
+                cause = resources.explain(error) or f"Its process cannot be started ({error})."
             except ModelbayError as error:
                 cause = str(error)
+                status = "replaced" if isinstance(error, ReplacedError) else status
             if not self._loaded.is_set():
-                several = len(self._settings.models) > 1
-                raise ModelbayError(f"{self.model.name}: {cause}" if several else cause)
+                several = len(self.settings.models) > 1
+                raise ModelbayError(f"{self.model.source}: {cause}" if several else cause)
+            if status == "restarting":
+                self._log(logging.WARNING, f"Restarting the model. {cause}")
+                self.restarts += 1
+            elif self.status != "replaced":
+                self._log(logging.ERROR, f"The model is not restarted. {cause}")
+            self.status, self.stage = status, None
             # A worker that keeps failing is tried ever less often.
             pause = 0 if time.monotonic() - began > _LONGEST_PAUSE else pause
-            notice(f"Restarting {self._title}. {cause}")
-            self.restarts += 1
             await asyncio.sleep(pause)
             pause = min(2 * pause + 0.25, _LONGEST_PAUSE)
 
     async def _run_worker(self) -> str:
         """One worker's life; returns why it ended."""
+        stamps = await asyncio.to_thread(self._fingerprint.before_loading)
         options = dict(self.model.options)
         if self.model.uses_local_ray:  # It is this process's, so that it outlasts any worker.
             options["ray_address"] = await asyncio.to_thread(local_address)
-        self._link = link = await Link.spawn(self.model.name, options, self._settings.debug)
-        self._cause, self._stuck_seconds = None, 0
-        watchdog = asyncio.create_task(self._watch(link))
+        to_terminal = progress.on_terminal() and self.settings.log_format == "text"
+        self._link = link = await Link.spawn(self.model.source, options, to_terminal=to_terminal)
+        self._cause, self._stuck_seconds, self.stage = None, 0, ("Starting", None)
+        helpers = [asyncio.create_task(job) for job in (self._watch(link), self._copy_output(link))]
         failure = HttpError(503, "The server was stopped before the reply was complete.")
         try:
             async for kind, payload in link.reports():
+                if kind == Kind.READY:
+                    await asyncio.to_thread(self._fingerprint.after_loading, stamps)
                 self._read_report(kind, payload)
-            self.status, self.metrics = "restarting", {}
+            if self.status == "ready":
+                self.status, self.metrics = "restarting", {}
             self._on_end(self)
-            link.kill()
-            ending = child.describe_exit(await link.exit_status())
+            ending = child.describe_exit(await link.close())
             cause = self._cause or f"The model's worker stopped: {ending}."
             failure = HttpError(503, f"{cause} It is being restarted; try again.", "worker_lost")
             return cause
         finally:
-            watchdog.cancel()
+            for helper in helpers:
+                helper.cancel()
             link.fail_all(failure)
-            link.kill()
-            await link.exit_status()
+            await link.close()
 
     def _read_report(self, kind: int, payload: bytes) -> None:
         if kind == Kind.PULSE:
             pulse = json.loads(payload)
             self.metrics, self._stuck_seconds = pulse["metrics"], pulse["stuck_seconds"]
+        elif kind == Kind.NOTICE:
+            self._log(logging.INFO, json.loads(payload))
+        elif kind == Kind.STAGE:
+            self.stage = tuple(json.loads(payload))
         elif kind == Kind.READY:
             if self._loaded.is_set():
-                notice(f"{self._title} is ready again.")
-            self.status, self.abilities = "ready", json.loads(payload)
+                self._log(logging.INFO, "The model is ready again.")
+            self.status, self.stage, self.abilities = "ready", None, json.loads(payload)
             self._loaded.set()
         else:
-            self._cause = str(HttpError.unpack(payload))
+            failure = HttpError.unpack(payload)
+            self._cause = str(failure)
+            self._log(logging.DEBUG, "The worker failed.", trace=failure.trace)
 
     async def _watch(self, link: Link) -> None:
         # Ticks are counted, not clock time, so a pause of this process is not blamed on the worker.
-        timeout = self._settings.hang_timeout
-        while self._stuck_seconds <= timeout:
+        while self._stuck_seconds <= (timeout := self.settings.hang_timeout):
             await asyncio.sleep(PULSE_SECONDS)
             if self.status == "ready":  # Loading may include a download of any length.
                 self._stuck_seconds += PULSE_SECONDS
@@ -131,3 +152,18 @@ class Supervisor:
             f"The model's worker made no progress for {timeout:g} seconds (--hang-timeout)."
         )
         link.kill()
+
+    async def _copy_output(self, link: Link) -> None:
+        """Once the worker has seen a request, what a library prints may quote it."""
+        earlier_requests, told = self.requests, False
+        async for line in link.printed():
+            if self.requests == earlier_requests or self.settings.debug:
+                self._log(logging.WARNING, "The worker printed:", line=line)
+            elif not told:
+                told = True
+                self._log(logging.WARNING, "The worker printed something; --debug shows what.")
+
+    def _log(self, level: int, message: str, **fields: Any) -> None:
+        replica = self._number + 1 if self.model.replicas > 1 else None
+        fields = {"model": self.model.name, "replica": replica} | fields
+        log.log(level, message, extra={"fields": fields})

@@ -1,12 +1,8 @@
-"""What the front process and a worker say to each other over their socket."""
+"""The frames that the front process and a worker exchange over `system.channel`."""
 
 import enum
 import json
-import struct
-from typing import Any
-
-HEADER = struct.Struct("<BQI")
-"""A frame's kind, its request's number (0 for none), and the length of the payload."""
+from typing import Any, NamedTuple, Self
 
 PULSE_SECONDS = 0.25
 
@@ -14,23 +10,52 @@ PULSE_SECONDS = 0.25
 class Kind(enum.IntEnum):
     # To the worker.
     REQUEST = enum.auto()
-    """The name of a call, a space, and the request's body."""
+    """An `Envelope`, a line break, and the request's body."""
     CANCEL = enum.auto()
-    # From the worker, which encodes replies itself, so that the front only copies bytes.
+    # From the worker about itself, with the number 0.
+    NOTICE = enum.auto()
+    STAGE = enum.auto()
+    """While it loads: the stage's title, and the part of it that is done."""
     READY = enum.auto()
     """What the model can do."""
     PULSE = enum.auto()
     """The engine's metrics, and for how long work has been stuck."""
+    # From the worker about a request. It encodes replies itself, so the front only copies bytes.
     EVENTS = enum.auto()
     """Part of a stream."""
     LAST_EVENTS = enum.auto()
     REPLY = enum.auto()
     FAILURE = enum.auto()
     """Ends a request or, with the number 0, the worker itself."""
+    USAGE = enum.auto()
+    """The last frame of every request, a cancelled one too: the worker has let go of it."""
 
 
-def frame(kind: Kind, number: int, payload: bytes = b"") -> bytes:
-    return HEADER.pack(kind, number, len(payload)) + payload
+class Envelope(NamedTuple):
+    call: str
+    model: str
+    """The id that the reply carries."""
+    tenant: str
+    """Stands for the request's API key; empty on a server without keys."""
+    memory_limit: int
+    """The bytes that the worker's waiting requests may hold together."""
+
+    def wrap(self, body: bytes | bytearray) -> bytes:
+        return b"\n".join([as_json(self), body])
+
+    @classmethod
+    def unwrap(cls, payload: bytes) -> tuple[Self, bytes]:
+        head, _, body = payload.partition(b"\n")
+        return cls(*json.loads(head)), body
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    completion_tokens: int | None = None
+    first_token_seconds: float | None = None
+    """From the request's arrival at the worker."""
+    finish_reason: str | None = None
 
 
 def as_json(value: Any) -> bytes:

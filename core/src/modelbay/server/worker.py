@@ -1,61 +1,62 @@
-"""The process that holds one model: its engine, its tokenizer and its plugin.
-
-It never outlives the front process.
-"""
+"""The process that holds one model: its engine, its tokenizer and its plugin."""
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
-import socket
 import sys
 import threading
-from typing import Any, NoReturn
+from typing import Any
 
+from modelbay import progress
 from modelbay.server.failure import HttpError
-from modelbay.server.wire import Kind, frame
+from modelbay.server.wire import Kind, as_json
+from modelbay.system import parent, resources
+from modelbay.system.channel import frame
 
-_PR_SET_PDEATHSIG = 1
+
+class _Front:
+    """Writes whole frames to the front process, from any thread."""
+
+    def __init__(self) -> None:
+        self.channel, self._lock = parent.connect(), threading.Lock()
+        self._stage: object = None
+
+    def write(self, frames: bytes) -> None:
+        with self._lock:
+            self.channel.socket.sendall(frames)
+
+    def notice(self, text: str) -> None:
+        self.write(frame(Kind.NOTICE, 0, as_json(text)))
+
+    def stage(self, title: str, done: float | None) -> None:
+        if (stage := (title, done and round(min(done, 1), 2))) != self._stage:
+            self._stage = stage
+            self.write(frame(Kind.STAGE, 0, as_json(stage)))
 
 
-def _main(descriptor: str, name: str, options: str, debug: str) -> None:
-    # A service manager signals every process; this one must see its requests to their end.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    link = socket.socket(fileno=int(descriptor))
-    link.set_inheritable(False)
-    threading.Thread(target=_watch_while_loading, args=[link], daemon=True).start()
+def _main(source: str, options: str) -> None:
+    # A service manager may signal every process; this one must see its requests to their end.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    front = _Front()
+    progress.on_notice, progress.on_stage = front.notice, front.stage
     try:
-        _serve(link, name, json.loads(options), debug == "True")
+        _serve(front, source, json.loads(options))
     except Exception as error:
+        failure = HttpError.of(error)
+        failure = failure.reworded(resources.explain(error) or str(failure))
         with contextlib.suppress(OSError):
-            link.sendall(frame(Kind.FAILURE, 0, HttpError.of(error, debug == "True").pack()))
-    _leave()
+            front.write(frame(Kind.FAILURE, 0, failure.pack()))
+    os._exit(0)  # The engine's threads would keep it alive.
 
 
-def _serve(link: socket.socket, name: str, options: dict[str, Any], debug: bool) -> None:
+def _serve(front: _Front, source: str, options: dict[str, Any]) -> None:
     # Imported here, so that a missing TVM is reported like any other failure to load.
     from modelbay.engine.model import LoadedModel
     from modelbay.server.dispatcher import Dispatcher
 
-    model = LoadedModel(name, options)
-    if sys.platform == "linux":  # This works even if the interpreter is stuck.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    Dispatcher(link, model, debug).serve()
-
-
-def _watch_while_loading(link: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        if link.recv(1, socket.MSG_PEEK):  # A request, so the dispatcher is reading by now.
-            return
-    _leave()
-
-
-def _leave() -> NoReturn:
-    """End this process, and a compiler that it may have started."""
-    if os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)
-    os._exit(0)
+    Dispatcher(LoadedModel(source, options), front.write).serve(front.channel)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ async function request(path, options = {}) {
     throw new Error(sessionStorage.apiKey ? "That API key is wrong." : "This server needs an API key.");
   }
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+  throw Object.assign(new Error(message), { code: body?.error?.code });
 }
 
 function explain(error) {
@@ -64,6 +65,7 @@ async function loadModels() {
   try {
     models = (await (await request("v1/models")).json()).data.filter((m) => !m.for_embeddings);
   } catch (error) {
+    if (error.code === "model_unavailable") setTimeout(loadModels, 1000);
     return complain(explain(error));
   }
   $("model").replaceChildren(...models.map((model) => new Option(model.id, model.id)));

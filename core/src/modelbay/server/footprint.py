@@ -1,0 +1,31 @@
+"""Estimates the memory that a prepared request holds in its worker.
+
+A body of a few bytes can ask for thousands of sequences, and a small picture can become megabytes
+of pixels, so the body's size does not tell.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from modelbay.engine.batching.job import Job
+
+_JOB_BYTES = 4 << 10
+_PROMPT_TOKEN_BYTES = 48
+_GENERATED_TOKEN_BYTES = 400
+_LOGPROB_BYTES = 128
+
+
+class Footprint:
+    def __init__(self, jobs: Sequence[Job], stream: bool, request: Mapping[str, Any]) -> None:
+        self._jobs, self._stream = jobs, stream
+        top = request.get("top_logprobs") or request.get("logprobs")
+        scores = _LOGPROB_BYTES * (2 + top) if isinstance(top, int) and top is not False else 0
+        pictures = {id(p): p for job in jobs for p in job.sequence.pictures.values()}.values()
+        per_token = _PROMPT_TOKEN_BYTES + (scores if request.get("echo") else 0)
+        self.prompts = sum(_JOB_BYTES + per_token * job.prompt_tokens for job in jobs)
+        self.prompts += sum(array.nbytes for p in pictures for array in p.arrays.values())
+        self._per_generated = _GENERATED_TOKEN_BYTES + scores
+
+    def reply(self) -> int:
+        """A reply that is not streamed is kept until it is whole."""
+        return 0 if self._stream else self._per_generated * sum(j.generated for j in self._jobs)
