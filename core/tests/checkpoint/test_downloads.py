@@ -40,7 +40,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         folder = hub.folders[name]
         if listing:
             files = [{"rfilename": each.name} for each in folder.iterdir()]
-            about = {"id": name, "sha": COMMIT, "siblings": files}
+            about = {"id": name, "sha": COMMIT, "siblings": files, "private": hub.private}
             return self.answer(200, {}, json.dumps(about).encode())
         data = (folder / file).read_bytes()
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()}
@@ -66,6 +66,7 @@ class Hub(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folders, self.sent, self.breaks, self.refuse = {}, [], 0, lambda file, headers: None
+        self.private = False
 
     def publish(self, folder):
         self.folders[name := f"tests/{uuid.uuid4().hex}"] = folder
@@ -128,6 +129,16 @@ def test_quantized_and_converted_folders(hub, tmp_path, write):
     assert quantizers.assert_same_weights(name, plain) == {"int4"}
     main(["convert", name, "-o", str(out)], standalone_mode=False)
     assert quantizers.assert_same_weights(hub.publish(out), plain) == {"int4"}
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_private_repository_gives_a_private_folder(hub, tiny_llama, tmp_path, private):
+    hub.private, name = private, hub.publish(tiny_llama)
+    main(["convert", name, "-q", "q8", "-o", str(tmp_path / "out")], standalone_mode=False)
+    (usual := tmp_path / "usual").touch()
+    modes = {file.stat().st_mode & 0o777 for file in (tmp_path / "out").iterdir()}
+    assert modes == {0o600 if private else usual.stat().st_mode & 0o777}
+    assert HubModel(name).path.stat().st_mode & 0o077 == 0
 
 
 def test_an_adapter(hub, tiny_llama, tmp_path):

@@ -89,6 +89,16 @@ def test_the_inline_template_serves_where_the_tokenizer_has_none(tmp_path, comma
         assert tokenizer.stop_token_ids == [257, tiny.END]  # Here 2 is no control token.
 
 
+@pytest.mark.parametrize(("name", "has_own"), [("LM", True), ("LM", False), ("nonesuch", True)])
+def test_converting_does_not_change_the_chat_format(tmp_path, command, name, has_own):
+    folder, _ = write_mlc_llama(tmp_path, conv_template=name)
+    if not has_own:
+        tiny.edit_json(folder / "tokenizer_config.json", chat_template=None)
+    command("gen_config", folder, "-o", tmp_path / "out")
+    before, after = map(modelbay.load_tokenizer, (folder, tmp_path / "out"))
+    assert after.apply_chat_template(HELLO) == before.apply_chat_template(HELLO)
+
+
 def phi_names(tensors, root):
     names = {
         r"^model\.embed_tokens": f"{root}.embd",

@@ -77,16 +77,23 @@ def locked(folder: Path) -> Iterator[None]:
         for kind in ("downloads", "weights"):  # With whatever they hold already.
             with contextlib.suppress(OSError):
                 (home() / kind).chmod(PRIVATE)
-        lock = filelock.FileLock(folder.with_name(f"{folder.name}.lock"))
-        try:
-            lock.acquire(timeout=2)
-        except filelock.Timeout:
-            notice("Waiting for another modelbay process that is making the same files...")
-            lock.acquire()
-        try:
+        with taking_turns(folder.with_name(f"{folder.name}.lock"), "making the same files"):
             yield
-        finally:
-            lock.release()
+
+
+@contextlib.contextmanager
+def taking_turns(file: Path, activity: str) -> Iterator[None]:
+    """Lock `file`. If that takes a while, say what the other process is doing."""
+    lock = filelock.FileLock(file)
+    try:
+        lock.acquire(timeout=2)
+    except filelock.Timeout:
+        notice(f"Waiting for another modelbay process that is {activity}...")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from modelbay.checkpoint.checksums import VOCABULARIES, CheckedFile, damaged, small_checksum
 from modelbay.checkpoint.converted_arrays import Entry
 from modelbay.checkpoint.folder import CHAT_CONFIG, Folder, SavedTemplate
 from modelbay.checkpoint.tensors import StoredTensor
@@ -35,6 +36,15 @@ class ConvertedFolder(Folder):
                 f"{path} has format version {version}, but this modelbay reads up to "
                 f"{FORMAT_VERSION}. Upgrade modelbay, or convert the checkpoint again."
             )
+        self._checksums = self.manifest.section("checksums")  # Optional in the format.
+        self._checked: dict[str, CheckedFile] = {}
+
+    def read_bytes(self, name: str, count: int | None = None) -> bytes:
+        data = super().read_bytes(name, count)
+        checked = count is None and name in VOCABULARIES and name in self._checksums
+        if checked and small_checksum(data) != self._checksums.text(name):
+            raise damaged(self.path / name)
+        return data
 
     def settings(self, name: str) -> Settings:
         """As in MLC, sampling defaults may be added to the chat config."""
@@ -125,7 +135,13 @@ class ConvertedFolder(Folder):
             )
         for name in self.weight_files():
             self.read_bytes(name, 64)  # Explains a missing file or a pointer to one.
-        return {name: entry.open(self.path) for name, entry in self.entries().items()}
+        return {name: self._open(entry) for name, entry in self.entries().items()}
+
+    def _open(self, entry: Entry) -> StoredTensor:
+        if entry.file not in self._checksums:
+            return entry.open(self.path)
+        file = CheckedFile(self.path / entry.file, self._checksums.text(entry.file))
+        return self._checked.setdefault(entry.file, file).guarding(entry.open(self.path))
 
     def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
         """Those of the original checkpoint, which a plugin may read sizes from."""

@@ -15,6 +15,7 @@ import attrs
 
 from modelbay.checkpoint import limits
 from modelbay.checkpoint.files import decode_text, inside, parse_object, read_start, read_whole
+from modelbay.checkpoint.links import refuse_outside_link
 from modelbay.checkpoint.pickled import open_pickled
 from modelbay.checkpoint.quantized.declared import quantizer_settings, read_declared, unsupported
 from modelbay.checkpoint.quantized.joined import join_quantized
@@ -98,6 +99,8 @@ class Folder:
             raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from error
 
     def read_bytes(self, name: str, count: int | None = None) -> bytes:
+        if name.endswith((".jinja", ".txt")):  # Any file would pass for one, and reach a prompt.
+            refuse_outside_link(self.owner_of(name).path, name)
         file = self.path_of(name)
         return read_whole(file) if count is None else read_start(file, count)
 

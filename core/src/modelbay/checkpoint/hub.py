@@ -49,10 +49,6 @@ class HubModel:
         """The revision that the cache holds, if it holds any. This asks nothing of the hub."""
         return listed[0] if (listed := self._listed()) else None
 
-    @property
-    def is_private(self) -> bool:
-        return bool(_read(self._listing).get("private"))
-
     def fetch_config(self) -> None:
         """Whatever tells the kind of folder, its architecture and its quantization."""
         cache.hold(self.path)
@@ -181,6 +177,12 @@ def _read(file: Path) -> dict[str, Any]:
 def _write(file: Path, values: dict[str, Any]) -> None:
     (partial := file.with_suffix(".partial")).write_text(json.dumps(values))
     partial.replace(file)
+
+
+def is_public_download(folder: Path) -> bool | None:
+    """Whether anyone could fetch it from the hub. `None` for a folder that is no download."""
+    listing = _read(folder / LISTING) if folder.parent == cache.home() / "downloads" else {}
+    return not listing.get("private") if listing else None
 
 
 def _cached_by_others(name: str) -> Path | None:

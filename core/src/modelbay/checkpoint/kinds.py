@@ -9,6 +9,7 @@ from modelbay.checkpoint.hub import locate
 from modelbay.checkpoint.lora import Adapter
 from modelbay.checkpoint.mlc import LISTINGS, MlcFolder
 from modelbay.checkpoint.mlc_original import ConfigFile
+from modelbay.paths import user_path
 
 
 def open_folder(path: Path) -> Folder:
@@ -21,8 +22,8 @@ def open_folder(path: Path) -> Folder:
 
 def open_original(name: str) -> Folder:
     """A checkpoint's settings, from a JSON file, a folder or the hub. No weights are fetched."""
-    if os.path.isfile(file := os.path.expanduser(name)):
-        return ConfigFile(Path(file).absolute())
+    if os.path.isfile(file := user_path(name)):
+        return ConfigFile(file.absolute())
     path, remote = locate(name)
     if remote is not None:
         remote.fetch_small_files()

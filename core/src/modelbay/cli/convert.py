@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from modelbay.cli import mlc_flags, options
+from modelbay.paths import user_path
 from modelbay.progress import in_bytes
 
 _SAVED_HELP = {
@@ -25,7 +26,7 @@ _folder = options.together(
     click.option(
         "-o", "--output", required=True, type=click.Path(path_type=Path), help="A folder."
     ),
-    click.option("--overwrite", is_flag=True, help="Replace another model in that folder."),
+    click.option("--overwrite", is_flag=True, help="Replace another model there, or your edits."),
     options.plugin,
     options.original_config,
     mlc_flags.model_type,
@@ -80,7 +81,7 @@ def _convert(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    from modelbay.engine.saved import to_save
+    from modelbay.engine.saved import SAVED, to_save
     from modelbay.pipeline import convert as converting
     from modelbay.pipeline.source import Source
     from modelbay.target import usable_cores
@@ -89,14 +90,15 @@ def _convert(
     chat, weights = None, None
     mlc_flags.check(source, flags)
     if "conv_template" in flags:
-        saved = to_save(source, flags)
+        unset = {name: None for name in SAVED if flags.get(name) == -1}
+        saved: dict[str, int | None] = {**unset, **to_save(source, flags)}
         chat = converting.ChatConfig(conv_template=flags["conv_template"], options=saved)
     if "threads" in flags:
         threads, dataset = flags["threads"] or usable_cores(), flags["dataset"]
         weights = converting.Weights(
             threads=threads, dataset=dataset, adapter=flags["lora_adapter"]
         )
-    output = output.expanduser()
+    output = user_path(output)
     scheme = converting.convert(
         source, quantization, output, chat=chat, weights=weights, overwrite=overwrite
     )

@@ -1,6 +1,5 @@
 """A checkpoint to a converted folder, which runs on any target without the original."""
 
-import contextlib
 import json
 import os
 import tempfile
@@ -13,16 +12,23 @@ import attrs
 from modelbay import cache
 from modelbay.checkpoint.converted import SHAPES, TEMPLATE, manifest_of
 from modelbay.checkpoint.converted_arrays import Entry
+from modelbay.checkpoint.files import read_whole
 from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES
+from modelbay.checkpoint.kinds import open_adapter
+from modelbay.errors import RequestError
+from modelbay.paths import user_path
+from modelbay.pipeline import origin, shareable
 from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.output import Output, output_folder
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
-from modelbay.pipeline.tokenizer import tokenizer_of
+from modelbay.pipeline.tokenizer import tokenizer_of, uses_saved_template
 from modelbay.pipeline.weights.calibrate import Calibrator, calibration_text
 from modelbay.pipeline.weights.shards import write_shards
 from modelbay.pipeline.weights.tensors import as_stored, quantized_tensors
 from modelbay.quantization.schemes import Scheme
+
+_WINDOWS = ("context_window_size", "sliding_window_size")
 
 
 @attrs.frozen(kw_only=True)
@@ -30,7 +36,8 @@ class ChatConfig:
     """What `gen_config` saves."""
 
     conv_template: str | None = None
-    options: Mapping[str, int] = attrs.field(factory=dict)
+    options: Mapping[str, int | None] = attrs.field(factory=dict)
+    """`None` removes one that was saved."""
 
 
 @attrs.frozen(kw_only=True)
@@ -54,30 +61,49 @@ def convert(
     """Write the chat config, the weights or both. Either way the folder gets the small files."""
     scheme = choose_scheme(source, quantization)
     text = calibration_text(source, scheme, weights.dataset) if weights else None
-    origin = {"config": cache.key_of(json.dumps(_config(source), sort_keys=True))}
+    if source.folder.saved_options().values:
+        chat = chat or ChatConfig()  # A converted folder's settings go where its weights go.
+    shareable.check_links(source.folder)
+    ours = {"config": origin.config_digest(source.folder)}
     with output_folder(folder, source.folder.path, overwrite) as output:
-        output.claim(scheme.name, origin)
+        output.claim(scheme.name, ours)  # Before anything is downloaded.
         source = source.fetched(weights=False)
+        ours["settings"] = origin.settings_digest(source.folder)
+        if chat and not (weights and weights.adapter):
+            tokenizer_of(source, chat.conv_template)  # A fault in it should cost no download.
+        source = source.fetched(weights=weights is not None)
+        if source.folder.weights_are_here():
+            ours["checkpoint"] = origin.weights_digest(source.folder)
+            output.mode_mask = shareable.readers(source.folder)
+        if weights and weights.adapter is not None:
+            source, adapter = source.with_adapter(weights.adapter), open_adapter(weights.adapter)
+            shareable.check_links(adapter)
+            ours["adapter"] = origin.weights_digest(adapter)
+            output.mode_mask &= shareable.readers(adapter)
+            if chat:
+                tokenizer_of(source, chat.conv_template)
+        if weights:
+            ours["weights"] = cache.key_of(ours.get("checkpoint"), ours.get("adapter"), text)
+        output.claim(scheme.name, ours)
+
+        kept = output.kept or {}
+        beside_weights = weights is None and bool(kept.get("parameters"))
+        renewed = {*SMALL_FILES, SHAPES}
+        if beside_weights:  # They were converted with this config, and an adapter's tokenizer.
+            renewed = set() if "adapter" in kept["origin"] else SMALL_FILES - {"config.json"}
+        files = {name: data for name, data in _small_files(source).items() if name in renewed}
         if chat:
-            tokenizer_of(source, chat.conv_template)  # A fault in it should cost no conversion.
+            files |= _chat_files(output, source, scheme, chat)
         entries: list[Entry] = []
         if weights:
-            source = source.fetched(weights=True)
-            if weights.adapter is not None:
-                source = source.with_adapter(weights.adapter)
-            origin["weights"] = cache.key_of(source.weights_stamp(), text)
-            output.kept = None
-            output.claim(scheme.name, origin)
             scheme = as_stored(source, scheme, list_parameters(source))
             entries = _write_weights(output, source, scheme, weights.threads, text)
-        _copy_small_files(output, source)
-        if not weights and output.kept and (folder / "config.json").is_file():
-            (output.staging / "config.json").unlink()  # An adapter may have untied the head there.
-        if chat:
-            _write_chat_config(output, source, scheme, chat)
         plugin = source.family.plugin
         manifest = manifest_of(scheme, plugin.name, plugin.version, source.model_type, entries)
-        output.commit({"origin": origin} | manifest, new_weights=weights is not None)
+        manifest = {"origin": dict(sorted(ours.items()))} | manifest
+        if beside_weights:
+            manifest = kept | {"origin": kept["origin"] | {"settings": ours["settings"]}}
+        output.commit(manifest, files, renewed)
     return scheme
 
 
@@ -96,33 +122,41 @@ def _write_weights(
         )
 
 
-def _config(source: Source) -> dict[str, Any]:
-    """The manifest says how the weights are stored, so the config no longer does."""
-    values = source.folder.settings("config.json").values
-    return {key: value for key, value in values.items() if not key.startswith("quantization")}
-
-
-def _copy_small_files(output: Output, source: Source) -> None:
-    for name in SMALL_FILES:
-        if source.folder.has_file(name):
-            (output.staging / name).parent.mkdir(exist_ok=True)
-            (output.staging / name).write_bytes(source.folder.read_bytes(name))
-    output.write_json("config.json", _config(source))
-    if generation := source.folder.settings("generation_config.json").values:
-        output.write_json("generation_config.json", generation)
+def _small_files(source: Source) -> dict[str, bytes]:
+    files = shareable.small_files(source.folder)
+    files["config.json"] = shareable.as_json(shareable.config(source))
     if shapes := source.folder.tensor_shapes():
-        (output.staging / SHAPES).write_text(json.dumps(dict(shapes)))
+        files[SHAPES] = json.dumps(dict(shapes)).encode()
+    return files
 
 
-def _write_chat_config(output: Output, source: Source, scheme: Scheme, chat: ChatConfig) -> None:
-    template: Any = chat.conv_template
-    if template is None:
-        template = source.folder.settings(CHAT_CONFIG).values.get("conv_template")
-        if template == TEMPLATE:
-            (output.staging / TEMPLATE).write_bytes(source.folder.read_bytes(TEMPLATE))
+def _chat_files(
+    output: Output, source: Source, scheme: Scheme, chat: ChatConfig
+) -> dict[str, bytes]:
+    """Flags come first, then what the output has saved already, then what the source has."""
+    folder, files = source.folder, {}
+    saved: dict[str, Any]
+    if output.kept and not output.overwrite and output.folder.has_file(CHAT_CONFIG):
+        saved = dict(output.folder.settings(CHAT_CONFIG).values)
     else:
-        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
-            (output.staging / TEMPLATE).write_bytes(Path(os.path.expanduser(template)).read_bytes())
-            template = TEMPLATE
-    about = {"model_type": source.model_type, "quantization": scheme.name}
-    output.write_json(CHAT_CONFIG, about | {"conv_template": template, **chat.options})
+        inherited = folder.settings(CHAT_CONFIG).values.get("conv_template")
+        if isinstance(inherited, str) and not uses_saved_template(source):
+            inherited = None  # MLC's name was only a fallback, but here it would be a choice.
+        saved = {"conv_template": inherited} | dict(folder.saved_options().values)
+        saved = shareable.without_paths(saved)
+        if saved["conv_template"] == TEMPLATE:
+            files[TEMPLATE] = folder.read_bytes(TEMPLATE)
+    if chat.conv_template is not None:
+        saved["conv_template"], files = chat.conv_template, {}
+        if os.path.isfile(file := user_path(chat.conv_template)):
+            saved["conv_template"], files = TEMPLATE, {TEMPLATE: read_whole(file)}
+            if output.would_lose_edits(TEMPLATE, files[TEMPLATE]):
+                raise RequestError(
+                    f"{output.path / TEMPLATE} has been edited, and {file} would replace it. "
+                    "Move it away first, or add --overwrite."
+                )
+    if any(chat.options.get(name) for name in _WINDOWS):  # A model has one kind of window.
+        saved = {key: value for key, value in saved.items() if key not in _WINDOWS}
+    values = {"model_type": source.model_type, "quantization": scheme.name} | saved | chat.options
+    values = {k: v for k, v in values.items() if v is not None or k not in chat.options}
+    return files | {CHAT_CONFIG: shareable.as_json(values)}

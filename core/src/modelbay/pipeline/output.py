@@ -1,80 +1,149 @@
 """A folder that the user named for a converted model. No file there is replaced unasked."""
 
 import contextlib
-import fcntl
-import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from modelbay import cache
+from modelbay.cache.integrity import checksum_of
+from modelbay.checkpoint.checksums import VOCABULARIES, small_checksum
 from modelbay.checkpoint.converted import MANIFEST, SHAPES, TEMPLATE, WEIGHT_FILE
 from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES, Folder
 from modelbay.errors import CheckpointError, ModelbayError, RequestError
+from modelbay.pipeline import origin, shareable
 from modelbay.progress import notice
 
-_STAGING = ".modelbay-partial"
+_STAGING, _LOCK = ".modelbay-partial", ".modelbay-lock"
 
 
 class Output:
-    """Files are written to `staging`, and take their places in `commit`, the manifest last."""
+    """Weights are written to `staging`. All take their places in `commit`, the manifest last."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path, self.staging, self._overwrite = path, path / _STAGING, overwrite
+        self.path, self.staging, self.overwrite = path, path / _STAGING, overwrite
+        self.folder = Folder(path)
         self.kept: dict[str, Any] | None = None
         """The manifest that is there, if it is this model's."""
+        self.mode_mask = 0o777
 
-    def claim(self, quantization: str, origin: dict[str, str]) -> None:
-        """`origin` holds digests of the checkpoint; one that either side lacks is not compared."""
-        manifest = self._manifest()
+    def claim(self, quantization: str, ours: Mapping[str, str]) -> None:
+        """Refuse a folder that holds anything else than the model with this origin."""
+        manifest, self.kept = self._manifest(), None
         theirs = manifest.get("origin") if manifest else None
         if manifest is None or not isinstance(theirs, dict):
             others = sorted(e.name for e in self.path.iterdir() if not e.name.startswith("."))
-            holds = others and f"other files, such as {others[0]}"
-        elif any(theirs.get(part, digest) != digest for part, digest in origin.items()):
-            holds = "a model that was converted from another checkpoint"
-        elif manifest.get("quantization") != quantization:
-            holds = f"this model in {manifest.get('quantization')}, not in {quantization}"
+            holds = f"other files, such as {others[0]}" if others else None
         else:
-            holds, self.kept = "", manifest
-        if holds and not self._overwrite:
+            if "settings" in ours and "settings" not in theirs:
+                with contextlib.suppress(*[CheckpointError] if self.overwrite else []):
+                    theirs = theirs | {"settings": origin.settings_digest(self.folder)}
+            holds = origin.difference(theirs, ours)
+            if not holds and manifest.get("quantization") != quantization:
+                holds = f"this model in {manifest.get('quantization')}, not in {quantization}"
+            self.kept = None if holds else manifest
+        if holds and not self.overwrite:
             raise RequestError(
                 f"{self.path} holds {holds}. Choose another folder, or add --overwrite."
             )
 
-    def write_json(self, name: str, values: Any) -> None:
-        (self.staging / name).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+    def would_lose_edits(self, name: str, new: bytes) -> bool:
+        """Whether the user has changed this file, and it must not be replaced by `new`."""
+        if self.kept is None or self.overwrite or not self.folder.has_file(name):
+            return False
+        if name in VOCABULARIES:  # A changed one counts as damaged, and does not run.
+            return False
+        present = small_checksum(self.folder.read_bytes(name))
+        if present in (small_checksum(new), self._checksums().get(name)):
+            return False
+        if name not in self._checksums() and name.endswith("config.json"):
+            with contextlib.suppress(CheckpointError):  # It may differ only in local paths.
+                return shareable.as_json(shareable.without_paths(self._values(name))) != new
+        return True
 
-    def commit(self, manifest: dict[str, Any], *, new_weights: bool) -> None:
-        """At every moment the manifest lists whole weights or none."""
-        files = sorted(file for file in self.staging.rglob("*") if file.is_file())
-        for file in files:
-            _sync(file)
-        if new_weights or self.kept is None:
+    def commit(
+        self, manifest: dict[str, Any], files: Mapping[str, bytes], renewed: Collection[str]
+    ) -> None:
+        """At every moment the manifest lists whole weights or none.
+
+        Of the small files that are `renewed`, those that `files` lacks are removed.
+        """
+        weights, kept = sorted(self.staging.glob("weights-*")), self.kept
+        edited = [n for n in files if n != CHAT_CONFIG and self.would_lose_edits(n, files[n])]
+        outdated = (name for name in renewed if name not in files and name in self._checksums())
+        stale = [name for name in outdated if not self.would_lose_edits(name, b"")]
+        checksums = {
+            name: checksum
+            for name, checksum in self._checksums().items()
+            if name not in renewed and not (weights and WEIGHT_FILE.fullmatch(name))
+        }
+        checksums |= {n: small_checksum(data) for n, data in files.items() if n != CHAT_CONFIG}
+        checksums |= {file.name: checksum_of(file) for file in weights}
+        staged = [self._stage(name, files[name]) for name in sorted(files) if name not in edited]
+        for file in weights:
+            self._finish(file)
+
+        if kept is None:  # Another model's template or tokenizer would change the replies.
+            self._remove_weights(self._manifest())
+            stale = [*SMALL_FILES, CHAT_CONFIG, SHAPES, TEMPLATE]
+        elif weights:
+            self._remove_weights(kept)
+        for name in stale:
+            self._place(name).unlink(missing_ok=True)
+        if kept is None:  # So that the same command can finish what a killed one began.
             self._put_manifest(manifest | {"parameters": {}})
-            for file in self.path.iterdir():
-                if WEIGHT_FILE.fullmatch(file.name):
-                    file.unlink()
-        if self.kept is None:  # Another model's template or tokenizer would change the replies.
-            for name in (*SMALL_FILES, CHAT_CONFIG, SHAPES, TEMPLATE):
-                (self.path / name).unlink(missing_ok=True)
-        for file in files:
-            place = self.path / file.relative_to(self.staging)
+        for file in [*staged, *weights]:
+            place = self._place(file.relative_to(self.staging))
             place.parent.mkdir(exist_ok=True)
             file.replace(place)
-        if new_weights:
-            self._put_manifest(manifest)
+        self._put_manifest(manifest | {"checksums": dict(sorted(checksums.items()))})
+        if edited:
+            notice(f"Kept your edits to {', '.join(edited)}. --overwrite replaces them.")
+
+    def _values(self, name: str) -> Mapping[str, Any]:
+        return self.folder.settings(name).values
 
     def _manifest(self) -> dict[str, Any] | None:
         with contextlib.suppress(CheckpointError):
-            return dict(Folder(self.path).settings(MANIFEST).values) or None
+            return dict(self._values(MANIFEST)) or None
         return None
 
+    def _checksums(self) -> Mapping[str, Any]:
+        return self.folder.settings(MANIFEST).section("checksums").values if self.kept else {}
+
+    def _place(self, name: str | Path) -> Path:
+        if (place := self.path / name).parent != self.path and place.parent.is_symlink():
+            place.parent.unlink()  # Nothing is written or removed where it leads.
+        return place
+
+    def _remove_weights(self, manifest: dict[str, Any] | None) -> None:
+        if manifest is not None:
+            self._put_manifest(manifest | {"parameters": {}})
+        for file in self.path.iterdir():
+            if WEIGHT_FILE.fullmatch(file.name):
+                file.unlink()
+
     def _put_manifest(self, manifest: dict[str, Any]) -> None:
-        self.write_json(MANIFEST, manifest)
-        _sync(self.staging / MANIFEST)
-        (self.staging / MANIFEST).replace(self.path / MANIFEST)
+        self._stage(MANIFEST, shareable.as_json(manifest)).replace(self.path / MANIFEST)
+
+    def _stage(self, name: str, data: bytes) -> Path:
+        (file := self.staging / name).parent.mkdir(exist_ok=True)
+        file.write_bytes(data)
+        self._finish(file)
+        return file
+
+    def _finish(self, file: Path) -> None:
+        """Give it its mode, no wider than that of the file that it replaces, and flush it."""
+        mode = file.stat().st_mode
+        with contextlib.suppress(FileNotFoundError):
+            mode &= (self.path / file.relative_to(self.staging)).stat().st_mode | 0o700
+        if (mode := mode & self.mode_mask) != file.stat().st_mode & 0o777:
+            with contextlib.suppress(PermissionError):  # FAT and some network drives have no modes.
+                file.chmod(mode)
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
 
 
 @contextlib.contextmanager
@@ -83,24 +152,19 @@ def output_folder(path: Path, source: Path, overwrite: bool) -> Iterator[Output]
     output, is_new = Output(path, overwrite), not os.path.lexists(path)
     if os.path.realpath(path) == os.path.realpath(source):
         raise RequestError(f"{path} is the model's own folder. Give -o another one.")
-    with contextlib.ExitStack() as undo, writing(path):
+    with writing(path):
         path.mkdir(parents=True, exist_ok=True)
-        undo.callback(os.close, lock := os.open(path, os.O_RDONLY))
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            notice(f"Waiting for another modelbay process that is writing {path}...")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        except OSError:
-            pass  # Some network file systems cannot lock a folder.
-        shutil.rmtree(output.staging, ignore_errors=True)
-        output.staging.mkdir(parents=True)
-        try:
-            yield output
-        finally:
-            shutil.rmtree(output.staging, ignore_errors=True)
-            if is_new and not any(path.iterdir()):
-                path.rmdir()
+        with cache.taking_turns(path / _LOCK, f"writing {path}"):
+            try:
+                shutil.rmtree(output.staging, ignore_errors=True)
+                output.staging.mkdir(cache.PRIVATE)
+                yield output
+            finally:
+                shutil.rmtree(output.staging, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    (path / _LOCK).unlink()
+                    if is_new:
+                        path.rmdir()  # Fails unless it is empty.
 
 
 @contextlib.contextmanager
@@ -112,8 +176,3 @@ def writing(path: Path) -> Iterator[None]:
         raise ModelbayError(
             f"Cannot write {path}: {cause or error}. Make room there, or choose another place."
         ) from error
-
-
-def _sync(file: Path) -> None:
-    with file.open("rb") as opened:
-        os.fsync(opened.fileno())

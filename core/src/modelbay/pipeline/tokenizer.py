@@ -3,10 +3,10 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from modelbay.checkpoint.files import decode_text, read_whole
 from modelbay.errors import ModelbayError, RequestError
+from modelbay.paths import user_path
 from modelbay.pipeline.source import ModelName, Source
 from modelbay.plugin import ChatFormat, ChatTemplate, Conversation, Vocabulary
 from modelbay.registry.discovery import installed_plugins
@@ -37,12 +37,7 @@ def load_tokenizer(
 
 
 def tokenizer_of(source: Source, conv_template: str | None) -> Tokenizer:
-    settings = TokenizerSettings(source.folder)
-    readers = Readers(source.folder, settings)
-    vocabulary = source.family.load_tokenizer(source.config, source.folder, readers)
-    texts = settings.chat_templates()
-    template = JinjaTemplate(texts, settings.named_tokens()) if texts else None
-    conversation = source.family.conversation_template(source.config, vocabulary, template)
+    settings, vocabulary, conversation = _own(source)
     if conv_template is None:
         choice = _saved(source, has_own=conversation.render is not None)
     else:
@@ -55,10 +50,25 @@ def tokenizer_of(source: Source, conv_template: str | None) -> Tokenizer:
     return Tokenizer(vocabulary, conversation, [*settings.stop_tokens(), *ids], stop_texts)
 
 
+def uses_saved_template(source: Source) -> bool:
+    """Whether the format that `gen_config` recorded is the one that a chat gets."""
+    return _saved(source, has_own=_own(source)[2].render is not None) is not None
+
+
+def _own(source: Source) -> tuple[TokenizerSettings, Vocabulary, Conversation]:
+    settings = TokenizerSettings(source.folder)
+    readers = Readers(source.folder, settings)
+    vocabulary = source.family.load_tokenizer(source.config, source.folder, readers)
+    texts = settings.chat_templates()
+    template = JinjaTemplate(texts, settings.named_tokens()) if texts else None
+    conversation = source.family.conversation_template(source.config, vocabulary, template)
+    return settings, vocabulary, conversation
+
+
 def _find_template(source: Source, name: str, *, files: bool = True) -> Choice:
     """Other plugins are asked last, so that they are loaded only for a name of theirs."""
-    if files and os.path.isfile(path := os.path.expanduser(name)):
-        return decode_text(read_whole(Path(path)), name)
+    if files and os.path.isfile(path := user_path(name)):
+        return decode_text(read_whole(path), name)
     known: dict[str, ChatFormat | None] = {**CORE_FORMATS, **source.family.chat_formats()}
     if name in known:
         return known[name]

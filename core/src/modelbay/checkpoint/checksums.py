@@ -1,0 +1,55 @@
+"""The checksums in a converted folder's manifest."""
+
+import hashlib
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import attrs
+
+from modelbay.cache.integrity import checksum_of
+from modelbay.checkpoint.tensors import StoredTensor
+from modelbay.errors import CheckpointError
+
+_Rows = TypeVar("_Rows")
+
+VOCABULARIES = ("merges.txt", "tokenizer.model", "vocab.txt")
+"""Checked like the weights, since they would still be read after losing their end."""
+
+
+def small_checksum(data: bytes) -> str:
+    """Of any file but the weights. Git on Windows changes line ends, and that is no damage."""
+    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
+
+
+def damaged(file: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{file} is damaged: its checksum differs from modelbay.json. Copy or convert it again."
+    )
+
+
+class CheckedFile:
+    """A file of weights, checked at its first read. A start that finds them packed reads none."""
+
+    def __init__(self, path: Path, checksum: str) -> None:
+        self._path, self._expected = path, checksum
+        self._found: str | None = None
+        self._lock = threading.Lock()
+
+    def guarding(self, tensor: StoredTensor) -> StoredTensor:
+        coding = tensor.coding and attrs.evolve(tensor.coding, read=self._after(tensor.coding.read))
+        return attrs.evolve(tensor, read=self._after(tensor.read), coding=coding)
+
+    def _after(self, read: Callable[[int, int], _Rows]) -> Callable[[int, int], _Rows]:
+        def checked(start: int, stop: int) -> _Rows:
+            with self._lock:
+                try:
+                    self._found = self._found or checksum_of(self._path)
+                except OSError as error:
+                    raise CheckpointError(f"Cannot read {self._path}: {error.strerror}.") from error
+            if self._found != self._expected:
+                raise damaged(self._path)
+            return read(start, stop)
+
+        return checked
