@@ -68,7 +68,7 @@ def clear(as_json: bool) -> None:
 @options.as_json
 def verify(names: tuple[str, ...], as_json: bool) -> None:
     """Read every file against its checksum, and discard those that are damaged."""
-    entries, damaged = _named(names), []
+    entries, damaged = _named(names), list[str]()
     size = sum(entry.bytes for entry in entries)
     with progress.bar("Reading the cache", size, unit="B", unit_scale=True) as bar:
         for entry in entries:

@@ -157,6 +157,7 @@ def _chat_files(
                 )
     if any(chat.options.get(name) for name in _WINDOWS):  # A model has one kind of window.
         saved = {key: value for key, value in saved.items() if key not in _WINDOWS}
-    values = {"model_type": source.model_type, "quantization": scheme.name} | saved | chat.options
+    values = {"model_type": source.model_type, "quantization": scheme.name} | saved
+    values.update(chat.options)
     values = {k: v for k, v in values.items() if v is not None or k not in chat.options}
     return files | {CHAT_CONFIG: shareable.as_json(values)}
