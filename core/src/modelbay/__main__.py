@@ -1,3 +1,62 @@
-from modelbay.cli import main
+"""The `modelbay` program. It catches what can go wrong before and after a command runs."""
 
-main()
+import contextlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+
+def run() -> NoReturn:
+    try:
+        try:
+            from modelbay.system.resources import prepare_libraries
+
+            prepare_libraries()
+            from modelbay.cli import main
+
+            main()
+        except SystemExit:
+            if sys.stdout is not None:
+                sys.stdout.flush()  # Else a full device would fail only as Python exits.
+            try:
+                print(end="", file=sys.stderr, flush=True)
+            except OSError:
+                _discard_output()
+            raise
+        finally:  # From here on there is nothing left to clean up after a Ctrl-C.
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+    except (KeyboardInterrupt, Exception) as error:
+        _leave(error)
+
+
+def _leave(error: BaseException) -> NoReturn:
+    from modelbay.errors import ModelbayError, was_interrupted
+    from modelbay.system.resources import explain
+
+    if was_interrupted(error):
+        message, status = "\nInterrupted.\n", 130
+    elif isinstance(error, BrokenPipeError):
+        message, status = "", 1
+    elif isinstance(error, ModelbayError):
+        message, status = f"Error: {error}\n", 1
+    elif (explanation := explain(error)) and "--debug" not in sys.argv:
+        message, status = f"Error: {explanation}\n", 1
+    else:
+        raise error
+    with contextlib.suppress(OSError):
+        os.write(2, message.encode())
+    _discard_output()
+    sys.exit(status)
+
+
+def _discard_output() -> None:
+    """Python would report, as it exits, that what is still in the buffers cannot be written."""
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+if __name__ == "__main__":
+    run()

@@ -26,3 +26,17 @@ def describe(error: BaseException) -> str:
     """An unexpected exception in one line."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return type(error).__name__ + (f": {lines[0][:300]}" if lines else "")
+
+
+def causes(error: BaseException | None) -> list[BaseException]:
+    """An exception, and those that led to it."""
+    found: list[BaseException] = []
+    while error is not None and error not in found:
+        found.append(error)
+        error = error.__cause__ or error.__context__
+    return found
+
+
+def was_interrupted(error: BaseException) -> bool:
+    """Whether Ctrl-C is behind it. An interrupted import often ends in another exception."""
+    return any(isinstance(cause, KeyboardInterrupt) for cause in causes(error))

@@ -1,5 +1,6 @@
 """What a user is told while waiting. All of it goes to stderr."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +12,11 @@ on_stage: Callable[[str, float | None], None] | None = None
 
 
 def notice(text: str) -> None:
-    if on_notice is None:
-        print(text, file=sys.stderr, flush=True)
-    else:
+    if on_notice is not None:
         on_notice(text)
+    elif sys.stderr is not None:
+        with contextlib.suppress(OSError):  # A full or closed stderr is no reason to stop the work.
+            print(text, file=sys.stderr, flush=True)
 
 
 def stage(title: str, done: float | None = None) -> None:

@@ -18,12 +18,22 @@ from modelbay.cli.plugins import doctor, list_plugins
 from modelbay.cli.run import run
 from modelbay.cli.serve import serve
 from modelbay.cli.verify import verify
-from modelbay.errors import ModelbayError, describe
+from modelbay.errors import ModelbayError, describe, was_interrupted
+from modelbay.progress import notice
 
 
 def _remember_debug(context: click.Context, _: click.Parameter, value: bool) -> None:
     if value:
         context.meta["debug"] = True
+
+
+def _in_words(error: BaseException) -> str:
+    from modelbay.system import resources
+
+    if isinstance(error, ModelbayError):
+        return resources.explain_limit(error) or str(error)
+    unexpected = f"{describe(error)}\nThis is a bug in modelbay; --debug shows where."
+    return resources.explain(error) or unexpected
 
 
 class _Commands(click.Group):
@@ -42,15 +52,13 @@ class _Commands(click.Group):
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(1)
-        except KeyboardInterrupt:
-            click.echo("\nInterrupted.", err=True)
-            ctx.exit(130)
-        except Exception as error:
+        except (KeyboardInterrupt, Exception) as error:
+            if was_interrupted(error):
+                notice("\nInterrupted.")
+                ctx.exit(130)
             if ctx.meta.get("debug"):
                 raise
-            unexpected = f"{describe(error)}\nThis is a bug in modelbay; --debug shows where."
-            message = str(error) if isinstance(error, ModelbayError) else unexpected
-            raise click.ClickException(message) from error
+            raise click.ClickException(_in_words(error)) from error
 
 
 _debug = click.option(

@@ -1,15 +1,38 @@
 """The memory and the cores that this process may use, and what to say when a limit is reached."""
 
+import contextlib
 import errno
 import math
+import os
 import re
+from collections.abc import Iterator
 
+from modelbay.errors import ModelbayError, RequestError, causes
 from modelbay.progress import in_bytes
 from modelbay.system import cgroups, posix
 
+# Native libraries report a lack of memory only in words.
 _OUT_OF_MEMORY = re.compile(
-    "bad_alloc|Cannot allocate memory|failed to map segment|Unable to allocate", re.IGNORECASE
+    "bad_alloc|Cannot allocate memory|failed to map segment|cannot map zero-fill|MemoryError"
 )
+# Under `ulimit -v` each thread costs address space for its stack and for malloc's arena.
+_SPARE_ADDRESS_SPACE, _THREAD_ADDRESS_SPACE = 256 << 20, 72 << 20
+_LEAST_ADDRESS_SPACE = 320 << 20
+
+
+def prepare_libraries() -> None:
+    """Call it before NumPy is imported. Its OpenBLAS starts a thread for each of the machine's
+    cores, whatever the limits, and ends the process if it is refused the memory for them."""
+    threads = usable_cores()
+    if (size := posix.address_space_limit()) is not None:
+        if size < _LEAST_ADDRESS_SPACE:
+            raise ModelbayError(
+                f"`ulimit -v` limits this process to {in_bytes(size)}, but modelbay's own code "
+                f"needs {in_bytes(_LEAST_ADDRESS_SPACE)}, and a model more. Raise that limit."
+            )
+        threads = min(threads, size // (4 * _THREAD_ADDRESS_SPACE))
+    if threads < posix.allowed_cores() and "OMP_NUM_THREADS" not in os.environ:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", str(threads))
 
 
 def usable_cores() -> int:
@@ -38,32 +61,52 @@ def memory_limit_hint() -> str:
 
 
 def explain(error: BaseException) -> str | None:
-    """The cause and the way out, if a limit of the system is behind `error`."""
-    number = error.errno if isinstance(error, OSError) else None
-    if number == errno.EMFILE or "Too many open files" in str(error):
+    """The cause and the way out, if a limit of the system or a full device is behind `error`."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "There is no space left on the device. Free some, or write somewhere else."
+    return explain_limit(error)
+
+
+def explain_limit(error: BaseException) -> str | None:
+    """A limit can be reached anywhere, and what fails there tends to blame something else."""
+    if isinstance(error, RequestError):  # It may quote any text.
+        return None
+    text = "\n".join(f"{type(cause).__name__}: {cause}" for cause in causes(error))
+    if "Too many open files" in text:
         return (
             f"This process may have only {posix.open_files_limit()} open files, which is too few. "
             "Raise the limit with `ulimit -n`, or with LimitNOFILE under systemd."
         )
-    if number in (errno.ENOSPC, errno.EDQUOT):
-        return "There is no space left on the device. Free some, or write somewhere else."
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-        limit = memory_limit()
-        advice = "Raise that limit" if limit else "Close other programs"
-        return f"Out of memory{memory_limit_hint()}. {advice}, or use a smaller model."
-    if "can't start new thread" in str(error):
+    if "can't start new thread" in text:
         return (
             f"The system refuses another thread{memory_limit_hint()}. Raise the limit on memory or "
             "on processes (`ulimit -u`), or lower --threads."
         )
+    if _OUT_OF_MEMORY.search(text):
+        if limit := memory_limit():
+            return f"Out of memory: {limit}. Raise that limit, or choose a smaller model."
+        if not isinstance(error, ModelbayError):
+            return "Out of memory. Close other programs, or choose a smaller model."
     return None
+
+
+@contextlib.contextmanager
+def limits_explained() -> Iterator[None]:
+    """Turn a failure that a limit of the system caused into a `ModelbayError` that says so."""
+    try:
+        yield
+    except Exception as error:
+        if explanation := explain_limit(error):
+            raise ModelbayError(explanation) from error
+        raise
 
 
 def _memory_limits() -> list[tuple[int, str]]:
     """Each limit's free bytes, and its description."""
     limits = []
     if (size := posix.address_space_limit()) is not None:
-        free = max(size - posix.address_space(), 0)
+        left = max(size - posix.address_space(), 0)
+        free = left - min(_SPARE_ADDRESS_SPACE + usable_cores() * _THREAD_ADDRESS_SPACE, left // 2)
         limits.append((free, f"`ulimit -v` limits this process to {in_bytes(size)}"))
     if group := cgroups.memory():
         limits.append(
