@@ -103,7 +103,9 @@ def test_groups_without_limits_change_nothing(enter):
 
 def test_a_limit_is_named_whatever_was_blamed_for_it():
     with pytest.raises(ModelbayError, match="ulimit -n"), resources.limits_explained():
-        raise CheckpointError("It is damaged.") from OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        raise CheckpointError("It is damaged.") from OSError(
+            errno.EMFILE, os.strerror(errno.EMFILE)
+        )
     with pytest.raises(CheckpointError, match="damaged"), resources.limits_explained():
         raise CheckpointError("It is damaged.") from OSError(errno.EIO, os.strerror(errno.EIO))
 
