@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.server
 import json
+import os
 import shutil
 import socket
 import threading
@@ -171,6 +172,16 @@ def test_a_damaged_download_is_fetched_again(hub, tiny_llama, file):
     damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
     quantizers.assert_same_weights(name, tiny_llama)
     assert file.startswith(".") or hub.sent == [file]
+
+
+def test_damage_by_the_disk_is_not_converted(hub, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("modelbay.cache.integrity.ALWAYS_READ", 0)
+    quantizers.parameters(name := hub.publish(tiny_llama))
+    before = (file := HubModel(name).path / WEIGHTS).stat()
+    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    main(["convert", name, "-q", "q0f32", "-o", str(tmp_path / "out")], standalone_mode=False)
+    quantizers.assert_same_weights(tmp_path / "out", tiny_llama)
 
 
 def test_a_gated_model_works_once_the_user_has_logged_in(hub, tiny_llama, monkeypatch):

@@ -74,6 +74,10 @@ class HubModel:
             self._fetch([entry])
         self._fetch(folder.weight_files())
 
+    def mend_weights(self, folder: Folder) -> None:
+        """Read the weights in full, as a start does not, and fetch again those that are damaged."""
+        self._fetch(folder.weight_files(), thorough=True)
+
     def _revision(self) -> tuple[str, list[str]]:
         if listed := self._listed():
             return listed
@@ -95,9 +99,9 @@ class HubModel:
                 return revision, files
         return None
 
-    def _fetch(self, wanted: Sequence[str]) -> None:
+    def _fetch(self, wanted: Sequence[str], thorough: bool = False) -> None:
         revision, files = self._revision()
-        if not (missing := self._missing([name for name in wanted if name in files])):
+        if not (missing := self._missing([name for name in wanted if name in files], thorough)):
             return
         import huggingface_hub
         from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -109,7 +113,7 @@ class HubModel:
         with cache.locked(self.path), self._explained():
             for left in self.path.rglob("*.incomplete"):  # By a killed process; never resumed.
                 left.unlink()
-            for name in self._missing(missing):  # Another process may have fetched some.
+            for name in self._missing(missing, thorough):  # Another process may have been first.
                 (self.path / name).unlink(missing_ok=True)
                 # The hub's client renames a file into place when it is whole.
                 huggingface_hub.hf_hub_download(
@@ -117,10 +121,10 @@ class HubModel:
                 )
                 _write(self._marks, _read(self._marks) | {name: marks_of(self.path / name)})
 
-    def _missing(self, names: Sequence[str]) -> list[str]:
+    def _missing(self, names: Sequence[str], thorough: bool) -> list[str]:
         """Those that are absent or damaged."""
         marks = _read(self._marks)
-        return [name for name in names if not is_intact(self.path / name, marks.get(name))]
+        return [n for n in names if not is_intact(self.path / n, marks.get(n), thorough=thorough)]
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

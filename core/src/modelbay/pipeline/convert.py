@@ -73,6 +73,8 @@ def convert(
             tokenizer_of(source, chat.conv_template)  # A fault in it should cost no download.
         source = source.fetched(weights=weights is not None)
         if source.folder.weights_are_here():
+            if source.remote:  # Or damage would get a checksum of its own.
+                source.remote.mend_weights(source.folder)
             ours["checkpoint"] = origin.weights_digest(source.folder)
             output.mode_mask = shareable.readers(source.folder)
         if weights and weights.adapter is not None:

@@ -16,6 +16,7 @@ import attrs
 
 from modelbay import cache
 from modelbay.errors import PluginError
+from modelbay.paths import user_path
 from modelbay.registry.discovery import GROUP, PluginInfo, installed_plugins
 
 
@@ -28,7 +29,7 @@ class Subject:
 
 @contextlib.contextmanager
 def opened(plugin: str | os.PathLike[str]) -> Iterator[Subject]:
-    folder = Path(plugin).expanduser()
+    folder = user_path(plugin)
     if (folder / "pyproject.toml").is_file():
         with _as_installed(folder.absolute()) as name:
             yield _installed(name)
