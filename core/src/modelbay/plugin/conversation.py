@@ -63,6 +63,12 @@ class Conversation:
     """Text with which the format opens a reply, and which is left out of it."""
     tool_syntax: ToolSyntax = ToolSyntax()
     """If `render` ignores its tools, the core describes them, and past calls, in the messages."""
+    placeholders: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
+    """Texts that are no tokens but that `render` looks for, such as the start of a picture's tag.
+
+    `render` never finds these, or a control token's name, in a message: the core has put a mark
+    inside each, which it takes out when the text is encoded, also by `Vocabulary.encode`.
+    """
 
 
 @attrs.frozen(kw_only=True)

@@ -3,41 +3,52 @@
 from typing import Any
 
 from modelbay.engine.api.call import read_ids
-from modelbay.engine.api.tools.describe import fit_to_template
+from modelbay.engine.api.limits import prompt_limit
+from modelbay.engine.api.prompt import Chat
 from modelbay.engine.api.tools.offer import Offer
 from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
 from modelbay.errors import RequestError
-from modelbay.text.messages import read_messages
+from modelbay.text.encoding import Limit
 
 
 def tokenize(model: LoadedModel, fields: Fields) -> dict[str, Any]:
-    if sum(name in fields for name in ("prompt", "content", "messages")) != 1:
+    given = [name for name in ("prompt", "content", "messages") if name in fields]
+    if len(given) != 1:
         raise RequestError("Give exactly one of prompt, content and messages.", param="prompt")
-    if "messages" in fields:
-        ids = _chat_ids(model, fields)
-    elif "prompt" in fields:
-        ids = model.tokenizer.encode(fields.text("prompt"), fields.flag("add_special_tokens", True))
+    limit = prompt_limit(model, name := given[0], past_context=True)
+    if name == "messages":
+        ids = _chat_ids(model, fields, limit)
     else:
-        ids = model.tokenizer.encode(fields.text("content"), fields.flag("add_special"))
-    fields.ignore("model")
+        framed = (
+            fields.flag("add_special_tokens", True)
+            if name == "prompt"
+            else fields.flag("add_special")
+        )
+        ids = model.tokenizer._encode_within(fields.text(name), limit, framed)
+    if len(ids) > limit.tokens:
+        raise limit.exceeded()
+    fields.ignore("model", "user", "cache_salt")
     fields.finish()
     return {"tokens": ids, "count": len(ids), "max_model_len": model.budget.context}
 
 
 def detokenize(model: LoadedModel, fields: Fields) -> dict[str, Any]:
-    if (ids := read_ids(fields.get("tokens"))) is None:
+    given, limit = fields.get("tokens"), prompt_limit(model, "tokens", past_context=True)
+    if isinstance(given, list) and len(given) > limit.tokens:
+        raise limit.exceeded()
+    if (ids := read_ids(given)) is None:
         raise fields.error("tokens", "must be a list of token ids")
     model.check_ids(ids, "tokens")
     text = model.tokenizer.decode(ids, fields.flag("skip_special_tokens"))
-    fields.ignore("model")
+    fields.ignore("model", "user", "cache_salt")
     fields.finish()
     return {"prompt": text, "content": text}
 
 
-def _chat_ids(model: LoadedModel, fields: Fields) -> list[int]:
-    messages, pictures = read_messages(fields.get("messages"))
-    if pictures:
+def _chat_ids(model: LoadedModel, fields: Fields, limit: Limit) -> list[int]:
+    chat = Chat.read(fields)
+    if chat.pictures:
         raise RequestError(
             "A picture has no token ids. To count its tokens, ask for a chat completion with "
             "max_tokens 0.",
@@ -45,5 +56,8 @@ def _chat_ids(model: LoadedModel, fields: Fields) -> list[int]:
         )
     fields.only("add_generation_prompt", True)
     offer = Offer.read(fields)
-    fitted = fit_to_template(model.tokenizer, messages, offer.tools if offer else None)
-    return model.tokenizer.apply_chat_template(*fitted)
+    endless = model.longest > model.budget.context
+    parts, _ = chat.encode(
+        model.tokenizer, offer.tools if offer else None, limit, system_first=endless
+    )
+    return [part for part in parts if isinstance(part, int)]

@@ -4,18 +4,21 @@ import functools
 import json
 import math
 import re
+import secrets
 import tempfile
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from modelbay.checkpoint import limits
 from modelbay.checkpoint.folder import Folder
-from modelbay.errors import CheckpointError, RequestError, describe
-from modelbay.text.settings import TokenizerSettings
+from modelbay.errors import CheckpointError
+from modelbay.text.added import StretchEncoder, frame_like, library_errors
+from modelbay.text.settings import AddedToken, TokenizerSettings
 
 _HARMLESS = re.compile(r"\w+_tokens?|added_tokens_decoder|tokenizer_class")
+_LONG = 4096
+"""From this length on the library's batch methods are used: only they free the interpreter."""
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -59,7 +62,14 @@ def _growth(step: Any) -> float:
     return 1
 
 
-class FastVocabulary:
+def _encode(tokenizer: Any, text: str, framed: bool = False) -> list[int]:
+    with library_errors():
+        if len(text) < _LONG:
+            return tokenizer.encode(text, add_special_tokens=framed).ids
+        return tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+
+
+class FastVocabulary(StretchEncoder):
     def __init__(self, tokenizer: Any, settings: TokenizerSettings) -> None:
         import tokenizers
 
@@ -76,13 +86,21 @@ class FastVocabulary:
                 flags = {"special": token.special, "lstrip": token.lstrip, "rstrip": token.rstrip}
                 tokenizer.add_tokens([tokenizers.AddedToken(token.name, normalized=False, **flags)])
         self._tokenizer, self._settings = tokenizer, settings
-        self._added = tokenizer.get_added_tokens_decoder()
+        self.added = [
+            AddedToken(token.content, id, token.special, token.lstrip, token.rstrip)
+            for id, token in tokenizer.get_added_tokens_decoder().items()
+        ]
+        self._named = settings.named_tokens()
+        # The same model without its added tokens. Text after `_opener` does not begin a text.
+        self._plain, self._opener = tokenizers.Tokenizer(tokenizer.model), secrets.token_hex()
+        self._plain.normalizer = tokenizer.normalizer
+        self._plain.pre_tokenizer = tokenizer.pre_tokenizer
+        self._plain.add_special_tokens([self._opener])
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
         self._bytes: dict[int, bytes] = {}
-        self._lock = threading.Lock()
-        self.size = max([tokenizer.get_vocab_size(False) - 1, *self._added]) + 1
-        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+        self.size = max([tokenizer.get_vocab_size(False) - 1, *(t.id for t in self.added)]) + 1
+        self.special_ids = frozenset(token.id for token in self.added if token.special)
 
     @classmethod
     def from_json(cls, text: str, settings: TokenizerSettings) -> Self:
@@ -111,21 +129,28 @@ class FastVocabulary:
     def encode(
         self, text: str, *, add_special_tokens: bool = False, literal: bool = False
     ) -> list[int]:
-        with self._lock:
-            self._tokenizer.encode_special_tokens = literal
-            try:
-                ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-            except (KeyboardInterrupt, SystemExit):
-                raise
-            except BaseException as error:  # A Rust library's panic is no Exception.
-                raise RequestError(
-                    f"The model's tokenizer cannot encode this text ({describe(error)})."
-                ) from error
-        return self._framed(ids) if add_special_tokens else ids
+        if literal:
+            ids = self.encode_split(text, literal=True)
+            return self.framed(ids) if add_special_tokens else ids
+        ids = _encode(self._tokenizer, text, add_special_tokens)
+        return self._as_configured(ids) if add_special_tokens else ids
 
-    def _framed(self, ids: list[int]) -> list[int]:
+    def encode_stretch(self, text: str, first: bool) -> list[int]:
+        if first:
+            return _encode(self._plain, text)
+        return _encode(self._plain, self._opener + text)[1:]
+
+    def framed(self, ids: list[int]) -> list[int]:
+        return frame_like(self.encode("a", add_special_tokens=True), self._anchor, ids)
+
+    def spell(self, token: int) -> list[int]:
+        name, model = self._tokenizer.id_to_token(token), self._tokenizer.model
+        with library_errors():
+            return [piece.id for part in (name[:1], name[1:]) for piece in model.tokenize(part)]
+
+    def _as_configured(self, ids: list[int]) -> list[int]:
         """With what `tokenizer_config.json` asks for and `tokenizer.json` has not added."""
-        named, config = self._settings.named_tokens(), self._settings.config
+        named, config = self._named, self._settings.config
         bos, eos = (self.token_id(named.get(key, "")) for key in ("bos_token", "eos_token"))
         if ids[:2] == [bos, bos]:  # The text brought its own.
             ids = ids[1:]
@@ -136,7 +161,9 @@ class FastVocabulary:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+        if len(ids) < _LONG:
+            return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+        return self._tokenizer.decode_batch([list(ids)], skip_special_tokens=False)[0]
 
     def token_id(self, name: str) -> int | None:
         return self._tokenizer.token_to_id(name)

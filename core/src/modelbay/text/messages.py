@@ -7,8 +7,12 @@ from typing import Any
 from modelbay.errors import RequestError
 from modelbay.plugin import Message
 
+MAX_MESSAGES = 1 << 16
+
 
 def check_text(text: object, what: str) -> str:
+    if isinstance(text, str) and text.isascii():
+        return text
     if not isinstance(text, str):
         raise RequestError(f"{what} must be a string, not {type(text).__name__}.")
     try:
@@ -24,6 +28,12 @@ def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
     """The messages as `modelbay.plugin.Message` describes them, and their pictures in order."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError('messages must be a list such as [{"role": "user", "content": "Hi"}].')
+    if len(messages) > MAX_MESSAGES:
+        raise RequestError(
+            f"A chat may have up to {MAX_MESSAGES:,} messages. Leave out the oldest.",
+            param="messages",
+            code="context_length_exceeded",
+        )
     pictures: list[Any] = []
     return [_message(m, f"messages[{i}]", pictures) for i, m in enumerate(messages)], pictures
 

@@ -2,17 +2,17 @@
 
 import abc
 import base64
-import re
 from collections.abc import Sequence
 
 from modelbay.errors import CheckpointError
+from modelbay.text.added import StretchEncoder, library_errors
 from modelbay.text.settings import AddedToken, TokenizerSettings
 
 # `normalizer_spec { add_dummy_prefix: false }`. Protobuf merges what is appended to a message.
 _NO_WORD_START = b"\x1a\x02\x18\x00"
 
 
-class _SplitVocabulary(abc.ABC):
+class _SplitVocabulary(StretchEncoder):
     """Cuts a text at the added tokens, and gives each stretch between them to a library."""
 
     def __init__(
@@ -22,11 +22,9 @@ class _SplitVocabulary(abc.ABC):
         prefix: Sequence[str],
         suffix: Sequence[str] = (),
     ) -> None:
-        self._pieces = pieces
+        self._pieces, self.added = pieces, added
         self._by_name = {token.name: token for token in added}
         self._by_id = {token.id: token for token in added}
-        self._every = _finder(added)
-        self._ordinary = _finder([token for token in added if not token.special])
         self.size = max([pieces - 1, *self._by_id]) + 1
         self.special_ids = frozenset(token.id for token in added if token.special)
         self._prefix, self._suffix = self._ids_of(prefix), self._ids_of(suffix)
@@ -34,20 +32,10 @@ class _SplitVocabulary(abc.ABC):
     def encode(
         self, text: str, *, add_special_tokens: bool = False, literal: bool = False
     ) -> list[int]:
-        ids: list[int] = []
-        at = 0
-        for found in (self._ordinary if literal else self._every).finditer(text):
-            token, before = self._by_name[found[0]], text[at : found.start()]
-            if before := before.rstrip() if token.lstrip else before:
-                ids += self._encode_stretch(before, first=at == 0)
-            ids.append(token.id)
-            at = found.end()
-            while token.rstrip and text[at : at + 1].isspace():
-                at += 1
-        if text[at:]:
-            ids += self._encode_stretch(text[at:], first=at == 0)
-        if not add_special_tokens:
-            return ids
+        ids = self.encode_split(text, literal=literal)
+        return self.framed(ids) if add_special_tokens else ids
+
+    def framed(self, ids: list[int]) -> list[int]:
         has_prefix = ids[: len(self._prefix)] == self._prefix
         return ([] if has_prefix else self._prefix) + ids + self._suffix
 
@@ -66,18 +54,10 @@ class _SplitVocabulary(abc.ABC):
         return [token for name in names if (token := self.token_id(name)) is not None]
 
     @abc.abstractmethod
-    def _encode_stretch(self, text: str, first: bool) -> list[int]: ...
-
-    @abc.abstractmethod
     def _piece_bytes(self, token: int) -> bytes: ...
 
     @abc.abstractmethod
     def _piece_id(self, name: str) -> int | None: ...
-
-
-def _finder(tokens: Sequence[AddedToken]) -> re.Pattern[str]:
-    names = sorted((token.name for token in tokens), key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, names)) or "(?!)")
 
 
 class SentencePieceVocabulary(_SplitVocabulary):
@@ -92,7 +72,7 @@ class SentencePieceVocabulary(_SplitVocabulary):
 
         set_min_log_level(2)  # It warns on stderr of harmless pieces in published files.
         self._model = processor = SentencePieceProcessor(model_proto=model)
-        bare = SentencePieceProcessor(model_proto=model + _NO_WORD_START)
+        self._bare = bare = SentencePieceProcessor(model_proto=model + _NO_WORD_START)
         config, named = settings.config, settings.named_tokens()
         self._first = processor if config.flag("add_prefix_space", True) else bare
         # transformers' `legacy` gives text after a control token the word-start mark too.
@@ -117,8 +97,16 @@ class SentencePieceVocabulary(_SplitVocabulary):
         text = super().decode(ids)
         return text.removeprefix(" ") if self._marks_start else text
 
-    def _encode_stretch(self, text: str, first: bool) -> list[int]:
+    def encode_stretch(self, text: str, first: bool) -> list[int]:
         return (self._first if first else self._later).encode(text)
+
+    def spell(self, token: int) -> list[int]:
+        name = self._model.id_to_piece(token)
+        return [*self._bare.encode(name[:1]), *self._bare.encode(name[1:])]
+
+    def piece_name(self, token: int) -> str | None:
+        name = self._model.id_to_piece(token) if token < self._pieces else None
+        return name if name and self._bare.encode(name) == [token] else None
 
     def _piece_bytes(self, token: int) -> bytes:
         piece = self._model.id_to_piece(token)
@@ -164,8 +152,12 @@ class TiktokenVocabulary(_SplitVocabulary):
             prefix = [settings.named_tokens().get("bos_token", "")] if wanted else []
         super().__init__(count, added, prefix)
 
-    def _encode_stretch(self, text: str, first: bool) -> list[int]:
-        return self._encoding.encode_ordinary(text)
+    def encode_stretch(self, text: str, first: bool) -> list[int]:
+        with library_errors():
+            return self._encoding.encode_ordinary(text)
+
+    def spell(self, token: int) -> list[int]:
+        return [self._ranks[bytes([byte])] for byte in self._tokens[token]]
 
     def _piece_bytes(self, token: int) -> bytes:
         return self._tokens[token]

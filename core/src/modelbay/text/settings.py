@@ -38,7 +38,7 @@ class TokenizerSettings:
 
     def named_tokens(self) -> dict[str, str]:
         """`bos_token`, `eos_token` and the like, for those that the tokenizer has."""
-        values = {**self.folder.settings("special_tokens_map.json").values, **self.config.values}
+        values = self._special_tokens()
         return {key: name for key in _NAMED if (name := _token_name(values.get(key)))}
 
     def added_tokens(self) -> list[AddedToken]:
@@ -92,9 +92,17 @@ class TokenizerSettings:
             raise settings.error("chat_template", "it must be a Jinja template")
         return {}
 
+    def _special_tokens(self) -> dict[str, Any]:
+        """As in transformers, the older file wins, but only where the newer list is missing."""
+        if "added_tokens_decoder" in self.config.values:
+            return dict(self.config.values)
+        return {**self.config.values, **self.folder.settings("special_tokens_map.json").values}
+
     def _additional_special(self) -> list[str]:
-        values = self.config.values.get("additional_special_tokens")
-        return [n for n in map(_token_name, values if isinstance(values, list) else []) if n]
+        keys = ("additional_special_tokens", "extra_special_tokens")
+        lists = (each.get(k) for each in (self.config.values, self._special_tokens()) for k in keys)
+        tokens = (token for values in lists if isinstance(values, list) for token in values)
+        return [name for name in map(_token_name, tokens) if name]
 
 
 def _token_name(value: Any) -> str | None:

@@ -1,13 +1,23 @@
 """The tokenizer that users hold."""
 
+import contextlib
+import functools
 import itertools
 import numbers
+import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, cast, overload
 
 from modelbay.errors import RequestError
 from modelbay.plugin import Conversation, Message, PictureSlot, Tool, Vocabulary
+from modelbay.text.encoding import Limit, PromptVocabulary, encoding
+from modelbay.text.escaping import Controls, is_tag, unmarked
 from modelbay.text.messages import check_text, read_messages
+
+Parts = Sequence[str | int | PictureSlot]
+
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+_TOOL = {"type": "function", "function": {"name": "f", "description": "f", "parameters": {}}}
 
 
 class Tokenizer:
@@ -20,7 +30,11 @@ class Tokenizer:
         stops: Iterable[str | int],
         stop_texts: Sequence[str] = (),
     ) -> None:
-        self._vocabulary, self._conversation = vocabulary, conversation
+        wrapped = isinstance(vocabulary, PromptVocabulary)
+        self._encoder = (
+            cast(PromptVocabulary, vocabulary) if wrapped else PromptVocabulary(vocabulary)
+        )
+        self._vocabulary, self._conversation = self._encoder.inner, conversation
         self._stop_texts = stop_texts
         tokens = (*stops, *conversation.stop_tokens)
         ids = {vocabulary.token_id(token) if isinstance(token, str) else token for token in tokens}
@@ -47,7 +61,12 @@ class Tokenizer:
 
     @overload
     def apply_chat_template(
-        self, messages: Any, tools: Sequence[Tool] | None = None, tokenize: Literal[True] = True
+        self,
+        messages: Any,
+        tools: Sequence[Tool] | None = None,
+        tokenize: Literal[True] = True,
+        *,
+        allow_control_tokens: bool = False,
     ) -> list[int]: ...
 
     @overload
@@ -56,37 +75,93 @@ class Tokenizer:
     ) -> str: ...
 
     def apply_chat_template(
-        self, messages: Any, tools: Sequence[Tool] | None = None, tokenize: bool = True
+        self,
+        messages: Any,
+        tools: Sequence[Tool] | None = None,
+        tokenize: bool = True,
+        *,
+        allow_control_tokens: bool = False,
     ) -> list[int] | str:
-        """The prompt for a chat, up to where the reply begins. A picture adds nothing here."""
-        parts = self._render(read_messages(messages)[0], tools)
-        if tokenize:
-            return [token for token in self._encode_parts(parts) if isinstance(token, int)]
-        return self._as_text(parts)
+        """The prompt for a chat, up to where the reply begins. A picture adds nothing here.
 
-    def _as_text(self, parts: Sequence[str | int | PictureSlot]) -> str:
+        A control token's name in a message is encoded as text, unless `allow_control_tokens`.
+        """
+        read = read_messages(messages)[0]
+        if not tokenize:
+            return self._as_text(self._render(read, tools))
+        controls = None if allow_control_tokens else self._controls
+        if controls:
+            read, tools = controls.escape(read, tools, sys.maxsize)
+        with encoding(controls, None):
+            return [t for t in self._encode_parts(self._render(read, tools)) if isinstance(t, int)]
+
+    def _encode_within(self, text: str, limit: Limit, add_special_tokens: bool = True) -> list[int]:
+        with encoding(None, limit):
+            return self._encoder.encode(text, add_special_tokens=add_special_tokens)
+
+    def _as_text(self, parts: Parts) -> str:
         # A run of ids is decoded at once: a single token may be part of a word or a character.
-        text = ""
+        texts = []
         for are_ids, group in itertools.groupby(parts, lambda part: isinstance(part, int)):
             run: list[Any] = [part for part in group if not isinstance(part, PictureSlot)]
-            text += self.decode(run) if are_ids else "".join(run)
-        return text
+            texts.append(self.decode(run) if are_ids else "".join(run))
+        return "".join(texts)
 
-    def _render(
-        self, messages: Sequence[Message], tools: Sequence[Tool] | None
-    ) -> Sequence[str | int | PictureSlot]:
+    def _render(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> Parts:
         if self._conversation.render is None:
             raise RequestError(
                 "This model has no chat template, so it only completes text. Use `modelbay run` "
                 "or completions, or give it a template with --conv-template."
             )
-        prompt = self._conversation.render(messages, tools)
+        try:
+            prompt = self._conversation.render(messages, tools)
+        except RequestError as error:
+            error.args = (unmarked(str(error)),)
+            raise
         return [prompt] if isinstance(prompt, str) else prompt
 
-    def _encode_parts(self, parts: Sequence[str | int | PictureSlot]) -> list[int | PictureSlot]:
+    def _encode_parts(self, parts: Parts) -> list[int | PictureSlot]:
         tokens: list[int | PictureSlot] = []
         for part in parts:
-            tokens += (
-                self.encode(part, add_special_tokens=False) if isinstance(part, str) else [part]
-            )
+            tokens += self._encoder.encode(part) if isinstance(part, str) else [part]
         return tokens
+
+    @functools.cached_property
+    def _controls(self) -> Controls:
+        """The special tokens, and the tags that this format writes: not all are marked special."""
+        roles = ("system", "user", "assistant", "user", "tool")
+        *chat, result = (
+            {"role": role, "content": "a", "tool_call_id": _CALL["id"]} for role in roles
+        )
+        asked = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+        plain = [*self.stop_token_ids, *self._sample(chat, None), *self._sample(chat[1:], None)]
+        with_tools = self._sample([chat[1], asked, result], [_TOOL])
+        turns = self._tags(plain)
+        stretches = self._encoder.stretches
+        for token in stretches.added:
+            # The unknown token stands for any text, and one character has no other spelling.
+            unknown = token.name.lower().strip("<>[]|") == "unk"
+            if token.special and not unknown and len(token.name.strip()) > 1:
+                turns[token.name] = token.id
+        turns |= {name: t for t in set(turns.values()) if (name := stretches.piece_name(t))}
+        return Controls(stretches, turns, self._tags(with_tools), self._conversation.placeholders)
+
+    def _sample(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> list[int]:
+        with encoding(None, None), contextlib.suppress(RequestError):
+            tokens = self._encode_parts(self._render(messages, tools))
+            return [token for token in tokens if isinstance(token, int)]
+        return []
+
+    def _tags(self, ids: Iterable[int]) -> dict[str, int]:
+        vocabulary = self._vocabulary
+        names = {
+            vocabulary.token_bytes(token).decode(errors="replace"): token
+            for token in set(ids)
+            if token < vocabulary.size
+        }
+        # A reply holds the tags around its thinking, and templates look for them there.
+        return {
+            name: token
+            for name, token in names.items()
+            if is_tag(name) and "think" not in name.lower() and vocabulary.token_id(name) == token
+        }

@@ -20,7 +20,7 @@ from modelbay.plugin import (
     hookimpl,
 )
 from modelbay_llava.config import LlavaConfig
-from modelbay_llava.prompt import Renderer
+from modelbay_llava.prompt import TAG, Renderer
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -63,7 +63,7 @@ def quantization_map() -> dict[Role, Precision]:
 
 @hookimpl
 def conversation_template(vocabulary: Vocabulary, template: ChatTemplate | None) -> Conversation:
-    return Conversation(render=Renderer(vocabulary, template))
+    return Conversation(render=Renderer(vocabulary, template), placeholders=(TAG,))
 
 
 @hookimpl

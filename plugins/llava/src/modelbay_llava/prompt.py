@@ -13,7 +13,7 @@ from modelbay.plugin import (
     Vocabulary,
 )
 
-_TAG = "<image>"
+TAG = "<image>"
 
 
 class Renderer:
@@ -25,17 +25,17 @@ class Renderer:
     def __call__(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> Prompt:
         text = self._template([*map(self._adapt, messages)], tools)
         slots = map(PictureSlot, itertools.count())
-        if (tag := self._vocabulary.token_id(_TAG)) is not None:
+        if (tag := self._vocabulary.token_id(TAG)) is not None:
             ids = self._vocabulary.encode(text, add_special_tokens=True)
             return [next(slots) if token == tag else token for token in ids]
-        first, *others = text.split(_TAG)
+        first, *others = text.split(TAG)
         after = (part for piece in others for part in (next(slots), piece))
         return [*self._vocabulary.encode(first, add_special_tokens=True), *after]
 
 
 def _places_pictures(template: ChatTemplate) -> bool:
     try:
-        return _TAG in template([{"role": "user", "content": [{"type": "image"}]}], None)
+        return TAG in template([{"role": "user", "content": [{"type": "image"}]}], None)
     except RequestError:
         return False
 
@@ -47,7 +47,7 @@ def _as_parts(message: Message) -> Message:
 
 
 def _as_text(message: Message) -> Message:
-    texts = (part.get("text", f"{_TAG}\n") for part in _as_parts(message)["content"])
+    texts = (part.get("text", f"{TAG}\n") for part in _as_parts(message)["content"])
     return {**message, "content": "".join(texts)}
 
 
@@ -57,6 +57,6 @@ def _vicuna(messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
     for message in messages:
         parts = message["content"]
         text += "" if message["role"] == "system" else f"{message['role'].upper()}: "
-        text += "".join(f"{_TAG}\n" for part in parts if part["type"] == "image")
+        text += "".join(f"{TAG}\n" for part in parts if part["type"] == "image")
         text += "".join(f"{part['text']} " for part in parts if part["type"] == "text")
     return text + "ASSISTANT:"

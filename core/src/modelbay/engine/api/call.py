@@ -16,12 +16,14 @@ from modelbay.engine.decoding.generation import Generation, Rules
 from modelbay.engine.decoding.sampling import Sampler
 from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
+from modelbay.errors import RequestError
 from modelbay.text.messages import check_text
 from modelbay.text.stream import TextStream
 
 MAX_N = 128
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_TOP_LOGPROBS = 20
+_MOST_KEPT = 3 / 4
 
 
 class Call(abc.ABC):
@@ -119,13 +121,24 @@ class CompletionCall(Call):
     def _add_jobs(
         self,
         tokens: list[int],
-        pictures: list[Picture],
         rules: Rules,
         new_text: Callable[[], TextStream],
+        pictures: Iterable[Picture] = (),
+        kept: int = 0,
     ) -> None:
+        longest, context = self.model.longest, self.model.budget.context
+        if kept > context * _MOST_KEPT:  # The window would have no room to move in.
+            if len(tokens) >= context:
+                raise RequestError(
+                    f"The system prompt takes {kept} of the window's {context} tokens, so the "
+                    f"chat's {len(tokens)} cannot slide through. Shorten the system prompt.",
+                    param="messages",
+                    code="context_length_exceeded",
+                )
+            longest, kept = context, 0
         for copy in range(self._n):
             sampler = Sampler(rules.sampling, tokens, copy, rules.stop_tokens)
-            sequence, longest = Sequence(tokens, pictures, salt=self._salt), self.model.longest
+            sequence = Sequence(tokens, pictures, salt=self._salt, kept=kept)
             self._add_job(Generation(len(self.jobs), sequence, rules, sampler, new_text(), longest))
 
     def _ids(self, update: Update) -> list[int] | None:

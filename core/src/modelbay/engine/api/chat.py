@@ -7,7 +7,8 @@ import string
 import attrs
 
 from modelbay.engine.api.call import MAX_TOP_LOGPROBS, CompletionCall
-from modelbay.engine.api.prompt import chat_prompt
+from modelbay.engine.api.limits import check_total
+from modelbay.engine.api.prompt import Chat, chat_prompt
 from modelbay.engine.api.replies import (
     ChatChoice,
     ChatChunkChoice,
@@ -18,7 +19,6 @@ from modelbay.engine.api.replies import (
     ToolCall,
     TopLogprob,
 )
-from modelbay.engine.api.tools.describe import fit_to_template
 from modelbay.engine.api.tools.offer import Offer
 from modelbay.engine.api.tools.parser import CallParser
 from modelbay.engine.api.tools.syntax import call_grammar, marker_tokens
@@ -26,7 +26,6 @@ from modelbay.engine.batching.job import Update
 from modelbay.engine.decoding.structure import Structure
 from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
-from modelbay.text.messages import read_messages
 from modelbay.text.stream import TextStream
 
 
@@ -40,7 +39,7 @@ class ChatCall(CompletionCall):
         if top and not self._scored:
             raise fields.error("top_logprobs", "needs logprobs to be true")
         rules = self._read_rules(fields, top_logprobs=top if self._scored else None)
-        messages, sources = read_messages(fields.get("messages"))
+        chat = Chat.read(fields)
         offer, structure = Offer.read(fields), Structure.read(fields)
         fields.only("modalities", ["text"])
         fields.finish()
@@ -54,10 +53,9 @@ class ChatCall(CompletionCall):
             structure = call_grammar(
                 offer, syntax, markers, structure.schema if structure else None
             )
-        fitted, tools = fit_to_template(model.tokenizer, messages, offer.tools if offer else None)
         # Where a grammar leaves no room for the format's opening, the prompt takes it.
         opening = prefix if structure and not offer else ""
-        tokens, pictures = chat_prompt(model, fitted, sources, tools, opening)
+        prompt = chat_prompt(model, chat, offer.tools if offer else None, opening)
         stops = [*rules.stop_strings, *(() if structure else model.tokenizer._stop_texts)]
         rules = attrs.evolve(rules, constraint=model.constraint(structure), stop_strings=stops)
 
@@ -65,7 +63,8 @@ class ChatCall(CompletionCall):
             strip = None if structure and not offer else prefix
             return TextStream(self._vocabulary, rules.stop_strings, strip, markers.values())
 
-        self._add_jobs(tokens, pictures, rules, new_text)
+        check_total(model, len(prompt.tokens) * self._n, "n")
+        self._add_jobs(prompt.tokens, rules, new_text, prompt.pictures, prompt.kept)
         self._parsers = [CallParser(syntax, offer.schemas) for _ in self.jobs] if offer else []
         self._calls: collections.Counter[int] = collections.Counter()
         self._begun: set[int] = set()

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from modelbay.engine.api.call import MAX_TOP_LOGPROBS, CompletionCall, read_ids
+from modelbay.engine.api.limits import MAX_SEQUENCES, check_total, prompt_limit
 from modelbay.engine.api.replies import TextChoice, TextLogprobs
 from modelbay.engine.batching.job import Scored, Update
 from modelbay.engine.decoding.generation import Generation
@@ -15,26 +16,34 @@ from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
 from modelbay.text.stream import TextStream
 
-MAX_SEQUENCES = 4096
-"""In one request: the prompts times `n`."""
-
 
 def read_prompts(
-    model: LoadedModel, fields: Fields, name: str
+    model: LoadedModel, fields: Fields, name: str, copies: int = 1
 ) -> list[tuple[str | None, list[int]]]:
     """Each prompt's text, if it was given as one, and its ids."""
     given = fields.get(name)
     given = given.tolist() if hasattr(given, "tolist") else given
-    several = isinstance(given, list | tuple) and read_ids(given) is None
+    several = isinstance(given, list | tuple) and read_ids(given[:1]) is None
     if several and len(given) > MAX_SEQUENCES:
         raise fields.error(name, f"may hold up to {MAX_SEQUENCES} entries")
+    if several and len(given) * copies > MAX_SEQUENCES:
+        raise fields.error("n", f"times the number of prompts may be up to {MAX_SEQUENCES}")
     prompts: list[tuple[str | None, list[int]]] = []
+    limit, total = prompt_limit(model, name), 0
     for prompt in given if several else [given]:
-        ids = model.tokenizer.encode(prompt) if isinstance(prompt, str) else read_ids(prompt)
+        text = prompt if isinstance(prompt, str) else None
+        if text is None and isinstance(prompt, list | tuple) and len(prompt) > limit.tokens:
+            model.check_length(len(prompt), name, reply=False)
+            raise limit.exceeded()
+        ids = read_ids(prompt) if text is None else model.tokenizer._encode_within(text, limit)
         if ids is None:
             raise fields.error(name, "must be a string, a list of token ids, or a list of those")
         model.check_ids(ids, name)
-        prompts.append((prompt if isinstance(prompt, str) else None, ids))
+        model.check_length(len(ids), name, reply=False)
+        if len(ids) > limit.tokens:
+            raise limit.exceeded()
+        check_total(model, total := total + len(ids) * copies, name)
+        prompts.append((text, ids))
     return prompts
 
 
@@ -49,16 +58,14 @@ class TextCall(CompletionCall):
         fields.only("suffix", "")
         scored = self._echo and self._top is not None
         rules = self._read_rules(fields, top_logprobs=self._top, score_prompt=scored)
-        self._prompts = read_prompts(model, fields, "prompt")
-        if len(self._prompts) * self._n > MAX_SEQUENCES:
-            raise fields.error("n", f"times the number of prompts may be up to {MAX_SEQUENCES}")
+        self._prompts = read_prompts(model, fields, "prompt", self._n)
         structure = Structure.read(fields)
         fields.finish()
         rules = attrs.evolve(rules, constraint=model.constraint(structure))
         new_text = functools.partial(TextStream, self._vocabulary, rules.stop_strings)
         for _, ids in self._prompts:
             model.check_length(len(ids), "prompt", reply=rules.max_tokens != 0, whole=scored)
-            self._add_jobs(ids, [], rules, new_text)
+            self._add_jobs(ids, rules, new_text)
         self._prompt_lengths: dict[int, int] = {}
 
     def _choice(self, update: Update) -> TextChoice:

@@ -57,9 +57,11 @@ def _refusal(name: str, reason: str) -> RequestError:
 def _open(given: Any, name: str, sources: Collection[str], deadline: float) -> Image.Image:
     if isinstance(given, bytes | bytearray | memoryview):
         data = bytes(given)
-    elif not isinstance(given, str | os.PathLike):
+    elif isinstance(given, os.PathLike):  # Only the program can make one; no JSON holds it.
+        data = _read_file(os.fspath(given), name)
+    elif not isinstance(given, str):
         raise _refusal(name, "must be a URL, a data URI, a path, bytes or a PIL image")
-    elif (text := os.fspath(given))[:5].lower() == "data:":
+    elif (text := given)[:5].lower() == "data:":
         data = _decode_uri(text, name)
     elif text.lower().startswith(("http://", "https://")):
         if "url" not in sources and "public_url" not in sources:
@@ -68,7 +70,8 @@ def _open(given: Any, name: str, sources: Collection[str], deadline: float) -> I
     elif "file" in sources:
         data = _read_file(text, name)
     else:
-        raise _refusal(name, "must be a data URI; files are not read here")
+        reason = "must be a data URI; files are not read here. In Python, give a pathlib.Path"
+        raise _refusal(name, reason)
     if len(data) > MAX_BYTES:
         raise _refusal(name, f"is larger than {MAX_BYTES >> 20} MiB. Scale it down")
     return Image.open(io.BytesIO(data), formats=_FORMATS)

@@ -1,67 +1,129 @@
 """A chat to the tokens that the model sees."""
 
+import contextlib
+import itertools
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
+import attrs
+
+from modelbay.engine.api.limits import prompt_limit
+from modelbay.engine.api.tools.describe import fit_to_template
 from modelbay.engine.batching.sequence import Picture
+from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
 from modelbay.errors import RequestError
 from modelbay.plugin import Message, PictureSlot, Tool
 from modelbay.registry.guard import fault
+from modelbay.text.encoding import Limit, encoding
+from modelbay.text.folding import fold, without_system_messages
+from modelbay.text.messages import read_messages
+from modelbay.text.tokenizer import Tokenizer
 
 MAX_PICTURES = 64
-_ROLES = ("system", "user", "assistant", "tool")
-_MARK = "is_this_role_shown"
+
+
+@attrs.frozen
+class Chat:
+    """The messages of a request."""
+
+    messages: Sequence[Message]
+    pictures: list[Any]
+    """As they were given."""
+    allow_control_tokens: bool = False
+
+    @classmethod
+    def read(cls, fields: Fields) -> Self:
+        return cls(*read_messages(fields.get("messages")), fields.flag("allow_control_tokens"))
+
+    def encode(
+        self,
+        tokenizer: Tokenizer,
+        tools: Sequence[Tool] | None,
+        limit: Limit,
+        opening: str = "",
+        *,
+        system_first: bool = False,
+    ) -> tuple[list[int | PictureSlot], int]:
+        """The prompt, and with `system_first` how many of its parts are the system prompt.
+
+        `opening` begins the reply.
+        """
+        controls = None if self.allow_control_tokens else tokenizer._controls
+        messages = self.messages
+        if controls:  # First, since past calls may be written into the messages with their tags.
+            messages, tools = controls.escape(messages, tools, limit.characters)
+        messages, tools = fit_to_template(tokenizer, messages, tools)
+
+        def encoded(chat: Sequence[Message]) -> list[int | PictureSlot]:
+            chat = fold(chat, lambda tagged: tokenizer._as_text(tokenizer._render(tagged, tools)))
+            with encoding(controls, limit):
+                return tokenizer._encode_parts([*tokenizer._render(chat, tools), opening])
+
+        def before_the_user(system: list[Message]) -> list[int | PictureSlot]:
+            one, other = (encoded([*system, {"role": "user", "content": text}]) for text in "ab")
+            return one[: _shared(one, other)]
+
+        parts = encoded(messages)
+        if not system_first:
+            return parts, 0
+        system = list(itertools.takewhile(lambda each: each["role"] == "system", messages))
+        with contextlib.suppress(RequestError):
+            start = before_the_user(system)
+            if system and _shared(start, parts) < len(start) - 2:  # Its end may merge with text.
+                # The format puts it with the last turn, where the window would leave it behind.
+                parts = encoded(without_system_messages(messages))
+                start = before_the_user(without_system_messages(system))
+            return parts, _shared(start, parts)
+        return parts, 0
+
+
+@attrs.frozen
+class ChatPrompt:
+    tokens: list[int]
+    pictures: list[Picture]
+    kept: int
+    """With attention sinks, how many of the first tokens are the system prompt."""
 
 
 def chat_prompt(
-    model: LoadedModel,
-    messages: Sequence[Message],
-    sources: list[Any],
-    tools: Sequence[Tool] | None,
-    opening: str,
-) -> tuple[list[int], list[Picture]]:
-    """`sources` are the pictures as they were given. `opening` begins the reply."""
-    if sources:
+    model: LoadedModel, chat: Chat, tools: Sequence[Tool] | None, opening: str
+) -> ChatPrompt:
+    if chat.pictures:
         model.check_takes_pictures()
-    if len(sources) > MAX_PICTURES:
+    if len(chat.pictures) > MAX_PICTURES:
         raise RequestError(f"A chat may hold up to {MAX_PICTURES} pictures.", param="messages")
-    _check_roles(model, messages, tools)
-    parts = model.tokenizer._encode_parts([*model.tokenizer._render(messages, tools), opening])
+    limit, endless = prompt_limit(model, "messages"), model.longest > model.budget.context
+    parts, system = chat.encode(model.tokenizer, tools, limit, opening, system_first=endless)
     model.check_ids([part for part in parts if isinstance(part, int)], "messages")
     slots = sorted(part.index for part in parts if isinstance(part, PictureSlot))
-    if slots != list(range(len(sources))):
+    if slots != list(range(len(chat.pictures))):
         raise RequestError(
-            f"The chat has {len(sources)} pictures, but its prompt has places for {len(slots)}. "
-            "Give pictures in a user's message, and keep the model's picture tags out of the text.",
+            f"The chat has {len(chat.pictures)} pictures, but its prompt has places for "
+            f"{len(slots)}. Give pictures in a user's message.",
             param="messages",
         )
     tokens: list[int] = []
     pictures: list[Picture] = []
-    start = time.monotonic()
-    for part in parts:
+    start, kept = time.monotonic(), system
+    for index, part in enumerate(parts):
         if isinstance(part, int):
             tokens.append(part)
             continue
-        pictures.append(_prepare(model, sources[part.index], part.index, start))
+        pictures.append(_prepare(model, chat.pictures[part.index], part.index, start))
         tokens += pictures[-1].tokens()
+        kept += pictures[-1].count - 1 if index < system else 0
         model.check_length(len(tokens), "messages", reply=True)  # Before more are decoded.
     model.check_length(len(tokens), "messages", reply=True)
-    return tokens, pictures
+    if len(tokens) > limit.tokens:
+        raise limit.exceeded()
+    return ChatPrompt(tokens, pictures, kept)
 
 
-def _check_roles(
-    model: LoadedModel, messages: Sequence[Message], tools: Sequence[Tool] | None
-) -> None:
-    """Some formats have roles of their own, but many templates just skip one that is not."""
-    for role in {message["role"] for message in messages} - set(_ROLES):
-        marked = [{**m, "content": _MARK} if m["role"] == role else m for m in messages]
-        if _MARK not in model.tokenizer._as_text(model.tokenizer._render(marked, tools)):
-            raise RequestError(
-                f"This model's chat format has no role {role!r:.40}. Use {', '.join(_ROLES)}.",
-                param="messages",
-            )
+def _shared(one: Sequence[object], other: Sequence[object]) -> int:
+    pairs = zip(one, other, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _prepare(model: LoadedModel, given: Any, index: int, start: float) -> Picture:

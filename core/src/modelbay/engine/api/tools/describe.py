@@ -1,6 +1,6 @@
 """Fits tools to a chat format. Where it has no place for them, they go into the messages."""
 
-import itertools
+import collections
 import json
 import os
 import weakref
@@ -11,6 +11,7 @@ from modelbay.engine.api.tools.parser import CallParser
 from modelbay.engine.api.tools.syntax import write_calls
 from modelbay.errors import RequestError
 from modelbay.plugin import Message, Tool, ToolSyntax
+from modelbay.text.folding import join
 from modelbay.text.tokenizer import Tokenizer
 
 _MARK = "look_up_tide"
@@ -32,12 +33,10 @@ def fit_to_template(
     plain = _without_tool_turns(messages, syntax)
     if not tools:
         return plain, None
-    guide = _guide(tools, syntax)
+    guide = {"role": "system", "content": _guide(tools, syntax)}
     if plain[0]["role"] == "system":
-        return [_joined(plain[0], after=f"\n\n{guide}"), *plain[1:]], None
-    if _MARK in _rendered(tokenizer, [{"role": "system", "content": _MARK}, _QUESTION], None):
-        return [{"role": "system", "content": guide}, *plain], None
-    return [_joined(plain[0], before=f"{guide}\n\n"), *plain[1:]], None
+        return [{**plain[0], "content": join([plain[0], guide])}, *plain[1:]], None
+    return [guide, *plain], None
 
 
 def _rendered(tokenizer: Tokenizer, messages: list[Any], tools: Sequence[Tool] | None) -> str:
@@ -71,20 +70,26 @@ def _handles_tools(tokenizer: Tokenizer, syntax: ToolSyntax) -> bool:
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Several calls and their results as turns of one each, for a format that has no more."""
-    waiting, turns = list(messages), []
+    waiting, turns = collections.deque(messages), []
     while waiting:
-        message = waiting.pop(0)
+        message = waiting.popleft()
         if len(calls := message.get("tool_calls", ())) < 2:
             turns.append(message)
             continue
+        results: collections.OrderedDict[int, Message] = collections.OrderedDict()
+        places = collections.defaultdict(collections.deque[int])
+        while waiting and waiting[0]["role"] == "tool":
+            places[str(waiting[0].get("tool_call_id"))].append(len(results))
+            results[len(results)] = waiting.popleft()
         for number, call in enumerate(calls):
             turns.append(
                 {**message, "content": "" if number else message["content"], "tool_calls": [call]}
             )
-            results = list(itertools.takewhile(lambda each: each["role"] == "tool", waiting))
-            own = [each for each in results if each.get("tool_call_id") == call.get("id")]
-            for result in (own or results)[:1]:
-                turns.append(waiting.pop(waiting.index(result)))
+            own = places[str(call.get("id"))]
+            place = own.popleft() if own else None
+            if results:
+                turns.append(results.pop(place if place in results else next(iter(results))))
+        turns += results.values()
     return turns
 
 
@@ -98,34 +103,18 @@ def _guide(tools: Sequence[Tool], syntax: ToolSyntax) -> str:
 
 
 def _without_tool_turns(messages: Sequence[Message], syntax: ToolSyntax) -> list[Message]:
-    plain: list[Message] = []
+    turns: list[list[Message]] = []
     for previous, message in zip([None, *messages], messages, strict=False):
+        turn = message
         if "tool_calls" in message:
             functions = (call["function"] for call in message["tool_calls"])
             calls = write_calls(syntax, [(each["name"], each["arguments"]) for each in functions])
-            plain.append(_joined(message, after=("\n" if message["content"] else "") + calls))
-            continue
-        turn = message
-        if message["role"] == "tool":
-            turn = _joined({**message, "role": "user"}, "<tool_response>\n", "\n</tool_response>")
+            turn = {"role": message["role"], "content": join([message, {"content": calls}], "\n")}
+        elif message["role"] == "tool":
+            around = [{"content": "<tool_response>\n"}, message, {"content": "\n</tool_response>"}]
+            turn = {"role": "user", "content": join(around, "")}
         if turn["role"] == "user" and previous is not None and previous["role"] == "tool":
-            plain[-1] = _merged(plain[-1], turn)  # Many templates need the roles to alternate.
+            turns[-1].append(turn)  # Many templates need the roles to alternate.
         else:
-            plain.append(turn)
-    return plain
-
-
-def _joined(message: Message, before: str = "", after: str = "") -> Message:
-    content = message["content"]
-    if isinstance(content, str):
-        return {"role": message["role"], "content": before + content + after}
-    first, last = ({"type": "text", "text": text} for text in (before, after))
-    return {"role": message["role"], "content": [first, *content, last]}
-
-
-def _merged(first: Message, second: Message) -> Message:
-    if isinstance(second["content"], str):
-        return _joined(first, after="\n" + second["content"])
-    opening = _joined(first, after="\n")["content"]
-    parts = [{"type": "text", "text": opening}] if isinstance(opening, str) else opening
-    return {"role": "user", "content": [*parts, *second["content"]]}
+            turns.append([turn])
+    return [{**run[0], "content": join(run, "\n")} for run in turns]

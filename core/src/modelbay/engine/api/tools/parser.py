@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -10,6 +11,33 @@ from modelbay.text.stream import unfinished_match
 
 Found = tuple[str, str]
 """A tool's name, and its arguments as JSON."""
+
+_SLICE = 4096
+_STRUCTURE = re.compile(r'[][{}"\\]')
+
+
+class _JsonEnd:
+    """Follows a JSON object or list, piece by piece, to its closing bracket."""
+
+    def __init__(self) -> None:
+        self._depth, self._in_string = 0, False
+        self._escaped = -1
+        """Where in the next piece the character is that a backslash has escaped."""
+
+    def reached_in(self, piece: str) -> bool:
+        for found in _STRUCTURE.finditer(piece):
+            if found.start() == self._escaped:
+                continue
+            if found[0] == '"':
+                self._in_string = not self._in_string
+            elif found[0] == "\\":
+                self._escaped = found.end()
+            elif not self._in_string:
+                self._depth += 1 if found[0] in "[{" else -1
+                if self._depth == 0:
+                    return True
+        self._escaped -= len(piece)
+        return False
 
 
 class CallParser:
@@ -24,9 +52,29 @@ class CallParser:
         self._held = ""
         self._expecting = not self._start  # Without a marker, only a reply's start can be a call.
         self._after_call = False
+        self._unread: list[str] = []
+        self._open: _JsonEnd | None = None
 
     def feed(self, text: str, final: bool = False) -> tuple[str, list[Found]]:
-        self._held += text
+        contents, calls = [], []
+        for start in range(0, max(len(text), 1), _SLICE):
+            self._unread.append(piece := text[start : start + _SLICE])
+            # What is held is read again only when it can end, so that the time stays linear.
+            last = final and start + _SLICE >= len(text)
+            if last or self._may_end(piece):
+                content, found = self._read(last)
+                contents.append(content)
+                calls += found
+        return "".join(contents), calls
+
+    def _may_end(self, piece: str) -> bool:
+        if self._open:
+            return self._open.reached_in(piece)
+        blank = not (piece.strip("; \t\r\n") if self._after_call else piece.strip())
+        return not (self._held and blank)
+
+    def _read(self, final: bool) -> tuple[str, list[Found]]:
+        self._held, self._unread, self._open = self._held + "".join(self._unread), [], None
         content, calls = "", []
         while self._held:
             if self._after_call and not self._skip_ending(final):
@@ -36,7 +84,7 @@ class CallParser:
                 if not self._expecting:
                     break
             body = self._held.lstrip().removeprefix(self._start)
-            parsed = self._parse(body.lstrip())
+            parsed = self._parse(body.lstrip(), final)
             if parsed is None and not final:
                 break
             if parsed and parsed[0]:
@@ -71,7 +119,7 @@ class CallParser:
         self._held, self._after_call = after, False
         return True
 
-    def _parse(self, text: str) -> tuple[list[Found], str] | None:
+    def _parse(self, text: str, final: bool) -> tuple[list[Found], str] | None:
         """The calls at the start of `text`, or none, and the rest; `None` if it is too early."""
         name = None
         if self._syntax.form == "line":
@@ -86,6 +134,10 @@ class CallParser:
         try:
             value, end = _DECODER.raw_decode(text)
         except (ValueError, RecursionError):
+            end_of_value = _JsonEnd()
+            if final or end_of_value.reached_in(text):
+                return [], ""
+            self._open = end_of_value if text else None
             return None
         if name is not None:
             value = {"name": name, "arguments": value}

@@ -1,0 +1,170 @@
+"""A prompt's text to ids: escaped names stay text, and a text that cannot fit is refused early."""
+
+import collections
+import contextlib
+import contextvars
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+import attrs
+
+from modelbay.errors import RequestError
+from modelbay.plugin import Vocabulary
+from modelbay.text.added import StretchEncoder, frame_like
+from modelbay.text.escaping import Controls, too_many_characters, unmarked
+from modelbay.text.messages import check_text
+from modelbay.text.settings import AddedToken
+
+MIN_CHARACTERS = 1 << 23
+CHARACTERS_PER_TOKEN = 16
+_SLICE = 1 << 15
+_TOKENS_PER_CUT = 64
+_MARGIN = 1.25
+
+
+@attrs.frozen
+class Limit:
+    """The longest prompt that is of any use to the caller."""
+
+    tokens: int
+    param: str
+
+    @property
+    def characters(self) -> int:
+        return max(MIN_CHARACTERS, CHARACTERS_PER_TOKEN * self.tokens)
+
+    def exceeded(self) -> RequestError:
+        return RequestError(
+            f"The prompt has more than {self.tokens:,} tokens, which is the most that fits. "
+            "Shorten it, or choose a larger context_window_size if the model allows it.",
+            param=self.param,
+            code="context_length_exceeded",
+        )
+
+
+_rules: contextvars.ContextVar[tuple[Controls | None, Limit | None]] = contextvars.ContextVar(
+    "rules", default=(None, None)
+)
+
+
+@contextlib.contextmanager
+def encoding(controls: Controls | None, limit: Limit | None) -> Iterator[None]:
+    """Sets the rules for one prompt, which thus also hold where a plugin encodes its parts."""
+    previous = _rules.set((controls, limit))
+    try:
+        yield
+    finally:
+        _rules.reset(previous)
+
+
+class PromptVocabulary:
+    """Implements `modelbay.plugin.Vocabulary`. Outside `encoding` it is just the `inner` one."""
+
+    def __init__(self, inner: Vocabulary) -> None:
+        self.inner = inner
+
+    @property
+    def size(self) -> int:
+        return self.inner.size
+
+    @property
+    def special_ids(self) -> Collection[int]:
+        return self.inner.special_ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.inner.decode(ids)
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.inner.token_bytes(token)
+
+    def token_id(self, name: str) -> int | None:
+        return self.inner.token_id(name)
+
+    def __getattr__(self, name: str) -> object:
+        """A plugin's own vocabulary may have more, for its own chat format."""
+        return getattr(self.inner, name)
+
+    @functools.cached_property
+    def stretches(self) -> StretchEncoder:
+        return self.inner if isinstance(self.inner, StretchEncoder) else _Foreign(self.inner)
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = False, literal: bool = False
+    ) -> list[int]:
+        controls, limit = _rules.get()
+        plain = check_text(unmarked(text), "The text")
+        if limit:
+            self._check_fits(plain, limit)
+        if controls is None:
+            return self.inner.encode(plain, add_special_tokens=add_special_tokens, literal=literal)
+        if literal:
+            ids = self._spelt_out(self.inner.encode(plain, literal=True), controls)
+        else:
+            # The tokenizer's own result stands unless it has a control token that the format did
+            # not write: an escaped name, or a look-alike that was normalized into one.
+            written = collections.Counter(controls.by_name[m[0]] for m in controls.names.find(text))
+            ids = self.inner.encode(plain)
+            if collections.Counter(t for t in ids if t in controls.ids) - written:
+                ids = self._encode_escaped(text, controls)
+            elif add_special_tokens:
+                return self.inner.encode(plain, add_special_tokens=True)
+        return self.stretches.framed(ids) if add_special_tokens else ids
+
+    def _encode_escaped(self, text: str, controls: Controls) -> list[int]:
+        ids: list[int] = []
+        for index, part in enumerate(controls.splitter.split(text)):
+            if isinstance(part, int):
+                ids.append(part)
+            else:
+                stretch = self.stretches.encode_stretch(unmarked(part), first=index == 0)
+                ids += self._spelt_out(stretch, controls)
+        return ids
+
+    def _spelt_out(self, ids: list[int], controls: Controls) -> list[int]:
+        spelt = {token: self.stretches.spell(token) for token in controls.ids.intersection(ids)}
+        return [each for token in ids for each in spelt.get(token, (token,))]
+
+    def _check_fits(self, text: str, limit: Limit) -> None:
+        """Counts a long text's tokens slice by slice, and stops as soon as they are too many.
+
+        Encoding it whole takes some 200 bytes a character. A cut changes only the tokens next to
+        it, and the margins are far wider than that, so a text that fits always passes.
+        """
+        if len(text) > limit.characters:
+            raise too_many_characters(limit.characters, limit.param)
+        if len(text) <= max(_SLICE, limit.tokens):
+            return
+        for count in itertools.accumulate(self._counts(text)):
+            if count > _MARGIN * limit.tokens + _TOKENS_PER_CUT:
+                raise limit.exceeded()
+
+    def _counts(self, text: str) -> Iterator[int]:
+        for part in self.stretches.splitter.split(text):
+            if isinstance(part, int):
+                yield 1
+                continue
+            for start in range(0, len(part), _SLICE):
+                ids = self.stretches.encode_stretch(part[start : start + _SLICE], first=False)
+                yield max(len(ids) - (_TOKENS_PER_CUT if start else 1), 0)
+
+
+class _Foreign(StretchEncoder):
+    """A plugin's own vocabulary, through its public methods."""
+
+    def __init__(self, inner: Vocabulary) -> None:
+        self._inner = inner
+        names = {t: inner.token_bytes(t).decode(errors="replace") for t in inner.special_ids}
+        self.added = [AddedToken(name, token) for token, name in names.items() if name]
+
+    def encode_stretch(self, text: str, first: bool) -> list[int]:
+        return self._inner.encode(text, literal=True)
+
+    def framed(self, ids: list[int]) -> list[int]:
+        return frame_like(
+            self._inner.encode("a", add_special_tokens=True), self._inner.encode("a"), ids
+        )
+
+    def spell(self, token: int) -> list[int]:
+        name = self._inner.token_bytes(token).decode(errors="replace")
+        return [*self.encode_stretch(name[:1], False), *self.encode_stretch(name[1:], False)]
