@@ -99,7 +99,8 @@ def test_chat_keeps_history_and_obeys_its_commands(smollm):
 def test_on_a_terminal_lines_can_be_added_and_a_reply_stopped(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "endless")
     template = (
-        "{% if messages[-1].content == 'a\nb' %}{{ raise_exception('two lines') }}{% endif %}x"
+        "{% if messages[-1].content == 'a\nb' %}{{ raise_exception('two lines') }}{% endif %}"
+        "{{ messages[-1].content }}"
     )
     tiny.write_json(folder / "tokenizer_config.json", {"chat_template": template})
     tiny.edit_json(folder / "config.json", eos_token_id=None)
@@ -110,6 +111,7 @@ def test_on_a_terminal_lines_can_be_added_and_a_reply_stopped(tiny_llama, tmp_pa
         str(folder),
         "-q",
         "q8",
+        "--temperature=1",
         "--overrides",
         "attention_sink_size=4",
     ]

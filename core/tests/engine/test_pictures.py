@@ -107,3 +107,13 @@ def test_a_text_model_refuses_a_picture(engine):
     content = [{"type": "image_url", "image_url": "data:,"}]
     with pytest.raises(modelbay.RequestError, match="text model and takes no pictures"):
         engine.chat.completions.create(messages=[{"role": "user", "content": content}])
+
+
+def test_by_default_a_message_reaches_no_file_and_no_private_address(engine, tmp_path):
+    Image.new("RGB", (4, 3)).save(file := tmp_path / "private.png")
+    sources = engine._model.options.picture_sources
+    assert list(sources) == ["public_url"]
+    for given in (str(file), file.as_uri()):
+        with pytest.raises(RequestError, match="files are not read here"):
+            read_picture(given, "Picture 1", sources)
+    assert read_picture(file, "Picture 1", sources).size == (4, 3)

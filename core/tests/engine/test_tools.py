@@ -218,3 +218,18 @@ def test_choosing_none_leaves_the_tools_out(engine):
 def test_bad_tools_are_refused(engine, fields):
     with pytest.raises(modelbay.RequestError, match="tool"):
         engine.chat.completions.create(messages=ASK, **fields)
+
+
+@pytest.mark.parametrize("filler", ['a\\"{', " "])
+def test_a_long_call_is_not_read_again_for_each_piece(monkeypatch, filler):
+    arguments = '{"text": "' + filler * 5000 + '"}'
+    text = f'{" " * 5000}<tool_call>\n{{"name": "note", "arguments": {arguments}}}\n</tool_call>'
+    parser, read = CallParser(ToolSyntax(), ["note"]), []
+    monkeypatch.setattr(
+        parser,
+        "_read",
+        lambda final: read.append(len(parser._held)) or CallParser._read(parser, final),
+    )
+    results = [parser.feed(text[at : at + 3]) for at in range(0, len(text), 3)]
+    assert [call for _, calls in results for call in calls] == [("note", arguments)]
+    assert sum(read) < 10 * len(text)

@@ -11,7 +11,7 @@ from modelbay.cli import options
 @click.argument("model")
 @options.sampling
 @options.engine
-def chat(model: str, system: str | None, **flags: Any) -> None:
+def chat(model: str, system: str | None, allow_control_tokens: bool, **flags: Any) -> None:
     """Talk with MODEL. Type /help there for the commands."""
     from modelbay.cli.conversation import Conversation, read_lines
     from modelbay.engine.api.sync import Engine
@@ -19,7 +19,7 @@ def chat(model: str, system: str | None, **flags: Any) -> None:
     settings = options.take_sampling(flags)
     with Engine(model, **{"mode": "interactive"} | options.engine_options(flags)) as engine:
         engine.tokenizer.apply_chat_template([{"role": "user", "content": "Is there a template?"}])
-        conversation = Conversation(engine, system, settings)
+        conversation = Conversation(engine, system, settings, allow_control_tokens)
         for line in read_lines():
             if line.strip() == "/exit":
                 break

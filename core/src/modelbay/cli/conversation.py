@@ -1,5 +1,6 @@
 """The state and the commands of `modelbay chat`."""
 
+import bisect
 import contextlib
 import re
 import sys
@@ -11,8 +12,9 @@ import click
 from modelbay import cache
 from modelbay.checkpoint.files import text_lines
 from modelbay.cli import options
+from modelbay.engine.api.limits import prompt_limit
 from modelbay.engine.api.replies import Usage
-from modelbay.engine.api.sync import Engine
+from modelbay.engine.api.sync import Engine, Stream
 from modelbay.engine.fields import Fields
 from modelbay.errors import RequestError
 from modelbay.progress import notice
@@ -35,6 +37,24 @@ COMMANDS = {
 def user_message(text: str, pictures: Sequence[Any]) -> dict[str, Any]:
     parts = [{"type": "image", "image": picture} for picture in pictures]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+
+
+def open_picture(place: str, name: str) -> Any:
+    """Whoever types a command may read their own files and network."""
+    from modelbay.engine.api.pictures import read_picture
+
+    return read_picture(place, name, ("file", "url"))
+
+
+def cut_off(engine: Engine, generated: int, max_tokens: int | None) -> str:
+    """Why a reply ended before the model did."""
+    if generated == max_tokens:
+        return f"The reply was cut off: max_tokens is {generated}."
+    if generated == engine._model.sampling.max_new_tokens:
+        return (
+            f"The reply was cut off at the model's default of {generated} tokens; set max_tokens."
+        )
+    return "The reply was cut off: the context is full."
 
 
 def read_lines() -> Iterator[str]:
@@ -75,8 +95,15 @@ def read_lines() -> Iterator[str]:
 
 
 class Conversation:
-    def __init__(self, engine: Engine, system: str | None, settings: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        system: str | None,
+        settings: dict[str, Any],
+        allow_control_tokens: bool = False,
+    ) -> None:
         self._engine, self._settings = engine, settings
+        self._allow_control_tokens = allow_control_tokens
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, Any]] = []
         self._pictures: list[Any] = []
@@ -91,8 +118,7 @@ class Conversation:
                 pictures, self._pictures = self._pictures, []
                 self._answer(user_message(line, pictures))
         except RequestError as error:
-            full = error.code == "context_length_exceeded" and self._turns
-            notice(f"Error: {error}" + (" /reset starts a new conversation." if full else ""))
+            notice(f"Error: {error}")
 
     def _command(self, name: str, argument: str) -> None:
         match name:
@@ -114,12 +140,10 @@ class Conversation:
                 raise RequestError(f"There is no command {name}. /help lists them.")
 
     def _add_picture(self, place: str) -> None:
-        from modelbay.engine.api.pictures import read_picture
-
         self._engine._model.check_takes_pictures()
         if not place:
             raise RequestError("Give a path or a URL, as in /image cat.jpg.")
-        picture = read_picture(place, "The picture", ("file", "url"))
+        picture = open_picture(place, "The picture")
         self._pictures.append(picture)
         notice(f"The picture ({picture.width} x {picture.height}) goes with your next message.")
 
@@ -154,21 +178,61 @@ class Conversation:
         )
 
     def _answer(self, message: dict[str, Any]) -> None:
-        pieces = []
-        stream = self._engine.chat.completions.create(
-            messages=[*self._opening, *self._turns, message],
-            stream=True,
-            stream_options={"include_usage": True},
-            **self._settings,
-        )
+        pieces, stream = [], self._make_room(message)
+        reason = None
         try:
             with stream:
                 for chunk in stream:
                     self._usage = chunk.usage or self._usage
                     for choice in chunk.choices:
                         pieces.append(choice.delta.content)
+                        reason = choice.finish_reason
                         click.echo(pieces[-1], nl=False)
         except KeyboardInterrupt:
-            pass  # What was said so far stays in the conversation.
+            reason = None  # What was said so far stays in the conversation.
         click.echo()
+        if reason == "length" and self._usage:
+            generated = self._usage.completion_tokens
+            notice(cut_off(self._engine, generated, self._settings.get("max_tokens")))
         self._turns += [message, {"role": "assistant", "content": "".join(pieces)}]
+
+    def _make_room(self, message: dict[str, Any]) -> Stream:
+        """The request, without the oldest turns if they would leave no room for the reply."""
+        model = self._engine._model
+        context = min(model.longest, prompt_limit(model, "messages").tokens)
+        asked = self._settings.get("max_tokens")
+        reserve = context // 4 if asked in (None, -1) else min(asked, context // 2)
+
+        def fitting(dropped: int, room: float) -> Stream | None:
+            try:
+                stream = self._request(dropped, message)
+            except RequestError as error:
+                if error.code != "context_length_exceeded":
+                    raise
+                return None
+            return stream if stream._jobs[0].prompt_tokens <= room else None
+
+        if self._turns and (stream := fitting(0, context - reserve)):
+            return stream
+        # Down to half, so that the next few turns begin alike and come from the prefix cache.
+        turns, half = range(len(self._turns) // 2), context // 2
+        dropped = bisect.bisect(turns, False, key=lambda n: fitting(n, half) is not None)
+        if dropped == len(turns) > 1 and fitting(dropped - 1, context - reserve):
+            dropped -= 1  # The last turn is worth more than the cache.
+        stream = self._request(dropped, message)  # If the message alone is too long, nothing goes.
+        if dropped:
+            del self._turns[: 2 * dropped]
+            which = "turn is" if dropped == 1 else f"{dropped} turns are"
+            stays = " The system message stays." if self._opening else ""
+            notice(f"The context is full, so the oldest {which} forgotten.{stays}")
+        return stream
+
+    def _request(self, dropped: int, message: dict[str, Any]) -> Stream:
+        """A stream runs only once it is read, so this is also how a prompt is measured."""
+        return self._engine.chat.completions.create(
+            messages=[*self._opening, *self._turns[2 * dropped :], message],
+            stream=True,
+            stream_options={"include_usage": True},
+            allow_control_tokens=self._allow_control_tokens,
+            **self._settings,
+        )

@@ -95,6 +95,11 @@ sampling = together(
     click.option("--temperature", type=click.FloatRange(0), help="0 takes the likeliest token."),
     click.option("--top-p", type=click.FloatRange(0, 1)),
     click.option("--seed", type=int, help="Makes sampling repeatable."),
+    click.option(
+        "--allow-control-tokens",
+        is_flag=True,
+        help="Read a name such as <|im_end|> in a message as that token, not as text.",
+    ),
 )
 
 

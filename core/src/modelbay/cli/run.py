@@ -1,6 +1,5 @@
 """`run`."""
 
-import sys
 from typing import Any
 
 import click
@@ -22,37 +21,42 @@ def run(
     images: tuple[str, ...],
     system: str | None,
     as_json: bool,
+    allow_control_tokens: bool,
     **flags: Any,
 ) -> None:
-    """Print MODEL's reply to PROMPT, or to standard input.
+    """Print MODEL's reply to PROMPT, to standard input, or to both in one message.
 
     A model without a chat template continues the text instead.
     """
-    from modelbay.checkpoint.files import decode_text
-    from modelbay.cli.conversation import user_message
+    from modelbay.cli import piped
+    from modelbay.cli.conversation import cut_off, open_picture, user_message
     from modelbay.engine.api.sync import Engine
 
-    if prompt in (None, "-"):
-        piped = prompt == "-" or not sys.stdin.isatty()
-        prompt = decode_text(sys.stdin.buffer.read(), "Standard input") if piped else ""
-        prompt = prompt.removesuffix("\n")
+    from_argument = prompt not in (None, "-", "")
+    if not from_argument:
+        prompt = piped.read_input() if prompt == "-" or piped.is_piped() else ""
     if not prompt:
         raise click.UsageError("Give a PROMPT, as an argument or on standard input.")
     request: dict[str, Any] = options.take_sampling(flags) | {"stream": not as_json}
+    request["stream_options"] = {"include_usage": True}
+    pictures = [open_picture(place, f"Picture {n}") for n, place in enumerate(images, 1)]
     with Engine(model, **{"mode": "interactive"} | options.engine_options(flags)) as engine:
+        if from_argument and (document := piped.read_document()):
+            prompt = f"{document}\n\n{prompt}"
         chatting = engine.tokenizer.has_chat_template or system is not None or images
         if chatting:
             messages = [{"role": "system", "content": system}] if system is not None else []
-            messages.append(user_message(prompt, images))
+            messages.append(user_message(prompt, pictures))
+            request["allow_control_tokens"] = allow_control_tokens
             reply = engine.chat.completions.create(messages=messages, **request)
         else:
             reply = engine.completions.create(prompt=prompt, **request)
         if as_json:
             return options.print_json(reply.model_dump())
         for chunk in reply:
-            choice = chunk.choices[0]
-            click.echo(choice.delta.content if chatting else choice.text, nl=False)
+            for choice in chunk.choices:
+                click.echo(choice.delta.content if chatting else choice.text, nl=False)
         click.echo()
         if choice.finish_reason == "length" and request["max_tokens"] is None:
-            notice("The reply was cut off: the context is full.")
+            notice(cut_off(engine, chunk.usage.completion_tokens, None))
     return None

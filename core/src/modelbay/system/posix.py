@@ -2,10 +2,13 @@
 
 import contextlib
 import fcntl
+import glob
 import os
 import resource
+import select
 import signal
 import socket
+import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -187,3 +190,29 @@ def allowed_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def has_input(descriptor: int, seconds: float) -> bool:
+    """Whether data, or the end of it, arrives within that time."""
+    return bool(select.select([descriptor], [], [], seconds)[0])
+
+
+def held_open_by_caller(descriptor: int) -> bool:
+    """Whether a program that started this one holds the writing end, as far as can be told.
+
+    A shell never does that with the pipes of a pipeline. Editors and job runners do, and often
+    write nothing.
+    """
+    import psutil
+
+    status = os.fstat(descriptor)
+    if not stat.S_ISFIFO(status.st_mode):
+        return stat.S_ISSOCK(status.st_mode)
+    with contextlib.suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            for link in glob.glob(f"/proc/{parent.pid}/fd/*"):
+                with contextlib.suppress(OSError):  # A link's own mode is that of the descriptor.
+                    writes = os.lstat(link).st_mode & stat.S_IWUSR
+                    if writes and os.readlink(link) == f"pipe:[{status.st_ino}]":
+                        return True
+    return False

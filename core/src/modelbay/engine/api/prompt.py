@@ -93,7 +93,11 @@ def chat_prompt(
     if chat.pictures:
         model.check_takes_pictures()
     if len(chat.pictures) > MAX_PICTURES:
-        raise RequestError(f"A chat may hold up to {MAX_PICTURES} pictures.", param="messages")
+        raise RequestError(
+            f"A chat may hold up to {MAX_PICTURES} pictures. Leave out the oldest.",
+            param="messages",
+            code="context_length_exceeded",
+        )
     limit, endless = prompt_limit(model, "messages"), model.longest > model.budget.context
     parts, system = chat.encode(model.tokenizer, tools, limit, opening, system_first=endless)
     model.check_ids([part for part in parts if isinstance(part, int)], "messages")
