@@ -114,6 +114,6 @@ def test_by_default_a_message_reaches_no_file_and_no_private_address(engine, tmp
     sources = engine._model.options.picture_sources
     assert list(sources) == ["public_url"]
     for given in (str(file), file.as_uri()):
-        with pytest.raises(RequestError, match="files are not read here"):
+        with pytest.raises(modelbay.RequestError, match="files are not read here"):
             read_picture(given, "Picture 1", sources)
     assert read_picture(file, "Picture 1", sources).size == (4, 3)
