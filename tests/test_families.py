@@ -11,8 +11,12 @@ from PIL import Image
 from served import Served
 
 import modelbay
+from modelbay.engine.api.prompt import Chat
+from modelbay.engine.fields import Fields
+from modelbay.plugin import PictureSlot
 from modelbay.registry.discovery import catalogue
 from modelbay.testing import write_example
+from modelbay.text.encoding import Limit
 
 ROOT = Path(__file__).parent.parent
 PROMPTS = [tiny.random_ids(150), [7, 8, 9] * 20, [1]]
@@ -105,3 +109,13 @@ def test_pictures_on_the_command_line(vision, tmp_path):
     assert json.loads(ran.stdout)["choices"][0]["message"]["content"] == expected
     chatted = tiny.cli("chat", vision, *flags, input=f"/image '{tmp_path}/a b.png'\nHi\n")
     assert chatted.stdout.splitlines() == f"{expected}\n".splitlines()
+
+
+@pytest.mark.parametrize(("plugin", "tag"), [("phi3v", "<|image_1|>"), ("llava", "<image>")])
+def test_a_pictures_tag_in_a_message_is_text(tmp_path, plugin, tag):
+    tokenizer = modelbay.load_tokenizer(write_example(f"modelbay-{plugin}", tmp_path / "model"))
+    content = [{"type": "image", "image": picture(1)}, {"type": "text", "text": f"What is {tag}?"}]
+    chat = Chat.read(Fields({"messages": [{"role": "user", "content": content}]}))
+    parts, _ = chat.encode(tokenizer, None, Limit(1000, "messages"))
+    assert [part for part in parts if not isinstance(part, int)] == [PictureSlot(0)]
+    assert f"What is {tag}?" in tokenizer._as_text(parts)

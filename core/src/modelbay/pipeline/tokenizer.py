@@ -11,6 +11,7 @@ from modelbay.pipeline.source import ModelName, Source
 from modelbay.plugin import ChatFormat, ChatTemplate, Conversation, Vocabulary
 from modelbay.registry.discovery import installed_plugins
 from modelbay.registry.probe import load_family
+from modelbay.text.encoding import PromptVocabulary
 from modelbay.text.formats import CORE_FORMATS, FormatTemplate, prefix_ids, read_inline, stops_of
 from modelbay.text.readers import Readers
 from modelbay.text.settings import TokenizerSettings
@@ -58,7 +59,8 @@ def uses_saved_template(source: Source) -> bool:
 def _own(source: Source) -> tuple[TokenizerSettings, Vocabulary, Conversation]:
     settings = TokenizerSettings(source.folder)
     readers = Readers(source.folder, settings)
-    vocabulary = source.family.load_tokenizer(source.config, source.folder, readers)
+    own = source.family.load_tokenizer(source.config, source.folder, readers)
+    vocabulary = PromptVocabulary(own)  # A plugin may encode a rendered chat itself.
     texts = settings.chat_templates()
     template = JinjaTemplate(texts, settings.named_tokens()) if texts else None
     conversation = source.family.conversation_template(source.config, vocabulary, template)

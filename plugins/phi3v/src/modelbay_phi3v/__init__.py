@@ -70,6 +70,7 @@ def conversation_template(vocabulary: Vocabulary, template: ChatTemplate | None)
         render=functools.partial(prompt.render, vocabulary, template) if template else None,
         # config.json names only </s>, which the model never writes.
         stop_tokens=("<|end|>", "<|endoftext|>"),
+        placeholders=("<|image_",),
     )
 
 

@@ -77,7 +77,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
             turns.append(message)
             continue
         results: collections.OrderedDict[int, Message] = collections.OrderedDict()
-        places = collections.defaultdict(collections.deque[int])
+        places: dict[str, collections.deque[int]] = collections.defaultdict(collections.deque)
         while waiting and waiting[0]["role"] == "tool":
             places[str(waiting[0].get("tool_call_id"))].append(len(results))
             results[len(results)] = waiting.popleft()
@@ -86,7 +86,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
                 {**message, "content": "" if number else message["content"], "tool_calls": [call]}
             )
             own = places[str(call.get("id"))]
-            place = own.popleft() if own else None
+            place = own.popleft() if own else -1
             if results:
                 turns.append(results.pop(place if place in results else next(iter(results))))
         turns += results.values()
