@@ -77,7 +77,7 @@ class Survey:
             notes.append("No tensor names were to be had, so the commonest ones are assumed.")
         layers, types = settings.size(keys.name["layers"], 2), reference.layer_types(folder)
         layout = Layout(shapes, keys.size("hidden_size")) if shapes else _plain_layout(layers)
-        seen = [(layout.names_in_block(n), *types[n : n + 1]) for n in range(layers)]
+        seen = [(layout.names_in_block(n), "".join(types[n : n + 1])) for n in range(layers)]
         kinds = LayerKinds(settings.values, layers, seen)
         tiny = keys.shrunk(kinds)
         real = {k: v for k, v in settings.values.items() if k in tiny and tiny[k] != v}

@@ -18,7 +18,7 @@ def logits(config: dict[str, Any], tensors: dict[str, np.ndarray], ids: list[int
 
 def decode(config: dict[str, Any], tensors: dict[str, np.ndarray], rows: np.ndarray) -> np.ndarray:
     """The logits for embedded tokens."""
-    settings = copy.deepcopy(config) | {"model_type": "phi3"}
+    settings: dict[str, Any] = copy.deepcopy(config) | {"model_type": "phi3"}
     settings["rope_scaling"]["type"] = "longrope"
     decoder = transformers.Phi3ForCausalLM(transformers.Phi3Config.from_dict(settings))
     decoder.load_state_dict({k: torch.tensor(v) for k, v in tensors.items() if "vision" not in k})
