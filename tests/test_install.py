@@ -1,14 +1,20 @@
 """Each way of installing, in a new virtual environment without torch or a compiler."""
 
+import contextlib
 import json
 import os
+import re
+import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 import tiny
+from served import wait_for
 
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parent.parent
@@ -48,6 +54,63 @@ def user(tmp_path_factory):
     return User(tmp_path_factory.mktemp("user"))
 
 
+def build_image(root, environment):
+    """Follow the Containerfile with `root` for its working directory. Returns its other lines."""
+    text = (ROOT / "deploy/Containerfile").read_text()
+    text = text.replace(re.search(r"(?m)^WORKDIR (.*)", text)[1], str(root))
+    others = {}
+    for instruction, rest in re.findall(r"(?m)^([A-Z]+) (.*)", text):
+        if instruction == "COPY":
+            source, target = rest.split()
+            (root / target).mkdir(parents=True, exist_ok=True)
+            if (ROOT / source).is_dir():
+                shutil.copytree(ROOT / source, root / target, dirs_exist_ok=True)
+            else:
+                shutil.copy(ROOT / source, root / target)
+        elif instruction == "RUN":
+            subprocess.run(rest, shell=True, check=True, cwd=root, env=environment)
+        elif instruction == "ENV":
+            environment.update(pair.split("=", 1) for pair in shlex.split(rest))
+        else:
+            others[instruction] = rest
+    return others
+
+
+def test_the_containerfile_installs_everything_and_serves(user, tmp_path):
+    """It comes first, so that it finds the environment empty."""
+    environment = {name: v for name, v in os.environ.items() if not name.startswith("MODELBAY_")}
+    # pip reads a false value of this variable as --no-compile.
+    environment |= {"PATH": f"{user.bin}:{os.defpath}", "PIP_COMPILE": "0"}
+    image = build_image(tmp_path, environment)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # As `-e` and a volume would. The later tests find the model in that cache.
+    environment |= {"MODELBAY_HOST": "127.0.0.1", "MODELBAY_PORT": str(port)}
+    (user.folder / "home").mkdir(exist_ok=True)
+    Path(environment["MODELBAY_HOME"]).symlink_to(user.folder / "home")
+    where, url = {"cwd": tmp_path, "env": environment}, f"http://127.0.0.1:{port}"
+
+    def ready():
+        assert server.poll() is None
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{url}/ready").status_code == 200
+
+    with subprocess.Popen(json.loads(image["CMD"]), **where) as server:
+        try:
+            wait_for(ready, 1800)
+            subprocess.run(
+                image["HEALTHCHECK"].removeprefix("CMD "), shell=True, check=True, **where
+            )
+            question = {"role": "user", "content": "What is the capital of France?"}
+            request = {"messages": [question], "max_tokens": 12}
+            assert (
+                "Paris" in httpx.post(f"{url}/v1/chat/completions", json=request, timeout=120).text
+            )
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
 def test_the_core_alone_names_the_plugin(user):
     user.install("./core")
     done = user.ask()
@@ -60,11 +123,6 @@ def test_the_core_and_one_plugin(user):
     user.install("./core", "./plugins/llama")
     assert "Paris" in user.ask().stdout
     assert not list(user.folder.glob("venv/lib/*/site-packages/torch"))
-
-
-def test_everything(user):
-    user.install(".")
-    assert "Paris" in user.ask().stdout
 
 
 def test_every_distribution_builds_and_runs_from_its_wheel(user, tmp_path):

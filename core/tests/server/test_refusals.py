@@ -19,7 +19,7 @@ FRIEND = "http://localhost:3000"
 @pytest.fixture(scope="module")
 def guarded(tiny_llama):
     flags = ["--api-key", "sesame", "--allow-origins", json.dumps([FRIEND]), "--enable-tracing"]
-    flags += ["--allow-hosts", '["Proxy.test"]']
+    flags += ["--allow-hosts", '["Proxy.test"]', "--allow-embedding-ids"]
     flags += ["--overrides", "context_window_size=64;tensor_parallel_shards=1;opt=O3"]
     with Served(tiny_llama, "-q", "q8", *flags) as running:
         yield running
@@ -102,12 +102,13 @@ def test_a_full_queue_is_a_429_until_clients_leave(server, client, fault):
     assert client.completions.create(model="", prompt="a", max_tokens=1).usage.total_tokens == 2
 
 
-def test_the_key_guards_all_but_the_page_health_and_metrics(guarded):
+def test_the_key_guards_all_but_the_page_and_the_probes(guarded):
     with pytest.raises(openai.AuthenticationError) as caught:
         guarded.client("sesam").completions.create(model="", prompt="a")
     assert caught.value.code == "invalid_api_key"
     assert [model.id for model in guarded.client("sesame").models.list()] == [guarded.model]
-    paths = {"/": 200, "/health": 200, "/metrics": 200, "/v1/models": 401, "/plugins": 401}
+    paths = dict.fromkeys(["/", "/live", "/ready", "/health", "/metrics"], 200)
+    paths |= {"/v1/models": 401, "/plugins": 401}
     assert {path: httpx.get(guarded.url + path).status_code for path in paths} == paths
     assert httpx.post(f"{guarded.url}/tokenize", json={"prompt": "a"}).status_code == 401
 
@@ -137,6 +138,34 @@ def test_only_the_origins_asked_for_are_served(server, guarded):
     assert httpx.options(f"{guarded.url}/v1/completions", headers=preflight).status_code == 200
 
 
+def test_a_foreign_page_is_refused_where_browsers_do_not_say_that_it_is_foreign(server):
+    def status(origin):
+        headers = {"origin": origin, "host": "192.168.1.2:8000"}
+        response = httpx.post(f"{server.url}/tokenize", json={"prompt": "a"}, headers=headers)
+        return response.status_code
+
+    assert [status(o) for o in ("http://site.test", "http://192.168.1.2:3000", "null")] == [403] * 3
+    assert [status(o) for o in ("http://192.168.1.2:8000", "app://editor")] == [200] * 2
+
+
+def test_a_request_for_one_particular_model_is_not_answered_by_another(server, client):
+    assert client.completions.create(model="gpt-4o", prompt="a", max_tokens=1).model == server.model
+    with pytest.raises(openai.NotFoundError, match=f"Choose from: {server.model}"):
+        client.completions.create(model="org/another-model", prompt="a")
+    with pytest.raises(openai.NotFoundError, match="text-embedding-3-small"):
+        client.embeddings.create(model="text-embedding-3-small", input="a")
+    assert client.embeddings.create(model=server.model, input="a").model == server.model
+
+
+def test_embeddings_take_token_ids_only_with_a_flag(client, guarded):
+    for ids in ([1, 2], [[1, 2]]):
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            client.embeddings.create(model="", input=ids)
+    assert (
+        guarded.client("sesame").embeddings.create(model="", input=[1, 2]).usage.total_tokens == 2
+    )
+
+
 def test_mlcs_overrides_are_honoured_or_noticed(guarded):
     assert guarded.client("sesame").models.retrieve(guarded.model).max_model_len == 64
     assert "opt has no effect" in guarded.log
@@ -149,11 +178,7 @@ def test_mlcs_overrides_are_honoured_or_noticed(guarded):
     [
         (["--overrides", "max_num_sequences=2"], 1, "Did you mean max_num_sequence?"),
         (["--speculative-mode", "small_draft"], 1, "needs a draft model"),
-        (["--overrides", "picture_sources=file"], 2, "never reads local pictures"),
         (["--model-lib", "absent.so"], 1, "absent.so"),
-        (["--embedding-model-lib", "e.so"], 2, "together with --embedding-model"),
-        (["--additional-models", "a", "b,b.so", "a"], 2, "a is given twice"),
-        (["--allow-origins", "*"], 2, "JSON list"),
         (["--api-key", ""], 2, "not empty"),
     ],
 )

@@ -31,3 +31,10 @@ def test_a_restarted_replica_has_seen_nothing():
     router.choose({"a": 0}, keys)
     router.forget("a")
     assert router.choose({"a": 1, "b": 0}, keys) == "b"
+
+
+def test_a_replica_does_not_tell_what_another_client_has_sent():
+    request = {"prompt": "x" * 999}
+    others = [prefix_keys(request | {name: "b"}, "key") for name in ("user", "cache_salt")]
+    for keys in (prefix_keys(request, "another key"), *others):
+        assert not set(keys) & set(prefix_keys(request, "key"))

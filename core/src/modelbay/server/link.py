@@ -31,15 +31,11 @@ class Exchange:
         self._unread = bytearray()
         self._taken = 0
         """The size of what the client is being sent now."""
-        self._failure: HttpError | None = None
+        self.failure: HttpError | None = None
         self._arrived = asyncio.Event()
 
-    @property
-    def failed(self) -> bool:
-        return self._failure is not None
-
     def put(self, kind: int, payload: bytes) -> None:
-        if self._failure is not None:
+        if self.failure is not None:
             return
         if kind == Kind.FAILURE:
             self.fail(HttpError.unpack(payload))
@@ -55,13 +51,13 @@ class Exchange:
 
     def fail(self, failure: HttpError) -> None:
         """The failure follows what is unread."""
-        if self._failure is None and self._kind == Kind.EVENTS:
-            self._failure = failure
+        if self.failure is None and self._kind == Kind.EVENTS:
+            self.failure = failure
             self._arrived.set()
 
     def abandon(self, failure: HttpError) -> None:
         """The failure takes the place of what is unread."""
-        self._failure, self._unread = self._failure or failure, bytearray()
+        self.failure, self._unread = self.failure or failure, bytearray()
         self._reply_claim.resize(self._taken)
         self._arrived.set()
 
@@ -79,10 +75,10 @@ class Exchange:
         self._taken = 0
         self._reply_claim.resize(len(self._unread))
         await self._arrived.wait()
-        if self._failure is None:
+        if self.failure is None:
             self._arrived.clear()
         elif not self._unread:
-            raise self._failure.reworded(str(self._failure))  # A copy, to keep no traceback here.
+            raise self.failure.reworded(str(self.failure))  # A copy, to keep no traceback here.
         payload, self._unread = self._unread, bytearray()
         self._taken = len(payload)
         return self._kind, payload
@@ -151,7 +147,7 @@ class Link:
                     self.exchanges.pop(number).settle(Usage(*json.loads(payload)))
                 elif exchange := self.exchanges.get(number):
                     exchange.put(kind, payload)
-                    if exchange.failed:
+                    if exchange.failure is not None:
                         self.cancel(exchange)
 
     async def printed(self) -> AsyncIterator[str]:

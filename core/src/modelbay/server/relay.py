@@ -51,6 +51,7 @@ class Relay:
                 del payload
                 kind, payload = await exchange.take()
             await _send_body(send, payload, more=False)
+            record.failure = exchange.failure  # The client may have left during that.
         except HttpError as failure:
             record.failure = failure.reworded(hide_paths(str(failure), model))
             if not streaming:

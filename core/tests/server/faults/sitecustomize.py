@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 if "modelbay.server.worker" in sys.orig_argv:
+    from modelbay import progress
     from modelbay.engine.batching.scheduler import Scheduler
     from modelbay.engine.model import LoadedModel
     from modelbay.text.tokenizer import Tokenizer
@@ -14,8 +15,11 @@ if "modelbay.server.worker" in sys.orig_argv:
     load, step, encode = LoadedModel.__init__, Scheduler.step, Tokenizer.encode
 
     def faulty_load(self, *arguments):
-        while (switches / "loading").exists():
-            time.sleep(0.01)
+        if (switches / "loading").exists():
+            with progress.bar("Compiling on purpose", 4) as bar:
+                bar.update(1)
+                while (switches / "loading").exists():
+                    time.sleep(0.01)
         load(self, *arguments)
 
     def faulty_step(self):
@@ -30,6 +34,9 @@ if "modelbay.server.worker" in sys.orig_argv:
     def faulty_encode(self, text, *arguments, **options):
         while text == "never ends":
             time.sleep(1)
+        if text.startswith("panic"):  # As a native library does: it prints its input, and raises.
+            print(text, file=sys.stderr, flush=True)
+            raise ValueError(f"cannot encode {text} with {switches}/tokenizer.json")
         return encode(self, text, *arguments, **options)
 
     LoadedModel.__init__, Scheduler.step, Tokenizer.encode = faulty_load, faulty_step, faulty_encode
