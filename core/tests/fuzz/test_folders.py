@@ -1,12 +1,6 @@
-"""Seeded damage to each file that modelbay parses gives a result or an explanation, never a crash.
-
-MODELBAY_FUZZ_ROUNDS makes it longer.
-"""
+"""Seeded damage to each file that modelbay parses gives a result or an explanation, no crash."""
 
 import base64
-import json
-import os
-import random
 import shutil
 from pathlib import Path
 
@@ -15,6 +9,7 @@ import numpy as np
 import pytest
 import quantizers
 import tiny
+from nonsense import damaged_bytes, damaged_json
 from safetensors.numpy import save_file
 
 import modelbay
@@ -22,13 +17,8 @@ from modelbay.checkpoint.mapping import apply_rules
 from modelbay.cli import main
 from modelbay.pipeline.source import Source
 
-ROUNDS = int(os.environ.get("MODELBAY_FUZZ_ROUNDS", "24"))
+ROUNDS = 24
 EXAMPLES = sorted(Path(__file__).parents[3].glob("plugins/*/src/*/examples/*/config.json"))
-ODD = [
-    *(None, True, False, 0, -1, 1, 3, 7, 64, 0.5, 1e-320, 2**31, 2**39, 2**64, 1e308, 10**400),
-    *(float("nan"), float("inf"), "", "x", "-1", "../x", "\0", "\ud800", "²", "x" * 5000),
-    *([], [None], [0], [[1]], ["x"], [1, 2, 3], [2**39, 2**39], [{}], {}, {"x": 1}, {"": {}}),
-]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}] * 2
 INLINE = {
     **dict.fromkeys(("system_message", "role_content_sep", "role_empty_sep"), "a"),
@@ -42,54 +32,28 @@ INLINE = {
 }
 
 
-def places(value):
-    keys = value if isinstance(value, dict) else range(len(value))
-    for key in keys:
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places(value[key])
+@pytest.fixture
+def damage(fuzz):
+    """Damages one of the files `names` at a time, and has `use` read the folder."""
 
+    def run(folder, names, use, rounds=ROUNDS):
+        def case(chance):
+            file = folder / chance.choice(names)
+            whole = file.read_bytes()
+            by_value = file.suffix == ".json" and chance.random() < 0.9
+            file.write_bytes((damaged_json if by_value else damaged_bytes)(whole, chance))
+            try:
+                with np.errstate(all="ignore"):
+                    use(folder)
+            except modelbay.ModelbayError as error:
+                assert "failed in" not in str(error) and len(str(error)) <= 1200, error
+            finally:
+                file.write_bytes(whole)
 
-def damaged_json(data, chance):
-    values = json.loads(data)
-    parent, key = chance.choice(found := list(places(values)))
-    other, other_key = chance.choice(found)
-    match chance.randrange(10):
-        case 0:
-            del parent[key]
-        case 1:
-            parent[key] = json.loads(json.dumps(other[other_key]))
-        case 2 if isinstance(parent, dict):
-            parent[chance.choice([odd for odd in ODD if isinstance(odd, str)])] = parent.pop(key)
-        case _:
-            parent[key] = chance.choice(ODD)
-    return json.dumps(values).encode()
+        use(folder)
+        fuzz(case, rounds)
 
-
-def damaged_bytes(data, chance):
-    at = chance.randrange(min(len(data), chance.choice([40, 4000])))
-    inserted = chance.choice([b"", b"\n", b" ", b"-", b"9" * 30, chance.randbytes(1)])
-    return data[:at] + inserted + data[at + chance.choice([0, 1, 1, 20, len(data)]) :]
-
-
-def fuzz(folder, names, use, rounds=ROUNDS):
-    use(folder)
-    findings = {}
-    for seed in range(rounds):
-        chance = random.Random(seed)
-        file = folder / chance.choice(names)
-        whole = file.read_bytes()
-        by_value = file.suffix == ".json" and chance.random() < 0.9
-        file.write_bytes((damaged_json if by_value else damaged_bytes)(whole, chance))
-        try:
-            with np.errstate(all="ignore"):
-                use(folder)
-        except Exception as error:
-            explained = isinstance(error, modelbay.ModelbayError) and "failed in" not in str(error)
-            if not explained or len(str(error)) > 1200:
-                findings[f"{error!r:.200}"] = f"seed {seed}, {file.name}"
-        file.write_bytes(whole)
-    assert not findings, "\n".join(f"{where}: {what}" for what, where in findings.items())
+    return run
 
 
 def read_weights(source):
@@ -114,13 +78,14 @@ def read_all(folder):
     read_text(folder)
 
 
+@pytest.mark.fuzz_share(0.1)
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.parent.name)
-def test_each_familys_config(tmp_path, file):
+def test_each_familys_config(damage, tmp_path, file):
     folder = shutil.copytree(file.parent, tmp_path / "model")
-    fuzz(folder, ["config.json"], lambda folder: Source.open(folder).rules(), ROUNDS // 8)
+    damage(folder, ["config.json"], lambda folder: Source.open(folder).rules(), ROUNDS // 8)
 
 
-def test_a_checkpoints_side_files(tmp_path):
+def test_a_checkpoints_side_files(damage, tmp_path):
     folder = tiny.write_llama(tmp_path)
     (folder / "model.safetensors").rename(folder / "one.safetensors")
     added = {"259": {"content": "<x>", "special": True, "lstrip": False}}
@@ -133,7 +98,7 @@ def test_a_checkpoints_side_files(tmp_path):
     }
     for name, values in files.items():
         tiny.write_json(folder / name, values)
-    fuzz(folder, [*files, "tokenizer_config.json", "tokenizer.json", "one.safetensors"], read_all)
+    damage(folder, [*files, "tokenizer_config.json", "tokenizer.json", "one.safetensors"], read_all)
 
 
 def blocks(weight):
@@ -156,30 +121,30 @@ DECLARED = {
 
 
 @pytest.mark.parametrize("method", DECLARED)
-def test_a_quantizers_settings(tmp_path, method):
+def test_a_quantizers_settings(damage, tmp_path, method):
     quantizer, declared = DECLARED[method]
     folder, _ = quantizers.write_pair(tmp_path, quantizer, None)
     tiny.write_json(folder / "quantize_config.json", {"quant_method": method, **declared})
-    fuzz(folder, ["quantize_config.json"], lambda f: read_weights(Source.open(f)), ROUNDS // 2)
+    damage(folder, ["quantize_config.json"], lambda f: read_weights(Source.open(f)), ROUNDS // 2)
 
 
-def test_a_folder_of_mlcs(tmp_path):
+def test_a_folder_of_mlcs(damage, tmp_path):
     folder, _ = quantizers.write_mlc_llama(tmp_path, conv_template=INLINE, temperature=1)
     tiny.edit_json(folder / "tokenizer_config.json", chat_template=None)
-    fuzz(folder, ["mlc-chat-config.json", "tensor-cache.json"], read_all)
+    damage(folder, ["mlc-chat-config.json", "tensor-cache.json"], read_all)
 
 
-def test_a_converted_folder(tmp_path):
+def test_a_converted_folder(damage, tmp_path):
     declared = {"quant_method": "gptq", "bits": 4, "sym": False}
     coded, _ = quantizers.write_pair(
         tmp_path, lambda weight: quantizers.gptq(weight, sym=False, desc_act=True), declared
     )
     main(["convert", str(coded), "-o", str(out := tmp_path / "out")], standalone_mode=False)
     names = ["modelbay.json"] * 4 + ["mlc-chat-config.json", "checkpoint-shapes.json"]
-    fuzz(out, [*names, "weights-00001.safetensors"], read_all)
+    damage(out, [*names, "weights-00001.safetensors"], read_all)
 
 
-def test_an_adapters_config(tiny_llama, tmp_path):
+def test_an_adapters_config(damage, tiny_llama, tmp_path):
     name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
     tensors = {name.format(part): np.ones((96, 96), "f4") for part in "AB"}
     save_file(tensors, tmp_path / "adapter_model.safetensors")
@@ -187,10 +152,10 @@ def test_an_adapters_config(tiny_llama, tmp_path):
     config |= {"rank_pattern": {"q_proj": 96}, "alpha_pattern": {"x": 1}, "init_lora_weights": True}
     tiny.write_json(tmp_path / "adapter_config.json", config)
     source = Source.open(tiny_llama)
-    fuzz(tmp_path, ["adapter_config.json"], lambda f: read_weights(source.with_adapter(str(f))))
+    damage(tmp_path, ["adapter_config.json"], lambda f: read_weights(source.with_adapter(str(f))))
 
 
-def test_tiktoken_ranks(tmp_path):
+def test_tiktoken_ranks(damage, tmp_path):
     (config,) = (file for file in EXAMPLES if file.parent.name == "chatglm")
     shutil.copyfile(config, tmp_path / "config.json")
     tokens = [bytes([byte]) for byte in range(256)] + [b"at", b"cat"]
@@ -199,4 +164,4 @@ def test_tiktoken_ranks(tmp_path):
     tiny.write_json(tmp_path / "tokenizer_config.json", {"chat_template": tiny.TEMPLATE})
     assert modelbay.load_tokenizer(tmp_path).encode("cat") == [257]
     (tmp_path / "tokenizer.model").write_text(lines)
-    fuzz(tmp_path, ["tokenizer.model"], read_text)
+    damage(tmp_path, ["tokenizer.model"], read_text)
