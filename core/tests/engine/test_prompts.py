@@ -100,6 +100,18 @@ def test_the_system_prompt_stays_in_a_sliding_window(tiny_llama, tmp_path, templ
             engine.completions.create(prompt=[1] * 600_000)
 
 
+def test_the_system_prompt_is_kept_where_tools_come_with_the_last_turn(tiny_llama, tmp_path):
+    body = "{{ tools | tojson if loop.last }}"
+    body += "{{ messages[0].content if loop.last and messages[0].role == 'system' }}"
+    template = each(body + TURN + CALLS, "messages if m.role != 'system'")
+    tokenizer = with_template(tiny_llama, tmp_path, template)
+    roles = ("system", "user", "assistant", "user")
+    chat = Chat([{"role": role, "content": f"({role})"} for role in roles], [])
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    parts, kept = chat.encode(tokenizer, tools, Limit(9999, ""), system_first=True)
+    assert tokenizer.decode(parts[:kept]) == "[user](system)\n\n"
+
+
 def test_a_requests_size_is_bounded(engine, monkeypatch):
     huge = "lorem ipsum 12 " * 500_000
     for text, words in ((huge, "1,024 tokens"), (huge * 2, "characters")):

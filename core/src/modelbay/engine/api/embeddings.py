@@ -74,6 +74,11 @@ def _pooling(settings: Settings) -> str:
         "mean_sqrt_len_tokens": "mean",
         "weightedmean_tokens": "weightedmean",
     }
+    if sum(settings.flag(f"pooling_mode_{key}", False) for key in (*keys, "lasttoken")) > 1:
+        raise CheckpointError(
+            f"{settings.source} joins several poolings into one vector, which is not supported. "
+            "Choose an embedding model with one."
+        )
     flagged = (mode for key, mode in keys.items() if settings.flag(f"pooling_mode_{key}", False))
     modes = ("lasttoken", "mean", "weightedmean")
     return settings.choice("pooling_mode", modes, next(flagged, "lasttoken"))

@@ -56,25 +56,34 @@ class Chat:
             messages, tools = controls.escape(messages, tools, limit.characters)
         messages, tools = fit_to_template(tokenizer, messages, tools)
 
-        def encoded(chat: Sequence[Message]) -> list[int | PictureSlot]:
+        def encoded(
+            chat: Sequence[Message], tools: Sequence[Tool] | None
+        ) -> list[int | PictureSlot]:
             chat = fold(chat, lambda tagged: tokenizer._as_text(tokenizer._render(tagged, tools)))
             with encoding(controls, limit):
                 return tokenizer._encode_parts([*tokenizer._render(chat, tools), opening])
 
-        def before_the_user(system: list[Message]) -> list[int | PictureSlot]:
-            one, other = (encoded([*system, {"role": "user", "content": text}]) for text in "ab")
+        def before_the_user(
+            system: list[Message], tools: Sequence[Tool] | None
+        ) -> list[int | PictureSlot]:
+            one, other = (
+                encoded([*system, {"role": "user", "content": text}], tools) for text in "ab"
+            )
             return one[: _shared(one, other)]
 
-        parts = encoded(messages)
+        parts = encoded(messages, tools)
         if not system_first:
             return parts, 0
         system = list(itertools.takewhile(lambda each: each["role"] == "system", messages))
         with contextlib.suppress(RequestError):
-            start = before_the_user(system)
+            start = before_the_user(system, tools)
             if system and _shared(start, parts) < len(start) - 2:  # Its end may merge with text.
                 # The format puts it with the last turn, where the window would leave it behind.
-                parts = encoded(without_system_messages(messages))
-                start = before_the_user(without_system_messages(system))
+                parts = encoded(without_system_messages(messages), tools)
+                starts = (
+                    before_the_user(without_system_messages(system), t) for t in (tools, None)
+                )
+                return parts, max(_shared(each, parts) for each in starts)
             return parts, _shared(start, parts)
         return parts, 0
 
