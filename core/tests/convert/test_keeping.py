@@ -152,7 +152,10 @@ def test_a_folder_of_the_first_release_is_not_mixed_either(command, folder, tiny
     as_first_released(folder)
     command("gen_config", tiny_llama, *Q, "--context-window-size", 99, "-o", folder)
     before, other = contents(folder), tiny.write_llama(tmp_path / "other", seed=1)
-    assert "record too little" in command("convert", other, *Q, "-o", folder, status=1)
+    assert "holds other weights" in command("convert", other, *Q, "-o", folder, status=1)
     (other / "chat_template.jinja").write_text("theirs")
     assert "another tokenizer, template" in command("gen_config", other, *Q, "-o", folder, status=1)
     assert contents(folder) == before
+    command("convert", tiny_llama, *Q, "-o", folder)
+    assert read(folder / CHAT)["context_window_size"] == 99
+    assert WEIGHTS in read(folder / "modelbay.json")["checksums"]

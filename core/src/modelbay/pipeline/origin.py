@@ -47,7 +47,5 @@ def difference(theirs: Mapping[str, Any], ours: Mapping[str, str]) -> str | None
         return "a model that was converted from another checkpoint"
     if "checkpoint" in theirs and "checkpoint" in ours:
         return "this model with another adapter or dataset" if differs("weights") else None
-    if differs("weights"):
-        return "weights that record too little of their checkpoint to tell that it is this one"
     # Without both sides' weights, equal settings show that nothing foreign would get in.
     return "a model with another tokenizer, template or settings" if differs("settings") else None

@@ -17,6 +17,7 @@ from modelbay.pipeline import origin, shareable
 from modelbay.progress import notice
 
 _STAGING, _LOCK = ".modelbay-partial", ".modelbay-lock"
+_WEIGHTS = "weights-*.safetensors"
 
 
 class Output:
@@ -44,10 +45,22 @@ class Output:
             if not holds and manifest.get("quantization") != quantization:
                 holds = f"this model in {manifest.get('quantization')}, not in {quantization}"
             self.kept = None if holds else manifest
-        if holds and not self.overwrite:
+        if holds:
+            self._replace(holds)
+
+    def _claim_weights(self) -> None:
+        """Weights whose origin names no checkpoint are ours if the staged ones equal them."""
+        if self.kept and self.kept.get("parameters") and "checkpoint" not in self.kept["origin"]:
+            old, new = (sorted(each.glob(_WEIGHTS)) for each in (self.path, self.staging))
+            if list(map(checksum_of, old)) != list(map(checksum_of, new)):
+                self._replace("other weights than this checkpoint gives")
+
+    def _replace(self, holds: str) -> None:
+        if not self.overwrite:
             raise RequestError(
                 f"{self.path} holds {holds}. Choose another folder, or add --overwrite."
             )
+        self.kept = None
 
     def would_lose_edits(self, name: str, new: bytes) -> bool:
         """Whether the user has changed this file, and it must not be replaced by `new`."""
@@ -70,7 +83,9 @@ class Output:
 
         Of the small files that are `renewed`, those that `files` lacks are removed.
         """
-        weights, kept = sorted(self.staging.glob("weights-*")), self.kept
+        if weights := sorted(self.staging.glob(_WEIGHTS)):
+            self._claim_weights()
+        kept = self.kept
         edited = [n for n in files if n != CHAT_CONFIG and self.would_lose_edits(n, files[n])]
         outdated = (name for name in renewed if name not in files and name in self._checksums())
         stale = [name for name in outdated if not self.would_lose_edits(name, b"")]
