@@ -16,7 +16,7 @@ from modelbay.target import GPUS, LARGEST_TENSOR, Gpu, Target, cards, choose_isa
 from modelbay.target.choice import card_number
 from modelbay.target.gpu import not_in_tvm
 
-_EXISTS, _TOTAL_MEMORY, _FREE_MEMORY = 0, 14, 15  # TVM's DeviceAttrKind.
+_EXISTS, _NAME, _DRIVER, _TOTAL_MEMORY, _FREE_MEMORY = 0, 5, 12, 14, 15  # TVM's DeviceAttrKind.
 _OTHER_GPUS = ("metal", "opencl", "rocm", "vulkan")
 _WORKING_MEMORY = 1 << 30
 
@@ -26,6 +26,12 @@ class Device:
     name: str
     target: Target
     number: int = 0
+    identity: str = ""
+    """Of a GPU: its make and its driver's version."""
+    automatic: bool = False
+    """Whether `auto` chose it, so that the CPU may take its place."""
+    fallback: str = ""
+    """If it has taken a GPU's place, what to tell the user."""
 
     @property
     def is_gpu(self) -> bool:
@@ -91,7 +97,7 @@ def _choose() -> Device:
             obstacles.append(f" {error}")
         else:
             notice(f"Using {device.name} ({card.name}).")
-            return device
+            return attrs.evolve(device, automatic=True)
     device = Device("cpu", choose_isa())
     notice(f"Using the CPU ({device.target.name}).{''.join(obstacles[:1])}")
     return device
@@ -102,7 +108,8 @@ def _open_card(card: cards.Card) -> Device:
     if obstacle := card.obstacle():
         raise ModelbayError(f"{name} ({card.name}) cannot be used: {obstacle}")
     ffi.load_backend("cuda")
-    return Device(name, card.target, card.index)
+    identity = f"{card.name}, sm_{card.architecture}, CUDA {card.driver}, {cards.driver_release()}"
+    return Device(name, card.target, card.index, identity)
 
 
 def _open_other(kind: str, number: int) -> Device:
@@ -113,4 +120,4 @@ def _open_other(kind: str, number: int) -> Device:
     device = Device(f"{kind}:{number}", here, number)
     if not device._ask(_EXISTS):
         raise ModelbayError(f"There is no {device.name}. Check its driver, or use --device cpu.")
-    return device
+    return attrs.evolve(device, identity=f"{kind}, {device._ask(_NAME)}, {device._ask(_DRIVER)}")

@@ -73,6 +73,13 @@ def survey() -> Survey:
     return Survey(absence="NVIDIA's driver sees no card. Check CUDA_VISIBLE_DEVICES")
 
 
+def driver_release() -> str:
+    """The kernel module's own version: many of its releases run the same version of CUDA."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/driver/nvidia/version").read_text().partition("\n")[0]
+    return ""
+
+
 def find_card(index: int) -> Card:
     found = survey()
     if not found.cards:

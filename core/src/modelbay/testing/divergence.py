@@ -106,7 +106,7 @@ def find_divergence(
     )
     with running(model, len(ids), threads=threads, kind=_TappedRunner) as run:
         assert isinstance(run.runner, _TappedRunner)
-        run.runner.states(run.step([(ids, 0, len(ids))]), range(len(ids)))
+        run.runner.states(run.step(ids, 0, len(ids)), range(len(ids)))
         (embedded,), *blocks, (final,) = run.runner.outputs
 
     *theirs, head = reference.activations(ids, [*names, reference.head_name()])

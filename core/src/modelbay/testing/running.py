@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from modelbay.pipeline.prepare import Prepared
+from modelbay.runtime.reservation import Reservation
 from modelbay.runtime.runner import LocalRunner
-from modelbay.runtime.step import Capacity, Chunk
+from modelbay.runtime.step import Step
 from modelbay.runtime.threads import ThreadPool
-from modelbay.target import PAGE
 
 PROSE = Path(__file__).with_name("prose.txt")
 
@@ -29,43 +29,31 @@ def error_of(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 class Running:
-    def __init__(self, runner: LocalRunner, pages_each: int) -> None:
-        self.runner, self._pages_each = runner, pages_each
+    def __init__(self, runner: LocalRunner, room: Reservation) -> None:
+        self.runner, self._room = runner, room
 
-    def step(self, pieces: Sequence[tuple[Sequence[int], int, int]]) -> Any:
-        """The last block's rows for a range (ids, start, stop) of each sequence."""
-        chunks = []
-        for number, (ids, start, stop) in enumerate(pieces):
-            pages = range(number * self._pages_each, (number + 1) * self._pages_each)
-            chunks.append(Chunk(ids[start:stop], start, len(ids), [pages]))
-        return self.runner.forward(chunks)
+    def step(self, ids: Sequence[int], start: int, stop: int) -> Any:
+        """The last block's rows for a range of the sequence."""
+        return self.runner.forward([self._room.chunk(0, ids, start, stop)])
 
     def logits(self, ids: Sequence[int], cuts: Sequence[int] = ()) -> np.ndarray:
         """The logits after each token. A new step begins at each of `cuts`."""
-        ranges = itertools.pairwise([0, *cuts, len(ids)])
-        return np.concatenate([self._logits(self.step([(ids, a, b)])) for a, b in ranges])
-
-    def batch_logits(self, sequences: Sequence[Sequence[int]]) -> np.ndarray:
-        """The same for sequences that share their steps: all but the last token, then that one."""
-        first = self._logits(self.step([(ids, 0, len(ids) - 1) for ids in sequences]))
-        last = self._logits(self.step([(ids, len(ids) - 1, len(ids)) for ids in sequences]))
-        ends = np.cumsum([len(ids) - 1 for ids in sequences])
-        return np.insert(first, ends, last, axis=0)
-
-    def _logits(self, x: Any) -> np.ndarray:
-        return self.runner.logits(x, range(x.shape[0])).copy()
+        steps = (
+            Step([self._room.chunk(0, ids, start, stop)], logits=range(stop - start))
+            for start, stop in itertools.pairwise([0, *cuts, len(ids)])
+        )
+        return np.concatenate([self.runner.submit(step).result().logits for step in steps])
 
 
 @contextlib.contextmanager
 def running(
     model: Prepared,
     length: int,
-    sequences: int = 1,
     threads: int = 1,
     kind: type[LocalRunner] = LocalRunner,
 ) -> Iterator[Running]:
-    """With room for `sequences` of `length` tokens."""
-    pages_each = -(-length // PAGE)
-    runner = model.start(Capacity([pages_each * sequences]), kind)
+    """With room for one sequence of `length` tokens."""
+    room = Reservation(model.library.manifest, 1, length)
+    runner = model.start(room.capacity, kind)
     with contextlib.closing(ThreadPool(threads)) as pool, pool.attached():
-        yield Running(runner, pages_each)
+        yield Running(runner, room)
