@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import random
 import socket
 
 import httpx
@@ -10,6 +11,9 @@ import openai
 import pytest
 import tiny
 from served import Served, wait_for
+
+from modelbay.server.body import MAX_DEPTH, parse_body
+from modelbay.server.failure import HttpError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 KEY = {"authorization": "Bearer sesame"}
@@ -62,6 +66,7 @@ def nested(depth):
         ("/v1/completions", nested(65), 400, "more than 64 deep"),
         ("/v1/completions", nested(100_000), 400, "more than 64 deep"),
         ("/v1/completions", b'{"prompt": "%b"}' % (b"a" * (8 << 20)), 413, "larger than 8 MiB"),
+        ("/v1/completions", b'{"prompt": [%b[]]}' % (b"[]," * 200_000), 413, "200,000 arrays"),
         ("/tokenize", b"{}", 400, "exactly one of"),
         ("/detokenize", b'{"tokens": [300]}', 400, "0 to 299"),
         ("/chat/completions", b"{}", 404, "ends in /v1"),
@@ -81,6 +86,20 @@ def test_the_limits_leave_room_for_real_requests(server):
     body = {"messages": [{"role": "user", "content": [picture]}]}
     response = httpx.post(f"{server.url}/v1/chat/completions", json=body)
     assert "takes no pictures" in response.json()["error"]["message"]
+
+
+def test_brackets_inside_strings_do_not_count_as_nesting():
+    dice = random.Random(0)
+    for _ in range(200):
+        value, depth = "", dice.choice([MAX_DEPTH, MAX_DEPTH + 1])
+        for _ in range(depth):
+            value = {"".join(dice.choices('[]{}"\\\n', k=dice.randrange(5))): value}
+        body = json.dumps(value).encode()
+        if depth == MAX_DEPTH:
+            assert parse_body(body) == value
+        else:
+            with pytest.raises(HttpError, match="nested more than"):
+                parse_body(body)
 
 
 def test_a_large_body_is_refused_whether_or_not_it_states_its_length(server):

@@ -1,6 +1,7 @@
 """A request's body, read within limits before any model sees it."""
 
 import asyncio
+import itertools
 import json
 import re
 import time
@@ -16,6 +17,8 @@ MAX_BODY_MIB = 64
 MAX_TEXT_MIB = 8
 """Of the body without its pictures. Text costs far more to parse and tokenize than they do."""
 MAX_DEPTH = 64
+MAX_CONTAINERS = 200_000
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _SLOWEST_BYTES_PER_SECOND = 16 << 10
 _PICTURE = re.compile(rb'"(?:url|image_url|image)"\s*:\s*"data:[^"]*')
 
@@ -62,21 +65,30 @@ def parse_body(body: bytes | bytearray) -> dict[str, Any]:
             f"Pictures aside, the request is larger than {MAX_TEXT_MIB} MiB. Split or shorten it.",
             "request_too_large",
         )
-    too_deep = HttpError(400, f"The request is nested more than {MAX_DEPTH} deep. Flatten it.")
+    _check_structure(body)
     try:
-        values = json.loads(body, parse_constant=_refuse_constant)
-    except RecursionError:
-        raise too_deep from None
+        values = json.loads(body.decode("utf-8-sig"), parse_constant=_refuse_constant)
     except ValueError as error:
         raise HttpError(400, f"The request is not valid JSON: {error}.") from None
     if not isinstance(values, dict):
         raise HttpError(400, "The request must be a JSON object.")
-    level: list[Any] = [values]
-    for _ in range(MAX_DEPTH):
-        inside = (item.values() if type(item) is dict else item for item in level)
-        if not (level := [v for items in inside for v in items if type(v) in (dict, list)]):
-            return values
-    raise too_deep
+    return values
+
+
+def _check_structure(body: bytes | bytearray) -> None:
+    """Before parsing: to build millions of lists would stop every stream for seconds."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(bytes(marks).split(b'"')[::2])  # Those outside strings.
+    if len(brackets) > 2 * MAX_CONTAINERS:
+        raise HttpError(
+            413,
+            f"The request has more than {MAX_CONTAINERS:,} arrays and objects. Split it.",
+            "request_too_large",
+        )
+    depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    if max(depths, default=0) > MAX_DEPTH:
+        raise HttpError(400, f"The request is nested more than {MAX_DEPTH} deep. Flatten it.")
 
 
 def _refuse_constant(name: str) -> NoReturn:
