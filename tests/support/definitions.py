@@ -31,3 +31,9 @@ def attention(attend, qkv, angles):
     distance = np.subtract.outer(np.arange(len(qkv)), np.arange(len(qkv)))
     weights = np.exp(scores) * ((distance >= 0) & (distance < (attend.window or len(qkv))))
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(len(qkv), -1)
+
+
+def low_rank(x, adapters, down, up):
+    """Each row's term. A number that is no adapter's gives none."""
+    terms = np.einsum("ri,aki,ako->aro", x.astype(float), down, up)
+    return sum(term * (adapters == number)[:, None] for number, term in enumerate(terms))

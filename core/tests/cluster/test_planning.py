@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import modelbay
+from modelbay.checkpoint.rows import from_runs, joined_rows
 from modelbay.cluster import connection, versions
 from modelbay.cluster.cutting import cut_weights
 from modelbay.cluster.local import PLACE
 from modelbay.cluster.parts import Split
 from modelbay.cluster.placement import Placement
 from modelbay.manifest import Call, Cut, Manifest, ParameterInfo, Weight
-from modelbay.quantization import panels
-from modelbay.quantization.formats import Format, Quantized
+from modelbay.quantization.layout import Layout
 
 
 def manifest(weights, parameters=(), **calls):
@@ -25,50 +25,81 @@ def manifest(weights, parameters=(), **calls):
     return Manifest(weights=weights, parameters=list(parameters), **usual | ends | calls)
 
 
-def packed(matrix, rows, format, gated, stack):
-    """Some rows of a matrix, packed as a matrix of their own."""
-
-    def panel(taken):
-        if not isinstance(matrix, Quantized):
-            return panels.pack(matrix[taken], format)
-        zeros = None if matrix.zeros is None else matrix.zeros[taken]
-        own = Quantized(matrix.codes[taken], matrix.scales[taken], matrix.group, zeros)
-        return panels.pack(own, format)
-
-    spans = panels.panel_rows(len(rows), gated, stack)
-    return np.concatenate([panel(rows[start:stop]) for start, stop in spans])
+def weights_of(packing):
+    """A matrix and its bias."""
+    order = {"gated": packing.gated, "stack": packing.stack}
+    matrix = {"shape": list(packing.shape), **attrs.asdict(packing, recurse=False)}
+    return [
+        Weight(parameter="w", layout="panels", dtype="uint32", **matrix),
+        Weight(parameter="b", layout="bias", dtype="float32", shape=[packing.padded_rows], **order),
+    ]
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize(
+    "kinds",
+    [*([format] for format in [*formats.CORE, *formats.PUBLISHED]), [formats.Q4_K, formats.Q6_K]],
+    ids=lambda kinds: "+".join(map(str, kinds)),
+)
 @pytest.mark.parametrize(
     ("gated", "stack", "cut"),
     [
         (False, 1, Cut([(48, 96), (112, 128), (200, 216)], None)),
-        (False, 1, Cut([(0, 288)], (64, 160))),
+        (False, 1, Cut([(0, 288)], (288, 560))),
         (True, 1, Cut([(64, 144), (208, 288)], None)),
         (True, 2, Cut([(n + 32, n + 72) for n in range(0, 288, 72)], None)),
     ],
 )
-def test_a_cut_has_the_very_codes_of_the_whole(tmp_path, format, gated, stack, cut):
-    matrix = formats.stored(np.random.default_rng(0).standard_normal((288, 160), "f4"), format)
-    whole = packed(matrix, np.arange(288), format, gated, stack)
-    whole.tofile(tmp_path / "weights")
-    rows = np.concatenate([np.arange(*span) for span in cut.rows])
-    expected = packed(matrix, rows, format, gated, stack)[:, 2 if cut.columns else 0 :]
+def test_a_cut_has_the_very_codes_of_the_whole(tmp_path, kinds, gated, stack, cut):
+    sizes = [288 // stack] if len(kinds) == 1 else [120 // stack, 168 // stack]
+    ranges = list(zip(sizes, kinds, strict=True))
+    stored = [formats.stored((size * stack, 560), format) for size, format in ranges]
+    if kinds[0].has_codes:
+        stored[0] = attrs.evolve(
+            stored[0], exponents=np.resize(np.int8([0, -30, 7]), sizes[0] * stack)
+        )
+    matrix = joined_rows("w", sizes, [formats.tensor(rows) for rows in stored])
+    whole, words = formats.pack(matrix, ranges, gated=gated, stack=stack)
+    bias = np.arange(1, 289, dtype="f4")
+    padding = np.zeros(-len(words) % 16, "u4")
+    np.concatenate([words, padding, formats.packed_bias(bias, whole).view("u4")]).tofile(
+        tmp_path / "w"
+    )
 
-    info = ParameterInfo(names=["w"], shape=[288, 160], role="body")
-    form = {"parameter": "w", "layout": format.value, "gated": gated, "stack": stack}
-    before = manifest([Weight(shape=list(whole.shape), dtype="uint32", **form)], [info])
-    weight = Weight(shape=list(expected.shape), dtype="uint32", **form)
-    after = manifest([weight], [attrs.evolve(info, cut=cut)])
-    pieces = [piece for _, piece in cut_weights(before, tmp_path / "weights", after)]
-    fields = [
-        a.view(panels.record_dtype(format))[..., 0] for a in (np.concatenate(pieces), expected)
+    taken, (start, stop) = (
+        np.concatenate([np.arange(*r) for r in cut.rows]),
+        cut.columns or (0, 560),
+    )
+    infos = [
+        ParameterInfo(names=["w"], shape=[288, 560], role="body"),
+        ParameterInfo(names=["b"], shape=[288], role=None),
     ]
-    for number, (start, stop) in enumerate(panels.panel_rows(len(rows), gated, stack)):
-        for name in fields[0].dtype.names:  # What lies in the padding is never read.
-            got, wanted = (each[name][number, ..., : stop - start] for each in fields)
-            assert got.tobytes() == wanted.tobytes()
+    own = [
+        attrs.evolve(infos[0], shape=[len(taken), stop - start], cut=cut),
+        attrs.evolve(infos[1], shape=[len(taken)], cut=Cut(cut.rows, None)),
+    ]
+    layout = Layout(kinds[0], kinds[0], mixed={"w": whole.ranges})
+    part = layout.packing_of(own[0], gated, stack)
+    before, after = manifest(weights_of(whole), infos), manifest(weights_of(part), own)
+    got = np.zeros(after.weight_offsets[1] + after.weights[1].nbytes, "u1")
+    for offset, piece in cut_weights(before, tmp_path / "w", after):
+        got[offset:][: piece.nbytes] = piece.reshape(-1).view("u1")
+    np.testing.assert_array_equal(
+        got[after.weight_offsets[1] :].view("f4"), formats.packed_bias(bias[taken], part)
+    )
+    # The same rows, packed as a matrix of their own with all the columns.
+    rows = from_runs(matrix, [(matrix, first, last - first) for first, last in cut.rows])
+    formats_of_rows = [(each.rows, each.format) for each in part.ranges]
+    packing, expected = formats.pack(rows, formats_of_rows, gated=gated, stack=stack)
+    for ours, theirs in zip(part.sections, packing.sections, strict=True):
+        blocks, wanted = (
+            array[each.start :][: stack * each.panels * each.panel_words].reshape(
+                stack * each.panels, each.blocks, -1
+            )
+            for array, each in ((got.view("u4"), ours), (expected, theirs))
+        )
+        np.testing.assert_array_equal(blocks, wanted[:, theirs.blocks - ours.blocks :])
+    exponents = got.view("u4")[part.exponents_start :][: part.padded_rows]
+    np.testing.assert_array_equal(exponents, expected[packing.exponents_start :])
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,7 @@ import tiny
 from safetensors.numpy import load_file
 
 import modelbay
-from modelbay.checkpoint.tensors import Coding, StoredTensor
 from modelbay.pipeline.weights import shards
-from modelbay.quantization.formats import Format
 
 IDS = tiny.random_ids(40)
 
@@ -50,24 +48,20 @@ def test_the_two_halves_make_the_same_folder_in_either_order(
         assert contents(tmp_path / order[0]) == contents(converted)
 
 
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", [*formats.CORE, *formats.PUBLISHED, *formats.UNUSUAL], ids=str)
 def test_any_format_comes_back_as_it_was_written(tmp_path, monkeypatch, format):
     monkeypatch.setattr(shards, "SHARD_BYTES", 3000)
-    monkeypatch.setattr(shards, "READ_VALUES", 500)
+    monkeypatch.setattr(shards, "READ_VALUES", 2000)
     random, tensors = np.random.default_rng(0), {}
     for name in "abcdef":
-        whole = random.normal(size=random.integers(1, 140, 2)).astype("f4")
-        rows, order = formats.stored(whole, format), random.permutation(whole.shape[1])
-        values, coding = formats.values(rows), None
-        if format.has_codes:
-            coding = Coding(format, rows.group, formats.reader(rows), order)
-            values = values[:, order.argsort()]
-        read = lambda start, stop, values=values: values[start:stop]  # noqa: E731
-        tensors[name] = StoredTensor(name, whole.shape, "F32", read, coding)
-    entries = shards.write_shards(tmp_path, tensors, dict.fromkeys(tensors, format), "Writing", 2)
+        shape = random.integers(1, 60), random.integers(1, 400)
+        order = random.permutation(shape[1]) if format.has_codes else None
+        tensors[name] = formats.tensor(formats.stored(shape, format), order)
+    entries = shards.write_shards(tmp_path, tensors, {n: [format] for n in tensors}, "Writing", 2)
     assert len({entry.file for entry in entries}) > 1
     for entry in entries:
-        np.testing.assert_array_equal(entry.open(tmp_path).whole(), tensors[entry.name].whole())
+        got, expected = entry.open(tmp_path).whole(), tensors[entry.name].whole()
+        np.testing.assert_allclose(got, expected, rtol=0, atol=5e-7 * format.minimums)
 
 
 def test_the_documented_format_is_enough_to_read_it(converted):

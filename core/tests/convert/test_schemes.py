@@ -64,10 +64,8 @@ def test_a_decoded_format_answers_as_float32_does_with_its_values(
 ):
     command("convert", tiny_llama, "-q", name, "-o", tmp_path / "converted")
     stored = Source.open(tmp_path / "converted").folder.entries()
-    assert (stored["layers.0.mlp.down_proj.weight"].format, stored["lm_head.weight"].format) == (
-        body,
-        edges,
-    )
+    assert stored["layers.0.mlp.down_proj.weight"].format.name == body
+    assert stored["lm_head.weight"].format.name == edges
     tensors = {
         key: entry.open(tmp_path / "converted").whole().copy() for key, entry in stored.items()
     }

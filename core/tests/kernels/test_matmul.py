@@ -4,80 +4,173 @@ import definitions
 import formats
 import numpy as np
 import pytest
+from formats import IQ4_NL, Q4_K, Q5_1, Q6_K
 
+from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.compiler.kernels.cpu.lookup import lookup
-from modelbay.compiler.kernels.cpu.matmul import matmul
+from modelbay.compiler.kernels.cpu.low_rank import reduce_rank
+from modelbay.compiler.kernels.cpu.matmul import head_matmul, matmul
 from modelbay.compiler.kernels.cpu.norm import reform
-from modelbay.compiler.kernels.forms import Form, Product
+from modelbay.compiler.kernels.forms import Form, LowRank, Product
 from modelbay.compiler.targets import llvm_target
 from modelbay.layers.operations import ACTIVATIONS, Project
-from modelbay.quantization.formats import Format, Quantized
-from modelbay.quantization.panels import pack, read_records
+from modelbay.pipeline.weights.tensors import decoded, in_formats
+from modelbay.quantization.formats import E4M3, E5M2, FLOAT16, INT4, INT8, Quantized, RowRange
+from modelbay.quantization.records import read_activations
+from modelbay.quantization.rounding import round_nearest
 from modelbay.target import ISAS, choose_isa
 
-INPUTS, OUTPUTS = 170, 45
+INPUTS, OUTPUTS = 300, 45
+PLAIN = Project(None, False)
 
 
-def packed(weights, format):
-    """The panels, and the values that they hold."""
-    rows = formats.stored(weights, format)
-    return pack(rows, format), formats.values(rows)
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
-def records(build, isa, x, form):
+def records(build, isa, x, packing):
+    """The form of `x` that a matrix reads, and the values that it stands for."""
+    form = Form.read_by(packing)
     _, shape, dtype = form.spec("x", *x.shape)
-    return build(reform(x.shape[1], form), isa)(x, np.zeros(shape, dtype))
+    given = build(reform(x.shape[1], form), isa)(x, np.zeros(shape, dtype))
+    return given, read_activations(given, form.words)[:, : x.shape[1]] if form.is_int8 else x
 
 
-@pytest.mark.parametrize("format", Format)
-def test_products_are_exact_for_the_rounded_operands(build, isa, format):
-    random = np.random.default_rng(0)
-    weights = random.normal(size=(OUTPUTS, INPUTS)).astype(np.float32)
-    weights[0], weights[0, ::32] = 1, -1  # The largest codes, against the largest activations.
-    matrix, exact = packed(weights, format)
-    product = Product(
-        operation=Project(None, False), inputs=INPUTS, outputs=OUTPUTS, format=format, residual=True
-    )
-    run = build(matmul(isa, product), isa)
-    x = random.normal(size=(135, INPUTS)).astype(np.float32)
-    x[0], x[1] = 1, 0
-    results = {}
+def check_products(build, isa, format):
+    packing, matrix, exact = formats.random_matrix([(OUTPUTS, format)], INPUTS)
+    run = build(matmul(isa, Product(operation=PLAIN, matrix=packing, residual=True)), isa)
+    x, results = normal(0, 135, INPUTS), {}
+    x[0], x[1] = 1, 0  # The largest activations meet the first row's largest codes.
     for rows in (1, 2, 7, 65, 135):
-        given = records(build, isa, x[:rows], Form.read_by(format))
-        rounded = read_records(given)[:, :INPUTS] if format.integer_products else x[:rows]
+        given, rounded = records(build, isa, x[:rows], packing)
         residual = np.full((rows, OUTPUTS), 3, np.float32)
         results[rows] = run(given, matrix, residual, np.zeros_like(residual))
         np.testing.assert_allclose(rounded, x[:rows], atol=np.abs(x).max() / 250)
-        np.testing.assert_allclose(results[rows], rounded @ exact.T.astype(float) + 3, atol=1e-4)
+        np.testing.assert_allclose(results[rows], rounded @ exact.T + 3, atol=1e-4, rtol=1e-6)
     for rows, result in results.items():
         np.testing.assert_array_equal(result, results[135][:rows])
 
 
-@pytest.mark.parametrize("format", Format)
-def test_lookup_reads_the_rows_of_panels(build, isa, format):
-    weights = np.random.default_rng(1).normal(size=(OUTPUTS, INPUTS)).astype(np.float32)
-    matrix, exact = packed(weights, format)
+@pytest.mark.parametrize("format", [*formats.CORE, *formats.PUBLISHED], ids=str)
+def test_products_are_exact_for_the_rounded_operands(build, isa, format):
+    check_products(build, isa, format)
+
+
+@pytest.mark.parametrize("format", formats.UNUSUAL, ids=str)
+def test_products_in_the_rest_of_what_a_descriptor_can_say(build, format):
+    check_products(build, choose_isa(), format)
+
+
+def test_published_formats_take_the_int8_path():
+    assert all(format.integer_products for format in formats.PUBLISHED)
+
+
+@pytest.mark.parametrize("format", [*formats.CORE, *formats.PUBLISHED, *formats.UNUSUAL], ids=str)
+def test_lookup_reads_the_rows_of_panels(build, format):
+    packing, matrix, exact = formats.random_matrix([(OUTPUTS, format)], INPUTS)
     ids = np.array([0, 44, 31, 32, 1, 1, 7, 8, 33], np.int32)
-    got = build(lookup(OUTPUTS, INPUTS, format), isa)(ids, matrix, np.zeros((9, INPUTS), "f4"))
-    np.testing.assert_array_equal(got, exact[ids])
+    got = build(lookup(packing), choose_isa())(ids, matrix, np.zeros((9, INPUTS), "f4"))
+    np.testing.assert_allclose(got, exact[ids], rtol=0, atol=5e-7 * format.minimums)
 
 
-@pytest.mark.parametrize("format", [Format.E4M3, Format.E5M2])
+@pytest.mark.parametrize(
+    ("ranges", "gated"),
+    [
+        ([(70, Q4_K), (10, Q6_K), (20, Q4_K)], False),
+        ([(OUTPUTS, Q6_K), (OUTPUTS, IQ4_NL)], True),
+        ([(60, INT4), (30, FLOAT16)], True),
+    ],
+)
+def test_each_range_of_rows_has_its_format(build, ranges, gated):
+    isa, (packing, matrix, exact) = choose_isa(), formats.random_matrix(ranges, INPUTS, gated)
+    product = Product(operation=Project(None, gated), matrix=packing, biased=True)
+    run, bias, results = build(matmul(isa, product), isa), normal(1, len(exact)), {}
+    for rows in (1, 5):
+        given, rounded = records(build, isa, normal(0, 5, INPUTS)[:rows], packing)
+        out = np.zeros((rows, packing.outputs), "f4")
+        results[rows] = run(given, matrix, formats.packed_bias(bias, packing), out)
+        sums = (rounded @ exact.T + bias).reshape(rows, packing.sides, -1)
+        np.testing.assert_allclose(results[rows], sums.prod(axis=1), atol=2e-3 if gated else 1e-4)
+    np.testing.assert_array_equal(results[1], results[5][:1])
+    if not gated:
+        ids = np.arange(len(exact), dtype=np.int32)
+        got = build(lookup(packing), isa)(ids, matrix, np.zeros(exact.shape, "f4"))
+        np.testing.assert_allclose(got, exact, atol=5e-7)
+
+
+@pytest.mark.parametrize(("format", "error"), [(INT8, 0.01), (FLOAT16, 0.001), (Q6_K, 0.04)])
+def test_rows_beyond_the_range_of_float16_keep_their_precision(build, format, error):
+    sizes = 10.0 ** np.linspace(-20, 20, OUTPUTS, dtype="f4")
+    weights, bias, isa = normal(0, OUTPUTS, INPUTS) * sizes[:, None], sizes * 3, choose_isa()
+    given = StoredTensor("w", weights.shape, "F32", lambda start, stop: weights[start:stop])
+    rounded = in_formats(given, [RowRange(OUTPUTS, format)], round_nearest)
+    packing, matrix = formats.pack(rounded, [(OUTPUTS, format)])
+    exact = decoded(rounded, [format]).whole()
+    assert ((exact - weights) / sizes[:, None]).std(axis=1).max() < error
+    run = build(matmul(isa, Product(operation=PLAIN, matrix=packing, biased=True)), isa)
+    for rows in (1, 3):
+        given, x = records(build, isa, normal(1, rows, INPUTS), packing)
+        got = run(
+            given, matrix, formats.packed_bias(bias, packing), np.zeros((rows, OUTPUTS), "f4")
+        )
+        np.testing.assert_allclose(got / sizes, x @ exact.T.astype(float) / sizes + 3, atol=1e-4)
+    ids = np.arange(OUTPUTS, dtype=np.int32)
+    np.testing.assert_array_equal(build(lookup(packing), isa)(ids, matrix, 0 * weights), exact)
+
+
+@pytest.mark.parametrize(
+    ("format", "outputs", "form"), [(Q5_1, 21, Form.PLAIN), (FLOAT16, 64, Form.INT8_RECORDS)]
+)
+def test_a_product_for_each_head(build, format, outputs, form):
+    heads, inputs, isa = 3, 40, choose_isa()
+    packing, matrix, exact = formats.random_matrix([(outputs, format)], inputs, stack=heads)
+    product = Product(operation=PLAIN, matrix=packing, biased=True, form=form)
+    run, bias, results = build(head_matmul(isa, product), isa), normal(1, heads * outputs), {}
+    for rows in (1, 70):
+        x, (_, shape, dtype) = normal(0, 70, heads * inputs)[:rows], form.spec("", rows, len(bias))
+        got = run(x, matrix, formats.packed_bias(bias, packing), np.zeros(shape, dtype))
+        results[rows] = read_activations(got) if form.is_int8 else got
+        rounded = records(build, isa, x.reshape(-1, inputs), packing)[1].reshape(rows, heads, -1)
+        sums = np.einsum("rhi,hoi->rho", rounded, exact.reshape(heads, outputs, inputs))
+        allowed = np.abs(sums).max() / 200 if form.is_int8 else 1e-4
+        np.testing.assert_allclose(results[rows], sums.reshape(rows, -1) + bias, atol=allowed)
+    np.testing.assert_array_equal(results[1], results[70][:1])
+
+
+def test_each_row_chooses_a_low_rank_term(build):
+    isa, sizes = choose_isa(), LowRank(adapters=3, rank=5)
+    packing, matrix, exact = formats.random_matrix([(2 * OUTPUTS, INT4)], INPUTS, gated=True)
+    down, up = normal(1, 3, 5, INPUTS) / 9, normal(2, 3, 5, 2 * OUTPUTS)
+    product = Product(operation=Project("relu", True), matrix=packing, low_rank=sizes)
+    results = {}
+    for rows in (1, 70):
+        x, adapters = normal(0, 70, INPUTS)[:rows], np.resize(np.int32([2, -1, 0, 1, 3]), rows)
+        reduced = build(reduce_rank(sizes, INPUTS), isa)(x, adapters, down, normal(3, rows, 5))
+        given, rounded = records(build, isa, x, packing)
+        out = np.zeros((rows, OUTPUTS), "f4")
+        results[rows] = build(matmul(isa, product), isa)(given, matrix, adapters, reduced, up, out)
+        sums = rounded @ exact.T + definitions.low_rank(x, adapters, down, up)
+        expected = sums[:, :OUTPUTS].clip(0) * sums[:, OUTPUTS:]
+        np.testing.assert_allclose(results[rows], expected, atol=2e-3)
+    np.testing.assert_array_equal(results[1], results[70][:1])
+
+
+@pytest.mark.parametrize("format", [E4M3, E5M2], ids=str)
 def test_every_float8_code_decodes_exactly(build, isa, format):
     import torch
 
     codes = np.arange(256, dtype=np.uint8)[:, None]
-    exact = torch.from_numpy(codes).view(getattr(torch, format.value)).float().numpy()
-    matrix = pack(Quantized(codes.view(format.dtype), np.ones((256, 1), "f4"), 1), format)
+    exact = torch.from_numpy(codes).view(getattr(torch, format.name)).float().numpy()
+    stored = Quantized(format, codes.view(format.dtype), np.ones((256, 1), "f4"))
+    packing, matrix = formats.packed(stored)
     ids = np.arange(256, dtype=np.int32)
-    rows = build(lookup(256, 1, format), isa)(ids, matrix, np.zeros((256, 1), "f4"))
+    rows = build(lookup(packing), isa)(ids, matrix, np.zeros((256, 1), "f4"))
     np.testing.assert_array_equal(rows, exact)
     np.testing.assert_array_equal(np.signbit(rows), np.signbit(exact))
 
-    product = Product(operation=Project(None, False), inputs=1, outputs=256, format=format)
-    run = build(matmul(isa, product), isa)
+    run = build(matmul(isa, Product(operation=PLAIN, matrix=packing)), isa)
     for count in (1, 3):
-        ones = records(build, isa, np.ones((count, 1), "f4"), Form.FLOAT_RECORDS)
+        ones, _ = records(build, isa, np.ones((count, 1), "f4"), packing)
         np.testing.assert_array_equal(
             run(ones, matrix, np.zeros((count, 256), "f4"))[0], exact[:, 0]
         )
@@ -87,21 +180,24 @@ def test_every_float8_code_decodes_exactly(build, isa, format):
 def test_activations_match_their_definitions(build, name):
     x = np.concatenate([np.linspace(-9, 9, 316), [-1e4, -100, 100, 1e4]]).reshape(10, 32)
     expected = definitions.ACTIVATIONS[name](x)
-    isa = choose_isa()
-    product = Product(operation=Project(name, False), inputs=32, outputs=32, format=Format.FLOAT32)
-    identity, _ = packed(np.eye(32, dtype=np.float32), Format.FLOAT32)
-    given = records(build, isa, x.astype(np.float32), Form.FLOAT_RECORDS)
+    isa, (packing, identity) = choose_isa(), formats.packed(np.eye(32, dtype=np.float32))
+    product = Product(operation=Project(name, False), matrix=packing)
+    given, _ = records(build, isa, x.astype(np.float32), packing)
     got = build(matmul(isa, product), isa)(given, identity, np.zeros((10, 32), np.float32))
     np.testing.assert_allclose(got, expected, rtol=2e-6, atol=2e-6)
 
 
-@pytest.mark.parametrize(("name", "instruction"), [("avx512vnni", "vpdpbusd"), ("dotprod", "sdot")])
-def test_other_processors_get_their_dot_product_instruction(name, instruction):
+@pytest.mark.parametrize(
+    ("name", "instructions"),
+    [("avx512vnni", ["vpdpbusd", "vpshufb"]), ("dotprod", ["sdot", "tbl"])],
+)
+def test_other_processors_get_their_own_instructions(name, instructions):
     import tvm
 
     from modelbay.compiler.schedule import TIR_PIPELINE
 
-    product = Product(operation=Project(None, False), inputs=64, outputs=64, format=Format.INT4)
-    kernel = matmul(ISAS[name], product).with_attr("global_symbol", "main")
-    built = tvm.tirx.build(kernel, llvm_target(ISAS[name]), TIR_PIPELINE)
-    assert instruction in built.inspect_source("asm")
+    packing, *_ = formats.random_matrix([(64, IQ4_NL)], 64)
+    kernel = matmul(ISAS[name], Product(operation=PLAIN, matrix=packing))
+    named = kernel.with_attr("global_symbol", "main")
+    code = tvm.tirx.build(named, llvm_target(ISAS[name]), TIR_PIPELINE).inspect_source("asm")
+    assert all(instruction in code for instruction in instructions)

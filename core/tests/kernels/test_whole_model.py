@@ -12,7 +12,7 @@ import modelbay
 from modelbay.pipeline.library.compile import compile_library
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.weights.pack import pack_weights
-from modelbay.quantization.formats import Format
+from modelbay.quantization.formats import FLOAT16, INT8
 from modelbay.quantization.rounding import round_nearest
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.target import ISAS, available_isas
@@ -42,7 +42,7 @@ def with_rounded_activations(folder):
 
     def rounded(_, inputs):
         rows = inputs[0][0].numpy()
-        return torch.from_numpy(round_nearest(rows, Format.INT8).values()[None])
+        return torch.from_numpy(round_nearest(rows, INT8).values()[None])
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     for module in model.modules():
@@ -56,7 +56,7 @@ def assert_close_to_float32(got, folder, quantization):
     scheme, tensors = SCHEMES[quantization].layout, tiny.llama_tensors(AWKWARD)
     for name, values in tensors.items():
         format = scheme.body if "layers" in name else scheme.edges
-        if values.ndim == 2 and format is Format.FLOAT16:
+        if values.ndim == 2 and format == FLOAT16:
             tensors[name] = values.astype(np.float16).astype(np.float32)
         elif values.ndim == 2:
             tensors[name] = round_nearest(values, format).values().copy()

@@ -7,12 +7,12 @@ import modelbay
 from modelbay.manifest import ParameterInfo
 from modelbay.plugin import Precision, Role
 from modelbay.quantization.calibrated import Calibration, in_blocks
-from modelbay.quantization.formats import Format, in_groups
+from modelbay.quantization.formats import FLOAT16, FLOAT32, INT4, INT8, in_groups
 from modelbay.quantization.rounding import round_nearest
 from modelbay.quantization.schemes import SCHEMES, default_scheme
 
 
-@pytest.mark.parametrize(("format", "steps"), [(Format.INT4, 8), (Format.INT8, 254)])
+@pytest.mark.parametrize(("format", "steps"), [(INT4, 8), (INT8, 254)])
 def test_rounding_stays_within_a_step(format, steps):
     random = np.random.default_rng(0)
     for _ in range(100):
@@ -41,7 +41,7 @@ def test_calibration_lowers_the_error_on_inputs_that_it_has_not_seen(columns):
     calibrated = Calibration.from_moments(blocks @ blocks.mT).quantize(weights)
     plain, better = (
         np.square(unseen @ (each.values()[:, :columns] - weights).T).mean()
-        for each in (round_nearest(weights, Format.INT4), calibrated)
+        for each in (round_nearest(weights, INT4), calibrated)
     )
     assert better < plain / 3
     assert -8 <= calibrated.codes.min() < calibrated.codes.max() <= 7
@@ -84,4 +84,4 @@ def test_a_plugins_map_only_ever_raises_the_precision():
 @pytest.mark.parametrize("name", SCHEMES)
 def test_a_sensitive_matrix_is_float16_or_better(name):
     gate = ParameterInfo(names=["gate.weight"], shape=[16, 64], role=Role.SENSITIVE.value)
-    assert SCHEMES[name].layout.format_of(gate) in (Format.FLOAT16, Format.FLOAT32)
+    assert SCHEMES[name].layout.format_of(gate) in (FLOAT16, FLOAT32)

@@ -6,11 +6,20 @@ import formats
 import numpy as np
 import pytest
 from emulated import on_a_card_and
+from formats import IQ4_NL, MXFP4, Q4_K, Q6_K
 
+from modelbay.checkpoint.rows import joined_rows
 from modelbay.engine.decoding.sampling import Sampler, Sampling
 from modelbay.plugin import Rope
-from modelbay.quantization.formats import Format, Quantized
-from modelbay.quantization.panels import pack, panel_rows
+from modelbay.quantization.formats import (
+    BFLOAT16,
+    E4M3,
+    E5M2,
+    FLOAT16,
+    FLOAT32,
+    INT4,
+    Quantized,
+)
 from modelbay.runtime import ffi
 
 
@@ -21,21 +30,11 @@ def kernels(gpu):
     return GpuKernels(gpu.target)
 
 
-def product(activation=None, gated=False, **sizes):
+def product(matrix, activation=None, **more):
     from modelbay.compiler.kernels.forms import Product
     from modelbay.layers.operations import Project
 
-    return Product(operation=Project(activation, gated), **sizes)
-
-
-def packed(weights, format, gated=False, stack=1):
-    """The panels, and the values that they hold."""
-    panels, values = [], np.empty_like(weights)
-    for start, stop in panel_rows(len(weights), gated, stack):
-        rows = formats.stored(weights[start:stop], format)
-        panels.append(pack(rows, format))
-        values[start:stop] = formats.values(rows)
-    return np.concatenate(panels), values.astype(float)
+    return Product(operation=Project(activation, matrix.gated), matrix=matrix, **more)
 
 
 def normal(seed, *shape):
@@ -48,24 +47,30 @@ def unset(*shape):
 
 def as_multiplied(gpu, format, x, weights):
     """The operands as tiles round them: not at all, but for tensor cores."""
-    if format is Format.FLOAT32 or not gpu.target.has(80):
+    if format == FLOAT32 or not gpu.target.has(80):
         return x, weights
     if format.is_float8 and gpu.target.has(89):
         groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
         factor = np.float32(448) / np.abs(groups).max(-1, keepdims=True)
-        rounded = (groups * factor).astype(Format.E4M3.dtype).astype(float) / factor
+        rounded = (groups * factor).astype(E4M3.dtype).astype(float) / factor
         return rounded.reshape(len(x), -1)[:, : x.shape[1]], weights
-    dtype = format.dtype if format is Format.BFLOAT16 else np.float16
+    dtype = format.dtype if format == BFLOAT16 else np.float16
     return (each.astype(np.float32).astype(dtype).astype(float) for each in (x, weights))
 
 
-@pytest.mark.parametrize("format", Format)
+def allowed_error(gpu, rows):
+    """For weights of about unit size, which tensor cores round to 16 bits."""
+    return 0.05 if rows > 16 and gpu.target.has(80) else 2e-4
+
+
+@pytest.mark.parametrize("format", [*formats.CORE, *formats.PUBLISHED, *formats.UNUSUAL], ids=str)
 @on_a_card_and("opencl")
 def test_products_and_lookups_in_every_format(gpu, kernels, load, format):
     inputs, outputs = 298, 77
-    matrix, exact = packed(normal(0, outputs, inputs), format)
-    shape = product(inputs=inputs, outputs=outputs, format=format, residual=True)
-    multiply, look_up = load(kernels.matmul(shape), kernels.lookup(outputs, inputs, format))
+    packing, matrix, exact = formats.random_matrix([(outputs, format)], inputs)
+    multiply, look_up = load(
+        kernels.matmul(product(packing, residual=True)), kernels.lookup(packing)
+    )
     for rows in (1, 7, 70):
         x, residual = normal(rows, rows, inputs), normal(1, rows, outputs)
         got = multiply(x, matrix, residual, unset(rows, outputs))
@@ -73,33 +78,79 @@ def test_products_and_lookups_in_every_format(gpu, kernels, load, format):
         allowed = 0.02 if rows > 16 and format.is_float8 and gpu.target.has(89) else 2e-4
         np.testing.assert_allclose(got, x @ weights.T + residual, atol=allowed)
     ids = np.array([0, 76, 31, 32, 1, 1, 6, 8, 35], np.int32)
-    np.testing.assert_array_equal(look_up(ids, matrix, unset(9, inputs)), exact[ids].astype("f4"))
+    got = look_up(ids, matrix, unset(9, inputs))
+    np.testing.assert_allclose(got, exact[ids], rtol=0, atol=5e-7 * format.minimums)
+
+
+@on_a_card_and("opencl", "webgpu")
+def test_each_range_of_rows_has_its_format(gpu, kernels, load):
+    packing, matrix, exact = formats.random_matrix([(70, Q4_K), (10, Q6_K), (20, MXFP4)], 298)
+    multiply, look_up = load(kernels.matmul(product(packing, biased=True)), kernels.lookup(packing))
+    for rows in (1, 7, 20):
+        x, bias = normal(0, rows, 298), normal(1, 100)
+        got = multiply(x, matrix, formats.packed_bias(bias, packing), unset(rows, 100))
+        np.testing.assert_allclose(got, x @ exact.T + bias, atol=allowed_error(gpu, rows))
+    got = look_up(np.arange(100, dtype="i4"), matrix, unset(100, 298))
+    np.testing.assert_allclose(got, exact, atol=5e-7)
+
+
+@on_a_card_and("opencl")
+def test_a_product_for_each_head(gpu, kernels, load):
+    """With a gate in another format than the value, and rows far beyond the range of float16."""
+    gates, values = (formats.stored((3 * 21, 40), format) for format in (IQ4_NL, INT4))
+    values = attrs.evolve(values, exponents=np.resize(np.int8([-40, 0, 30, 0]), 63))
+    whole = joined_rows("", [21, 21], [formats.tensor(gates), formats.tensor(values)])
+    packing, matrix = formats.pack(whole, [(21, IQ4_NL), (21, INT4)], gated=True, stack=3)
+    (run,) = load(kernels.matmul(product(packing, biased=True)))
+    sizes = np.stack([np.ones((3, 21)), 2.0 ** values.exponents.reshape(3, 21)], axis=1)
+    bias = (normal(1, 3, 2, 21) * sizes).astype("f4")
+    for rows in (1, 7, 70):
+        x = normal(0, rows, 3, 40)
+        got = run(
+            x.reshape(rows, -1), matrix, formats.packed_bias(bias.ravel(), packing), unset(rows, 63)
+        )
+        sums = np.einsum("rhi,hsoi->rhso", x, whole.whole().reshape(3, 2, 21, 40)) + bias
+        expected, got = (sums / sizes).prod(axis=2), got.reshape(rows, 3, 21) / sizes[:, 1]
+        np.testing.assert_allclose(got, expected, atol=5 * allowed_error(gpu, rows))
+
+
+@on_a_card_and("opencl", "webgpu")
+def test_each_row_chooses_a_low_rank_term(gpu, kernels, load):
+    from modelbay.compiler.kernels.forms import LowRank
+
+    sizes, down, up = LowRank(adapters=3, rank=5), normal(1, 3, 5, 170) / 9, normal(2, 3, 5, 90)
+    packing, matrix, exact = formats.random_matrix([(90, INT4)], 170, gated=True)
+    shape = product(packing, "relu", low_rank=sizes)
+    reduce, multiply = load(kernels.reduce_rank(sizes, 170), kernels.matmul(shape))
+    for rows in (1, 7, 20):
+        x, adapters = normal(0, rows, 170), np.resize(np.int32([2, -1, 0, 1, 3]), rows)
+        reduced = reduce(x, adapters, down, unset(rows, 5))
+        got = multiply(x, matrix, adapters, reduced, up, unset(rows, 45))
+        sums = x @ exact.T + definitions.low_rank(x, adapters, down, up)
+        expected = sums[:, :45].clip(0) * sums[:, 45:]
+        np.testing.assert_allclose(got, expected, atol=10 * allowed_error(gpu, rows))
 
 
 @on_a_card_and("opencl", "webgpu")
 def test_every_small_float_decodes_exactly(kernels, load):
     codes = np.arange(256, dtype=np.uint8).reshape(8, 32)
-    halves = np.arange(65536, dtype=np.uint16).view(np.float16).reshape(8, -1)
-    stored = {
-        f: Quantized(codes.view(f.dtype), np.ones((8, 1), "f4")) for f in Format if f.is_float8
-    }
-    stored[Format.FLOAT16] = halves
-    exact = {format: formats.values(rows) for format, rows in stored.items()}
-    runs = load(*(kernels.lookup(8, exact[format].shape[1], format) for format in stored))
-    for (format, rows), run in zip(stored.items(), runs, strict=True):
-        got = run(np.arange(8, dtype="i4"), pack(rows, format), unset(*exact[format].shape))
-        np.testing.assert_array_equal(got, exact[format])
+    stored = [Quantized(f, codes.view(f.dtype), np.ones((8, 1), "f4")) for f in (E4M3, E5M2)]
+    stored.append(Quantized(FLOAT16, np.arange(65536, dtype="u2").view("f2").reshape(8, -1)))
+    matrices = [formats.packed(rows) for rows in stored]
+    runs = load(*(kernels.lookup(packing) for packing, _ in matrices))
+    for rows, (_, matrix), run in zip(stored, matrices, runs, strict=True):
+        got = run(np.arange(8, dtype="i4"), matrix, unset(*rows.codes.shape))
+        np.testing.assert_array_equal(got, formats.values(rows))
 
 
 @on_a_card_and("opencl")
 def test_activations_with_a_gate_and_a_bias(kernels, load):
     x = np.concatenate([np.linspace(-9, 9, 28), [-1e4, -100, 100, 1e4]]).astype("f4")[None]
-    matrix, _ = packed(
-        np.concatenate([np.eye(32), np.zeros((32, 32))]).astype("f4"), Format.FLOAT32
-    )
+    packing, matrix = formats.packed(np.eye(64, 32, dtype="f4"), gated=True)
     bias = np.repeat(np.float32([0, 3]), 32)
-    sizes = {"inputs": 32, "outputs": 32, "format": Format.FLOAT32, "biased": True}
-    runs = load(*(kernels.matmul(product(n, True, **sizes)) for n in definitions.ACTIVATIONS))
+    runs = load(
+        *(kernels.matmul(product(packing, n, biased=True)) for n in definitions.ACTIVATIONS)
+    )
     for function, run in zip(definitions.ACTIVATIONS.values(), runs, strict=True):
         got = run(x, matrix, bias, unset(1, 32))
         np.testing.assert_allclose(got, 3 * function(x.astype(float)), rtol=1e-5, atol=1e-5)
@@ -166,9 +217,9 @@ def test_experts_one_by_one_and_in_tiles(kernels, load):
     from modelbay.layers.operations import Mix
 
     mix, width = Mix(count=5, chosen=2, renormalize=False, inner=40, activation="relu"), 50
-    up, ups = packed(normal(0, 5 * 80, width) / 7, Format.FLOAT32, gated=True, stack=5)
-    down, downs = packed(normal(1, 5 * width, 40) / 6, Format.FLOAT32, stack=5)
-    (run,) = load(kernels.experts(mix, width, Format.FLOAT32, Format.FLOAT32))
+    ups, downs = normal(0, 5 * 80, width) / 7, normal(1, 5 * width, 40) / 6
+    (first, up), (second, down) = formats.packed(ups, True, 5), formats.packed(downs, False, 5)
+    (run,) = load(kernels.experts(mix, first, second))
     for rows in (3, 90):
         x, logits = normal(2, rows, width), normal(3, rows, 5) + np.float32([3, 0, -50, 0, 0])
         logits[0] = 1  # A tie goes to the first experts. Nobody else chooses the third.

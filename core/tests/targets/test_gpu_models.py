@@ -13,7 +13,7 @@ from emulated import on_a_card_and
 from PIL import Image
 
 import modelbay
-from modelbay.quantization.formats import Format
+from modelbay.quantization.formats import INT4, INT8
 from modelbay.quantization.rounding import round_nearest
 from modelbay.runtime import ffi
 from modelbay.testing import write_example
@@ -143,7 +143,7 @@ def test_four_bits_as_wgsl_are_exact_for_the_rounded_weights(tiny_llama, tmp_pat
     tensors = tiny.llama_tensors(tiny.LLAMA)
     for name, values in tensors.items():
         if values.ndim == 2:
-            format = Format.INT4 if "layers" in name else Format.INT8
+            format = INT4 if "layers" in name else INT8
             tensors[name] = round_nearest(values, format).values().copy()
 
     def scores(model, **options):

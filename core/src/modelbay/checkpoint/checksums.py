@@ -9,7 +9,7 @@ from typing import TypeVar
 import attrs
 
 from modelbay.cache.integrity import checksum_of
-from modelbay.checkpoint.tensors import StoredTensor
+from modelbay.checkpoint.tensors import Coding, StoredTensor
 from modelbay.errors import CheckpointError
 
 _Rows = TypeVar("_Rows")
@@ -38,7 +38,9 @@ class CheckedFile:
         self._lock = threading.Lock()
 
     def guarding(self, tensor: StoredTensor) -> StoredTensor:
-        coding = tensor.coding and attrs.evolve(tensor.coding, read=self._after(tensor.coding.read))
+        coding = tensor.coding
+        if isinstance(coding, Coding):
+            coding = attrs.evolve(coding, read=self._after(coding.read))
         return attrs.evolve(tensor, read=self._after(tensor.read), coding=coding)
 
     def _after(self, read: Callable[[int, int], _Rows]) -> Callable[[int, int], _Rows]:

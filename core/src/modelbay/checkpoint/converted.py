@@ -1,23 +1,28 @@
 """A folder that `convert` wrote. Its format, in docs/converting.md, is a promise to users."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from modelbay.checkpoint.checksums import VOCABULARIES, CheckedFile, damaged, small_checksum
-from modelbay.checkpoint.converted_arrays import Entry
+from modelbay.checkpoint.converted_arrays import EXPONENTS, Entry, with_exponents
 from modelbay.checkpoint.folder import CHAT_CONFIG, Folder, SavedTemplate
+from modelbay.checkpoint.rows import joined_rows
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError, RequestError
 from modelbay.plugin import ModelConfig, Rule, Settings
-from modelbay.quantization.formats import Format
+from modelbay.quantization.formats import FORMATS, Format, RowRange
 from modelbay.quantization.layout import Layout
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.discovery import installed_plugins
 from modelbay.registry.family import Family
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""A folder that needs nothing of version 2 is written as version 1."""
 MANIFEST = "modelbay.json"
 SHAPES = "checkpoint-shapes.json"
 TEMPLATE = "conv_template.jinja"
@@ -95,14 +100,19 @@ class ConvertedFolder(Folder):
 
     def stored_scheme(self) -> Scheme:
         formats = self.manifest.section("formats")
-        exceptions = formats.section("exceptions")
+        exceptions, mixed, known = (
+            formats.section("exceptions"),
+            formats.section("mixed"),
+            self._known,
+        )
         layout = Layout(
-            body=_format(formats, "body"),
-            edges=_format(formats, "edges"),
+            body=_format(formats, "body", known),
+            edges=_format(formats, "edges", known),
             cache_dtype=formats.choice("cache", ("float16", "float32")),
             float8_arithmetic=formats.flag("float8_arithmetic", False),
-            exceptions={name: _format(exceptions, name) for name in exceptions.values},
+            exceptions={name: _format(exceptions, name, known) for name in exceptions.values},
             reordered=_names(formats, "reordered"),
+            mixed={name: _ranges(mixed, name, known) for name in mixed.values},
         )
         return Scheme(self.manifest.text("quantization"), layout)
 
@@ -120,7 +130,8 @@ class ConvertedFolder(Folder):
             self.stored_scheme().layout.reordered,
         )
         return {
-            name: _entry(name, listed.section(name), name in reordered) for name in listed.values
+            name: _entry(name, listed.section(name), name in reordered, self._known)
+            for name in listed.values
         }
 
     def weight_files(self) -> list[str]:
@@ -135,7 +146,32 @@ class ConvertedFolder(Folder):
             )
         for name in self.weight_files():
             self.read_bytes(name, 64)  # Explains a missing file or a pointer to one.
-        return {name: self._open(entry) for name, entry in self.entries().items()}
+        entries = self.entries()
+        tensors = {name: self._open(entry) for name, entry in entries.items()}
+        for name in [name for name in tensors if name + EXPONENTS in tensors]:
+            tensors[name] = with_exponents(tensors[name], tensors.pop(name + EXPONENTS), self.path)
+        for name, ranges in self.stored_scheme().layout.mixed.items():
+            names, sizes = [f"{name}.{n}" for n in range(len(ranges))], [r.rows for r in ranges]
+            if not _are_parts([entries.get(each) for each in names], ranges):
+                raise self.manifest.error(
+                    "parameters", f"the parts of {name} do not fit its ranges"
+                )
+            tensors[name] = joined_rows(name, sizes, [tensors.pop(each) for each in names])
+        return tensors
+
+    @functools.cached_property
+    def _known(self) -> dict[str, Format]:
+        """The core's formats, and those that the manifest describes."""
+        described, known = self.manifest.section("formats").section("descriptors"), dict(FORMATS)
+        for name in described.values:
+            try:
+                fields = {"name": name, "floats": False, "rounding": None}
+                format = Format(**described.section(name).values, **fields)  # type: ignore[arg-type]
+            except (TypeError, ValueError, OverflowError) as error:
+                raise described.error(name, f"{error!s:.200}") from error
+            if known.setdefault(name, format) != format:
+                raise described.error(name, "that is the name of another format")
+        return known
 
     def _open(self, entry: Entry) -> StoredTensor:
         if entry.file not in self._checksums:
@@ -156,36 +192,70 @@ def manifest_of(
     scheme: Scheme, plugin: str, version: str, model_type: str, entries: list[Entry]
 ) -> dict[str, Any]:
     layout = scheme.layout
+    used = [layout.body, layout.edges, *layout.exceptions.values(), *(e.format for e in entries)]
+    used += [each.format for ranges in layout.mixed.values() for each in ranges]
+    additions = {
+        "descriptors": {f.name: _descriptor(f) for f in used if f.name not in FORMATS},
+        "mixed": {
+            name: [{"rows": each.rows, "format": each.format.name} for each in ranges]
+            for name, ranges in layout.mixed.items()
+        },
+    }
+    additions = {key: value for key, value in additions.items() if value}
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": 2 if additions or any(e.name.endswith(EXPONENTS) for e in entries) else 1,
         "model_type": model_type,
         "plugin": {"name": plugin, "version": version},
         "quantization": scheme.name,
         "formats": {
-            "body": layout.body,
-            "edges": layout.edges,
+            "body": layout.body.name,
+            "edges": layout.edges.name,
             "cache": layout.cache_dtype,
             "float8_arithmetic": layout.float8_arithmetic,
-            "exceptions": dict(layout.exceptions),
+            "exceptions": {name: format.name for name, format in layout.exceptions.items()},
             "reordered": list(layout.reordered),
+            **additions,
         },
         "parameters": {
-            entry.name: {"file": entry.file, "shape": list(entry.shape), "format": entry.format}
+            entry.name: {"file": entry.file, "shape": [*entry.shape], "format": entry.format.name}
             | ({"group": entry.group} if entry.format.has_codes else {})
             for entry in entries
         },
     }
 
 
-def _entry(name: str, listed: Settings, reordered: bool) -> Entry:
-    shape, format = tuple(map(int, listed.numbers("shape"))), _format(listed, "format")
+def _descriptor(format: Format) -> dict[str, Any]:
+    left_out = ("name", "floats", "rounding")
+    return attrs.asdict(format, filter=lambda field, _: field.name not in left_out)
+
+
+def _entry(name: str, listed: Settings, reordered: bool, known: Mapping[str, Format]) -> Entry:
+    shape, format = tuple(map(int, listed.numbers("shape"))), _format(listed, "format", known)
     if min(shape, default=1) < 1 or (format.has_codes and len(shape) != 2):
         raise listed.error("shape", "that is not the shape of such a parameter")
     group = listed.size("group") if format.has_codes else 0
-    usual = group == 40 if format is Format.INT3 else group % 32 == 0 or group == shape[-1]
-    if not usual:
+    merged = not format.block and (group % format.group == 0 or group == shape[-1])
+    if format.has_codes and group != format.group and not merged:
         raise listed.error("group", f"{format} does not come in such groups")
     return Entry(name, _file(listed), shape, format, group, reordered)
+
+
+def _ranges(mixed: Settings, name: str, known: Mapping[str, Format]) -> tuple[RowRange, ...]:
+    listed = mixed.values[name]
+    if not isinstance(listed, list) or len(listed) < 2 or any(type(r) is not dict for r in listed):
+        raise mixed.error(name, "it must be a list of two or more ranges")
+    ranges = (Settings(each, mixed.source) for each in listed)
+    return tuple(RowRange(each.size("rows"), _format(each, "format", known)) for each in ranges)
+
+
+def _are_parts(entries: Sequence[Entry | None], ranges: Sequence[RowRange]) -> bool:
+    """Whether each has its range's format, and its rows equally many times."""
+    shapes = set()
+    for entry, (rows, format) in zip(entries, ((r.rows, r.format) for r in ranges), strict=True):
+        if not entry or entry.format != format or entry.reordered or len(entry.shape) != 2:
+            return False
+        shapes.add((*divmod(entry.shape[0], rows), entry.shape[1]))
+    return len(shapes) == 1 and shapes.pop()[1] == 0
 
 
 def _file(listed: Settings) -> str:
@@ -194,8 +264,8 @@ def _file(listed: Settings) -> str:
     return name
 
 
-def _format(settings: Settings, key: str) -> Format:
-    return Format(settings.choice(key, list(Format)))
+def _format(settings: Settings, key: str, known: Mapping[str, Format]) -> Format:
+    return known[settings.choice(key, list(known))]
 
 
 def _names(settings: Settings, key: str) -> tuple[str, ...]:

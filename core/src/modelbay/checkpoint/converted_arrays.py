@@ -1,7 +1,8 @@
 """The arrays that hold one parameter in a converted folder's safetensors."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,14 @@ import numpy as np
 
 from modelbay.checkpoint.tensors import Coding, StoredTensor
 from modelbay.errors import CheckpointError
-from modelbay.quantization.formats import Format, Quantized, whole_groups
+from modelbay.quantization.exponents import HIGHEST, LOWEST
+from modelbay.quantization.formats import Format, Quantized, in_groups, whole_groups
+from modelbay.quantization.records import from_e8m0, to_e8m0
 
 _SPELLINGS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint8": "U8"}
 _SPELLINGS |= {"int8": "I8", "int32": "I32"}
+EXPONENTS = ".exponents"
+"""Ends the name of the entry that holds the exponents of another's rows."""
 
 
 @attrs.frozen
@@ -31,26 +36,20 @@ class Entry:
         """The dtype and the shape of each, by its name in the file."""
         if not self.format.has_codes:
             return {self.name: (self.format.dtype, self.shape)}
-        rows, columns = self.shape
-        groups = rows, whole_groups(columns, self.group)
-        parts: dict[str, tuple[str, tuple[int, ...]]] = {
-            "codes": ("uint8", (rows, whole_groups(columns * self.format.bits, 8))),
-            "scales": ("float32" if self.wide_scales else "float16", groups),
+        arrays: dict[str, tuple[np.dtype, tuple[int, ...]]] = {
+            f"{self.name}.{name}": (np.dtype(field.dtype), (self.shape[0], field.length))
+            for name, field in self._fields().items()
         }
-        parts |= {"zeros": ("int8", groups)} if self.format is Format.INT4_ZEROS else {}
-        parts |= {"order": ("int32", (columns,))} if self.reordered else {}
-        return {f"{self.name}.{n}": (np.dtype(dtype), shape) for n, (dtype, shape) in parts.items()}
+        if self.reordered:
+            arrays[f"{self.name}.order"] = np.dtype("int32"), self.shape[1:]
+        return arrays
 
-    def rows_of(self, tensor: StoredTensor, start: int, stop: int) -> dict[str, np.ndarray]:
-        """A range of rows of each array. `order` comes whole with the first range."""
-        if tensor.coding is None:
-            return {self.name: tensor.read(start, stop).astype(self.format.dtype)}
-        rows = tensor.coding.read(start, stop)
-        parts = {"codes": self._packed(rows.codes), "scales": rows.scales, "zeros": rows.zeros}
-        parts["order"] = tensor.coding.order if start == 0 else None
-        arrays = self.arrays()
-        named = ((f"{self.name}.{part}", values) for part, values in parts.items())
-        return {n: values.astype(arrays[n][0]) for n, values in named if values is not None}
+    def arrays_of(self, rows: Quantized) -> dict[str, np.ndarray]:
+        """A range of rows of each array but `order`."""
+        if not self.format.has_codes:
+            return {self.name: rows.codes}
+        given = rows.arrays()
+        return {f"{self.name}.{n}": field.encode(given[n]) for n, field in self._fields().items()}
 
     def open(self, folder: Path) -> StoredTensor:
         path = folder / self.file
@@ -62,9 +61,11 @@ class Entry:
 
         def codes(start: int, stop: int) -> Quantized:
             with _opened(path) as file:
-                names = (name for name in self.arrays() if not name.endswith(".order"))
-                packed, scales, *zeros = (file.get_slice(name)[start:stop] for name in names)
-            return Quantized(self._unpacked(packed), scales, self.group, *zeros)
+                arrays: dict[str, Any] = {
+                    name: field.decode(file.get_slice(f"{self.name}.{name}")[start:stop])
+                    for name, field in self._fields().items()
+                }
+            return Quantized(self.format, group=self.group, **arrays)
 
         def read(start: int, stop: int) -> np.ndarray:
             if self.format.has_codes:
@@ -78,39 +79,98 @@ class Entry:
             return rows.astype(np.float32, copy=False)
 
         coding = Coding(self.format, self.group, codes, order) if self.format.has_codes else None
-        dtype = "F32" if coding else _SPELLINGS[self.format]
+        dtype = "F32" if coding else _SPELLINGS[self.format.name]
         return StoredTensor(self.name, self.shape, dtype, read, coding)
 
     def _check(self, file: Any, path: Path) -> None:
         for name, (dtype, shape) in self.arrays().items():
             stored = file.get_slice(name)
-            dtypes = ("F16", "F32") if name == f"{self.name}.scales" else (spelling(dtype),)
+            scales = self.format.has_codes and dtype.kind == "f"
+            dtypes = ("F16", "F32") if scales else (spelling(dtype),)
             if tuple(stored.get_shape()) != shape or stored.get_dtype() not in dtypes:
                 raise _damaged(path, f"{name} is not what the manifest lists")
 
-    def _packed(self, codes: np.ndarray) -> np.ndarray:
-        bits = self.format.bits
-        unsigned = np.ascontiguousarray(codes).view(np.uint8) + self._offset
+    def _fields(self) -> dict[str, "_Field"]:
+        format, columns = self.format, self.shape[1]
+        groups, wide = whole_groups(columns, self.group), self.wide_scales
+        fields = {"codes": _bit_stream(columns, format.bits, format.offset, format.dtype)}
+        if format.zeros:
+            fields["zeros"] = _plain(groups, "int8")
+        for name in ("scales", "minimums")[: 1 + format.minimums]:
+            if format.scales == "e8m0":
+                fields[name] = _Field("uint8", groups, to_e8m0, from_e8m0)
+                continue
+            count = whole_groups(columns, format.block or self.group)
+            floats = _plain(count, "float32" if wide else "float16")
+            if format.block:
+                offset = -format.scale_range[0] if name == "scales" else 0
+                dtype = np.dtype(np.int8 if offset else np.uint8)
+                fields[name] = _bit_stream(groups, format.scale_bits, offset, dtype)
+            fields[f"block_{name}" if format.block else name] = floats
+        return fields
+
+
+@attrs.frozen
+class _Field:
+    """How one of the arrays of a `Quantized` is kept in the file."""
+
+    dtype: str
+    length: int
+    """Of a row."""
+    encode: Callable[[np.ndarray], np.ndarray]
+    decode: Callable[[np.ndarray], np.ndarray]
+
+
+def _plain(count: int, dtype: str) -> _Field:
+    return _Field(dtype, count, lambda values: values.astype(dtype), lambda values: values)
+
+
+def _bit_stream(count: int, bits: int, offset: int, dtype: np.dtype) -> _Field:
+    """Bytes plus `offset`, each cut to `bits`, as one stream for each row, the lowest bit first."""
+    # Eight values fill `bits` bytes, so they can be shifted together in a 64-bit word.
+    length, shifts = whole_groups(count * bits, 8), np.arange(8, dtype=np.uint64) * bits
+
+    def encode(values: np.ndarray) -> np.ndarray:
+        unsigned = np.ascontiguousarray(values).view(np.uint8) + np.uint8(offset)
         if bits == 8:
             return unsigned
         if bits == 4:
-            even = np.pad(unsigned, ((0, 0), (0, unsigned.shape[1] % 2)))
-            return even[:, ::2] | even[:, 1::2] << 4
-        each = np.unpackbits(unsigned[..., None], axis=2, count=bits, bitorder="little")
-        return np.packbits(each.reshape(len(codes), -1), axis=1, bitorder="little")
+            pairs = in_groups(unsigned, 2)
+            return pairs[..., 0] | pairs[..., 1] << 4
+        words = np.bitwise_or.reduce(in_groups(unsigned, 8) << shifts, axis=2, keepdims=True)
+        return words.view(np.uint8)[..., :bits].reshape(len(values), -1)[:, :length]
 
-    def _unpacked(self, packed: np.ndarray) -> np.ndarray:
-        bits, columns = self.format.bits, self.shape[1]
+    def decode(data: np.ndarray) -> np.ndarray:
         if bits == 4:
-            packed = np.stack([packed & 15, packed >> 4], axis=2).reshape(len(packed), -1)
-        elif bits == 3:
-            each = np.unpackbits(packed, axis=1, count=columns * bits, bitorder="little")
-            packed = each[:, ::3] | each[:, 1::3] << 1 | each[:, 2::3] << 2
-        return (packed[:, :columns] - self._offset).view(self.format.dtype)
+            data = np.stack([data & 15, data >> 4], axis=2)
+        elif bits < 8:
+            words = np.pad(in_groups(data, bits), ((0, 0), (0, 0), (0, 8 - bits))).view(np.uint64)
+            data = (words >> shifts).astype(np.uint8) & 2**bits - 1
+        return (data.reshape(len(data), -1)[:, :count] - np.uint8(offset)).view(dtype)
 
-    @property
-    def _offset(self) -> np.uint8:
-        return np.uint8(0 if self.format.is_float8 else 2 ** (self.format.bits - 1))
+    return _Field("uint8", length, encode, decode)
+
+
+def with_exponents(tensor: StoredTensor, stored: StoredTensor, folder: Path) -> StoredTensor:
+    """A matrix whose rows are multiplied by powers of two."""
+
+    @functools.cache
+    def exponents() -> np.ndarray:
+        values = stored.whole()
+        whole = np.array_equal(values, values.round().clip(LOWEST, HIGHEST))
+        if not whole or len(tensor.shape) != 2 or values.shape != tensor.shape[:1]:
+            raise _damaged(folder, f"{stored.name} holds no exponents of rows")
+        return values.astype(np.int8)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return np.ldexp(tensor.read(start, stop), exponents()[start:stop, None])
+
+    def read_codes(start: int, stop: int) -> Quantized:
+        assert coding is not None
+        return attrs.evolve(coding.read(start, stop), exponents=exponents()[start:stop])
+
+    coding = tensor.coding if isinstance(tensor.coding, Coding) else None
+    return attrs.evolve(tensor, read=read, coding=coding and attrs.evolve(coding, read=read_codes))
 
 
 def spelling(dtype: np.dtype) -> str:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import attrs
 import numpy as np
 
-from modelbay.checkpoint.tensors import FLOAT_DTYPES, Coding, StoredTensor
+from modelbay.checkpoint.rows import form_of, from_runs
+from modelbay.checkpoint.tensors import FLOAT_DTYPES, Coding, MixedCoding, StoredTensor
 from modelbay.errors import CheckpointError
 from modelbay.manifest import ParameterInfo
 from modelbay.plugin import Fuse, Ignore, Regroup, Rename, Reshape, Rule, Stack, Transpose
 from modelbay.plugin.mapping import find
-from modelbay.quantization.formats import Format, Quantized
+from modelbay.quantization.formats import Quantized
 
 Tensors = Mapping[str, StoredTensor]
 _ADVICE = "Check that config.json belongs to these weights, and that the download is complete."
@@ -70,7 +71,7 @@ def is_transposed(name: str, rules: Sequence[Rule]) -> bool:
 def _unpadded(tensor: StoredTensor, shape: Sequence[int]) -> StoredTensor:
     if not len(tensor.shape) == len(shape) == 2:
         return tensor
-    columns, coding = shape[1], tensor.coding
+    columns, coding = shape[1], tensor.coding if isinstance(tensor.coding, Coding) else None
     if not 0 < tensor.shape[1] - columns <= tensor.padding:
         return tensor
 
@@ -178,7 +179,11 @@ def _stack(rule: Stack, tensors: Tensors) -> Tensors:
             raise CheckpointError(f"The checkpoint lacks part {min(absent)} of {name}. {_ADVICE}")
         stacked = _joined([group[number] for number in sorted(group)])
         ordered = stacked.coding is not None and stacked.coding.order is not None
-        others.append((name, attrs.evolve(stacked, coding=None) if ordered else stacked))
+        # One kernel reads every matrix of a stack, so they must all be stored alike.
+        alike = all(form_of(each) == form_of(group[0]) for each in group.values())
+        if ordered or (isinstance(stacked.coding, MixedCoding) and not alike):
+            stacked = attrs.evolve(stacked, coding=None)
+        others.append((name, stacked))
     return _unique(others)
 
 
@@ -188,7 +193,7 @@ def _joined(parts: Sequence[StoredTensor]) -> StoredTensor:
         raise CheckpointError(f"The shapes of {name} do not fit together. {_ADVICE}")
     dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else "F32"
     like = attrs.evolve(parts[0], name=name, dtype=dtype, spare=all(p.spare for p in parts))
-    return _from_runs(like, [(p, 0, p.shape[0]) for p in parts])
+    return from_runs(like, [(p, 0, p.shape[0]) for p in parts])
 
 
 def _regrouped(tensor: StoredTensor, rows: Sequence[int]) -> StoredTensor:
@@ -196,49 +201,7 @@ def _regrouped(tensor: StoredTensor, rows: Sequence[int]) -> StoredTensor:
         raise CheckpointError(f"{tensor.name} is not made of groups of {sum(rows)} rows. {_ADVICE}")
     groups = range(0, tensor.shape[0], sum(rows))
     parts = zip(itertools.accumulate(rows, initial=0), rows, strict=False)
-    return _from_runs(tensor, [(tensor, g + at, count) for at, count in parts for g in groups])
-
-
-def _from_runs(like: StoredTensor, runs: Sequence[tuple[StoredTensor, int, int]]) -> StoredTensor:
-    """A tensor whose rows are runs (source, first row, count) of others."""
-    *starts, total = itertools.accumulate((count for _, _, count in runs), initial=0)
-
-    def within(start: int, stop: int) -> list[tuple[StoredTensor, int, int]]:
-        return [
-            (source, first + max(start - at, 0), first + min(stop - at, count))
-            for at, (source, first, count) in zip(starts, runs, strict=True)
-            if at < stop and start < at + count
-        ]
-
-    def read(start: int, stop: int) -> np.ndarray:
-        pieces = [source.read(*rows) for source, *rows in within(start, stop)]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-    def read_codes(start: int, stop: int) -> Quantized:
-        pieces = [s.coding.read(*rows) for s, *rows in within(start, stop) if s.coding]
-        if shared and shared.format is Format.INT4_ZEROS:
-            pieces = [*map(_with_zeros, pieces)]
-        return Quantized.joined(pieces)
-
-    shared = _shared_coding([source.coding for source, _, _ in runs])
-    coding = shared and attrs.evolve(shared, read=read_codes)
-    return attrs.evolve(like, shape=(total, *like.shape[1:]), read=read, coding=coding)
-
-
-def _shared_coding(codings: Sequence[Coding | None]) -> Coding | None:
-    """The one that describes the rows of all, if any does."""
-    known = [coding for coding in codings if coding is not None]
-    if len(known) < len(codings) or not known:
-        return None
-    widest = max(known, key=lambda coding: coding.format is Format.INT4_ZEROS)
-    formats = {widest.format, Format.INT4 if widest.format is Format.INT4_ZEROS else None}
-    kinds = {(c.group, None if c.order is None else c.order.tobytes()) for c in set(known)}
-    return widest if len(kinds) == 1 and all(c.format in formats for c in known) else None
-
-
-def _with_zeros(rows: Quantized) -> Quantized:
-    zeros = np.zeros(rows.scales.shape, np.int8) if rows.zeros is None else rows.zeros
-    return attrs.evolve(rows, zeros=zeros)
+    return from_runs(tensor, [(tensor, g + at, count) for at, count in parts for g in groups])
 
 
 def _transposed(tensor: StoredTensor) -> StoredTensor:

@@ -21,7 +21,7 @@ from modelbay.checkpoint.tensors import (
 )
 from modelbay.errors import CheckpointError
 from modelbay.plugin import Settings
-from modelbay.quantization.formats import Format, Quantized
+from modelbay.quantization.formats import E4M3, INT4, Format, Quantized
 
 _SPELLINGS = {name: spelling for spelling, name in DTYPES.items()}
 _SPELLINGS |= {"e4m3_float8": "F8_E4M3", "e5m2_float8": "F8_E5M2"}
@@ -65,7 +65,7 @@ def join_mlc(tensors: dict[str, StoredTensor], quantization: str, format: Format
         if format.is_float8:
             tensors.pop(f"{layer}q_calibration_scale", None)  # For rounding the activations.
             codes = take(tensors, f"{layer}q_weight", FORMATS)
-            scaled = format is Format.E4M3
+            scaled = format == E4M3
             scale = take(tensors, f"{layer}q_scale", FLOAT_DTYPES, 1) if scaled else None
             tensors[f"{layer}weight"] = float8_matrix(codes, scale)
         elif format.has_codes:
@@ -86,7 +86,7 @@ def _grouped(words: StoredTensor, scales: StoredTensor, format: Format) -> Store
 
     def read(start: int, stop: int) -> Quantized:
         packed = rows_of(words, start, stop)
-        if format is Format.INT4:
+        if format == INT4:
             codes = unpack(packed, 4)
         else:  # Ten to a word, which leaves two bits over.
             fields = [(packed >> shift & 7).astype(np.uint8) for shift in range(0, 30, 3)]
@@ -95,7 +95,7 @@ def _grouped(words: StoredTensor, scales: StoredTensor, format: Format) -> Store
             raise damaged(words.name, "holds a code that MLC never writes")
         dtype = np.float16 if scales.dtype == "F16" else np.float32
         own = np.array(rows_of(scales, start, stop), dtype, order="C")
-        return Quantized(codes.view(np.int8) - np.int8(middle), own, format.group)
+        return Quantized(format, codes.view(np.int8) - np.int8(middle), own)
 
     shape, coding = (rows, count * format.group), Coding(format, format.group, read)
     tensor = StoredTensor(words.name, shape, scales.dtype, lambda *r: read(*r).values(), coding)

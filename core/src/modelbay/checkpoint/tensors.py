@@ -9,6 +9,7 @@ import numpy as np
 from modelbay.checkpoint import limits
 from modelbay.checkpoint.files import decode_text, parse_object
 from modelbay.errors import CheckpointError
+from modelbay.quantization.exponents import as_floats
 from modelbay.quantization.formats import Format, Quantized
 
 FLOAT_DTYPES = {"F64", "F32", "F16", "BF16"}
@@ -36,6 +37,17 @@ class Coding:
     """If the columns are not in the inputs' order: the input that each one belongs to."""
 
 
+@attrs.frozen(eq=False)
+class MixedCoding:
+    """A matrix whose ranges of rows are stored in different ways."""
+
+    sizes: tuple[int, ...]
+    """The rows in each range. The ranges repeat to the end, as they do in a stack of experts."""
+    parts: tuple["StoredTensor", ...]
+    """For each range, its rows from every repeat."""
+    order: None = None
+
+
 @attrs.frozen
 class StoredTensor:
     name: str
@@ -45,7 +57,7 @@ class StoredTensor:
     """As safetensors spells it."""
     read: Callable[[int, int], np.ndarray]
     """A range of the first axis, as float32."""
-    coding: Coding | None = None
+    coding: Coding | MixedCoding | None = None
     """If it is quantized. `dtype` is then the float type to fall back on."""
     raw: Callable[[], np.ndarray] | None = None
     """Maps the whole tensor in its file's dtype. It is stale once a rule has been applied."""
@@ -58,6 +70,13 @@ class StoredTensor:
 
     def array(self) -> np.ndarray:
         return self.whole() if self.raw is None else self.raw()
+
+    def read_in(self, format: Format, start: int, stop: int) -> Quantized:
+        """A range of rows as it is stored in a format: its codes, or else its values narrowed."""
+        if isinstance(self.coding, Coding):
+            return self.coding.read(start, stop)
+        assert not format.has_codes
+        return as_floats(self.read(start, stop), format)
 
     def whole(self) -> np.ndarray:
         return self.read(0, self.shape[0] if self.shape else 1).reshape(self.shape)

@@ -20,9 +20,9 @@ from modelbay.compiler.trace import Graph
 from modelbay.layers import operations
 from modelbay.layers.operations import Attend, Lookup, Mix, Normalize, Project, Recur
 from modelbay.manifest import Weight
-from modelbay.quantization.formats import Format
+from modelbay.plugin import Role
 from modelbay.quantization.layout import Layout
-from modelbay.quantization.panels import PANEL, packed_shape, panel_count
+from modelbay.quantization.panels import Packing
 
 
 @attrs.frozen(eq=False)
@@ -109,10 +109,8 @@ class _Lowering:
         if isinstance(operation, Recur):
             return self._recur(operation, inputs, var)
         if isinstance(operation, Lookup):
-            matrix, format = self._matrix(inputs[1], gated=False)
-            kernel = self.kernels.lookup(
-                self.graph.parameters[inputs[1]].shape[0], _width(var), format
-            )
+            packing = self._packing(inputs[1], gated=False)
+            kernel, matrix = self.kernels.lookup(packing), self._matrix(inputs[1], packing)
             return self._call(kernel, "lookup", [self.value(inputs[0]), matrix], var, form)
         if info := self.graph.parameters.get(var):
             plain = Weight(
@@ -154,27 +152,22 @@ class _Lowering:
     ) -> relax.Var:
         x, parameter, *biases = inputs
         info = self.graph.parameters[parameter]
-        format = self.backend.layout.format_of(info)
+        packing = self._packing(parameter, operation.gated)
         if info.names[0] in self.backend.layout.reordered:
             x = self._reordered(x, parameter)
-        arguments = [self.value(x, self.kernels.form_for(format))]
-        arguments.append(self._matrix(parameter, operation.gated)[0])
-        for bias in biases:
-            rows = panel_count(self.graph.parameters[bias].size, operation.gated) * PANEL
-            layout = {"layout": "bias", "gated": operation.gated}
-            arguments.append(self._weight(bias, shape=[rows], dtype="float32", **layout))
+        read = self.kernels.form_for(packing)
+        arguments = [self.value(x, read), self._matrix(parameter, packing, read)]
+        arguments += [self._bias(bias, packing) for bias in biases]
         if residual is not None:
             arguments.append(self.value(residual))
         product = Product(
             operation=operation,
-            inputs=_width(x),
-            outputs=_width(var),
-            format=format,
+            matrix=packing,
             biased=bool(biases),
             residual=residual is not None,
             form=form,
         )
-        name = f"matmul_{product.outputs * product.panels_at_once}x{product.inputs}"
+        name = f"matmul_{info.shape[0]}x{packing.inputs}"
         return self._call(self.kernels.matmul(product), name, arguments, var, form)
 
     def _reordered(self, x: relax.Var, parameter: relax.Var) -> relax.Var:
@@ -212,10 +205,14 @@ class _Lowering:
         return pages
 
     def _mix(self, operation: Mix, inputs: list[relax.Var], var: relax.Var) -> relax.Var:
-        up, up_format = self._matrix(inputs[2], gated=True, mix=operation)
-        down, down_format = self._matrix(inputs[3], gated=False, mix=operation)
-        kernel = self.kernels.experts(operation, _width(var), up_format, down_format)
-        arguments = [self.value(inputs[0]), self.value(inputs[1]), up, down]
+        up = self._packing(inputs[2], gated=True, stack=operation.count)
+        down = self._packing(inputs[3], gated=False, stack=operation.count)
+        kernel = self.kernels.experts(operation, up, down)
+        matrices = [
+            self._matrix(inputs[2], up, Form.PLAIN, operation.chosen),
+            self._matrix(inputs[3], down, None, operation.chosen),
+        ]
+        arguments = [self.value(inputs[0]), self.value(inputs[1]), *matrices]
         return self._call(kernel, "experts", arguments, var, Form.PLAIN)
 
     def _keep(self, var: relax.Var) -> relax.Var:
@@ -232,15 +229,29 @@ class _Lowering:
             var, tvm_ffi.structural_map(value, ((relax.Var, relax.GlobalVar), replace))
         )
 
+    def _packing(self, parameter: relax.Var, gated: bool, stack: int = 1) -> Packing:
+        return self.backend.layout.packing_of(self.graph.parameters[parameter], gated, stack)
+
     def _matrix(
-        self, parameter: relax.Var, gated: bool, mix: Mix | None = None
-    ) -> tuple[relax.Var, Format]:
-        info = self.graph.parameters[parameter]
-        format = self.backend.layout.format_of(info)
-        stack, chosen = (mix.count, mix.chosen) if mix else (1, 1)
-        shape = list(packed_shape(info.shape[0], info.shape[1], format, gated, stack))
-        layout = {"layout": format.value, "gated": gated, "stack": stack, "chosen": chosen}
-        return self._weight(parameter, shape=shape, dtype="uint32", **layout), format
+        self, parameter: relax.Var, packing: Packing, read: Form | None = None, chosen: int = 1
+    ) -> relax.Var:
+        """`read` is the form of the kernel's first argument, if the matrix multiplies that."""
+        if self.graph.parameters[parameter].role == Role.EMBEDDING.value:
+            read = None  # A tied head shares the lookup's weight.
+        return self._weight(
+            parameter,
+            layout="panels",
+            shape=list(packing.shape),
+            dtype="uint32",
+            chosen=chosen,
+            input_words=None if read is None else read.words if read.is_int8 else 0,
+            **attrs.asdict(packing, recurse=False),
+        )
+
+    def _bias(self, parameter: relax.Var, packing: Packing, chosen: int = 1) -> relax.Var:
+        order = {"gated": packing.gated, "stack": packing.stack, "chosen": chosen}
+        shape = [packing.padded_rows]
+        return self._weight(parameter, layout="bias", shape=shape, dtype="float32", **order)
 
     def _weight(self, parameter: relax.Var, **form: Any) -> relax.Var:
         weight = Weight(parameter=self.graph.parameters[parameter].names[0], **form)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of, uses_saved_template
 from modelbay.pipeline.weights.calibrate import Calibrator, calibration_text
 from modelbay.pipeline.weights.shards import write_shards
-from modelbay.pipeline.weights.tensors import as_stored, quantized_tensors
+from modelbay.pipeline.weights.tensors import as_stored, rounded_tensors
 from modelbay.quantization.schemes import Scheme
 
 _WINDOWS = ("context_window_size", "sliding_window_size")
@@ -113,12 +112,9 @@ def _write_weights(
     output: Output, source: Source, scheme: Scheme, threads: int, text: str | None
 ) -> list[Entry]:
     parameters = list_parameters(source)
-    tensors = quantized_tensors(source, scheme, parameters, {})
-    with tempfile.TemporaryDirectory(dir=output.staging) as scratch:
-        if text is not None:
-            calibrations = Calibrator.for_text(source, scheme, text, threads).measure(Path(scratch))
-            tensors = quantized_tensors(source, scheme, parameters, calibrations)
-        formats = {each.names[0]: scheme.layout.format_of(each) for each in parameters}
+    calibrator = None if text is None else Calibrator.for_text(source, scheme, text, threads)
+    formats = {each.names[0]: scheme.layout.formats_of(each) for each in parameters}
+    with rounded_tensors(source, scheme, parameters, calibrator, output.staging) as tensors:
         return write_shards(
             output.staging, tensors, formats, f"Converting to {scheme.name}", threads
         )

@@ -1,6 +1,7 @@
 """Which quantizations a model has: the core's, its plugin's, and the one its weights came in."""
 
 import contextlib
+from collections.abc import Mapping
 
 import attrs
 import numpy as np
@@ -9,12 +10,27 @@ from modelbay.errors import CheckpointError, RequestError
 from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
 from modelbay.plugin import Quantization
+from modelbay.plugin.mapping import find
+from modelbay.plugin.quantization import Storage
 from modelbay.progress import notice
-from modelbay.quantization.formats import GROUP, Format, Quantized, in_groups
+from modelbay.quantization.checks import conformed
+from modelbay.quantization.formats import (
+    FORMATS,
+    GROUP,
+    INT4,
+    INT8,
+    Format,
+    Quantized,
+    RowRange,
+    in_groups,
+)
 from modelbay.quantization.layout import Layout
 from modelbay.quantization.rounding import round_nearest
 from modelbay.quantization.schemes import SCHEMES, Scheme, default_scheme
-from modelbay.registry.guard import fault
+from modelbay.registry.discovery import PluginInfo
+from modelbay.registry.guard import fault, guarded
+
+_HOOK = "quantizations"
 
 
 def choose_scheme(source: Source, name: str | None) -> Scheme:
@@ -72,11 +88,41 @@ def _offered(source: Source) -> dict[str, Scheme]:
     offered, plugin = dict(SCHEMES), source.family.plugin
     for own in source.family.quantizations(source.config):
         if own.name in offered:
-            raise fault(plugin, "quantizations", f"the name {own.name} is taken; choose another")
-        rounding = _PluginRounding(own, str(plugin), plugin.code_digest())
-        layout = Layout(Format(own.body), Format(own.edges))
-        offered[own.name] = Scheme(own.name, layout, rounding if own.rounding else round_nearest)
+            raise fault(plugin, _HOOK, f"the name {own.name} is taken; choose another")
+        known = dict(FORMATS)
+        for format in own.formats():
+            if isinstance(format, Format) and known.setdefault(format.name, format) != format:
+                raise fault(plugin, _HOOK, f"two formats are named {format}; choose another name")
+        rounding = _PluginRounding(own, known, plugin, plugin.code_digest())
+        offered[own.name] = Scheme(own.name, _layout(source, own), rounding)
     return offered
+
+
+def _layout(source: Source, own: Quantization) -> Layout:
+    def plain(format: Storage) -> Format:
+        """Without the plugin's function, since a layout goes to other processes."""
+        return FORMATS[format] if isinstance(format, str) else attrs.evolve(format, rounding=None)
+
+    exceptions, mixed, unused = {}, {}, set(own.exceptions)
+    for parameter in (each for each in list_parameters(source) if each.role) if unused else ():
+        patterns = [p for p in own.exceptions if any(find(p, name) for name in parameter.names)]
+        if not patterns:
+            continue
+        unused -= set(patterns)
+        chosen, name, rows = own.exceptions[patterns[0]], parameter.names[0], parameter.shape[0]
+        if isinstance(chosen, Format | str):
+            exceptions[name] = plain(chosen)
+            continue
+        sizes = [size for size, _ in chosen]
+        if not sizes or any(type(n) is not int or n < 1 for n in sizes) or rows % sum(sizes):
+            cause = f"{own.name} has ranges of {sizes} rows for {name}, which has {rows}"
+            raise fault(source.family.plugin, _HOOK, cause)
+        mixed[name] = tuple(RowRange(size, plain(format)) for size, format in chosen)
+        if len(sizes) == 1:
+            exceptions[name] = mixed.pop(name)[0].format
+    if unused:
+        raise fault(source.family.plugin, _HOOK, f"no matrix matches {min(unused)} of {own.name}")
+    return Layout(plain(own.body), plain(own.edges), exceptions=exceptions, mixed=mixed)
 
 
 @attrs.frozen
@@ -84,22 +130,22 @@ class _PluginRounding:
     """Its `repr` goes into the key of the cached weights."""
 
     _own: Quantization = attrs.field(repr=lambda own: own.name)
-    _plugin: str
+    _formats: Mapping[str, Format] = attrs.field(repr=False)
+    _plugin: PluginInfo = attrs.field(repr=str)
     _code: str
 
     def __call__(self, rows: np.ndarray, format: Format) -> Quantized:
-        assert self._own.rounding is not None
-        groups, limit = in_groups(rows).reshape(-1, GROUP), 2 ** (format.bits - 1)
-        codes, scales = self._own.rounding(groups, format.bits)
-        scales = scales.astype(np.float16)
-        shaped = codes.shape == groups.shape and scales.shape == groups.shape[:1]
-        whole = shaped and np.array_equal(codes, np.rint(codes).clip(-limit, limit - 1))
-        if not whole or not np.isfinite(scales).all():
-            raise fault(
-                self._plugin,
-                "quantizations",
-                f"the rounding of {self._own.name} must give whole codes from {-limit} to "
-                f"{limit - 1} in the shape of its input, and a finite scale for each group",
-            )
-        codes = codes.astype(np.int8).reshape(len(rows), -1)[:, : rows.shape[1]]
-        return Quantized(codes, scales.reshape(len(rows), -1))
+        with guarded(self._plugin, _HOOK):
+            if rounding := self._formats[format.name].rounding:
+                rounded = rounding(rows, format)
+            elif self._own.rounding and format in (INT4, INT8):
+                codes, scales = self._own.rounding(in_groups(rows).reshape(-1, GROUP), format.bits)
+                codes = codes.reshape(len(rows), -1)[:, : rows.shape[1]]
+                rounded = Quantized(format, codes, scales.reshape(len(rows), -1))
+            else:
+                return round_nearest(rows, format)
+        try:
+            return conformed(rounded, format, rows.shape)
+        except ValueError as error:
+            cause = f"the rounding of {self._own.name} must give {error}"
+            raise fault(self._plugin, _HOOK, cause) from error

@@ -4,6 +4,7 @@ Nothing here imports TVM. The hooks themselves are specified in `modelbay.plugin
 """
 
 from modelbay.errors import CheckpointError, RequestError
+from modelbay.manifest.formats import Format, Quantized
 from modelbay.plugin.config import Checkpoint, ModelConfig, Settings
 from modelbay.plugin.conversation import (
     ChatFormat,
@@ -41,6 +42,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Conversation",
+    "Format",
     "Fuse",
     "Ignore",
     "Message",
@@ -51,6 +53,7 @@ __all__ = [
     "Precision",
     "Prompt",
     "Quantization",
+    "Quantized",
     "Regroup",
     "Rename",
     "RequestError",

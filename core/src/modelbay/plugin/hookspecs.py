@@ -78,8 +78,9 @@ def quantization_map(
 def quantizations(config: ModelConfig) -> Sequence[Quantization] | None:
     """Quantizations that this family has beside the core's, each under a name of its own.
 
-    Called when a quantization is chosen; `quantization_map` applies to these too. A folder that
-    was converted with one runs without it. Default: none.
+    Each can bring weight formats of its own, as `Format` descriptors, for which the core generates
+    the kernels. Called when a quantization is chosen; `quantization_map` applies to these too, but
+    not to their `exceptions`. A folder that was converted with one runs without it. Default: none.
     """
 
 

@@ -1,23 +1,42 @@
 """A quantization of a plugin's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, get_args
 
 import attrs
 import numpy as np
 
-_Storage = Literal["int4", "int8", "float16", "bfloat16", "float32"]
-FORMATS = get_args(_Storage)
+from modelbay.manifest.formats import Format
+
+_Name = Literal["int4", "int8", "float16", "bfloat16", "float32"]
+Storage = Format | _Name
 
 
 @attrs.frozen(kw_only=True)
 class Quantization:
-    """A name for `-q`. It chooses among the formats that the kernels read, so it runs anywhere."""
+    """A name for `-q`. It gives each matrix one of the core's formats, by name, or a `Format`."""
 
     name: str
-    body: _Storage
-    edges: _Storage = "int8"
+    body: Storage
+    edges: Storage = "int8"
     """The format of the embedding and the head."""
+    exceptions: Mapping[str, Storage | Sequence[tuple[int, Storage]]] = attrs.field(factory=dict)
+    """Other formats, by patterns of parameter names; the first that matches holds. A fused matrix
+    can take a list of (rows, format), which repeats for each expert of a stack."""
     rounding: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]] | None = None
-    """Takes float32 [groups, 32] and the bits, 4 or 8. Gives signed codes [groups, 32] and scales
-    [groups], whose product stands for the weights. Default: as `q4` and `q8` round."""
+    """For `int4` and `int8`. Takes float32 [groups, 32] and the bits. Gives signed codes
+    [groups, 32] and scales [groups], whose product stands for the weights. Default: as `q4` and
+    `q8` round."""
+
+    def __attrs_post_init__(self) -> None:
+        for format in self.formats():
+            if not isinstance(format, Format) and format not in get_args(_Name):
+                names = ", ".join(get_args(_Name))
+                raise ValueError(f"{format!r:.60} is neither a Format nor one of {names}")
+
+    def formats(self) -> list[Storage]:
+        """All that it names."""
+        found = [self.body, self.edges]
+        for each in self.exceptions.values():
+            found += [each] if isinstance(each, Format | str) else [format for _, format in each]
+        return found

@@ -11,7 +11,7 @@ from typing import Self
 import attrs
 import numpy as np
 
-from modelbay.quantization.formats import GROUP, Quantized, whole_groups
+from modelbay.quantization.formats import GROUP, INT4, Quantized, whole_groups
 
 _MOST_GROUPS_IN_BLOCK = 24
 _SEARCH_VALUES = 1 << 16  # The search makes many passes, which should stay in the CPU's cache.
@@ -75,7 +75,7 @@ class Calibration:
         codes[blocks, self.order] = self._round(*ordered)
         columns = rows.shape[1]
         return Quantized(
-            codes.reshape(-1, len(rows))[:columns].T, scales[: whole_groups(columns)].T
+            INT4, codes.reshape(-1, len(rows))[:columns].T, scales[: whole_groups(columns)].T
         )
 
     def _round(self, weights: np.ndarray, scales: np.ndarray) -> np.ndarray:

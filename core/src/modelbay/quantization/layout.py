@@ -1,16 +1,20 @@
 """The format of each of a model's matrices: all that a library must know of its weights."""
 
+import itertools
 from collections.abc import Mapping
 
 import attrs
+import numpy as np
 
+from modelbay.errors import RequestError
 from modelbay.manifest import ParameterInfo
 from modelbay.plugin import Precision, Role
 from modelbay.plugin.mapping import find
-from modelbay.quantization.formats import Format
-from modelbay.quantization.panels import bits_in_memory
+from modelbay.quantization.formats import FLOAT16, FLOAT32, GROUP, INT8, Format, RowRange
+from modelbay.quantization.panels import Packing, locate_rows
+from modelbay.quantization.records import PANEL, block_records, block_words
 
-_RAISED = {8: Format.INT8, 16: Format.FLOAT16, 32: Format.FLOAT32}
+_RAISED = {8: INT8, 16: FLOAT16, 32: FLOAT32}
 
 
 @attrs.frozen
@@ -24,25 +28,68 @@ class Layout:
     least: Mapping[Role | str, Precision] = attrs.field(factory=dict)
     """The plugin's quantization map."""
     exceptions: Mapping[str, Format] = attrs.field(factory=dict)
-    """By name, the matrices that came in another format than their role's."""
+    """By name, the matrices that have another format than their role's."""
     reordered: tuple[str, ...] = ()
     """The matrices whose columns are stored in an order of their own."""
+    mixed: Mapping[str, tuple[RowRange, ...]] = attrs.field(factory=dict)
+    """By name, the matrices with a format for each range of rows. The ranges repeat to the end."""
 
     def format_of(self, parameter: ParameterInfo) -> Format:
+        """Of a parameter that is not `mixed`."""
         if parameter.role is None:
-            return Format.FLOAT32
+            return FLOAT32
         if parameter.names[0] in self.exceptions:
             return self.exceptions[parameter.names[0]]
-        role = Role(parameter.role)
-        own = {Role.EMBEDDING: self.edges, Role.HEAD: self.edges, Role.ROUTER: Format.FLOAT32}
-        halves = self.body.has_codes or self.body is Format.FLOAT16
-        own[Role.SENSITIVE] = Format.FLOAT16 if halves else Format.FLOAT32
-        chosen = own.get(role, self.body)
+        role, halves = Role(parameter.role), self.body.has_codes or self.body == FLOAT16
+        chosen = {
+            Role.EMBEDDING: self.edges,
+            Role.HEAD: self.edges,
+            Role.ROUTER: FLOAT32,
+            Role.SENSITIVE: FLOAT16 if halves else FLOAT32,
+        }.get(role, self.body)
         for key, bits in self.least.items():
             named = isinstance(key, str) and any(find(key, name) for name in parameter.names)
             if (named or key is role) and bits > chosen.bits:
                 chosen = _RAISED[bits]
         return chosen
 
+    def ranges_of(self, parameter: ParameterInfo) -> tuple[RowRange, ...]:
+        """Of any whole parameter. They repeat to the end."""
+        rows = parameter.shape[0] if parameter.shape else 1
+        return self.mixed.get(parameter.names[0]) or (RowRange(rows, self.format_of(parameter)),)
+
+    def formats_of(self, parameter: ParameterInfo) -> list[Format]:
+        """One for each of its ranges."""
+        return [each.format for each in self.ranges_of(parameter)]
+
+    def packing_of(self, parameter: ParameterInfo, gated: bool = False, stack: int = 1) -> Packing:
+        """Of a matrix, or of a shard's cut of one."""
+        (rows, inputs), cut = parameter.shape, parameter.cut
+        ranges: tuple[RowRange, ...] = (RowRange(rows // stack, self.format_of(parameter)),)
+        if mixed := self.mixed.get(parameter.names[0]):
+            taken = np.concatenate([np.arange(*run) for run in (cut.rows if cut else [(0, rows)])])
+            formats = self.formats_of(parameter)
+            kinds = np.array([formats.index(format) for format in formats])
+            each = kinds[locate_rows([r.rows for r in mixed], taken)[0]].reshape(stack, -1)
+            if (each != each[0]).any():
+                raise RequestError(
+                    f"The {stack} matrices in {parameter.names[0]} differ in their formats, but "
+                    "one kernel reads them all. Choose another quantization."
+                )
+            runs = itertools.groupby(each[0].tolist())
+            ranges = tuple(RowRange(len(list(run)), formats[kind]) for kind, run in runs)
+        # The manifest holds these, as JSON.
+        ranges = tuple(RowRange(r.rows, attrs.evolve(r.format, rounding=None)) for r in ranges)
+        first = cut.columns[0] if cut and cut.columns else 0
+        return Packing(ranges=ranges, inputs=inputs, gated=gated, stack=stack, first_input=first)
+
     def bytes_of(self, parameter: ParameterInfo) -> int:
-        return int(parameter.size * bits_in_memory(self.format_of(parameter)) / 8)
+        """About how much memory it takes."""
+        ranges = self.ranges_of(parameter)
+        bits = sum(each.rows * bits_in_memory(each.format) for each in ranges)
+        return int(parameter.size * bits / sum(each.rows for each in ranges) / 8)
+
+
+def bits_in_memory(format: Format) -> float:
+    """For each weight, scales included."""
+    return block_words(format) * 32 / (block_records(format) * PANEL * GROUP)

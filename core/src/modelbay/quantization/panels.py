@@ -1,119 +1,189 @@
-"""The layout in which kernels read a matrix. It is the same for every target.
+"""Where the rows of a matrix lie in the one uint32 tensor that a kernel reads it from.
 
-A matrix is uint32 [panel][group][word]. A panel is 32 outputs, a group 32 inputs, and the words of
-one (panel, group) are a record. A record is a few fields, each [row][output], so a vector lane or
-a GPU's thread is always an output. For one output, `codes` holds:
+A panel is 32 outputs, and holds their blocks (see `records.py`) in the order of the inputs. The
+panels of a gated matrix alternate: the gate's, then the value's. The matrices of a stack, one for
+each expert or head, follow one another. Sizes are padded with zeros.
 
-    int4, int4_zeros   4 words: byte b of word j has input 4j + b in its low half and input
-                       16 + 4j + b in its high half, both plus 8. `zeros` are plus 8 too.
-    int8               8 words: byte b of word j has input 4j + b, plus 128.
-    int3               3 words of codes plus 4: words 0 and 1 have the low two bits of inputs 0 to
-                       15 and 16 to 31, and word 2 has each input's high bit. Its groups of 40
-                       straddle records, so there are two scales. Their sign bits s and t are not
-                       signs: the first 8 * (1 + s + 2t) inputs take the first scale.
-    the others         32 values.
+A matrix with several formats has a section for each run of panels in which a format occurs. Where
+the format changes inside a panel, both sections have that panel, each with zeros for the other's
+outputs, and a kernel adds the two.
 
-Sizes are padded with zeros to whole records. The panels of a gated matrix alternate: the gate's,
-then the value's. A stack of matrices, one for each expert, is packed one after another.
+After the sections come the exponents: an int32 for each output, in the order of the panels. The
+output's weights are multiplied by that power of two, so that no row is too small or too large for
+float16 scales. Nearly all are zero.
 """
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Self
 
+import attrs
 import numpy as np
 
-from modelbay.quantization.formats import GROUP, Format, Quantized, in_groups, whole_groups
-from modelbay.target import ROW_BLOCK
+from modelbay.manifest import Weight
+from modelbay.quantization.formats import GROUP, Format, RowRange, whole_groups
+from modelbay.quantization.records import PANEL, block_records, block_words
 
-PANEL = 32
-
-
-@functools.cache
-def record_dtype(format: Format) -> np.dtype:
-    if not format.startswith("int"):
-        fields = [("codes", f"u{format.bits // 8}", GROUP)]
-        fields += [("scales", "f4", 1)] if format.is_float8 else []
-    else:
-        fields = [("codes", "u4", format.bits), ("scales", "f2", 2 if format.bits == 3 else 1)]
-        fields += [("zeros", "f2", 1)] if format is Format.INT4_ZEROS else []
-    return np.dtype([(name, dtype, (rows, PANEL)) for name, dtype, rows in fields])
+_LINE_WORDS = 16
 
 
-def record_words(format: Format) -> int:
-    return record_dtype(format).itemsize // 4
+@attrs.frozen(kw_only=True)
+class Section:
+    """Panels in one format, as [matrix of the stack][column][side][block][word].
+
+    A column is 32 outputs, and a side is the gate (0) or the value (1).
+    """
+
+    format: Format
+    columns: range
+    sides: range
+    start: int
+    """Its first word in the tensor."""
+    skipped: int
+    """Records of the first block that lie before a shard's first input."""
+    blocks: int
+    """In a panel."""
+
+    @property
+    def panel_words(self) -> int:
+        return self.blocks * block_words(self.format)
+
+    @property
+    def panels(self) -> int:
+        """In one matrix of the stack."""
+        return len(self.columns) * len(self.sides)
 
 
-def field_word(format: Format, field: str) -> int:
-    """The word of a record at which a field begins."""
-    return dict(record_dtype(format).fields or {})[field][1] // 4
+@attrs.frozen(kw_only=True)
+class Packing:
+    ranges: tuple[RowRange, ...]
+    """The rows of one matrix of the stack. If it is gated, the first half are the gate's."""
+    inputs: int
+    gated: bool = False
+    stack: int = 1
+    first_input: int = 0
+    """Where a shard's inputs begin among those of the whole matrix; a multiple of 32."""
+
+    @classmethod
+    def of(cls, weight: Weight) -> Self:
+        return cls(
+            ranges=weight.ranges,
+            inputs=weight.inputs,
+            gated=weight.gated,
+            stack=weight.stack,
+            first_input=weight.first_input,
+        )
+
+    @property
+    def formats(self) -> list[Format]:
+        return list(dict.fromkeys(each.format for each in self.ranges))
+
+    @property
+    def sides(self) -> int:
+        return 2 if self.gated else 1
+
+    @property
+    def outputs(self) -> int:
+        """Of one matrix of the stack, after the gate."""
+        return sum(each.rows for each in self.ranges) // self.sides
+
+    @property
+    def columns(self) -> int:
+        return whole_groups(self.outputs, PANEL)
+
+    @property
+    def groups(self) -> int:
+        """Records in a panel that a kernel reads."""
+        return whole_groups(self.inputs)
+
+    @property
+    def padded_rows(self) -> int:
+        """The length of the exponents, and of a bias."""
+        return self.stack * self.columns * self.sides * PANEL
+
+    @functools.cached_property
+    def sections(self) -> tuple[Section, ...]:
+        found, start = [], 0
+        for format in self.formats:
+            skipped = self.first_input // GROUP % block_records(format)
+            blocks = whole_groups(skipped + self.groups, block_records(format))
+            size = {"format": format, "skipped": skipped, "blocks": blocks}
+            for columns, sides in self._runs(format):
+                found.append(Section(columns=columns, sides=sides, start=start, **size))  # type: ignore[arg-type]
+                start = self.end_of(found[-1])
+        return tuple(found)
+
+    @property
+    def exponents_start(self) -> int:
+        return self.end_of(self.sections[-1])
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.exponents_start + self.padded_rows,)
+
+    def rows_in(self, section: Section, panels: range) -> np.ndarray:
+        """[panel, output]: the row of the stack that lies there, or -1 for none."""
+        shape = self.stack, len(section.columns), len(section.sides)
+        matrix, column, side = np.unravel_index(np.array(panels)[:, None], shape)
+        output = (column + section.columns.start) * PANEL + np.arange(PANEL)
+        row = (side + section.sides.start) * self.outputs + output
+        own = (output < self.outputs) & self._has(section.format, row)
+        return np.where(own, matrix * self.sides * self.outputs + row, -1)
+
+    def places_in(self, section: Section, rows: np.ndarray) -> np.ndarray:
+        """For rows of the stack, `panel * 32 + output` within a section, or -1 if not in it."""
+        matrix, side, output = np.unravel_index(rows, (self.stack, self.sides, self.outputs))
+        own = self._has(section.format, side * self.outputs + output)
+        column, side = output // PANEL - section.columns.start, side - section.sides.start
+        for index, among in ((column, section.columns), (side, section.sides)):
+            own &= (index >= 0) & (index < len(among))
+        panel = (matrix * len(section.columns) + column) * len(section.sides) + side
+        return np.where(own, panel * PANEL + output % PANEL, -1)
+
+    def padded_places(self, rows: np.ndarray) -> np.ndarray:
+        """Where rows of the stack lie among the exponents."""
+        return _padded_places(rows, self.stack, self.sides, self.outputs)
+
+    def end_of(self, section: Section) -> int:
+        """The word at which the next section starts, on a cache line."""
+        words = self.stack * section.panels * section.panel_words
+        return section.start + words + -words % _LINE_WORDS
+
+    def _has(self, format: Format, rows: np.ndarray) -> np.ndarray:
+        """Whether each of these rows of one matrix is in the format."""
+        ends = np.cumsum([each.rows for each in self.ranges])
+        matches = np.array([*(each.format == format for each in self.ranges), False])
+        return matches[np.searchsorted(ends, rows, side="right")]
+
+    def _runs(self, format: Format) -> Iterator[tuple[range, range]]:
+        """The columns and the sides of each section that a format needs."""
+        used = np.zeros((self.sides, self.columns * PANEL), bool)
+        rows = np.arange(self.sides * self.outputs).reshape(self.sides, -1)
+        used[:, : self.outputs] = self._has(format, rows)
+        columns = used.reshape(self.sides, -1, PANEL).any(axis=2)
+        together = bool((columns == columns[0]).all())
+        for sides in [range(self.sides)] if together else [range(1), range(1, 2)]:
+            edges = np.flatnonzero(np.diff(columns[sides.start], prepend=False, append=False))
+            yield from ((range(*pair), sides) for pair in edges.reshape(-1, 2).tolist())
 
 
-def bits_in_memory(format: Format) -> float:
-    """For each weight, scales included."""
-    return record_words(format) * 32 / (PANEL * GROUP)
+def padded_places(rows: int, gated: bool, stack: int) -> np.ndarray:
+    """Where each row of a stack lies in the order of the panels, as in a bias or the exponents."""
+    sides = 2 if gated else 1
+    return _padded_places(np.arange(rows), stack, sides, rows // (stack * sides))
 
 
-def panel_count(rows: int, gated: bool, stack: int = 1) -> int:
-    parts = stack * (2 if gated else 1)
-    return parts * whole_groups(rows // parts)
+def _padded_places(rows: np.ndarray, stack: int, sides: int, outputs: int) -> np.ndarray:
+    matrix, side, output = np.unravel_index(rows, (stack, sides, outputs))
+    panel = (matrix * whole_groups(outputs, PANEL) + output // PANEL) * sides + side
+    return panel * PANEL + output % PANEL
 
 
-def packed_shape(
-    rows: int, columns: int, format: Format, gated: bool, stack: int = 1
-) -> tuple[int, int, int]:
-    return panel_count(rows, gated, stack), whole_groups(columns), record_words(format)
-
-
-def panel_rows(rows: int, gated: bool, stack: int = 1) -> Iterator[tuple[int, int]]:
-    """The range of a matrix's rows that each panel holds, in the order of the panels."""
-    each = rows // stack
-    part = each // 2 if gated else each
-    for first in range(0, rows, each):
-        for start in range(0, part, PANEL):
-            for offset in range(first, first + each, part):
-                yield offset + start, offset + min(start + PANEL, part)
-
-
-def pack(rows: np.ndarray | Quantized, format: Format) -> np.ndarray:
-    """Floats or codes as their records. The last panel is padded."""
-    if isinstance(rows, Quantized):
-        fields = _coded_fields(rows, format)
-    else:
-        fields = {"codes": in_groups(rows.astype(format.dtype)).view(f"u{format.bits // 8}")}
-    count, groups, _ = fields["codes"].shape
-    records = np.empty((whole_groups(count, PANEL), groups), record_dtype(format))
-    for name, values in fields.items():
-        padded = np.pad(values, ((0, -count % PANEL), (0, 0), (0, 0))) if count % PANEL else values
-        records[name] = padded.reshape(len(records), PANEL, groups, -1).transpose(0, 2, 3, 1)
-    return records.view(np.uint32).reshape(len(records), groups, -1)
-
-
-def _coded_fields(rows: Quantized, format: Format) -> dict[str, np.ndarray]:
-    """Each field as [output, record, row of the field]."""
-    codes: np.ndarray = in_groups(rows.codes).view(np.uint8)
-    starts = np.arange(codes.shape[1]) * GROUP
-    own = (starts // rows.group)[:, None]
-    fields = {"codes": codes, "scales": rows.scales[:, own]}
-    if format.is_float8:
-        return fields
-    codes = codes + np.uint8(2 ** (format.bits - 1))
-    if format is Format.INT3:
-        planes = np.stack([codes & 1, codes & 2], axis=-1).reshape(*codes.shape[:2], -1), codes & 4
-        codes = np.packbits(np.concatenate(planes, axis=-1), axis=-1, bitorder="little")
-        both = np.minimum(own + np.arange(2), rows.scales.shape[1] - 1)
-        eighths = np.minimum(rows.group - starts % rows.group, GROUP) // 8 - 1
-        signs = np.where(np.stack([eighths & 1, eighths & 2], axis=1), -1, 1).astype(np.float16)
-        fields["scales"] = np.copysign(rows.scales[:, both].astype(np.float16), signs)
-    elif format.bits == 4:
-        codes = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
-    if rows.zeros is not None:
-        fields["zeros"] = rows.zeros[:, own] + 8
-    return fields | {"codes": np.ascontiguousarray(codes).view(np.uint32)}
-
-
-def read_records(records: np.ndarray) -> np.ndarray:
-    """The float32 rows that a kernel's int8 activation records stand for."""
-    blocks = np.split(records, range(ROW_BLOCK, len(records), ROW_BLOCK))
-    words = np.concatenate([block.reshape(-1, len(block), 10).swapaxes(0, 1) for block in blocks])
-    codes, scales = (np.ascontiguousarray(part) for part in (words[..., :8], words[..., 9:]))
-    return (codes.view(np.int8) * scales.view(np.float32)).reshape(len(records), -1)
+def locate_rows(sizes: Sequence[int], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Ranges of these sizes repeat down a matrix. Gives the range that each row is in, and the
+    row's number among all the rows of that range."""
+    starts = np.array(list(itertools.accumulate(sizes, initial=0)))
+    repeat, row = np.divmod(rows, starts[-1])
+    number = np.searchsorted(starts, row, side="right") - 1
+    return number, repeat * np.array(sizes)[number] + row - starts[number]

@@ -2,9 +2,19 @@
 
 import attrs
 
-from modelbay.quantization.formats import Format
+from modelbay.quantization.formats import (
+    BFLOAT16,
+    E4M3,
+    E5M2,
+    FLOAT16,
+    FLOAT32,
+    INT3,
+    INT4,
+    INT8,
+    Format,
+)
 from modelbay.quantization.layout import Layout
-from modelbay.quantization.rounding import MlcRounding, Rounding, round_nearest
+from modelbay.quantization.rounding import MlcRounding, Rounding, round_as_declared
 
 
 @attrs.frozen
@@ -13,33 +23,33 @@ class Scheme:
 
     name: str
     layout: Layout
-    rounding: Rounding = round_nearest
+    rounding: Rounding = round_as_declared
     calibrated: bool = False
     """Whether its 4-bit codes are chosen for the inputs that a text gives each matrix."""
 
 
-def _mlc(name: str, body: Format, edges: Format, dtype: Format = Format.FLOAT16) -> Scheme:
-    cache = "float32" if dtype is Format.FLOAT32 else "float16"
+def _mlc(name: str, body: Format, edges: Format, dtype: Format = FLOAT16) -> Scheme:
+    cache = "float32" if dtype == FLOAT32 else "float16"
     return Scheme(name, Layout(body, edges, cache), MlcRounding(dtype))
 
 
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        Scheme("q8", Layout(Format.INT8, Format.INT8)),
-        Scheme("q4", Layout(Format.INT4, Format.INT8)),
-        Scheme("q4_calibrated", Layout(Format.INT4, Format.INT8), calibrated=True),
-        Scheme("q0f32", Layout(Format.FLOAT32, Format.FLOAT32, cache_dtype="float32")),
-        Scheme("q0f16", Layout(Format.FLOAT16, Format.FLOAT16)),
-        Scheme("q0bf16", Layout(Format.BFLOAT16, Format.BFLOAT16)),
+        Scheme("q8", Layout(INT8, INT8)),
+        Scheme("q4", Layout(INT4, INT8)),
+        Scheme("q4_calibrated", Layout(INT4, INT8), calibrated=True),
+        Scheme("q0f32", Layout(FLOAT32, FLOAT32, cache_dtype="float32")),
+        Scheme("q0f16", Layout(FLOAT16, FLOAT16)),
+        Scheme("q0bf16", Layout(BFLOAT16, BFLOAT16)),
         # In MLC, _0 and _1 differ in how the same codes are laid out.
-        *(_mlc(f"q4f16_{n}", Format.INT4, Format.INT4) for n in (1, 0)),
-        _mlc("q4f16_2", Format.INT4, Format.FLOAT16),
-        *(_mlc(f"q4bf16_{n}", Format.INT4, Format.INT4, Format.BFLOAT16) for n in (1, 0)),
-        _mlc("q4f32_1", Format.INT4, Format.INT4, Format.FLOAT32),
-        *(_mlc(f"q3f16_{n}", Format.INT3, Format.INT3) for n in (1, 0)),
-        Scheme("e4m3_e4m3_f16", Layout(Format.E4M3, Format.FLOAT16, float8_arithmetic=True)),
-        Scheme("e5m2_e5m2_f16", Layout(Format.E5M2, Format.FLOAT16, float8_arithmetic=True)),
+        *(_mlc(f"q4f16_{n}", INT4, INT4) for n in (1, 0)),
+        _mlc("q4f16_2", INT4, FLOAT16),
+        *(_mlc(f"q4bf16_{n}", INT4, INT4, BFLOAT16) for n in (1, 0)),
+        _mlc("q4f32_1", INT4, INT4, FLOAT32),
+        *(_mlc(f"q3f16_{n}", INT3, INT3) for n in (1, 0)),
+        Scheme("e4m3_e4m3_f16", Layout(E4M3, FLOAT16, float8_arithmetic=True)),
+        Scheme("e5m2_e5m2_f16", Layout(E5M2, FLOAT16, float8_arithmetic=True)),
     )
 }
 

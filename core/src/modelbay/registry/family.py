@@ -36,7 +36,6 @@ from modelbay.plugin import (
     Vocabulary,
     hookspecs,
 )
-from modelbay.plugin.quantization import FORMATS
 from modelbay.registry.discovery import PluginInfo
 from modelbay.registry.guard import fault, guarded
 
@@ -100,13 +99,11 @@ class Family:
         return least or {}
 
     def quantizations(self, config: ModelConfig) -> Sequence[Quantization]:
-        hook, checked = "quantizations", []
-        for own in self._call(hook, list | tuple | None, config=config) or ():
+        hook = "quantizations"
+        offered = self._call(hook, list | tuple | None, config=config) or ()
+        for own in offered:
             self._expect(hook, isinstance(own, Quantization), own, "a list of Quantization")
-            for format in (own.body, own.edges):
-                self._expect(hook, format in FORMATS, format, f"one of {', '.join(FORMATS)}")
-            checked.append(attrs.evolve(own, rounding=own.rounding and self._guard(own.rounding)))
-        return checked
+        return offered
 
     def load_tokenizer(
         self, config: ModelConfig, checkpoint: Checkpoint, readers: TokenizerReaders

@@ -6,7 +6,16 @@ import attrs
 
 from modelbay.errors import CheckpointError
 from modelbay.plugin import Checkpoint, Settings
-from modelbay.quantization.formats import Format
+from modelbay.quantization.formats import (
+    BFLOAT16,
+    E4M3,
+    E5M2,
+    FLOAT16,
+    INT4,
+    INT4_ZEROS,
+    INT8,
+    Format,
+)
 from modelbay.quantization.layout import Layout
 from modelbay.quantization.schemes import Scheme
 
@@ -31,12 +40,12 @@ class Declared:
 
     def scheme(self, config: Settings) -> Scheme:
         dtype = config.values.get("dtype") or config.values.get("torch_dtype")
-        edges = Format.BFLOAT16 if dtype == "bfloat16" else Format.FLOAT16
+        edges = BFLOAT16 if dtype == "bfloat16" else FLOAT16
         return Scheme(self.name, Layout(self.body, edges))
 
 
-AWQ = Declared(method="awq", name="q4f16_autoawq", body=Format.INT4_ZEROS, group=128)
-FLOAT8 = Declared(method="fp8", name="fp8", body=Format.E4M3)
+AWQ = Declared(method="awq", name="q4f16_autoawq", body=INT4_ZEROS, group=128)
+FLOAT8 = Declared(method="fp8", name="fp8", body=E4M3)
 
 
 def unsupported(form: str) -> CheckpointError:
@@ -113,7 +122,7 @@ def _gptq(settings: Settings) -> Declared:
     if (bits := settings.size("bits")) not in (2, 3, 4, 8):
         raise unsupported(f"{bits}-bit GPTQ")
     symmetric = settings.flag("sym", True)
-    bodies = (Format.FLOAT16, Format.INT8) if bits == 8 else (Format.INT4_ZEROS, Format.INT4)
+    bodies = (FLOAT16, INT8) if bits == 8 else (INT4_ZEROS, INT4)
     by_word = "gptqmodel" in str(settings.section("meta").values.get("quantizer"))
     return Declared(
         method="gptq",
@@ -130,7 +139,7 @@ def _float8(settings: Settings, key: str) -> Declared:
     block = tuple(map(int, settings.numbers(key, ())))
     if block and (len(block) != 2 or min(block) < 1):
         raise settings.error(key, "it must be two sizes")
-    body = Format.E5M2 if settings.text("fmt", "e4m3") == "e5m2" else Format.E4M3
+    body = E5M2 if settings.text("fmt", "e4m3") == "e5m2" else E4M3
     return attrs.evolve(FLOAT8, body=body, block=block)
 
 

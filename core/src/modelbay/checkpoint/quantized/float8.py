@@ -6,9 +6,9 @@ import numpy as np
 
 from modelbay.checkpoint.quantized.parts import damaged, take
 from modelbay.checkpoint.tensors import FLOAT_DTYPES, Coding, StoredTensor
-from modelbay.quantization.formats import GROUP, Format, Quantized, whole_groups
+from modelbay.quantization.formats import E4M3, E5M2, GROUP, Quantized, whole_groups
 
-FORMATS = {"F8_E4M3": Format.E4M3, "F8_E5M2": Format.E5M2}
+FORMATS = {"F8_E4M3": E4M3, "F8_E5M2": E5M2}
 _SCALES = ("weight_scale", "weight_scale_inv")
 """Despite the second's name, the codes are multiplied by either."""
 _FOR_ACTIVATIONS = (
@@ -46,7 +46,8 @@ def float8_matrix(
 
     def read_codes(start: int, stop: int) -> Quantized:
         rows = np.array(codes.array()[start:stop])
-        return Quantized(rows, table()[np.arange(start, start + len(rows)) // height], width)
+        own = table()[np.arange(start, start + len(rows)) // height]
+        return Quantized(FORMATS[codes.dtype], rows, own, width)
 
     fits = width % GROUP == 0 or grid[1] == 1
     coding = Coding(FORMATS[codes.dtype], width, read_codes) if fits else None

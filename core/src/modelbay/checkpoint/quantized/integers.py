@@ -8,7 +8,15 @@ import numpy as np
 from modelbay.checkpoint.quantized.declared import Declared, unsupported
 from modelbay.checkpoint.quantized.parts import WORDS, damaged, take, unpack
 from modelbay.checkpoint.tensors import FLOAT_DTYPES, Coding, StoredTensor
-from modelbay.quantization.formats import GROUP, Format, Quantized, whole_groups
+from modelbay.quantization.formats import (
+    GROUP,
+    INT4,
+    INT4_ZEROS,
+    INT8,
+    Format,
+    Quantized,
+    whole_groups,
+)
 
 Rows = Callable[[int, int], np.ndarray]
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -52,7 +60,7 @@ def _awq(
         return read
 
     groups = _even_groups(words.name, words.shape[0], count, declared.group)
-    return _matrix(words.name, rows_of(words), rows_of(zeros), scales, groups, Format.INT4_ZEROS, 4)
+    return _matrix(words.name, rows_of(words), rows_of(zeros), scales, groups, INT4_ZEROS, 4)
 
 
 def _gptq(
@@ -89,7 +97,7 @@ def _gptq(
         return fields.T[start - first * 32 : stop - first * 32]
 
     symmetric = declared.symmetric and bool((points(0, outputs) == 2 ** (bits - 1)).all())
-    formats = (None, Format.INT8) if bits == 8 else (Format.INT4_ZEROS, Format.INT4)
+    formats = (None, INT8) if bits == 8 else (INT4_ZEROS, INT4)
     return _matrix(words.name, codes, points, scales, groups, formats[symmetric], bits)
 
 
@@ -123,11 +131,13 @@ def _matrix(
 
     def read_codes(start: int, stop: int) -> Quantized:
         rows, dtype = codes(start, stop), np.float16 if scales.dtype == "F16" else np.float32
+        assert format is not None
         return Quantized(
+            format,
             signed(rows if order is None else rows[:, order]),
             np.array(scales.array()[:, start:stop].T, dtype, order="C"),
             size,
-            signed(zeros(start, stop)) if format is Format.INT4_ZEROS else None,
+            signed(zeros(start, stop)) if format == INT4_ZEROS else None,
         )
 
     fits = even and (size % GROUP == 0 or size == inputs)

@@ -6,22 +6,24 @@ from tvm import tirx
 from modelbay.compiler.kernels.cpu import attention as cpu_attention
 from modelbay.compiler.kernels.cpu import experts as cpu_experts
 from modelbay.compiler.kernels.cpu import lookup as cpu_lookup
+from modelbay.compiler.kernels.cpu import low_rank as cpu_low_rank
 from modelbay.compiler.kernels.cpu import matmul as cpu_matmul
 from modelbay.compiler.kernels.cpu import norm as cpu_norm
 from modelbay.compiler.kernels.cpu import pages as cpu_pages
 from modelbay.compiler.kernels.cpu import recurrence as cpu_recurrence
-from modelbay.compiler.kernels.forms import Form, Product
+from modelbay.compiler.kernels.forms import Form, LowRank, Product
 from modelbay.compiler.kernels.gpu import (
     attention,
     experts,
     lookup,
+    low_rank,
     matmul,
     norm,
     pages,
     recurrence,
 )
 from modelbay.layers.operations import Attend, Mix, Normalize, Recur
-from modelbay.quantization.formats import Format
+from modelbay.quantization.panels import Packing
 from modelbay.target import Gpu, Isa, Target
 
 
@@ -29,9 +31,9 @@ from modelbay.target import Gpu, Isa, Target
 class CpuKernels:
     isa: Isa
 
-    def form_for(self, format: Format) -> Form:
-        """The form in which a matrix of this format wants its input."""
-        return Form.read_by(format)
+    def form_for(self, matrix: Packing) -> Form:
+        """The form in which a matrix wants its input."""
+        return Form.read_by(matrix)
 
     def page(self, attend: Attend, dtype: str) -> tuple[tuple[int, ...], str]:
         """The shape and the type of one page of the KV cache."""
@@ -40,20 +42,25 @@ class CpuKernels:
     def state_shape(self, recur: Recur, width: int) -> tuple[int, ...]:
         return cpu_recurrence.state_shape(recur, width)
 
-    def lookup(self, count: int, width: int, format: Format) -> tirx.PrimFunc:
-        return cpu_lookup.lookup(count, width, format)
+    def lookup(self, matrix: Packing) -> tirx.PrimFunc:
+        return cpu_lookup.lookup(matrix)
 
     def normalize(self, how: Normalize, width: int, biased: bool, form: Form) -> tirx.PrimFunc:
         return cpu_norm.normalize(how, width, biased, form)
 
     def matmul(self, product: Product) -> tirx.PrimFunc:
-        return cpu_matmul.matmul(self.isa, product)
+        """A stack has a matrix for each head. Its input is then plain, and nothing is added."""
+        kernel = cpu_matmul.head_matmul if product.matrix.stack > 1 else cpu_matmul.matmul
+        return kernel(self.isa, product)
+
+    def reduce_rank(self, sizes: LowRank, width: int) -> tirx.PrimFunc:
+        return cpu_low_rank.reduce_rank(sizes, width)
 
     def attention(self, attend: Attend, dtype: str, form: Form) -> tirx.PrimFunc:
         return cpu_attention.attention(self.isa, attend, dtype, form)
 
-    def experts(self, mix: Mix, width: int, up: Format, down: Format) -> tirx.PrimFunc:
-        return cpu_experts.experts(self.isa, mix, width, up, down)
+    def experts(self, mix: Mix, up: Packing, down: Packing) -> tirx.PrimFunc:
+        return cpu_experts.experts(self.isa, mix, up, down)
 
     def recurrence(self, recur: Recur, width: int, per_token: tuple[bool, ...]) -> tirx.PrimFunc:
         return cpu_recurrence.recurrence(recur, width, per_token)
@@ -65,7 +72,7 @@ class GpuKernels:
 
     gpu: Gpu
 
-    def form_for(self, format: Format) -> Form:
+    def form_for(self, matrix: Packing) -> Form:
         return Form.PLAIN
 
     def page(self, attend: Attend, dtype: str) -> tuple[tuple[int, ...], str]:
@@ -74,8 +81,8 @@ class GpuKernels:
     def state_shape(self, recur: Recur, width: int) -> tuple[int, ...]:
         return recurrence.state_shape(recur, width)
 
-    def lookup(self, count: int, width: int, format: Format) -> tirx.PrimFunc:
-        return lookup.lookup(self.gpu, count, width, format)
+    def lookup(self, matrix: Packing) -> tirx.PrimFunc:
+        return lookup.lookup(self.gpu, matrix)
 
     def normalize(self, how: Normalize, width: int, biased: bool, form: Form) -> tirx.PrimFunc:
         return norm.normalize(self.gpu, how, width, biased)
@@ -83,11 +90,14 @@ class GpuKernels:
     def matmul(self, product: Product) -> tirx.PrimFunc:
         return matmul.matmul(self.gpu, product)
 
+    def reduce_rank(self, sizes: LowRank, width: int) -> tirx.PrimFunc:
+        return low_rank.reduce_rank(sizes, width)
+
     def attention(self, attend: Attend, dtype: str, form: Form) -> tirx.PrimFunc:
         return attention.attention(self.gpu, attend, dtype)
 
-    def experts(self, mix: Mix, width: int, up: Format, down: Format) -> tirx.PrimFunc:
-        return experts.experts(self.gpu, mix, width, up, down)
+    def experts(self, mix: Mix, up: Packing, down: Packing) -> tirx.PrimFunc:
+        return experts.experts(self.gpu, mix, up, down)
 
     def recurrence(self, recur: Recur, width: int, per_token: tuple[bool, ...]) -> tirx.PrimFunc:
         return recurrence.recurrence(recur, width, per_token)

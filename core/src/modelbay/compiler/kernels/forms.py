@@ -6,7 +6,8 @@ import attrs
 
 from modelbay.compiler.kernels.builder import TensorSpec, Value
 from modelbay.layers.operations import Project
-from modelbay.quantization.formats import GROUP, Format, whole_groups
+from modelbay.quantization.formats import GROUP, whole_groups
+from modelbay.quantization.panels import Packing
 
 
 class Form(enum.Enum):
@@ -16,22 +17,43 @@ class Form(enum.Enum):
     """float32 [rows, width]."""
     INT8_RECORDS = "int8"
     """32 int8 codes; -8 times the values' sum, which undoes the weights' offset; their scale."""
+    INT8_HALVES = "int8 halves"
+    """The same, and then such a sum for each half, for weights in groups of 16."""
     FLOAT_RECORDS = "float"
     """32 float32 values."""
 
     @staticmethod
-    def read_by(format: Format) -> "Form":
-        return Form.INT8_RECORDS if format.integer_products else Form.FLOAT_RECORDS
+    def read_by(matrix: Packing) -> "Form":
+        if not all(format.integer_products for format in matrix.formats):
+            return Form.FLOAT_RECORDS
+        halves = any(format.group < GROUP for format in matrix.formats)
+        return Form.INT8_HALVES if halves else Form.INT8_RECORDS
+
+    @property
+    def is_int8(self) -> bool:
+        return self in (Form.INT8_RECORDS, Form.INT8_HALVES)
 
     @property
     def words(self) -> int:
-        return 10 if self is Form.INT8_RECORDS else GROUP
+        return {Form.INT8_RECORDS: 10, Form.INT8_HALVES: 12}.get(self, GROUP)
 
     def spec(self, name: str, rows: Value, width: int) -> TensorSpec:
         if self is Form.PLAIN:
             return name, (rows, width), "float32"
-        dtype = "int32" if self is Form.INT8_RECORDS else "float32"
+        dtype = "int32" if self.is_int8 else "float32"
         return name, (rows, whole_groups(width) * self.words), dtype
+
+
+@attrs.frozen
+class LowRank:
+    """The sizes of a term `up[a].T @ down[a] @ x`, for which each row chooses its adapter `a`.
+
+    `down` is float32 [adapters, rank, inputs], and `up` [adapters, rank, rows of the matrix].
+    A row whose number is not that of an adapter, such as -1, gets no term.
+    """
+
+    adapters: int
+    rank: int
 
 
 @attrs.frozen(kw_only=True)
@@ -39,13 +61,25 @@ class Product:
     """Everything that one matrix kernel is specialized for."""
 
     operation: Project
-    inputs: int
-    outputs: int
-    format: Format
+    matrix: Packing
     biased: bool = False
     residual: bool = False
     form: Form = Form.PLAIN
+    """Of the result."""
+    low_rank: LowRank | None = None
 
-    @property
-    def panels_at_once(self) -> int:
-        return 2 if self.operation.gated else 1
+    def matrix_specs(self) -> list[TensorSpec | None]:
+        """The matrix and its bias, as a kernel's arguments."""
+        bias = ("bias", (self.matrix.padded_rows,), "float32")
+        return [("packed", self.matrix.shape, "uint32"), bias if self.biased else None]
+
+    def low_rank_specs(self, rows: Value) -> list[TensorSpec | None]:
+        """Each row's adapter, `down[a] @ x`, and `up`."""
+        if (sizes := self.low_rank) is None:
+            return [None] * 3
+        width = self.matrix.sides * self.matrix.outputs
+        return [
+            ("adapters", (rows,), "int32"),
+            ("reduced", (rows, sizes.rank), "float32"),
+            ("up", (sizes.adapters, sizes.rank, width), "float32"),
+        ]

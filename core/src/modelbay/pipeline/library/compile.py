@@ -23,7 +23,7 @@ from modelbay.system.child import ChildError
 from modelbay.target import Target, check_capabilities, machine
 
 _CORE = Path(__file__).parents[2]
-_SHAPES_A_LIBRARY = ("compiler", "layers", "plugin", "quantization", "manifest.py", "target")
+_SHAPES_A_LIBRARY = ("compiler", "layers", "plugin", "quantization", "manifest", "target")
 _LITTLE_ROOM = 1 << 20
 _STAGES = ("import", "build_model", "lower", "generate")
 

@@ -14,12 +14,12 @@ from modelbay.errors import RequestError
 from modelbay.imports import tvm_versions
 from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.source import Source
-from modelbay.quantization.formats import Format
+from modelbay.quantization.panels import Packing
 from modelbay.quantization.schemes import Scheme
 from modelbay.target import Target, cannot_run, describe
 
 _CORE = Path(__file__).parents[2]
-_READS_A_LIBRARY = ("manifest.py", "quantization/panels.py", "runtime")
+_READS_A_LIBRARY = ("manifest", "quantization/panels.py", "quantization/records.py", "runtime")
 
 
 def about_library(
@@ -53,18 +53,16 @@ def check_formats(package: Package, source: Source, scheme: Scheme) -> None:
     parameters = {parameter.names[0]: parameter for parameter in manifest.parameters}
     reordered = {weight.parameter for weight in manifest.weights if weight.layout == "order"}
 
-    def form(format: str, ordered: bool) -> str:
-        return format + (" in activation order" if ordered else "")
+    def form(packing: Packing, ordered: bool) -> str:
+        return " and ".join(map(str, packing.formats)) + (" in activation order" if ordered else "")
 
-    for weight in manifest.weights:
-        if weight.layout in list(Format):
-            name = weight.parameter
-            theirs = form(weight.layout, name in reordered)
-            if theirs != (
-                ours := form(layout.format_of(parameters[name]), name in layout.reordered)
-            ):
-                difference = f"it reads {name} as {theirs}, but the weights hold {ours}"
-                raise _mismatch(package, source, scheme, [difference])
+    for weight in (each for each in manifest.weights if each.layout == "panels"):
+        name = weight.parameter
+        packing = layout.packing_of(parameters[name], weight.gated, weight.stack)
+        theirs, ours = (Packing.of(weight), name in reordered), (packing, name in layout.reordered)
+        if theirs != ours:
+            difference = f"it reads {name} as {form(*theirs)}, but the weights hold {form(*ours)}"
+            raise _mismatch(package, source, scheme, [difference])
 
 
 def _differences(package: Package, source: Source, scheme: Scheme, target: Target) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from modelbay import cache, progress
 from modelbay.checkpoint.files import decode_text
 from modelbay.errors import RequestError
-from modelbay.manifest import Manifest
+from modelbay.manifest import Weight
 from modelbay.paths import user_path
 from modelbay.pipeline.library.compile import compile_library
 from modelbay.pipeline.source import Source
@@ -22,8 +22,9 @@ from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.pipeline.weights.pack import pack_weights
 from modelbay.pipeline.weights.tensors import is_stored_in
 from modelbay.quantization.calibrated import Calibration, block_shape, in_blocks
-from modelbay.quantization.formats import GROUP, Format
-from modelbay.quantization.panels import read_records
+from modelbay.quantization.formats import INT4
+from modelbay.quantization.panels import Packing
+from modelbay.quantization.records import read_activations
 from modelbay.quantization.schemes import Scheme
 from modelbay.runtime.runner import LocalRunner
 from modelbay.runtime.step import Capacity, Chunk
@@ -100,19 +101,24 @@ class Calibrator:
         library = compile_library(self.source, plain, choose_isa())
         manifest = library.manifest
         weights = pack_weights(self.source, plain, manifest, self.threads)
-        moments = _empty_moments(manifest, scratch)
+        matrices = {w.parameter: w for w in manifest.weights if INT4 in Packing.of(w).formats}
+        moments = _empty_moments(matrices, scratch)
         pages = WINDOW // PAGE
         runner = LocalRunner(
             manifest, library.folder, weights, self.source.config.vocab_size, Capacity([pages])
         )
 
         def record(kernel: str, arguments: Sequence[Any], before: bool) -> None:
-            # The experts' first matrices share their input; that of the second is never stored.
-            if before and kernel.startswith(("matmul", "experts")):
-                name = runner.parameter_of(arguments[1 if kernel.startswith("matmul") else 2])
-                if name in moments:
+            tensors = (each for each in arguments if before and hasattr(each, "data_ptr"))
+            for name in map(runner.parameter_of, tensors):
+                if name in moments and (words := matrices[name].input_words) is not None:
                     x = np.from_dlpack(arguments[0])
-                    blocks = in_blocks(read_records(x) if x.dtype == np.int32 else x)
+                    x = (
+                        read_activations(x, words)
+                        if words
+                        else x.reshape(-1, matrices[name].inputs)
+                    )
+                    blocks = in_blocks(x)
                     moments[name] += blocks @ blocks.mT
 
         runner.watch(record)
@@ -133,9 +139,9 @@ class Calibrator:
         return calibrations
 
 
-def _empty_moments(manifest: Manifest, scratch: Path) -> dict[str, np.ndarray]:
-    matrices = [weight for weight in manifest.weights if weight.layout == Format.INT4]
-    shapes = {weight.parameter: block_shape(weight.shape[1] * GROUP) for weight in matrices}
+def _empty_moments(matrices: Mapping[str, Weight], scratch: Path) -> dict[str, np.ndarray]:
+    """Where no input is ever recorded, they stay zero, and the matrix gets the search alone."""
+    shapes = {name: block_shape(weight.inputs) for name, weight in matrices.items()}
     sizes = [count * size * size for count, size in shapes.values()]
     with (scratch / "moments").open("wb") as file:  # On a full disk, a hole would be a SIGBUS.
         for size in [*sizes, 1]:

@@ -4,18 +4,18 @@ import functools
 import json
 import math
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from modelbay.checkpoint.converted_arrays import Entry, spelling
-from modelbay.checkpoint.tensors import StoredTensor
+from modelbay.checkpoint.converted_arrays import EXPONENTS, Entry, spelling
+from modelbay.checkpoint.tensors import Coding, MixedCoding, StoredTensor
 from modelbay.errors import ModelbayError
 from modelbay.pipeline.weights.pieces import Piece, write_pieces
 from modelbay.pipeline.weights.tensors import READ_VALUES
 from modelbay.progress import in_bytes
-from modelbay.quantization.formats import Format
+from modelbay.quantization.formats import FLOAT32, Format
 
 SHARD_BYTES = 4 << 30
 
@@ -23,36 +23,70 @@ SHARD_BYTES = 4 << 30
 def write_shards(
     folder: Path,
     tensors: Mapping[str, StoredTensor],
-    formats: Mapping[str, Format],
+    formats: Mapping[str, Sequence[Format]],
     title: str,
     threads: int,
 ) -> list[Entry]:
-    entries, total, filled, number = [], 0, 0, 1
+    """A matrix with several formats becomes an entry for each: NAME.0, NAME.1 and so on."""
+    parts: dict[str, tuple[StoredTensor, Format]] = {}
     for name, tensor in tensors.items():
-        size = _size(_entry(name, tensor, formats[name], 0))
+        if isinstance(tensor.coding, MixedCoding):
+            pairs = enumerate(zip(tensor.coding.parts, formats[name], strict=True))
+            parts |= {f"{name}.{number}": pair for number, pair in pairs}
+        else:
+            parts[name] = tensor, formats[name][0]
+    entries, exponents = _write_files(folder, parts, 1, title, threads)
+    # Which matrices have exponents is known only now, after the other files' headers are written.
+    late = {
+        name + EXPONENTS: (StoredTensor(name, values.shape, "F32", _reader(values)), FLOAT32)
+        for name, values in sorted(exponents.items())
+    }
+    if late:
+        number = len({entry.file for entry in entries}) + 1
+        entries += _write_files(folder, late, number, "Writing exponents", 1)[0]
+    return entries
+
+
+def _write_files(
+    folder: Path,
+    parts: Mapping[str, tuple[StoredTensor, Format]],
+    number: int,
+    title: str,
+    threads: int,
+) -> tuple[list[Entry], dict[str, np.ndarray]]:
+    """From the file with this number on. Also gives the exponents of the matrices that have any."""
+    entries, total, filled = [], 0, 0
+    for name, (tensor, format) in parts.items():
+        size = _size(_entry(name, tensor, format, 0))
         if filled and filled + size > SHARD_BYTES:
             filled, number = 0, number + 1
-        entries.append(_entry(name, tensor, formats[name], number))
+        entries.append(_entry(name, tensor, format, number))
         total, filled = total + size, filled + size
     if total > (free := shutil.disk_usage(folder).free):
         raise ModelbayError(
             f"The converted weights take {in_bytes(total)}, but {folder.parent} has "
             f"{in_bytes(free)} free. Make room there, or choose a folder on another disk."
         )
-    files = {}
+    files, exponents = {}, dict[str, np.ndarray]()
     for file in sorted({entry.file for entry in entries}):
         own = [entry for entry in entries if entry.file == file]
         starts = _write_header(folder / file, own)
-        files[folder / file] = [p for e in own for p in _pieces(e, tensors[e.name], starts)]
+        files[folder / file] = [
+            piece for e in own for piece in _pieces(e, parts[e.name][0], starts, exponents)
+        ]
     write_pieces(files, title, total, threads)
-    return entries
+    return entries, exponents
+
+
+def _reader(values: np.ndarray) -> Callable[[int, int], np.ndarray]:
+    return lambda start, stop: values[start:stop]
 
 
 def _entry(name: str, tensor: StoredTensor, format: Format, number: int) -> Entry:
     file = f"weights-{number:05}.safetensors"
-    if (coding := tensor.coding) is None:
+    if not isinstance(coding := tensor.coding, Coding):
         return Entry(name, file, tensor.shape, format, 0, False)
-    wide = format.is_float8 or coding.read(0, 1).scales.dtype != np.float16
+    wide = any(array.dtype == np.float32 for array in coding.read(0, 1).arrays().values())
     return Entry(name, file, tensor.shape, format, coding.group, coding.order is not None, wide)
 
 
@@ -79,12 +113,21 @@ def _write_header(path: Path, entries: Sequence[Entry]) -> dict[str, int]:
     return {name: 8 + len(text) + start for name, start in starts.items()}
 
 
-def _pieces(entry: Entry, tensor: StoredTensor, starts: Mapping[str, int]) -> Iterator[Piece]:
+def _pieces(
+    entry: Entry, tensor: StoredTensor, starts: Mapping[str, int], exponents: dict[str, np.ndarray]
+) -> Iterator[Piece]:
+    """They add the exponents that they meet to `exponents`."""
     rows = entry.shape[0] if entry.shape else 1
     step = math.ceil(READ_VALUES / math.prod(entry.shape[1:]))
 
     def make(first: int) -> list[tuple[int, np.ndarray]]:
-        arrays = entry.rows_of(tensor, first, min(first + step, rows))
+        read = tensor.read_in(entry.format, first, min(first + step, rows))
+        if read.exponents is not None:
+            found = exponents.setdefault(entry.name, np.zeros(rows, np.float32))
+            found[first : first + step] = read.exponents
+        arrays = entry.arrays_of(read)
+        if first == 0 and tensor.coding and tensor.coding.order is not None:
+            arrays[f"{entry.name}.order"] = tensor.coding.order.astype(np.int32)
         return [
             (starts[n] + first * (a.nbytes // (a.shape or (1,))[0]), a) for n, a in arrays.items()
         ]

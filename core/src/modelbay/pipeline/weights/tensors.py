@@ -1,29 +1,51 @@
 """The tensor of each parameter, in the format that a quantization gives it. Reading is lazy."""
 
+import contextlib
 import functools
 import math
+import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
 
 from modelbay.checkpoint.mapping import match_parameters
-from modelbay.checkpoint.tensors import Coding, StoredTensor
+from modelbay.checkpoint.rows import joined_rows, split_rows
+from modelbay.checkpoint.tensors import Coding, MixedCoding, StoredTensor
 from modelbay.errors import CheckpointError
 from modelbay.manifest import ParameterInfo
 from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
 from modelbay.plugin import Role
 from modelbay.quantization.calibrated import Calibration
-from modelbay.quantization.formats import Format, Quantized
+from modelbay.quantization.exponents import round_in_range, scales_in_range
+from modelbay.quantization.formats import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    INT4,
+    Format,
+    Quantized,
+    RowRange,
+)
 from modelbay.quantization.rounding import Rounding, float8_scale, round_float8
 from modelbay.quantization.schemes import Scheme
 
 READ_VALUES = 1 << 22
 """About how many weights are in memory at once, for each thread."""
 _ROUND_VALUES = 1 << 17  # Rounding makes several passes, which should stay in the CPU's cache.
-_FLOATS = {"F16": Format.FLOAT16, "BF16": Format.BFLOAT16}
+_FLOATS = {"F16": FLOAT16, "BF16": BFLOAT16}
+_LARGEST = 1e38  # Rounding may make a weight somewhat larger, and float32 must still hold it.
+
+
+class Calibrator(Protocol):
+    @property
+    def key(self) -> str: ...
+
+    def measure(self, scratch: Path) -> Mapping[str, Calibration]: ...
 
 
 def parameter_tensors(
@@ -57,18 +79,28 @@ def as_stored(source: Source, scheme: Scheme, parameters: Sequence[ParameterInfo
     if not is_stored_in(source, scheme):
         return scheme
     tensors = parameter_tensors(source, scheme, parameters)
-    exceptions, reordered = dict(scheme.layout.exceptions), []
+    exceptions, mixed, reordered = dict(scheme.layout.exceptions), {}, []
     for parameter in parameters:
         tensor, usual = tensors.get(name := parameter.names[0]), scheme.layout.format_of(parameter)
-        if tensor is None or (tensor.coding is None and usual is Format.FLOAT32):
+        if tensor is None or (tensor.coding is None and usual == FLOAT32):
             continue
-        own = tensor.coding.format if tensor.coding else _FLOATS.get(tensor.dtype, Format.FLOAT32)
-        if own is not usual:
-            exceptions[name] = own
+        if isinstance(tensor.coding, MixedCoding):
+            formats = map(_stored_format, tensor.coding.parts)
+            mixed[name] = tuple(map(RowRange, tensor.coding.sizes, formats))
+        elif _stored_format(tensor) != usual:
+            exceptions[name] = _stored_format(tensor)
         if tensor.coding and tensor.coding.order is not None:
             reordered.append(name)
-    layout = attrs.evolve(scheme.layout, exceptions=exceptions, reordered=tuple(reordered))
+    layout = attrs.evolve(
+        scheme.layout, exceptions=exceptions, mixed=mixed, reordered=tuple(reordered)
+    )
     return attrs.evolve(scheme, layout=layout)
+
+
+def _stored_format(tensor: StoredTensor) -> Format:
+    if isinstance(tensor.coding, Coding):
+        return tensor.coding.format
+    return _FLOATS.get(tensor.dtype, FLOAT32)
 
 
 def as_found(source: Source, scheme: Scheme) -> Scheme:
@@ -78,22 +110,74 @@ def as_found(source: Source, scheme: Scheme) -> Scheme:
     return as_stored(source, scheme, list_parameters(source))
 
 
+@contextlib.contextmanager
+def rounded_tensors(
+    source: Source,
+    scheme: Scheme,
+    parameters: Sequence[ParameterInfo],
+    calibrator: Calibrator | None,
+    folder: Path,
+) -> Iterator[dict[str, StoredTensor]]:
+    """`quantized_tensors`, after calibrating. Until the end, that takes room in `folder`."""
+    tensors = quantized_tensors(source, scheme, parameters, {})  # A fault should cost no waiting.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        if calibrator:
+            calibrations = calibrator.measure(Path(scratch))
+            tensors = quantized_tensors(source, scheme, parameters, calibrations)
+        yield tensors
+
+
 def quantized_tensors(
     source: Source,
     scheme: Scheme,
     parameters: Sequence[ParameterInfo],
     calibrations: Mapping[str, Calibration],
 ) -> dict[str, StoredTensor]:
-    """Those whose format has codes have a `coding`. Any tensor refuses values that do not fit."""
+    """Those with codes or several formats have a `coding`. All refuse NaN and infinity."""
     tensors = parameter_tensors(source, scheme, parameters)
     for parameter in parameters:
-        name, format = parameter.names[0], scheme.layout.format_of(parameter)
-        if name in tensors:
-            tensors[name] = _checked(tensors[name], format)
-            if format.has_codes and tensors[name].coding is None:
-                coding = _coding(tensors[name], format, scheme.rounding, calibrations.get(name))
-                tensors[name] = attrs.evolve(tensors[name], coding=coding)
+        if (name := parameter.names[0]) in tensors:
+            ranges, calibration = scheme.layout.ranges_of(parameter), calibrations.get(name)
+            tensors[name] = in_formats(tensors[name], ranges, scheme.rounding, calibration)
     return tensors
+
+
+def in_formats(
+    tensor: StoredTensor,
+    ranges: Sequence[RowRange],
+    rounding: Rounding,
+    calibration: Calibration | None = None,
+) -> StoredTensor:
+    """Codes that it has are kept: they must be in those formats."""
+    sizes, parts = [each.rows for each in ranges], [tensor]
+    if isinstance(tensor.coding, MixedCoding):
+        parts = list(tensor.coding.parts)
+    elif len(ranges) > 1:
+        parts = split_rows(tensor, sizes)
+    for number, format in enumerate(each.format for each in ranges):
+        parts[number] = part = _checked(parts[number], format)
+        if format.has_codes and part.coding is None:
+            coding = _coding(part, format, rounding, calibration if format == INT4 else None)
+            parts[number] = attrs.evolve(part, coding=coding)
+    return parts[0] if len(parts) == 1 else joined_rows(tensor.name, sizes, parts)
+
+
+def decoded(tensor: StoredTensor, formats: Sequence[Format]) -> StoredTensor:
+    """What `in_formats` gave, as the float32 values that the kernels multiply by."""
+    if isinstance(coding := tensor.coding, MixedCoding):
+        parts = [decoded(part, [f]) for part, f in zip(coding.parts, formats, strict=True)]
+        return attrs.evolve(joined_rows(tensor.name, coding.sizes, parts), coding=None)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        rows = tensor.read_in(format := formats[0], start, stop)
+        if format.scales == "float16":  # Imported scales may be wider.
+            wide = (item for item in rows.arrays().items() if item[1].dtype == np.float32)
+            narrowed: dict[str, Any] = {name: array.astype(np.float16) for name, array in wide}
+            rows = attrs.evolve(rows, **narrowed)
+        order = coding and coding.order
+        return rows.values() if order is None else rows.values()[:, np.argsort(order)]
+
+    return StoredTensor(tensor.name, tensor.shape, "F32", read)
 
 
 def is_bare_decoder(source: Source) -> bool:
@@ -123,46 +207,47 @@ def _coding(
         parts = (tensor.read(at, min(at + step, rows)) for at in range(0, rows, step))
         return float8_scale(max(float(np.abs(part).max()) for part in parts), format)
 
-    def read(start: int, stop: int) -> Quantized:
-        values, step = tensor.read(start, stop), math.ceil(_ROUND_VALUES / columns)
+    def round_rows(values: np.ndarray) -> Quantized:
         if format.is_float8:
             with lock:
                 shared = scale()
             return round_float8(values, format, shared)
         if calibration is not None:
             return calibration.quantize(values)
+        step = math.ceil(_ROUND_VALUES / columns)
         parts = range(0, len(values), step)
         return Quantized.joined([rounding(values[at : at + step], format) for at in parts])
+
+    def read(start: int, stop: int) -> Quantized:
+        return round_in_range(tensor.read(start, stop), format, round_rows)
 
     return Coding(format, columns if format.is_float8 else format.group, read)
 
 
 def _checked(tensor: StoredTensor, format: Format) -> StoredTensor:
-    def check(values: np.ndarray, limit: float) -> None:
+    def check(values: np.ndarray) -> None:
         largest = max(float(values.max()), -float(values.min()))
         if not math.isfinite(largest):
             raise CheckpointError(
                 f"The tensor {tensor.name} holds NaN or infinity. The checkpoint is damaged: "
                 "download it again."
             )
-        if largest > limit:
+        if largest > _LARGEST and format != FLOAT32:
             raise CheckpointError(
                 f"The tensor {tensor.name} holds {largest:g}, which is too large to quantize. "
                 "Use the quantization q0f32."
             )
 
     def read(start: int, stop: int) -> np.ndarray:
-        wide = format in (Format.FLOAT32, Format.BFLOAT16)
-        check(values := tensor.read(start, stop), 3.38e38 if wide else 65504)
+        check(values := tensor.read(start, stop))
         return values
 
     def read_codes(start: int, stop: int) -> Quantized:
-        assert tensor.coding is not None
-        rows = tensor.coding.read(start, stop)
-        check(rows.scales, 65504)
-        if format.is_float8:
-            check(rows.codes.astype(np.float32), math.inf)
-        return rows
+        rows = tensor.read_in(format, start, stop)
+        for values in rows.arrays().values():
+            if values.dtype.kind not in "iu":
+                check(values.astype(np.float32, copy=False))
+        return scales_in_range(rows)
 
-    coding = tensor.coding and attrs.evolve(tensor.coding, read=read_codes)
-    return attrs.evolve(tensor, read=read, coding=coding)
+    coding = tensor.coding if isinstance(tensor.coding, Coding) else None
+    return attrs.evolve(tensor, read=read, coding=coding and attrs.evolve(coding, read=read_codes))

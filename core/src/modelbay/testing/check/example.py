@@ -19,7 +19,7 @@ from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.plugin import PictureSlot
 from modelbay.plugin.mapping import find
-from modelbay.quantization.formats import Format
+from modelbay.quantization.formats import E4M3, E5M2, Format
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.testing import reference
 from modelbay.testing.check.state import StateChecks
@@ -272,8 +272,8 @@ class ExampleChecks:
 
 
 def _rounding_limit(format: Format) -> float:
-    if format is Format.E5M2:  # Its steps are twice as wide as those of E4M3.
-        return 2 * _rounding_limit(Format.E4M3)
+    if format == E5M2:  # Its steps are twice as wide as those of E4M3.
+        return 2 * _rounding_limit(E4M3)
     bits = format.bits
     return 0.02 if bits >= 16 else 0.15 if bits >= 8 else 0.7 if bits >= 4 else 1.1
 

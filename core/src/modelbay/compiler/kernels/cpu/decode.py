@@ -1,87 +1,146 @@
-"""A record's weights as floats, exactly. `quantization/panels.py` describes the records."""
+"""Reads a record of weights, a vector of outputs at a time. See `quantization/records.py`."""
 
-from modelbay.compiler.kernels.builder import Buffer, Value, bits, let, select
-from modelbay.compiler.kernels.cpu.ir import cast, load, splat
-from modelbay.quantization.formats import Format
-from modelbay.quantization.panels import PANEL, field_word
+from typing import Self
+
+import attrs
+import numpy as np
+
+from modelbay.compiler.kernels.builder import Buffer, Value, bits, let, minimum, select
+from modelbay.compiler.kernels.cpu.ir import cast, index, load, splat
+from modelbay.compiler.kernels.packed import PanelPlace, choose_by_bits
+from modelbay.quantization.formats import BFLOAT16, E4M3, GROUP, Format
+from modelbay.quantization.panels import Section
+from modelbay.quantization.records import (
+    PANEL,
+    block_records,
+    block_words,
+    field_dtype,
+    field_word,
+    planes,
+)
+
+
+@attrs.frozen(eq=False)
+class Record:
+    """Where a record lies. Its methods read `lanes` outputs from `column` on."""
+
+    format: Format
+    matrix: Buffer
+    block: Value
+    """The first word of its block."""
+    number: Value
+    """Within the block."""
+    lanes: int
+
+    @classmethod
+    def at(
+        cls, matrix: Buffer, place: PanelPlace, section: Section, group: Value, lanes: int
+    ) -> Self:
+        block, number = place.record(section, group)
+        word = let(block * block_words(section.format) + section.start)
+        return cls(section.format, matrix, word, number, lanes)
+
+    def group_of(self, first: int) -> Value:
+        """The row, in the fields that have one for each group, of one of the record's inputs."""
+        return (self.number * GROUP + first) // self.format.group
+
+    def field(self, name: str, row: Value, column: Value, dtype: np.dtype | None = None) -> Value:
+        dtype = dtype or field_dtype(self.format, name)
+        per_word = 4 // dtype.itemsize
+        at = self.block + field_word(self.format, name) + row * (PANEL // per_word)
+        words = load(self.matrix, at + column // per_word, self.lanes // per_word)
+        return bits(f"{dtype.name}x{self.lanes}", words)
+
+    def code_words(self, row: Value, column: Value) -> Value:
+        return self.field("codes", self.number * self.format.bits + row, column)
+
+    def numbers(self, name: str, group: Value, column: Value) -> Value:
+        """A group's `scales`, `zeros` or `minimums` as float32, with the block's multiplied in."""
+        stored = self.field(name, group, column)
+        if name == "scales" and self.format.scales == "e8m0":
+            return bits(f"float32x{self.lanes}", cast(stored, "uint32") << self.each(23))
+        if name == "zeros" or not self.format.block:
+            return cast(stored, "float32")
+        outer = cast(self.field(f"block_{name}", 0, column), "float32")
+        return cast(cast(stored, "int32"), "float32") * outer
+
+    def each(self, number: int) -> Value:
+        return splat(number, self.lanes, "uint32")
 
 
 class Decoder:
-    """For `lanes` outputs from `column` on. What all 32 inputs share is read once."""
+    """A record's weights as floats, exactly. What all 32 inputs share is read once."""
 
-    def __init__(
-        self, format: Format, matrix: Buffer, at: Value, column: Value, lanes: int
-    ) -> None:
-        self._format, self._matrix, self._at = format, matrix, at
-        self._column, self._lanes = column, lanes
-        if format.is_float8:
-            self._scales = let(self._field("scales", 0, "float32", 32))
-            if format is Format.E4M3:  # Its bits are read with float16's exponent bias.
-                self._scales = let(self._scales * splat(256.0, lanes))
-        elif format is Format.INT3:
-            signs = [load(matrix, at + field_word(format, "scales") + n * 16) for n in (0, 1)]
-            first, second = (cast(sign >> 15 & 1, "int64") for sign in signs)
-            self._split = let(8 + 8 * first + 16 * second)
-            self._scales, self._later_scales = (let(self._size("scales", row)) for row in (0, 1))
-        elif format.has_codes:
-            self._scales = let(self.halves("scales"))
-
-    def halves(self, field: str, row: Value = 0) -> Value:
-        return cast(self._field(field, row, "float16", 16), "float32")
+    def __init__(self, record: Record, column: Value) -> None:
+        self._record, self._column, format = record, column, record.format
+        groups = [record.group_of(0)]
+        if format.group % GROUP:  # A record then has inputs of two groups.
+            last = block_records(format) * GROUP // format.group - 1
+            groups.append(minimum(index(groups[0] + 1), last))
+            self._split = let(index((groups[0] + 1) * format.group - record.number * GROUP))
+        present = {"scales": format.has_codes, "zeros": format.zeros, "minimums": format.minimums}
+        self._numbers = {
+            name: [let(record.numbers(name, group, column)) for group in groups]
+            for name, has in present.items()
+            if has
+        }
+        if format == E4M3:  # Its bits are read with float16's exponent bias.
+            self._numbers["scales"] = [let(self._numbers["scales"][0] * splat(256.0, record.lanes))]
 
     def weights(self, step: Value) -> Value:
         """Of the record's input number `step`."""
-        match self._format:
-            case Format.FLOAT32:
-                return self._field("codes", step, "float32", 32)
-            case Format.FLOAT16:
-                return self.halves("codes", step)
-            case Format.BFLOAT16:
-                wide = cast(self._field("codes", step, "uint16", 16), "uint32")
-                return bits(f"float32x{self._lanes}", wide << self._each(16))
-            case Format.E4M3 | Format.E5M2:
-                return self._float8(step) * self._scales
-            case Format.INT3:
-                high = self._bits(2, step, 1) << self._each(2)
-                code = self._bits(step // 16, step % 16 * 2, 3) | high
-                scales = select(step < self._split, self._scales, self._later_scales)
-            case Format.INT8:
-                code, scales = self._bits(step // 4, step % 4 * 8, 255), self._scales
-            case _:
-                shift = step % 4 * 8 + step // 16 * 4
-                code, scales = self._bits(step % 16 // 4, shift, 15), self._scales
-        zero = splat(2.0 ** (self._format.bits - 1), self._lanes)
-        if self._format is Format.INT4_ZEROS:
-            zero = self.halves("zeros")
-        return (cast(bits(f"int32x{self._lanes}", code), "float32") - zero) * scales
+        record, format, lanes = self._record, self._record.format, self._record.lanes
+        if format == BFLOAT16:
+            wide = cast(record.field("codes", step, self._column), "uint32")
+            return bits(f"float32x{lanes}", wide << record.each(16))
+        if not format.has_codes:
+            return cast(record.field("codes", step, self._column, format.dtype), "float32")
+        own = {
+            name: select(step < self._split, *values) if len(values) > 1 else values[0]
+            for name, values in self._numbers.items()
+        }
+        if format.is_float8:
+            return self._float8(step) * own["scales"]
+        code = let(self._code(step))
+        if format.table:
+            table = [splat(value, lanes) for value in format.table]
+            values = choose_by_bits(table, lambda n: code & record.each(2**n) > record.each(0))
+        else:
+            values = cast(bits(f"int32x{lanes}", code), "float32")
+        if format.offset:
+            values -= own["zeros"] if format.zeros else splat(float(format.offset), lanes)
+        values *= own["scales"]
+        return values + own["minimums"] if format.minimums else values
+
+    def _code(self, step: Value) -> Value:
+        record, code = self._record, None
+        for width, low in planes(record.format):
+            words = record.code_words(low + step // 4 % width, self._column)
+            shift = (step % 4 * 8 + step // (4 * width) * width).astype("uint32")
+            part = words >> splat(shift, record.lanes) & record.each(2**width - 1)
+            code = part if code is None else code | part << record.each(low)
+        return code
 
     def _float8(self, step: Value) -> Value:
         """Through float16, whose subnormals line up. TVM's own cast gets them and zero wrong."""
-        code = let(cast(self._field("codes", step, "uint8", 8), "uint16"))
+        lanes = self._record.lanes
+        code = let(cast(self._record.field("codes", step, self._column), "uint16"))
 
         def each(number: int) -> Value:
-            return splat(number, self._lanes, "uint16")
+            return splat(number, lanes, "uint16")
 
         half = code << each(8)
-        if self._format is Format.E4M3:
+        if self._record.format == E4M3:
             size = let(code & each(0x7F))
             # Only NaN, whose bits are all ones, carries into the fifth bit of the exponent.
             half = (half & each(0x8000)) | (size | ((size + each(1)) & each(0x80))) << each(7)
-        return cast(bits(f"float16x{self._lanes}", half), "float32")
+        return cast(bits(f"float16x{lanes}", half), "float32")
 
-    def _size(self, field: str, row: int) -> Value:
-        unsigned = self._field(field, row, "uint16", 16) & splat(0x7FFF, self._lanes, "uint16")
-        return cast(bits(f"float16x{self._lanes}", unsigned), "float32")
 
-    def _bits(self, row: Value, shift: Value, mask: int) -> Value:
-        words = self._field("codes", row, "uint32", 32)
-        return words >> splat(shift.astype("uint32"), self._lanes) & self._each(mask)
-
-    def _each(self, number: int) -> Value:
-        return splat(number, self._lanes, "uint32")
-
-    def _field(self, name: str, row: Value, dtype: str, width: int) -> Value:
-        per_word = 32 // width
-        at = self._at + field_word(self._format, name) + row * (PANEL // per_word)
-        words = load(self._matrix, at + self._column // per_word, self._lanes // per_word)
-        return bits(f"{dtype}x{self._lanes}", words)
+def row_factors(
+    matrix: Buffer, place: PanelPlace, output: Value, lanes: int, inverse: bool = False
+) -> Value:
+    """The powers of two that some outputs of a panel are multiplied by."""
+    words = load(matrix, place.packing.exponents_start + place.number * PANEL + output, lanes)
+    one, shifted = splat(127 << 23, lanes, "uint32"), words << splat(23, lanes, "uint32")
+    return bits(f"float32x{lanes}".removesuffix("x1"), one - shifted if inverse else one + shifted)

@@ -4,6 +4,8 @@ A slot is one token's use of one expert. The slots of an expert lie together and
 blocks, so the ordinary matrix kernel runs on them, and an expert that nobody chose is never read.
 """
 
+from collections.abc import Sequence
+
 import attrs
 from tvm import tirx
 
@@ -31,31 +33,23 @@ from modelbay.compiler.kernels.cpu.ir import (
     stack,
     store,
 )
-from modelbay.compiler.kernels.cpu.matmul import multiply_block
+from modelbay.compiler.kernels.cpu.matmul import activated, multiply_block
 from modelbay.compiler.kernels.cpu.rows import Rows
-from modelbay.compiler.kernels.forms import Form, Product
+from modelbay.compiler.kernels.forms import Form
 from modelbay.layers.operations import Mix, Project
-from modelbay.quantization.formats import GROUP, Format, whole_groups
-from modelbay.quantization.panels import packed_shape
+from modelbay.quantization.formats import GROUP, whole_groups
+from modelbay.quantization.panels import Packing
 from modelbay.target import ROW_BLOCK, Isa
 
 
 @kernel
-def experts(isa: Isa, mix: Mix, width: int, up_format: Format, down_format: Format) -> None:
-    rows = size_variable("rows")
+def experts(isa: Isa, mix: Mix, up: Packing, down: Packing) -> None:
+    rows, width = size_variable("rows"), up.inputs
     x, logits, up_matrix, down_matrix, out = arguments(
         Form.PLAIN.spec("x", rows, width),
         Form.PLAIN.spec("logits", rows, mix.count),
-        (
-            "up",
-            packed_shape(mix.count * 2 * mix.inner, width, up_format, True, mix.count),
-            "uint32",
-        ),
-        (
-            "down",
-            packed_shape(mix.count * width, mix.inner, down_format, False, mix.count),
-            "uint32",
-        ),
+        ("up", up.shape, "uint32"),
+        ("down", down.shape, "uint32"),
         Form.PLAIN.spec("out", rows, width),
     )
     slots = let(rows * mix.chosen)
@@ -67,25 +61,24 @@ def experts(isa: Isa, mix: Mix, width: int, up_format: Format, down_format: Form
         _, (_, words), dtype = form.spec("scratch", slots, columns)
         return Rows(heap(slots * words, dtype), slots, columns, form)
 
-    inputs = scratch(Form.read_by(up_format), width)
-    hidden, results = scratch(Form.read_by(down_format), mix.inner), scratch(Form.PLAIN, width)
+    inputs = scratch(Form.read_by(up), width)
+    hidden, results = scratch(Form.read_by(down), mix.inner), scratch(Form.PLAIN, width)
 
     def gather(slot: Value) -> None:
         block, place = plan.block(load(plan.blocks_of, slot))[1:], let(load(plan.places, slot))
         with loop(whole_groups(width)) as group:
             inputs.put(place, group, Rows(x, rows, width).get(slot // mix.chosen, group), block)
 
-    def multiply(source: Rows, matrix: Buffer, format: Format, step: Project, into: Rows) -> None:
-        product = Product(operation=step, inputs=source.width, outputs=into.width, format=format)
-        columns = whole_groups(into.width)
+    def multiply(source: Rows, matrix: Buffer, packing: Packing, step: Project, into: Rows) -> None:
+        columns = packing.columns
         with parallel(plan.block_count * columns) as task:
             (expert, first, count), column = plan.block(task // columns), let(task % columns)
 
-            def put(row: Value, values: Value) -> None:
-                into.put(row, column, values, (first, count))
+            def put(row: Value, sums: Sequence[Value]) -> None:
+                into.put(row, column, activated(step, sums), (first, count))
 
             operands = (source.buffer, matrix, None)
-            multiply_block(isa, product, operands, expert * columns + column, (first, count), put)
+            multiply_block(isa, packing, operands, (expert, column), (first, count), put)
 
     def add_up(row: Value) -> None:
         with loop(whole_groups(width)) as group:
@@ -96,8 +89,8 @@ def experts(isa: Isa, mix: Mix, width: int, up_format: Format, down_format: Form
             Rows(out, rows, width).put(row, group, total.get())
 
     for_each_row(slots, gather)
-    multiply(inputs, up_matrix, up_format, Project(mix.activation, gated=True), hidden)
-    multiply(hidden, down_matrix, down_format, Project(None, gated=False), results)
+    multiply(inputs, up_matrix, up, Project(mix.activation, gated=True), hidden)
+    multiply(hidden, down_matrix, down, Project(None, gated=False), results)
     for_each_row(rows, add_up)
 
 

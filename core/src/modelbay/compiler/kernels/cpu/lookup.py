@@ -1,7 +1,6 @@
 """Rows of an embedding, read from panels so that a tied head can share them."""
 
 from modelbay.compiler.kernels.builder import (
-    Buffer,
     Value,
     arguments,
     kernel,
@@ -10,39 +9,41 @@ from modelbay.compiler.kernels.builder import (
     minimum,
     size_variable,
 )
-from modelbay.compiler.kernels.cpu.decode import Decoder
-from modelbay.compiler.kernels.cpu.ir import for_each_row, index, load, loop, stack, store
+from modelbay.compiler.kernels.cpu.decode import Decoder, Record, row_factors
+from modelbay.compiler.kernels.cpu.ir import for_each_row, index, load, loop, splat, stack, store
 from modelbay.compiler.kernels.cpu.rows import Rows
 from modelbay.compiler.kernels.forms import Form
-from modelbay.quantization.formats import GROUP, Format
-from modelbay.quantization.panels import PANEL, packed_shape
+from modelbay.compiler.kernels.packed import PanelPlace
+from modelbay.quantization.formats import GROUP
+from modelbay.quantization.panels import Packing
+from modelbay.quantization.records import PANEL
 
 _LANES = 8
 
 
 @kernel
-def lookup(count: int, width: int, format: Format) -> None:
-    rows = size_variable("rows")
-    shape = _, groups, words = packed_shape(count, width, format, gated=False)
+def lookup(packing: Packing) -> None:
+    rows, width = size_variable("rows"), packing.inputs
     ids, matrix, out = arguments(
-        ("ids", (rows,), "int32"), ("matrix", shape, "uint32"), Form.PLAIN.spec("out", rows, width)
+        ("ids", (rows,), "int32"),
+        ("packed", packing.shape, "uint32"),
+        Form.PLAIN.spec("out", rows, width),
     )
 
     def emit_row(row: Value) -> None:
-        chosen = let(minimum(maximum(index(load(ids, row)), 0), count - 1))
-        with loop(groups) as group:
-            record = let((chosen // PANEL * groups + group) * words)
-            values = _column(matrix, record, chosen % PANEL, format)
-            Rows(out, rows, width).put(row, group, values)
+        chosen = let(minimum(maximum(index(load(ids, row)), 0), packing.outputs - 1))
+        place, output = PanelPlace(packing, 0, let(chosen // PANEL), 0), let(chosen % PANEL)
+        factor = splat(let(row_factors(matrix, place, output, 1)), GROUP)
+        with loop(packing.groups) as group:
+            values, neighbours = stack(GROUP), stack(_LANES)
+            store(values, 0, splat(-0.0, GROUP))  # Adding to it keeps even the sign of a zero.
+            for section in packing.sections:
+                with place.if_in(section):
+                    record = Record.at(matrix, place, section, group, _LANES)
+                    decoder = Decoder(record, let(output // _LANES * _LANES))
+                    with loop(GROUP) as step:
+                        store(neighbours, 0, decoder.weights(step))
+                        store(values, step, load(values, step) + load(neighbours, output % _LANES))
+            Rows(out, rows, width).put(row, group, load(values, 0, GROUP) * factor)
 
     for_each_row(rows, emit_row)
-
-
-def _column(matrix: Buffer, record: Value, output: Value, format: Format) -> Value:
-    """The 32 weights that one output has in a record."""
-    decoder = Decoder(format, matrix, record, let(output // _LANES * _LANES), _LANES)
-    neighbours, values = stack(_LANES), stack(GROUP)
-    with loop(GROUP) as step:
-        store(neighbours, 0, decoder.weights(step))
-        store(values, step, load(neighbours, output % _LANES))
-    return load(values, 0, GROUP)

@@ -4,7 +4,7 @@ The weights stay put: a record is unpacked once and a block of rows streams past
 sums stay in the first-level cache. A single row, as in decoding, has its own copy of the loop.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -18,9 +18,12 @@ from modelbay.compiler.kernels.builder import (
     minimum,
     size_variable,
 )
+from modelbay.compiler.kernels.cpu.decode import Record, row_factors
 from modelbay.compiler.kernels.cpu.functions import ACTIVATIONS
 from modelbay.compiler.kernels.cpu.ir import (
     aligned_stack,
+    for_each_row,
+    heap,
     load,
     loop,
     parallel,
@@ -29,11 +32,14 @@ from modelbay.compiler.kernels.cpu.ir import (
     stack,
     store,
 )
+from modelbay.compiler.kernels.cpu.low_rank import add_low_rank
 from modelbay.compiler.kernels.cpu.records import UNPACKED_WORDS, FloatRecord, IntegerRecord, Tile
 from modelbay.compiler.kernels.cpu.rows import Rows
 from modelbay.compiler.kernels.forms import Form, Product
-from modelbay.quantization.formats import whole_groups
-from modelbay.quantization.panels import PANEL, packed_shape, record_words
+from modelbay.compiler.kernels.packed import PanelPlace
+from modelbay.layers.operations import Project
+from modelbay.quantization.panels import Packing, Section
+from modelbay.quantization.records import PANEL, block_records, block_words
 from modelbay.target import ROW_BLOCK, Isa
 
 LINE_WORDS = 16
@@ -41,60 +47,107 @@ LINE_WORDS = 16
 
 @kernel
 def matmul(isa: Isa, product: Product) -> None:
-    rows, together = size_variable("rows"), product.panels_at_once
-    gated, outputs = product.operation.gated, product.outputs
-    shape = packed_shape(outputs * together, product.inputs, product.format, gated)
-    x, matrix, bias, residual, out = arguments(
-        Form.read_by(product.format).spec("x", rows, product.inputs),
-        ("matrix", shape, "uint32"),
-        ("bias", (shape[0] * PANEL,), "float32") if product.biased else None,
+    rows, packing = size_variable("rows"), product.matrix
+    outputs, columns = packing.outputs, packing.columns
+    x, matrix, bias, residual, *low_rank, out = arguments(
+        Form.read_by(packing).spec("x", rows, packing.inputs),
+        *product.matrix_specs(),
         Form.PLAIN.spec("residual", rows, outputs) if product.residual else None,
+        *product.low_rank_specs(rows),
         product.form.spec("out", rows, outputs),
     )
-    columns = whole_groups(outputs)
     with parallel((rows + ROW_BLOCK - 1) // ROW_BLOCK * columns) as task:
         first, column = let(task // columns * ROW_BLOCK), let(task % columns)
         count = let(minimum(ROW_BLOCK, rows - first))
 
-        def put(row: Value, values: Value) -> None:
+        def put(row: Value, sums: Sequence[Value]) -> None:
+            if product.low_rank:
+                sums = add_low_rank(product, low_rank, row, column, sums)
+            values = activated(product.operation, sums)
             if product.residual:
                 values += Rows(residual, rows, outputs).get(row, column)
             Rows(out, rows, outputs, product.form).put(row, column, values)
 
-        multiply_block(isa, product, (x, matrix, bias), column, (first, count), put)
+        multiply_block(isa, packing, (x, matrix, bias), (0, column), (first, count), put)
+
+
+@kernel
+def head_matmul(isa: Isa, product: Product) -> None:
+    """Plain rows [heads * inputs] times a stack that has a matrix for each head.
+
+    The result can be in another form than plain only if a head's outputs fill whole panels.
+    """
+    rows, packing = size_variable("rows"), product.matrix
+    heads, outputs, columns = packing.stack, packing.outputs, packing.columns
+    x, matrix, bias, out = arguments(
+        Form.PLAIN.spec("x", rows, heads * packing.inputs),
+        *product.matrix_specs(),
+        product.form.spec("out", rows, heads * outputs),
+    )
+    form = Form.read_by(packing)
+    _, (_, words), dtype = form.spec("records", rows, packing.inputs)
+    records = Rows(heap(heads * rows * words, dtype), heads * rows, packing.inputs, form)
+
+    def block_at(head: Value, first: Value) -> tuple[Value, Value]:
+        return let(head * rows + first), let(minimum(ROW_BLOCK, rows - first))
+
+    def sort_by_head(row: Value) -> None:
+        with loop(heads) as head, loop(packing.groups) as group:
+            values = Rows(x, rows * heads, packing.inputs).get(row * heads + head, group)
+            records.put(head * rows + row, group, values, block_at(head, row - row % ROW_BLOCK))
+
+    for_each_row(rows, sort_by_head)
+    with parallel((rows + ROW_BLOCK - 1) // ROW_BLOCK * heads * columns) as task:
+        head, column = let(task // columns % heads), let(task % columns)
+        block = block_at(head, task // (heads * columns) * ROW_BLOCK)
+
+        def put(place: Value, sums: Sequence[Value]) -> None:
+            row, values = let(place - head * rows), activated(product.operation, sums)
+            if product.form is Form.PLAIN:
+                Rows(out, rows * heads, outputs).put(row * heads + head, column, values)
+            else:
+                assert outputs % PANEL == 0
+                whole = Rows(out, rows, heads * outputs, product.form)
+                whole.put(row, head * columns + column, values)
+
+        multiply_block(isa, packing, (records.buffer, matrix, bias), (head, column), block, put)
+
+
+def activated(operation: Project, sums: Sequence[Value]) -> Value:
+    values = ACTIVATIONS[operation.activation](sums[0]) if operation.activation else sums[0]
+    return values * sums[1] if operation.gated else values
 
 
 def multiply_block(
     isa: Isa,
-    product: Product,
+    packing: Packing,
     operands: tuple[Buffer, Buffer, Buffer],
-    column: Value,
+    outputs: tuple[Value, Value],
     block: tuple[Value, Value],
-    put: Callable[[Value, Value], None],
+    put: Callable[[Value, Sequence[Value]], None],
 ) -> None:
-    """Give `put` the n-th 32 outputs for each of a block of rows, which is (first, count).
+    """Give `put` each of a block of rows with its 32 sums, or with the gate's and the value's.
 
-    The operands are the activation records, the matrix and the bias.
+    The operands are the activation records, the matrix and the bias. `outputs` is (matrix of the
+    stack, column), and `block` is (first row, count).
     """
-    (first, count), together = block, product.panels_at_once
+    (first, count), sides = block, range(packing.sides)
     # The unpacked record shares a buffer with the sums. Apart, LLVM would copy it out of the loop
     # over the rows into registers that it does not have, and spill it to unaligned places.
-    sums = aligned_stack(UNPACKED_WORDS + together * ROW_BLOCK * PANEL)
-    with loop(together) as part:
-        panel = _Panel(isa, product, *operands, let(column * together + part), first)
-        at = UNPACKED_WORDS + part * ROW_BLOCK * PANEL
+    sums = aligned_stack(UNPACKED_WORDS + packing.sides * ROW_BLOCK * PANEL)
+    with loop(packing.sides) as side:
+        panel = _Panel(isa, *operands, PanelPlace(packing, *outputs, side), first)
+        at = UNPACKED_WORDS + side * ROW_BLOCK * PANEL
         branch(
             count == 1,
             lambda: panel.times_one_row(sums, at),
             lambda: panel.times_rows(sums, at, count),
         )
+    places = (PanelPlace(packing, *outputs, side) for side in sides)
+    factors = [let(row_factors(operands[1], place, 0, PANEL)) for place in places]
     with loop(count) as row:
-        values = let(load(sums, UNPACKED_WORDS + row * PANEL, PANEL))
-        if product.operation.activation:
-            values = ACTIVATIONS[product.operation.activation](values)
-        if product.operation.gated:
-            values *= load(sums, UNPACKED_WORDS + (ROW_BLOCK + row) * PANEL, PANEL)
-        put(first + row, values)
+        own = (load(sums, UNPACKED_WORDS + (n * ROW_BLOCK + row) * PANEL, PANEL) for n in sides)
+        put(first + row, [let(each * factor) for each, factor in zip(own, factors, strict=True)])
 
 
 @attrs.frozen(eq=False)
@@ -102,11 +155,10 @@ class _Panel:
     """32 outputs of the matrix, and the block of rows that starts at `first`."""
 
     isa: Isa
-    product: Product
     x: Buffer
     matrix: Buffer
     bias: Buffer
-    number: Value
+    place: PanelPlace
     first: Value
 
     def times_one_row(self, sums: Buffer, at: Value) -> None:
@@ -114,53 +166,61 @@ class _Panel:
         lanes = self.isa.lanes
         for column in range(0, PANEL, lanes):
             store(registers, column, self._start(column, lanes))
-        with loop(self._groups) as group:
-            record = self._record(group)
-            for columns in record.passes(1):
-                record.multiply(Tile(self.x, self._x_at(group, 1), registers, 0, 1), columns)
+        for section in self.place.packing.sections:
+            with self.place.if_in(section), loop(self.place.packing.groups) as group:
+                record = self._record(section, group)
+                for columns in record.passes(1):
+                    record.multiply(Tile(self.x, self._x_at(group, 1), registers, 0, 1), columns)
         for column in range(0, PANEL, lanes):
             store(sums, at + column, load(registers, column, lanes))
 
     def times_rows(self, sums: Buffer, at: Value, count: Value) -> None:
+        start = let(self._start(0, PANEL))
         with loop(count) as row:
-            store(sums, at + row * PANEL, self._start(0, PANEL))
-        with loop(self._groups) as group:
-            record = self._record(group)
-            record.unpack(sums)
-            x_at, size = let(self._x_at(group, count)), record.tile_rows
+            store(sums, at + row * PANEL, start)
+        for section in self.place.packing.sections:
+            with self.place.if_in(section), loop(self.place.packing.groups) as group:
+                self._add_record(section, group, sums, at, count)
 
-            def multiply(rows: int, tiles: Value, start: Value) -> None:
-                for columns in record.passes(rows):
-                    with loop(tiles) as number:
-                        row = start + number * rows
-                        tile = Tile(self.x, x_at + row * self._words, sums, at + row * PANEL, rows)
-                        record.multiply(tile, columns)
+    def _add_record(
+        self, section: Section, group: Value, sums: Buffer, at: Value, count: Value
+    ) -> None:
+        record = self._record(section, group)
+        record.unpack(sums)
+        x_at, size = let(self._x_at(group, count)), record.tile_rows
 
-            multiply(size, count // size, 0)
-            if size > 1:
-                multiply(1, count % size, count // size * size)
+        def multiply(rows: int, tiles: Value, start: Value) -> None:
+            for columns in record.passes(rows):
+                with loop(tiles) as number:
+                    row = start + number * rows
+                    tile = Tile(self.x, x_at + row * self._form.words, sums, at + row * PANEL, rows)
+                    record.multiply(tile, columns)
+
+        multiply(size, count // size, 0)
+        if size > 1:
+            multiply(1, count % size, count // size * size)
 
     @property
-    def _groups(self) -> int:
-        return whole_groups(self.product.inputs)
-
-    @property
-    def _words(self) -> int:
-        return Form.read_by(self.product.format).words
+    def _form(self) -> Form:
+        return Form.read_by(self.place.packing)
 
     def _x_at(self, group: Value, count: Value) -> Value:
-        return (self.first * self._groups + group * count) * self._words
+        return (self.first * self.place.packing.groups + group * count) * self._form.words
 
     def _start(self, column: int, lanes: int) -> Value:
         if self.bias is None:
             return splat(0.0, lanes)
-        return load(self.bias, self.number * PANEL + column, lanes)
+        bias = load(self.bias, self.place.number * PANEL + column, lanes)
+        return bias * row_factors(self.matrix, self.place, column, lanes, inverse=True)
 
-    def _record(self, group: Value) -> FloatRecord | IntegerRecord:
-        format = self.product.format
-        words = record_words(format)
-        at = let((self.number * self._groups + group) * words)
-        for line in range(0, words, LINE_WORDS):
-            prefetch(self.matrix, at + line + self.isa.prefetch_bytes // 4)
-        kind = IntegerRecord if format.integer_products else FloatRecord
-        return kind(self.isa, format, self.matrix, at)
+    def _record(self, section: Section, group: Value) -> FloatRecord | IntegerRecord:
+        record = Record.at(self.matrix, self.place, section, group, self.isa.lanes)
+        words, records = block_words(section.format), block_records(section.format)
+        share = -(-words // records)
+        # A block's scales lie at its end, and its first record needs them.
+        ahead = self.isa.prefetch_bytes // 4 + words - share
+        for line in range(0, share, LINE_WORDS):
+            prefetch(self.matrix, record.block + record.number * share + line + ahead)
+        if self._form.is_int8:
+            return IntegerRecord(self.isa, record, self._form)
+        return FloatRecord(self.isa, record)

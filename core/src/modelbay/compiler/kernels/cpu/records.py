@@ -5,19 +5,28 @@ depend on the batch.
 """
 
 import itertools
+from collections.abc import Sequence
 
 import attrs
+from tvm import tirx
 
 from modelbay.compiler.kernels.builder import Buffer, Value, bits, let
-from modelbay.compiler.kernels.cpu.decode import Decoder
+from modelbay.compiler.kernels.cpu.decode import Decoder, Record
 from modelbay.compiler.kernels.cpu.ir import Register, cast, fma, llvm, load, loop, splat, store
-from modelbay.compiler.kernels.cpu.rows import SCALE_WORD, SUM_WORD
+from modelbay.compiler.kernels.cpu.rows import HALF_SUM_WORDS, SCALE_WORD, SUM_WORD
 from modelbay.compiler.kernels.forms import Form
-from modelbay.quantization.formats import GROUP, Format
-from modelbay.quantization.panels import PANEL, field_word
+from modelbay.compiler.kernels.packed import as_words, choose_by_bits
+from modelbay.quantization.formats import FLOAT32, GROUP
+from modelbay.quantization.records import PANEL, planes
 from modelbay.target import Isa
 
 _STEPS = (0, 4, 1, 5, 2, 6, 3, 7)  # Four inputs a step; both halves of an int4 word come together.
+_EACH_BYTE = 0x01010101
+_SHUFFLES = {
+    "vpdpbusd": "x86.avx512.pshuf.b.512",
+    "vpmaddubsw": "x86.avx2.pshuf.b",
+    "sdot": "aarch64.neon.tbl1",
+}
 UNPACKED_WORDS = GROUP * PANEL
 """The most room that an unpacked record takes."""
 
@@ -36,18 +45,15 @@ class Tile:
 class FloatRecord:
     """Weights that are floats, or are decoded to floats, times float32 activations."""
 
-    def __init__(self, isa: Isa, format: Format, matrix: Buffer, at: Value) -> None:
-        self.isa, self.format = isa, format
+    def __init__(self, isa: Isa, record: Record) -> None:
+        self.isa, self.format = isa, record.format
         self.tile_rows = max(1, isa.accumulators * isa.lanes // PANEL)
-        columns = range(0, PANEL, isa.lanes)
-        self._decoders = {
-            column: Decoder(format, matrix, at, column, isa.lanes) for column in columns
-        }
+        self._decoders = {column: Decoder(record, column) for column in range(0, PANEL, isa.lanes)}
         self._unpacked: Buffer = None
 
     def unpack(self, scratch: Buffer) -> None:
         """Decode the record once, for many rows to use, into the start of `scratch`."""
-        if self.format is not Format.FLOAT32:
+        if self.format != FLOAT32:
             with loop(GROUP) as step:
                 for column in range(0, PANEL, self.isa.lanes):
                     store(scratch, step * PANEL + column, self._weights(step, column))
@@ -62,10 +68,10 @@ class FloatRecord:
         places = {(row, column): tile.sums_at + row * PANEL + column for row, column in cells}
         sums = {cell: Register(load(tile.sums, places[cell], lanes)) for cell in cells}
         with loop(GROUP) as step:
+            weights = {column: let(self._weights(step, column)) for column in columns}
             for row, column in cells:
                 x = splat(load(tile.activations, tile.at + row * GROUP + step), lanes)
-                weights = self._weights(step, column)
-                sums[row, column].set(fma(x, weights, sums[row, column].get()))
+                sums[row, column].set(fma(x, weights[column], sums[row, column].get()))
         for cell in cells:
             store(tile.sums, places[cell], sums[cell].get())
 
@@ -75,100 +81,153 @@ class FloatRecord:
         return self._decoders[column].weights(step)
 
 
-class IntegerRecord:
-    """int4 or int8 weights times int8 activations, summed exactly and then scaled."""
+@attrs.frozen
+class _Group:
+    """The inputs of a record that share a scale: all, or a half."""
 
-    def __init__(self, isa: Isa, format: Format, matrix: Buffer, at: Value) -> None:
-        self.isa, self.format, self.matrix, self.at = isa, format, matrix, at
-        # vpmaddubsw sums in 16 bits, which holds only 4-bit weights: 8-bit ones go in two halves.
-        self.planes = 2 if isa.dot == "vpmaddubsw" and format is Format.INT8 else 1
+    first: int
+    steps: Sequence[int]
+    sum_word: int
+
+
+class IntegerRecord:
+    """Integer weights times int8 activations, summed exactly and then scaled.
+
+    Each weight becomes a byte that is `offset` above the integer it stands for. The offset, zero
+    points and minimums are all made up for with the sum of the activations.
+    """
+
+    def __init__(self, isa: Isa, record: Record, form: Form) -> None:
+        self.isa, self.record, self.format, self.form = isa, record, record.format, form
         self.tile_rows = {"vpdpbusd": 4, "vpmaddubsw": 2, "sdot": 2, "plain": 1}[isa.dot]
+        format, signed = self.format, isa.dot == "sdot"  # The others take unsigned weights.
+        self._flipped = signed and format.bits == 8
+        self._table = [int(value / (format.table_unit or 1)) for value in format.table]
+        if self._table:
+            self.offset = 0 if signed else -min(0, *self._table)
+            largest = max(self._table) + self.offset
+        else:
+            self.offset, largest = format.offset - 128 * self._flipped, 2**format.bits - 1
+        # vpmaddubsw sums in 16 bits. Those hold eight steps of 4-bit weights, fewer steps of wider
+        # ones, and not even one of 8-bit weights, which therefore go in two halves.
+        self.planes, self._narrow_steps = 1, len(_STEPS)
+        if isa.dot == "vpmaddubsw" and largest > 127:
+            self.planes = 2
+        elif isa.dot == "vpmaddubsw":
+            self._narrow_steps = next(n for n in (8, 4, 2, 1) if n * 2 * largest * 127 < 2**15)
+        self._groups = [_Group(0, _STEPS, SUM_WORD)]
+        if format.group < GROUP:
+            halves = enumerate(HALF_SUM_WORDS)
+            self._groups = [_Group(16 * n, range(4 * n, 4 * n + 4), word) for n, word in halves]
+        names = ["scales", *["zeros"] * format.zeros, *["minimums"] * format.minimums]
+        self._number_rows = list(itertools.product(names, self._groups))
         self._unpacked: Buffer = None
 
     def unpack(self, scratch: Buffer) -> None:
         """Decode the record once, for many rows to use, into the start of `scratch`."""
         lanes = self.isa.lanes
         for column in range(0, PANEL, lanes):
-            store(scratch, column, self._scales(column))
+            for row, (name, group) in enumerate(self._number_rows):
+                store(scratch, row * PANEL + column, self._numbers(name, group, column))
             for step, plane in itertools.product(_STEPS, range(self.planes)):
-                codes = bits(f"float32x{lanes}", self._codes(step, plane, column))
+                codes = bits(f"float32x{lanes}", self._bytes(step, plane, column))
                 store(scratch, self._place(step, plane, column), codes)
         self._unpacked = scratch
 
     def passes(self, rows: int) -> list[range]:
         """The outputs, in parts whose sums for so many rows fit the registers."""
-        lanes = self.isa.lanes
-        size = max(1, self.isa.accumulators * 2 // 3 // (rows * self.planes)) * lanes
+        lanes, each = self.isa.lanes, self.planes + (self._narrow_steps < len(_STEPS))
+        size = max(1, self.isa.accumulators * 2 // 3 // (rows * each)) * lanes
         return [range(at, min(at + size, PANEL), lanes) for at in range(0, PANEL, size)]
 
     def multiply(self, tile: Tile, columns: range) -> None:
-        lanes, dots = self.isa.lanes, self._dots(tile, columns)
-        for row in range(tile.count):
-            record = tile.at + row * Form.INT8_RECORDS.words
-            scale, offset = (
-                splat(bits("float32", load(tile.activations, record + word)), lanes)
-                for word in (SCALE_WORD, SUM_WORD)
-            )
-            zeros = self.format is Format.INT4_ZEROS
-            offset *= splat((1 if zeros else self._offset()) / 8, lanes)
-            for column in columns:
-                at = tile.sums_at + row * PANEL + column
-                own = offset * self._halves("zeros", column) if zeros else offset
-                value = fma(cast(dots[row, column], "float32"), scale, own)
-                store(tile.sums, at, fma(value, self._scales(column), load(tile.sums, at, lanes)))
+        for group in self._groups:
+            dots = self._dots(tile, columns, group.steps)
+            for row in range(tile.count):
+                self._add_row(tile, row, group, {column: dots[row, column] for column in columns})
+
+    def _add_row(self, tile: Tile, row: int, group: _Group, dots: dict[int, Value]) -> None:
+        lanes, record = self.isa.lanes, tile.at + row * self.form.words
+        scale, total = (
+            splat(bits("float32", load(tile.activations, record + word)), lanes)
+            for word in (SCALE_WORD, group.sum_word)
+        )
+        offset = total * splat((1 if self.format.zeros else self.offset) / 8, lanes)
+        for column, dot in dots.items():
+            at = tile.sums_at + row * PANEL + column
+            own = offset * self._numbers("zeros", group, column) if self.format.zeros else offset
+            value = fma(cast(dot, "float32"), scale, own)
+            value = fma(value, self._numbers("scales", group, column), load(tile.sums, at, lanes))
+            if self.format.minimums:
+                minimums = self._numbers("minimums", group, column)
+                value = fma(total * splat(-1 / 8, lanes), minimums, value)
+            store(tile.sums, at, value)
 
     def _place(self, step: int, plane: int, column: int) -> int:
-        return (1 + step * self.planes + plane) * PANEL + column
+        return (len(self._number_rows) + step * self.planes + plane) * PANEL + column
 
-    def _dots(self, tile: Tile, columns: range) -> dict[tuple[int, int], Value]:
-        """The exact dot product of each row with each vector of outputs' unsigned codes."""
-        words = Form.INT8_RECORDS.words
-        sums: dict[tuple[int, int, int], Value] = {}
-        for step in _STEPS:
-            fours = [
-                let(load(tile.activations, tile.at + row * words + step))
-                for row in range(tile.count)
-            ]
-            for column in columns:
-                for plane in range(self.planes):
-                    codes = let(self._codes(step, plane, column))
+    def _dots(
+        self, tile: Tile, columns: range, steps: Sequence[int]
+    ) -> dict[tuple[int, int], Value]:
+        """The exact dot product of each row with each vector of outputs' bytes."""
+        dots: dict[tuple[int, int], Value] = {}
+        for first in range(0, len(steps), self._narrow_steps):
+            sums: dict[tuple[int, int, int], Value] = {}
+            for step in steps[first : first + self._narrow_steps]:
+                fours = [
+                    let(load(tile.activations, tile.at + row * self.form.words + step))
+                    for row in range(tile.count)
+                ]
+                for column, plane in itertools.product(columns, range(self.planes)):
+                    codes = let(self._bytes(step, plane, column))
                     for row, four in enumerate(fours):
                         key = (row, column, plane)
                         sums[key] = let(add_products(self.isa, sums.get(key), codes, four))
-        dots = {}
-        for row, column in itertools.product(range(tile.count), columns):
-            first, *others = (self._widen(sums[row, column, p], 16**p) for p in range(self.planes))
-            dots[row, column] = sum(others, first)
+            for (row, column, plane), total in sums.items():
+                wide, earlier = self._widen(total, 16**plane), dots.get((row, column))
+                dots[row, column] = wide if earlier is None else earlier + wide
+            if self._narrow_steps < len(steps):
+                dots = {cell: let(_fenced(dot)) for cell, dot in dots.items()}
         return dots
 
-    def _offset(self) -> int:
-        """What was added to every code to make it unsigned. sdot takes 8-bit codes signed."""
-        if self.isa.dot == "sdot" and self.format is Format.INT8:
-            return 0
-        return 2 ** (self.format.bits - 1)
-
-    def _codes(self, step: int, plane: int, column: int) -> Value:
-        """For each output, a word with the codes of four inputs."""
-        lanes = self.isa.lanes
+    def _bytes(self, step: int, plane: int, column: int) -> Value:
+        """For each output, a word with the bytes of four inputs."""
+        lanes, each = self.isa.lanes, self.record.each
         if self._unpacked is not None:
             codes = load(self._unpacked, self._place(step, plane, column), lanes)
             return bits(f"uint32x{lanes}", codes)
-        row, high = (step % 4, step // 4) if self.format.bits == 4 else (step, plane)
-        words = load(self.matrix, self.at + row * PANEL + column, lanes)
-        if self.format.bits == 4 or self.planes == 2:
-            words = words >> splat(4, lanes, "uint32") if high else words
-            return words & splat(0x0F0F0F0F, lanes, "uint32")
-        return words if self._offset() else words ^ splat(0x80808080, lanes, "uint32")
+        codes = self._codes(step, column)
+        if self._table:
+            table = [value + self.offset for value in self._table]
+            table = [value >> 4 * plane & 15 for value in table] if self.planes == 2 else table
+            return _look_up(self.isa, table, codes)
+        if self.planes == 2:
+            return (codes >> each(4) if plane else codes) & each(15 * _EACH_BYTE)
+        return codes ^ each(128 * _EACH_BYTE) if self._flipped else codes
 
-    def _scales(self, column: int) -> Value:
+    def _codes(self, step: int, column: int) -> Value:
+        codes, each = None, self.record.each
+        for width, low in planes(self.format):
+            words = self.record.code_words(low + step % width, column)
+            if shift := step // width * width - low:
+                words = words >> each(shift) if shift > 0 else words << each(-shift)
+            if width < 8:
+                words &= each((2**width - 1 << low) * _EACH_BYTE)
+            codes = words if codes is None else codes | words
+        return codes
+
+    def _numbers(self, name: str, group: _Group, column: int) -> Value:
+        lanes = self.isa.lanes
         if self._unpacked is not None:
-            return load(self._unpacked, column, self.isa.lanes)
-        return self._halves("scales", column)
-
-    def _halves(self, field: str, column: int) -> Value:
-        lanes, at = self.isa.lanes, self.at + field_word(self.format, field)
-        words = load(self.matrix, at + column // 2, lanes // 2)
-        return cast(bits(f"float16x{lanes}", words), "float32")
+            return load(
+                self._unpacked, self._number_rows.index((name, group)) * PANEL + column, lanes
+            )
+        values = self.record.numbers(name, self.record.group_of(group.first), column)
+        if name == "zeros" and self._flipped:
+            return values - splat(128.0, lanes)
+        if self._table and self.format.table_unit != 1:
+            return values * splat(self.format.table_unit, lanes)
+        return values
 
     def _widen(self, total: Value, weight: int) -> Value:
         if self.isa.dot != "vpmaddubsw":
@@ -176,17 +235,36 @@ class IntegerRecord:
         return llvm("int32x8", "x86.avx2.pmadd.wd", total, splat(weight, 16, "int16"))
 
 
+def _look_up(isa: Isa, table: Sequence[int], codes: Value) -> Value:
+    """Replace each byte of the words by its entry in a table of up to 16 bytes."""
+    count, words = 4 * isa.lanes, f"uint32x{isa.lanes}"
+    numbers = let(bits(f"uint8x{count}", codes))
+    if isa.dot == "plain":
+        values = [splat(value, count, "uint8") for value in table]
+        masks = [splat(mask, count, "uint8") for mask in (1, 2, 4, 8, 0)]
+        return bits(words, choose_by_bits(values, lambda bit: numbers & masks[bit] > masks[-1]))
+    sixteen = [tirx.const(word, "uint32") for word in as_words([*table, *[0] * 16][:16])]
+    repeated = bits(
+        f"uint8x{count}", tirx.Shuffle(sixteen * (isa.lanes // 4), list(range(isa.lanes)))
+    )
+    return bits(words, llvm(f"uint8x{count}", _SHUFFLES[isa.dot], repeated, numbers))
+
+
+def _fenced(total: Value) -> Value:
+    """Keeps LLVM from reordering an AVX2 kernel's integer sums, which makes it spill them."""
+    return bits(
+        str(total.ty.dtype), llvm("float32x8", "arithmetic.fence", bits("float32x8", total))
+    )
+
+
 def add_products(isa: Isa, total: Value | None, codes: Value, four: Value) -> Value:
     """Add to each lane the products of its four codes with the four bytes of a word."""
     lanes = isa.lanes
-    ints, floats, shorts = f"int32x{lanes}", f"float32x{lanes}", f"int16x{2 * lanes}"
+    ints, shorts = f"int32x{lanes}", f"int16x{2 * lanes}"
     operands = [bits(f"int8x{4 * lanes}", x) for x in (codes, splat(four, lanes))]
-    if isa.dot == "vpmaddubsw":  # Eight steps fit: 8 * 2 * 15 * 127 < 2**15.
+    if isa.dot == "vpmaddubsw":
         products = llvm(shorts, "x86.avx2.pmadd.ub.sw", *operands)
-        if total is None:
-            return products
-        # The fence keeps LLVM from reordering the sums, which makes it spill them.
-        return bits(shorts, llvm(floats, "arithmetic.fence", bits(floats, total + products)))
+        return products if total is None else _fenced(total + products)
     total = splat(0, lanes, "int32") if total is None else total
     if isa.dot == "vpdpbusd":
         return llvm(ints, "x86.avx512.vpdpbusd.512", total, *operands)

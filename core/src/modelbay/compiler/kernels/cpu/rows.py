@@ -6,6 +6,7 @@ is how norms, attention and activations fuse with the rounding to int8.
 """
 
 import attrs
+from tvm import tirx
 
 from modelbay.compiler.kernels.builder import Buffer, Value, bits, branch, let, maximum, minimum
 from modelbay.compiler.kernels.cpu.ir import cast, llvm, load, splat, stack, store
@@ -13,7 +14,7 @@ from modelbay.compiler.kernels.forms import Form
 from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import ROW_BLOCK
 
-SUM_WORD, SCALE_WORD = 8, 9
+SUM_WORD, SCALE_WORD, HALF_SUM_WORDS = 8, 9, (10, 11)
 
 
 @attrs.frozen(eq=False)
@@ -56,8 +57,13 @@ class Rows:
         scaled = values * splat(127.0 / maximum(top, 1e-30), GROUP)
         codes = let(cast(llvm("float32x32", "rint", scaled), "int32"))
         store(self.buffer, at, bits("int32x8", cast(codes, "int8")))
-        scale, total = let(top * (1 / 127)), llvm("int32", "vector.reduce.add", codes)
-        store(self.buffer, at + SUM_WORD, bits("int32", cast(total * -8, "float32") * scale))
+        scale, summed = let(top * (1 / 127)), {SUM_WORD: codes}
+        if self.form is Form.INT8_HALVES:
+            for word, start in zip(HALF_SUM_WORDS, (0, GROUP // 2), strict=True):
+                summed[word] = tirx.Shuffle([codes], list(range(start, start + GROUP // 2)))
+        for word, part in summed.items():
+            total = llvm("int32", "vector.reduce.add", part)
+            store(self.buffer, at + word, bits("int32", cast(total * -8, "float32") * scale))
         return store(self.buffer, at + SCALE_WORD, bits("int32", scale))
 
     def _put_plain(self, row: Value, group: Value, values: Value) -> None:

@@ -1,4 +1,4 @@
-"""A record's weights as floats, exactly. `quantization/panels.py` describes the records.
+"""A record's weights as floats, exactly. `quantization/records.py` describes the records.
 
 A warp reads a whole record with a few wide loads: a thread takes a quad, which is four
 neighbouring outputs, and a part, which is the inputs 4p to 4p + 3 of each half of the group.
@@ -8,15 +8,18 @@ import functools
 
 import attrs
 
-from modelbay.compiler.kernels.builder import Buffer, Value, bits, let, select
+from modelbay.compiler.kernels.builder import Buffer, Value, bits, let
 from modelbay.compiler.kernels.gpu import ptx
 from modelbay.compiler.kernels.gpu.halves import unpack_halves
-from modelbay.compiler.kernels.gpu.ir import integer, load_vector, real, word
-from modelbay.quantization.formats import Format
-from modelbay.quantization.panels import PANEL, field_word, record_words
+from modelbay.compiler.kernels.gpu.ir import integer, load_vector, local, real, store, word
+from modelbay.compiler.kernels.packed import PanelPlace, as_words, choose_by_bits
+from modelbay.quantization.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, GROUP, Format
+from modelbay.quantization.panels import Section
+from modelbay.quantization.records import PANEL, block_words, field_dtype, field_word, planes
 from modelbay.target import Gpu
 
 QUADS, PARTS = 8, 4
+_EACH_BYTE = 0x01010101
 
 
 @attrs.frozen(eq=False)
@@ -35,76 +38,105 @@ class Run:
         return [[code * scale for code in codes] for codes, scale in pairs]
 
 
-@attrs.define(eq=False, slots=False)
-class Piece:
-    """One thread's share of the n-th record. What both halves need is read once."""
+@attrs.frozen(eq=False)
+class Share:
+    """Which weights of a panel a thread reads, for one group of inputs."""
 
     gpu: Gpu
-    format: Format
     matrix: Buffer
-    record: Value
+    place: PanelPlace
+    group: Value
     quad: Value
     part: Value
 
     def run(self, half: Value) -> Run:
-        first = let(integer(half * 16 + self.part * 4))
-        if self.format is Format.INT3:
-            return self._int3(half, first)
-        if self.format is Format.INT8:
-            words = self._field("codes", half * 4 + self.part, 32)
-            return Run([self._integers(each, 8, 0, 128) for each in words], self._scales)
-        if self.format.bits == 4:
-            return Run(self._int4(half), self._scales)
-        rows = [self._floats(first + step) for step in range(4)]
-        codes = [list(column) for column in zip(*rows, strict=True)]
-        return Run(codes, self._scales if self.format.is_float8 else None)
+        """From whichever sections have the panel."""
+        first, *others = sections = self.place.packing.sections
+        if not others:
+            return Piece(self, first).run(half)
+        total = local(16)
+        for at in range(16):
+            store(total, at, real(0))
+        for section in sections:
+            with self.place.if_in(section):
+                weights = Piece(self, section).run(half).weights()
+                for at in range(16):
+                    store(total, at, total[at] + weights[at // 4][at % 4])
+        return Run([[total[output * 4 + step] for step in range(4)] for output in range(4)], None)
+
+
+class Piece:
+    """A thread's share of one section's record. What both halves need is read once."""
+
+    def __init__(self, share: Share, section: Section) -> None:
+        self._share, self._section, self.format = share, section, section.format
+        self._block, self._record = share.place.record(section, share.group)
+        self._shared: dict[str, list[Value]] = {}
+
+    def run(self, half: Value) -> Run:
+        format, first = self.format, let(integer(half * 16 + self._share.part * 4))
+        if format.floats:
+            rows = [self._floats(first + step) for step in range(4)]
+            codes = [list(column) for column in zip(*rows, strict=True)]
+            return Run(codes, self._numbers("scales", first) if format.is_float8 else None)
+        words, shift = self._code_words(half)
+        if format.table:
+            codes = [[self._looked_up(w, shift + 8 * byte) for byte in range(4)] for w in words]
+        else:
+            offset = 0 if format.zeros else format.offset
+            codes = [self._integers(each, format.bits, shift, offset) for each in words]
+        if format.zeros:
+            pairs = zip(codes, self._numbers("zeros", first), strict=True)
+            codes = [[let(code - zero) for code in own] for own, zero in pairs]
+        run = Run(codes, self._numbers("scales", first))
+        if not format.minimums:
+            return run
+        pairs = zip(run.weights(), self._numbers("minimums", first), strict=True)
+        return Run([[let(value + least) for value in own] for own, least in pairs], None)
 
     def _floats(self, row: Value) -> list[Value]:
-        words = self._field("codes", row, self.format.bits)
-        if self.format is Format.FLOAT32:
+        words = self._field("codes", row)
+        if self.format == FLOAT32:
             return [bits("float32", each) for each in words]
-        if self.format is Format.BFLOAT16:
+        if self.format == BFLOAT16:
             wide = (part for w in words for part in (w << word(16), w >> word(16) << word(16)))
             return [let(bits("float32", each)) for each in wide]
-        if self.format is Format.FLOAT16:
+        if self.format == FLOAT16:
             return self._halves(words)
         # FP8 goes through float16, whose subnormals line up.
         pairs = [let(each & word(0x00FF00FF)) for each in (words[0], words[0] >> word(8))]
-        even, odd = (unpack_halves(self.gpu, let(self._as_halves(pair))) for pair in pairs)
+        even, odd = (self._halves([let(self._as_halves(pair))]) for pair in pairs)
         return [even[0], odd[0], even[1], odd[1]]
 
     def _as_halves(self, pair: Value) -> Value:
-        if self.format is Format.E5M2:
+        if self.format == E5M2:
             return pair << word(8)
         size, sign = let(pair & word(0x007F007F)), word(0x00800080)
         # Only NaN, whose bits are all ones, carries into the fifth bit of the exponent.
         return (pair & sign) << word(8) | (size | (size + word(0x00010001)) & sign) << word(7)
 
-    def _int4(self, half: Value) -> list[list[Value]]:
-        if isinstance(half, int):
-            words, shift = self._nibbles, 4 * half
-        else:
-            words, shift = [let(each >> word(half * 4)) for each in self._nibbles], 0
-        if self.format is Format.INT4:
-            return [self._integers(each, 4, shift, 8) for each in words]
-        pairs = zip(words, self._zeros, strict=True)
-        return [[let(code - zero) for code in self._integers(w, 4, shift, 0)] for w, zero in pairs]
+    def _code_words(self, half: Value) -> tuple[list[Value], int]:
+        """For each output, a word with a code in each byte, and the bit at which codes start."""
+        format, step = self.format, half * 4 + self._share.part
+        if format.bits == 8:
+            return self._field("codes", self._record * 8 + step), 0
+        if format.bits == 4 and isinstance(half, int):
+            return self._plane_words[0], 4 * half
+        codes: list[Value] = []
+        for (width, low), words in zip(planes(format), self._plane_words, strict=True):
+            shift = word(half * 4 if width == 4 else step // width * width)
+            parts = [each >> shift for each in words]
+            if width < format.bits:
+                parts = [(each & word((2**width - 1) * _EACH_BYTE)) << word(low) for each in parts]
+            codes = [a | b for a, b in zip(codes, parts, strict=True)] if codes else parts
+        return [let(each) for each in codes], 0
 
-    def _int3(self, half: Value, first: Value) -> Run:
-        codes = []
-        for low, high in zip(
-            self._field("codes", half, 32), self._field("codes", 2, 32), strict=True
-        ):
-            low, high = let(low >> word(self.part * 8)), let(high >> word(first) << word(2))
-            joined = (low >> word(2 * n) & word(3) | high >> word(n) & word(4) for n in range(4))
-            codes.append([self._exactly(each, 3, 0, 4) for each in joined])
-        rows = [self._field("scales", row, 16) for row in (0, 1)]
-        s, t = (integer(words[0] >> word(15) & word(1)) for words in rows)
-        early = let(8 + 8 * s + 16 * t)
-        words = [
-            let(select(first < early, *pair) & word(0x7FFF7FFF)) for pair in zip(*rows, strict=True)
-        ]
-        return Run(codes, self._halves(words))
+    @functools.cached_property
+    def _plane_words(self) -> list[list[Value]]:
+        """Below 8 bits, the same words hold the thread's inputs of both halves."""
+        first, part = self._record * self.format.bits, self._share.part
+        rows = (low + (part if width == 4 else part % width) for width, low in planes(self.format))
+        return [self._field("codes", first + row) for row in rows]
 
     def _integers(self, packed: Value, width: int, shift: int, zero: int) -> list[Value]:
         """From each byte of a word, the code of `width` bits at `shift`, less `zero`."""
@@ -114,36 +146,64 @@ class Piece:
     def _exactly(self, packed: Value, width: int, shift: int, zero: int) -> Value:
         """A code becomes the last bits of a large float: converting an integer would be slower."""
         mask, exponent = word(2**width - 1 << shift), word(127 + 23 - shift << 23)
-        if self.gpu.kind == "cuda":
+        if self._share.gpu.kind == "cuda":
             large = ptx.mask_and_set(packed, mask, exponent)
         else:
             large = packed & mask | exponent
         return let(bits("float32", large) - real(2 ** (23 - shift) + zero))
 
-    @functools.cached_property
-    def _nibbles(self) -> list[Value]:
-        return self._field("codes", self.part, 32)
+    def _looked_up(self, packed: Value, shift: int) -> Value:
+        """The table's value for the code at a bit of a word."""
+        table, unit = self.format.table, self.format.table_unit
 
-    @functools.cached_property
-    def _zeros(self) -> list[Value]:
-        return self._halves(self._field("zeros", 0, 16))
+        def is_set(bit: int) -> Value:
+            return packed & word(1 << shift + bit) > word(0)
 
-    @functools.cached_property
-    def _scales(self) -> list[Value]:
-        if not self.format.is_float8:
-            return self._halves(self._field("scales", 0, 16))
-        unit = real(code_unit(self.format))
-        return [let(bits("float32", each) * unit) for each in self._field("scales", 0, 32)]
+        if unit is None:
+            return choose_by_bits([real(value) for value in table], is_set)
+        fours = [word(each) for each in as_words([int(value / unit) + 128 for value in table])]
+        four = choose_by_bits(fours, lambda bit: is_set(bit + 2))
+        level = self._exactly(four >> ((packed >> word(shift) & word(3)) << word(3)), 8, 0, 128)
+        return level if unit == 1 else let(level * real(unit))
+
+    def _numbers(self, name: str, first: Value) -> list[Value]:
+        """The quad's `scales`, `zeros` or `minimums` for the group of an input of the record."""
+        format = self.format
+        if name in self._shared:
+            return self._shared[name]
+        group = (self._record * GROUP + (first if format.group % GROUP else 0)) // format.group
+        values = self._converted(name, group)
+        if format.block and name != "zeros":
+            pairs = zip(values, self._converted(f"block_{name}", 0), strict=True)
+            values = [let(inner * outer) for inner, outer in pairs]
+        if format.is_float8:
+            values = [let(each * real(code_unit(format))) for each in values]
+        if format.group % GROUP == 0:
+            self._shared[name] = values
+        return values
+
+    def _converted(self, name: str, row: Value) -> list[Value]:
+        words, dtype = self._field(name, row), field_dtype(self.format, name).name
+        if dtype == "float32":
+            return [bits("float32", each) for each in words]
+        if dtype == "float16":
+            return self._halves(words)
+        if dtype == "int8":
+            return self._integers(let(words[0] ^ word(128 * _EACH_BYTE)), 8, 0, 128)
+        if self.format.scales != "e8m0":
+            return self._integers(words[0], 8, 0, 0)
+        exponents = (words[0] >> word(shift) & word(255) for shift in range(0, 32, 8))
+        return [let(bits("float32", each << word(23))) for each in exponents]
 
     def _halves(self, words: list[Value]) -> list[Value]:
-        return [value for pair in words for value in unpack_halves(self.gpu, pair)]
+        return [value for pair in words for value in unpack_halves(self._share.gpu, pair)]
 
-    def _field(self, name: str, row: Value, width: int) -> list[Value]:
-        """The words that hold the quad's values of `width` bits in one row of a field."""
-        lanes = 4 * width // 32
-        start = self.record * (record_words(self.format) // lanes)
-        start += field_word(self.format, name) // lanes
-        return load_vector(self.matrix, start + row * (PANEL // 4) + self.quad, lanes)
+    def _field(self, name: str, row: Value) -> list[Value]:
+        """The words that hold the quad's values in one row of a field."""
+        lanes = field_dtype(self.format, name).itemsize
+        start = self._block * (block_words(self.format) // lanes)
+        start += (self._section.start + field_word(self.format, name)) // lanes
+        return load_vector(self._share.matrix, start + row * QUADS + self._share.quad, lanes)
 
 
 def code_unit(format: Format) -> int:
@@ -151,4 +211,10 @@ def code_unit(format: Format) -> int:
 
     E4M3's bits are read with float16's exponent bias.
     """
-    return 256 if format is Format.E4M3 else 1
+    return 256 if format == E4M3 else 1
+
+
+def row_factor(matrix: Buffer, place: PanelPlace, output: Value) -> Value:
+    """The power of two that an output of a panel is multiplied by."""
+    exponent = matrix[place.packing.exponents_start + place.number * PANEL + output]
+    return bits("float32", (exponent << word(23)) + word(127 << 23))

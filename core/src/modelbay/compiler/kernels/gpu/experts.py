@@ -42,8 +42,7 @@ from modelbay.compiler.kernels.gpu.matvec import matvec
 from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batch, Operands
 from modelbay.compiler.kernels.gpu.tiles import tiles
 from modelbay.layers.operations import Mix, Project
-from modelbay.quantization.formats import Format
-from modelbay.quantization.panels import packed_shape
+from modelbay.quantization.panels import Packing
 from modelbay.target import Gpu
 
 FEW_SLOTS = 4
@@ -51,13 +50,13 @@ FEW_SLOTS = 4
 
 
 @kernel
-def experts(gpu: Gpu, mix: Mix, width: int, up_format: Format, down_format: Format) -> None:
-    size, count = size_variable("rows"), mix.count
+def experts(gpu: Gpu, mix: Mix, up: Packing, down: Packing) -> None:
+    size, count, width = size_variable("rows"), mix.count, up.inputs
     x, logits, up_matrix, down_matrix, out = arguments(
         Form.PLAIN.spec("x", size, width),
         Form.PLAIN.spec("logits", size, count),
-        ("up", packed_shape(count * 2 * mix.inner, width, up_format, True, count), "uint32"),
-        ("down", packed_shape(count * width, mix.inner, down_format, False, count), "uint32"),
+        ("up", up.shape, "uint32"),
+        ("down", down.shape, "uint32"),
         Form.PLAIN.spec("out", size, width),
     )
     rows = narrow(size)
@@ -65,12 +64,10 @@ def experts(gpu: Gpu, mix: Mix, width: int, up_format: Format, down_format: Form
     choices, shares = scratch(slots, "int32"), scratch(slots)
     hidden, results = scratch(slots * mix.inner), scratch(slots * width)
     gate, plain = Project(mix.activation, gated=True), Project(None, gated=False)
-    up = Product(operation=gate, inputs=width, outputs=mix.inner, format=up_format)
-    down = Product(operation=plain, inputs=mix.inner, outputs=width, format=down_format)
     # Each product, with the number of slots that share a row of its input.
     steps = (
-        (Operands(up, x, up_matrix, hidden), mix.chosen),
-        (Operands(down, hidden, down_matrix, results), 1),
+        (Operands(Product(operation=gate, matrix=up), x, up_matrix, hidden), mix.chosen),
+        (Operands(Product(operation=plain, matrix=down), hidden, down_matrix, results), 1),
     )
 
     def one_by_one() -> None:

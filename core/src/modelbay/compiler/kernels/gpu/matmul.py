@@ -16,7 +16,6 @@ from modelbay.compiler.kernels.gpu.ir import ceil_div, narrow
 from modelbay.compiler.kernels.gpu.matvec import HEIGHT, matvec
 from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batch, Operands
 from modelbay.compiler.kernels.gpu.tiles import tiles
-from modelbay.quantization.panels import PANEL, packed_shape
 from modelbay.target import Gpu
 
 FEW_ROWS = 16
@@ -25,24 +24,28 @@ FEW_ROWS = 16
 
 @kernel
 def matmul(gpu: Gpu, product: Product) -> None:
-    size, outputs, gated = size_variable("rows"), product.outputs, product.operation.gated
-    shape = packed_shape(outputs * product.panels_at_once, product.inputs, product.format, gated)
-    x, matrix, bias, residual, out = arguments(
-        Form.PLAIN.spec("x", size, product.inputs),
-        ("packed", shape, "uint32"),
-        ("bias", (shape[0] * PANEL,), "float32") if product.biased else None,
-        Form.PLAIN.spec("residual", size, outputs) if product.residual else None,
-        Form.PLAIN.spec("out", size, outputs),
+    """If the matrix is a stack, it has one for each head, and a row holds every head's inputs."""
+    size, packing = size_variable("rows"), product.matrix
+    heads = packing.stack
+    x, matrix, bias, residual, *low_rank, out = arguments(
+        Form.PLAIN.spec("x", size, heads * packing.inputs),
+        *product.matrix_specs(),
+        Form.PLAIN.spec("residual", size, heads * packing.outputs) if product.residual else None,
+        *product.low_rank_specs(size),
+        Form.PLAIN.spec("out", size, heads * packing.outputs),
     )
-    operands, rows = Operands(product, x, matrix, out, bias, residual), narrow(size)
+    operands, rows = Operands(product, x, matrix, out, bias, residual, low_rank), narrow(size)
 
     def batches(height: int) -> tuple[Value, Callable[[Value], Batch]]:
         def find(number: Value) -> Batch:
-            first = let(number * height)
-            count = let(minimum(height, rows - first))
-            return Batch(count, lambda row: first + row, lambda row: first + row)
+            first, head = let(number // heads * height), let(number % heads) if heads > 1 else 0
 
-        return let(ceil_div(rows, height)), find
+            def place(row: Value) -> Value:
+                return (first + row) * heads + head
+
+            return Batch(let(minimum(height, rows - first)), place, place, head)
+
+        return let(ceil_div(rows, height) * heads), find
 
     branch(
         rows == 1,

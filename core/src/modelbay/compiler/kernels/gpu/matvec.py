@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable
 
 from modelbay.compiler.kernels.builder import Buffer, Value, let, when
-from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, Piece
+from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, Piece, Share
 from modelbay.compiler.kernels.gpu.ir import (
     WARP,
     Register,
@@ -26,7 +26,8 @@ from modelbay.compiler.kernels.gpu.ir import (
     zeros,
 )
 from modelbay.compiler.kernels.gpu.operands import Batch, Operands
-from modelbay.quantization.panels import PANEL
+from modelbay.quantization.panels import Section
+from modelbay.quantization.records import PANEL
 from modelbay.target import Gpu
 
 HEIGHT = 4
@@ -37,7 +38,7 @@ _BUSY_WARPS = 4096  # About as many as a large card needs, to keep its memory bu
 def matvec(
     gpu: Gpu, operands: Operands, height: int, batches: Value, find: Callable[[Value], Batch]
 ) -> None:
-    together, groups = operands.product.panels_at_once, operands.groups
+    together, groups = operands.packing.sides, operands.packing.groups
     warps, columns = _warps(gpu, operands), operands.panels // together
     threads, ways = warps * WARP, warps // together
     steps = ceil_div(groups, ways)
@@ -50,13 +51,13 @@ def matvec(
             store(sources, row, batch.source_of(row))
         quad, part = let(thread % QUADS), let(thread // QUADS % PARTS)
         way = let(thread // WARP % ways)
-        first = operands.first_record(batch, column * together + thread // (WARP * ways))
-        with loop(steps // at_once) as step, unrolled(at_once) as turn:
-            group = let((step * at_once + turn) * ways + way)
-            with when(group < groups) if groups % ways else contextlib.nullcontext():
-                record = let(first + group)
-                piece = Piece(gpu, operands.product.format, operands.matrix, record, quad, part)
-                _add_piece(operands, piece, group, sources, sums, height)
+        place = operands.place(batch, column * together + thread // (WARP * ways))
+        for section in operands.packing.sections:
+            with place.if_in(section), loop(steps // at_once) as step, unrolled(at_once) as turn:
+                group = let((step * at_once + turn) * ways + way)
+                with when(group < groups) if groups % ways else contextlib.nullcontext():
+                    own = Share(gpu, operands.matrix, place, group, quad, part)
+                    _add_piece(operands, own, section, sources, sums, height)
         with unrolled(height) as row:
             store_vector(partial, row * threads + thread, [sums[row * 4 + n] for n in range(4)])
         barrier()
@@ -67,23 +68,27 @@ def matvec(
             with loop(ways * PARTS) as share:
                 for side, total in enumerate(totals):
                     total.add(partial[((row * warps + side * ways) * PARTS + share) * PANEL + lane])
-            operands.finish(batch.target(row), column, lane, [total.get() for total in totals])
+            sums = [total.get() for total in totals]
+            operands.finish(batch, batch.target(row), column, lane, sums)
 
 
 def _warps(gpu: Gpu, operands: Operands) -> int:
     """Few panels need many warps each. The number is the same for every height, and so is a sum."""
-    together = operands.product.panels_at_once
+    together, groups = operands.packing.sides, operands.packing.groups
     most = min(gpu.threads // WARP, gpu.shared_bytes // (HEIGHT * WARP * 16))
-    useful = min(most, operands.groups * together, _BUSY_WARPS * together // operands.panels)
+    useful = min(most, groups * together, _BUSY_WARPS * together // operands.panels)
     return max(HEIGHT, 1 << max(useful, 1).bit_length() - 1)
 
 
 def _add_piece(
-    operands: Operands, piece: Piece, group: Value, sources: Buffer, sums: Buffer, height: int
+    operands: Operands, share: Share, section: Section, sources: Buffer, sums: Buffer, height: int
 ) -> None:
+    piece = Piece(share, section)
     runs = [piece.run(half) for half in (0, 1)]
     with unrolled(height) as row:
-        xs = [operands.inputs(sources[row], group, half * PARTS + piece.part) for half in (0, 1)]
+        xs = [
+            operands.inputs(sources[row], share.group, half * PARTS + share.part) for half in (0, 1)
+        ]
         for output in range(4):
             total = sums[row * 4 + output]
             codes = [run.codes[output] for run in runs]

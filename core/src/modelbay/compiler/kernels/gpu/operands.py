@@ -6,10 +6,14 @@ import attrs
 
 from modelbay.compiler.kernels.builder import Buffer, Value, let, minimum, select, when
 from modelbay.compiler.kernels.forms import Product
+from modelbay.compiler.kernels.gpu.decode import row_factor
 from modelbay.compiler.kernels.gpu.functions import ACTIVATIONS
 from modelbay.compiler.kernels.gpu.ir import load_vector, real, store
-from modelbay.quantization.formats import GROUP, whole_groups
-from modelbay.quantization.panels import PANEL
+from modelbay.compiler.kernels.gpu.low_rank import add_low_rank
+from modelbay.compiler.kernels.packed import PanelPlace
+from modelbay.quantization.formats import GROUP
+from modelbay.quantization.panels import Packing
+from modelbay.quantization.records import PANEL
 
 TILE_ROWS = 64
 RUNS = GROUP // 4
@@ -24,7 +28,8 @@ class Batch:
     source: Callable[[Value], Value]
     """Where its n-th row lies among the inputs."""
     target: Callable[[Value], Value]
-    expert: Value = 0
+    matrix: Value = 0
+    """Of the stack: an expert's or a head's."""
 
     def source_of(self, row: Value) -> Value:
         """Past the end it repeats the last row, whose results are then not stored."""
@@ -39,22 +44,25 @@ class Operands:
     out: Buffer
     bias: Buffer = None
     residual: Buffer = None
+    low_rank: Sequence[Buffer] = ()
 
     @property
-    def groups(self) -> int:
-        return whole_groups(self.product.inputs)
+    def packing(self) -> Packing:
+        return self.product.matrix
 
     @property
     def panels(self) -> int:
-        """Of one expert's matrix."""
-        return whole_groups(self.product.outputs) * self.product.panels_at_once
+        """Of one matrix of the stack."""
+        return self.packing.columns * self.packing.sides
 
-    def first_record(self, batch: Batch, panel: Value) -> Value:
-        return let((batch.expert * self.panels + panel) * self.groups)
+    def place(self, batch: Batch, panel: Value) -> PanelPlace:
+        if not self.packing.gated:
+            return PanelPlace(self.packing, batch.matrix, let(panel), 0)
+        return PanelPlace(self.packing, batch.matrix, let(panel // 2), let(panel % 2))
 
     def inputs(self, row: Value, group: Value, run: Value) -> list[Value]:
         """The n-th four values of a group. Padding reads as zero."""
-        width = self.product.inputs
+        width = self.packing.inputs
         if width % GROUP == 0:
             return load_vector(self.x, row * (width // 4) + group * RUNS + run)
         columns = [let(group * GROUP + run * 4 + step) for step in range(4)]
@@ -63,16 +71,24 @@ class Operands:
             for at in columns
         ]
 
-    def finish(self, row: Value, column: Value, lane: Value, sums: Sequence[Value]) -> None:
-        """Store one of the n-th 32 outputs, from its sum or from those of its gate and value."""
-        product, output = self.product, let(column * PANEL + lane)
-        with when(output < product.outputs):
-            if product.biased:
-                first = column * len(sums) * PANEL + lane
-                sums = [total + self.bias[first + n * PANEL] for n, total in enumerate(sums)]
-            value, at = let(sums[0]), let(row * product.outputs + output)
+    def finish(
+        self, batch: Batch, row: Value, column: Value, lane: Value, sums: Sequence[Value]
+    ) -> None:
+        """Store an output of a row among the results, from its sum or its gate's and value's."""
+        product, outputs, output = self.product, self.packing.outputs, let(column * PANEL + lane)
+        with when(output < outputs):
+            totals = []
+            for side, total in enumerate(sums):
+                place = PanelPlace(self.packing, batch.matrix, column, side)
+                total *= row_factor(self.matrix, place, lane)
+                if product.biased:
+                    total += self.bias[place.number * PANEL + lane]
+                totals.append(let(total))
+            if product.low_rank:
+                totals = add_low_rank(product, self.low_rank, row, output, totals)
+            value, at = totals[0], let(row * outputs + output)
             if product.operation.activation:
                 value = ACTIVATIONS[product.operation.activation](value)
             if product.operation.gated:
-                value *= sums[1]
+                value *= totals[1]
             store(self.out, at, value + self.residual[at] if product.residual else value)

@@ -8,7 +8,6 @@ import contextlib
 from collections.abc import Iterator
 
 from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, when
-from modelbay.compiler.kernels.forms import Product
 from modelbay.compiler.kernels.gpu import ptx
 from modelbay.compiler.kernels.gpu.decode import QUADS, Run, code_unit
 from modelbay.compiler.kernels.gpu.ir import (
@@ -21,28 +20,33 @@ from modelbay.compiler.kernels.gpu.ir import (
     zeros,
 )
 from modelbay.compiler.kernels.gpu.operands import TILE_ROWS
-from modelbay.quantization.formats import Format
-from modelbay.quantization.panels import PANEL
+from modelbay.quantization.formats import BFLOAT16, E4M3, E5M2, FLOAT32
+from modelbay.quantization.panels import Packing
+from modelbay.quantization.records import PANEL
 from modelbay.target import Gpu
 from modelbay.target.gpu import FLOAT8, TENSOR_CORES
 
 _E4M3_LARGEST = 448
 
 
-def operand_kinds(gpu: Gpu, product: Product) -> tuple[str, str] | None:
+def operand_kinds(gpu: Gpu, packing: Packing) -> tuple[str, str] | None:
     """PTX's names for the types of the inputs and the weights; `None` to stay in float32."""
-    if product.format is Format.FLOAT32 or not gpu.has(TENSOR_CORES):
+    formats = packing.formats
+    if formats == [BFLOAT16] and gpu.has(TENSOR_CORES):
+        return "bf16", "bf16"
+    if FLOAT32 in formats or BFLOAT16 in formats or not gpu.has(TENSOR_CORES):
         return None
-    if product.format.is_float8 and gpu.has(FLOAT8):
-        return "e4m3", "e4m3" if product.format is Format.E4M3 else "e5m2"
-    return ("bf16", "bf16") if product.format is Format.BFLOAT16 else ("f16", "f16")
+    if formats in ([E4M3], [E5M2]) and gpu.has(FLOAT8):
+        return "e4m3", "e4m3" if formats == [E4M3] else "e5m2"
+    return "f16", "f16"
 
 
 class TensorCores:
     """A warp has the sums of 32 rows, for 16 outputs of both panels."""
 
-    def __init__(self, thread: Value, format: Format, kinds: tuple[str, str]) -> None:
-        self._kinds, self._unit, self._scaled = kinds, code_unit(format), kinds[0] == "e4m3"
+    def __init__(self, thread: Value, packing: Packing, kinds: tuple[str, str]) -> None:
+        self._kinds, self._scaled = kinds, kinds[0] == "e4m3"
+        self._unit = code_unit(packing.formats[0])
         self._words = 8 if self._scaled else 16
         self._stride = self._words + 4  # So that a warp's words lie in 32 different banks.
         self._inputs = shared(TILE_ROWS * self._stride, "uint32")

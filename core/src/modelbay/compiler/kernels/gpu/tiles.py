@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from modelbay.compiler.kernels.builder import Value, let, minimum, when
-from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, Piece, Run
+from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, Run, Share
 from modelbay.compiler.kernels.gpu.ir import (
     THREADS,
     barrier,
@@ -27,7 +27,7 @@ from modelbay.compiler.kernels.gpu.ir import (
 from modelbay.compiler.kernels.gpu.operands import RUNS, TILE_ROWS, Batch, Operands
 from modelbay.compiler.kernels.gpu.tensor_cores import TensorCores, operand_kinds
 from modelbay.quantization.formats import GROUP
-from modelbay.quantization.panels import PANEL
+from modelbay.quantization.records import PANEL
 from modelbay.target import Gpu
 
 _AT_ONCE = THREADS // RUNS  # Rows whose values the threads fetch together.
@@ -35,9 +35,9 @@ _AT_ONCE = THREADS // RUNS  # Rows whose values the threads fetch together.
 
 def tiles(gpu: Gpu, operands: Operands, batches: Value, find: Callable[[Value], Batch]) -> None:
     product = operands.product
-    kinds = operand_kinds(gpu, product)
+    kinds = operand_kinds(gpu, product.matrix)
     with launch(THREADS, ceil_div(operands.panels, 2), batches) as (thread, pair, number):
-        tile = TensorCores(thread, product.format, kinds) if kinds else _PlainCores(thread)
+        tile = TensorCores(thread, product.matrix, kinds) if kinds else _PlainCores(thread)
         batch = find(number)
         with when(batch.count > 0):
             sources = local(TILE_ROWS // _AT_ONCE, "int32")
@@ -45,11 +45,10 @@ def tiles(gpu: Gpu, operands: Operands, batches: Value, find: Callable[[Value], 
                 store(sources, turn, batch.source_of(turn * _AT_ONCE + thread // RUNS))
             quad, run = let(thread % QUADS), let(thread // QUADS % RUNS)
             side = let(thread // (QUADS * RUNS))
-            first = operands.first_record(batch, minimum(pair * 2 + side, operands.panels - 1))
-            with loop(operands.groups) as group:
-                record, part = let(first + group), let(run % PARTS)
-                piece = Piece(gpu, product.format, operands.matrix, record, quad, part)
-                tile.put_weights(side, quad, run, piece.run(let(run // PARTS)))
+            place = operands.place(batch, minimum(pair * 2 + side, operands.panels - 1))
+            with loop(product.matrix.groups) as group:
+                share = Share(gpu, operands.matrix, place, group, quad, let(run % PARTS))
+                tile.put_weights(side, quad, run, share.run(let(run // PARTS)))
                 with unrolled(TILE_ROWS // _AT_ONCE) as turn:
                     values = operands.inputs(sources[turn], group, thread % RUNS)
                     tile.put_inputs(let(turn * _AT_ONCE + thread // RUNS), thread % RUNS, values)
@@ -59,10 +58,10 @@ def tiles(gpu: Gpu, operands: Operands, batches: Value, find: Callable[[Value], 
             with tile.results() as (row, lane, sums), when(row < batch.count):
                 target = let(batch.target(row))
                 if product.operation.gated:
-                    operands.finish(target, pair, lane, sums)
+                    operands.finish(batch, target, pair, lane, sums)
                 else:
                     for side, total in enumerate(sums):
-                        operands.finish(target, pair * 2 + side, lane, [total])
+                        operands.finish(batch, target, pair * 2 + side, lane, [total])
 
 
 class _PlainCores:

@@ -2,16 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any, Self
 
 import attrs
 import numpy as np
 
+from modelbay.manifest.weights import CUT_UNIT as CUT_UNIT
+from modelbay.manifest.weights import Cut as Cut
+from modelbay.manifest.weights import ParameterInfo as ParameterInfo
+from modelbay.manifest.weights import Weight as Weight
+
 SUM_SHARDS, JOIN_SHARDS = "shards.sum", "shards.join"
 """The functions that a shard's library calls, and its worker supplies."""
-CUT_UNIT = 32
-"""Packed weights can be cut between columns only at multiples of this."""
 
 
 def share_of(size: int, rank: int, count: int) -> tuple[int, int]:
@@ -24,59 +26,6 @@ def share_of(size: int, rank: int, count: int) -> tuple[int, int]:
 def splits_evenly(heads: int, kv_heads: int, count: int) -> bool:
     """Whether `count` shards can have equally many query heads, each with their keys."""
     return heads % count == 0 and (kv_heads % count == 0 or count % kv_heads == 0)
-
-
-@attrs.frozen
-class Cut:
-    """What a shard holds of a parameter: some runs of rows, and one of columns or all."""
-
-    rows: Sequence[Sequence[int]]
-    columns: Sequence[int] | None
-
-
-def _as_cut(value: Any) -> Cut | None:
-    return Cut(**value) if isinstance(value, dict) else value
-
-
-@attrs.frozen(kw_only=True)
-class ParameterInfo:
-    """One of the model's parameters, before quantization."""
-
-    names: list[str]
-    """More than one if layers share it."""
-    shape: list[int]
-    role: str | None
-    """Set for a matrix that can be quantized."""
-    cut: Cut | None = attrs.field(default=None, converter=_as_cut)
-    """Set for a shard's part of the parameter with these names."""
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-
-@attrs.frozen(kw_only=True)
-class Weight:
-    """A parameter in the form that the library reads."""
-
-    parameter: str
-    layout: str
-    """The format of panels; `plain`; `bias`, which is in the order of its matrix's panels; or
-    `order`, the input that each of its matrix's columns belongs to."""
-    gated: bool = False
-    stack: int = 1
-    chosen: int = 1
-    """Of a `stack` of experts, how many a token uses."""
-    shape: list[int]
-    dtype: str
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
-
-    def share_used(self, tokens: int) -> float:
-        """How much of it a step of so many tokens reads, if experts are chosen evenly."""
-        return 1 - (1 - self.chosen / self.stack) ** tokens
 
 
 @attrs.frozen(kw_only=True)

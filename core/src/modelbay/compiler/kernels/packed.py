@@ -1,0 +1,61 @@
+"""What the matrix kernels of every target share: code tables, and finding a record."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import attrs
+from tvm import tirx
+
+from modelbay.compiler.kernels.builder import Value, let, select, when
+from modelbay.quantization.panels import Packing, Section
+from modelbay.quantization.records import block_records
+
+
+def choose_by_bits(values: Sequence[Value], is_set: Callable[[int], Value]) -> Value:
+    """One of 2**n values, without reading memory. `is_set(k)` tests bit k of its number."""
+    for bit in range(len(values).bit_length() - 1):
+        test, pairs = is_set(bit), zip(values[::2], values[1::2], strict=True)
+        values = [let(select(test, odd, even)) for even, odd in pairs]
+    return values[0]
+
+
+def as_words(table: Sequence[int]) -> list[int]:
+    """Bytes, four to a word."""
+    data = bytes(value % 256 for value in table)
+    return [int.from_bytes(data[at : at + 4], "little") for at in range(0, len(data), 4)]
+
+
+@attrs.frozen(eq=False)
+class PanelPlace:
+    """Which panel of a packed matrix is meant."""
+
+    packing: Packing
+    matrix: Value
+    """Of the stack."""
+    column: Value
+    side: Value
+
+    @property
+    def number(self) -> Value:
+        """In the order of a bias, and of the exponents."""
+        return (self.matrix * self.packing.columns + self.column) * self.packing.sides + self.side
+
+    def if_in(self, section: Section) -> contextlib.AbstractContextManager[None]:
+        """For statements that are to run only if the section has this panel."""
+        tests = []
+        for index, own, count in (
+            (self.column, section.columns, self.packing.columns),
+            (self.side, section.sides, self.packing.sides),
+        ):
+            tests += [index >= own.start] if own.start else []
+            tests += [index < own.stop] if own.stop < count else []
+        return when(tirx.all(*tests)) if tests else contextlib.nullcontext()
+
+    def record(self, section: Section, group: Value) -> tuple[Value, Value]:
+        """The number of a group's block within the section, and that of its record in the block."""
+        column = self.matrix * len(section.columns) + (self.column - section.columns.start)
+        panel = column * len(section.sides) + (self.side - section.sides.start)
+        if (records := block_records(section.format)) == 1:
+            return let(panel * section.blocks + group), 0
+        record = let(group + section.skipped)
+        return let(panel * section.blocks + record // records), let(record % records)
