@@ -175,7 +175,7 @@ def _entry(folder, **changes):
 
 WEIGHTS = "weights-00001.safetensors"
 DAMAGE = {
-    "Upgrade modelbay": lambda f: tiny.edit_json(f / "modelbay.json", format_version=2),
+    "Upgrade modelbay": lambda f: tiny.edit_json(f / "modelbay.json", format_version=3),
     "is missing": lambda f: (f / WEIGHTS).unlink(),
     "cut off": lambda f: (f / WEIGHTS).write_bytes((f / WEIGHTS).read_bytes()[:-9]),
     "a name like weights-": lambda f: _entry(f, file=f"../{WEIGHTS}"),

@@ -83,7 +83,8 @@ def test_a_quantized_base_is_decoded_first(tmp_path):
     )
     for name, tensor in found.items():
         np.testing.assert_array_equal(tensor.whole(), expected[name].whole())
-    assert found["layers.0.self_attn.qkv_proj.weight"].coding is None
+    merged, others = found["layers.0.self_attn.qkv_proj.weight"].coding.parts
+    assert merged.coding is None and others.coding is not None
     assert found["layers.0.self_attn.o_proj.weight"].coding is not None
 
 

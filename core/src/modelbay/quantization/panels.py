@@ -161,7 +161,7 @@ class Packing:
         used = np.zeros((self.sides, self.columns * PANEL), bool)
         rows = np.arange(self.sides * self.outputs).reshape(self.sides, -1)
         used[:, : self.outputs] = self._has(format, rows)
-        columns = used.reshape(self.sides, -1, PANEL).any(axis=2)
+        columns = used.reshape(self.sides, -1, PANEL).max(axis=2)
         together = bool((columns == columns[0]).all())
         for sides in [range(self.sides)] if together else [range(1), range(1, 2)]:
             edges = np.flatnonzero(np.diff(columns[sides.start], prepend=False, append=False))

@@ -174,7 +174,7 @@ def decoded(tensor: StoredTensor, formats: Sequence[Format]) -> StoredTensor:
             wide = (item for item in rows.arrays().items() if item[1].dtype == np.float32)
             narrowed: dict[str, Any] = {name: array.astype(np.float16) for name, array in wide}
             rows = attrs.evolve(rows, **narrowed)
-        order = coding and coding.order
+        order = coding.order if coding else None
         return rows.values() if order is None else rows.values()[:, np.argsort(order)]
 
     return StoredTensor(tensor.name, tensor.shape, "F32", read)
