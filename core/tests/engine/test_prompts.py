@@ -109,7 +109,7 @@ def test_the_system_prompt_is_kept_where_tools_come_with_the_last_turn(tiny_llam
     chat = Chat([{"role": role, "content": f"({role})"} for role in roles], [])
     tools = [{"type": "function", "function": {"name": "f"}}]
     parts, kept = chat.encode(tokenizer, tools, Limit(9999, ""), system_first=True)
-    assert tokenizer.decode(parts[:kept]) == "[user](system)\n\n"
+    assert tokenizer.decode(parts[:kept]) == "[user](system)"
 
 
 def test_a_requests_size_is_bounded(engine, monkeypatch):
