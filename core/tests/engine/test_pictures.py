@@ -3,6 +3,7 @@ import functools
 import http.server
 import io
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -117,3 +118,21 @@ def test_by_default_a_message_reaches_no_file_and_no_private_address(engine, tmp
         with pytest.raises(modelbay.RequestError, match="files are not read here"):
             read_picture(given, "Picture 1", sources)
     assert read_picture(file, "Picture 1", sources).size == (4, 3)
+
+
+def test_a_small_file_that_takes_long_or_much_to_decode_is_refused(monkeypatch):
+    Image.new("L", (4000, 4000)).save(file := io.BytesIO(), "JPEG", progressive=True)
+    plain = file.getvalue()
+    # Each scan of a progressive JPEG goes over the whole picture, and there may be any number.
+    last_scan = plain[plain.rindex(b"\xff\xc4") : -2]
+    monkeypatch.setattr(pictures, "DECODE_SECONDS", 0.3)
+    with pytest.raises(modelbay.RequestError, match=r"Picture 1 .* 0\.3 s of CPU time"):
+        pictures.read_picture(plain[:-2] + last_scan * 50_000 + plain[-2:], "Picture 1", ())
+    monkeypatch.undo()
+    monkeypatch.setattr(pictures, "DECODE_MEMORY", 4 << 20)
+    with pytest.raises(modelbay.RequestError, match="4 MiB of memory"):
+        pictures.read_picture(plain, "Picture 1", ())
+    monkeypatch.undo()
+    assert pictures.read_picture(plain, "Picture 1", ()).size == (4000, 4000)
+    with pytest.raises(modelbay.RequestError, match="comes after the 30 seconds"):
+        pictures.read_picture(plain, "Picture 9", (), since=time.monotonic() - 31)

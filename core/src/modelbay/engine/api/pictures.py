@@ -11,16 +11,21 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
 from modelbay.engine.api.addresses import PrivateAddressError, PublicHttp, PublicHttps
-from modelbay.errors import RequestError, describe
+from modelbay.engine.api.picture_trial import FORMATS, wrong_size
+from modelbay.errors import ModelbayError, RequestError, describe
 from modelbay.paths import user_path
+from modelbay.system.child import ChildError, Pool
 
 MAX_BYTES = 32 << 20
 MAX_PIXELS = 64_000_000
 FETCH_SECONDS = 30
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
+"""For fetching and decoding all of a request's pictures."""
+DECODE_SECONDS, DECODE_MEMORY = 5, 1536 << 20
+
+_trials = Pool("modelbay.engine.api.picture_trial", size=4, site=False)
 
 
 def read_picture(
@@ -38,15 +43,11 @@ def read_picture(
                 given if isinstance(given, Image.Image) else _open(given, name, sources, deadline)
             )
             if not 0 < image.width * image.height <= MAX_PIXELS:
-                raise Image.DecompressionBombError
+                raise _refusal(name, wrong_size(MAX_PIXELS))
             return _as_rgb(ImageOps.exif_transpose(image))
-    except RequestError:
+    except ModelbayError:
         raise
-    except Image.DecompressionBombError as error:
-        raise _refusal(name, f"must have 1 to {MAX_PIXELS:,} pixels. Scale it down") from error
-    except UnidentifiedImageError as error:
-        raise _refusal(name, "is not a JPEG, PNG, WebP or GIF file. Convert it to one") from error
-    except Exception as error:  # Each of Pillow's decoders fails in its own way.
+    except Exception as error:
         raise _refusal(name, f"is damaged or cut off ({describe(error)})") from error
 
 
@@ -74,7 +75,24 @@ def _open(given: Any, name: str, sources: Collection[str], deadline: float) -> I
         raise _refusal(name, reason)
     if len(data) > MAX_BYTES:
         raise _refusal(name, f"is larger than {MAX_BYTES >> 20} MiB. Scale it down")
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
+    if time.monotonic() > deadline:
+        reason = f"comes after the {FETCH_SECONDS} seconds that a request's pictures may take"
+        raise _refusal(name, f"{reason}. Send fewer or smaller ones")
+    if fault := _try_decoding(data):
+        raise _refusal(name, fault)
+    return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def _try_decoding(data: bytes) -> str | None:
+    text = base64.b64encode(data).decode()
+    try:
+        return _trials.call(text, MAX_PIXELS, cpu_seconds=DECODE_SECONDS, memory=DECODE_MEMORY)
+    except ChildError as error:
+        overruns = {
+            "time": f"it takes over the limit of {DECODE_SECONDS:g} s of CPU time",
+            "memory": f"it takes over the limit of {DECODE_MEMORY >> 20} MiB of memory",
+        }
+        return f"cannot be decoded: {overruns.get(error.reason, error)}. Save it again, smaller"
 
 
 def _decode_uri(uri: str, name: str) -> bytes:
