@@ -90,7 +90,7 @@ def test_speculation_leaves_the_distribution_alone(engine, tiny_llama, similar):
     with start(tiny_llama, speculative_mode="small_draft", draft_model=folder) as drafting:
         for seed in range(16):
             for choice in drafting.completions.create(
-                max_tokens=3, n=125, temperature=1, seed=seed, **fields
+                max_tokens=3, n=125, seed=seed, **fields
             ).choices:
                 counts[tuple(choice.token_ids[:2])] += 1
         assert drafting.metrics()["accepted_draft_tokens_total"] > 100
