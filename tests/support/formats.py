@@ -5,7 +5,7 @@ import numpy as np
 from modelbay.checkpoint.rows import joined_rows
 from modelbay.checkpoint.tensors import Coding, StoredTensor
 from modelbay.pipeline.weights.pack import matrix_pieces
-from modelbay.plugin import Format, Quantized
+from modelbay.plugin import Format, Quantization, Quantized
 from modelbay.quantization.formats import FORMATS, RowRange
 from modelbay.quantization.panels import Packing, padded_places
 
@@ -26,6 +26,17 @@ UNUSUAL = [
 ]
 """The rest of what a descriptor can say."""
 CORE = list(FORMATS.values())
+MIXED = Quantization(
+    name="mixed",
+    body=Q5_1,
+    edges=Q6_K,
+    exceptions={
+        "qkv_proj": [(128, Q4_K), (32, Q6_K)],
+        "gate_up_proj": [(160, IQ4_NL), (160, MXFP4)],
+        "down_proj": Q4_K,
+    },
+)
+"""For the tiny Llama."""
 
 
 def stored(shape, format, seed=0):

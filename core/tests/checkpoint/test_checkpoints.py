@@ -150,7 +150,7 @@ FAULTS = [
     (with_tensors(**{"a.qweight": np.ones(5, "i4")}), "GPTQ or AWQ"),
     (with_tensors(**{UP: TENSORS[UP].astype(ml_dtypes.float8_e4m3fn)}), "already quantized .F8"),
     (with_tensors(**{UP: TENSORS[UP] * np.nan}), "NaN or infinity"),
-    (with_tensors(**{UP: TENSORS[UP] * 1e9}), "too large to quantize.*q0f32"),
+    (with_tensors(**{UP: np.sign(TENSORS[UP]) * 2e38}), "too large to quantize.*q0f32"),
 ]
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import formats
 import numpy as np
 import psutil
 import pytest
@@ -9,6 +10,7 @@ from served import is_alive, wait_for
 
 import modelbay
 from modelbay.cluster import versions
+from modelbay.plugin import hookimpl
 
 pytestmark = pytest.mark.cluster
 
@@ -79,6 +81,19 @@ def test_shards_of_quantized_weights_agree_until_one_is_killed(tiny_llama, engin
         for worker in sharded._model.deployment.report():
             assert worker["weight_bytes"] < 0.55 * engine._model.manifest.weight_bytes
         kill_in_a_stream(sharded, 1, "The worker for shard 2 of 2 on 127.0.0.1 was lost")
+
+
+def test_shards_cut_matrices_that_have_a_format_for_each_range(tiny_llama, cluster, monkeypatch):
+    pytest.importorskip("torch")
+    hook = hookimpl(lambda: [formats.MIXED], specname="quantizations")
+    monkeypatch.setattr("modelbay_llama.quantizations", hook, raising=False)
+    options = {"tensor_parallel_shards": 2, "ray_address": cluster.address}
+    with (
+        modelbay.Engine(tiny_llama, quantization="mixed", threads=1) as whole,
+        modelbay.Engine(tiny_llama, quantization="mixed", threads=1, **options) as sharded,
+    ):
+        # Only the groups in which activations are rounded differ.
+        assert np.abs(prompt_scores(sharded) - prompt_scores(whole)).mean() < 0.03
 
 
 def test_closing_ends_a_wait_for_a_frozen_worker(tiny_llama, cluster):

@@ -1,11 +1,17 @@
 """The matrix kernels against NumPy, on sizes that fit no tile."""
 
+import os
+import subprocess
+from pathlib import Path
+
+import attrs
 import definitions
 import formats
 import numpy as np
 import pytest
 from formats import IQ4_NL, Q4_K, Q5_1, Q6_K
 
+import modelbay
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.compiler.kernels.cpu.lookup import lookup
 from modelbay.compiler.kernels.cpu.low_rank import reduce_rank
@@ -15,7 +21,7 @@ from modelbay.compiler.kernels.forms import Form, LowRank, Product
 from modelbay.compiler.targets import llvm_target
 from modelbay.layers.operations import ACTIVATIONS, Project
 from modelbay.pipeline.weights.tensors import decoded, in_formats
-from modelbay.quantization.formats import E4M3, E5M2, FLOAT16, INT4, INT8, Quantized, RowRange
+from modelbay.quantization.formats import E4M3, E5M2, FLOAT16, INT3, INT4, INT8, Quantized, RowRange
 from modelbay.quantization.records import read_activations
 from modelbay.quantization.rounding import round_nearest
 from modelbay.target import ISAS, choose_isa
@@ -201,3 +207,52 @@ def test_other_processors_get_their_own_instructions(name, instructions):
     named = kernel.with_attr("global_symbol", "main")
     code = tvm.tirx.build(named, llvm_target(ISAS[name]), TIR_PIPELINE).inspect_source("asm")
     assert all(instruction in code for instruction in instructions)
+
+
+@pytest.mark.parametrize("format", [Q4_K, INT3], ids=str)
+def test_a_shards_inputs_may_start_inside_a_block(build, format):
+    isa, (whole, matrix, exact) = choose_isa(), formats.random_matrix([(OUTPUTS, format)], INPUTS)
+    packing = attrs.evolve(whole, first_input=96, inputs=INPUTS - 96)
+    run = build(matmul(isa, Product(operation=PLAIN, matrix=packing)), isa)
+    for rows in (1, 3):
+        given, rounded = records(build, isa, normal(0, rows, packing.inputs), packing)
+        got = run(given, matrix, np.zeros((rows, OUTPUTS), "f4"))
+        np.testing.assert_allclose(got, rounded @ exact[:, 96:].T, atol=1e-4)
+
+
+ON_ARM = """
+import sys
+from pathlib import Path
+import numpy as np
+from modelbay.runtime import ffi
+
+for file in map(Path, sys.argv[1:]):
+    tensors = [ffi.tensor(array, str(array.dtype)) for array in np.load(file).values()]
+    ffi.load_objects([file.with_suffix(".o")])["main"](*tensors)
+    np.save(file.with_suffix(".npy"), ffi.read(tensors[-1]))
+"""
+
+
+@pytest.mark.arm
+def test_every_kind_of_format_on_arm(build, tmp_path):
+    import tvm
+
+    from modelbay.compiler.schedule import TIR_PIPELINE
+
+    arm, root, expected = ISAS["dotprod"], Path(os.environ["MODELBAY_ARM_ROOT"]), {}
+    for format in [INT3, *formats.PUBLISHED, *formats.UNUSUAL]:
+        packing, matrix, exact = formats.random_matrix([(OUTPUTS, format)], INPUTS)
+        kernel = matmul(arm, Product(operation=PLAIN, matrix=packing))
+        named = kernel.with_attr("global_symbol", "main")
+        built = tvm.tirx.build(named, llvm_target(arm), TIR_PIPELINE)
+        built.write_to_file(str(tmp_path / f"{format}.o"))
+        # A full block of rows, and then a single one.
+        given, rounded = records(build, choose_isa(), normal(0, 65, INPUTS), packing)
+        np.savez(file := tmp_path / f"{format}.npz", given, matrix, np.zeros((65, OUTPUTS), "f4"))
+        expected[file] = rounded @ exact.T
+    path = f"PYTHONPATH={root / 'site'}{os.pathsep}{Path(modelbay.__file__).parent.parent}"
+    emulator = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", root, "-E", path]
+    program = [root / "usr/bin/python3", "-B", "-c", ON_ARM, *expected]
+    subprocess.run([*emulator, *program], check=True, timeout=300)
+    for file, values in expected.items():
+        np.testing.assert_allclose(np.load(file.with_suffix(".npy")), values, atol=1e-4)

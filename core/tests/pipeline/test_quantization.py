@@ -1,13 +1,17 @@
 import attrs
+import formats
 import numpy as np
 import pytest
 import tiny
 
 import modelbay
+from modelbay.checkpoint.mapping import apply_rules
+from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.manifest import ParameterInfo
-from modelbay.plugin import Precision, Role
+from modelbay.pipeline.weights.tensors import decoded, in_formats
+from modelbay.plugin import Format, Fuse, Precision, Role, Stack
 from modelbay.quantization.calibrated import Calibration, in_blocks
-from modelbay.quantization.formats import FLOAT16, FLOAT32, INT4, INT8, in_groups
+from modelbay.quantization.formats import E4M3, FLOAT16, FLOAT32, INT4, INT8, RowRange, in_groups
 from modelbay.quantization.rounding import round_nearest
 from modelbay.quantization.schemes import SCHEMES, default_scheme
 
@@ -85,3 +89,73 @@ def test_a_plugins_map_only_ever_raises_the_precision():
 def test_a_sensitive_matrix_is_float16_or_better(name):
     gate = ParameterInfo(names=["gate.weight"], shape=[16, 64], role=Role.SENSITIVE.value)
     assert SCHEMES[name].layout.format_of(gate) in (FLOAT16, FLOAT32)
+
+
+def rounded(weights, format):
+    given = StoredTensor("w", weights.shape, "F32", lambda start, stop: weights[start:stop])
+    return decoded(in_formats(given, [RowRange(len(weights), format)], round_nearest), [format])
+
+
+@pytest.mark.parametrize("format", [*formats.CORE, *formats.PUBLISHED, *formats.UNUSUAL], ids=str)
+def test_any_format_rounds_rows_of_any_size_as_well_as_its_bits_allow(format):
+    random = np.random.default_rng(0)
+    sizes = 10.0 ** np.linspace(-22, 30, 200, dtype="f4")[:, None]
+    weights = random.normal(size=(200, 300)).astype("f4")
+    weights[:, 64:128], weights[7] = 0, 0
+    errors = (rounded(weights * sizes, format).whole() / sizes - weights).std(axis=1)
+    mantissas = {"float8_e4m3fn": 5, "float8_e5m2": 4, "bfloat16": 9, "float16": 12, "float32": 24}
+    assert errors.max() < 2.5 * 2.0 ** -mantissas.get(format.name, format.bits)
+    assert errors[7] == 0
+
+
+@pytest.mark.parametrize("format", [INT4, formats.Q4_K, E4M3], ids=str)
+def test_imported_float32_scales_beyond_the_range_of_float16_are_kept(format):
+    rows, sizes = formats.stored((3, 300), format), np.float32([[2**-40], [1], [2**40]])
+    names = [n for n, array in rows.arrays().items() if array.dtype.kind == "f" and n != "codes"]
+    rows = attrs.evolve(rows, **{name: getattr(rows, name) * sizes for name in names})
+    kept = in_formats(formats.tensor(rows), [RowRange(3, format)], None)
+    got = decoded(kept, [format]).whole()
+    np.testing.assert_allclose(got / sizes, formats.values(rows) / sizes, atol=1e-6)
+
+
+def test_parts_in_different_formats_keep_their_codes_through_the_rules():
+    kinds = {"gate": formats.Q4_K, "up": formats.Q6_K}
+    tensors = {
+        f"experts.{n}.{part}.weight": formats.tensor(formats.stored((40, 70), format, n))
+        for n in range(3)
+        for part, format in kinds.items()
+    }
+    rules = [Fuse("experts.*.both", parts=("gate", "up")), Stack("experts")]
+    (stack,) = apply_rules(tensors, rules).values()
+    assert stack.coding.sizes == (40, 40)
+    for part, name in zip(stack.coding.parts, kinds, strict=True):
+        expected = np.concatenate([tensors[f"experts.{n}.{name}.weight"].whole() for n in range(3)])
+        np.testing.assert_allclose(part.coding.read(0, 120).values(), expected, atol=5e-7)
+    np.testing.assert_array_equal(
+        stack.whole(), np.concatenate([t.whole() for t in tensors.values()])
+    )
+
+    tensors["experts.1.up.weight"] = tensors["experts.1.gate.weight"]
+    (stack,) = apply_rules(tensors, rules).values()
+    assert stack.coding is None  # One kernel reads all experts, so these become floats.
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"bits": 1}, "2 to 8 bits"),
+        ({"bits": 4.0}, "must be integers"),
+        ({"group": 8}, "a group has 16"),
+        ({"zeros": True, "minimums": True}, "only one of"),
+        ({"table": range(8)}, "a value for each code"),
+        ({"table": [np.nan] * 16}, "holds numbers"),
+        ({"block": 80, "scale_bits": 4}, "multiple of the group"),
+        ({"block": 256}, "scales within a block"),
+        ({"scales": "e8m0", "minimums": True}, "neither minimums nor blocks"),
+        ({"floats": True}, "only float formats"),
+        ({"name": "a/b"}, "letters, digits"),
+    ],
+)
+def test_a_descriptor_that_no_kernel_can_read_is_refused(fields, message):
+    with pytest.raises(ValueError, match=message):
+        Format(**{"name": "own", "bits": 4} | fields)
