@@ -16,6 +16,7 @@ import types
 import numpy as np
 import pytest
 
+from modelbay.pipeline.gpu_trial import steps, verdict
 from modelbay.runtime import device, ffi
 
 _EXISTS, _FREE_MEMORY = 0, 15
@@ -38,7 +39,7 @@ def gpu(kind, patch, memory=1 << 26):
     def attribute(device_type, number, which):
         if device_type == ffi.CPU:
             return ask(device_type, number, which)
-        return {_EXISTS: number == 0, _FREE_MEMORY: state.memory}[which]
+        return {_EXISTS: number == 0, _FREE_MEMORY: state.memory}.get(which)
 
     empty = ffi.tvm_ffi.system_lib("emulated")
 
@@ -53,6 +54,8 @@ def gpu(kind, patch, memory=1 << 26):
         return empty
 
     patch.setattr(device, "_OTHER_GPUS", (*device._OTHER_GPUS, kind))
+    # No child process has this emulation.
+    patch.setattr(verdict, "run_apart", functools.partial(steps.compare, begin=lambda _: None))
     register(f"device_api.{kind}", ffi.function("device_api.cpu"), override=True)
     register(f"ffi.Module.load_from_bytes.{kind}", load, override=True)
     register("runtime.GetDeviceAttr", attribute, override=True)

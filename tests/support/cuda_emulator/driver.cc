@@ -35,7 +35,9 @@ bool on_device(const void* start, size_t size) {
 
 extern "C" {
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return *version = 13000, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) {
+  return *version = setting("EMULATED_CUDA_DRIVER", 13000), CUDA_SUCCESS;
+}
 CUresult cuDeviceGetCount(int* count) { return *count = 1, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int number) { return *device = number, CUDA_SUCCESS; }
 CUresult cuDeviceTotalMem(size_t* size, CUdevice) { return *size = capacity(), CUDA_SUCCESS; }

@@ -1,5 +1,6 @@
 """Stands in for nvcc: compiles CUDA source for the CPU, into what `driver.cc` loads."""
 
+import os
 import re
 import subprocess
 import sys
@@ -27,6 +28,9 @@ def main(out, source):
         r"__forceinline__ __device__ \w+ ptx_.*?\n}\n|#include <[^>]*>", "", text, flags=re.S
     )
     text = re.sub(r"__shared__ (alignas\(\d+\))", r"\1 __shared__", text)
+    if fault := os.environ.get("EMULATED_CUDA_FAULT"):  # As "pattern => replacement".
+        text, count = re.subn(*fault.split(" => "), text)
+        assert count, fault
     kernels = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\) )?(\w+)\((.*)\) {", text)
     text += "".join(launcher(*kernel) for kernel in kernels)
     header = str(Path(__file__).with_name("device.h"))

@@ -14,7 +14,7 @@ from modelbay.cluster.local import require
 from modelbay.cluster.parts import Part
 from modelbay.cluster.receiving import Receiver
 from modelbay.manifest import Manifest
-from modelbay.pipeline.library.compile import compile_library
+from modelbay.pipeline.gpu_trial.verdict import proven_library
 from modelbay.plugin import ModelConfig
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family
@@ -68,8 +68,8 @@ class Worker:
             require("torch")
         family = load_family(order.model_type, order.plugin)
         model = _Architecture(order.name, order.model_type, family, pickle.loads(order.config))
-        self._device = open_device(order.device)
-        library = compile_library(model, order.scheme, self._device.target, shard=part.shard)
+        device = open_device(order.device)
+        self._device, library = proven_library(model, order.scheme, device, shard=part.shard)
         self._folder, self._manifest = library.folder, part.of(library.manifest)
         self._order, self._part, self._vocab_size = order, part, model.config.vocab_size
         return CompiledPart(self._manifest, self._device, self._device.free_memory())

@@ -1,0 +1,179 @@
+"""The steps of a GPU's trial, and how close their results must be. It runs as a child process."""
+
+import contextlib
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from modelbay.errors import ModelbayError
+from modelbay.manifest import JOIN_SHARDS, SUM_SHARDS, Call, Manifest
+from modelbay.pipeline.library.compile import Library
+from modelbay.pipeline.weights.random import write_random_weights
+from modelbay.quantization.layout import Layout
+from modelbay.runtime import ffi
+from modelbay.runtime.device import Device
+from modelbay.runtime.reservation import Reservation
+from modelbay.runtime.runner import LocalRunner
+from modelbay.runtime.step import Step
+from modelbay.runtime.threads import ThreadPool
+from modelbay.system import parent
+from modelbay.target import Gpu, usable_cores
+
+ON_GPU = "gpu"
+_STEPS = {
+    "reading prompts": [(66, 7, 1)],
+    "decoding": [(1, 1, 1), (1, 1, 1), (4, 0, 1), (1, 0, 0), (0, 1, 0)],
+}
+"""How many tokens each sequence gets in each step. The first crosses a page of the KV cache. A GPU
+has other kernels for many rows, for a few and for one."""
+_GREEDY = (0.0, 1.0, 1.0)
+
+
+@attrs.frozen
+class Trial:
+    device: Device
+    library: Library
+    on_cpu: Library
+    vocab_size: int
+    layout: Layout
+
+
+def compare(trial: Trial, scratch: Path, begin: Callable[[str], object]) -> str | None:
+    """What is wrong with the GPU's results, if anything."""
+    manifest, weights = one_block_of_each_kind(trial.library.manifest), scratch / "weights.bin"
+    _write_weights(manifest, weights)
+    expected = _logits(trial, trial.on_cpu, weights, None)
+    if not all(np.isfinite(rows).all() for rows in expected.values()):
+        raise ModelbayError(
+            f"{trial.device.name} could not be compared with the CPU: with random weights "
+            "this model gives NaN or infinity there. Use --device cpu."
+        )
+    begin(ON_GPU)
+    try:
+        got = _logits(trial, trial.library, weights, trial.device)
+    except _WrongTokenError:
+        return "it does not choose the likeliest token"
+    except RuntimeError as error:
+        if "out of memory" in (cause := ffi.cause_of(error)).lower().replace("_", " "):
+            raise ModelbayError(
+                f"{trial.device.name} is out of memory. Close other programs that use it."
+            ) from error
+        return f"its kernels crashed ({cause})"
+    routed = any(weight.chosen < weight.stack for weight in manifest.weights)
+    for work, rows in expected.items():
+        with np.errstate(all="ignore"):
+            errors = np.linalg.norm(got[work] - rows, axis=1) / np.linalg.norm(rows, axis=1)
+        if not np.isfinite(errors).all():
+            return f"in {work} it gives NaN or infinity"
+        # Rounding sends some tokens to other experts.
+        error, limit = np.quantile(errors, 0.25 if routed else 1), _limit(trial)
+        if error > limit:
+            return f"in {work} its logits differ from the CPU's by {error:.1%} (limit {limit:.1%})"
+    return None
+
+
+def one_block_of_each_kind(manifest: Manifest) -> Manifest:
+    numbers: dict[int, int] = {}
+
+    def kept(call: Any) -> Call:
+        return attrs.evolve(
+            call, weights=[numbers.setdefault(n, len(numbers)) for n in call.weights]
+        )
+
+    first: dict[str, Call] = {}
+    for call in manifest.blocks:
+        first.setdefault(call.function, call)
+    return attrs.evolve(
+        manifest,
+        embed=kept(manifest.embed),
+        blocks=list(map(kept, first.values())),
+        finish=kept(manifest.finish),
+        head=kept(manifest.head),
+        picture=None,
+        weights=[manifest.weights[number] for number in numbers],
+    )
+
+
+class _WrongTokenError(Exception):
+    pass
+
+
+def _logits(
+    trial: Trial, library: Library, weights: Path, device: Device | None
+) -> dict[str, np.ndarray]:
+    lengths = np.sum([counts for steps in _STEPS.values() for counts in steps], axis=0)
+    random = np.random.default_rng(0)
+    ids = [random.integers(0, trial.vocab_size, length).tolist() for length in lengths]
+    manifest, done = one_block_of_each_kind(library.manifest), [0] * len(ids)
+    room = Reservation(manifest, len(ids), int(max(lengths)))
+    runner = LocalRunner(manifest, library.folder, weights, trial.vocab_size, room.capacity, device)
+
+    def run(counts: tuple[int, ...]) -> np.ndarray:
+        chunks = []
+        for number, count in enumerate(counts):
+            if count:
+                chunks.append(room.chunk(number, ids[number], done[number], done[number] + count))
+                done[number] += count
+        rows = range(sum(counts))
+        draws = {rows[-1]: _GREEDY} if runner.chooses_tokens else {}
+        result = runner.submit(Step(chunks, logits=rows, draws=draws)).result()
+        for error in result.errors.values():
+            raise RuntimeError(str(error))
+        last = result.logits[-1]
+        # The head may round one row otherwise than many, so a close second will do.
+        likeliest = np.flatnonzero(last >= last.max() - _limit(trial) * 10 * last.std())
+        if draws and np.isfinite(last).all() and result.tokens[0] not in likeliest:
+            raise _WrongTokenError
+        return result.logits
+
+    with contextlib.closing(ThreadPool(usable_cores())) as pool, pool.attached():
+        return {work: np.concatenate([run(c) for c in steps]) for work, steps in _STEPS.items()}
+
+
+def _limit(trial: Trial) -> float:
+    """Of a row's relative error. The CPU may round activations to 8 bits, and a GPU to 16 or 8."""
+    layout, weights = trial.layout, trial.library.manifest.weights
+    if layout.float8_arithmetic:
+        return 0.25
+    if any(part.format.has_codes for weight in weights for part in weight.ranges):
+        return 0.05
+    return 0.001 if layout.cache_dtype == "float32" else 0.02
+
+
+def _write_weights(manifest: Manifest, file: Path) -> None:
+    """Gains and biases differ widely, so that a kernel which reads the wrong one shows."""
+    write_random_weights(manifest, file)
+    memory, random = np.memmap(file, np.uint8, "r+"), np.random.default_rng(0)
+    for weight, offset in zip(manifest.weights, manifest.weight_offsets, strict=True):
+        if weight.layout in ("plain", "bias"):
+            least, most = (0.2, 1.2) if weight.layout == "plain" else (-0.5, 0.5)
+            array = np.ndarray(weight.shape, weight.dtype, memory, offset)
+            array[...] = random.uniform(least, most, weight.shape)
+
+
+def _stand_in_for_other_shards() -> None:
+    """For a shard's library, the other shards' parts are zeros."""
+
+    def alone(own: Any, result: Any) -> None:
+        with ffi.writing(result) as array:
+            array[...] = 0
+            array[:, : own.shape[1]] = ffi.read(own)
+
+    for name in (SUM_SHARDS, JOIN_SHARDS):
+        ffi.tvm_ffi.register_global_func(name, alone, override=True)
+
+
+def _answer(scratch: str) -> str | None:
+    trial = pickle.loads(Path(scratch, "trial").read_bytes())
+    assert isinstance(trial.device.target, Gpu)
+    ffi.load_backend(trial.device.target.kind)
+    _stand_in_for_other_shards()
+    return compare(trial, Path(scratch), parent.begin)
+
+
+if __name__ == "__main__":
+    parent.serve(_answer)

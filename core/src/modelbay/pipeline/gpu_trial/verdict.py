@@ -1,0 +1,90 @@
+"""Has the trial run in a child process, remembers its result, and acts on it."""
+
+import functools
+import json
+import pickle
+import tempfile
+from pathlib import Path
+
+import attrs
+
+from modelbay import cache, progress
+from modelbay.errors import ModelbayError
+from modelbay.pipeline.gpu_trial import steps
+from modelbay.pipeline.library.compile import Architecture, Library, compile_library
+from modelbay.quantization.schemes import Scheme
+from modelbay.runtime.device import Device, open_device
+from modelbay.system.child import Child, ChildError
+
+_SECONDS = 600
+_CODE = (Path(__file__).parent, Path(__file__).parents[2] / "runtime")
+
+
+def proven_library(
+    model: Architecture,
+    scheme: Scheme,
+    device: Device,
+    *,
+    shard: tuple[int, int] | None = None,
+    given: Library | None = None,
+) -> tuple[Device, Library]:
+    """The device to run on, with its library. If a GPU fails, that is the CPU, or an error.
+
+    `given` is a library for `device` that was compiled beforehand.
+    """
+    build = functools.partial(compile_library, model, scheme, shard=shard)
+    if not device.is_gpu:
+        return device, given or build(device.target)
+    cpu = open_device("cpu")
+    on_cpu = build(cpu.target)  # First, so that a fault of the plugin is not laid on the GPU.
+    try:
+        library = given or build(device.target)
+        trial = steps.Trial(device, library, on_cpu, model.config.vocab_size, scheme.layout)
+        if (fault := _remembered(trial, model.name, scheme.name)) is None:
+            return device, library
+        error = ModelbayError(
+            f"{device.name} failed its trial with {model.name} in {scheme.name}: {fault}\n"
+            "Use --device cpu or another quantization, and please report this."
+        )
+        reason = f"It failed its trial with this model in {scheme.name}: {fault}"
+    except ModelbayError as obstacle:
+        error, reason = obstacle, str(obstacle)
+    if given or not device.automatic:
+        raise error
+    progress.notice(said := f"Using the CPU ({cpu.target.name}) instead of {device.name}. {reason}")
+    return attrs.evolve(cpu, fallback=said), on_cpu
+
+
+def _remembered(trial: steps.Trial, model: str, quantization: str) -> str | None:
+    def make(out: Path) -> None:
+        progress.notice(f"Comparing {trial.device.name} with the CPU, once for this model...")
+        with tempfile.TemporaryDirectory(dir=out) as scratch:
+            (out / "fault.json").write_text(json.dumps(run_apart(trial, Path(scratch))))
+
+    # The library's files stand for the model's sizes and formats, the compiler's code, and nvcc.
+    files = [trial.library.folder / "manifest.json", *sorted(trial.library.folder.glob("*.o"))]
+    built = cache.code_digest.__wrapped__(*files)
+    key = cache.key_of(trial.device.identity, built, cache.code_digest(*_CODE))
+    about = {"model": model, "form": f"{quantization} on {trial.device.name}"}
+    folder = cache.entry("trials", key, make, about)
+    fault: str | None = json.loads((folder / "fault.json").read_bytes())
+    return fault and f"{fault}. To try again: modelbay cache remove {key[:8]}"
+
+
+def run_apart(trial: steps.Trial, scratch: Path) -> str | None:
+    """What is wrong with the GPU's results. A fault that may pass, such as a full card, is raised.
+
+    A kernel that crashes takes its process along, or leaves it unable to use the GPU.
+    """
+    (scratch / "trial").write_bytes(pickle.dumps(trial))
+    try:
+        with Child(steps.__name__) as child:
+            fault: str | None = child.call(str(scratch), timeout=_SECONDS)
+            return fault
+    except ChildError as error:
+        if error.step == steps.ON_GPU and error.reason in ("crash", "error"):
+            return f"its kernels crashed ({error})"
+        raise ModelbayError(
+            f"{trial.device.name} could not be compared with the CPU: {error}. Try again, or use "
+            "--device cpu."
+        ) from error
