@@ -12,7 +12,7 @@ if "modelbay.server.worker" in sys.orig_argv:
     from modelbay.text.tokenizer import Tokenizer
 
     switches = Path(os.environ["FAULTS"])
-    load, step, encode = LoadedModel.__init__, Scheduler.step, Tokenizer.encode
+    load, step, encode = LoadedModel.__init__, Scheduler.step, Tokenizer._encode_within
 
     def faulty_load(self, *arguments):
         if (switches / "loading").exists():
@@ -39,4 +39,5 @@ if "modelbay.server.worker" in sys.orig_argv:
             raise ValueError(f"cannot encode {text} with {switches}/tokenizer.json")
         return encode(self, text, *arguments, **options)
 
-    LoadedModel.__init__, Scheduler.step, Tokenizer.encode = faulty_load, faulty_step, faulty_encode
+    LoadedModel.__init__, Scheduler.step = faulty_load, faulty_step
+    Tokenizer._encode_within = faulty_encode
