@@ -19,6 +19,7 @@ from modelbay.plugin import ModelConfig
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family
 from modelbay.registry.guard import fault_in_child, guarded
+from modelbay.system import resources
 from modelbay.system.child import ChildError
 from modelbay.target import Target, check_capabilities, machine
 
@@ -108,6 +109,11 @@ def _run_job(source: Architecture, job: dict[str, Any], out: Path, title: str) -
 def _failure(source: Architecture, error: ChildError) -> errors.ModelbayError:
     if error.step == "build_model":
         return fault_in_child(source.family.plugin, error.step, error)
+    if error.reason in ("memory", "crash") and resources.memory_limit():
+        return errors.ModelbayError(
+            f"The compiler stopped: {error}. It needs about 600 MB, so raise that limit, or run "
+            "`modelbay compile` elsewhere. --debug shows the compiler's own report."
+        )
     return errors.ModelbayError(
         f"TVM could not compile the model that the plugin {source.family.plugin} built: "
         f"{error}\n--debug shows the compiler's own report; please send it with a bug report."
