@@ -12,7 +12,7 @@ from served import Served
 
 import modelbay
 from modelbay.engine.api.prompt import Chat
-from modelbay.engine.fields import Fields
+from modelbay.fields import Fields
 from modelbay.plugin import PictureSlot
 from modelbay.registry.discovery import catalogue
 from modelbay.testing import write_example

@@ -10,7 +10,7 @@ import modelbay
 from modelbay.checkpoint.folder import Folder
 from modelbay.engine.decoding.generation_config import read_generation_config
 from modelbay.engine.decoding.sampling import Sampler, Sampling
-from modelbay.engine.fields import Fields
+from modelbay.fields import Fields
 
 SAMPLES = {"do_sample": True}
 

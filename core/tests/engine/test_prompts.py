@@ -8,7 +8,7 @@ import tiny
 import modelbay
 from modelbay.engine.api import limits
 from modelbay.engine.api.prompt import Chat
-from modelbay.engine.fields import Fields
+from modelbay.fields import Fields
 from modelbay.text.encoding import Limit
 
 

@@ -13,7 +13,7 @@ from modelbay.engine.api.tools.describe import fit_to_template
 from modelbay.engine.api.tools.offer import Offer
 from modelbay.engine.api.tools.parser import CallParser
 from modelbay.engine.api.tools.syntax import call_grammar, marker_tokens, write_calls
-from modelbay.engine.fields import Fields
+from modelbay.fields import Fields
 from modelbay.plugin import ToolSyntax
 
 SYNTAXES = {

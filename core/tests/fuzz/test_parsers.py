@@ -18,7 +18,7 @@ from modelbay.engine.api.tools.parser import CallParser
 from modelbay.engine.api.tools.syntax import write_calls
 from modelbay.engine.options import Options
 from modelbay.engine.saved import with_saved_options
-from modelbay.pipeline.library.fit import check_fit
+from modelbay.pipeline.library.compatibility import check_compatible
 from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
@@ -83,7 +83,7 @@ def test_a_librarys_description(fuzz, tiny_llama, tmp_path):
                 tar.addfile(member, io.BytesIO(data))
         try:
             with_saved_options(source, {"model_lib": path})
-            check_fit(Package.read(path), source, scheme, choose_isa())
+            check_compatible(Package.read(path), source, scheme, choose_isa())
         except ModelbayError:
             refused.append(True)
 

@@ -43,7 +43,7 @@ def bench(model: str, tests: tuple[str, ...], profile: bool, as_json: bool, **fl
     chosen = {name: workloads[name] for name in tests or _TESTS}
     # Nothing is asked twice, so a prefix cache would only add to the memory.
     usual = {"prefix_cache_mode": "disable", "max_num_sequence": workloads["batch"].sequences}
-    with Engine(model, **usual | options.engine_options(flags)) as engine:
+    with Engine(model, **options.engine_options(flags, **usual)) as engine:
         report = benchmark(engine, chosen, temperature, rounds, profile)
     if as_json:
         options.print_json(report)

@@ -17,7 +17,7 @@ def chat(model: str, system: str | None, allow_control_tokens: bool, **flags: An
     from modelbay.engine.api.sync import Engine
 
     settings = options.take_sampling(flags)
-    with Engine(model, **{"mode": "interactive"} | options.engine_options(flags)) as engine:
+    with Engine(model, **options.engine_options(flags, mode="interactive")) as engine:
         engine.tokenizer.apply_chat_template([{"role": "user", "content": "Is there a template?"}])
         conversation = Conversation(engine, system, settings, allow_control_tokens)
         for line in read_lines():

@@ -15,8 +15,8 @@ from modelbay.cli import options
 from modelbay.engine.api.limits import prompt_limit
 from modelbay.engine.api.replies import Usage
 from modelbay.engine.api.sync import Engine, Stream
-from modelbay.engine.fields import Fields
 from modelbay.errors import RequestError
+from modelbay.fields import Fields
 from modelbay.progress import notice
 
 SETTINGS = (

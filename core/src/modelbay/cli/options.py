@@ -107,8 +107,8 @@ def take_sampling(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: flags.pop(name) for name in ("max_tokens", "temperature", "top_p", "seed")}
 
 
-def engine_options(flags: dict[str, Any]) -> dict[str, Any]:
-    given = dict(flags)
+def engine_options(flags: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    given = defaults | flags
     overrides = given.pop("overrides")
     if taken := overrides.keys() & {"model", "self"}:  # `Engine` itself refuses any other name.
         raise click.BadParameter(f"{min(taken)} is no engine option", param_hint="--overrides")

@@ -40,7 +40,7 @@ def run(
     request: dict[str, Any] = options.take_sampling(flags) | {"stream": not as_json}
     request["stream_options"] = {"include_usage": True}
     pictures = [open_picture(place, f"Picture {n}") for n, place in enumerate(images, 1)]
-    with Engine(model, **{"mode": "interactive"} | options.engine_options(flags)) as engine:
+    with Engine(model, **options.engine_options(flags, mode="interactive")) as engine:
         if from_argument and (document := piped.read_document()):
             prompt = f"{document}\n\n{prompt}"
         chatting = engine.tokenizer.has_chat_template or system is not None or images

@@ -11,7 +11,7 @@ from modelbay.cluster.local import require
 from modelbay.cluster.parts import Split
 from modelbay.cluster.placement import Placement
 from modelbay.engine.options import Options
-from modelbay.pipeline.library.fit import implied_quantization
+from modelbay.pipeline.library.compatibility import implied_quantization
 from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.source import Source
@@ -45,6 +45,6 @@ def deploy(source: Source, options: Options) -> tuple[Prepared, Deployment]:
         usable_cores(),
         dataset=options.dataset,
         random=options.random_weights,
-        must_fit=False,
+        check_memory=False,
     )
     return prepared, Deployment(prepared, split, placement)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from modelbay.engine.fields import Fields
 from modelbay.errors import RequestError
+from modelbay.fields import Fields
 from modelbay.progress import notice
 
 Named = tuple[str, str | None]

@@ -1,22 +1,85 @@
-"""How an engine is set up."""
+"""How an engine is set up: what a user may give, and what that comes to."""
 
+import os
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self, TypedDict, get_args
 
 import attrs
 
 from modelbay.cluster.local import split_address
-from modelbay.engine.fields import Fields
+from modelbay.fields import Fields
 
-MODES = {"interactive": 1, "local": 4, "server": 128}
+Mode = Literal["interactive", "local", "server"]
+PictureSource = Literal["file", "url", "public_url"]
+PrefixCacheMode = Literal["radix", "disable"]
+SpeculativeMode = Literal["disable", "small_draft", "prompt_lookup"]
+_Path = str | os.PathLike[str]
+
+MODES: dict[str, int] = {"interactive": 1, "local": 4, "server": 128}
 """How many sequences each mode runs at once."""
-_SPECULATION = ("disable", "small_draft", "prompt_lookup")
 _USUAL_SINK = 4
-_PICTURE_SOURCES = ("file", "url", "public_url")
+
+
+class EngineOptions(TypedDict, total=False):
+    """The keywords of `Engine` and `AsyncEngine`. `None` leaves one at its default."""
+
+    quantization: str | None
+    """Such as `q4`, `q8` or `q4f16_1`. Default: as stored, or by size."""
+    dataset: _Path | None
+    """Your own text for `q4_calibrated`."""
+    device: str | None
+    """`auto`, `cpu` or `cuda[:N]`."""
+    threads: int | None
+    """Default: every core."""
+    plugin: str | None
+    """Which plugin, if several claim the model's type."""
+    original_config: _Path | None
+    """For a folder of MLC-LLM's: the hub id, folder or config.json that it was made from."""
+    model_lib: _Path | None
+    """A library from `modelbay compile`."""
+    conv_template: str | None
+    """Another chat format: a name such as `chatml`, or a Jinja file."""
+    mode: Mode | None
+    """Sequences at once: `interactive` 1, `local` 4, `server` (the default) 128."""
+    max_num_sequence: int | None
+    """The same, as a number."""
+    context_window_size: int | None
+    """The longest prompt plus reply. Default: the model's."""
+    max_total_seq_length: int | None
+    """Tokens in the KV cache."""
+    gpu_memory_utilization: float | None
+    """The share of the memory left by the weights that the KV cache may take, on a CPU too."""
+    prefill_chunk_size: int | None
+    """Prompt tokens in one step."""
+    prefix_cache_mode: PrefixCacheMode | None
+    attention_sink_size: int | None
+    """Makes the context a window that never fills, and keeps this many first tokens in it."""
+    sliding_window_size: int | None
+    """MLC's spelling of a context with sinks."""
+    speculative_mode: SpeculativeMode | None
+    draft_model: _Path | None
+    """For `small_draft`: a smaller model with the same tokenizer."""
+    draft_model_lib: _Path | None
+    spec_draft_length: int | None
+    """How many tokens are guessed for one step."""
+    picture_sources: Collection[PictureSource] | None
+    """Where a picture may come from, besides its own bytes."""
+    random_weights: bool | None
+    """For measuring: only config.json is needed."""
+    pipeline_parallel_stages: int | None
+    """Workers that each hold a range of blocks."""
+    tensor_parallel_shards: int | None
+    """Workers that split every block."""
+    ray_address: str | None
+    """A Ray cluster for the workers. Default: a local one."""
+    ray_engines: int | None
+    """How many engines like this one share the cluster. Each leaves the others their cores."""
 
 
 @attrs.frozen(kw_only=True)
 class Options:
+    """`EngineOptions`, checked and with the defaults filled in."""
+
     quantization: str | None
     device: str
     threads: int | None
@@ -43,7 +106,6 @@ class Options:
     tensor_parallel_shards: int
     ray_address: str | None
     ray_engines: int
-    """How many engines like this one share the cluster. Each leaves the others their cores."""
 
     @property
     def uses_ray(self) -> bool:
@@ -53,18 +115,20 @@ class Options:
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
         fields = Fields(values)
-        mode = fields.choice("mode", MODES, "server")
+        mode = fields.choice("mode", get_args(Mode), "server")
         sources = fields.get("picture_sources", ("public_url",))
         if not isinstance(sources, list | tuple | set) or any(
-            source not in _PICTURE_SOURCES for source in sources
+            source not in get_args(PictureSource) for source in sources
         ):
-            raise fields.error("picture_sources", f"must be a list out of {_PICTURE_SOURCES}")
+            raise fields.error(
+                "picture_sources", f"must be a list out of {get_args(PictureSource)}"
+            )
         # MLC writes -1 for "unused". A sliding window there is a context that never fills.
         window = max(fields.integer("sliding_window_size", 0, -1), 0) or None
         sink = fields.integer("attention_sink_size", -1, -1)
         if window and "context_window_size" in fields:
             raise fields.error("sliding_window_size", "replaces context_window_size; give one")
-        speculation = fields.choice("speculative_mode", _SPECULATION, "disable")
+        speculation = fields.choice("speculative_mode", get_args(SpeculativeMode), "disable")
         draft = fields.path("draft_model")
         if (speculation == "small_draft") != (draft is not None):
             raise fields.error("draft_model", "goes together with speculative_mode small_draft")
@@ -85,7 +149,9 @@ class Options:
             context_window_size=fields.integer("context_window_size", window, 2),
             max_total_seq_length=fields.integer("max_total_seq_length", None, 2),
             prefill_chunk_size=fields.integer("prefill_chunk_size", 512, 1, 65536),
-            prefix_cache_mode=fields.choice("prefix_cache_mode", ("radix", "disable"), "radix"),
+            prefix_cache_mode=fields.choice(
+                "prefix_cache_mode", get_args(PrefixCacheMode), "radix"
+            ),
             picture_sources=sources,
             gpu_memory_utilization=fields.number("gpu_memory_utilization", 0.6, 0.001, 1),
             attention_sink_size=sink if sink >= 0 else window and _USUAL_SINK,

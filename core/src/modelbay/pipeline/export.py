@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from modelbay.errors import RequestError
+from modelbay.pipeline.library.compatibility import about_library
 from modelbay.pipeline.library.compile import compile_library
-from modelbay.pipeline.library.fit import about_library
 from modelbay.pipeline.library.package import check_output, write_package
 from modelbay.pipeline.output import writing
 from modelbay.pipeline.schemes import choose_scheme

@@ -6,8 +6,13 @@ from pathlib import Path
 import attrs
 
 from modelbay.errors import ModelbayError
-from modelbay.pipeline.library.compile import Library, compile_library
-from modelbay.pipeline.library.fit import check_fit, check_formats, implied_quantization
+from modelbay.pipeline.gpu_trial.verdict import proven_library
+from modelbay.pipeline.library.compatibility import (
+    check_compatible,
+    check_formats,
+    implied_quantization,
+)
+from modelbay.pipeline.library.compile import Library
 from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.schemes import choose_scheme, weight_sizes
 from modelbay.pipeline.source import Source
@@ -48,11 +53,11 @@ def prepare(
     dataset: str | os.PathLike[str] | None = None,
     random: bool = False,
     model_lib: str | None = None,
-    must_fit: bool = True,
+    check_memory: bool = True,
 ) -> Prepared:
-    """Without `must_fit`, the weights may be larger than the device: others will hold them."""
+    """Without `check_memory`, the weights may be larger than the device: others will hold them."""
     device = open_device(device_name)
-    if must_fit:
+    if check_memory:
         _refuse_enormous(source, device)
     source = source if random else source.as_weights_show()
     package = None if model_lib is None else Package.read(model_lib)
@@ -62,15 +67,17 @@ def prepare(
     text = calibration_text(source, scheme, dataset)
 
     def library_for(each: Source, form: Scheme) -> Library:
-        if package is None:
-            return compile_library(each, form, device.target)
-        check_fit(package, each, form, device.target)
-        return package.library()
+        nonlocal device
+        if package is not None:
+            check_compatible(package, each, form, device.target)
+        given = None if package is None else package.library()
+        device, library = proven_library(each, form, device, given=given)
+        return library
 
     # The library needs no weights, so a model that cannot run is refused before they are fetched.
     first = scheme if package or random else as_found(source, scheme)
     library = library_for(source, first)
-    if must_fit:
+    if check_memory:
         _check_memory(source, scheme, device, library.manifest.weight_bytes)
     if random:
         return Prepared(source, scheme, device, library, random_weights(library.manifest))

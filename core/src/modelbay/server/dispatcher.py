@@ -24,10 +24,10 @@ from modelbay.engine.api.call import Call
 from modelbay.engine.api.sync import CALLS
 from modelbay.engine.batching.job import Update
 from modelbay.engine.batching.loop import Event, Ticket, cancel
-from modelbay.engine.fields import Fields
 from modelbay.engine.mlc_names import request_fields
 from modelbay.engine.model import LoadedModel
 from modelbay.errors import RequestError
+from modelbay.fields import Fields
 from modelbay.server.encoding import DONE, encode_chunks, encode_reply
 from modelbay.server.failure import HttpError
 from modelbay.server.footprint import Footprint

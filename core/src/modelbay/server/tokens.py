@@ -6,9 +6,9 @@ from modelbay.engine.api.call import read_ids
 from modelbay.engine.api.limits import prompt_limit
 from modelbay.engine.api.prompt import Chat
 from modelbay.engine.api.tools.offer import Offer
-from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
 from modelbay.errors import RequestError
+from modelbay.fields import Fields
 from modelbay.text.encoding import Limit
 
 

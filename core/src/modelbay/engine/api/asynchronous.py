@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import types
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from modelbay.engine.api.call import Call
 from modelbay.engine.api.sync import BaseEndpoint, Engine, Submission
 from modelbay.engine.batching.loop import Event, cancel
+from modelbay.engine.options import EngineOptions
 from modelbay.pipeline.source import ModelName
 
 
@@ -18,7 +19,7 @@ class AsyncEngine:
     The constructor blocks while the model loads. The engine belongs to no one event loop.
     """
 
-    def __init__(self, model: ModelName, **options: Any) -> None:
+    def __init__(self, model: ModelName, **options: Unpack[EngineOptions]) -> None:
         self._engine = Engine(model, **options)
         self.tokenizer = self._engine.tokenizer
         self.chat = types.SimpleNamespace(completions=self._endpoint("chat"))

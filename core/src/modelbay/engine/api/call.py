@@ -14,9 +14,9 @@ from modelbay.engine.batching.job import Job, Update
 from modelbay.engine.batching.sequence import Picture, Sequence
 from modelbay.engine.decoding.generation import Generation, Rules
 from modelbay.engine.decoding.sampling import Sampler
-from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
 from modelbay.errors import RequestError
+from modelbay.fields import Fields
 from modelbay.text.messages import check_text
 from modelbay.text.stream import TextStream
 

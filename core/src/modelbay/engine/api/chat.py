@@ -24,8 +24,8 @@ from modelbay.engine.api.tools.parser import CallParser
 from modelbay.engine.api.tools.syntax import call_grammar, marker_tokens
 from modelbay.engine.batching.job import Update
 from modelbay.engine.decoding.structure import Structure
-from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
+from modelbay.fields import Fields
 from modelbay.text.stream import TextStream
 
 

@@ -12,8 +12,8 @@ from modelbay.engine.api.replies import TextChoice, TextLogprobs
 from modelbay.engine.batching.job import Scored, Update
 from modelbay.engine.decoding.generation import Generation
 from modelbay.engine.decoding.structure import Structure
-from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
+from modelbay.fields import Fields
 from modelbay.text.stream import TextStream
 
 

@@ -12,9 +12,9 @@ from modelbay.engine.api.replies import Embedding, Embeddings, EmbeddingUsage
 from modelbay.engine.batching.job import Job, Update
 from modelbay.engine.batching.sequence import Sequence
 from modelbay.engine.decoding.sampling import not_a_number
-from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
 from modelbay.errors import CheckpointError, describe
+from modelbay.fields import Fields
 from modelbay.plugin import Settings
 
 

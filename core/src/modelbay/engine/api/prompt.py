@@ -11,9 +11,9 @@ import attrs
 from modelbay.engine.api.limits import prompt_limit
 from modelbay.engine.api.tools.describe import fit_to_template
 from modelbay.engine.batching.sequence import Picture
-from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
 from modelbay.errors import RequestError
+from modelbay.fields import Fields
 from modelbay.plugin import Message, PictureSlot, Tool
 from modelbay.registry.guard import fault
 from modelbay.text.encoding import Limit, encoding

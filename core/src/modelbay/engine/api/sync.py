@@ -4,7 +4,7 @@ import contextlib
 import queue
 import types
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from modelbay.engine.api.call import Call
 from modelbay.engine.api.chat import ChatCall
@@ -13,8 +13,9 @@ from modelbay.engine.api.embeddings import EmbeddingCall
 from modelbay.engine.api.in_flight import InFlight
 from modelbay.engine.batching.job import Update
 from modelbay.engine.batching.loop import Event, Ticket, cancel
-from modelbay.engine.fields import Fields
 from modelbay.engine.model import LoadedModel
+from modelbay.engine.options import EngineOptions
+from modelbay.fields import Fields
 from modelbay.pipeline.source import ModelName
 
 CALLS: dict[str, Callable[[LoadedModel, Fields], Call]] = {
@@ -31,7 +32,7 @@ class Engine:
     threads may call one engine, and their requests run as one batch.
     """
 
-    def __init__(self, model: ModelName, **options: Any) -> None:
+    def __init__(self, model: ModelName, **options: Unpack[EngineOptions]) -> None:
         self._model = LoadedModel(model, options)
         self.tokenizer = self._model.tokenizer
         self._in_flight = InFlight()

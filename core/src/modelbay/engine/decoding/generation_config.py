@@ -7,8 +7,8 @@ import attrs
 from modelbay.checkpoint.folder import Folder
 from modelbay.engine.decoding.bans import Bans
 from modelbay.engine.decoding.sampling import Sampling
-from modelbay.engine.fields import Fields
 from modelbay.errors import CheckpointError, RequestError
+from modelbay.fields import Fields
 from modelbay.plugin import Settings
 
 _FILE = "generation_config.json"

@@ -7,8 +7,8 @@ from typing import Any, Self
 import attrs
 
 from modelbay.engine.decoding.grammar import json_rule
-from modelbay.engine.fields import Fields
 from modelbay.errors import RequestError
+from modelbay.fields import Fields
 
 MAX_GRAMMAR_CHARACTERS = 256_000
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import attrs
 
 from modelbay.engine.decoding.structure import MAX_GRAMMAR_CHARACTERS, read_schema
-from modelbay.engine.fields import Fields
+from modelbay.fields import Fields
 from modelbay.plugin import Tool
 
 MAX_TOOLS = 256

@@ -1,4 +1,4 @@
-"""Whether a packaged library fits a model and a device, judged from the manifests alone."""
+"""Whether a packaged library is compatible with a model and a device, from the manifests alone."""
 
 import json
 import shlex
@@ -42,7 +42,7 @@ def implied_quantization(package: Package, source: Source) -> str | None:
     return None if source.folder.stored_scheme() else package.about.text("quantization")
 
 
-def check_fit(package: Package, source: Source, scheme: Scheme, target: Target) -> None:
+def check_compatible(package: Package, source: Source, scheme: Scheme, target: Target) -> None:
     if differences := list(_differences(package, source, scheme, target)):
         raise _mismatch(package, source, scheme, differences)
 
