@@ -174,14 +174,21 @@ def test_a_damaged_download_is_fetched_again(hub, tiny_llama, file):
     assert file.startswith(".") or hub.sent == [file]
 
 
-def test_damage_by_the_disk_is_not_converted(hub, tiny_llama, tmp_path, monkeypatch):
+@pytest.mark.parametrize("use", ["convert", "run"])
+def test_damage_by_the_disk_is_not_passed_on(hub, tiny_llama, engine, tmp_path, monkeypatch, use):
     monkeypatch.setattr("modelbay.cache.integrity.ALWAYS_READ", 0)
     quantizers.parameters(name := hub.publish(tiny_llama))
     before = (file := HubModel(name).path / WEIGHTS).stat()
     file.write_bytes(file.read_bytes()[:-4] + bytes(4))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    main(["convert", name, "-q", "q0f32", "-o", str(tmp_path / "out")], standalone_mode=False)
-    quantizers.assert_same_weights(tmp_path / "out", tiny_llama)
+    if use == "convert":
+        main(
+            ["convert", name, "-q", "q8", "-o", name := str(tmp_path / "out")],
+            standalone_mode=False,
+        )
+    with modelbay.Engine(name, quantization="q8") as mended:
+        ids = tiny.random_ids(9)
+        assert list(tiny.prompt_logprobs(mended, ids)) == list(tiny.prompt_logprobs(engine, ids))
 
 
 def test_a_gated_model_works_once_the_user_has_logged_in(hub, tiny_llama, monkeypatch):

@@ -8,11 +8,12 @@ import difflib
 import json
 import os
 import tomllib
-from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
+
+from modelbay.paths import user_path
 
 _ORIGINS = "modelbay.origins"
 
@@ -75,7 +76,7 @@ def _is_set(variable: str, text: str | None) -> bool:
 
 def _read_file(path: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        return tomllib.loads(user_path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise click.UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

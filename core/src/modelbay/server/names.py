@@ -12,6 +12,7 @@ import attrs
 from modelbay import cache
 from modelbay.checkpoint.hub import hub_id
 from modelbay.errors import RequestError
+from modelbay.paths import user_path
 from modelbay.server.settings import ServedModel
 
 FILE_OPTIONS = (
@@ -28,7 +29,7 @@ FILE_OPTIONS = (
 def local_path(source: str) -> str | None:
     """The absolute path of a model's folder or file; `None` for a hub id. Links are not resolved,
     so that a link such as `current` keeps its name when it is pointed elsewhere."""
-    path = os.path.abspath(os.path.expanduser(source))
+    path = os.path.abspath(user_path(source))
     if not os.path.exists(path) and hub_id(source):
         return None
     return os.path.dirname(path) if path.endswith(".json") and os.path.isfile(path) else path

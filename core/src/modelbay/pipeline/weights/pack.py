@@ -85,6 +85,8 @@ def _packed(
                 f"{cache.home()} has {progress.in_bytes(free)} free. Make room there, or set "
                 "MODELBAY_HOME to a folder on another disk."
             )
+        if source.remote:
+            source.remote.mend_weights(source.folder)
         with (out / "weights.bin").open("wb") as file:
             file.truncate(manifest.weight_offsets[-1] + manifest.weights[-1].nbytes)
         parameters = {parameter.names[0]: parameter for parameter in manifest.parameters}
