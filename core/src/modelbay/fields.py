@@ -74,7 +74,7 @@ class Fields:
         return name in self._read
 
     def finish(self) -> None:
-        for name in sorted(map(str, self._values.keys() - self._read)):
+        for name in sorted(f"{name!s:.100}" for name in self._values.keys() - self._read):
             close = difflib.get_close_matches(name, self._read, 1, 0.75)
             advice = f"Did you mean {close[0]}?" if close else "Leave it out."
             raise RequestError(f"{self._prefix}{name} is not supported. {advice}", param=name)

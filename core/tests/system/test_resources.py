@@ -10,7 +10,7 @@ import sys
 import pytest
 import tiny
 
-from modelbay import CheckpointError, ModelbayError
+from modelbay import CheckpointError, Engine, ModelbayError
 from modelbay.system import cgroups, posix, resources
 
 MB = 10**6
@@ -93,6 +93,15 @@ def test_the_tightest_group_counts(enter, layout):
     enter(*LAYOUTS[layout])
     assert (resources.free_memory(), resources.usable_cores()) == (30 * MB, 2)
     assert resources.memory_limit() == "its container or cgroup is limited to 50.0 MB"
+
+
+def test_a_model_that_does_not_fit_names_the_limit(enter, tmp_path):
+    model = tiny.write_llama(tmp_path / "model", tensors={}, vocab_size=4_000_000)
+    enter(*LAYOUTS["version 1, nested"])
+    with pytest.raises(
+        ModelbayError, match=r"30.0 MB is free \(its container or cgroup is limited"
+    ):
+        Engine(model, device="cpu")
 
 
 def test_groups_without_limits_change_nothing(enter):

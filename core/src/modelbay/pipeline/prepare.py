@@ -100,7 +100,8 @@ def _refuse_enormous(source: Source, device: Device) -> None:
     if least > free:
         raise ModelbayError(
             f"{source.name} needs over {in_bytes(least)} of memory even at 4 bits, but only "
-            f"{in_bytes(free)} is free. Choose a smaller model, or check the sizes in config.json."
+            f"{in_bytes(free)} is free{device.memory_limit_hint()}. Choose a smaller model, or "
+            "check the sizes in config.json."
         )
 
 
@@ -113,5 +114,6 @@ def _check_memory(source: Source, scheme: Scheme, device: Device, needed: int) -
     advice = f"Use the quantization {' or '.join(fitting)}" if fitting else "Choose a smaller model"
     raise ModelbayError(
         f"{source.name} needs {in_bytes(needed)} of memory in {scheme.name}, but only "
-        f"{in_bytes(free)} is free on {device.name}. {advice}, or close other programs."
+        f"{in_bytes(free)} is free on {device.name}{device.memory_limit_hint()}. {advice}, or "
+        "close other programs."
     )

@@ -57,6 +57,10 @@ class Device:
             ) from error
         return free - min(_WORKING_MEMORY, free // 8)
 
+    def memory_limit_hint(self) -> str:
+        """For a message that gives `free_memory`: the process's limit, if that is why it is low."""
+        return "" if self.is_gpu else resources.memory_limit_hint()
+
     def largest_cache(self, manifest: Manifest) -> int:
         """The most bytes of KV pages that the kernels' indices reach."""
         needs = [need for call in manifest.blocks for need in call.inputs]
