@@ -5,6 +5,7 @@ import random
 import pytest
 
 import modelbay
+from modelbay.engine.batching import pacing
 from modelbay.engine.batching.stepper import Stepper
 from modelbay.engine.options import Options
 
@@ -27,6 +28,7 @@ def steps(monkeypatch):
         finish(self, pending)
 
     monkeypatch.setattr(Options, "uses_ray", False)
+    monkeypatch.setattr(pacing, "ALONE_SECONDS", 1000)  # However busy this machine is.
     monkeypatch.setattr(Stepper, "begin", watched_begin)
     monkeypatch.setattr(Stepper, "finish", watched_finish)
     return log

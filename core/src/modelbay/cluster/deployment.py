@@ -20,6 +20,7 @@ from modelbay.cluster.runner import RayRunner
 from modelbay.cluster.worker import CompiledPart, WorkerConfig
 from modelbay.cluster.worker_group import RemoteCall, WorkerGroup, WorkerHandle
 from modelbay.errors import ModelbayError, describe
+from modelbay.manifest import Manifest
 from modelbay.pipeline.prepare import Prepared
 from modelbay.quantization.schemes import Scheme
 from modelbay.runtime.step import Capacity
@@ -44,12 +45,9 @@ class Deployment:
             f"threads each: {placement.threads}."
         )
 
-    def tightest_cache(self) -> tuple[int, int]:
-        """For the worker with room for the fewest pages: a page's bytes, and its free bytes."""
-        rooms = [
-            (o.manifest.page_bytes, self._room(worker)) for worker, o in self._compiled.items()
-        ]
-        return max(rooms, key=lambda room: room[0] / max(room[1], 1))
+    def rooms(self) -> list[tuple[Manifest, int]]:
+        """What each worker runs, and how many bytes it has for pages and slots."""
+        return [(each.manifest, self._room(worker)) for worker, each in self._compiled.items()]
 
     def start(self, capacity: Capacity) -> RayRunner:
         with progress.bar("Loading the workers", len(self._compiled)) as bar:

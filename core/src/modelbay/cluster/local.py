@@ -35,10 +35,12 @@ _shared: "LocalRay | None" = None
 
 
 def require(module: str) -> None:
+    """`ray` or `torch`. Each comes with the extra of its name."""
     if importlib.util.find_spec(module) is None:
         raise ModelbayError(
             f"Running on several workers needs {module}, which is not installed. Install the "
-            "extra modelbay[ray]; in a clone of the repository: pip install './core[ray]'"
+            f"extra modelbay[{module}]; in a clone of the repository: "
+            f"pip install './core[{module}]'"
         )
 
 

@@ -1,28 +1,56 @@
-"""How long a sequence may be and how many KV pages there are, from the options and the memory."""
+"""How long a sequence may be, and how many pages and slots there are, from options and memory."""
 
+import bisect
 import math
-from typing import Self
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import attrs
 
 from modelbay.engine.options import Options
 from modelbay.errors import ModelbayError, RequestError
+from modelbay.manifest import Manifest
 from modelbay.plugin import ModelConfig
 from modelbay.progress import in_bytes, notice
+from modelbay.runtime.step import Capacity
 from modelbay.target import PAGE
 
+REWRITTEN_TOKENS = 16
+"""How many tokens at the end of a prompt or a reply a chat template may write otherwise in the
+next turn. Snapshots are kept from before them."""
 _IDLE_TOKENS = 32768
+_SNAPSHOT_BYTES = 512 << 20
+_SNAPSHOTS_EACH = 4
+"""A turn of a chat leaves up to two at the end of its prompt, and two at the end of its reply."""
+_PAGES_TO_A_SLOT = 16
+"""Where memory is short, it is divided as for sequences of this many pages."""
+
+Room = tuple[Manifest, int]
+"""What one process runs of the model, and how many bytes it has for the state."""
 
 
 @attrs.frozen(kw_only=True)
 class Budget:
     context: int
-    pages: int
-    idle_pages: int
-    """How many pages of finished sequences are kept for the prefix cache."""
+    capacity: Capacity
+    idle: Capacity
+    """How much of it the prefix cache may keep for sequences that have ended."""
+    caches_prefixes: bool
+    windows: Sequence[int | None]
+    """For each cache group; `None` also where the context is no longer than the window."""
+    page_bytes: Sequence[int]
+    """For each cache group. Like `slot_bytes`, it is over all processes."""
+    slot_bytes: int
+    hidden_size: int
+    state_in_pages: bool = False
+
+    @property
+    def bytes(self) -> int:
+        return _bytes_of(self.capacity, self.page_bytes, self.slot_bytes)
 
     @classmethod
-    def plan(cls, options: Options, config: ModelConfig, page_bytes: int, free: int) -> Self:
+    def plan(cls, options: Options, config: ModelConfig, rooms: Sequence[Room]) -> Self:
         longest = longest_context(config)
         asked, total = options.context_window_size, options.max_total_seq_length
         if asked and asked > longest:
@@ -33,31 +61,116 @@ class Budget:
             raise RequestError(
                 f"max_total_seq_length is {total}, which is less than context_window_size, {asked}."
             )
+        planner = _Planner(options, rooms)
         required = pages_for(total or asked or 1)
-        if required * page_bytes > free:
-            raise ModelbayError(
-                f"A KV cache of {required * PAGE} tokens takes {in_bytes(required * page_bytes)}, "
-                f"but the weights leave {in_bytes(max(free, 0))} free. Choose a smaller "
-                "context_window_size, max_total_seq_length or quantization."
-            )
+        planner.check(required)
         context = asked or min(longest, total or longest)
-        fitting = max(required, int(free * options.gpu_memory_utilization) // max(page_bytes, 1))
-        pages = required if total else min(fitting, options.max_num_sequence * pages_for(context))
-        if pages * PAGE < context:
-            notice(f"Memory limits the context to {pages * PAGE} of this model's {context} tokens.")
-            context = pages * PAGE
+        fitting = planner.most(required, pages_for(context), lambda n: planner.capacity(n, 0))
+        if fitting * PAGE < context:
+            notice(
+                f"Memory limits the context to {fitting * PAGE} of this model's {context} tokens."
+            )
+            context = fitting * PAGE
         if (options.attention_sink_size or 0) > context // 2:
             raise RequestError(
                 f"attention_sink_size is {options.attention_sink_size}, but may be at most half "
                 f"of the context, which is {context} tokens."
             )
-        idle = pages_for(max(context, min(4 * context, _IDLE_TOKENS)))
+        planner = _Planner(options, rooms, context)
+        least = max(required, pages_for(context))
+        cap = least if total else options.max_num_sequence * least
+        saturated = max(cap, planner.most_slots * _PAGES_TO_A_SLOT)
+        load = planner.most(0, saturated, lambda n: planner.capacity(least, n, cap))
+        return cls(
+            context=context,
+            capacity=planner.capacity(least, load, cap),
+            idle=planner.idle(context),
+            caches_prefixes=options.prefix_cache_mode != "disable",
+            windows=planner.windows,
+            page_bytes=planner.page_bytes,
+            slot_bytes=planner.slot_bytes,
+            hidden_size=config.hidden_size,
+            state_in_pages=getattr(rooms[0][0], "recurrent", False) and not planner.slot_bytes,
+        )
+
+
+class _Planner:
+    """One sequence of the whole context comes first. What is left goes to running more at once."""
+
+    def __init__(self, options: Options, rooms: Sequence[Room], context: float = math.inf) -> None:
+        self._share, self._sequences = options.gpu_memory_utilization, options.max_num_sequence
+        self._rooms = [
+            ([g.page_bytes for g in _groups(manifest)], getattr(manifest, "slot_bytes", 0), free)
+            for manifest, free in rooms
+        ]
+        windows = (group.window for group in _groups(rooms[0][0]))
+        self.windows = [window if window and window < context else None for window in windows]
+        self.page_bytes = [sum(each) for each in zip(*(r[0] for r in self._rooms), strict=True)]
+        self.slot_bytes = sum(slot_bytes for _, slot_bytes, _ in self._rooms)
+
+        guesses = options.spec_draft_length if options.speculative_mode != "disable" else 0
+        in_flight = options.prefill_chunk_size * min(options.pipeline_parallel_stages, 2)
+        # Beside its window a sequence holds its chunks in flight, and the way back to a boundary.
+        self._beside_window = max(in_flight, 2 * guesses + 1) + REWRITTEN_TOKENS + 2 * PAGE
+        self._snapshot_pages = [pages_for(window) + 1 if window else 0 for window in self.windows]
+        snapshot = _bytes_of(Capacity(self._snapshot_pages, 1), self.page_bytes, self.slot_bytes)
+        affordable = max(_SNAPSHOT_BYTES // max(snapshot, 1), _SNAPSHOTS_EACH)
         caching = options.prefix_cache_mode != "disable"
-        return cls(context=context, pages=pages, idle_pages=idle if caching else 0)
+        self._snapshots = min(_SNAPSHOTS_EACH * self._sequences, affordable) if caching else 0
+        slots_each = 2 if guesses else 1
+        self._least_slots = slots_each + min(self._snapshots, 1)
+        self.most_slots = self._sequences * slots_each + self._snapshots
+
+    def capacity(self, least: int, load: int, cap: int | None = None) -> Capacity:
+        """For one sequence of `least` pages, or many with `load` pages, up to `cap`, in all."""
+        pages, cap = [], cap or least
+        for window, snapshot in zip(self.windows, self._snapshot_pages, strict=True):
+            one = least if window is None else min(least, pages_for(window + self._beside_window))
+            most = cap if window is None else self._sequences * one + self._snapshots * snapshot
+            pages.append(max(one, min(load, most, cap)))
+        slots = min(self._least_slots + load // _PAGES_TO_A_SLOT, self.most_slots)
+        return Capacity(pages, slots if self.slot_bytes else 0)
+
+    def idle(self, context: int) -> Capacity:
+        most = pages_for(max(context, min(4 * context, _IDLE_TOKENS)))
+        pages = [min(most, each * self._snapshots or most) for each in self._snapshot_pages]
+        return Capacity(pages, self._snapshots)
+
+    def most(self, low: int, high: int, capacity: Callable[[int], Capacity]) -> int:
+        """The largest number up to `high` whose capacity fits in memory; at least `low`."""
+
+        def too_large(number: int) -> bool:
+            return any(
+                _bytes_of(capacity(number), page_bytes, slot_bytes) > free * self._share
+                for page_bytes, slot_bytes, free in self._rooms
+            )
+
+        return low + bisect.bisect_left(range(low + 1, high + 1), True, key=too_large)
+
+    def check(self, pages: int) -> None:
+        for page_bytes, slot_bytes, free in self._rooms:
+            if (needed := _bytes_of(self.capacity(pages, 0), page_bytes, slot_bytes)) > free:
+                state = ", with the recurrent state," if slot_bytes else ""
+                raise ModelbayError(
+                    f"A KV cache of {pages * PAGE} tokens{state} takes {in_bytes(needed)}, but the "
+                    f"weights leave {in_bytes(max(free, 0))} free. Choose a smaller "
+                    "context_window_size, max_total_seq_length or quantization."
+                )
+
+
+def _groups(manifest: Any) -> Any:
+    if hasattr(manifest, "cache_groups"):
+        return manifest.cache_groups
+    return [types.SimpleNamespace(window=None, page_bytes=manifest.page_bytes)]
+
+
+def _bytes_of(capacity: Capacity, page_bytes: Sequence[int], slot_bytes: int) -> int:
+    pages = zip(capacity.pages, page_bytes, strict=True)
+    return sum(count * size for count, size in pages) + capacity.slots * slot_bytes
 
 
 def pages_for(tokens: int) -> int:
-    return math.ceil(tokens / PAGE)
+    return -(-tokens // PAGE)
 
 
 def longest_context(config: ModelConfig) -> int:

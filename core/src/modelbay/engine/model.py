@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from modelbay.engine.batching.loop import Loop
-from modelbay.engine.batching.pages import PagePool
 from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.engine.batching.speculation import DraftModel, PromptLookup, Proposer
 from modelbay.engine.batching.stepper import Stepper
 from modelbay.engine.budget import Budget
 from modelbay.engine.decoding.generation_config import read_generation_config
-from modelbay.engine.decoding.grammar import Constraint, Grammars
+from modelbay.engine.decoding.grammar import Grammar, Grammars
 from modelbay.engine.decoding.structure import Structure
 from modelbay.engine.distributed import deploy
 from modelbay.engine.options import Options
@@ -25,7 +24,7 @@ from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.source import ModelName, Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.pipeline.weights.random import number_tokenizer
-from modelbay.runtime.step import Capacity, Runner
+from modelbay.runtime.step import Runner
 from modelbay.target import usable_cores
 
 if TYPE_CHECKING:
@@ -66,7 +65,7 @@ class LoadedModel:
         """How many tokens a prompt and its reply may have together."""
         return self.budget.context if self.options.attention_sink_size is None else math.inf
 
-    def constraint(self, structure: Structure | None) -> Constraint | None:
+    def constraint(self, structure: Structure | None) -> Grammar | None:
         if structure is None:
             return None
         return self._grammars.compile(structure.kind, structure.text, structure.param)
@@ -124,11 +123,9 @@ class LoadedModel:
         self._adopt(prepared)
         free = prepared.device.free_memory() - self.manifest.weight_bytes
         room = min(free, prepared.device.largest_cache(self.manifest))
-        self.budget = Budget.plan(options, self.source.config, self.manifest.page_bytes, room)
-        stepper = Stepper(prepared.start(Capacity([self.budget.pages])), self.manifest.plugin)
-        proposer = self._proposer(
-            free - self.budget.pages * self.manifest.page_bytes, prepared.device.name
-        )
+        self.budget = Budget.plan(options, self.source.config, [(self.manifest, room)])
+        stepper = Stepper(prepared.start(self.budget.capacity), self.manifest.plugin)
+        proposer = self._proposer(free - self.budget.bytes, prepared.device.name)
         self._run(stepper, proposer, self.threads)
 
     def _start_on_workers(self, source: Source) -> None:
@@ -136,11 +133,9 @@ class LoadedModel:
         try:
             self._adopt(prepared)
             self.deployment, self.threads = deployment, deployment.threads
-            self.budget = Budget.plan(
-                self.options, self.source.config, *deployment.tightest_cache()
-            )
+            self.budget = Budget.plan(self.options, self.source.config, deployment.rooms())
             proposer = self._proposer(prepared.device.free_memory(), "cpu")
-            stepper = Stepper(deployment.start(Capacity([self.budget.pages])), self.manifest.plugin)
+            stepper = Stepper(deployment.start(self.budget.capacity), self.manifest.plugin)
             drafting = self.options.draft_model is not None
             self._run(stepper, proposer, min(self.threads, usable_cores()) if drafting else 1)
             deployment.workers.watch(self.loop.lose)
@@ -153,8 +148,7 @@ class LoadedModel:
         self._has_head = prepared.has_head
 
     def _run(self, stepper: Stepper, proposer: Proposer | None, threads: int) -> None:
-        pages = PagePool(self.budget.pages, self.budget.idle_pages, self.manifest.recurrent)
-        self.loop = Loop(Scheduler(stepper, pages, self.options, self.budget, proposer), threads)
+        self.loop = Loop(Scheduler(stepper, self.options, self.budget, proposer), threads)
 
     @functools.cached_property
     def _grammars(self) -> Grammars:
@@ -177,15 +171,12 @@ class LoadedModel:
             source, options.quantization, device, self.threads, model_lib=options.draft_model_lib
         )
         manifest = draft.library.manifest
-        unlimited = attrs.evolve(options, context_window_size=None, max_total_seq_length=None)
-        budget = Budget.plan(
-            unlimited, source.config, manifest.page_bytes, free - manifest.weight_bytes
-        )
-        pages = min(budget.pages, self.budget.pages)
+        alike = attrs.evolve(options, context_window_size=None, attention_sink_size=None)
+        room = min(free - manifest.weight_bytes, draft.device.largest_cache(manifest))
+        budget = Budget.plan(alike, source.config, [(manifest, room)])
         return DraftModel(
-            draft.start(Capacity([pages])),
-            PagePool(pages, budget.idle_pages, manifest.recurrent),
-            context=budget.context,
+            draft.start(budget.capacity),
+            budget,
             vocab_size=min(self.vocab_size, source.config.vocab_size),
             chunk_size=options.prefill_chunk_size,
         )

@@ -2,6 +2,7 @@
 
 import abc
 import time
+from collections.abc import Callable
 
 import attrs
 import numpy as np
@@ -48,6 +49,8 @@ class Job(abc.ABC):
         self.finished_at = self.created
         self.finished = False
         self.error: Exception | None = None
+        self.on_failure: Callable[[Job], None] | None = None
+        """Called on the thread that fails or cancels the job."""
         self._update = Update(index)
 
     @property
@@ -82,6 +85,8 @@ class Job(abc.ABC):
 
     def fail(self, error: Exception) -> None:
         self.error, self.finished = error, True
+        if self.on_failure:
+            self.on_failure(self)
 
     def _finish(self, reason: str) -> None:
         self.finished_at = time.perf_counter()

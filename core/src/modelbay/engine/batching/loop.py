@@ -8,7 +8,7 @@ import attrs
 
 from modelbay.cluster.errors import WorkerLostError
 from modelbay.engine.batching.job import Job, Update
-from modelbay.engine.batching.scheduler import COUNTERS, Scheduler
+from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.errors import ModelbayError, describe
 from modelbay.runtime.threads import ThreadPool
 
@@ -27,6 +27,7 @@ class Ticket:
     stream: bool
     """If not, all updates come together at the end, and the caller sleeps until then."""
     pending: list[Update] = attrs.field(factory=list)
+    unfinished: int = 0
 
 
 def cancel(jobs: Sequence[Job]) -> None:
@@ -41,6 +42,7 @@ class Loop:
         self.scheduler: Scheduler | None = scheduler
         self._wake = threading.Condition()
         self._arrived: list[Ticket] = []
+        self._tickets: dict[Job, Ticket] = {}  # Of the jobs that have not been reported as ended.
         self._closed = False
         self._loss: WorkerLostError | None = None
         self._pool = ThreadPool(threads)
@@ -60,13 +62,9 @@ class Loop:
         return scheduler
 
     def metrics(self) -> dict[str, int]:
-        scheduler = self.live_scheduler()
-        return {f"{name}_total": scheduler.counters[name] for name in COUNTERS} | {
-            "sequences_running": len(scheduler.running),
-            "sequences_waiting": len(scheduler.waiting) + sum(len(t.jobs) for t in self._arrived),
-            "kv_pages": scheduler.pages.count,
-            "kv_pages_in_use": scheduler.pages.count - scheduler.pages.available,
-        }
+        metrics = self.live_scheduler().metrics()
+        metrics["sequences_waiting"] += sum(len(ticket.jobs) for ticket in self._arrived)
+        return metrics
 
     def lose(self, loss: WorkerLostError) -> None:
         """Stop, and give this as the reason to every request, present or to come."""
@@ -87,13 +85,12 @@ class Loop:
         return WorkerLostError(self._loss.cause) if self._loss else ModelbayError(_CLOSED)
 
     def _serve(self) -> None:
-        tickets: list[Ticket] = []
         reason = ModelbayError("The engine was closed before the reply was complete.")
         try:
             with self._pool.attached():
-                while self._take_arrivals(tickets):
+                while self._take_arrivals():
                     self.live_scheduler().step()
-                    tickets = [ticket for ticket in tickets if self._report(ticket)]
+                    self._report(self.live_scheduler().take_changed())
         except WorkerLostError as loss:
             self.lose(loss)
         except Exception as error:
@@ -101,36 +98,53 @@ class Loop:
         finally:
             with self._wake:
                 self._closed = True
-            for ticket in tickets + self._arrived:
+            for ticket in dict.fromkeys([*self._tickets.values(), *self._arrived]):
                 ticket.deliver(self._refusal() if self._loss else reason)
+            self._tickets, self._arrived = {}, []
             self.live_scheduler().stepper.runner.close()
             self._pool.close()
             self.scheduler = None  # Gives the weights and the KV cache back.
 
-    def _take_arrivals(self, tickets: list[Ticket]) -> bool:
+    def _take_arrivals(self) -> bool:
         """Wait until there is work; false once the engine is closed."""
         scheduler = self.live_scheduler()
         with self._wake:
-            self._wake.wait_for(lambda: self._closed or self._arrived or tickets or scheduler.busy)
-            arrived, self._arrived = self._arrived, []
-        tickets += arrived
-        scheduler.waiting += (job for ticket in arrived for job in ticket.jobs)
+            self._wake.wait_for(lambda: self._closed or self._arrived or scheduler.busy)
+        # A ticket stays in the list until the scheduler has it, so that the metrics never miss it.
+        arrived = list(self._arrived)
+        for ticket in arrived:
+            ticket.unfinished = len(ticket.jobs)
+            self._tickets |= dict.fromkeys(ticket.jobs, ticket)
+            if ticket.jobs:
+                scheduler.add(ticket.jobs)
+            else:
+                ticket.deliver(None)
+        del self._arrived[: len(arrived)]
         return not self._closed
 
-    def _report(self, ticket: Ticket) -> bool:
-        """Deliver what is new; return whether the request goes on."""
-        done = all(job.finished for job in ticket.jobs)
-        ticket.pending += filter(None, (job.take_update() for job in ticket.jobs))
-        if ticket.pending and (ticket.stream or done):
-            ticket.deliver(ticket.pending)
-            ticket.pending = []
-        if error := next((job.error for job in ticket.jobs if job.error), None):
-            cancel(ticket.jobs)
-            ticket.deliver(_explained(error))
-            return False
-        if done:
-            ticket.deliver(None)
-        return not done
+    def _report(self, changed: list[Job]) -> None:
+        errors: dict[Ticket, Exception | None] = {}
+        for job in changed:
+            if (ticket := self._tickets.get(job)) is None:
+                continue
+            finished = job.finished  # Another thread may cancel it at any moment.
+            if update := job.take_update():
+                ticket.pending.append(update)
+            errors[ticket] = errors.get(ticket) or job.error
+            if finished:
+                del self._tickets[job]
+                ticket.unfinished -= 1
+        for ticket, error in errors.items():
+            if ticket.pending and (ticket.stream or not ticket.unfinished):
+                ticket.deliver(ticket.pending)
+                ticket.pending = []
+            if error:
+                cancel(ticket.jobs)
+                for job in ticket.jobs:
+                    self._tickets.pop(job, None)
+                ticket.deliver(_explained(error))
+            elif not ticket.unfinished:
+                ticket.deliver(None)
 
 
 def _explained(error: Exception) -> ModelbayError:

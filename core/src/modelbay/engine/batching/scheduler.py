@@ -3,6 +3,9 @@
 A job is only ever "computed up to here". That one idea covers decoding, chunked prefill, the
 prefix cache, preemption, forced text and speculation.
 
+Every reply gets its next token. Prompts fill what time is left: half of it goes to the requests
+that have had the least, so that a short one is answered at once, and the rest to the oldest.
+
 With stages, several steps are in flight. Every stage takes them in order, so a token counts as
 computed, and a page as free, from the moment that all later steps will find it so.
 """
@@ -10,12 +13,16 @@ computed, and a page as free, from the moment that all later steps will find it 
 import collections
 import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+
+import attrs
 
 from modelbay.cluster.errors import WorkerLostError
+from modelbay.engine.batching.admission import Admission, too_large
 from modelbay.engine.batching.job import Job
-from modelbay.engine.batching.pages import PagePool
+from modelbay.engine.batching.kv_cache import KVCache
+from modelbay.engine.batching.pacing import Pacer
+from modelbay.engine.batching.queue import Request
 from modelbay.engine.batching.speculation import Proposer
 from modelbay.engine.batching.stepper import PendingStep, ScheduledChunk, Stepper
 from modelbay.engine.budget import Budget
@@ -25,185 +32,281 @@ COUNTERS = (
     "steps", "sequences", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions",
     "draft_tokens", "accepted_draft_tokens",
 )  # fmt: skip
-_LOGITS_BYTES = 64 << 20
+LOGITS_BYTES = 64 << 20
+"""The most that a step's logits may take, beyond one row for each sequence."""
 _POLL_SECONDS = 0.001
+
+
+@attrs.define(eq=False)
+class _Batch:
+    """A step, from its planning to its result."""
+
+    spare_rows: int
+    chunks: dict[Job, ScheduledChunk] = attrs.field(factory=dict)
+    decoding: set[Job] = attrs.field(factory=set)
+    several_requests: bool = False
+    has_replies: bool = False
+    """Whether a reply's first or next token waits for the step."""
+    decode_cost: float = 0
+    prefill_cost: float = 0
+    prefill_tokens: int = 0
+    pending: PendingStep = attrs.field(factory=PendingStep)
+    begun_at: float = 0
+
+
+@attrs.define(eq=False)
+class _Batches:
+    """Those that are not yet finished."""
+
+    proposer: Proposer | None
+    planned: _Batch | None = None
+    in_flight: collections.deque[_Batch] = attrs.field(factory=collections.deque)
+
+    def are_running(self, job: Job) -> bool:
+        return any(job in batch.chunks for batch in self.in_flight)
+
+    def drop(self, job: Job) -> None:
+        """The job has given up its state, so what they compute of it is void."""
+        if self.planned:
+            self.planned.chunks.pop(job, None)
+        for batch in self.in_flight:
+            if chunk := batch.chunks.get(job):
+                chunk.valid = False
+        if self.proposer:
+            self.proposer.forget(job.sequence)
 
 
 class Scheduler:
     def __init__(
         self,
         stepper: Stepper,
-        pages: PagePool,
         options: Options,
         budget: Budget,
         proposer: Proposer | None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.stepper, self.pages, self._proposer = stepper, pages, proposer
-        self._options, self._context = options, budget.context
-        self.waiting: collections.deque[Job] = collections.deque()
-        self.running: list[Job] = []  # The oldest first.
-        self.counters: collections.Counter[str] = collections.Counter()
+        self.stepper, self._options, self._proposer = stepper, options, proposer
+        self._cache, self._clock = KVCache(budget), clock
+        self._batches = _Batches(proposer)
+        self._in_flight = self._batches.in_flight
+        self._jobs = Admission(
+            self._cache, options, budget.context, stepper.runner.is_long, self._batches.drop
+        )
+        self._counters = self._jobs.counters
         self._stages = stages = options.pipeline_parallel_stages
         self._depth = stages + (stages > 1)  # With one more, no stage waits for this thread.
-        self._in_flight: collections.deque[tuple[list[ScheduledChunk], PendingStep]] = (
-            collections.deque()
-        )
+        self._chunk_size = math.ceil(options.prefill_chunk_size / stages)
+        self._pacer = Pacer(budget, budget.hidden_size, self._chunk_size)
+        self._spare_rows = LOGITS_BYTES // (4 * stepper.runner.vocab_size)
+        self._failed: collections.deque[Job] = collections.deque()  # Any thread may add to it.
+        self._changed: dict[Job, None] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.running or self._in_flight)
+        return bool(self._jobs.waiting or self._jobs.running or self._in_flight)
+
+    def metrics(self) -> dict[str, int]:
+        """Any thread may call it."""
+        return {
+            **{f"{name}_total": self._counters[name] for name in COUNTERS},
+            "sequences_running": len(self._jobs.running),
+            "sequences_waiting": len(self._jobs.waiting),
+            **self._cache.metrics(),
+        }
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        """The jobs of one request."""
+        self._jobs.add(jobs)
+        for job in jobs:
+            job.on_failure = self._failed.append
+            if job.finished:
+                self._failed.append(job)
 
     def step(self) -> None:
         """Begin as many steps as may be in flight, and finish the oldest."""
-        generated = sum(job.generated for job in self.running)
-        for job in self.running:
-            job.resume()
-        self.counters["generated_tokens"] += sum(job.generated for job in self.running) - generated
-        self._retire()
-        while len(self._in_flight) < self._depth and (chunks := self._plan()):
-            self.counters["steps"] += 1
-            if not _attempt(self._begin, chunks):
+        self._resume()
+        self._retire_failed()
+        while len(self._in_flight) < self._depth and (batch := self._schedule()).chunks:
+            self._counters["steps"] += 1
+            if not _attempt(self._begin, batch):
                 break
+        self._batches.planned = None
         if self._in_flight:
-            _attempt(self._finish, *self._in_flight.popleft())
-        elif self.running:  # Each of them waits for its grammar.
+            _attempt(self._finish, batch := self._in_flight.popleft())
+            self._retire(batch.chunks)
+        elif self._jobs.running:  # Each of them waits for something that `resume` polls.
             time.sleep(_POLL_SECONDS)
-        self._retire()
+        self._retire_failed()
 
-    def _retire(self) -> None:
-        """Free the places of jobs that have finished, failed or been cancelled."""
-        # Another thread may cancel a job at any moment, so each is looked at just once.
-        for job in [job for job in self.running if job.finished]:
-            self.running.remove(job)
-            self._release(job)
-        self.waiting = collections.deque(job for job in self.waiting if not job.finished)
+    def take_changed(self) -> list[Job]:
+        """The jobs that may have an update, or have ended, since the last call."""
+        changed, self._changed = self._changed, {}
+        return list(changed)
 
-    def _plan(self) -> list[ScheduledChunk]:
-        # A step takes one stage's share of the prompts and of the replies.
-        chunks, budget, place = [], math.ceil(self._options.prefill_chunk_size / self._stages), 0
-        places = min(len(self.running) + len(self.waiting), self._options.max_num_sequence)
-        rows = _LOGITS_BYTES // (4 * self.stepper.runner.vocab_size)
-        replies = math.ceil(places / self._stages)
-        while place < len(self.running) or (budget and self._admit()):
-            job = self.running[place]
-            if not self._make_room(job):
-                break
-            place += 1
-            start, tokens = job.sequence.computed, job.sequence.tokens
-            if (count := len(tokens) - start) > 1:  # Decoding never waits for a prefill.
-                if not job.reads_states:
-                    unread = max(job.first_wanted - start, 0)
-                    count = min(count, unread + max(rows, 1))
-                    rows -= max(count - unread, 0)
-                count = job.sequence.cut_at_or_after(start + min(count, budget)) - start
-                budget = max(budget - count, 0)
-            elif count:
-                count, replies = int(replies > 0), replies - 1
-            if count and not job.finished:
-                chunks.append(ScheduledChunk(job, start, tokens[start : start + count]))
-        return chunks
+    def _retire(self, jobs: Iterable[Job]) -> None:
+        for job in list(jobs):
+            self._changed[job] = None
+            if job.finished:
+                self._jobs.remove(job)
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._options.max_num_sequence:
+    def _retire_failed(self) -> None:
+        self._retire([self._failed.popleft() for _ in range(len(self._failed))])
+
+    def _resume(self) -> None:
+        for job in list(self._jobs.running):
+            if not self._batches.are_running(job):
+                before = job.generated
+                job.resume()
+                if job.generated > before:
+                    self._counters["generated_tokens"] += job.generated - before
+                    self._retire([job])
+
+    def _schedule(self) -> _Batch:
+        batch = self._batches.planned = _Batch(self._spare_rows)
+        prefilling = self._schedule_decodes(batch)
+        if prefilling or self._jobs.waiting:
+            self._schedule_prefills(batch, prefilling)
+        return batch
+
+    def _schedule_decodes(self, batch: _Batch) -> list[Request]:
+        """Returns the requests that have prompts to read instead."""
+        jobs, prefilling = self._jobs, []
+        # A step takes one stage's share of the replies.
+        places = min(len(jobs.running) + len(jobs.waiting), self._options.max_num_sequence)
+        most = math.ceil(places / self._stages)
+        # After a wrong guess, a recurrent model takes the right ones again with its next token.
+        longest = 1 + (self._options.spec_draft_length if self._proposer else 0)
+        for job, request in list(jobs.running.items()):
+            sequence = job.sequence
+            start, stop = sequence.computed, len(sequence.tokens)
+            if job not in jobs.running or job.finished or start >= stop:
+                continue
+            if not jobs.fits_as_cached(sequence, stop):
+                jobs.restart(job)
+            elif stop - start > (longest if job.generated else 1):
+                prefilling.append(request)
+            elif len(batch.chunks) < most and self._reserve(batch, job, stop):
+                batch.chunks[job] = ScheduledChunk(job, start, sequence.tokens[start:])
+                batch.decode_cost += self._pacer.cost(start, stop - start)
+        return prefilling
+
+    def _schedule_prefills(self, batch: _Batch, prefilling: list[Request]) -> None:
+        requests = list(dict.fromkeys([*prefilling, *self._jobs.candidates()]))
+        replying = {request for job, request in self._jobs.running.items() if job.generated}
+        batch.decoding = set(batch.chunks)
+        batch.several_requests = len(replying.union(requests)) > 1
+        batch.has_replies = bool(replying or batch.chunks)
+        for request in sorted(requests, key=lambda each: (each.priority, each.served, each.turn)):
+            self._serve(batch, request, share=0.5)
+        for request in sorted(requests, key=lambda each: each.rank):
+            self._serve(batch, request, share=1)
+
+    def _serve(self, batch: _Batch, request: Request, share: float) -> None:
+        """Add a request's prompts in order, until the step has this share of its prefill."""
+        running = [job for job in reversed(request.running) if job not in batch.decoding]
+        while True:
+            tokens = math.ceil(share * self._chunk_size) - batch.prefill_tokens
+            cost = share * self._allowance(batch) - batch.prefill_cost
+            if tokens <= 0 or cost <= 0:
+                return
+            if (job := running.pop() if running else self._jobs.admit(request)) is None:
+                return
+            if job in self._jobs.running and not job.finished:
+                request.served += self._extend(batch, job, tokens, cost)
+
+    def _allowance(self, batch: _Batch) -> float:
+        if self._options.max_num_sequence == 1:
+            return math.inf  # Nobody can be served before this prompt's reply has ended.
+        shared = batch.has_replies and batch.several_requests
+        return self._pacer.allowance(batch.decode_cost, shared)
+
+    def _extend(self, batch: _Batch, job: Job, tokens: int, cost: float) -> float:
+        """Add up to so many of a job's tokens, for about that cost. Returns what they do cost."""
+        sequence, earlier = job.sequence, batch.chunks.get(job)
+        start = earlier.stop if earlier else sequence.computed
+        count = min(len(sequence.tokens) - start, tokens, self._pacer.tokens_for(cost, start))
+        # Rows from here on need logits. A job's first is not counted against the step's.
+        first_row = math.inf if job.reads_states else max(job.first_wanted, sequence.computed) + 1
+        stop = int(min(start + count, max(first_row, start) + max(batch.spare_rows, 0)))
+        stop = sequence.cut_at_or_after(stop)
+        if stop <= start or not self._reserve(batch, job, stop):
+            return 0
+        batch.chunks[job] = ScheduledChunk(
+            job, sequence.computed, sequence.tokens[sequence.computed : stop]
+        )
+        batch.spare_rows -= int(max(stop - max(first_row, start), 0))
+        batch.prefill_tokens += stop - start
+        batch.prefill_cost += (cost := self._pacer.cost(start, stop - start))
+        batch.has_replies |= stop == len(sequence.tokens)
+        return cost
+
+    def _reserve(self, batch: _Batch, job: Job, stop: int) -> bool:
+        """Find room for a job's chunk, by preempting others or else the job itself."""
+        while not self._cache.reserve(job.sequence, stop):
+            victim = self._jobs.least_entitled()
+            if victim is not job:
+                self._jobs.preempt(victim)
+                continue
+            if self._batches.are_running(job) or job in batch.chunks:
+                pass  # The end of that step frees what lies behind it.
+            elif len(self._jobs.running) == 1:
+                job.fail(too_large())
+            else:
+                self._jobs.preempt(job)
             return False
-        job = self.waiting[0]
-        self._restart(job)
-        if not self.pages.grow(job.sequence, len(job.sequence.tokens)):
-            self._release(job)
-            return False
-        if job.cached_tokens is None:
-            job.cached_tokens = job.sequence.computed
-            self.counters.update(
-                sequences=1, prompt_tokens=job.prompt_tokens, cached_tokens=job.cached_tokens
-            )
-        self.running.append(self.waiting.popleft())
         return True
 
-    def _release(self, job: Job) -> None:
-        self.pages.release(job.sequence)
-        for chunk in (
-            chunk for chunks, _ in self._in_flight for chunk in chunks if chunk.job is job
-        ):
-            chunk.valid = False
-        if self._proposer:
-            self._proposer.forget(job.sequence)
-
-    def _restart(self, job: Job) -> None:
-        """Compute a job anew, from whatever the prefix cache has of it."""
-        self._release(job)
-        sequence, sink = job.sequence, self._options.attention_sink_size
-        if sink is not None and (excess := len(sequence.tokens) - self._context) > 0:
-            sink = max(sink, sequence.kept)
-            # Whole half windows go, so that the next turn of a chat is cut at the same place.
-            half = max(1, (self._context - sink) // 2)
-            sequence.drop(sink, sink + math.ceil(excess / half) * half)
-        sequence.long = self.stepper.runner.is_long(len(sequence.tokens))
-        self.pages.reuse(sequence, job.first_wanted)
-
-    def _fits_as_cached(self, job: Job, length: int) -> bool:
-        """Past the window, or longrope's original context, every cached key changes."""
-        return length <= self._context and job.sequence.long == self.stepper.runner.is_long(length)
-
-    def _make_room(self, job: Job) -> bool:
-        """Find pages for a job's tokens, preempting the youngest jobs, perhaps this one."""
-        if not self._fits_as_cached(job, len(job.sequence.tokens)):
-            self._restart(job)
-        while not self.pages.grow(job.sequence, len(job.sequence.tokens)):
-            victim = self.running.pop()
-            self._release(victim)
-            self.waiting.appendleft(victim)
-            self.counters["preemptions"] += 1
-            if victim is job:
-                return False
-        return True
-
-    def _add_drafts(self, proposer: Proposer, chunks: list[ScheduledChunk]) -> None:
-        wanted = {}
-        for chunk in chunks:
-            job, length = chunk.job, chunk.start + len(chunk.tokens)
-            count = int(min(self._options.spec_draft_length, job.room - 1))
-            at_end = job.generated and length == len(job.sequence.tokens)
-            if at_end and count > 0 and self._fits_as_cached(job, length + count):
+    def _add_drafts(self, proposer: Proposer, batch: _Batch) -> None:
+        wanted, rows = {}, batch.spare_rows
+        for job, chunk in batch.chunks.items():
+            count = int(min(self._options.spec_draft_length, job.room - 1, rows))
+            at_end = job.generated and chunk.stop == len(job.sequence.tokens)
+            if at_end and count > 0 and self._jobs.fits_as_cached(job.sequence, chunk.stop + count):
                 wanted[job.sequence] = count
+                rows -= count
         drafts = proposer.propose(wanted)
-        for chunk in chunks:
-            sequence = chunk.job.sequence
-            draft = drafts.get(sequence, [])
-            if draft and self.pages.grow(sequence, len(sequence.tokens) + len(draft)):
+        for job, chunk in batch.chunks.items():
+            draft = drafts.get(job.sequence)
+            if draft and self._cache.reserve(job.sequence, chunk.stop + len(draft), len(draft)):
+                batch.decode_cost += self._pacer.cost(chunk.stop, len(draft))
                 chunk.tokens += draft
                 chunk.drafted = len(draft)
 
-    def _begin(self, chunks: list[ScheduledChunk]) -> None:
+    def _begin(self, batch: _Batch) -> None:
+        batch.begun_at = self._clock()
         if self._proposer:
-            self._add_drafts(self._proposer, chunks)
-        self._in_flight.append((chunks, self.stepper.begin(chunks)))
-        for chunk in chunks:
-            if chunk.valid:
-                chunk.job.sequence.computed = chunk.start + len(chunk.tokens) - chunk.drafted
+            self._add_drafts(self._proposer, batch)
+        for job, chunk in batch.chunks.items():
+            chunk.state = self._cache.advance(job.sequence, chunk.stop, chunk.drafted)
+        batch.pending = self.stepper.begin(list(batch.chunks.values()))
+        self._in_flight.append(batch)
 
-    def _finish(self, chunks: list[ScheduledChunk], pending: PendingStep) -> None:
-        before = sum(chunk.job.generated for chunk in chunks)
-        self.stepper.finish(pending)
-        self.counters["generated_tokens"] += sum(chunk.job.generated for chunk in chunks) - before
-        for chunk in chunks:
-            if not chunk.valid or chunk.job.error:
+    def _finish(self, batch: _Batch) -> None:
+        before = sum(job.generated for job in batch.chunks)
+        self.stepper.finish(batch.pending)
+        self._counters["generated_tokens"] += sum(job.generated for job in batch.chunks) - before
+        if batch.prefill_cost:
+            seconds = self._clock() - batch.begun_at
+            self._pacer.observe(batch.prefill_cost + batch.decode_cost, seconds)
+        for job, chunk in batch.chunks.items():
+            if not chunk.valid or job.error:
                 continue
-            sequence, rejected = chunk.job.sequence, chunk.rejected()
-            sequence.computed += chunk.drafted
-            self.pages.roll_back(sequence, sequence.computed - rejected)
-            self.pages.publish(sequence)
-            self.counters["draft_tokens"] += chunk.drafted
-            self.counters["accepted_draft_tokens"] += chunk.drafted - rejected
+            if chunk.drafted:
+                rejected = chunk.rejected()
+                self._cache.roll_back(job.sequence, chunk.stop - rejected)
+                self._counters["draft_tokens"] += chunk.drafted
+                self._counters["accepted_draft_tokens"] += chunk.drafted - rejected
+            self._cache.commit(job.sequence, chunk.stop)
 
 
-def _attempt(work: Callable[..., None], chunks: list[ScheduledChunk], *more: Any) -> bool:
-    """A failure ends the jobs of this step; only the loss of a worker ends the engine."""
+def _attempt(work: Callable[[_Batch], None], batch: _Batch) -> bool:
+    """A failure ends the jobs of this step; only the loss of a worker ends them all."""
     try:
-        work(chunks, *more)
+        work(batch)
     except WorkerLostError:
         raise
     except Exception as error:
-        for chunk in chunks:
-            chunk.job.fail(error)
+        for job in batch.chunks:
+            job.fail(error)
         return False
     return True

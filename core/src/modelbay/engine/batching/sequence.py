@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -34,6 +35,14 @@ class Picture:
         return [~(self.number << _ROW_BITS | row) for row in range(self.count)]
 
 
+class ChunkState(NamedTuple):
+    """Where a chunk reads and writes its state; see `Chunk`."""
+
+    pages: list[list[int]]
+    slot: int | None
+    saves: dict[int, int]
+
+
 class Sequence:
     def __init__(
         self,
@@ -57,29 +66,41 @@ class Sequence:
         """Disjoint ranges (start, stop) of tokens that see themselves both ways."""
         self.pictures = {picture.number: picture for picture in pictures}
         self.computed = 0
-        """How many tokens have their keys and values in `pages`."""
-        self.pages: list[int] = []
+        """How many tokens have their state in the KV cache."""
         self.long = False
-        """Whether those keys were rotated by longrope's long factors."""
+        """Whether their keys are rotated by longrope's long factors."""
         self.page_keys: list[bytes] = []
-        """For each full page so far, a hash of everything that its content depends on."""
 
-    def next_page_key(self) -> bytes:
-        start = len(self.page_keys) * PAGE
-        root = hashlib.sha256(bytes([self.long]) + self.salt).digest()
-        digest = hashlib.sha256(self.page_keys[-1] if self.page_keys else root)
-        stop = self.cut_at_or_after(start + PAGE)  # A token in a span depends on all of the span.
-        digest.update(repr((self.tokens[start:stop], self._spans_in(start, stop))).encode())
-        if (positions := self._positions_of(start, stop)) is not None:
-            digest.update(positions.tobytes())
-        return digest.digest()
+    def page_key(self, number: int) -> bytes:
+        """For a full page, a hash of everything that its content depends on."""
+        while (done := len(self.page_keys)) <= number:
+            before = self.page_keys[-1] if done else _hash(bytes([self.long]) + self.salt)
+            # A token in a span depends on all of the span.
+            start, stop = done * PAGE, self.cut_at_or_after((done + 1) * PAGE)
+            content = repr((self.tokens[start:stop], self._spans_in(start, stop))).encode()
+            positions = self._positions_of(start, stop)
+            placed = b"" if positions is None else positions.tobytes()
+            self.page_keys.append(_hash(before + content + placed))
+        return self.page_keys[number]
+
+    def key_at(self, boundary: int) -> bytes:
+        return self.page_key(boundary // PAGE - 1)
+
+    def use_long_rope(self, long: bool) -> None:
+        if long != self.long:
+            self.long, self.page_keys = long, []
 
     def cut_at_or_after(self, index: int) -> int:
         """The nearest place where a chunk or a reused prefix may end: not inside a span."""
         return next((stop for start, stop in self.spans if start < index < stop), index)
 
-    def cut_at_or_before(self, index: int) -> int:
-        return next((start for start, stop in self.spans if start < index < stop), index)
+    def boundary_before(self, index: int) -> int:
+        """The last end of a page, up to `index`, that is not inside a span."""
+        index = max(index, 0) // PAGE * PAGE
+        for start, stop in reversed(self.spans):
+            if start < index < stop:
+                index = start // PAGE * PAGE
+        return index
 
     def drop(self, start: int, stop: int) -> None:
         """Take tokens out, and move those after them up. Nothing may be computed."""
@@ -92,10 +113,16 @@ class Sequence:
             shift = head.max(initial=-1) + 1 - tail.min() if len(tail) else 0
             self.positions = np.concatenate([head, tail + shift])
         self.spans = [(moved(a), moved(b)) for a, b in self.spans if moved(a) < moved(b)]
-        del self.tokens[start:stop]
+        del self.tokens[start:stop], self.page_keys[:]
 
-    def chunk(self, tokens: list[int], embed: Callable[[Picture], np.ndarray]) -> Chunk:
-        """`tokens`, which follow the computed ones, as the runner takes them."""
+    def chunk(
+        self,
+        start: int,
+        tokens: list[int],
+        state: ChunkState,
+        embed: Callable[[Picture], np.ndarray],
+    ) -> Chunk:
+        """The `tokens` from `start` on, as the runner takes them."""
         embedded = []
         if self.pictures:
             # Within one picture's rows the token falls by one at each step.
@@ -105,13 +132,15 @@ class Sequence:
                     number, row = divmod(~token, 1 << _ROW_BITS)
                     embedded.append((offset, embed(self.pictures[number])[row : row + len(run)]))
             tokens = [max(token, 0) for token in tokens]
-        start, stop = self.computed, self.computed + len(tokens)
+        stop = start + len(tokens)
         return Chunk(
             tokens,
             start,
             len(self.tokens),
-            [self.pages],
+            state.pages,
             embedded,
+            state.slot,
+            state.saves,
             positions=self._positions_of(start, stop),
             spans=self._spans_in(start, stop),
         )
@@ -124,3 +153,7 @@ class Sequence:
             return None
         later = np.arange(max(start, len(given)), stop) - len(given) + given.max(initial=-1) + 1
         return np.concatenate([given[start:stop], later[:, None].repeat(3, 1)], dtype=np.int64)
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from modelbay.engine.batching.job import Job
-from modelbay.engine.batching.sequence import Picture
+from modelbay.engine.batching.sequence import ChunkState, Picture
 from modelbay.errors import ModelbayError, describe
 from modelbay.registry.guard import fault
 from modelbay.runtime.step import Chunk, Draw, Runner, Step, StepFuture
@@ -22,6 +22,7 @@ class ScheduledChunk:
     tokens: list[int]
     drafted: int = 0
     """How many of them, at the end, are only guesses."""
+    state: ChunkState = attrs.field(init=False)
     valid: bool = False
     """True once the step has begun; false again if the job has since lost its state."""
     last_read: int = -1
@@ -72,7 +73,7 @@ class Stepper:
         for each in scheduled:
             job = each.job
             try:
-                chunks.append(job.sequence.chunk(each.tokens, self._embed))
+                chunks.append(job.sequence.chunk(each.start, each.tokens, each.state, self._embed))
             except Exception as error:
                 job.fail(error)
                 continue

@@ -1,0 +1,86 @@
+"""Who holds each page of one cache group, or each slot, and which of them can be found again."""
+
+import collections
+
+
+class Pool:
+    """Numbered blocks of state. One with a key never changes, so any number may hold it."""
+
+    def __init__(self, count: int, idle_limit: int) -> None:
+        self.count, self._idle_limit = count, idle_limit
+        self.touched = 0
+        """How many blocks have ever been given out. The others take no memory on a CPU."""
+        self._free: list[int] = []
+        self._holders: dict[int, int] = {}
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+        # Those with a key and no holder, the least recently used first.
+        self._idle: collections.OrderedDict[int, None] = collections.OrderedDict()
+
+    @property
+    def in_use(self) -> int:
+        return len(self._holders)
+
+    @property
+    def cached(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return self.count - len(self._holders)
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_key
+
+    def allocate(self) -> int:
+        """One must be `available`."""
+        if not self._free and self.touched < self.count:
+            self._free.append(self.touched)
+            self.touched += 1
+        if not self._free:
+            self.unpublish(next(iter(self._idle)))
+        block = self._free.pop()
+        self._holders[block] = 1
+        return block
+
+    def acquire(self, key: bytes) -> int:
+        block = self._by_key[key]
+        self._idle.pop(block, None)
+        self._holders[block] = self._holders.get(block, 0) + 1
+        return block
+
+    def release(self, block: int) -> None:
+        self._holders[block] -= 1
+        if self._holders[block]:
+            return
+        del self._holders[block]
+        if block not in self._keys:
+            self._free.append(block)
+            return
+        self._idle[block] = None
+        if len(self._idle) > self._idle_limit:
+            self.unpublish(next(iter(self._idle)))
+
+    def is_shared(self, block: int) -> bool:
+        return self._holders[block] > 1
+
+    def is_published(self, block: int) -> bool:
+        return block in self._keys
+
+    def publish(self, block: int, key: bytes) -> None:
+        """If another block already has this content, that one stays and counts as used."""
+        known = self._by_key.setdefault(key, block)
+        self._keys[known] = key
+        if known in self._idle:
+            self._idle.move_to_end(known)
+
+    def unpublish(self, block: int) -> None:
+        if (key := self._keys.pop(block, None)) is not None:
+            del self._by_key[key]
+        if block in self._idle:
+            del self._idle[block]
+            self._free.append(block)
+
+    def forget(self, key: bytes) -> None:
+        if key in self._by_key:
+            self.unpublish(self._by_key[key])

@@ -1,0 +1,82 @@
+"""The prefix cache: how much of a sequence is already there, or on its way.
+
+A page is known by a hash of all tokens up to its end. A sequence can go on from such a boundary if
+the cache has every page before it in the groups without a window, the pages of each window, and
+the slot. The last two are kept only at a few boundaries, as a *snapshot*.
+"""
+
+import collections
+from collections.abc import Iterator
+
+import attrs
+
+from modelbay.engine.batching.pool import Pool
+from modelbay.engine.batching.sequence import Sequence
+from modelbay.target import PAGE
+
+_REMEMBERED_KEYS = 1 << 14
+
+
+@attrs.frozen
+class Group:
+    """The pages of the layers that have one window, or none."""
+
+    pool: Pool
+    window: int | None
+
+    def first_page(self, position: int) -> int:
+        """The first page that the token at `position` sees."""
+        return 0 if self.window is None else max(position - self.window + 1, 0) // PAGE
+
+
+class PrefixIndex:
+    def __init__(self, groups: list[Group], slots: Pool) -> None:
+        self._groups, self._slots = groups, slots
+        self.needs_snapshots = bool(slots.count) or any(group.window for group in groups)
+        self.computing: dict[bytes, Sequence] = {}
+        """The pages of running prompts that are yet to be computed, and by whom."""
+        self._seen: collections.OrderedDict[bytes, None] = collections.OrderedDict()
+
+    def cached(self, sequence: Sequence, limit: int) -> int:
+        """The last boundary up to `limit` from which the sequence can go on."""
+        pages = limit // PAGE
+        for group in self._groups:
+            if group.window is None:
+                missing = (n for n in range(pages) if sequence.page_key(n) not in group.pool)
+                pages = next(missing, pages)
+        boundaries = _boundaries(sequence, pages * PAGE)
+        return next((each for each, _ in boundaries if self._has_snapshot(sequence, each)), 0)
+
+    def coming(self, sequence: Sequence, limit: int) -> int:
+        """The last boundary up to `limit` that a running sequence is about to compute."""
+        return next((at for at, key in _boundaries(sequence, limit) if key in self.computing), 0)
+
+    def seen(self, sequence: Sequence, limit: int) -> int:
+        """The last boundary up to `limit` that an earlier sequence has passed."""
+        return next((at for at, key in _boundaries(sequence, limit) if key in self._seen), 0)
+
+    def note_computed(self, sequence: Sequence, key: bytes) -> None:
+        if self.computing.get(key) is sequence:
+            del self.computing[key]
+        if self.needs_snapshots:
+            self._seen[key] = None
+            self._seen.move_to_end(key)
+            if len(self._seen) > _REMEMBERED_KEYS:
+                self._seen.popitem(last=False)
+
+    def _has_snapshot(self, sequence: Sequence, boundary: int) -> bool:
+        if self._slots.count and sequence.key_at(boundary) not in self._slots:
+            return False
+        return all(
+            sequence.page_key(number) in group.pool
+            for group in self._groups
+            if group.window
+            for number in reversed(range(group.first_page(boundary), boundary // PAGE))
+        )
+
+
+def _boundaries(sequence: Sequence, limit: int) -> Iterator[tuple[int, bytes]]:
+    """With their keys, from the last to the first."""
+    while limit := sequence.boundary_before(limit):
+        yield limit, sequence.key_at(limit)
+        limit -= PAGE

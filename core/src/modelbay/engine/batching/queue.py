@@ -1,0 +1,77 @@
+"""Requests, the unit of fairness, and the order in which they get their first place."""
+
+import bisect
+import collections
+import itertools
+from collections.abc import Callable, Iterable
+
+import attrs
+
+from modelbay.engine.batching.job import Job
+
+
+@attrs.define(eq=False)
+class Request:
+    """The jobs of one call. However many they are, they get one request's share."""
+
+    priority: int
+    waiting: collections.OrderedDict[Job, None]
+    turn: int
+    """Among those of one priority, the lowest has waited longest."""
+    running: list[Job] = attrs.field(factory=list)
+    served: float = 0
+    """The cost of the prefill that it has had in this turn."""
+    overtaken: int = 0
+    """How many later requests were admitted while there was no memory for it."""
+    awaited: bytes | None = None
+    """The key of the prefix that its next job waits for."""
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.priority, self.turn
+
+
+class RequestQueue:
+    """The requests that could run a job but have none running. No call's work grows with them."""
+
+    def __init__(self) -> None:
+        self._ready: list[Request] = []
+        self._parked: dict[bytes, set[Request]] = {}
+        self._turns = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._ready)
+
+    def first(self, count: int) -> list[Request]:
+        return self._ready[:count]
+
+    def add(self, jobs: Iterable[Job]) -> Request:
+        waiting = collections.OrderedDict.fromkeys(jobs)
+        request = Request(min(job.priority for job in waiting), waiting, next(self._turns))
+        self.update(request)
+        return request
+
+    def update(self, request: Request, *, to_back: bool = False) -> None:
+        """Call it when a request's jobs have changed. `to_back` ends its turn, if none runs."""
+        place = bisect.bisect_left(self._ready, request.rank, key=lambda each: each.rank)
+        if self._ready[place : place + 1] == [request]:
+            del self._ready[place]
+        if request.awaited is not None and not request.waiting:
+            self._parked[request.awaited].remove(request)
+            request.awaited = None
+        if request.waiting and not request.running and request.awaited is None:
+            request.served = 0
+            if to_back:
+                request.turn = next(self._turns)
+            bisect.insort(self._ready, request, key=lambda each: each.rank)
+
+    def park(self, request: Request, key: bytes) -> None:
+        request.awaited = key
+        self._parked.setdefault(key, set()).add(request)
+        self.update(request)
+
+    def wake(self, is_awaited: Callable[[bytes], bool]) -> None:
+        for key in [key for key in self._parked if not is_awaited(key)]:
+            for request in self._parked.pop(key):
+                request.awaited = None
+                self.update(request)
