@@ -131,6 +131,7 @@ def test_each_row_chooses_a_low_rank_term(gpu, kernels, load):
         np.testing.assert_allclose(got, expected, atol=10 * allowed_error(gpu, rows))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # Some of the codes are NaN.
 @on_a_card_and("opencl", "webgpu")
 def test_every_small_float_decodes_exactly(kernels, load):
     codes = np.arange(256, dtype=np.uint8).reshape(8, 32)

@@ -7,6 +7,7 @@ neighbouring outputs, and a part, which is the inputs 4p to 4p + 3 of each half 
 import functools
 
 import attrs
+import numpy as np
 
 from modelbay.compiler.kernels.builder import Buffer, Value, bits, let
 from modelbay.compiler.kernels.gpu import ptx
@@ -160,11 +161,11 @@ class Piece:
             return packed & word(1 << shift + bit) > word(0)
 
         if unit is None:
-            return choose_by_bits([real(value) for value in table], is_set)
+            return let(bits("float32", choose_by_bits([*map(_float_bits, table)], is_set)))
         fours = [word(each) for each in as_words([int(value / unit) + 128 for value in table])]
         four = choose_by_bits(fours, lambda bit: is_set(bit + 2))
         level = self._exactly(four >> ((packed >> word(shift) & word(3)) << word(3)), 8, 0, 128)
-        return level if unit == 1 else let(level * real(unit))
+        return level if unit == 1 else let(level * bits("float32", _float_bits(unit)))
 
     def _numbers(self, name: str, first: Value) -> list[Value]:
         """The quad's `scales`, `zeros` or `minimums` for the group of an input of the record."""
@@ -204,6 +205,11 @@ class Piece:
         start = self._block * (block_words(self.format) // lanes)
         start += (self._section.start + field_word(self.format, name)) // lanes
         return load_vector(self._share.matrix, start + row * QUADS + self._share.quad, lanes)
+
+
+def _float_bits(value: float) -> Value:
+    """TVM writes a float into a GPU's source with seven digits, which are not enough."""
+    return word(int(np.float32(value).view(np.uint32)))
 
 
 def code_unit(format: Format) -> int:
