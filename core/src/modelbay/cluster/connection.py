@@ -13,11 +13,13 @@ from typing import Any
 
 from modelbay.cluster.local import local_address, require, split_address
 from modelbay.errors import ModelbayError, RequestError, describe
+from modelbay.system import posix
 
 _PATIENCE_SECONDS = 10
 _lock = threading.Lock()
 _joined: str | None = None
 _head = ("", 0)
+_inherited = False
 
 
 def connect(address: str | None) -> None:
@@ -27,6 +29,11 @@ def connect(address: str | None) -> None:
     """
     global _head, _joined
     require("ray")
+    if _inherited:
+        raise ModelbayError(
+            "This process was forked from one that uses Ray, whose connection does not survive a "
+            "fork. Start it with multiprocessing's spawn method, or fork before the first engine."
+        )
     with _lock:
         if not _is_connected():
             address = address or local_address()
@@ -57,6 +64,16 @@ def leave() -> None:
         if _is_connected():
             sys.modules["ray"].shutdown()
         _joined = None
+
+
+def _leave_to_parent() -> None:
+    global _inherited
+    if _joined:
+        _inherited = True
+        atexit.unregister(sys.modules["ray"].shutdown)
+
+
+posix.after_fork(_leave_to_parent)
 
 
 def _is_connected() -> bool:

@@ -6,7 +6,6 @@ import importlib.util
 import json
 import os
 import secrets
-import signal
 import subprocess
 import tempfile
 import threading
@@ -14,9 +13,9 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
-from modelbay import child
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.progress import notice
+from modelbay.system import child, posix
 from modelbay.target import usable_cores
 
 PLACE = "modelbay_place"
@@ -87,6 +86,7 @@ class LocalRay:
                 start_new_session=True,  # It must outlive a Ctrl-C, to clean up.
             )
             atexit.register(self.close)
+            posix.after_fork(lambda: atexit.unregister(self.close))  # It is the parent's to end.
             assert self._process.stdout is not None
             with self._process.stdout as answer:
                 self.address = answer.readline().decode().strip()
@@ -109,6 +109,5 @@ class LocalRay:
         with contextlib.suppress(OSError, ValueError), self._process.stdin as pipe:
             pipe.write(b"\n")
         if self._process.wait():  # It was killed, and Ray's agents would linger for a minute.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            posix.kill_group(self._process.pid)
         atexit.unregister(self.close)

@@ -14,6 +14,7 @@ from modelbay.manifest import Manifest
 from modelbay.plugin import ModelConfig
 from modelbay.progress import in_bytes, notice
 from modelbay.runtime.step import Capacity
+from modelbay.system import resources
 from modelbay.target import PAGE
 
 REWRITTEN_TOKENS = 16
@@ -68,7 +69,8 @@ class Budget:
         fitting = planner.most(required, pages_for(context), lambda n: planner.capacity(n, 0))
         if fitting * PAGE < context:
             notice(
-                f"Memory limits the context to {fitting * PAGE} of this model's {context} tokens."
+                f"Memory limits the context to {fitting * PAGE} of this model's {context} tokens"
+                f"{resources.memory_limit_hint()}."
             )
             context = fitting * PAGE
         if (options.attention_sink_size or 0) > context // 2:
@@ -153,8 +155,8 @@ class _Planner:
                 state = ", with the recurrent state," if slot_bytes else ""
                 raise ModelbayError(
                     f"A KV cache of {pages * PAGE} tokens{state} takes {in_bytes(needed)}, but the "
-                    f"weights leave {in_bytes(max(free, 0))} free. Choose a smaller "
-                    "context_window_size, max_total_seq_length or quantization."
+                    f"weights leave {in_bytes(max(free, 0))} free{resources.memory_limit_hint()}. "
+                    "Choose a smaller context_window_size, max_total_seq_length or quantization."
                 )
 
 

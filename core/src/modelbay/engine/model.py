@@ -1,6 +1,5 @@
 """A model that is loaded and running."""
 
-import functools
 import math
 import weakref
 from collections.abc import Mapping
@@ -25,13 +24,20 @@ from modelbay.pipeline.source import ModelName, Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.pipeline.weights.random import number_tokenizer
 from modelbay.runtime.step import Runner
+from modelbay.system import resources
 from modelbay.target import usable_cores
 
 if TYPE_CHECKING:
     from modelbay.cluster.deployment import Deployment
 
 
+def _close(loop: Loop, grammars: Grammars) -> None:
+    loop.close()
+    grammars.close()
+
+
 class LoadedModel:
+    @resources.limits_explained()
     def __init__(self, name: ModelName, given: Mapping[str, Any]) -> None:
         asked = Options.read(given)
         source = Source.open(name, asked.plugin, asked.original_config)
@@ -50,7 +56,9 @@ class LoadedModel:
             self._start_on_workers(source)
         else:
             self._start_here(source)
-        self.close = weakref.finalize(self, self.loop.close)
+        vocabulary, stops = self.tokenizer._vocabulary, self.tokenizer.stop_token_ids
+        self._grammars = Grammars(vocabulary, self.vocab_size, stops)
+        self.close = weakref.finalize(self, _close, self.loop, self._grammars)
 
     @property
     def runner(self) -> Runner:
@@ -149,10 +157,6 @@ class LoadedModel:
 
     def _run(self, stepper: Stepper, proposer: Proposer | None, threads: int) -> None:
         self.loop = Loop(Scheduler(stepper, self.options, self.budget, proposer), threads)
-
-    @functools.cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self.tokenizer._vocabulary, self.vocab_size, self.tokenizer.stop_token_ids)
 
     def _proposer(self, free: int, device: str) -> Proposer | None:
         options = self.options

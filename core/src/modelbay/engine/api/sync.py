@@ -42,6 +42,7 @@ class Engine:
 
     def abort(self, request_id: str) -> None:
         """End the request that was given this `request_id`; its caller gets an error."""
+        self._model.loop.check_process()
         self._in_flight.abort(request_id)
 
     def metrics(self) -> dict[str, int]:
@@ -64,6 +65,7 @@ class BaseEndpoint:
         self._model, self._in_flight, self._kind = engine._model, engine._in_flight, CALLS[name]
 
     def _read(self, fields: dict[str, Any], extra_body: dict[str, Any] | None) -> Call:
+        self._model.loop.check_process()
         call = self._kind(self._model, Fields(fields | (extra_body or {})))
         self._in_flight.add(call)
         return call

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -11,8 +12,14 @@ from modelbay.engine.batching.job import Job, Update
 from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.errors import ModelbayError, describe
 from modelbay.runtime.threads import ThreadPool
+from modelbay.system import posix, resources
 
 _CLOSED = "The engine is closed. Create a new one."
+_FORKED = (
+    "This engine was created in another process, and its threads do not survive a fork. Create "
+    "the engine after the fork, or let the processes share one `modelbay serve`."
+)
+_loops: "weakref.WeakSet[Loop]" = weakref.WeakSet()
 
 Event = list[Update] | ModelbayError | None
 """Progress; or the end of a request, by an error or by finishing."""
@@ -43,13 +50,20 @@ class Loop:
         self._wake = threading.Condition()
         self._arrived: list[Ticket] = []
         self._tickets: dict[Job, Ticket] = {}  # Of the jobs that have not been reported as ended.
-        self._closed = False
+        self._closed = self._forked = False
         self._loss: WorkerLostError | None = None
         self._pool = ThreadPool(threads)
         self._thread = threading.Thread(target=self._serve, name="modelbay-engine", daemon=True)
         self._thread.start()
+        _loops.add(self)
+
+    def check_process(self) -> None:
+        """Refuse in a forked copy of the process, where any of the engine's locks may be held."""
+        if self._forked:
+            raise ModelbayError(_FORKED)
 
     def submit(self, ticket: Ticket) -> None:
+        self.check_process()
         with self._wake:
             if self._closed:
                 raise self._refusal()
@@ -62,6 +76,7 @@ class Loop:
         return scheduler
 
     def metrics(self) -> dict[str, int]:
+        self.check_process()
         metrics = self.live_scheduler().metrics()
         metrics["sequences_waiting"] += sum(len(ticket.jobs) for ticket in self._arrived)
         return metrics
@@ -73,6 +88,8 @@ class Loop:
             self._wake.notify()
 
     def close(self) -> None:
+        if self._forked:  # The threads and the workers are the parent's.
+            return
         with self._wake:
             scheduler, self._closed = self.scheduler, True
             self._wake.notify()
@@ -80,6 +97,13 @@ class Loop:
             scheduler.stepper.runner.close()
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _leave_to_parent(self) -> None:
+        """After a fork: streams that were open would wait for ever in this copy."""
+        self._forked = True
+        for ticket in dict.fromkeys([*self._tickets.values(), *self._arrived]):
+            ticket.deliver(ModelbayError(_FORKED))
+        self._tickets, self._arrived = {}, []
 
     def _refusal(self) -> ModelbayError:
         return WorkerLostError(self._loss.cause) if self._loss else ModelbayError(_CLOSED)
@@ -147,11 +171,21 @@ class Loop:
                 ticket.deliver(None)
 
 
+def _leave_all_to_parent() -> None:
+    for loop in list(_loops):
+        loop._leave_to_parent()
+
+
+posix.after_fork(_leave_all_to_parent)
+
+
 def _explained(error: Exception) -> ModelbayError:
     if isinstance(error, ModelbayError):
         return error
     if isinstance(error, MemoryError) or re.search("bad_alloc|out of memory", str(error)):
-        explained = ModelbayError("The model ran out of memory. Lower prefill_chunk_size.")
+        explained = ModelbayError(
+            f"The model ran out of memory{resources.memory_limit_hint()}. Lower prefill_chunk_size."
+        )
     else:
         explained = ModelbayError(f"The engine failed ({describe(error)}). Please report this.")
     explained.__cause__ = error

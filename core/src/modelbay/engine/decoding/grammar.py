@@ -63,6 +63,7 @@ class Grammars:
         self._vocabulary, self._outputs = vocabulary, outputs
         self.stops = [token for token in stop_tokens if token < outputs]
         self._original: Child | None = None
+        self._closed = False
         self._starting, self._sharing = threading.Lock(), threading.Lock()
         self._idle: list[_Matcher] = []  # The oldest first.
         self._starts = functools.lru_cache(64)(self._try)
@@ -73,9 +74,10 @@ class Grammars:
         return Grammar(self, (kind, text), param, self._starts((kind, text), param))
 
     def close(self) -> None:
-        with self._starting:
-            if self._original is not None:
-                self._original.stop()
+        self._closed = True
+        if self._original is None or self._original.stopped:  # As it is in a forked process.
+            return
+        self._original.stop()
         with self._sharing:
             while self._idle:
                 self._idle.pop().process.stop()
@@ -104,6 +106,8 @@ class Grammars:
 
     def _start_process(self) -> None:
         with self._starting:
+            if self._closed:
+                raise ModelbayError("The engine is closed. Create a new one.")
             if self._original is not None:
                 if self._original.running:
                     return
@@ -205,6 +209,8 @@ class Grammar:
             return self._places.pop(reply, None)
 
     def forget(self, reply: "Constraint") -> None:
+        if (matcher := self._matcher) and matcher.process.stopped:
+            return  # It failed, or this is a forked process, in which the lock may be held.
         with self._lock:
             if (matcher := self._matcher) is None or reply not in self._numbers:
                 return
