@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 
-def run() -> NoReturn:
+def run() -> None:
     try:
         try:
             from modelbay.system.resources import prepare_libraries

@@ -73,6 +73,16 @@ def test_a_child_tells_its_steps_and_asks_questions(pool):
     assert (steps, caught.value.step) == (["first", "second"], "second")
 
 
+def test_sigterm_for_a_whole_service_leaves_the_child_to_its_parent(pool):
+    def terminate(_):
+        for process in psutil.Process().children(recursive=True):
+            if "puppet" in process.cmdline():
+                process.terminate()
+        return 1
+
+    assert pool.call("ask", on_question=terminate) == 2
+
+
 def test_a_limit_holds_for_one_call(pool):
     assert pool.call("allocate", 1, memory=10 << 20) == 1
     assert pool.call("allocate", 50 << 20) == 50 << 20

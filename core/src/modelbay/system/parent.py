@@ -26,6 +26,7 @@ def connect() -> Channel:
         descriptor, lifeline = map(int, os.environ.pop(DESCRIPTORS).split())
         posix.end_with_parent(lifeline)
         posix.forbid_core_dumps()
+        posix.leave_signals_to_parent()
         _channel = _open(descriptor)
     return _channel
 

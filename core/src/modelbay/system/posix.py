@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import glob
 import os
+import re
 import resource
 import select
 import signal
@@ -48,6 +49,12 @@ def end_with_parent(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
     with contextlib.suppress(BlockingIOError):
         watch()  # In case the parent has gone already.
+
+
+def leave_signals_to_parent() -> None:
+    """A service manager signals every process, but a child must serve until its parent ends."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, programs do not inherit it.
 
 
 def forbid_core_dumps() -> None:
@@ -161,6 +168,21 @@ def address_space() -> int:
     with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as file:
         return int(file.read().split()[0]) * resource.getpagesize()
     return 0
+
+
+def reset_peak_memory() -> None:
+    """Let `peak_memory` count from now, where the system can."""
+    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
+        file.write("5")
+
+
+def peak_memory() -> int:
+    """Resident bytes, mapped weights included."""
+    with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb") as file:
+        return int(re.findall(rb"VmHWM:\s*(\d+)", file.read())[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def address_space_limit() -> int | None:
