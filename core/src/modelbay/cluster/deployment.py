@@ -13,6 +13,7 @@ import numpy as np
 
 from modelbay import cache, progress
 from modelbay.cluster import cutting, versions
+from modelbay.cluster.connection import connect
 from modelbay.cluster.errors import WorkerLostError
 from modelbay.cluster.parts import Split
 from modelbay.cluster.placement import Placement
@@ -31,31 +32,49 @@ _SENT_AT_ONCE = 2
 class Deployment:
     """Once it is made, each worker has compiled its part. `start` gives them their weights."""
 
-    def __init__(self, prepared: Prepared, split: Split, placement: Placement) -> None:
-        self._prepared, self._placement = prepared, placement
+    def __init__(
+        self, prepared: Prepared, split: Split, placement: Placement, address: str | None = None
+    ) -> None:
+        self._prepared, self._placement, self._address = prepared, placement, address
         self.threads = placement.threads
-        self.workers = WorkerGroup(split.parts(prepared.library.manifest), placement)
-        self._compiled: dict[WorkerHandle, CompiledPart] = {}
-        with progress.bar("Starting the workers", split.workers) as bar:
-            self._with_each(self._compile, bar)
-        targets = sorted({compiled.manifest.target for compiled in self._compiled.values()})
-        nodes = len({worker.node for worker in self.workers.handles})
-        progress.notice(
-            f"Workers: {split.workers} ({', '.join(targets)}); nodes: {nodes}; "
-            f"threads each: {placement.threads}."
-        )
+        self._parts = split.parts(prepared.library.manifest)
+        self._on_loss: Callable[[WorkerLostError], None] | None = None
+        self.workers = WorkerGroup(self._parts, placement)
+        self._compile_all()
 
     def rooms(self) -> list[tuple[Manifest, int]]:
         """What each worker runs, and how many bytes it has for pages and slots."""
         return [(each.manifest, self._room(worker)) for worker, each in self._compiled.items()]
 
     def start(self, capacity: Capacity) -> RayRunner:
-        with progress.bar("Loading the workers", len(self._compiled)) as bar:
-            self._with_each(self._send_weights, bar)
-        rendezvous = f"modelbay/{os.urandom(12).hex()}"
-        self._with_each(lambda worker: self.workers.ask(worker, "start", capacity, rendezvous))
+        self._capacity = capacity
+        self._load_all()
         on_cards = all(compiled.device.is_gpu for compiled in self._compiled.values())
-        return RayRunner(self._prepared, self.workers, capacity, chooses_tokens=on_cards)
+        self._runner = RayRunner(self._prepared, self.workers, capacity, chooses_tokens=on_cards)
+        return self._runner
+
+    def watch(self, on_loss: Callable[[WorkerLostError], None]) -> None:
+        """Notice a loss even while there is no work."""
+        self._on_loss = on_loss
+        self.workers.watch(on_loss)
+
+    def restart(self) -> None:
+        """After a loss, give the runner new workers. Their pages and slots are empty."""
+        progress.notice("Starting the workers again...")
+        self.workers.close()
+        connect(self._address)
+        self.workers = WorkerGroup(self._parts, self._placement)
+        try:
+            self._runner.use(self.workers)
+            self._compile_all()
+            self.rooms()  # They may be on other nodes now.
+            self._load_all()
+        except BaseException:
+            self.workers.close()
+            raise
+        self._runner.chooses_tokens = all(each.device.is_gpu for each in self._compiled.values())
+        if self._on_loss:
+            self.workers.watch(self._on_loss)
 
     def report(self) -> list[dict[str, Any]]:
         """What each worker holds, and has used so far."""
@@ -75,6 +94,26 @@ class Deployment:
             }
             for worker, figures in zip(handles, used, strict=True)
         ]
+
+    def _compile_all(self) -> None:
+        self._compiled: dict[WorkerHandle, CompiledPart] = {}
+        with progress.bar("Starting the workers", len(self._parts)) as bar:
+            self._with_each(self._compile, bar)
+        for worker, compiled in self._compiled.items():
+            if compiled.device.fallback:
+                progress.notice(f"{worker}: {compiled.device.fallback}")
+        targets = sorted({compiled.manifest.target for compiled in self._compiled.values()})
+        nodes = len({worker.node for worker in self.workers.handles})
+        progress.notice(
+            f"Workers: {len(self._parts)} ({', '.join(targets)}); nodes: {nodes}; "
+            f"threads each: {self.threads}."
+        )
+
+    def _load_all(self) -> None:
+        with progress.bar("Loading the workers", len(self._compiled)) as bar:
+            self._with_each(self._send_weights, bar)
+        rendezvous = f"modelbay/{os.urandom(12).hex()}"
+        self._with_each(lambda each: self.workers.ask(each, "start", self._capacity, rendezvous))
 
     def _with_each(self, work: Callable[[WorkerHandle], object], bar: Any = None) -> None:
         """Side by side: a worker may wait for another engine's, which fills the same cache."""

@@ -28,7 +28,13 @@ class RayRunner:
         front = attrs.evolve(whole, blocks=[], finish=None, head=None, picture=None)
         library = attrs.evolve(prepared.library, manifest=front)
         self._front = attrs.evolve(prepared, library=library).start(capacity)
-        self._workers, self._ropes = workers, _ropes(whole)
+        self._ropes, self._closed = _ropes(whole), False
+        self.use(workers)
+
+    def use(self, workers: WorkerGroup) -> None:
+        self._workers = workers
+        if self._closed:
+            workers.close()
         handles, shards = workers.handles, workers.handles[0].part.split.shards
         self._stages = [handles[n : n + shards] for n in range(0, len(handles), shards)]
 
@@ -48,6 +54,7 @@ class RayRunner:
         return np.array(self._workers.ask(self._stages[0][0], "embed_picture", dict(arrays)))
 
     def close(self) -> None:
+        self._closed = True
         self._workers.close()
 
 

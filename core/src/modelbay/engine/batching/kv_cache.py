@@ -56,6 +56,11 @@ class KVCache:
             "state_bytes_peak": sum(pool.touched * size for pool, size in pools),
         }
 
+    def clear(self) -> None:
+        """Empty the prefix cache."""
+        for pool in (self.slots, *(group.pool for group in self.groups)):
+            pool.unpublish_all()
+
     def worth_waiting_for(self, sequence: Sequence, limit: int) -> tuple[bytes, Sequence] | None:
         """The key of a prefix that a running sequence is about to add, and that sequence."""
         if not self._caching:

@@ -81,6 +81,10 @@ class Pool:
             del self._idle[block]
             self._free.append(block)
 
+    def unpublish_all(self) -> None:
+        for block in list(self._keys):
+            self.unpublish(block)
+
     def forget(self, key: bytes) -> None:
         if key in self._by_key:
             self.unpublish(self._by_key[key])

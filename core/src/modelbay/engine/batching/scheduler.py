@@ -35,6 +35,8 @@ COUNTERS = (
 LOGITS_BYTES = 64 << 20
 """The most that a step's logits may take, beyond one row for each sequence."""
 _POLL_SECONDS = 0.001
+_OVERRUN = 1.15
+"""A chunk may cost this much more than it is allowed, rather than leave a few tokens over."""
 
 
 @attrs.define(eq=False)
@@ -138,6 +140,15 @@ class Scheduler:
             time.sleep(_POLL_SECONDS)
         self._retire_failed()
 
+    def reset(self) -> None:
+        """The runner has lost its state. Every job must have ended before this."""
+        self._in_flight.clear()
+        self._batches.planned = None
+        self._retire_failed()
+        self._retire([*self._jobs.running, *self._jobs.waiting])
+        self._changed = {}
+        self._cache.clear()
+
     def take_changed(self) -> list[Job]:
         """The jobs that may have an update, or have ended, since the last call."""
         changed, self._changed = self._changed, {}
@@ -224,7 +235,9 @@ class Scheduler:
         """Add up to so many of a job's tokens, for about that cost. Returns what they do cost."""
         sequence, earlier = job.sequence, batch.chunks.get(job)
         start = earlier.stop if earlier else sequence.computed
-        count = min(len(sequence.tokens) - start, tokens, self._pacer.tokens_for(cost, start))
+        count = min(len(sequence.tokens) - start, tokens)
+        if self._pacer.cost(start, count) > _OVERRUN * cost:
+            count = min(count, self._pacer.tokens_for(cost, start))
         # Rows from here on need logits. A job's first is not counted against the step's.
         first_row = math.inf if job.reads_states else max(job.first_wanted, sequence.computed) + 1
         stop = int(min(start + count, max(first_row, start) + max(batch.spare_rows, 0)))
