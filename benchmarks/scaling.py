@@ -63,8 +63,8 @@ def start(model: str | dict[str, Any], **options: Any) -> modelbay.Engine:
 
 
 def workers(engine: modelbay.Engine) -> list[dict[str, Any]]:
-    assert engine._model.deployment is not None
-    return engine._model.deployment.report()
+    assert engine._model.report_workers is not None
+    return engine._model.report_workers()
 
 
 def memory(arguments: argparse.Namespace) -> bool:
@@ -161,7 +161,7 @@ def step_seconds(engine: modelbay.Engine, rows: int, steps: int, spent: str) -> 
     """A step's whole time, and what each worker has `spent` in it."""
 
     def clock() -> list[float]:
-        if engine._model.deployment is None:
+        if engine._model.report_workers is None:
             return [engine._model.runner.library_seconds]
         return [worker[spent] for worker in workers(engine)]
 

@@ -14,9 +14,9 @@ from modelbay.engine.batching.job import Job
 from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.engine.batching.speculation import DraftModel, PromptLookup
 from modelbay.engine.batching.stepper import Stepper
-from modelbay.engine.budget import Budget
-from modelbay.engine.options import Options
 from modelbay.errors import ModelbayError
+from modelbay.loading.budget import Budget
+from modelbay.loading.options import Options
 from modelbay.runtime.step import StepResult
 from modelbay.target import PAGE
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from modelbay.engine.api.asynchronous import AsyncEngine
     from modelbay.engine.api.mlc import AsyncMLCEngine, EngineConfig, MLCEngine
     from modelbay.engine.api.sync import Engine
-    from modelbay.engine.options import EngineOptions
+    from modelbay.loading.options import EngineOptions
     from modelbay.pipeline.tokenizer import load_tokenizer
     from modelbay.text.tokenizer import Tokenizer
 
@@ -34,7 +34,7 @@ _HOMES = {
     "AsyncMLCEngine": "modelbay.engine.api.mlc",
     "Engine": "modelbay.engine.api.sync",
     "EngineConfig": "modelbay.engine.api.mlc",
-    "EngineOptions": "modelbay.engine.options",
+    "EngineOptions": "modelbay.loading.options",
     "MLCEngine": "modelbay.engine.api.mlc",
     "Tokenizer": "modelbay.text.tokenizer",
     "load_tokenizer": "modelbay.pipeline.tokenizer",

@@ -40,3 +40,11 @@ def causes(error: BaseException | None) -> list[BaseException]:
 def was_interrupted(error: BaseException) -> bool:
     """Whether Ctrl-C is behind it. An interrupted import often ends in another exception."""
     return any(isinstance(cause, KeyboardInterrupt) for cause in causes(error))
+
+
+class WorkerLostError(ModelbayError):
+    """A worker has died or failed, and its share of every sequence with it."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} The engine has stopped; start it again.")
+        self.cause = cause

@@ -28,7 +28,7 @@ def prompt_scores(engine):
 
 
 def processes(engine):
-    return [psutil.Process(worker["pid"]) for worker in engine._model.deployment.report()]
+    return [psutil.Process(worker["pid"]) for worker in engine._model.report_workers()]
 
 
 def kill_in_a_stream(engine, number, message):
@@ -55,7 +55,7 @@ def test_stages_reply_as_one_process_does_until_one_is_killed(tiny_llama, engine
         texts = [each.completions.create(**shaped).choices[0].text for each in (staged, engine)]
         assert texts[0] == texts[1]
 
-        workers = staged._model.deployment.report()
+        workers = staged._model.report_workers()
         assert len({worker["node"] for worker in workers}) == 2
         held = {
             json.loads(file.with_name("about.json").read_text())["form"]: file.stat().st_size
@@ -78,7 +78,7 @@ def test_shards_of_quantized_weights_agree_until_one_is_killed(tiny_llama, engin
         split, whole = (np.abs(prompt_scores(each) - truth) for each in (sharded, engine))
         assert split.mean() < 1.2 * whole.mean()
         assert split.max() < 2 * whole.max()
-        for worker in sharded._model.deployment.report():
+        for worker in sharded._model.report_workers():
             assert worker["weight_bytes"] < 0.55 * engine._model.manifest.weight_bytes
         kill_in_a_stream(sharded, 1, "The worker for shard 2 of 2 on 127.0.0.1 was lost")
 

@@ -7,7 +7,7 @@ import pytest
 import modelbay
 from modelbay.engine.batching import pacing
 from modelbay.engine.batching.stepper import Stepper
-from modelbay.engine.options import Options
+from modelbay.loading.options import Options
 
 ASKED = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
 

@@ -16,8 +16,8 @@ from modelbay.cli.options import as_number, parse_assignments
 from modelbay.engine import mlc_names
 from modelbay.engine.api.tools.parser import CallParser
 from modelbay.engine.api.tools.syntax import write_calls
-from modelbay.engine.options import Options
-from modelbay.engine.saved import with_saved_options
+from modelbay.loading.options import Options
+from modelbay.loading.saved import with_saved_options
 from modelbay.pipeline.library.compatibility import check_compatible
 from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.schemes import choose_scheme
@@ -82,7 +82,7 @@ def test_a_librarys_description(fuzz, tiny_llama, tmp_path):
                 (member := tarfile.TarInfo(name)).size = len(data)
                 tar.addfile(member, io.BytesIO(data))
         try:
-            with_saved_options(source, {"model_lib": path})
+            with_saved_options(source, Package.read(path), {})
             check_compatible(Package.read(path), source, scheme, choose_isa())
         except ModelbayError:
             refused.append(True)

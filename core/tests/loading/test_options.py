@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import modelbay
-from modelbay.engine.options import Options
 from modelbay.fields import Fields
+from modelbay.loading.options import Options
 
 DECLARED = typing.get_type_hints(modelbay.EngineOptions)
 NEEDED_BY = {"draft_model": {"speculative_mode": "small_draft"}}

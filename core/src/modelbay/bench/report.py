@@ -7,7 +7,7 @@ from modelbay.bench import machine
 from modelbay.bench.profile import profile
 from modelbay.bench.speed import Workload, measure, run_once
 from modelbay.engine.api.sync import Engine
-from modelbay.engine.model import LoadedModel
+from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.progress import notice
 from modelbay.target import ISAS, PAGE
@@ -21,7 +21,7 @@ def benchmark(
     profiled: bool,
 ) -> dict[str, Any]:
     model, tests = engine._model, {}
-    if profiled and model.deployment:
+    if profiled and model.report_workers:
         raise RequestError("--profile times the kernels of one process. Leave out the workers.")
     for name, work in workloads.items():
         if work.sequences > model.options.max_num_sequence:
@@ -44,8 +44,8 @@ def benchmark(
         "peak_memory_bytes": machine.peak_memory(),
         "tests": tests,
     }
-    if model.deployment:
-        report["workers"] = workers = model.deployment.report()
+    if model.report_workers:
+        report["workers"] = workers = model.report_workers()
         report["instruction_set"] = ", ".join(sorted({worker["target"] for worker in workers}))
     if profiled:
         notice("Profiling...")
@@ -55,7 +55,7 @@ def benchmark(
     return report
 
 
-def work_done(model: LoadedModel, work: Workload, tokens_per_s: float) -> dict[str, float]:
+def work_done(model: RunningModel, work: Workload, tokens_per_s: float) -> dict[str, float]:
     """The rates at which weights and cache are read, and weights multiplied."""
     manifest = model.manifest
     sizes = {parameter.names[0]: parameter.size for parameter in manifest.parameters}

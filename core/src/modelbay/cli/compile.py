@@ -44,7 +44,7 @@ def compile_model(
     **flags: Any,
 ) -> None:
     """Compile MODEL into a library. It is for --model-lib or an application; no weights needed."""
-    from modelbay.engine.saved import to_save
+    from modelbay.loading.saved import to_save
     from modelbay.pipeline.export import export_library
     from modelbay.pipeline.source import Source
     from modelbay.target import compile_target
@@ -65,7 +65,7 @@ def compile_model(
 
 
 def _check_overrides(given: dict[str, Any]) -> None:
-    from modelbay.engine.saved import SAVED
+    from modelbay.loading.saved import SAVED
 
     known = (*SAVED, "max_batch_size", "disaggregation")
     if unknown := given.keys() - set(known):

@@ -81,7 +81,7 @@ def _convert(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    from modelbay.engine.saved import SAVED, to_save
+    from modelbay.loading.saved import SAVED, to_save
     from modelbay.pipeline import convert as converting
     from modelbay.pipeline.source import Source
     from modelbay.target import usable_cores

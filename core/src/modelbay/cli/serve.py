@@ -227,7 +227,7 @@ def _models(
     **flags: Any,
 ) -> list["ServedModel"]:
     from modelbay.engine import mlc_names
-    from modelbay.engine.options import Options
+    from modelbay.loading.options import Options
     from modelbay.server.settings import ServedModel
 
     additional = [text.partition(",") for text in additional_models]  # MODEL[,LIB]

@@ -14,13 +14,12 @@ import numpy as np
 from modelbay import cache, progress
 from modelbay.cluster import cutting, versions
 from modelbay.cluster.connection import connect
-from modelbay.cluster.errors import WorkerLostError
 from modelbay.cluster.parts import Split
 from modelbay.cluster.placement import Placement
 from modelbay.cluster.runner import RayRunner
 from modelbay.cluster.worker import CompiledPart, WorkerConfig
 from modelbay.cluster.worker_group import RemoteCall, WorkerGroup, WorkerHandle
-from modelbay.errors import ModelbayError, describe
+from modelbay.errors import ModelbayError, WorkerLostError, describe
 from modelbay.manifest import Manifest
 from modelbay.pipeline.prepare import Prepared
 from modelbay.quantization.schemes import Scheme

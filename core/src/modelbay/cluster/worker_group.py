@@ -12,11 +12,10 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from modelbay.cluster import connection
-from modelbay.cluster.errors import WorkerLostError
 from modelbay.cluster.parts import Part
 from modelbay.cluster.placement import Placement
 from modelbay.cluster.worker import Worker
-from modelbay.errors import ModelbayError, describe
+from modelbay.errors import ModelbayError, WorkerLostError, describe
 
 _PLACING_SECONDS = 60
 _WATCH_SECONDS = 0.5

@@ -1,64 +1,52 @@
-"""A model that is loaded and running."""
+"""A loaded model with the loop that steps it, and what it accepts."""
 
+import contextlib
 import math
 import weakref
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-
-import attrs
 
 from modelbay.engine.batching.loop import Loop
 from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.engine.batching.speculation import DraftModel, PromptLookup, Proposer
 from modelbay.engine.batching.stepper import Stepper
-from modelbay.engine.budget import Budget
 from modelbay.engine.decoding.generation_config import read_generation_config
 from modelbay.engine.decoding.grammar import Grammar, Grammars
 from modelbay.engine.decoding.structure import Structure
-from modelbay.engine.distributed import deploy
-from modelbay.engine.options import Options
-from modelbay.engine.saved import with_saved_options
 from modelbay.errors import RequestError
-from modelbay.pipeline.prepare import Prepared, prepare
-from modelbay.pipeline.source import ModelName, Source
-from modelbay.pipeline.tokenizer import tokenizer_of
-from modelbay.pipeline.weights.random import number_tokenizer
+from modelbay.loading.model import Draft, LoadedModel
+from modelbay.loading.options import Options
 from modelbay.runtime.step import Runner
 from modelbay.system import resources
-from modelbay.target import usable_cores
-
-if TYPE_CHECKING:
-    from modelbay.cluster.deployment import Deployment
 
 
-def _close(loop: Loop, grammars: Grammars) -> None:
-    loop.close()
-    grammars.close()
-
-
-class LoadedModel:
+class RunningModel:
     @resources.limits_explained()
-    def __init__(self, name: ModelName, given: Mapping[str, Any]) -> None:
-        asked = Options.read(given)
-        source = Source.open(name, asked.plugin, asked.original_config)
-        self.options = options = Options.read(with_saved_options(source, given))
-        self.threads = options.threads or usable_cores()
-        # The quick steps come first, so that a fault in them costs no conversion.
-        if options.random_weights:
-            self.tokenizer = number_tokenizer(source.config.vocab_size)
-        else:
-            source = source.fetched(weights=False)
-            self.tokenizer = tokenizer_of(source, options.conv_template)
-        self.sampling = read_generation_config(source.folder)
-        self.name, self.vocab_size = source.name, source.config.vocab_size
-        self.deployment: Deployment | None = None
-        if options.uses_ray:
-            self._start_on_workers(source)
-        else:
-            self._start_here(source)
-        vocabulary, stops = self.tokenizer._vocabulary, self.tokenizer.stop_token_ids
-        self._grammars = Grammars(vocabulary, self.vocab_size, stops)
-        self.close = weakref.finalize(self, _close, self.loop, self._grammars)
+    def __init__(self, loaded: LoadedModel) -> None:
+        # Only the loop keeps the runners, so that closing it frees the weights and the KV cache.
+        backend = loaded.backend
+        self.options, self.tokenizer = loaded.options, loaded.tokenizer
+        self.source, self.manifest, self.budget = loaded.source, loaded.manifest, backend.budget
+        self.name, self.vocab_size = self.source.name, self.source.config.vocab_size
+        self.threads, self.report_workers = backend.threads, backend.report_workers
+        self._has_head = backend.prepared.has_head
+
+        cleanup = contextlib.ExitStack()
+        cleanup.callback(loaded.holds.release)
+        try:
+            self.sampling = read_generation_config(self.source.folder)
+            vocabulary, stops = self.tokenizer._vocabulary, self.tokenizer.stop_token_ids
+            self._grammars = Grammars(vocabulary, self.vocab_size, stops)
+            cleanup.callback(self._grammars.close)
+            stepper = Stepper(backend.runner, self.manifest.plugin)
+            proposer = _proposer(self.options, backend.draft)
+            scheduler = Scheduler(stepper, self.options, self.budget, proposer)
+            self.loop = Loop(scheduler, backend.local_threads)
+            cleanup.callback(self.loop.close)
+            backend.watch(self.loop.lose)
+        except BaseException:
+            backend.runner.close()
+            cleanup.close()
+            raise
+        self.close = weakref.finalize(self, cleanup.close)
 
     @property
     def runner(self) -> Runner:
@@ -117,70 +105,9 @@ class LoadedModel:
                     param=param,
                 )
 
-    def _start_here(self, source: Source) -> None:
-        options = self.options
-        prepared = prepare(
-            source,
-            options.quantization,
-            options.device,
-            self.threads,
-            dataset=options.dataset,
-            random=options.random_weights,
-            model_lib=options.model_lib,
-        )
-        self._adopt(prepared)
-        free = prepared.device.free_memory() - self.manifest.weight_bytes
-        room = min(free, prepared.device.largest_cache(self.manifest))
-        self.budget = Budget.plan(options, self.source.config, [(self.manifest, room)])
-        stepper = Stepper(prepared.start(self.budget.capacity), self.manifest.plugin)
-        proposer = self._proposer(free - self.budget.bytes, prepared.device.name)
-        self._run(stepper, proposer, self.threads)
 
-    def _start_on_workers(self, source: Source) -> None:
-        prepared, deployment = deploy(source, self.options)
-        try:
-            self._adopt(prepared)
-            self.deployment, self.threads = deployment, deployment.threads
-            self.budget = Budget.plan(self.options, self.source.config, deployment.rooms())
-            proposer = self._proposer(prepared.device.free_memory(), "cpu")
-            stepper = Stepper(deployment.start(self.budget.capacity), self.manifest.plugin)
-            drafting = self.options.draft_model is not None
-            self._run(stepper, proposer, min(self.threads, usable_cores()) if drafting else 1)
-            deployment.workers.watch(self.loop.lose)
-        except BaseException:
-            deployment.workers.close()
-            raise
-
-    def _adopt(self, prepared: Prepared) -> None:
-        self.source, self.manifest = prepared.source, prepared.library.manifest
-        self._has_head = prepared.has_head
-
-    def _run(self, stepper: Stepper, proposer: Proposer | None, threads: int) -> None:
-        self.loop = Loop(Scheduler(stepper, self.options, self.budget, proposer), threads)
-
-    def _proposer(self, free: int, device: str) -> Proposer | None:
-        options = self.options
-        if options.draft_model is None:
-            return PromptLookup() if options.speculative_mode == "prompt_lookup" else None
-        source = Source.open(options.draft_model).fetched(weights=False)
-        ours, theirs = self.tokenizer._vocabulary, tokenizer_of(source, None)._vocabulary
-        sample = range(0, min(ours.size, theirs.size), 7)
-        ordinary = [token for token in sample if token not in ours.special_ids]
-        if any(ours.token_bytes(token) != theirs.token_bytes(token) for token in ordinary):
-            raise RequestError(
-                f"The draft model {source.name} has another tokenizer than {self.name}. "
-                "Choose a smaller model of the same family."
-            )
-        draft = prepare(
-            source, options.quantization, device, self.threads, model_lib=options.draft_model_lib
-        )
-        manifest = draft.library.manifest
-        alike = attrs.evolve(options, context_window_size=None, attention_sink_size=None)
-        room = min(free - manifest.weight_bytes, draft.device.largest_cache(manifest))
-        budget = Budget.plan(alike, source.config, [(manifest, room)])
-        return DraftModel(
-            draft.start(budget.capacity),
-            budget,
-            vocab_size=min(self.vocab_size, source.config.vocab_size),
-            chunk_size=options.prefill_chunk_size,
-        )
+def _proposer(options: Options, draft: Draft | None) -> Proposer | None:
+    if draft is None:
+        return PromptLookup() if options.speculative_mode == "prompt_lookup" else None
+    chunk = options.prefill_chunk_size
+    return DraftModel(draft.runner, draft.budget, vocab_size=draft.vocab_size, chunk_size=chunk)

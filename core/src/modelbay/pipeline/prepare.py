@@ -52,15 +52,17 @@ def prepare(
     *,
     dataset: str | os.PathLike[str] | None = None,
     random: bool = False,
-    model_lib: str | None = None,
+    package: Package | None = None,
     check_memory: bool = True,
 ) -> Prepared:
-    """Without `check_memory`, the weights may be larger than the device: others will hold them."""
+    """`package` is a library that was compiled beforehand.
+
+    Without `check_memory`, the weights may be larger than the device: others will hold them.
+    """
     device = open_device(device_name)
     if check_memory:
         _refuse_enormous(source, device)
     source = source if random else source.as_weights_show()
-    package = None if model_lib is None else Package.read(model_lib)
     if package and quantization is None:
         quantization = implied_quantization(package, source)
     scheme = choose_scheme(source, quantization)

@@ -19,14 +19,13 @@ from typing import Any
 import attrs
 import psutil
 
-from modelbay.cluster.errors import WorkerLostError
 from modelbay.engine.api.call import Call
 from modelbay.engine.api.sync import CALLS
 from modelbay.engine.batching.job import Update
 from modelbay.engine.batching.loop import Event, Ticket, cancel
 from modelbay.engine.mlc_names import request_fields
-from modelbay.engine.model import LoadedModel
-from modelbay.errors import RequestError
+from modelbay.engine.model import RunningModel
+from modelbay.errors import RequestError, WorkerLostError
 from modelbay.fields import Fields
 from modelbay.server.encoding import DONE, encode_chunks, encode_reply
 from modelbay.server.failure import HttpError
@@ -64,7 +63,7 @@ class _Request:
 
 
 class Dispatcher:
-    def __init__(self, model: LoadedModel, write: Callable[[bytes], None]) -> None:
+    def __init__(self, model: RunningModel, write: Callable[[bytes], None]) -> None:
         self._model, self._write = model, write
         self._requests: dict[int, _Request] = {}
         self._preparing: dict[int, float] = {}
@@ -252,7 +251,7 @@ def _usage(request: _Request) -> Usage:
     )
 
 
-def _abilities(model: LoadedModel) -> dict[str, Any]:
+def _abilities(model: RunningModel) -> dict[str, Any]:
     return {
         "plugin": model.manifest.plugin,
         "max_model_len": model.budget.context,

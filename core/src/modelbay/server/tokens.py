@@ -6,13 +6,13 @@ from modelbay.engine.api.call import read_ids
 from modelbay.engine.api.limits import prompt_limit
 from modelbay.engine.api.prompt import Chat
 from modelbay.engine.api.tools.offer import Offer
-from modelbay.engine.model import LoadedModel
+from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
 from modelbay.text.encoding import Limit
 
 
-def tokenize(model: LoadedModel, fields: Fields) -> dict[str, Any]:
+def tokenize(model: RunningModel, fields: Fields) -> dict[str, Any]:
     given = [name for name in ("prompt", "content", "messages") if name in fields]
     if len(given) != 1:
         raise RequestError("Give exactly one of prompt, content and messages.", param="prompt")
@@ -33,7 +33,7 @@ def tokenize(model: LoadedModel, fields: Fields) -> dict[str, Any]:
     return {"tokens": ids, "count": len(ids), "max_model_len": model.budget.context}
 
 
-def detokenize(model: LoadedModel, fields: Fields) -> dict[str, Any]:
+def detokenize(model: RunningModel, fields: Fields) -> dict[str, Any]:
     given, limit = fields.get("tokens"), prompt_limit(model, "tokens", past_context=True)
     if isinstance(given, list) and len(given) > limit.tokens:
         raise limit.exceeded()
@@ -46,7 +46,7 @@ def detokenize(model: LoadedModel, fields: Fields) -> dict[str, Any]:
     return {"prompt": text, "content": text}
 
 
-def _chat_ids(model: LoadedModel, fields: Fields, limit: Limit) -> list[int]:
+def _chat_ids(model: RunningModel, fields: Fields, limit: Limit) -> list[int]:
     chat = Chat.read(fields)
     if chat.pictures:
         raise RequestError(

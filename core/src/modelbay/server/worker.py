@@ -53,10 +53,11 @@ def _main(source: str, options: str) -> None:
 
 def _serve(front: _Front, source: str, options: dict[str, Any]) -> None:
     # Imported here, so that a missing TVM is reported like any other failure to load.
-    from modelbay.engine.model import LoadedModel
+    from modelbay.engine.model import RunningModel
+    from modelbay.loading.model import load_model
     from modelbay.server.dispatcher import Dispatcher
 
-    Dispatcher(LoadedModel(source, options), front.write).serve(front.channel)
+    Dispatcher(RunningModel(load_model(source, options)), front.write).serve(front.channel)
 
 
 if __name__ == "__main__":

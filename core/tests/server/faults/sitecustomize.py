@@ -8,11 +8,11 @@ from pathlib import Path
 if "modelbay.server.worker" in sys.orig_argv:
     from modelbay import progress
     from modelbay.engine.batching.scheduler import Scheduler
-    from modelbay.engine.model import LoadedModel
+    from modelbay.engine.model import RunningModel
     from modelbay.text.tokenizer import Tokenizer
 
     switches = Path(os.environ["FAULTS"])
-    load, step, encode = LoadedModel.__init__, Scheduler.step, Tokenizer._encode_within
+    load, step, encode = RunningModel.__init__, Scheduler.step, Tokenizer._encode_within
 
     def faulty_load(self, *arguments):
         if (switches / "loading").exists():
@@ -39,5 +39,5 @@ if "modelbay.server.worker" in sys.orig_argv:
             raise ValueError(f"cannot encode {text} with {switches}/tokenizer.json")
         return encode(self, text, *arguments, **options)
 
-    LoadedModel.__init__, Scheduler.step = faulty_load, faulty_step
+    RunningModel.__init__, Scheduler.step = faulty_load, faulty_step
     Tokenizer._encode_within = faulty_encode

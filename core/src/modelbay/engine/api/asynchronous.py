@@ -9,8 +9,8 @@ from typing import Any, Self, Unpack
 from modelbay.engine.api.call import Call
 from modelbay.engine.api.sync import BaseEndpoint, Engine, Submission
 from modelbay.engine.batching.loop import Event, cancel
-from modelbay.engine.options import EngineOptions
-from modelbay.pipeline.source import ModelName
+from modelbay.loading.model import ModelName
+from modelbay.loading.options import EngineOptions
 
 
 class AsyncEngine:

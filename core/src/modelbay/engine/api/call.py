@@ -14,7 +14,7 @@ from modelbay.engine.batching.job import Job, Update
 from modelbay.engine.batching.sequence import Picture, Sequence
 from modelbay.engine.decoding.generation import Generation, Rules
 from modelbay.engine.decoding.sampling import Sampler
-from modelbay.engine.model import LoadedModel
+from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
 from modelbay.text.messages import check_text
@@ -29,7 +29,7 @@ _MOST_KEPT = 3 / 4
 class Call(abc.ABC):
     """A checked request. It turns its jobs' updates into chunks, or into one reply."""
 
-    def __init__(self, model: LoadedModel, fields: Fields, id_prefix: str) -> None:
+    def __init__(self, model: RunningModel, fields: Fields, id_prefix: str) -> None:
         self.model = model
         self.jobs: list[Job] = []
         self.stream = False
@@ -59,7 +59,7 @@ class CompletionCall(Call):
     OBJECTS: tuple[str, str]
     """The `object` of a whole reply, and of a chunk."""
 
-    def __init__(self, model: LoadedModel, fields: Fields, id_prefix: str) -> None:
+    def __init__(self, model: RunningModel, fields: Fields, id_prefix: str) -> None:
         super().__init__(model, fields, id_prefix)
         model.check_generates()
         self.stream = fields.flag("stream")

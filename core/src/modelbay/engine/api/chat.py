@@ -24,7 +24,7 @@ from modelbay.engine.api.tools.parser import CallParser
 from modelbay.engine.api.tools.syntax import call_grammar, marker_tokens
 from modelbay.engine.batching.job import Update
 from modelbay.engine.decoding.structure import Structure
-from modelbay.engine.model import LoadedModel
+from modelbay.engine.model import RunningModel
 from modelbay.fields import Fields
 from modelbay.text.stream import TextStream
 
@@ -32,7 +32,7 @@ from modelbay.text.stream import TextStream
 class ChatCall(CompletionCall):
     OBJECTS = ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, model: LoadedModel, fields: Fields) -> None:
+    def __init__(self, model: RunningModel, fields: Fields) -> None:
         super().__init__(model, fields, "chatcmpl")
         self._scored = fields.flag("logprobs")
         top = fields.integer("top_logprobs", 0, 0, MAX_TOP_LOGPROBS)

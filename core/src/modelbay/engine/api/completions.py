@@ -12,13 +12,13 @@ from modelbay.engine.api.replies import TextChoice, TextLogprobs
 from modelbay.engine.batching.job import Scored, Update
 from modelbay.engine.decoding.generation import Generation
 from modelbay.engine.decoding.structure import Structure
-from modelbay.engine.model import LoadedModel
+from modelbay.engine.model import RunningModel
 from modelbay.fields import Fields
 from modelbay.text.stream import TextStream
 
 
 def read_prompts(
-    model: LoadedModel, fields: Fields, name: str, copies: int = 1
+    model: RunningModel, fields: Fields, name: str, copies: int = 1
 ) -> list[tuple[str | None, list[int]]]:
     """Each prompt's text, if it was given as one, and its ids."""
     given = fields.get(name)
@@ -50,7 +50,7 @@ def read_prompts(
 class TextCall(CompletionCall):
     OBJECTS = ("text_completion", "text_completion")
 
-    def __init__(self, model: LoadedModel, fields: Fields) -> None:
+    def __init__(self, model: RunningModel, fields: Fields) -> None:
         super().__init__(model, fields, "cmpl")
         self._echo = fields.flag("echo")
         self._top: int | None = fields.integer("logprobs", None, 0, MAX_TOP_LOGPROBS)

@@ -12,14 +12,14 @@ from modelbay.engine.api.replies import Embedding, Embeddings, EmbeddingUsage
 from modelbay.engine.batching.job import Job, Update
 from modelbay.engine.batching.sequence import Sequence
 from modelbay.engine.decoding.sampling import not_a_number
-from modelbay.engine.model import LoadedModel
+from modelbay.engine.model import RunningModel
 from modelbay.errors import CheckpointError, describe
 from modelbay.fields import Fields
 from modelbay.plugin import Settings
 
 
 class EmbeddingCall(Call):
-    def __init__(self, model: LoadedModel, fields: Fields) -> None:
+    def __init__(self, model: RunningModel, fields: Fields) -> None:
         super().__init__(model, fields, "embd")
         width = model.source.config.hidden_size
         self._dimensions: int = fields.integer("dimensions", width, 1, width)

@@ -1,6 +1,6 @@
 """How much one request may ask for."""
 
-from modelbay.engine.model import LoadedModel
+from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.text.encoding import Limit
 
@@ -12,13 +12,13 @@ MAX_PROMPT_TOKENS = 1 << 19
 """Where the context is no limit: with attention sinks, and in `/tokenize`."""
 
 
-def prompt_limit(model: LoadedModel, param: str, *, past_context: bool = False) -> Limit:
+def prompt_limit(model: RunningModel, param: str, *, past_context: bool = False) -> Limit:
     context = model.budget.context
     endless = past_context or model.longest > context
     return Limit(max(context, MAX_PROMPT_TOKENS) if endless else context, param)
 
 
-def check_total(model: LoadedModel, tokens: int, param: str) -> None:
+def check_total(model: RunningModel, tokens: int, param: str) -> None:
     if tokens > (most := max(MAX_REQUEST_TOKENS, model.budget.context)):
         raise RequestError(
             f"A request's prompts, times n, may have up to {most:,} tokens. Send several requests.",

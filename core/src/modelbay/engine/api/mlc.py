@@ -8,7 +8,7 @@ from modelbay.engine import mlc_names
 from modelbay.engine.api.asynchronous import AsyncEngine
 from modelbay.engine.api.sync import Engine
 from modelbay.errors import RequestError
-from modelbay.pipeline.source import ModelName
+from modelbay.loading.model import ModelName
 
 
 # A dataclass, as in MLC: programs call `dataclasses.replace` on it, and assign to its fields.

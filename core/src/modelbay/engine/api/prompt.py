@@ -11,7 +11,7 @@ import attrs
 from modelbay.engine.api.limits import prompt_limit
 from modelbay.engine.api.tools.describe import fit_to_template
 from modelbay.engine.batching.sequence import Picture
-from modelbay.engine.model import LoadedModel
+from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
 from modelbay.plugin import Message, PictureSlot, Tool
@@ -97,7 +97,7 @@ class ChatPrompt:
 
 
 def chat_prompt(
-    model: LoadedModel, chat: Chat, tools: Sequence[Tool] | None, opening: str
+    model: RunningModel, chat: Chat, tools: Sequence[Tool] | None, opening: str
 ) -> ChatPrompt:
     if chat.pictures:
         model.check_takes_pictures()
@@ -139,7 +139,7 @@ def _shared(one: Sequence[object], other: Sequence[object]) -> int:
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _prepare(model: LoadedModel, given: Any, index: int, start: float) -> Picture:
+def _prepare(model: RunningModel, given: Any, index: int, start: float) -> Picture:
     from modelbay.engine.api.pictures import read_picture
 
     image = read_picture(given, f"Picture {index + 1}", model.options.picture_sources, start)

@@ -13,12 +13,12 @@ from modelbay.engine.api.embeddings import EmbeddingCall
 from modelbay.engine.api.in_flight import InFlight
 from modelbay.engine.batching.job import Update
 from modelbay.engine.batching.loop import Event, Ticket, cancel
-from modelbay.engine.model import LoadedModel
-from modelbay.engine.options import EngineOptions
+from modelbay.engine.model import RunningModel
 from modelbay.fields import Fields
-from modelbay.pipeline.source import ModelName
+from modelbay.loading.model import ModelName, load_model
+from modelbay.loading.options import EngineOptions
 
-CALLS: dict[str, Callable[[LoadedModel, Fields], Call]] = {
+CALLS: dict[str, Callable[[RunningModel, Fields], Call]] = {
     "chat": ChatCall,
     "completions": TextCall,
     "embeddings": EmbeddingCall,
@@ -33,7 +33,7 @@ class Engine:
     """
 
     def __init__(self, model: ModelName, **options: Unpack[EngineOptions]) -> None:
-        self._model = LoadedModel(model, options)
+        self._model = RunningModel(load_model(model, options))
         self.tokenizer = self._model.tokenizer
         self._in_flight = InFlight()
         self.chat = types.SimpleNamespace(completions=Endpoint(self, "chat"))

@@ -8,8 +8,8 @@ from modelbay.engine.batching.job import Job
 from modelbay.engine.batching.kv_cache import KVCache
 from modelbay.engine.batching.queue import Request, RequestQueue
 from modelbay.engine.batching.sequence import Sequence
-from modelbay.engine.options import Options
 from modelbay.errors import ModelbayError, RequestError
+from modelbay.loading.options import Options
 
 _MOST_REFUSALS = 4
 """So many waiting requests may fail to fit in one step before the search ends."""

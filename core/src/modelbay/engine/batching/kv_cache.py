@@ -10,7 +10,7 @@ import attrs
 from modelbay.engine.batching.pool import Pool
 from modelbay.engine.batching.prefixes import Group, PrefixIndex
 from modelbay.engine.batching.sequence import ChunkState, Sequence
-from modelbay.engine.budget import REWRITTEN_TOKENS, Budget, pages_for
+from modelbay.loading.budget import REWRITTEN_TOKENS, Budget, pages_for
 from modelbay.runtime.step import NO_PAGE
 from modelbay.target import PAGE
 

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from modelbay.cluster.errors import WorkerLostError
 from modelbay.engine.batching.job import Job, Update
 from modelbay.engine.batching.scheduler import Scheduler
-from modelbay.errors import ModelbayError, describe
+from modelbay.errors import ModelbayError, WorkerLostError, describe
 from modelbay.runtime.threads import ThreadPool
 from modelbay.system import posix, resources
 

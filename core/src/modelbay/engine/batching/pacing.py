@@ -6,7 +6,7 @@ all before it. How long that unit takes is learnt from the steps themselves.
 
 import math
 
-from modelbay.engine.budget import Budget
+from modelbay.loading.budget import Budget
 
 SHARED_SECONDS = 0.15
 """For a step that another request's reply waits for."""

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
-from modelbay.cluster.errors import WorkerLostError
 from modelbay.engine.batching.admission import Admission, too_large
 from modelbay.engine.batching.job import Job
 from modelbay.engine.batching.kv_cache import KVCache
@@ -25,8 +24,9 @@ from modelbay.engine.batching.pacing import Pacer
 from modelbay.engine.batching.queue import Request
 from modelbay.engine.batching.speculation import Proposer
 from modelbay.engine.batching.stepper import PendingStep, ScheduledChunk, Stepper
-from modelbay.engine.budget import Budget
-from modelbay.engine.options import Options
+from modelbay.errors import WorkerLostError
+from modelbay.loading.budget import Budget
+from modelbay.loading.options import Options
 
 COUNTERS = (
     "steps", "sequences", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions",

@@ -11,7 +11,7 @@ import attrs
 
 from modelbay.engine.batching.kv_cache import KVCache
 from modelbay.engine.batching.sequence import Sequence
-from modelbay.engine.budget import Budget
+from modelbay.loading.budget import Budget
 from modelbay.runtime.step import Chunk, Runner, Step
 
 

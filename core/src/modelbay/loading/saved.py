@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelbay.cluster.parts import Split
-from modelbay.engine.budget import longest_context
-from modelbay.engine.options import Options
 from modelbay.errors import RequestError
+from modelbay.loading.budget import longest_context
+from modelbay.loading.options import Options
 from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.source import Source
 from modelbay.plugin import Settings
@@ -21,14 +21,12 @@ SAVED = (
 )
 
 
-def with_saved_options(source: Source, given: Mapping[str, Any]) -> dict[str, Any]:
+def with_saved_options(
+    source: Source, package: Package | None, given: Mapping[str, Any]
+) -> dict[str, Any]:
     """What is given comes first, then the library's, then the folder's."""
     options = {name: value for name, value in given.items() if value is not None}
-    saved = (
-        [Package.read(options["model_lib"]).about.section("options")]
-        if "model_lib" in options
-        else []
-    )
+    saved = [package.about.section("options")] if package else []
     saved.append(source.folder.saved_options())
     for settings in saved:
         values = _in_use(settings)

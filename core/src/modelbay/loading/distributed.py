@@ -1,4 +1,4 @@
-"""An engine whose model runs on Ray's workers. Importing this does not import Ray."""
+"""Puts a model on Ray's workers. Importing this does not import Ray."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from modelbay.cluster.connection import connect
 from modelbay.cluster.local import require
 from modelbay.cluster.parts import Split
 from modelbay.cluster.placement import Placement
-from modelbay.engine.options import Options
+from modelbay.loading.options import Options
 from modelbay.pipeline.library.compatibility import implied_quantization
 from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.prepare import Prepared, prepare
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from modelbay.cluster.deployment import Deployment
 
 
-def deploy(source: Source, options: Options) -> tuple[Prepared, Deployment]:
+def deploy(
+    source: Source, package: Package | None, options: Options
+) -> tuple[Prepared, Deployment]:
     """Whatever can be refused is, before the weights are fetched."""
     split = Split(options.pipeline_parallel_stages, options.tensor_parallel_shards)
     split.check(source.name, source.config)
@@ -35,9 +37,9 @@ def deploy(source: Source, options: Options) -> tuple[Prepared, Deployment]:
     workers = split.workers * options.ray_engines
     placement = Placement.plan(live_nodes(), workers, options.device, options.threads)
     quantization = options.quantization
-    if options.model_lib is not None:
+    if package is not None:
         notice("Of model_lib only the settings are used: each worker compiles for its own device.")
-        quantization = quantization or implied_quantization(Package.read(options.model_lib), source)
+        quantization = quantization or implied_quantization(package, source)
     prepared = prepare(
         attrs.evolve(source, in_order=split.shards > 1),
         quantization,

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import attrs
 
-from modelbay.engine.options import Options
 from modelbay.errors import ModelbayError, RequestError
+from modelbay.loading.options import Options
 from modelbay.manifest import Manifest
 from modelbay.plugin import ModelConfig
 from modelbay.progress import in_bytes, notice
