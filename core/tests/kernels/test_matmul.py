@@ -57,14 +57,20 @@ def check_products(build, isa, format):
         np.testing.assert_array_equal(result, results[135][:rows])
 
 
-@pytest.mark.parametrize("format", [*formats.CORE, *formats.PUBLISHED], ids=str)
+@pytest.mark.parametrize("format", formats.CORE, ids=str)
 def test_products_are_exact_for_the_rounded_operands(build, isa, format):
     check_products(build, isa, format)
 
 
-@pytest.mark.parametrize("format", formats.UNUSUAL, ids=str)
-def test_products_in_the_rest_of_what_a_descriptor_can_say(build, format):
+@pytest.mark.parametrize("format", formats.PUBLISHED, ids=str)
+def test_products_in_formats_from_outside_the_core(build, format):
     check_products(build, choose_isa(), format)
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("format", [*formats.PUBLISHED, *formats.UNUSUAL], ids=str)
+def test_all_that_a_descriptor_can_say_on_every_instruction_set(build, isa, format):
+    check_products(build, isa, format)
 
 
 def test_published_formats_take_the_int8_path():

@@ -17,6 +17,7 @@ An output whose bytes are all zero has zero weights, in every format.
 """
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -75,9 +76,12 @@ def pack(rows: Quantized, places: np.ndarray, panels: int) -> np.ndarray:
     """uint32 [panel, block, word], with each row as the output that `places` gives it."""
     fields = _fields(rows)
     blocks = np.empty((panels, fields["codes"].shape[1]), block_dtype(rows.format))
+    in_place = np.array_equal(places, np.arange(panels * PANEL))
     for name, values in fields.items():
-        padded = np.zeros((panels * PANEL, *values.shape[1:]), values.dtype)
-        padded[places] = values
+        padded = values
+        if not in_place:
+            padded = np.zeros((panels * PANEL, *values.shape[1:]), values.dtype)
+            padded[places] = values
         blocks[name] = padded.reshape(panels, PANEL, *values.shape[1:]).transpose(0, 2, 3, 1)
     return blocks.view(np.uint32).reshape(*blocks.shape, -1)
 
@@ -105,13 +109,16 @@ def _fields(rows: Quantized) -> dict[str, np.ndarray]:
 
 def _planes(codes: np.ndarray, format: Format) -> np.ndarray:
     """Unsigned bytes [output, block, input] as words [output, block, row]."""
-    fours, rows = np.ascontiguousarray(codes).view(np.uint32), []
-    for width, low in planes(format):
-        part = fours >> low & (2**width - 1) * 0x01010101 if width < format.bits else fours
-        steps = part.reshape(*codes.shape[:2], -1, 8 // width, width)
-        shifted = (steps[..., n, :] << n * width for n in range(8 // width))
-        rows.append(functools.reduce(np.bitwise_or, shifted))
-    return np.concatenate(rows, axis=-1).reshape(*codes.shape[:2], -1)
+    fours = np.ascontiguousarray(codes).view(np.uint32)
+    if format.bits == 8:
+        return fours
+    # A step at a time, since NumPy is slow along a short last axis.
+    steps = fours.reshape(-1, GROUP // 4).T
+    rows = np.zeros((format.bits, steps.shape[1]), np.uint32)
+    for (width, low), (step, words) in itertools.product(planes(format), enumerate(steps)):
+        part = words >> low & (2**width - 1) * 0x01010101 if width < format.bits else words
+        rows[low + step % width] |= part << step // width * width
+    return rows.T.reshape(*codes.shape[:2], -1)
 
 
 def to_e8m0(scales: np.ndarray) -> np.ndarray:
