@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import quantizers
 import tiny
+from click.testing import CliRunner
 from safetensors.numpy import save_file
 
 import modelbay
+from modelbay.cli import main
 from modelbay.pipeline.source import Source
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
@@ -15,12 +17,14 @@ EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.no
 def test_a_stored_head_that_differs_from_the_tied_embedding_is_used(tiny_llama, tmp_path):
     folder = tiny.write_llama(tmp_path / "m", tiny.llama_tensors(tiny.LLAMA))
     tiny.edit_json(folder / "config.json", tie_word_embeddings=True)
-    assert not tiny.cli("convert", folder, "-q", "q0f32", "-o", tmp_path / "out").returncode
-    scores = []
-    for model in (tiny_llama, folder, tmp_path / "out"):
-        with modelbay.Engine(model, quantization="q0f32") as engine:
+    out, library, scores = tmp_path / "out", tmp_path / "model.tar", []
+    for command, output in (("convert", out), ("compile", library)):
+        done = CliRunner().invoke(main, [command, str(folder), "-q", "q0f32", "-o", str(output)])
+        assert done.exit_code == 0, done.output
+    for model, lib in ((tiny_llama, None), (folder, None), (folder, library), (out, None)):
+        with modelbay.Engine(model, quantization="q0f32", model_lib=lib) as engine:
             scores.append(list(tiny.prompt_logprobs(engine, tiny.random_ids(20))))
-    assert scores[0] == scores[1] == scores[2]
+    assert scores[0] == scores[1] == scores[2] == scores[3]
 
 
 def test_an_equal_copy_stays_tied_until_one_value_changes(tmp_path):
@@ -62,3 +66,11 @@ def test_an_edited_index_packs_the_weights_again(tmp_path):
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(index.read_text().replace(f'"{NORM}": "1', f'"{NORM}": "2'))
     assert Source.open(tmp_path).weights_stamp() != before
+
+
+def test_copies_that_a_plugin_cannot_part_are_refused(tmp_path, monkeypatch):
+    """As if the plugin had its own name for the head."""
+    monkeypatch.setattr("modelbay.checkpoint.tied.HEAD", "output.weight")
+    tiny.write_llama(tmp_path, tiny.llama_tensors(tiny.LLAMA), tie_word_embeddings=True)
+    with pytest.raises(modelbay.CheckpointError, match=f"ties {HEAD} to {EMBEDDING}"):
+        modelbay.Engine(tmp_path, quantization="q0f32")

@@ -237,3 +237,10 @@ def test_offline_the_hubs_own_cache_serves(hub, tiny_llama, tmp_path, monkeypatc
     (cached / "refs/main").write_text(COMMIT)
     quantizers.assert_same_weights(name, tiny_llama)
     assert not hub.sent
+
+
+def test_an_original_config_from_the_hub_costs_no_weights(hub, tmp_path):
+    folder, plain = quantizers.write_mlc_llama(tmp_path)
+    tiny.edit_json(plain / "config.json", rope_theta=5e4)
+    assert Source.open(folder, original_config=hub.publish(plain)).config.rope.theta == 5e4
+    assert WEIGHTS not in hub.sent

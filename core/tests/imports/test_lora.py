@@ -118,7 +118,10 @@ def test_an_adapter_in_place_of_a_model(tmp_path):
         modelbay.Engine(tmp_path)
 
 
-def test_an_adapters_template_and_tokenizer_replace_the_bases(tmp_path, command):
+@pytest.mark.parametrize(
+    "steps", ["convert", "convert_weight gen_config", "gen_config convert_weight"]
+)
+def test_an_adapters_template_and_tokenizer_replace_the_bases(tmp_path, command, steps):
     base, adapter = tiny.write_llama(tmp_path / "base"), tmp_path / "adapter"
     (base / "chat_template.jinja").write_text("base: {{ messages[0].content }}")
     tiny.write_json(base / "special_tokens_map.json", {"eos_token": "<s>"})
@@ -126,6 +129,8 @@ def test_an_adapters_template_and_tokenizer_replace_the_bases(tmp_path, command)
     tiny.write_tokenizer(adapter)
     template = "tuned: {{ messages[0].content }}{{ eos_token }}"
     tiny.edit_json(adapter / "tokenizer_config.json", chat_template=template)
-    command("convert", base, "--lora-adapter", adapter, "-o", tmp_path / "out")
+    for step in steps.split():
+        merge = () if step == "gen_config" else ("--lora-adapter", adapter)
+        command(step, base, *merge, "-o", tmp_path / "out")
     tokenizer, chat = modelbay.load_tokenizer(tmp_path / "out"), [{"role": "user", "content": "Hi"}]
     assert tokenizer.apply_chat_template(chat, tokenize=False) == "tuned: Hi<|im_end|>"

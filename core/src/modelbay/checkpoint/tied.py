@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +12,8 @@ from modelbay import cache
 from modelbay.checkpoint.folder import Folder
 from modelbay.checkpoint.mapping import renamed
 from modelbay.checkpoint.tensors import StoredTensor
+from modelbay.errors import CheckpointError
+from modelbay.manifest import ParameterInfo
 from modelbay.plugin import ModelConfig
 from modelbay.registry.family import Family
 
@@ -51,9 +54,23 @@ def stores_another_head(folder: Folder, family: Family, config: ModelConfig) -> 
     return not json.loads(answer.read_bytes())
 
 
+def check_copies(tensors: Mapping[str, StoredTensor], parameters: Sequence[ParameterInfo]) -> None:
+    """Refuse copies that differ, where the model can only have one parameter for them."""
+    for parameter in parameters:
+        copies = [tensors[name] for name in parameter.names if name in tensors]
+        for other in copies[1:]:
+            if not _are_equal(copies[0], other):
+                raise CheckpointError(
+                    f"The model ties {other.name} to {copies[0].name}, but the checkpoint holds "
+                    'different values for them. Set "tie_word_embeddings" to false in config.json, '
+                    "or remove the tensor that is stale."
+                )
+
+
 def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
-    if first.shape != second.shape or len(first.shape) != 2:
+    if first.shape != second.shape:
         return False
-    rows, step = first.shape[0], math.ceil(_STRIP / max(first.shape[1], 1))
+    rows, step = math.prod(first.shape[:1]), math.ceil(_STRIP / max(math.prod(first.shape[1:]), 1))
     strips = ((at, min(at + step, rows)) for at in range(0, rows, step))
-    return all(np.array_equal(first.read(*strip), second.read(*strip)) for strip in strips)
+    pairs = ((first.read(*strip), second.read(*strip)) for strip in strips)
+    return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)

@@ -12,9 +12,10 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
-from modelbay.checkpoint.mapping import match_parameters
+from modelbay.checkpoint.mapping import apply_rules, match_parameters
 from modelbay.checkpoint.rows import joined_rows, split_rows
 from modelbay.checkpoint.tensors import Coding, MixedCoding, StoredTensor
+from modelbay.checkpoint.tied import check_copies
 from modelbay.errors import CheckpointError
 from modelbay.manifest import ParameterInfo
 from modelbay.pipeline.library.compile import list_parameters
@@ -120,6 +121,8 @@ def rounded_tensors(
 ) -> Iterator[dict[str, StoredTensor]]:
     """`quantized_tensors`, after calibrating. Until the end, that takes room in `folder`."""
     tensors = quantized_tensors(source, scheme, parameters, {})  # A fault should cost no waiting.
+    if any(len(parameter.names) > 1 for parameter in parameters):
+        check_copies(apply_rules(source.tensors(), source.rules()), parameters)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         if calibrator:
             calibrations = calibrator.measure(Path(scratch))
