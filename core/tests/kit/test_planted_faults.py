@@ -4,10 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import attrs
 import pytest
 from click.testing import CliRunner
 
 from modelbay.cli import main
+from modelbay.quantization import records
 from modelbay.testing import assert_conforms, write_example
 from modelbay.testing.check.suite import check_plugins
 from modelbay.testing.subject import opened
@@ -95,6 +97,35 @@ def test_an_unclaimed_tensor_and_a_private_import_are_named(tmp_path):
     assert "model.py, line 15: modelbay.layers.operations.emit is private" in message
     assert "The tensor model.layers.*.self_attn.o_proj.bias (after parameter_map" in message
     assert "is unclaimed. Give its layer a bias." in message
+
+
+def test_a_small_fault_in_a_quantized_run_is_not_taken_for_rounding(tmp_path, monkeypatch):
+    """Scales that are 5% too large change the logits less than rounding to 4 bits does."""
+    apart = f'"_name_or_path": "{tmp_path}", "vocab_size"'  # No other test gets these weights.
+    folder = plant(tmp_path, ("examples/llama/config.json", '"vocab_size"', apart))
+    sound = records.pack
+
+    def pack(rows, *arguments):
+        if rows.format.bits == 4:
+            rows = attrs.evolve(rows, scales=rows.scales * 1.05)
+        return sound(rows, *arguments)
+
+    monkeypatch.setattr(records, "pack", pack)
+    (report,) = check_plugins([folder], example="llama", quantizations=["q4", "q8"])
+    ((name, message),) = [(result.check, result.message) for result in report.failures]
+    assert name == "q4" and "a float32 run on the same rounded weights" in message
+
+
+def test_a_rounding_that_loses_the_weights_is_caught(tmp_path):
+    hook = (
+        "@hookimpl\ndef quantizations():\n    from modelbay.plugin import Quantization\n"
+        "    lost = lambda groups, bits: (groups * 0, groups[:, 0])\n"
+        "    return [Quantization(name='own', body='int8', rounding=lost)]\n\n\n"
+        "@hookimpl\ndef parameter_map("
+    )
+    folder = plant(tmp_path, ("__init__.py", "@hookimpl\ndef parameter_map(", hook))
+    with pytest.raises(AssertionError, match="are far from the original ones"):
+        assert_conforms(folder, "llama", quantizations=["own"])
 
 
 def test_rows_that_depend_on_their_step_are_caught(tmp_path):

@@ -23,12 +23,24 @@ def test_a_sound_model_passes_and_its_quantization_is_measured(tiny_llama):
     report = json.loads(done.stdout)
     assert done.exit_code == 0 and report["passed"] and report["divergence"] is None
     assert {result["check"]: result["status"] for result in report["results"]} == dict.fromkeys(
-        ["token ids", "prompt", "logits", "q8"], "passed"
+        ["token ids", "prompt", "logits", "kernels", "q8"], "passed"
     )
     figures = report["figures"]
     assert figures["tokens"] == 100 and figures["logits_error"] < 1e-5
     assert 1e-6 < figures["kl_divergence"] < 1e-2
     assert figures["perplexity"] == pytest.approx(figures["reference_perplexity"], rel=0.02)
+
+
+def test_the_matrix_that_suffers_most_is_named(tmp_path):
+    tensors = tiny.llama_tensors(tiny.LLAMA)
+    for layer in range(2):  # Large weights, for inputs that are 0, take the others' precision.
+        tensors[f"model.layers.{layer}.mlp.up_proj.weight"][::32] = 0
+        tensors[f"model.layers.{layer}.mlp.down_proj.weight"][:, ::32] = 30
+    done = verify(tiny.write_llama(tmp_path, tensors), "-q", "q8", "--tokens", 40, "--json")
+    report = json.loads(done.stdout)
+    (worst, cost), (_, second) = list(report["rounding_costs"].items())[:2]
+    assert worst == "layers.*.mlp.down_proj.weight" and cost > 5 * second
+    assert "rounding costs most in layers.*.mlp.down_proj (" in report["results"][-1]["message"]
 
 
 def test_a_prompt_that_differs_is_shown_from_its_first_token(checkpoint, monkeypatch):

@@ -40,8 +40,11 @@ def verify(model: str, text: BinaryIO | None, as_json: bool, **flags: Any) -> No
     found = compare(model, text=decode_text(text.read(), text.name) if text else None, **flags)
     if as_json:
         # JSON has no NaN, which a broken model may well produce.
-        figures = {name: x if math.isfinite(x) else None for name, x in found.figures.items()}
-        options.print_json(attrs.asdict(found) | {"figures": figures, "passed": found.passed})
+        figures = {
+            key: {name: x if math.isfinite(x) else None for name, x in getattr(found, key).items()}
+            for key in ("figures", "rounding_costs")
+        }
+        options.print_json(attrs.asdict(found) | figures | {"passed": found.passed})
     else:
         click.echo(f"{found.model} with {found.plugin}")
         for result in found.results:

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from modelbay.errors import CheckpointError, ModelbayError, RequestError, describe
+from modelbay.errors import CheckpointError, ModelbayError, PluginError, RequestError, describe
 from modelbay.pipeline.export import dump_stages
 from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.schemes import choose_scheme
@@ -20,6 +20,7 @@ from modelbay.target import choose_isa, usable_cores
 from modelbay.testing import reference
 from modelbay.testing.divergence import Divergence, find_divergence
 from modelbay.testing.results import EXACT, Result
+from modelbay.testing.rounding import QuantizedRun, describe_costs
 from modelbay.testing.running import PROSE, error_of, running
 from modelbay.text.tokenizer import Tokenizer
 
@@ -44,6 +45,8 @@ class Verification:
     results: list[Result] = attrs.field(factory=list)
     figures: dict[str, float] = attrs.field(factory=dict)
     divergence: Divergence | None = None
+    rounding_costs: dict[str, float] = attrs.field(factory=dict)
+    """For each kind of matrix, the logits' relative error when it alone is rounded."""
 
     @property
     def passed(self) -> bool:
@@ -105,10 +108,14 @@ def verify(
         found.results[-1] = attrs.evolve(found.results[-1], message=message.rstrip())
     elif scheme.name != "q0f32":
         del oracle  # Its memory is needed now.
-        logits = _logits(
-            prepare(source, scheme.name, "cpu", threads, dataset=dataset), ids, threads
-        )
-        _compare_quantized(found, scheme, logits, expected, ids)
+        run = QuantizedRun(exact, scheme.name, ids, threads=threads, dataset=dataset)
+        try:
+            found.note("kernels", True, f"{run.check_kernels()} against the decoded weights")
+        except PluginError as error:
+            found.note("kernels", False, str(error))
+        notice("Rounding one kind of matrix at a time...")
+        found.rounding_costs = run.costs()
+        _compare_quantized(found, scheme, run.logits, expected, ids)
     return found
 
 
@@ -203,10 +210,11 @@ def _compare_quantized(
         "perplexity {perplexity:.3f} against {reference_perplexity:.3f}, KL divergence "
         "{kl_divergence:.4f} (limit {limit:g}), same top token {same_top_token:.1%}"
     ).format(limit=limit, **figures)
+    message += f"; {describe_costs(found.rounding_costs)}"
     if not (passed := figures["kl_divergence"] <= limit):
         message += (
-            ".\nThe maths is right, so this is rounding. Choose more bits, or raise the precision "
-            "of the matrices that suffer in the plugin's quantization_map."
+            ".\nChoose more bits, or raise the precision of those matrices in the plugin's "
+            "quantization_map."
         )
     found.note(scheme.name, passed, message)
 

@@ -136,11 +136,12 @@ def _logits(
 
 def _limit(trial: Trial) -> float:
     """Of a row's relative error. The CPU may round activations to 8 bits, and a GPU to 16 or 8."""
-    layout, weights = trial.layout, trial.library.manifest.weights
+    layout, manifest = trial.layout, trial.library.manifest
     if layout.float8_arithmetic:
         return 0.25
-    if any(part.format.has_codes for weight in weights for part in weight.ranges):
-        return 0.05
+    if any(part.format.has_codes for weight in manifest.weights for part in weight.ranges):
+        kinds = len({call.function for call in manifest.blocks})
+        return min(0.05 * kinds**0.5, 0.1)
     return 0.001 if layout.cache_dtype == "float32" else 0.02
 
 

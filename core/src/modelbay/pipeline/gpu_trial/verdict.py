@@ -82,7 +82,8 @@ def run_apart(trial: steps.Trial, scratch: Path) -> str | None:
             fault: str | None = child.call(str(scratch), timeout=_SECONDS)
             return fault
     except ChildError as error:
-        if error.step == steps.ON_GPU and error.reason in ("crash", "error"):
+        from_outside = error.reason in ("time", "memory") or "SIGKILL" in str(error)
+        if error.step == steps.ON_GPU and not from_outside:
             return f"its kernels crashed ({error})"
         raise ModelbayError(
             f"{trial.device.name} could not be compared with the CPU: {error}. Try again, or use "

@@ -19,7 +19,6 @@ from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.plugin import PictureSlot
 from modelbay.plugin.mapping import find
-from modelbay.quantization.formats import E4M3, E5M2, Format
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.testing import reference
 from modelbay.testing.check.state import StateChecks
@@ -28,7 +27,8 @@ from modelbay.testing.divergence import find_divergence
 from modelbay.testing.examples import TENSORS, Example, SeededCheckpoint, seeded_checkpoint
 from modelbay.testing.oracle import Oracle
 from modelbay.testing.results import EXACT, NotApplicableError, UnavailableError, within
-from modelbay.testing.running import PROSE, Running, error_of, row_errors, running
+from modelbay.testing.rounding import QuantizedRun, describe_costs
+from modelbay.testing.running import PROSE, Running, error_of, running
 from modelbay.text.messages import read_messages
 from modelbay.text.tokenizer import Tokenizer
 
@@ -195,16 +195,9 @@ class ExampleChecks:
             self._tokenizer()  # Without one, this check is skipped as well.
             # A short text is enough tokens when each is a byte, and is much quicker.
             dataset = None if self.example.has_tokenizer else PROSE
-        with self._running(prepare(self.source, name, "cpu", 1, dataset=dataset)) as run:
-            errors = row_errors(run.logits(self._sequences[0]), self._logits[0])
-        # The median, since rounding may send a few tokens to other experts.
-        typical = float(np.median(errors)) if np.isfinite(errors).all() else np.inf
-        return within(
-            typical,
-            "The logits are far from those in float32. Find the matrices that suffer, and raise "
-            "their precision in quantization_map; raise CheckpointError there to refuse it.",
-            limit=_rounding_limit(scheme.layout.body),
-        )
+        run = QuantizedRun(self._float32, name, self._sequences[0], dataset=dataset)
+        run.check_weights()
+        return f"{run.check_kernels()}; {describe_costs(run.costs())}"
 
     @functools.cached_property
     def _float32(self) -> Prepared:
@@ -269,13 +262,6 @@ class ExampleChecks:
                 f"A message with two pictures gives a prompt with the slots {slots}. The `render` "
                 "of conversation_template must put PictureSlot(0) and PictureSlot(1) in it."
             )
-
-
-def _rounding_limit(format: Format) -> float:
-    if format == E5M2:  # Its steps are twice as wide as those of E4M3.
-        return 2 * _rounding_limit(E4M3)
-    bits = format.bits
-    return 0.02 if bits >= 16 else 0.15 if bits >= 8 else 0.7 if bits >= 4 else 1.1
 
 
 def _picture(size: tuple[int, int]) -> Any:
