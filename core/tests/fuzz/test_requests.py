@@ -47,6 +47,10 @@ def answer(endpoint, fields):
         return None
 
 
+def test_a_refusal_does_not_repeat_a_long_name(engine):
+    assert answer(engine.completions, {"prompt": "a", "x" * 5000: 1}) is None
+
+
 @pytest.mark.fuzz_share(8)
 def test_requests(engine, fuzz):
     endpoints = {

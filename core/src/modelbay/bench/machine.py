@@ -1,9 +1,6 @@
-"""The physical limits that a model runs against here, and the memory of this process."""
+"""The physical limits that a model runs against here."""
 
 import contextlib
-import re
-import resource
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -55,18 +52,3 @@ def _best(run: Callable[[], object], rounds: int) -> float:
         run()
         times.append(time.perf_counter() - start)
     return min(times)
-
-
-def reset_peak_memory() -> None:
-    """Leave a first run's conversion out of the peak, where the system can."""
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def peak_memory() -> int:
-    """Resident bytes, mapped weights included."""
-    with contextlib.suppress(OSError, IndexError):
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )

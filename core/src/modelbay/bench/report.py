@@ -10,6 +10,7 @@ from modelbay.engine.api.sync import Engine
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.progress import notice
+from modelbay.system import posix
 from modelbay.target import ISAS, PAGE
 
 
@@ -26,7 +27,7 @@ def benchmark(
     for name, work in workloads.items():
         if work.sequences > model.options.max_num_sequence:
             raise RequestError(f"{name} needs max_num_sequence={work.sequences} in --overrides.")
-    machine.reset_peak_memory()
+    posix.reset_peak_memory()
     run_once(engine, Workload(1, 4, 2), temperature)  # Brings the weights into memory.
     for name, work in workloads.items():
         if work.prompt + work.steps + 1 > model.budget.context:
@@ -41,7 +42,7 @@ def benchmark(
         "instruction_set": model.manifest.target,
         "threads": model.threads,
         "weight_bytes": model.manifest.weight_bytes,
-        "peak_memory_bytes": machine.peak_memory(),
+        "peak_memory_bytes": posix.peak_memory(),
         "tests": tests,
     }
     if model.report_workers:
