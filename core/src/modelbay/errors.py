@@ -46,5 +46,5 @@ class WorkerLostError(ModelbayError):
     """A worker has died or failed, and its share of every sequence with it."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__(f"{cause} The engine has stopped; start it again.")
+        super().__init__(f"{cause} Send the request again, which starts new workers.")
         self.cause = cause

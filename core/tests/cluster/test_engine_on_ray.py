@@ -32,18 +32,17 @@ def processes(engine):
 
 
 def kill_in_a_stream(engine, number, message):
-    workers = processes(engine)
+    workers, before = processes(engine), replies(engine, max_tokens=3)
     stream = engine.completions.create(prompt="a", max_tokens=1000, stream=True, **GREEDY)
     next(stream)
     workers[number].kill()
     with pytest.raises(modelbay.ModelbayError, match=message):
         list(stream)
-    with pytest.raises(modelbay.ModelbayError, match=f"{message}.* start it again"):
-        replies(engine)
     wait_for(lambda: not any(map(is_alive, workers)))
+    assert replies(engine, max_tokens=3) == before
 
 
-def test_stages_reply_as_one_process_does_until_one_is_killed(tiny_llama, engine, cluster):
+def test_stages_reply_as_one_process_does_also_after_one_is_killed(tiny_llama, engine, cluster):
     options = {"pipeline_parallel_stages": 2, "prefill_chunk_size": 64, "threads": 1}
     with modelbay.Engine(
         tiny_llama, quantization="q8", ray_address=cluster.address, **options
@@ -67,7 +66,7 @@ def test_stages_reply_as_one_process_does_until_one_is_killed(tiny_llama, engine
         kill_in_a_stream(staged, 0, "The worker for stage 1 of 2 on 127.0.0.1 was lost")
 
 
-def test_shards_of_quantized_weights_agree_until_one_is_killed(tiny_llama, engine, cluster):
+def test_shards_of_quantized_weights_agree_also_after_one_is_killed(tiny_llama, engine, cluster):
     pytest.importorskip("torch")
     options = {"tensor_parallel_shards": 2, "threads": 1, "ray_address": cluster.address}
     with modelbay.Engine(tiny_llama, quantization="q0f32") as unrounded:

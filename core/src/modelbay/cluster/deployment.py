@@ -32,7 +32,7 @@ class Deployment:
     """Once it is made, each worker has compiled its part. `start` gives them their weights."""
 
     def __init__(
-        self, prepared: Prepared, split: Split, placement: Placement, address: str | None = None
+        self, prepared: Prepared, split: Split, placement: Placement, address: str | None
     ) -> None:
         self._prepared, self._placement, self._address = prepared, placement, address
         self.threads = placement.threads

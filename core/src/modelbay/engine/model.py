@@ -39,7 +39,7 @@ class RunningModel:
             stepper = Stepper(backend.runner, self.manifest.plugin)
             proposer = _proposer(self.options, backend.draft)
             scheduler = Scheduler(stepper, self.options, self.budget, proposer)
-            self.loop = Loop(scheduler, backend.local_threads)
+            self.loop = Loop(scheduler, backend.local_threads, backend.restart)
             cleanup.callback(self.loop.close)
             backend.watch(self.loop.lose)
         except BaseException:

@@ -49,4 +49,4 @@ def deploy(
         random=options.random_weights,
         check_memory=False,
     )
-    return prepared, Deployment(prepared, split, placement)
+    return prepared, Deployment(prepared, split, placement, options.ray_address)

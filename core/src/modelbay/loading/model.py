@@ -49,6 +49,8 @@ class Backend:
     """How many threads the kernels in this process need."""
     watch: Callable[[Callable[[WorkerLostError], None]], None] = lambda on_loss: None
     """Takes a function to call when a worker is lost."""
+    restart: Callable[[], None] = lambda: None
+    """After that, gives the runner new workers, whose state is empty."""
     report_workers: Callable[[], list[dict[str, Any]]] | None = None
     """What each worker holds and has used, if there are workers."""
 
@@ -151,6 +153,7 @@ def _start_on_workers(
             threads=deployment.threads,
             local_threads=threads if draft else 1,
             watch=deployment.watch,
+            restart=deployment.restart,
             report_workers=deployment.report,
         )
     except BaseException:

@@ -205,6 +205,7 @@ class Dispatcher:
                     self._outbox.put((request, HttpError(400, message, "reply_too_large")))
 
     def _pulse(self) -> dict[str, Any]:
+        self._model.loop.check_workers()
         metrics, now = self._model.loop.metrics(), time.monotonic()
         idle = not (metrics["sequences_running"] or metrics["sequences_waiting"])
         if idle or metrics["steps_total"] != self._steps:

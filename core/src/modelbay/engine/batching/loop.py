@@ -44,7 +44,7 @@ def cancel(jobs: Sequence[Job]) -> None:
 
 
 class Loop:
-    def __init__(self, scheduler: Scheduler, threads: int) -> None:
+    def __init__(self, scheduler: Scheduler, threads: int, restart: Callable[[], None]) -> None:
         self.scheduler: Scheduler | None = scheduler
         self._wake = threading.Condition()
         self._arrived: list[Ticket] = []
@@ -52,7 +52,9 @@ class Loop:
         self._closed = self._forked = False
         self._loss: WorkerLostError | None = None
         self._pool = ThreadPool(threads)
-        self._thread = threading.Thread(target=self._serve, name="modelbay-engine", daemon=True)
+        self._thread = threading.Thread(
+            target=self._serve, args=[restart], name="modelbay-engine", daemon=True
+        )
         self._thread.start()
         _loops.add(self)
 
@@ -65,13 +67,13 @@ class Loop:
         self.check_process()
         with self._wake:
             if self._closed:
-                raise self._refusal()
+                raise ModelbayError(_CLOSED)
             self._arrived.append(ticket)
             self._wake.notify()
 
     def live_scheduler(self) -> Scheduler:
         if (scheduler := self.scheduler) is None:
-            raise self._refusal()
+            raise ModelbayError(_CLOSED)
         return scheduler
 
     def metrics(self) -> dict[str, int]:
@@ -80,11 +82,14 @@ class Loop:
         metrics["sequences_waiting"] += sum(len(ticket.jobs) for ticket in self._arrived)
         return metrics
 
+    def check_workers(self) -> None:
+        """Raise if a worker has been lost, and no request has started new ones yet."""
+        if loss := self._loss:
+            raise WorkerLostError(loss.cause)
+
     def lose(self, loss: WorkerLostError) -> None:
-        """Stop, and give this as the reason to every request, present or to come."""
-        with self._wake:
-            self._closed, self._loss = True, loss
-            self._wake.notify()
+        """Fail the requests in flight for this reason. The next one starts new workers."""
+        self._loss = self._loss or loss
 
     def close(self) -> None:
         if self._forked:  # The threads and the workers are the parent's.
@@ -104,35 +109,64 @@ class Loop:
             ticket.deliver(ModelbayError(_FORKED))
         self._tickets, self._arrived = {}, []
 
-    def _refusal(self) -> ModelbayError:
-        return WorkerLostError(self._loss.cause) if self._loss else ModelbayError(_CLOSED)
-
-    def _serve(self) -> None:
+    def _serve(self, restart: Callable[[], None]) -> None:
         reason = ModelbayError("The engine was closed before the reply was complete.")
         try:
             with self._pool.attached():
-                while self._take_arrivals():
-                    self.live_scheduler().step()
-                    self._report(self.live_scheduler().take_changed())
-        except WorkerLostError as loss:
-            self.lose(loss)
+                while self._wait_for_work():
+                    if self._loss:
+                        self._recover(self._loss, restart)
+                    else:
+                        self._step()
         except Exception as error:
             reason = _explained(error)
         finally:
             with self._wake:
                 self._closed = True
             for ticket in dict.fromkeys([*self._tickets.values(), *self._arrived]):
-                ticket.deliver(self._refusal() if self._loss else reason)
+                ticket.deliver(reason)
             self._tickets, self._arrived = {}, []
             self.live_scheduler().stepper.runner.close()
             self._pool.close()
             self.scheduler = None  # Gives the weights and the KV cache back.
 
-    def _take_arrivals(self) -> bool:
-        """Wait until there is work; false once the engine is closed."""
+    def _wait_for_work(self) -> bool:
+        """False once the engine is closed."""
         scheduler = self.live_scheduler()
         with self._wake:
             self._wake.wait_for(lambda: self._closed or self._arrived or scheduler.busy)
+            return not self._closed
+
+    def _step(self) -> None:
+        scheduler = self.live_scheduler()
+        self._take_arrivals(scheduler)
+        try:
+            scheduler.step()
+        except WorkerLostError as loss:
+            self.lose(loss)
+        self._report(scheduler.take_changed())
+
+    def _recover(self, loss: WorkerLostError, restart: Callable[[], None]) -> None:
+        scheduler = self.live_scheduler()
+        self._fail_all(WorkerLostError(loss.cause))
+        scheduler.reset()
+        if not self._arrived:
+            return
+        try:
+            restart()
+            self._loss = None
+        except Exception as error:
+            self._take_arrivals(scheduler)
+            self._fail_all(_explained(error))
+            scheduler.reset()
+
+    def _fail_all(self, error: ModelbayError) -> None:
+        tickets, self._tickets = dict.fromkeys(self._tickets.values()), {}
+        for ticket in tickets:
+            cancel(ticket.jobs)
+            ticket.deliver(error)
+
+    def _take_arrivals(self, scheduler: Scheduler) -> None:
         # A ticket stays in the list until the scheduler has it, so that the metrics never miss it.
         arrived = list(self._arrived)
         for ticket in arrived:
@@ -143,7 +177,6 @@ class Loop:
             else:
                 ticket.deliver(None)
         del self._arrived[: len(arrived)]
-        return not self._closed
 
     def _report(self, changed: list[Job]) -> None:
         errors: dict[Ticket, Exception | None] = {}
