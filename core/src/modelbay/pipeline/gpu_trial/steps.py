@@ -70,9 +70,9 @@ def compare(trial: Trial, scratch: Path, begin: Callable[[str], object]) -> str 
         if not np.isfinite(errors).all():
             return f"in {work} it gives NaN or infinity"
         # Rounding sends some tokens to other experts.
-        error, limit = np.quantile(errors, 0.25 if routed else 1), _limit(trial)
-        if error > limit:
-            return f"in {work} its logits differ from the CPU's by {error:.1%} (limit {limit:.1%})"
+        gap, limit = np.quantile(errors, 0.25 if routed else 1), _limit(trial)
+        if gap > limit:
+            return f"in {work} its logits differ from the CPU's by {gap:.1%} (limit {limit:.1%})"
     return None
 
 
@@ -158,6 +158,7 @@ def _write_weights(manifest: Manifest, file: Path) -> None:
 
 def _stand_in_for_other_shards() -> None:
     """For a shard's library, the other shards' parts are zeros."""
+    import tvm_ffi  # After `ffi`, which loads it without torch.
 
     def alone(own: Any, result: Any) -> None:
         with ffi.writing(result) as array:
@@ -165,7 +166,7 @@ def _stand_in_for_other_shards() -> None:
             array[:, : own.shape[1]] = ffi.read(own)
 
     for name in (SUM_SHARDS, JOIN_SHARDS):
-        ffi.tvm_ffi.register_global_func(name, alone, override=True)
+        tvm_ffi.register_global_func(name, alone, override=True)
 
 
 def _answer(scratch: str) -> str | None:
