@@ -12,7 +12,7 @@ import tiny
 from safetensors.numpy import save_file
 
 import modelbay
-from modelbay.checkpoint.mapping import match_parameters
+from modelbay.checkpoint.mapping import apply_rules, match_parameters
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.manifest import ParameterInfo
 from modelbay.plugin import Fuse, Regroup, Rename, Reshape, Stack, Transpose
@@ -210,3 +210,16 @@ def test_mapping_rules_read_any_range_of_rows():
         for stop in range(1, tensor.shape[0] + 1):
             for start in range(stop):
                 np.testing.assert_array_equal(tensor.read(start, stop), expected[name][start:stop])
+
+
+def test_some_rows_of_stacked_experts_are_read_without_the_others():
+    experts, reads = np.arange(60, dtype=np.float32).reshape(5, 4, 3), []
+
+    def read(start, stop):
+        reads.append((start, stop))
+        return experts[start:stop]
+
+    stored = {"experts": StoredTensor("experts", experts.shape, "F32", read)}
+    rows = apply_rules(stored, [Reshape("experts", (-1, 3))])["experts"].read(7, 10)
+    np.testing.assert_array_equal(rows, experts.reshape(-1, 3)[7:10])
+    assert reads == [(1, 3)]

@@ -226,6 +226,12 @@ def _reshaped(tensor: StoredTensor, shape: Sequence[int]) -> StoredTensor:
         )
     if new == tensor.shape:
         return tensor
-    return StoredTensor(
-        tensor.name, new, tensor.dtype, lambda a, b: tensor.whole().reshape(new)[a:b]
-    )
+    old_row, new_row = (max(1, math.prod(each[1:])) for each in (tensor.shape, new))
+
+    def read(start: int, stop: int) -> np.ndarray:
+        """Only the old rows that hold these: a layer's stacked experts can be gigabytes."""
+        first, last = start * new_row // old_row, -(-stop * new_row // old_row)
+        values = tensor.read(first, last).ravel()[start * new_row - first * old_row :]
+        return values[: (stop - start) * new_row].reshape(-1, *new[1:])
+
+    return StoredTensor(tensor.name, new, tensor.dtype, read)
