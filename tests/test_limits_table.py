@@ -84,3 +84,9 @@ def test_the_table_has_the_codes_numbers(monkeypatch):
             for digits, unit in re.findall(r"\b(\d[\d,]*)( KiB| MiB)?", limit)
         ]
     assert found == expected
+
+
+def test_no_limit_of_a_folder_is_left_out():
+    stated = {number for numbers in NUMBERS.values() for number in numbers}
+    values = {name: value for name, value in vars(files).items() if name.isupper()}
+    assert set((values.pop("_SIZES") | values).values()) <= stated

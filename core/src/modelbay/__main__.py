@@ -39,9 +39,11 @@ def _leave(error: BaseException) -> NoReturn:
         message, status = "\nInterrupted.\n", 130
     elif isinstance(error, BrokenPipeError):
         message, status = "", 1
+    elif "--debug" in sys.argv:
+        raise error
     elif isinstance(error, ModelbayError):
         message, status = f"Error: {error}\n", 1
-    elif (explanation := explain(error)) and "--debug" not in sys.argv:
+    elif explanation := explain(error):
         message, status = f"Error: {explanation}\n", 1
     else:
         raise error

@@ -3,9 +3,7 @@
 import json
 import multiprocessing
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -116,13 +114,6 @@ def test_too_many_tensors(folder, monkeypatch):
     monkeypatch.setattr(limits, "TENSORS", 10)
     with pytest.raises(modelbay.CheckpointError, match="over 10 tensors"):
         Source.open(folder).tensors()
-
-
-def test_the_manual_states_the_limits():
-    page = (Path(__file__).parents[3] / "docs/isolation.md").read_text()
-    values = {name: value for name, value in vars(limits).items() if name.isupper()}
-    for name, value in (values.pop("_SIZES") | values).items():
-        assert re.search(rf"\b({value:,}|{value >> 20} MiB)\b", page), name
 
 
 @pytest.mark.parametrize(
