@@ -133,6 +133,10 @@ class Link:
             self._cancelled.add(exchange.number)
             self._write(frame(Kind.CANCEL, exchange.number))
 
+    def answer(self, kind: int, payload: bytes) -> None:
+        """To one of the worker's `reports`."""
+        self._write(frame(kind, 0, payload))
+
     async def reports(self) -> AsyncIterator[tuple[int, bytes]]:
         """What the worker says about itself, until it is gone. Replies go to their exchanges."""
         reader, _ = self._channel

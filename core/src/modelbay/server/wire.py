@@ -16,6 +16,11 @@ class Kind(enum.IntEnum):
     NOTICE = enum.auto()
     STAGE = enum.auto()
     """While it loads: the stage's title, and the part of it that is done."""
+    ROOM = enum.auto()
+    """While it loads: the memory that its weights need. The answer, a ROOM too, says whether to ask
+    again."""
+    HOLDS = enum.auto()
+    """Its device, and the memory that it takes there."""
     READY = enum.auto()
     """What the model can do."""
     PULSE = enum.auto()
