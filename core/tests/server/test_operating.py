@@ -86,7 +86,7 @@ def team(tmp_path_factory, fault):
         with fault("loading"):
             server = stack.enter_context(Team(tmp_path_factory.mktemp("team"), fault.environment))
             stack.callback(server.http.close)
-            wait_for(lambda: server.http.get("/ready").json()["models"]["llama"].get("progress"))
+            wait_for(lambda: 'purpose","progress":0.25' in server.http.get("/ready").text, 600)
             key = {"authorization": "Bearer ann"}
             paths = ("/live", "/ready", "/health", "/v1/models")
             server.while_loading = {path: server.http.get(path, headers=key) for path in paths}

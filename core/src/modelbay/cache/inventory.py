@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 import attrs
@@ -78,12 +79,13 @@ class Entry:
         ]
 
 
-def entries() -> list[Entry]:
+def entries(kinds: Collection[str] | None = None) -> list[Entry]:
     """Only folders that modelbay made: MODELBAY_HOME may hold a user's own files too."""
     found = []
-    with contextlib.suppress(OSError):
-        found.append(_history())
-    for folder in cache.home().glob("*/*/"):
+    if kinds is None or "history" in kinds:
+        with contextlib.suppress(OSError):
+            found.append(_history())
+    for folder in (each for kind in kinds or ["*"] for each in cache.home().glob(f"{kind}/*/")):
         downloaded = folder.parent.name == "downloads" and (folder / LISTING).exists()
         sealed = folder.suffix == ".partial" or (folder / cache.SEAL).exists()
         if downloaded or (sealed and _KEY.fullmatch(folder.name)):

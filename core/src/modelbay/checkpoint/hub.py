@@ -28,6 +28,9 @@ from modelbay.paths import user_path
 _CONFIGS = ("config.json", MANIFEST, SHAPES, CHAT_CONFIG, *LISTINGS, *SIDE_FILES, lora.CONFIG)
 _NETWORK = (ConnectionError, TimeoutError)
 
+may_download = True
+"""Off in a process that loads a model because a server's client asked for it."""
+
 
 class UnreachableError(CheckpointError):
     """The hub gave no answer about the model."""
@@ -81,6 +84,7 @@ class HubModel:
     def _revision(self) -> tuple[str, list[str]]:
         if listed := self._listed():
             return listed
+        self._check_may_download("files")
         import huggingface_hub
 
         with self._explained():
@@ -103,6 +107,7 @@ class HubModel:
         revision, files = self._revision()
         if not (missing := self._missing([name for name in wanted if name in files], thorough)):
             return
+        self._check_may_download(missing[0])
         import huggingface_hub
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -120,6 +125,13 @@ class HubModel:
                     self.name, name, revision=revision, local_dir=self.path
                 )
                 _write(self._marks, _read(self._marks) | {name: marks_of(self.path / name)})
+
+    def _check_may_download(self, missing: str) -> None:
+        if not may_download:
+            raise CheckpointError(
+                f"The cache lacks {self.name}'s {missing}, and the server downloads nothing. On "
+                f"its machine, run: modelbay pull {self.name}"
+            )
 
     def _missing(self, names: Sequence[str], thorough: bool) -> list[str]:
         """Those that are absent or damaged."""

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from modelbay.cli import completion
+from modelbay.cli.batch import batch
 from modelbay.cli.bench import bench
 from modelbay.cli.cache import cache
 from modelbay.cli.chat import chat
@@ -15,6 +16,8 @@ from modelbay.cli.convert import convert, convert_weight, gen_config
 from modelbay.cli.inspect import inspect
 from modelbay.cli.plugin import plugin
 from modelbay.cli.plugins import doctor, list_plugins
+from modelbay.cli.ps import ps
+from modelbay.cli.pull import pull
 from modelbay.cli.run import run
 from modelbay.cli.serve import serve
 from modelbay.cli.verify import verify
@@ -82,7 +85,8 @@ def main() -> None:
 
 
 for _command in (
-    *(run, chat, serve, bench, inspect, list_plugins, doctor, cache, plugin, verify),
+    *(run, chat, batch, serve, pull, ps),
+    *(bench, inspect, list_plugins, doctor, cache, plugin, verify),
     *(convert, convert_weight, gen_config, compile_model),
 ):
     main.add_command(_command)

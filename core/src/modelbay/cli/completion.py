@@ -42,7 +42,7 @@ _OFFERS: dict[str, Callable[[str], Iterable[str]]] = {
     **dict.fromkeys(("quantization", "quantizations"), _quantizations),
     "device": _devices,
 }
-_FILES = ("images", "dataset", "model_lib", "conv_template")
+_FILES = ("images", "dataset", "model_lib", "conv_template", "requests")
 
 
 class _Text(click.types.StringParamType):

@@ -9,6 +9,17 @@ import click
 Decorator = Callable[[Any], Any]
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+quantization = click.option(
+    "-q", "--quantization", help="Such as q4, q8 or q4f16_1. Default: as stored, or by size."
+)
+dataset = click.option("--dataset", help="Your own text for q4_calibrated: a text or .jsonl file.")
+device = click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda[:N].")
+threads = click.option(
+    "--threads", type=click.IntRange(1), help="Default: every core, shared among workers."
+)
+conv_template = click.option(
+    "--conv-template", help="Another chat format: a name such as chatml, or a Jinja file."
+)
 plugin = click.option("--plugin", help="The plugin to use, if several claim the model's type.")
 original_config = click.option(
     "--original-config",
@@ -52,15 +63,11 @@ def read_overrides(_: click.Context, __: click.Parameter, text: str) -> dict[str
 
 
 engine = together(
-    click.option(
-        "-q", "--quantization", help="Such as q4, q8 or q4f16_1. Default: as stored, or by size."
-    ),
-    click.option("--dataset", help="Your own text for q4_calibrated: a text or .jsonl file."),
-    click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda[:N]."),
+    quantization,
+    dataset,
+    device,
     click.option("--model-lib", help="A library from `compile`. Default: compile one."),
-    click.option(
-        "--threads", type=click.IntRange(1), help="Default: every core, shared among workers."
-    ),
+    threads,
     click.option(
         "--pipeline-parallel-stages",
         type=click.IntRange(1),
@@ -78,9 +85,7 @@ engine = together(
     ),
     plugin,
     original_config,
-    click.option(
-        "--conv-template", help="Another chat format: a name such as chatml, or a Jinja file."
-    ),
+    conv_template,
     click.option(
         "--overrides",
         default="",

@@ -1,6 +1,7 @@
 """`serve`."""
 
 import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -58,8 +59,14 @@ def _check_keys(context: click.Context, _: click.Parameter, keys: tuple[str, ...
     return keys
 
 
+def _read_keep_alive(_: click.Context, __: click.Parameter, seconds: float) -> float:
+    if math.isnan(seconds):
+        raise click.BadParameter("give a number of seconds")
+    return math.inf if seconds < 0 else seconds
+
+
 @click.command(cls=_Serve)
-@click.argument("model")
+@click.argument("model", required=False)
 @click.option(
     "--config",
     metavar="FILE",
@@ -83,6 +90,25 @@ def _check_keys(context: click.Context, _: click.Parameter, keys: tuple[str, ...
     multiple=True,
     metavar="NAME[=MODEL]",
     help="The id of the first model, or of MODEL. Repeat it for further names.",
+)
+@click.option(
+    "--on-demand", is_flag=True, help="Beside MODEL, offer the models in the cache as without one."
+)
+@click.option(
+    "--keep-alive",
+    type=float,
+    default=300,
+    callback=_read_keep_alive,
+    show_default=True,
+    metavar="SECONDS",
+    help="Unload a model that was loaded on demand once it is idle for so long; -1 for never.",
+)
+@click.option(
+    "--max-loaded-models",
+    type=click.IntRange(1, 64),
+    default=3,
+    show_default=True,
+    help="The most models that are loaded on demand at a time.",
 )
 @click.option(
     "--mode",
@@ -169,6 +195,9 @@ def _check_keys(context: click.Context, _: click.Parameter, keys: tuple[str, ...
 def serve(context: click.Context, **flags: Any) -> None:
     """Serve MODEL through OpenAI's API, with a chat page at /.
 
+    Without MODEL, every model in the cache is offered, and loaded at its first request.
+    `modelbay pull` adds one.
+
     Each flag can also come from the environment, as --max-queue does from MODELBAY_MAX_QUEUE, or
     from the file of --config. SIGHUP reads that file and the models again.
     """
@@ -192,15 +221,22 @@ def read_settings(context: click.Context) -> "Settings":
     from modelbay.server.settings import Settings
 
     flags = dict(context.params)
-    own = {name: flags.pop(name) for name in attrs.fields_dict(Settings) if name in flags}
+    fields = attrs.fields_dict(Settings).keys() - {"on_demand"}
+    own = {name: flags.pop(name) for name in fields if name in flags}
     names = flags.pop("served_names")
-    models = _models(**flags)
+    models, on_demand = _models(own["max_loaded_models"], **flags)
     try:
         models = name_models(models, names)
     except RequestError as error:
         raise click.UsageError(str(error)) from error
     exact = any(name.partition("=")[2] in ("", models[0].source) for name in names)
-    return Settings(models=models, exact_names=exact, debug="debug" in context.meta, **own)
+    return Settings(
+        models=models,
+        on_demand=on_demand,
+        exact_names=exact or on_demand is not None,
+        debug="debug" in context.meta,
+        **own,
+    )
 
 
 def _read_settings_again(first: click.Context) -> "Settings":
@@ -217,7 +253,9 @@ def _read_settings_again(first: click.Context) -> "Settings":
 
 
 def _models(
-    model: str,
+    max_loaded_models: int,
+    model: str | None,
+    on_demand: bool,
     additional_models: tuple[str, ...],
     embedding_model: str | None,
     embedding_model_lib: str | None,
@@ -225,7 +263,8 @@ def _models(
     allow_private_picture_urls: bool,
     replicas: int,
     **flags: Any,
-) -> list["ServedModel"]:
+) -> tuple[list["ServedModel"], "ServedModel | None"]:
+    """Those that are always loaded, and how the cache's run if they are offered."""
     from modelbay.engine import mlc_names
     from modelbay.loading.options import Options
     from modelbay.server.settings import ServedModel
@@ -236,20 +275,27 @@ def _models(
         raise click.UsageError("A server never reads local pictures. See --allow-picture-urls.")
     if embedding_model_lib is not None and embedding_model is None:
         raise click.UsageError("--embedding-model-lib goes together with --embedding-model.")
+    if model is None:
+        on_demand = True
+        if unused := [name for name in _OF_THE_FIRST_MODEL if first.get(name) is not None]:
+            raise click.UsageError(f"--{unused[0].replace('_', '-')} needs a MODEL to apply to.")
     allowed = {"public_url": allow_picture_urls, "url": allow_private_picture_urls}
     first["picture_sources"] = [source for source, wanted in allowed.items() if wanted]
     others = mlc_names.take_draft_model(first, [(name, lib or None) for name, _, lib in additional])
     # The share of memory is the whole server's, as in MLC.
-    read, count = Options.read(first), 1 + len(others) + (embedding_model is not None)
+    read, generating = Options.read(first), (model is not None) + len(others)
+    count = generating + (embedding_model is not None) + on_demand
     first["gpu_memory_utilization"] = read.gpu_memory_utilization / count
-    first["ray_engines"] = read.ray_engines * replicas * (1 + len(others))
+    first["ray_engines"] = (
+        read.ray_engines * replicas * (generating + on_demand * max_loaded_models)
+    )
     local_ray = (read.uses_ray or replicas > 1) and read.ray_address is None
     spread: dict[str, Any] = {"replicas": replicas, "uses_local_ray": local_ray}
     shared = {name: value for name, value in first.items() if name not in _OF_THE_FIRST_MODEL}
-    models = [ServedModel(model, first, **spread)]
+    models = [] if model is None else [ServedModel(model, first, **spread)]
     models += [ServedModel(name, shared | {"model_lib": lib}, **spread) for name, lib in others]
     if embedding_model is not None:
         general = {name: value for name, value in first.items() if name in _OF_ANY_MODEL}
         own: dict[str, Any] = {"picture_sources": [], "model_lib": embedding_model_lib}
         models.append(ServedModel(embedding_model, general | own, for_embeddings=True))
-    return models
+    return models, ServedModel("", shared, on_demand=True, **spread) if on_demand else None

@@ -14,7 +14,7 @@ from modelbay.loading.options import Options
 from modelbay.loading.saved import with_saved_options
 from modelbay.manifest import Manifest
 from modelbay.pipeline.library.package import Package
-from modelbay.pipeline.prepare import Prepared, prepare
+from modelbay.pipeline.prepare import MakeRoom, Prepared, prepare
 from modelbay.pipeline.source import ModelName as ModelName
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of
@@ -73,7 +73,9 @@ class LoadedModel:
 
 
 @resources.limits_explained()
-def load_model(name: ModelName, given: Mapping[str, Any]) -> LoadedModel:
+def load_model(
+    name: ModelName, given: Mapping[str, Any], make_room: MakeRoom = lambda device, needed: None
+) -> LoadedModel:
     """Whatever is missing is downloaded, compiled and converted. `given` are `EngineOptions`."""
     asked, holds = Options.read(given), cache.Holds()
     with contextlib.ExitStack() as on_failure, holds.collecting():
@@ -88,8 +90,10 @@ def load_model(name: ModelName, given: Mapping[str, Any]) -> LoadedModel:
             source = source.fetched(weights=False)
             tokenizer = tokenizer_of(source, options.conv_template)
         draft = _open_draft(options, source, tokenizer)
-        start = _start_on_workers if options.uses_ray else _start_here
-        backend = start(source, package, draft, options)
+        if options.uses_ray:
+            backend = _start_on_workers(source, package, draft, options)
+        else:
+            backend = _start_here(source, package, draft, options, make_room)
         on_failure.pop_all()
     return LoadedModel(options=options, tokenizer=tokenizer, backend=backend, holds=holds)
 
@@ -114,7 +118,11 @@ def _open_draft(options: Options, source: Source, tokenizer: Tokenizer) -> Sourc
 
 
 def _start_here(
-    source: Source, package: Package | None, draft: Source | None, options: Options
+    source: Source,
+    package: Package | None,
+    draft: Source | None,
+    options: Options,
+    make_room: MakeRoom,
 ) -> Backend:
     threads = options.threads or usable_cores()
     prepared = prepare(
@@ -125,6 +133,7 @@ def _start_here(
         dataset=options.dataset,
         random=options.random_weights,
         package=package,
+        make_room=make_room,
     )
     free = prepared.device.free_memory() - prepared.library.manifest.weight_bytes
     budget = _plan(options, prepared, free)

@@ -1,6 +1,7 @@
 """Everything that must exist before a model can run."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import attrs
@@ -25,6 +26,9 @@ from modelbay.quantization.schemes import Scheme
 from modelbay.runtime.device import Device, open_device
 from modelbay.runtime.runner import LocalRunner
 from modelbay.runtime.step import Capacity
+
+MakeRoom = Callable[[Device, int], None]
+"""Is told the bytes that weights need on a device, before they are refused as too many."""
 
 
 @attrs.frozen
@@ -54,6 +58,7 @@ def prepare(
     random: bool = False,
     package: Package | None = None,
     check_memory: bool = True,
+    make_room: MakeRoom = lambda device, needed: None,
 ) -> Prepared:
     """`package` is a library that was compiled beforehand.
 
@@ -61,7 +66,7 @@ def prepare(
     """
     device = open_device(device_name)
     if check_memory:
-        _refuse_enormous(source, device)
+        _refuse_enormous(source, device, make_room)
     source = source if random else source.as_weights_show()
     if package and quantization is None:
         quantization = implied_quantization(package, source)
@@ -80,6 +85,7 @@ def prepare(
     first = scheme if package or random else as_found(source, scheme)
     library = library_for(source, first)
     if check_memory:
+        make_room(device, library.manifest.weight_bytes)
         _check_memory(source, scheme, device, library.manifest.weight_bytes)
     if random:
         return Prepared(source, scheme, device, library, random_weights(library.manifest))
@@ -95,11 +101,13 @@ def prepare(
     return Prepared(fetched, exact, device, library, weights, has_head(weights))
 
 
-def _refuse_enormous(source: Source, device: Device) -> None:
+def _refuse_enormous(source: Source, device: Device, make_room: MakeRoom) -> None:
     """From the config alone, since a model that is far too large is also slow to build."""
-    config, free = source.config, device.free_memory()
+    config = source.config
     least = (config.vocab_size + config.layers * config.hidden_size) * config.hidden_size // 2
-    if least > free:
+    if least > device.free_memory():
+        make_room(device, least)
+    if least > (free := device.free_memory()):
         raise ModelbayError(
             f"{source.name} needs over {in_bytes(least)} of memory even at 4 bits, but only "
             f"{in_bytes(free)} is free{device.memory_limit_hint()}. Choose a smaller model, or "

@@ -80,6 +80,7 @@ class _Server:
         running = [
             asyncio.create_task(self._connections.accept(self._listener, self._http.protocol)),
             asyncio.create_task(self._load_and_reload()),
+            asyncio.create_task(self._catalog.unload_idle_models()),
         ]
         log.info("Listening at %s while the models load.", self._url)
         try:
@@ -108,7 +109,7 @@ class _Server:
 
     async def _load_and_reload(self) -> None:
         await self._catalog.start()
-        self._announce()
+        await self._announce()
         while await self._reload_asked.wait():
             self._reload_asked.clear()
             log.info("Reading the settings and the models again.")
@@ -137,7 +138,7 @@ class _Server:
         self._doctor.forget()
         logs.configure(new.log_format, new.debug)
         log.info("Reloaded. Models with new files or options: %s.", ", ".join(loaded) or "none")
-        self._announce()
+        await self._announce()
 
     async def _drain(self, serving: asyncio.Task[None]) -> None:
         self._http.should_exit, grace = True, self._catalog.settings.grace_period
@@ -165,11 +166,15 @@ class _Server:
             if task.done():
                 task.result()
 
-    def _announce(self) -> None:
+    async def _announce(self) -> None:
         settings = self._catalog.settings
         if not (settings.api_keys or self._on_loopback):
             log.warning("Anyone who can reach this machine can use the server. Set --api-key.")
-        log.info("Serving %s at %s", ", ".join(model.name for model in settings.models), self._url)
+        names = [model.name for model in settings.models]
+        if settings.on_demand:
+            cached = sum(offer.model.on_demand for offer in await self._catalog.offers())
+            names.append(f"the cache's models on demand ({cached} now; `modelbay pull` adds one)")
+        log.info("Serving %s at %s", ", ".join(names), self._url)
 
 
 def run_server(settings: Settings, read_settings: Callable[[], Settings]) -> None:

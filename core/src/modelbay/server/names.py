@@ -47,8 +47,8 @@ def name_models(models: Sequence[ServedModel], served_names: Sequence[str]) -> l
     unnamed = [name for name, own in zip(defaults, chosen, strict=True) if not own]
     named = []
     for model, place, name, own in zip(models, places, defaults, chosen, strict=True):
-        if unnamed.count(name) > 1:  # From the path, so that the models' order cannot swap ids.
-            name += "-" + hashlib.sha256(os.fsencode(str(place))).hexdigest()[:6]
+        if unnamed.count(name) > 1:
+            name += _suffix(str(place))
         name = own[0] if own else name
         aliases = frozenset({*own, model.source, str(place)} - {name})
         named.append(attrs.evolve(model, name=name, aliases=aliases))
@@ -59,6 +59,25 @@ def name_models(models: Sequence[ServedModel], served_names: Sequence[str]) -> l
             "--served-model-name NAME=MODEL."
         )
     return named
+
+
+def name_cached(cached: Sequence[ServedModel], given: Sequence[ServedModel]) -> list[ServedModel]:
+    """The cache's models with their ids, but for those that are among the `given` already."""
+    taken = {name for model in given for name in model.names}
+    places = {local_path(model.source) or hub_id(model.source) for model in given}
+    others = [model for model in cached if model.source not in places]
+    defaults = [_default_name(model.source) for model in others]
+    uses = collections.Counter([*defaults, *taken])
+    named = []
+    for model, name in zip(others, defaults, strict=True):
+        name += _suffix(model.source) if uses[name] > 1 else ""
+        named.append(attrs.evolve(model, name=name, aliases=frozenset({model.source} - {name})))
+    return named
+
+
+def _suffix(place: str) -> str:
+    """From the path, so that the models' order cannot swap ids."""
+    return "-" + hashlib.sha256(os.fsencode(place)).hexdigest()[:6]
 
 
 def _default_name(source: str) -> str:
@@ -73,6 +92,8 @@ def _chosen_names(models: Sequence[ServedModel], served_names: Sequence[str]) ->
         name, equals, source = text.partition("=")
         if not name.strip() or not name.isprintable():
             raise RequestError(f"--served-model-name needs a printable name, but got {text!r}.")
+        if not models:
+            raise RequestError("--served-model-name needs a MODEL to name.")
         if equals and source not in chosen:
             raise RequestError(
                 f"--served-model-name {text}: {source} is not served. After the '=', write one "

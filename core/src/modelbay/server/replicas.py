@@ -2,25 +2,38 @@
 
 import asyncio
 import collections
+import functools
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from modelbay.server.failure import HttpError, without_folders
 from modelbay.server.fingerprint import Fingerprint
 from modelbay.server.link import Link
+from modelbay.server.room import Holding, Need
 from modelbay.server.routing import Router, prefix_keys
 from modelbay.server.settings import ServedModel, Settings
 from modelbay.server.supervisor import Supervisor
 
 
 class Replicas:
-    def __init__(self, model: ServedModel, settings: Settings) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        settings: Settings,
+        make_room: Callable[["Replicas", Need], Awaitable[bool]],
+    ) -> None:
         self.model, self._max_queue = model, settings.max_queue
         self.fingerprint, self.created = Fingerprint(model), int(time.time())
         self._router: Router[Supervisor] = Router()
+        self.waiting = 0
+        """Requests that have chosen it, and that no worker has yet."""
+        self.used, self.keep_alive = time.monotonic(), math.inf
+        """When it last had work, and for how many seconds it stays after that."""
+        room = functools.partial(make_room, self)
         self.each = [
-            Supervisor(model, settings, number, self.fingerprint, self._router.forget)
+            Supervisor(model, settings, number, self.fingerprint, self._router.forget, room)
             for number in range(model.replicas)
         ]
 
@@ -41,6 +54,33 @@ class Replicas:
     @property
     def in_flight(self) -> int:
         return sum(replica.in_flight for replica in self.each)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.in_flight)
+
+    @property
+    def holding(self) -> Holding | None:
+        return next((replica.holding for replica in self.each if replica.holding), None)
+
+    @property
+    def device(self) -> str | None:
+        return self.holding and self.holding.device
+
+    @property
+    def memory_bytes(self) -> int:
+        """On its device."""
+        return sum(
+            replica.holding.bytes(int(replica.metrics.get("worker_memory_bytes", 0)))
+            for replica in self.each
+            if replica.holding
+        )
+
+    @property
+    def expires_at(self) -> float | None:
+        """When it is unloaded, unless more requests come."""
+        idle = 0 if self.busy else time.monotonic() - self.used
+        return None if self.keep_alive == math.inf else time.time() - idle + self.keep_alive
 
     @property
     def progress(self) -> dict[str, Any]:
@@ -74,7 +114,7 @@ class Replicas:
 
     async def retire(self) -> None:
         """Stop once the requests in flight have ended."""
-        while self.in_flight:
+        while self.busy:
             await asyncio.sleep(0.1)
         await self.stop()
 
@@ -90,16 +130,19 @@ class Replicas:
             state = f"{self.status}{stage}. Try again soon"
         raise HttpError(503, f"{self.model.name} is {state}.", "model_unavailable")
 
-    def admit(self, call: str, request: Mapping[str, Any], tenant: str) -> Link:
-        """The worker that takes a request."""
-        self.check_ready()
-        if self.in_flight >= self._max_queue:
+    def check_queue(self, held: int) -> None:
+        if held >= self._max_queue:
             raise HttpError(
                 429,
-                f"{self.model.name} already holds {self.in_flight} requests, which is the limit "
+                f"{self.model.name} already holds {held} requests, which is the limit "
                 "(--max-queue). Try again soon.",
                 "queue_full",
             )
+
+    def admit(self, call: str, request: Mapping[str, Any], tenant: str) -> Link:
+        """The worker that takes a request."""
+        self.check_ready()
+        self.check_queue(self.in_flight)
         cached = len(self.each) > 1 and call in ("chat", "completions")
         keys = prefix_keys(request, tenant) if cached else []
         loads = {replica: replica.in_flight for replica in self.ready}

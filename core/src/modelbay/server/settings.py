@@ -15,10 +15,20 @@ class ServedModel:
     for_embeddings: bool = False
     replicas: int = 1
     uses_local_ray: bool = False
+    on_demand: bool = False
+    """Whether it is loaded for a request. Nothing is downloaded for such a model."""
     name: str = ""
     """The id that clients see."""
     aliases: frozenset[str] = frozenset()
     """The other names by which a request may ask for it."""
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.aliases | {self.name}
+
+    def answers_to(self, name: str) -> bool:
+        """Ollama's clients add a tag to a name that has none."""
+        return not self.names.isdisjoint({name, name.removesuffix(":latest")})
 
     def runs_like(self, other: "ServedModel") -> bool:
         """Whether the same workers would do for both."""
@@ -28,6 +38,11 @@ class ServedModel:
 @attrs.frozen(kw_only=True)
 class Settings:
     models: Sequence[ServedModel]
+    """Those that are always loaded."""
+    on_demand: ServedModel | None
+    """If the cache's models are offered too, how they run. Its source is empty."""
+    keep_alive: float
+    max_loaded_models: int
     host: str
     port: int
     api_keys: Sequence[str] = attrs.field(repr=False)

@@ -14,8 +14,9 @@ from modelbay.server.failure import HttpError
 from modelbay.server.fingerprint import Fingerprint, ReplacedError
 from modelbay.server.link import Link
 from modelbay.server.logs import log
+from modelbay.server.room import Holding, MakeRoom, Need
 from modelbay.server.settings import ServedModel, Settings
-from modelbay.server.wire import PULSE_SECONDS, Kind
+from modelbay.server.wire import PULSE_SECONDS, Kind, as_json
 from modelbay.system import child, resources
 
 _LONGEST_PAUSE = 30.0
@@ -29,14 +30,16 @@ class Supervisor:
         number: int,
         fingerprint: Fingerprint,
         on_end: Callable[["Supervisor"], None],
+        make_room: MakeRoom,
     ) -> None:
-        self.model, self.settings = model, settings
+        self.model, self.settings, self._make_room = model, settings, make_room
         self._number, self._fingerprint, self._on_end = number, fingerprint, on_end
         self.status = "loading"
         """Then `ready`, `restarting`, `replaced` (its files were) or `stopped`."""
         self.stage: tuple[str, float | None] | None = None
         """What a worker that is not ready does, and the part of that which is done."""
         self.abilities: dict[str, Any] = {}
+        self.holding: Holding | None = None
         self.metrics: dict[str, float] = {}
         self.restarts = self.requests = 0
         self._link: Link | None = None
@@ -82,7 +85,7 @@ class Supervisor:
                 cause = str(error)
                 status = "replaced" if isinstance(error, ReplacedError) else status
             if not self._loaded.is_set():
-                several = len(self.settings.models) > 1
+                several = len(self.settings.models) > 1 and not self.model.on_demand
                 raise ModelbayError(f"{self.model.source}: {cause}" if several else cause)
             if status == "restarting":
                 self._log(logging.WARNING, f"Restarting the model. {cause}")
@@ -98,7 +101,7 @@ class Supervisor:
     async def _run_worker(self) -> str:
         """One worker's life; returns why it ended."""
         stamps = await asyncio.to_thread(self._fingerprint.before_loading)
-        options = dict(self.model.options)
+        options = {**self.model.options, "may_download": not self.model.on_demand}
         if self.model.uses_local_ray:  # It is this process's, so that it outlasts any worker.
             options["ray_address"] = await asyncio.to_thread(local_address)
         to_terminal = progress.on_terminal() and self.settings.log_format == "text"
@@ -110,7 +113,10 @@ class Supervisor:
             async for kind, payload in link.reports():
                 if kind == Kind.READY:
                     await asyncio.to_thread(self._fingerprint.after_loading, stamps)
-                self._read_report(kind, payload)
+                if kind == Kind.ROOM:
+                    link.answer(kind, as_json(await self._make_room(Need(*json.loads(payload)))))
+                else:
+                    self._read_report(kind, payload)
             if self.status == "ready":
                 self.status, self.metrics = "restarting", {}
             self._on_end(self)
@@ -121,6 +127,7 @@ class Supervisor:
         finally:
             for helper in helpers:
                 helper.cancel()
+            self.holding = None
             link.fail_all(failure)
             await link.close()
 
@@ -132,6 +139,8 @@ class Supervisor:
             self._log(logging.INFO, json.loads(payload))
         elif kind == Kind.STAGE:
             self.stage = tuple(json.loads(payload))
+        elif kind == Kind.HOLDS:
+            self.holding = Holding(*json.loads(payload))
         elif kind == Kind.READY:
             if self._loaded.is_set():
                 self._log(logging.INFO, "The model is ready again.")

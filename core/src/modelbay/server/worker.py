@@ -6,13 +6,17 @@ import os
 import signal
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from modelbay import progress
 from modelbay.server.failure import HttpError
+from modelbay.server.room import Holding
 from modelbay.server.wire import Kind, as_json
 from modelbay.system import parent, resources
 from modelbay.system.channel import frame
+
+if TYPE_CHECKING:
+    from modelbay.runtime.device import Device
 
 
 class _Front:
@@ -34,6 +38,14 @@ class _Front:
             self._stage = stage
             self.write(frame(Kind.STAGE, 0, as_json(stage)))
 
+    def make_room(self, device: "Device", needed: int) -> None:
+        """The front unloads one model at a time. Only this process can measure a GPU."""
+        again = True
+        while again:
+            free = device.free_memory() if device.is_gpu else None
+            self.write(frame(Kind.ROOM, 0, as_json([device.name, needed, free])))
+            again = json.loads(self.channel.receive().payload)
+
 
 def _main(source: str, options: str) -> None:
     # A service manager may signal every process; this one must see its requests to their end.
@@ -53,11 +65,20 @@ def _main(source: str, options: str) -> None:
 
 def _serve(front: _Front, source: str, options: dict[str, Any]) -> None:
     # Imported here, so that a missing TVM is reported like any other failure to load.
+    from modelbay.checkpoint import hub
     from modelbay.engine.model import RunningModel
     from modelbay.loading.model import load_model
     from modelbay.server.dispatcher import Dispatcher
 
-    Dispatcher(RunningModel(load_model(source, options)), front.write).serve(front.channel)
+    hub.may_download = options.pop("may_download")
+    loaded = load_model(source, options, front.make_room)
+    device, manifest = loaded.backend.prepared.device, loaded.manifest
+    place = "ray" if loaded.options.uses_ray else device.name
+    holds = Holding(
+        place, manifest.quantization, manifest.weight_bytes, loaded.backend.budget.bytes
+    )
+    front.write(frame(Kind.HOLDS, 0, as_json(holds)))
+    Dispatcher(RunningModel(loaded), front.write).serve(front.channel)
 
 
 if __name__ == "__main__":

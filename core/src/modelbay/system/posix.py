@@ -13,7 +13,7 @@ import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 _KERNEL_WATCHES_LIFELINE = hasattr(fcntl, "F_SETSIG")
 _MACOS_OPEN_FILES = 10240  # It refuses more, although its hard limit says unlimited.
@@ -206,6 +206,15 @@ def raise_open_files_limit() -> int | None:
 def _limit(kind: int) -> int | None:
     soft, _ = resource.getrlimit(kind)
     return None if soft == resource.RLIM_INFINITY else soft
+
+
+def try_lock(file: IO[bytes]) -> bool:
+    """Lock an open file against other processes, until it is closed or this process ends."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Some network file systems have no locks.
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def allowed_cores() -> int:

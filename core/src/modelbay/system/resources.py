@@ -47,6 +47,14 @@ def free_memory() -> int:
     return min([psutil.virtual_memory().available, *(free for free, _ in _memory_limits())])
 
 
+def free_shared_memory() -> int:
+    """The bytes that this process and its children could get together."""
+    import psutil
+
+    group = cgroups.memory()
+    return min([psutil.virtual_memory().available, *([group.free] if group else [])])
+
+
 def memory_limit() -> str | None:
     """The limit that leaves this process less memory than the machine has free, in words."""
     import psutil

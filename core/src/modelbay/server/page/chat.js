@@ -77,8 +77,11 @@ async function loadModels() {
 
 function chooseModel() {
   const model = models[$("model").selectedIndex];
-  $("attach").hidden = !model.takes_pictures;
-  complain(model.has_chat_template ? "" : "This model has no chat template. See --conv-template.");
+  if (!model) return complain("The server has no model. On its machine, run: modelbay pull MODEL");
+  // What a model can do is unknown until it is loaded.
+  $("attach").hidden = model.takes_pictures === false;
+  const cannotChat = model.has_chat_template === false;
+  complain(cannotChat ? "This model has no chat template. See --conv-template." : "");
 }
 
 async function loadPlugins() {

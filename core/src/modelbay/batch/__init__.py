@@ -1,0 +1,1 @@
+"""`modelbay batch`: `lines` reads requests, `answering` runs them, `results` keeps replies."""

@@ -1,0 +1,78 @@
+"""The models that the cache knows, and that can run without a download."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import attrs
+
+from modelbay import cache
+from modelbay.cache import inventory
+from modelbay.checkpoint.folder import Folder
+from modelbay.checkpoint.hub import HubModel, hub_id
+from modelbay.checkpoint.kinds import open_folder
+from modelbay.errors import ModelbayError
+from modelbay.paths import user_path
+
+_PULLED, _OPTIONS = "pulled", "options.json"
+
+
+@attrs.frozen(kw_only=True)
+class CachedModel:
+    source: str
+    """A hub id, or a folder's absolute path."""
+    pulled_with: Mapping[str, str]
+    """The engine options that the last `modelbay pull` of it was given."""
+    packed_as: str | None
+    """The quantization in which it was last used."""
+    is_quantized: bool
+    """Whether its own files are."""
+
+
+def record_pull(source: str, options: Mapping[str, str]) -> None:
+    def write(out: Path) -> None:
+        (out / _OPTIONS).write_text(json.dumps(options))
+
+    key = cache.key_of(cache.model_names(source), sorted(options.items()))
+    cache.entry(_PULLED, key, write, {"model": source})
+
+
+def cached_models() -> list[CachedModel]:
+    """The downloads that have their weights, and the folders whose weights were packed."""
+    entries: dict[str, list[inventory.Entry]] = {}
+    for entry in inventory.entries(kinds=("downloads", "weights", _PULLED)):
+        if entry.form != "unfinished":
+            entries.setdefault(entry.model, []).append(entry)
+    found = []
+    for source, own in entries.items():
+        with contextlib.suppress(ModelbayError, OSError, ValueError):  # An adapter, for one.
+            folder = folder_at_hand(source)
+            if folder and folder.model_type() and folder.weights_are_here():
+                found.append(_read(source, folder, sorted(own, key=lambda entry: -entry.used)))
+    return found
+
+
+def folder_at_hand(source: str) -> Folder | None:
+    """As much of a model as is on this machine. This asks nothing of the hub."""
+    path = user_path(source)
+    if not os.path.exists(path) and (name := hub_id(source)):
+        path = HubModel(name).path
+    elif os.path.isfile(path):
+        path = path.parent
+    return open_folder(path.absolute()) if source and os.path.isdir(path) else None
+
+
+def _read(source: str, folder: Folder, newest_first: Sequence[inventory.Entry]) -> CachedModel:
+    pulls = (
+        json.loads((e.path / _OPTIONS).read_bytes()) for e in newest_first if e.kind == _PULLED
+    )
+    # A form of several words, such as "q4 as float32", was made for a check or for one worker.
+    forms = (e.form for e in newest_first if e.kind == "weights" and len(e.form.split()) == 1)
+    return CachedModel(
+        source=source,
+        pulled_with=next(pulls, {}),
+        packed_as=next(forms, None),
+        is_quantized=folder.stored_scheme() is not None,
+    )

@@ -1,0 +1,48 @@
+"""`pull`."""
+
+import os
+from typing import Any
+
+import click
+
+from modelbay.cli import options
+from modelbay.paths import user_path
+from modelbay.progress import in_bytes
+
+
+@click.command()
+@click.argument("model")
+@options.quantization
+@options.dataset
+@options.device
+@options.threads
+@options.plugin
+@options.original_config
+@options.conv_template
+@options.as_json
+def pull(model: str, device: str, threads: int | None, as_json: bool, **flags: Any) -> None:
+    """Download, compile and convert MODEL now, so that it starts at once and without a network.
+
+    A server that loads models on demand then offers it, as these flags describe it.
+    """
+    from modelbay.checkpoint.cached import record_pull
+    from modelbay.pipeline.prepare import prepare
+    from modelbay.pipeline.source import Source
+    from modelbay.pipeline.tokenizer import tokenizer_of
+    from modelbay.target import usable_cores
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    source = Source.open(model, flags["plugin"], flags["original_config"]).fetched(weights=False)
+    tokenizer_of(source, flags["conv_template"])  # A fault here should cost no conversion.
+    threads = threads or usable_cores()
+    prepared = prepare(source, flags["quantization"], device, threads, dataset=flags["dataset"])
+    for name in given.keys() & {"dataset", "original_config", "conv_template"}:
+        if os.path.exists(path := user_path(given[name])):  # The server has another working folder.
+            given[name] = os.path.abspath(path)
+    record_pull(model, given)
+    scheme, size = prepared.scheme.name, prepared.library.manifest.weight_bytes
+    if as_json:
+        report = {"model": model, "quantization": scheme, "device": prepared.device.name}
+        options.print_json(report | {"weight_bytes": size})
+    else:
+        click.echo(f"{model} is ready: {in_bytes(size)} in {scheme} for {prepared.device.name}.")

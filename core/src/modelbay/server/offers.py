@@ -1,0 +1,84 @@
+"""What a client can ask for by name, loaded or not, and what its files say of it."""
+
+import contextlib
+import hashlib
+from collections.abc import Sequence
+
+import attrs
+
+from modelbay.checkpoint.cached import CachedModel, cached_models, folder_at_hand
+from modelbay.errors import ModelbayError
+from modelbay.server.names import name_cached
+from modelbay.server.replicas import Replicas
+from modelbay.server.settings import ServedModel, Settings
+
+
+@attrs.frozen(kw_only=True)
+class Offer:
+    name: str
+    model: ServedModel
+    parent: str | None = None
+    """For an adapter, the id of the model that it adapts."""
+    served: Replicas | None = None
+    """If it is loaded or loading."""
+    modified: int = 0
+    bytes: int = 0
+    """Of its weights' files."""
+    digest: str = ""
+    """Changes when those do."""
+    model_type: str | None = None
+    quantization: str | None = None
+    context_length: int | None = None
+
+
+def offer_of(model: ServedModel, served: Replicas | None) -> Offer:
+    """It reads files, so call it in a thread. A model that is being downloaded has few facts."""
+    offer = Offer(
+        name=model.name,
+        model=model,
+        served=served,
+        modified=served.created if served else 0,
+        digest=hashlib.sha256(model.name.encode()).hexdigest(),
+        quantization=model.options.get("quantization"),
+    )
+    with contextlib.suppress(ModelbayError, OSError):
+        offer = _with_files(offer)
+    if served and (holding := served.holding):
+        context = served.abilities.get("max_model_len", offer.context_length)
+        offer = attrs.evolve(offer, quantization=holding.quantization, context_length=context)
+    return offer
+
+
+def _with_files(offer: Offer) -> Offer:
+    if (folder := folder_at_hand(offer.model.source)) is None:
+        return offer
+    files = [(folder.path / name).stat() for name in folder.weight_files()]
+    stamp = repr([offer.name, [(file.st_size, file.st_mtime_ns) for file in files]])
+    config, stored = folder.settings("config.json"), folder.stored_scheme()
+    context = config.values.get("max_position_embeddings")
+    return attrs.evolve(
+        offer,
+        modified=int(max((file.st_mtime for file in files), default=offer.modified)),
+        bytes=sum(file.st_size for file in files),
+        digest=hashlib.sha256(stamp.encode()).hexdigest(),
+        model_type=folder.model_type(),
+        quantization=offer.quantization or (stored.name if stored else None),
+        context_length=context if type(context) is int else None,
+    )
+
+
+def models_on_demand(settings: Settings) -> Sequence[ServedModel]:
+    """It reads the cache, so call it in a thread."""
+    if (template := settings.on_demand) is None:
+        return []
+    models = [_as_served(cached, template) for cached in cached_models()]
+    return name_cached(models, settings.models)
+
+
+def _as_served(cached: CachedModel, template: ServedModel) -> ServedModel:
+    """What `pull` was told for one model comes before what `serve` was told for all."""
+    usual = template.options.get("quantization") or cached.packed_as
+    options = {**template.options, "quantization": None if cached.is_quantized else usual}
+    if "quantization" in cached.pulled_with:
+        options["dataset"] = None  # It goes with the server's quantization.
+    return attrs.evolve(template, source=cached.source, options=options | {**cached.pulled_with})

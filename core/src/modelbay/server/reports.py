@@ -1,0 +1,88 @@
+"""The routes that say what is served: the list of models, the probes, and `/ps`."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from modelbay.server.catalog import Catalog
+from modelbay.server.failure import HttpError
+from modelbay.server.offers import Offer
+from modelbay.server.replicas import Replicas
+
+
+def add_reports(app: FastAPI, catalog: Catalog) -> None:
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return JSONResponse({"object": "list", "data": [*map(_describe, await catalog.offers())]})
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        return JSONResponse(_describe(await catalog.offer(name)))
+
+    @app.get("/ps")
+    async def list_loaded() -> Response:
+        return JSONResponse({"models": [*map(_describe_loaded, catalog.models)]})
+
+    _add_probes(app, catalog)
+
+
+def _describe(offer: Offer) -> dict[str, Any]:
+    served = offer.served
+    if served and served.status == "loading" and not offer.model.on_demand:
+        served.check_ready()  # Scripts take an answer here to mean that the server is up.
+    return {
+        "id": offer.name,
+        "object": "model",
+        "created": served.created if served and not offer.model.on_demand else offer.modified,
+        "owned_by": "modelbay",
+        "status": served.status if served else "unloaded",
+        "for_embeddings": offer.model.for_embeddings,
+        **(served.abilities if served else {}),
+    }
+
+
+def _describe_loaded(served: Replicas) -> dict[str, Any]:
+    return {
+        "id": served.model.name,
+        **served.progress,
+        "on_demand": served.model.on_demand,
+        "device": served.device,
+        "quantization": served.holding and served.holding.quantization,
+        "max_model_len": served.abilities.get("max_model_len"),
+        "memory_bytes": served.memory_bytes,
+        "requests": served.in_flight + served.waiting,
+        "expires_at": served.expires_at,
+    }
+
+
+def _add_probes(app: FastAPI, catalog: Catalog) -> None:
+    """A model that loads on demand is shown, but does not make the server unready."""
+
+    async def live(_: Request) -> Response:
+        return JSONResponse({"status": "alive"})
+
+    async def ready(request: Request) -> Response:
+        shown, needed = catalog.models, catalog.pinned
+        # Ids only: a route that needs no key must not confirm a guessed path.
+        if (name := request.query_params.get("model")) is not None:
+            shown = needed = [served for served in shown if served.model.name == name]
+            if not shown:
+                message = "No model with that id is loaded or loading. /ready lists them."
+                raise HttpError(404, message, "model_not_found")
+        whole = all(served.ready for served in needed)
+        report = {"ready": whole, "models": {s.model.name: s.progress for s in shown}}
+        return JSONResponse(report, 200 if whole else 503)
+
+    async def health(_: Request) -> Response:
+        models = catalog.models
+        states = {served.model.name: served.status for served in models}
+        counted = [s for s in models if not (s.model.on_demand and s.status == "loading")]
+        whole = all(served.ready == served.each for served in counted)
+        report: dict[str, Any] = {"status": "ok" if whole else "degraded", "models": states}
+        if several := [served for served in models if len(served.each) > 1]:
+            report["replicas"] = {s.model.name: [r.status for r in s.each] for s in several}
+        return JSONResponse(report, 200 if all(s.ready for s in catalog.pinned) else 503)
+
+    for path, endpoint in {"/live": live, "/ready": ready, "/health": health}.items():
+        app.add_route(path, endpoint)
