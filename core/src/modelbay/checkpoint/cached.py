@@ -39,6 +39,13 @@ def record_pull(source: str, options: Mapping[str, str]) -> None:
     cache.entry(_PULLED, key, write, {"model": source})
 
 
+def mark_pull_used(source: str) -> None:
+    """So that `cache remove --unused-for` leaves the options of a model that is in use."""
+    own = [entry for entry in inventory.entries(kinds=[_PULLED]) if entry.model == source]
+    if own:
+        cache.mark_used(max(own, key=lambda entry: entry.used).path)
+
+
 def cached_models() -> list[CachedModel]:
     """The downloads that have their weights, and the folders whose weights were packed."""
     entries: dict[str, list[inventory.Entry]] = {}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from modelbay.checkpoint.cached import mark_pull_used
 from modelbay.errors import ModelbayError
 from modelbay.progress import in_bytes
 from modelbay.server.failure import HttpError
@@ -143,6 +144,7 @@ class OnDemand:
                     why = f"{served.model.name} needs its place (--max-loaded-models)"
                     await asyncio.wait([self.unload(others[0], why)])
                 log.info("Loading the model.", extra=fields)
+                await asyncio.to_thread(mark_pull_used, served.model.source)
                 await served.start()
         except Exception as error:
             cause, expected = str(HttpError.of(error)), isinstance(error, ModelbayError)
