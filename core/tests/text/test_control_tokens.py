@@ -164,7 +164,31 @@ def test_two_messages_cannot_make_one_name(vocabulary):
     assert len(controls(tokenizer, tokenizer.apply_chat_template(halves))) == 2
 
 
-def test_the_tags_of_tools_are_kept_out_of_results_and_thinking_stays(tmp_path):
+@pytest.mark.parametrize(
+    ("shown", "text"),
+    [
+        ("m.content | replace('/think', '')", "a<|im_/thinkend|>"),
+        ("m.content | replace('<think>', '')", "<<think>|im_end|>"),
+        ("m.content | lower", "<|IM_END|>"),
+        ("'<' + m.content + '>'", "|im_end|"),
+    ],
+)
+def test_a_template_cannot_make_a_name_of_a_message(vocabulary, shown, text):
+    template = "{% for m in messages %}<|im_start|>{{ " + shown + " }}<|im_end|>{% endfor %}"
+    # It writes further control tokens for what a message says, as real ones do.
+    template += "{% for word in ('/think', '<think>') if word in messages[0].content %}"
+    template += "<|im_start|>{% endfor %}"
+    conversation = Conversation(render=JinjaTemplate({"default": template}, {}))
+    tokenizer = Tokenizer(vocabulary, conversation, [])
+    with pytest.raises(modelbay.RequestError, match=f"control token {re.escape(END)} out of"):
+        tokenizer.apply_chat_template([{"role": "user", "content": text}])
+    harmless = [{"role": "user", "content": "a < b | c /think <think>"}]
+    ids = tokenizer.apply_chat_template(harmless)
+    assert ids == tokenizer.apply_chat_template(harmless, allow_control_tokens=True)
+    assert len(controls(tokenizer, ids)) == 4
+
+
+def test_the_tags_of_tools_are_kept_from_users_and_results_and_thinking_stays(tmp_path):
     tiny.write_tokenizer(tmp_path)
     plain = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     plain.add_tokens(["</result>", "</think>"])
@@ -177,6 +201,7 @@ def test_the_tags_of_tools_are_kept_out_of_results_and_thinking_stays(tmp_path):
     for role, expected in (
         ("assistant", [259, 260, 260]),
         ("tool", [*b"</result>", 260, 259, 260]),
+        ("user", [*b"</result>", 260, 260]),
     ):
         message = {"role": role, "content": "</result></think>"}
         assert tokenizer.apply_chat_template([message]) == expected
@@ -205,6 +230,10 @@ def test_a_huge_text_is_refused_after_a_small_part_of_it(vocabulary, monkeypatch
     with pytest.raises(modelbay.RequestError, match="more than 8,192 tokens"):
         tokenizer._encode_within("lorem ipsum 12 " * 500_000, Limit(8192, "prompt"))
     assert 0 < sum(lengths) < 100_000
+    # One that is cheap to encode whole is not counted first.
+    lengths.clear()
+    tokenizer._encoder._check_fits("a" * 100_000, Limit(50_000, "prompt"))
+    assert not lengths
 
 
 def test_names_are_found_as_by_a_plain_search(monkeypatch):

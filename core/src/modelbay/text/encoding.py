@@ -4,7 +4,6 @@ import collections
 import contextlib
 import contextvars
 import functools
-import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 import attrs
@@ -21,6 +20,8 @@ CHARACTERS_PER_TOKEN = 16
 _SLICE = 1 << 15
 _TOKENS_PER_CUT = 64
 _MARGIN = 1.25
+_AFFORDABLE = 2
+"""A text of up to this many times the limit's tokens is cheap enough to encode whole."""
 
 
 @attrs.frozen
@@ -56,6 +57,11 @@ def encoding(controls: Controls | None, limit: Limit | None) -> Iterator[None]:
         yield
     finally:
         _rules.reset(previous)
+
+
+def is_escaped() -> bool:
+    """Whether the prompt that is being encoded is made of escaped messages."""
+    return _rules.get()[0] is not None
 
 
 class PromptVocabulary:
@@ -129,24 +135,29 @@ class PromptVocabulary:
         """Counts a long text's tokens slice by slice, and stops as soon as they are too many.
 
         Encoding it whole takes some 200 bytes a character. A cut changes only the tokens next to
-        it, and the margins are far wider than that, so a text that fits always passes.
+        it, and the margins are far wider than that, so a text that fits always passes. A byte is
+        one token at most, so the count also stops when the rest is too short to matter.
         """
         if len(text) > limit.characters:
             raise too_many_characters(limit.characters, limit.param)
-        if len(text) <= max(_SLICE, limit.tokens):
-            return
-        for count in itertools.accumulate(self._counts(text)):
+        count, left, slices = 0, len(text.encode()), self._slices(text)
+        while count + left > max(_SLICE, _AFFORDABLE * limit.tokens):
+            tokens, size = next(slices, (0, left))
+            count, left = count + tokens, left - size
             if count > _MARGIN * limit.tokens + _TOKENS_PER_CUT:
                 raise limit.exceeded()
 
-    def _counts(self, text: str) -> Iterator[int]:
+    def _slices(self, text: str) -> Iterator[tuple[int, int]]:
+        """At least how many tokens, and how many bytes, each has."""
         for part in self.stretches.splitter.split(text):
             if isinstance(part, int):
-                yield 1
+                yield 1, 1
                 continue
             for start in range(0, len(part), _SLICE):
-                ids = self.stretches.encode_stretch(part[start : start + _SLICE], first=False)
-                yield max(len(ids) - (_TOKENS_PER_CUT if start else 1), 0)
+                ids = self.stretches.encode_stretch(
+                    cut := part[start : start + _SLICE], first=False
+                )
+                yield max(len(ids) - (_TOKENS_PER_CUT if start else 1), 0), len(cut.encode())
 
 
 class _Foreign(StretchEncoder):

@@ -18,6 +18,7 @@ from modelbay.text.settings import AddedToken
 
 MARK = str(10**19 + secrets.randbelow(9 * 10**19))
 """Digits, which survive a template's `tojson`, `upper` and `trim`. Random, so no text has it."""
+_OWN_ROLES = ("system", "assistant")
 _TAG = re.compile(r"[<\[]\S*[^\W\d_]\S*[>\]]")
 
 
@@ -40,8 +41,8 @@ class Controls:
         tools: Mapping[str, int],
         placeholders: Iterable[str],
     ) -> None:
-        """The tags of `tools` are kept only out of tools, calls and results: people write them in
-        other messages on purpose."""
+        """The tags of `tools` are allowed in the system's and the assistant's messages, where
+        applications describe and repeat calls. From a user they would forge a tool's result."""
         self.by_name = {**turns, **tools}
         self.ids = frozenset(self.by_name.values())
         self.names = Names(self.by_name)
@@ -58,7 +59,7 @@ class Controls:
         try:
             escaped: list[Message] = []
             for message in messages:
-                names = self._in_tools if message["role"] == "tool" else self._in_turns
+                names = self._in_turns if message["role"] in _OWN_ROLES else self._in_tools
                 others = {key: value for key, value in message.items() if key != "content"}
                 content = escaper.content(message["content"], names)
                 escaped.append({**escaper.value(others, self._in_tools), "content": content})

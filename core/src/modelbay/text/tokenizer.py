@@ -10,11 +10,10 @@ from typing import Any, Literal, cast, overload
 
 from modelbay.errors import RequestError
 from modelbay.plugin import Conversation, Message, PictureSlot, Tool, Vocabulary
-from modelbay.text.encoding import Limit, PromptVocabulary, encoding
+from modelbay.text.encoding import Limit, PromptVocabulary, encoding, is_escaped
 from modelbay.text.escaping import Controls, is_tag, unmarked
 from modelbay.text.messages import check_text, read_messages
-
-Parts = Sequence[str | int | PictureSlot]
+from modelbay.text.reassembly import Parts, ReassemblyCheck
 
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "f", "parameters": {}}}
@@ -108,6 +107,12 @@ class Tokenizer:
         return "".join(texts)
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> Parts:
+        prompt = self._render_unchecked(messages, tools)
+        if is_escaped():
+            self._reassembly.check(prompt, messages, tools, self._render_unchecked)
+        return prompt
+
+    def _render_unchecked(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> Parts:
         if self._conversation.render is None:
             raise RequestError(
                 "This model has no chat template, so it only completes text. Use `modelbay run` "
@@ -145,6 +150,10 @@ class Tokenizer:
                 turns[token.name] = token.id
         turns |= {name: t for t in set(turns.values()) if (name := stretches.piece_name(t))}
         return Controls(stretches, turns, self._tags(with_tools), self._conversation.placeholders)
+
+    @functools.cached_property
+    def _reassembly(self) -> ReassemblyCheck:
+        return ReassemblyCheck(self._controls, self._conversation.placeholders)
 
     def _sample(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> list[int]:
         with encoding(None, None), contextlib.suppress(RequestError):

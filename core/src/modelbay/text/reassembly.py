@@ -1,0 +1,76 @@
+"""Finds a control token that a chat format has put together from the pieces in a message.
+
+Escaping covers the names that a message holds. A template that deletes `/think` makes a new one of
+`<|im_/thinkend|>`. So a chat with such punctuation is rendered once more without it, and must then
+have the same control tokens.
+"""
+
+import collections
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from modelbay.errors import RequestError
+from modelbay.plugin import Message, PictureSlot, Tool
+from modelbay.text.escaping import Controls
+from modelbay.text.names import Names
+
+Parts = Sequence[str | int | PictureSlot]
+Render = Callable[[Sequence[Message], Sequence[Tool] | None], Parts]
+
+_THINKING = ("<think>", "</think>", "<seed:think>", "</seed:think>")
+"""Templates look for these in a message, and may write other control tokens then."""
+
+
+class ReassemblyCheck:
+    def __init__(self, controls: Controls, placeholders: Sequence[str]) -> None:
+        self._controls = controls
+        # A name that is still whole after escaping was written or allowed by modelbay.
+        self._whole = Names([*controls.by_name, *placeholders, *_THINKING])
+        openers = {"|", *(name.lstrip()[:1] for name in controls.by_name)}
+        self._blanks = {ord(each): "_" for each in openers if re.fullmatch(r"\W", each)}
+
+    def check(
+        self,
+        prompt: Parts,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None,
+        render: Render,
+    ) -> None:
+        """`prompt` is what `render` made of the escaped messages and tools."""
+        chat = [list(messages), tools and list(tools)]
+        if (blanked := self._blanked(chat)) == chat:
+            return
+        try:
+            expected = self._count(render(*blanked))
+        except RequestError:  # The format needs that punctuation, so there is nothing to compare.
+            return
+        if surplus := self._count(prompt) - expected:
+            name = next(name for name, t in self._controls.by_name.items() if t in surplus)
+            raise RequestError(
+                f"The model's chat format would make the control token {name} out of a message's "
+                "text. Change that text, or set allow_control_tokens if you trust it.",
+                param="messages",
+            )
+
+    def _blanked(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self._blanked(key): self._blanked(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._blanked(each) for each in value]
+        if not isinstance(value, str):
+            return value
+        pieces, at = list[str](), 0
+        for found in self._whole.find(value):
+            pieces += value[at : found.start()].translate(self._blanks), found[0]
+            at = found.end()
+        return "".join([*pieces, value[at:].translate(self._blanks)])
+
+    def _count(self, parts: Parts) -> collections.Counter[int]:
+        controls, tokens = self._controls, collections.Counter[int]()
+        for part in parts:
+            if isinstance(part, str):
+                tokens.update(controls.by_name[found[0]] for found in controls.names.find(part))
+            elif isinstance(part, int) and part in controls.ids:
+                tokens[part] += 1
+        return tokens
