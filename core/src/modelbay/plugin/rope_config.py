@@ -85,7 +85,8 @@ def _yarn(rope: Rope, section: Settings, context_length: int) -> Rope:
 
     above, below = section.number("mscale", 0), section.number("mscale_all_dim", 0)
     magnitude = gain(above) / gain(below) if above and below else gain(1)
-    magnitude *= section.positive("attn_factor", 1)  # The name in YaRN's own code, and in vLLM.
+    # A key of YaRN's own code. transformers skips it, but publishers set it to undo the gain.
+    magnitude *= section.positive("attn_factor", 1)
     section.require("extrapolation_factor", 1)
     return attrs.evolve(
         rope,
