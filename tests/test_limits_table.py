@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from modelbay.batch import lines
 from modelbay.checkpoint import limits as files
 from modelbay.cli import main, piped
 from modelbay.engine.api import call, in_flight, limits, pictures, prompt
@@ -37,6 +38,7 @@ NUMBERS = {
     "a picture": [pictures.MAX_BYTES, pictures.MAX_PIXELS],
     "decoding a picture": [pictures.DECODE_SECONDS, pictures.DECODE_MEMORY],
     "input that is piped": [piped.MAX_BYTES],
+    "a batch's file": [lines.MAX_LINES, lines.MAX_ID_CHARACTERS],
     "unfinished work": [in_flight.MAX_SEQUENCES, in_flight.MAX_PROMPT_TOKENS],
     "a body": [body.MAX_BODY_MIB << 20, body.MAX_TEXT_MIB << 20],
     "arrays and objects": [body.MAX_CONTAINERS],
@@ -47,6 +49,7 @@ NUMBERS = {
     "a stream's unread": [],
     "an idle connection": [connections.KEEP_ALIVE_SECONDS],
     "requests for one model": [FLAGS["max_queue"]],
+    "models that are loaded": [FLAGS["max_loaded_models"]],
     "memory for bodies": [FLAGS["max_queue_mib"] << 20, memory.FREE_BYTES],
     "connections": [FLAGS["max_connections"]],
     "requests that are running": [FLAGS["grace_period"]],

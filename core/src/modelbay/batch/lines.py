@@ -18,7 +18,7 @@ from modelbay.fields import Fields
 from modelbay.paths import user_path
 from modelbay.server.body import MAX_BODY_MIB, parse_body
 
-MAX_LINES = 1_000_000
+MAX_LINES, MAX_ID_CHARACTERS = 1_000_000, 1024
 CALLS = {
     "/v1/chat/completions": "chat",
     "/v1/completions": "completions",
@@ -133,8 +133,8 @@ class Lines:
 
 
 def _custom_id(given: Any) -> str:
-    if type(given) not in (str, int) or len(str(given)) > 1024:
-        raise RequestError("custom_id must be a string of up to 1,024 characters.")
+    if type(given) not in (str, int) or len(str(given)) > MAX_ID_CHARACTERS:
+        raise RequestError(f"custom_id must be a string of up to {MAX_ID_CHARACTERS:,} characters.")
     return str(given)
 
 
