@@ -24,6 +24,11 @@ class Fields:
     def __contains__(self, name: str) -> bool:
         return name in self._values
 
+    @property
+    def place(self) -> str:
+        """A section's name in the whole."""
+        return self._prefix.removesuffix(".")
+
     def get(self, name: str, default: Any = None) -> Any:
         self._read.add(name)
         return self._values.get(name, default)
@@ -60,6 +65,13 @@ class Fields:
             raise self.error(name, "must be an object")
         return Fields(value, f"{self._prefix}{name}.")
 
+    def sections(self, name: str) -> list["Fields"]:
+        """A list of objects."""
+        values = self.get(name, [])
+        if not isinstance(values, list) or not all(isinstance(value, dict) for value in values):
+            raise self.error(name, "must be a list of objects")
+        return [Fields(value, f"{self._prefix}{name}[{i}].") for i, value in enumerate(values)]
+
     def only(self, name: str, *harmless: object) -> None:
         """Accept a field that is not supported, but only with a value that changes nothing."""
         if name in self and self.get(name) not in harmless:
@@ -72,6 +84,9 @@ class Fields:
     def was_read(self, name: str) -> bool:
         """If so, `name` is one of ours, and not only the user's."""
         return name in self._read
+
+    def unread(self) -> dict[str, Any]:
+        return {name: value for name, value in self._values.items() if name not in self._read}
 
     def finish(self) -> None:
         for name in sorted(f"{name!s:.100}" for name in self._values.keys() - self._read):

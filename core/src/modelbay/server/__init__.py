@@ -4,6 +4,6 @@ A request passes `connections`, `access`, `gate` and `app`. `relay` then finds i
 `catalog`, and sends it over a `link` to one of that model's `replicas`. `demand` loads and unloads
 the models that the cache `offers`.
 
-`worker`, `dispatcher`, `footprint`, `encoding` and `tokens` run in the worker. The other modules
-import no plugin and no TVM.
+`worker`, `dispatcher`, `apis`, `footprint` and `tokens` run in the worker. The other modules import
+no plugin and no TVM.
 """

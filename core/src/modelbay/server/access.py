@@ -18,6 +18,9 @@ from modelbay.server.wire import Usage
 PROBES = ("/health", "/live", "/ready", "/metrics")
 """Machines ask for these all day, so their answers are logged only under `--debug`."""
 
+ID_HEADERS = ("x-request-id", "request-id")
+"""As OpenAI's and Anthropic's clients read it."""
+
 _USABLE_ID = re.compile(r"[!-~]{1,200}")
 
 
@@ -31,6 +34,8 @@ class Record:
     """Which of the API keys it came with, counted from 1."""
     tenant: str = ""
     model: str | None = None
+    response_id: str | None = None
+    notice: str | None = None
     status: int = 500
     failure: HttpError | None = None
     """For a stream, it may come after the status 200 was sent."""
@@ -58,7 +63,8 @@ class AccessLog:
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
+                ids = [(name.encode(), record.id.encode()) for name in ID_HEADERS]
+                message["headers"] = [*message["headers"], *ids]
             return send(message)
 
         try:
@@ -87,6 +93,7 @@ class AccessLog:
             "status": status,
             "reason": failure.reason if failure else usage.finish_reason,
             "detail": failure and failure.detail,
+            "notice": record.notice,
             "prompt_tokens": usage.prompt_tokens,
             "cached_tokens": usage.cached_tokens,
             "completion_tokens": usage.completion_tokens,

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -12,21 +11,39 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from modelbay.server.access import AccessLog, Record
+from modelbay.server.access import ID_HEADERS, AccessLog
 from modelbay.server.catalog import Catalog
 from modelbay.server.doctor import Doctor
-from modelbay.server.failure import HttpError
-from modelbay.server.gate import Gate, error_response
+from modelbay.server.gate import Gate
 from modelbay.server.metrics import Metrics
-from modelbay.server.relay import Relay
-from modelbay.server.replicas import Replicas
+from modelbay.server.ollama_routes import OllamaRelay, add_ollama_reports
+from modelbay.server.relay import NOTICE_HEADER, Relay
+from modelbay.server.reports import add_reports
+from modelbay.server.responses_routes import ResponsesRelay, add_stored_responses
+from modelbay.server.stored import Store
+from modelbay.server.wrong_route import wrong_route
 
-_CALLS = {
-    "/v1/chat/completions": "chat",
-    "/v1/completions": "completions",
-    "/v1/embeddings": "embeddings",
-    "/tokenize": "tokenize",
-    "/detokenize": "detokenize",
+# A path: its call in a worker, and the engine's call that this comes to.
+_OPENAI = {
+    "/v1/chat/completions": ("chat", "chat"),
+    "/v1/completions": ("completions", "completions"),
+    "/v1/embeddings": ("embeddings", "embeddings"),
+    "/tokenize": ("tokenize", "tokenize"),
+    "/detokenize": ("detokenize", "detokenize"),
+}
+_RESPONSES = {
+    "/v1/responses": ("responses", "chat"),
+    "/v1/responses/input_tokens": ("responses.count", "tokenize"),
+}
+_ANTHROPIC = {
+    "/v1/messages": ("messages", "chat"),
+    "/v1/messages/count_tokens": ("messages.count", "tokenize"),
+}
+_OLLAMA = {
+    "/api/chat": ("ollama.chat", "chat"),
+    "/api/generate": ("ollama.generate", "chat"),
+    "/api/embed": ("ollama.embed", "embeddings"),
+    "/api/embeddings": ("ollama.embeddings", "embeddings"),
 }
 _PAGE = {
     "/": ("chat.html", "text/html"),
@@ -39,17 +56,22 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(catalog: Catalog, metrics: Metrics, doctor: Doctor, on_loopback: bool) -> ASGIApp:
+def create_app(
+    catalog: Catalog, metrics: Metrics, doctor: Doctor, store: Store, on_loopback: bool
+) -> ASGIApp:
     """For the catalog's present settings. After a reload, another is made."""
     settings = catalog.settings
     # FastAPI's own documentation pages would load scripts from the internet.
-    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _wrong_route})
-    for path, call in _CALLS.items():
-        app.router.routes.append(Route(path, Relay(call, catalog, metrics), methods=["POST"]))
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: wrong_route})
+    relays = {path: Relay(*c, catalog, metrics) for path, c in (_OPENAI | _ANTHROPIC).items()}
+    relays |= {path: ResponsesRelay(*c, catalog, metrics, store) for path, c in _RESPONSES.items()}
+    relays |= {path: OllamaRelay(*c, catalog, metrics) for path, c in _OLLAMA.items()}
+    app.router.routes += [Route(path, relay, methods=["POST"]) for path, relay in relays.items()]
+    add_stored_responses(app, store)
+    add_ollama_reports(app, catalog)
     for path, (name, media_type) in _PAGE.items():
         app.add_route(path, _page_file(name, media_type))
-    _add_model_routes(app, catalog)
-    _add_probes(app, catalog)
+    add_reports(app, catalog)
 
     @app.get("/metrics")
     async def report_metrics() -> Response:
@@ -67,61 +89,9 @@ def create_app(catalog: Catalog, metrics: Metrics, doctor: Doctor, on_loopback: 
             allow_methods=settings.allow_methods,
             allow_headers=settings.allow_headers,
             allow_credentials=settings.allow_credentials,
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=[*ID_HEADERS, NOTICE_HEADER, "retry-after"],
         )
-    return AccessLog(app, metrics, _CALLS)
-
-
-def _add_model_routes(app: FastAPI, catalog: Catalog) -> None:
-    @app.get("/v1/models")
-    async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": list(map(_describe, catalog.models))})
-
-    @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Response:
-        return JSONResponse(_describe(catalog.named(name)))
-
-
-def _describe(served: Replicas) -> dict[str, Any]:
-    if served.status == "loading":  # Scripts take an answer here to mean that the server is up.
-        served.check_ready()
-    return {
-        "id": served.model.name,
-        "object": "model",
-        "created": served.created,
-        "owned_by": "modelbay",
-        "status": served.status,
-        "for_embeddings": served.model.for_embeddings,
-        **served.abilities,
-    }
-
-
-def _add_probes(app: FastAPI, catalog: Catalog) -> None:
-    async def live(_: Request) -> Response:
-        return JSONResponse({"status": "alive"})
-
-    async def ready(request: Request) -> Response:
-        models = catalog.models
-        # Ids only: a route that needs no key must not confirm a guessed path.
-        if (name := request.query_params.get("model")) is not None:
-            models = [served for served in models if served.model.name == name]
-        if not models:
-            raise HttpError(404, "No model has that id. /ready lists them.", "model_not_found")
-        whole = all(served.ready for served in models)
-        report = {"ready": whole, "models": {s.model.name: s.progress for s in models}}
-        return JSONResponse(report, 200 if whole else 503)
-
-    async def health(_: Request) -> Response:
-        models = catalog.models
-        states = {served.model.name: served.status for served in models}
-        whole = all(served.ready == served.each for served in models)
-        report: dict[str, Any] = {"status": "ok" if whole else "degraded", "models": states}
-        if several := [served for served in models if len(served.each) > 1]:
-            report["replicas"] = {s.model.name: [r.status for r in s.each] for s in several}
-        return JSONResponse(report, 200 if all(served.ready for served in models) else 503)
-
-    for path, endpoint in {"/live": live, "/ready": ready, "/health": health}.items():
-        app.add_route(path, endpoint)
+    return AccessLog(app, metrics, relays)
 
 
 def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:
@@ -131,13 +101,3 @@ def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Resp
         return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
     return endpoint
-
-
-async def _wrong_route(request: Request, error: Any) -> Response:
-    allowed = (error.headers or {}).get("Allow")
-    advice = f"Use {allowed}." if allowed else "The API's base URL ends in /v1."
-    message = f"There is no route {request.method} {request.scope['path'][:200]}. {advice}"
-    Record.of(request.scope).failure = failure = HttpError(error.status_code, message)
-    response = error_response(failure)
-    response.headers.update(error.headers or {})
-    return response

@@ -20,12 +20,16 @@ MAX_DEPTH = 64
 MAX_CONTAINERS = 200_000
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _SLOWEST_BYTES_PER_SECOND = 16 << 10
-_PICTURE = re.compile(rb'"(?:url|image_url|image)"\s*:\s*"data:[^"]*')
+_PICTURE = re.compile(  # As OpenAI, Anthropic and Ollama write them.
+    rb'"(?:url|image_url|image)"\s*:\s*"data:[^"]*'
+    rb'|"data"\s*:\s*"[^" ]*'
+    rb'|"images"\s*:\s*\[(?:\s*+"[^"]*+"\s*+,?){1,64}'
+)
 
 
 async def read_body(request: Request, claim: Claim) -> bytearray:
     # A stated length is only checked. To claim it would let a client hold memory without sending.
-    _check_size(stated := int(request.headers.get("content-length", 0)))
+    check_size(stated := int(request.headers.get("content-length", 0)))
     claim.check(stated)
     body, more, began = bytearray(), True, time.monotonic()
     while more:
@@ -43,12 +47,12 @@ async def read_body(request: Request, claim: Claim) -> bytearray:
             raise HttpError(499, "The client has gone.")
         body += message.get("body", b"")
         more = message.get("more_body", False)
-        _check_size(len(body))
+        check_size(len(body))
         claim.resize(len(body))
     return body
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if size > MAX_BODY_MIB << 20:
         raise HttpError(
             413,

@@ -5,45 +5,40 @@ thread runs them, and one more thread encodes and sends whatever each step has p
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import queue
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import attrs
 import psutil
 
-from modelbay.engine.api.call import Call
-from modelbay.engine.api.sync import CALLS
-from modelbay.engine.batching.job import Update
 from modelbay.engine.batching.loop import Event, Ticket, cancel
-from modelbay.engine.mlc_names import request_fields
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError, WorkerLostError
-from modelbay.fields import Fields
-from modelbay.server.encoding import DONE, encode_chunks, encode_reply
+from modelbay.server.apis import table
+from modelbay.server.apis.answer import Answer, Question
 from modelbay.server.failure import HttpError
 from modelbay.server.footprint import Footprint
 from modelbay.server.memory import Claim, Quota
-from modelbay.server.tokens import detokenize, tokenize
 from modelbay.server.wire import PULSE_SECONDS, Envelope, Kind, Usage, as_json
 from modelbay.system.channel import Channel, frame
 
 MAX_REPLY_MIB = 512
 """The memory that one reply may take while it is kept whole."""
+SILENCE_SECONDS = 5
+"""After this long without output a stream shows that it is alive, or proxies would drop it."""
 
-_ANSWERED_AT_ONCE = {"tokenize": tokenize, "detokenize": detokenize}
 # Each kind of slow preparation has threads of its own, so that it holds up only its like.
 _THREADS = {"pictures": 8, "large": 2, "grammar": 4, "plain": 4}
 _LARGE_BYTES = 128 << 10
-_PICTURES = re.compile(rb'"image(?:_url)?"\s*:')
-_GRAMMAR = re.compile(rb'"(?:grammar|regex|response_format|tools|guided_\w+)"\s*:')
+_PICTURES = re.compile(rb'"(?:image|image_url|source)"\s*:|"images"\s*:\s*\[\s*"')
+_GRAMMAR = re.compile(rb'"(?:grammar|regex|(?:\w+_)?format|tools|functions|guided_\w+)"\s*:')
 _CANCELLED = HttpError(499, "The client has gone.")
 
 
@@ -54,11 +49,10 @@ class _Request:
     claim: Claim
     arrived: float = attrs.field(factory=time.perf_counter)
     ended: bool = False
-    call: Call | None = None
-    copies: int = 1
-    """Of each prompt: the request's `n`."""
+    notice: str = ""
+    answer: Answer | None = None
     footprint: Footprint | None = None
-    updates: list[Update] = attrs.field(factory=list)
+    silent_since: float = attrs.field(factory=time.monotonic)
     finish_reasons: set[str] = attrs.field(factory=set)
 
 
@@ -98,33 +92,31 @@ class Dispatcher:
             return
         self._preparing[number] = time.monotonic()
         try:
-            envelope, body = Envelope.unwrap(request.payload)
+            envelope, body, stored = Envelope.unwrap(request.payload)
             request.payload, self._quota.limit = b"", envelope.memory_limit
-            self._start(request, envelope, json.loads(body))
+            self._start(request, Question(self._model, envelope, json.loads(body), stored))
         except Exception as error:
             lost = isinstance(error, WorkerLostError)
             self._outbox.put((request, error if lost else HttpError.of(error)))
         finally:
             del self._preparing[number]
 
-    def _start(self, request: _Request, envelope: Envelope, values: dict[str, Any]) -> None:
-        # A client may use another of the model's names; the reply has its id.
-        values = request_fields(values) | {"model": envelope.model}
-        at_once = _ANSWERED_AT_ONCE.get(envelope.call)
-        fields = Fields(values if at_once else _salted(values, envelope.tenant))
+    def _start(self, request: _Request, question: Question) -> None:
         try:
-            if at_once:
-                self._outbox.put((request, as_json(at_once(self._model, fields))))
-                return
-            call = CALLS[envelope.call](self._model, fields)
+            answer = table.answer(question)
         except RequestError as error:
-            raise _refusal(error, fields) from None
-        footprint = Footprint(call.jobs, call.stream, values)
+            detail = question.field_at_fault(error)
+            raise HttpError(400, str(error), error.code, error.param, detail) from None
+        request.notice = " ".join(question.notices)
+        if isinstance(answer, dict):
+            self._outbox.put((request, as_json(answer)))
+            return
+        call = answer.call
+        footprint = Footprint(call.jobs, answer.keeps_reply, answer.asked, answer.held_bytes)
         with self._ending:
             if not request.ended:
                 request.claim.resize(footprint.prompts)
-                request.call, request.footprint = call, footprint
-                request.copies = values.get("n") or 1
+                request.answer, request.footprint = answer, footprint
                 self._model.loop.submit(
                     Ticket(call.jobs, lambda event: self._outbox.put((request, event)), call.stream)
                 )
@@ -134,8 +126,8 @@ class Dispatcher:
         with self._ending:
             request.ended = True
         usage = _usage(request)
-        if request.call is not None:
-            cancel(request.call.jobs)
+        if request.answer is not None:
+            cancel(request.answer.call.jobs)
         request.claim.release()
         del self._requests[request.number]
         return frame(Kind.USAGE, request.number, as_json(usage))
@@ -147,6 +139,7 @@ class Dispatcher:
                 self._write(b"".join(self._take_frames()))
                 if time.monotonic() >= next_pulse:
                     self._count_replies()
+                    self._write(b"".join(self._keep_streams_alive()))
                     self._write(frame(Kind.PULSE, 0, as_json(self._pulse())))
                     next_pulse = time.monotonic() + PULSE_SECONDS
         except WorkerLostError as loss:  # The front tells every request, and starts another.
@@ -169,28 +162,32 @@ class Dispatcher:
         if request.ended:
             return b""
         try:
-            kind, payload = self._encode(request, event)
+            parts = self._encode(request, event)
         except Exception as error:
-            kind, payload = Kind.FAILURE, HttpError.of(error).pack()
-        frames = frame(kind, request.number, payload) if payload else b""
-        return frames if kind == Kind.EVENTS else frames + self._end(request)
+            parts = {Kind.FAILURE: HttpError.of(error).pack()}
+        frames = _framed(request, parts)
+        return frames if Kind.EVENTS in parts else frames + self._end(request)
 
-    def _encode(self, request: _Request, event: Event | Exception | bytes) -> tuple[Kind, bytes]:
+    def _encode(self, request: _Request, event: Event | Exception | bytes) -> dict[Kind, bytes]:
         if isinstance(event, Exception):
-            return Kind.FAILURE, HttpError.of(event).pack()
+            return {Kind.FAILURE: HttpError.of(event).pack()}
         if isinstance(event, bytes):
-            return Kind.REPLY, event
-        call = request.call
-        assert call is not None
-        if event is None and call.stream:
-            return Kind.LAST_EVENTS, encode_chunks(call.last_chunks()) + DONE
+            return {Kind.REPLY: event}
+        answer = request.answer
+        assert answer is not None
         if event is None:
-            return Kind.REPLY, encode_reply(call.reply(request.updates))
+            last, kind = answer.finish(), Kind.LAST_EVENTS if answer.stream else Kind.REPLY
+            # Stored first, since the client may refer to it as soon as the reply has ended.
+            return {Kind.STORE: answer.to_store(), kind: last}
         request.finish_reasons.update(u.finish_reason for u in event if u.finish_reason)
-        if call.stream:
-            return Kind.EVENTS, encode_chunks(call.chunks(event))
-        request.updates += event
-        return Kind.EVENTS, b""
+        return {Kind.EVENTS: answer.add(event)}
+
+    def _keep_streams_alive(self) -> Iterator[bytes]:
+        """Only once a request has been accepted, so that a refusal keeps its status."""
+        due = time.monotonic() - SILENCE_SECONDS
+        for request in list(self._requests.values()):
+            if (answer := request.answer) and answer.stream and request.silent_since < due:
+                yield _framed(request, {Kind.KEEP_ALIVE: answer.keep_alive()})
 
     def _count_replies(self) -> None:
         """A growing reply keeps new requests out, but is itself ended only by its own size."""
@@ -224,24 +221,19 @@ def _kind_of_work(payload: bytes) -> str:
     return "grammar" if _GRAMMAR.search(payload) else "plain"
 
 
-def _salted(values: dict[str, Any], tenant: str) -> dict[str, Any]:
-    """Every salt is hashed with the request's own key, so no client can write another key's."""
-    if not isinstance(given := values.get("cache_salt"), str | None):
-        return values  # The engine refuses it.
-    return values | {"cache_salt": hashlib.sha256(as_json([tenant, given])).hexdigest()}
-
-
-def _refusal(error: RequestError, fields: Fields) -> HttpError:
-    """The log may name the field at fault, unless that name is the client's own invention."""
-    field = re.split(r"[.\[]", error.param or "")[0]
-    detail = field if fields.was_read(field) else None
-    return HttpError(400, str(error), error.code, error.param, detail)
+def _framed(request: _Request, parts: dict[Kind, bytes]) -> bytes:
+    if not any(parts.values()):
+        return b""
+    parts = {Kind.LEFT_OUT: request.notice.encode(), **parts}
+    request.notice, request.silent_since = "", time.monotonic()
+    return b"".join([frame(kind, request.number, part) for kind, part in parts.items() if part])
 
 
 def _usage(request: _Request) -> Usage:
-    if (call := request.call) is None:
+    if (answer := request.answer) is None:
         return Usage()
-    prompts = call.jobs[:: request.copies]
+    call = answer.call
+    prompts = call.jobs[:: answer.asked["n"] or 1]
     first = min((job.first_token_at for job in call.jobs if job.first_token_at), default=None)
     return Usage(
         prompt_tokens=sum(job.prompt_tokens for job in prompts),
@@ -258,4 +250,6 @@ def _abilities(model: RunningModel) -> dict[str, Any]:
         "max_model_len": model.budget.context,
         "has_chat_template": model.tokenizer.has_chat_template,
         "takes_pictures": model.takes_pictures,
+        "thinks": getattr(model.tokenizer, "thinks", False),
+        "fills_in_the_middle": getattr(model.tokenizer, "fills_in_the_middle", False),
     }

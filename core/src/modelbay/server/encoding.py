@@ -1,5 +1,6 @@
 """The engine's replies as JSON. This runs once for each streamed token."""
 
+import datetime
 import functools
 import json
 from collections.abc import Iterable
@@ -39,3 +40,8 @@ def encode_reply(reply: Any) -> bytes:
 
 def encode_chunks(chunks: Iterable[Any]) -> bytes:
     return b"".join([as_event(encode_reply(chunk)) for chunk in chunks])
+
+
+def timestamp(seconds: float) -> str:
+    """RFC 3339, as Ollama and Anthropic write a time."""
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat().replace("+00:00", "Z")

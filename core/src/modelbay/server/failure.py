@@ -5,7 +5,7 @@ import os
 import re
 import traceback
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 from modelbay.errors import ModelbayError, RequestError, describe
 from modelbay.server.wire import as_json
@@ -71,11 +71,13 @@ class HttpError(ModelbayError):
         return type(self)(self.status, message, self.code, self.param, self.detail, self.trace)
 
     def body(self) -> bytes:
+        return as_json({"error": self.as_dict()})
+
+    def as_dict(self) -> dict[str, Any]:
         ours = self.status >= 500
         kind = _TYPES.get(self.status, "server_error" if ours else "invalid_request_error")
         message = without_folders(str(self)) if ours else str(self)
-        error = {"message": message, "type": kind, "param": self.param, "code": self.code}
-        return as_json({"error": error})
+        return {"message": message, "type": kind, "param": self.param, "code": self.code}
 
 
 def without_folders(text: str) -> str:

@@ -16,16 +16,19 @@ _LOGPROB_BYTES = 128
 
 
 class Footprint:
-    def __init__(self, jobs: Sequence[Job], stream: bool, request: Mapping[str, Any]) -> None:
-        self._jobs, self._stream = jobs, stream
+    def __init__(
+        self, jobs: Sequence[Job], keeps_reply: bool, request: Mapping[str, Any], held: int
+    ) -> None:
+        """`held` counts what is kept of the request itself."""
+        self._jobs, self._keeps_reply = jobs, keeps_reply
         top = request.get("top_logprobs") or request.get("logprobs")
         scores = _LOGPROB_BYTES * (2 + top) if isinstance(top, int) and top is not False else 0
         pictures = {id(p): p for job in jobs for p in job.sequence.pictures.values()}.values()
         per_token = _PROMPT_TOKEN_BYTES + (scores if request.get("echo") else 0)
-        self.prompts = sum(_JOB_BYTES + per_token * job.prompt_tokens for job in jobs)
+        self.prompts = held + sum(_JOB_BYTES + per_token * job.prompt_tokens for job in jobs)
         self.prompts += sum(array.nbytes for p in pictures for array in p.arrays.values())
         self._per_generated = _GENERATED_TOKEN_BYTES + scores
 
     def reply(self) -> int:
-        """A reply that is not streamed is kept until it is whole."""
-        return 0 if self._stream else self._per_generated * sum(j.generated for j in self._jobs)
+        kept = sum(job.generated for job in self._jobs) if self._keeps_reply else 0
+        return self._per_generated * kept

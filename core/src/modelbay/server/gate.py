@@ -6,11 +6,11 @@ import hmac
 import ipaddress
 import urllib.parse
 
-from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from modelbay.server.access import PROBES, Record
+from modelbay.server.dialects import error_response
 from modelbay.server.failure import HttpError
 from modelbay.server.settings import Settings
 
@@ -34,7 +34,7 @@ class Gate:
             await self._app(scope, receive, send)
         except Exception as error:
             record.failure = HttpError.of(error).with_traceback(None)
-            await error_response(record.failure)(scope, receive, send)
+            await error_response(record.failure, scope)(scope, receive, send)
 
     def _check_host(self, headers: Headers) -> None:
         """A site can point its own name at this machine, and its pages are then of one origin
@@ -55,16 +55,20 @@ class Gate:
     def _check_key(self, headers: Headers, record: Record) -> None:
         if not self._digests:
             return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = _digest(key.strip())
-        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
-        if scheme.lower() != "bearer" or not any(matches):
-            raise HttpError(
-                401,
-                "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'.",
-                "invalid_api_key",
-            )
-        record.key, record.tenant = matches.index(True) + 1, given
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients use the second header, and some send a placeholder in the other.
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            given = _digest(key.strip())
+            matches = [hmac.compare_digest(given, digest) for digest in self._digests]
+            if key.strip() and any(matches):
+                record.key, record.tenant = matches.index(True) + 1, given
+                return
+        raise HttpError(
+            401,
+            "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY' or "
+            "'x-api-key: KEY'.",
+            "invalid_api_key",
+        )
 
     def _check_origin(self, headers: Headers) -> None:
         """CORS only hides the reply from another site's page; this keeps the work from starting."""
@@ -89,7 +93,3 @@ class Gate:
 
 def _digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
-
-
-def error_response(failure: HttpError) -> Response:
-    return Response(failure.body(), failure.status, failure.headers, "application/json")

@@ -22,6 +22,7 @@ from modelbay.server.doctor import Doctor
 from modelbay.server.logs import log
 from modelbay.server.metrics import Metrics
 from modelbay.server.settings import Settings
+from modelbay.server.stored import Store
 
 _BACKLOG = 2048
 
@@ -62,7 +63,7 @@ class _Server:
         self._on_loopback = ipaddress.ip_address(host).is_loopback
         self._on_terminal = progress.on_terminal()
         self._catalog, self._doctor = Catalog(settings), Doctor()
-        self._metrics = Metrics(self._catalog)
+        self._metrics, self._store = Metrics(self._catalog), Store()
         self._connections = Connections(
             connection_limit(settings), self._metrics.refused_connections.inc
         )
@@ -100,7 +101,9 @@ class _Server:
         await self._app(scope, receive, send)
 
     def _create_app(self) -> ASGIApp:
-        return create_app(self._catalog, self._metrics, self._doctor, self._on_loopback)
+        return create_app(
+            self._catalog, self._metrics, self._doctor, self._store, self._on_loopback
+        )
 
     def _on_hangup(self) -> None:
         """A terminal that closes sends SIGHUP too, and must not leave a server behind."""

@@ -6,23 +6,27 @@ import itertools
 import json
 import socket
 import sys
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, Self
 
 from modelbay.server.failure import HttpError
 from modelbay.server.memory import Claim
-from modelbay.server.wire import Envelope, Kind, Usage
+from modelbay.server.wire import Kind, Usage
 from modelbay.system.channel import HEADER, frame
 from modelbay.system.child import Child
 
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+Keeper = Callable[[bytes], None]
 
 
 class Exchange:
     """One request to a worker, and what has come back for it."""
 
-    def __init__(self, number: int, body_claim: Claim) -> None:
-        self.number = number
+    def __init__(self, number: int, body_claim: Claim, store: Keeper | None = None) -> None:
+        self.number, self._store = number, store
+        self.notice: str | None = None
+        self.first_chunk_at: float | None = None
         self.usage = Usage()
         self.settled = asyncio.Event()
         """Set when the worker holds the request no more."""
@@ -40,12 +44,21 @@ class Exchange:
         if kind == Kind.FAILURE:
             self.fail(HttpError.unpack(payload))
             return
+        if kind == Kind.LEFT_OUT:
+            self.notice = payload.decode()
+            return
+        if kind == Kind.STORE:
+            assert self._store is not None
+            self._store(payload)
+            return
+        if kind in (Kind.EVENTS, Kind.LAST_EVENTS):
+            self.first_chunk_at = self.first_chunk_at or time.perf_counter()
         try:
             self._make_room(len(payload))
         except HttpError as failure:
             self.abandon(failure)
             return
-        self._kind = kind
+        self._kind = Kind.EVENTS if kind == Kind.KEEP_ALIVE else kind
         self._unread += payload
         self._arrived.set()
 
@@ -121,11 +134,11 @@ class Link:
             on_failure.pop_all()
         return cls(child, channel, output)
 
-    def open(self, envelope: Envelope, body: bytes | bytearray, claim: Claim) -> Exchange:
-        """The exchange takes over the body's `claim`."""
-        exchange = Exchange(next(self._numbers), claim)
+    def open(self, request: bytes, claim: Claim, store: Keeper | None = None) -> Exchange:
+        """The exchange takes over the request's `claim`."""
+        exchange = Exchange(next(self._numbers), claim, store)
         self.exchanges[exchange.number] = exchange
-        self._write(frame(Kind.REQUEST, exchange.number, envelope.wrap(body)))
+        self._write(frame(Kind.REQUEST, exchange.number, request))
         return exchange
 
     def cancel(self, exchange: Exchange) -> None:

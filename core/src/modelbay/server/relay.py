@@ -2,52 +2,113 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from fastapi import Request
+import attrs
+from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from modelbay.server.access import Record
-from modelbay.server.body import parse_body, read_body
+from modelbay.server.body import check_size, parse_body, read_body
 from modelbay.server.catalog import Catalog
+from modelbay.server.dialects import dialect_of
 from modelbay.server.failure import HttpError
 from modelbay.server.link import Exchange, Link
 from modelbay.server.memory import Claim
 from modelbay.server.metrics import Metrics
 from modelbay.server.names import hide_paths
 from modelbay.server.settings import ServedModel
-from modelbay.server.wire import Envelope, Kind, as_event
+from modelbay.server.wire import Envelope, Kind
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
-]
-_PIECE_BYTES = 64 << 10
+NOTICE_HEADER = "x-modelbay-notice"
+PIECE_BYTES = 64 << 10
 """A reply is handed on in pieces, so that what the client has not read stays in the quota."""
+_TAIL_BYTES = 64
+
+
+@attrs.frozen
+class Errand:
+    """What the front process needs to know of a request."""
+
+    model: Any
+    keep_alive: float | None = None
+    stored: bytes = b""
+    """For the worker: the stored responses that the request refers to."""
+    store: Callable[[bytes], None] | None = None
+    """Takes what the worker gives to keep."""
+    instead: Callable[[], Awaitable[Response]] | None = None
+    """Answers a request for which a worker has nothing to do."""
 
 
 class Relay:
-    """The ASGI application behind a route that a worker answers; `call` is its name there."""
+    """The ASGI application behind a route that a worker answers. `call` is its name there, and
+    `work` is the engine's name for what it comes to."""
 
-    def __init__(self, call: str, catalog: Catalog, metrics: Metrics) -> None:
-        self._call, self._catalog, self._metrics = call, catalog, metrics
+    def __init__(self, call: str, work: str, catalog: Catalog, metrics: Metrics) -> None:
+        self._call, self._work, self._catalog, self._metrics = call, work, catalog, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        submitted = await self._submit(Request(scope, receive), Record.of(scope))
+        if isinstance(submitted, Response):
+            await submitted(scope, receive, send)
+        else:
+            await self._copy_reply(*submitted, scope, receive, send)
+
+    def _read(self, request: dict[str, Any], record: Record) -> Errand:
+        if self._work == "embeddings" and not self._catalog.settings.allow_embedding_ids:
+            _refuse_ids(request.get("input"))
+        return Errand(request.get("model"))
+
+    async def _submit(
+        self, http: Request, record: Record
+    ) -> tuple[ServedModel, Link, Exchange] | Response:
+        """The body lives only in here: it may be large, and the wait for the reply long."""
+        with contextlib.ExitStack() as unless_sent:
+            unless_sent.callback((claim := Claim(self._catalog.quota)).release)
+            body = await read_body(http, claim)
+            errand = self._read(parse_body(body), record)
+            check_size(size := len(body) + len(errand.stored))
+            claim.resize(size)
+            async with _while_connected(http.receive):  # A model may have to be loaded.
+                if errand.instead:
+                    return await errand.instead()
+                async with self._catalog.use(
+                    errand.model,
+                    for_embeddings=self._work == "embeddings",
+                    keep_alive=errand.keep_alive,
+                ) as (served, record.model):
+                    # Parsed again: while a request waits, the quota counts only its bytes.
+                    request = parse_body(body) if len(served.each) > 1 else {}
+                    link = served.admit(self._work, request, record.tenant)
+                    envelope = Envelope(self._call, record.model, record.tenant, claim.quota.limit)
+                    exchange = link.open(envelope.wrap(body, errand.stored), claim, errand.store)
+            unless_sent.pop_all()
+            return served.model, link, exchange
+
+    async def _copy_reply(
+        self,
+        model: ServedModel,
+        link: Link,
+        exchange: Exchange,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
         record = Record.of(scope)
-        model, link, exchange = await self._submit(Request(scope, receive), record)
-        submitted, streaming = record.seconds, False
+        submitted, streaming, tail = record.seconds, False, b""
         watcher = asyncio.create_task(_notice_disconnect(receive, exchange))
         try:
             # Nothing is sent before the first output, so an early error keeps its status.
             kind, payload = await exchange.take()
-            streaming = kind != Kind.REPLY
-            if streaming:
-                self._metrics.first_chunk.labels(model.name).observe(record.seconds)
-            headers = _STREAM_HEADERS if streaming else _json_headers(len(payload))
+            streaming, record.notice = kind != Kind.REPLY, exchange.notice
+            headers = _stream_headers(scope) if streaming else _json_headers(len(payload))
+            if record.notice:
+                headers.append((NOTICE_HEADER.encode(), record.notice.encode()))
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             while kind == Kind.EVENTS:
                 await _send_body(send, payload, more=True)
+                tail = _last_event(payload) or tail
                 del payload
                 kind, payload = await exchange.take()
             await _send_body(send, payload, more=False)
@@ -57,29 +118,16 @@ class Relay:
             if not streaming:
                 raise record.failure from None
             link.cancel(exchange)
-            await _send_body(send, as_event(record.failure.body()), more=False)
+            ending = dialect_of(scope).stream_error(record.failure, record, tail)
+            await _send_body(send, ending, more=False)
         finally:
             watcher.cancel()
             exchange.close()
             link.cancel(exchange)
+            if exchange.first_chunk_at is not None:
+                waited = exchange.first_chunk_at - record.began
+                self._metrics.first_chunk.labels(model.name).observe(waited)
             await _record_usage(exchange, record, submitted)
-
-    async def _submit(self, http: Request, record: Record) -> tuple[ServedModel, Link, Exchange]:
-        """The body lives only in here: it may be large, and the wait for the reply long."""
-        claim = Claim(self._catalog.quota)
-        try:
-            body = await read_body(http, claim)
-            request, embedding = parse_body(body), self._call == "embeddings"
-            served = self._catalog.choose(request.get("model"), for_embeddings=embedding)
-            record.model = served.model.name
-            if embedding and not self._catalog.settings.allow_embedding_ids:
-                _refuse_ids(request.get("input"))
-            link = served.admit(self._call, request, record.tenant)
-            envelope = Envelope(self._call, record.model, record.tenant, claim.quota.limit)
-            return served.model, link, link.open(envelope, body, claim)
-        except BaseException:
-            claim.release()
-            raise
 
 
 def _refuse_ids(given: Any) -> None:
@@ -96,14 +144,28 @@ def _refuse_ids(given: Any) -> None:
         )
 
 
+def _stream_headers(scope: Scope) -> list[tuple[bytes, bytes]]:
+    return [
+        (b"content-type", dialect_of(scope).stream_type),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
+    ]
+
+
 def _json_headers(length: int) -> list[tuple[bytes, bytes]]:
     return [(b"content-type", b"application/json"), (b"content-length", b"%d" % length)]
 
 
+def _last_event(payload: bytearray) -> bytes:
+    """Only its end. Comments do not count."""
+    end = payload.rfind(b"}\n") + 1
+    return bytes(payload[max(end - _TAIL_BYTES, 0) : end])
+
+
 async def _send_body(send: Send, payload: bytes | bytearray, *, more: bool) -> None:
-    for start in range(0, len(payload), _PIECE_BYTES):
-        piece = bytes(payload[start : start + _PIECE_BYTES])
-        follows = more or start + _PIECE_BYTES < len(payload)
+    for start in range(0, len(payload), PIECE_BYTES):
+        piece = bytes(payload[start : start + PIECE_BYTES])
+        follows = more or start + PIECE_BYTES < len(payload)
         await send({"type": "http.response.body", "body": piece, "more_body": follows})
 
 
@@ -116,7 +178,33 @@ async def _record_usage(exchange: Exchange, record: Record, submitted: float) ->
         record.first_token_seconds = submitted + seconds
 
 
-async def _notice_disconnect(receive: Receive, exchange: Exchange) -> None:
+async def _disconnect(receive: Receive) -> HttpError:
     while (await receive())["type"] != "http.disconnect":
         pass
-    exchange.abandon(HttpError(499, "The client has gone."))
+    return HttpError(499, "The client has gone.")
+
+
+async def _notice_disconnect(receive: Receive, exchange: Exchange) -> None:
+    exchange.abandon(await _disconnect(receive))
+
+
+@contextlib.asynccontextmanager
+async def _while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Cancels the block when the client hangs up."""
+
+    async def watch() -> HttpError:
+        gone = await _disconnect(receive)
+        deadline.reschedule(0)
+        return gone
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise watcher.result() from None

@@ -6,6 +6,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from modelbay.server.catalog import Catalog
+from modelbay.server.dialects import is_from_anthropic_client
+from modelbay.server.encoding import timestamp
 from modelbay.server.failure import HttpError
 from modelbay.server.offers import Offer
 from modelbay.server.replicas import Replicas
@@ -13,12 +15,18 @@ from modelbay.server.replicas import Replicas
 
 def add_reports(app: FastAPI, catalog: Catalog) -> None:
     @app.get("/v1/models")
-    async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [*map(_describe, await catalog.offers())]})
+    async def list_models(request: Request) -> Response:
+        offers = await catalog.offers()
+        if not is_from_anthropic_client(request.scope):
+            return JSONResponse({"object": "list", "data": [*map(_describe, offers)]})
+        first, last = (offers[0].name, offers[-1].name) if offers else (None, None)
+        page = {"has_more": False, "first_id": first, "last_id": last}
+        return JSONResponse({"data": [*map(_describe_for_anthropic, offers)], **page})
 
     @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Response:
-        return JSONResponse(_describe(await catalog.offer(name)))
+    async def retrieve_model(request: Request, name: str) -> Response:
+        describe = _describe_for_anthropic if is_from_anthropic_client(request.scope) else _describe
+        return JSONResponse(describe(await catalog.offer(name)))
 
     @app.get("/ps")
     async def list_loaded() -> Response:
@@ -39,6 +47,17 @@ def _describe(offer: Offer) -> dict[str, Any]:
         "status": served.status if served else "unloaded",
         "for_embeddings": offer.model.for_embeddings,
         **(served.abilities if served else {}),
+    }
+
+
+def _describe_for_anthropic(offer: Offer) -> dict[str, Any]:
+    return {
+        "type": "model",
+        "id": offer.name,
+        "display_name": offer.name,
+        "created_at": timestamp(offer.modified),
+        "lifecycle": "active",
+        "max_input_tokens": offer.context_length,
     }
 
 

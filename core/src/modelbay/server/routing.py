@@ -9,6 +9,7 @@ from modelbay.server.wire import as_json
 AFFINITY = 3
 """How many more requests than another a replica may hold, for having seen the whole prompt."""
 _BLOCK_BYTES, _MOST_BLOCKS, _REMEMBERED_BLOCKS = 128, 4096, 1 << 15
+_PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "prompt", "input")
 
 Replica = TypeVar("Replica")
 
@@ -21,7 +22,7 @@ def prefix_keys(request: Mapping[str, Any], tenant: str = "") -> list[int]:
     tell what another client has sent.
     """
     owner = hash(as_json([tenant, *map(request.get, ("user", "safety_identifier", "cache_salt"))]))
-    text = as_json([request.get(name) for name in ("tools", "messages", "prompt", "input")])
+    text = as_json([request.get(name) for name in _PROMPT_FIELDS])
     ends = range(_BLOCK_BYTES, min(len(text), _BLOCK_BYTES * _MOST_BLOCKS) + 1, _BLOCK_BYTES)
     blocks = (text[end - _BLOCK_BYTES : end] for end in ends)
     keys = itertools.accumulate(blocks, lambda key, block: hash((key, block)), initial=owner)

@@ -10,7 +10,7 @@ PULSE_SECONDS = 0.25
 class Kind(enum.IntEnum):
     # To the worker.
     REQUEST = enum.auto()
-    """An `Envelope`, a line break, and the request's body."""
+    """An `Envelope`, the stored responses that it needs, and its body, with line breaks between."""
     CANCEL = enum.auto()
     # From the worker about itself, with the number 0.
     NOTICE = enum.auto()
@@ -26,8 +26,14 @@ class Kind(enum.IntEnum):
     PULSE = enum.auto()
     """The engine's metrics, and for how long work has been stuck."""
     # From the worker about a request. It encodes replies itself, so the front only copies bytes.
+    LEFT_OUT = enum.auto()
+    """Before the reply: a notice of what was not served as it was asked for."""
+    KEEP_ALIVE = enum.auto()
+    """Part of a stream that only shows that it is alive."""
     EVENTS = enum.auto()
     """Part of a stream."""
+    STORE = enum.auto()
+    """Before the reply's end: a response to keep."""
     LAST_EVENTS = enum.auto()
     REPLY = enum.auto()
     FAILURE = enum.auto()
@@ -45,13 +51,13 @@ class Envelope(NamedTuple):
     memory_limit: int
     """The bytes that the worker's waiting requests may hold together."""
 
-    def wrap(self, body: bytes | bytearray) -> bytes:
-        return b"\n".join([as_json(self), body])
+    def wrap(self, body: bytes | bytearray, stored: bytes = b"") -> bytes:
+        return b"\n".join([as_json(self), stored, body])
 
     @classmethod
-    def unwrap(cls, payload: bytes) -> tuple[Self, bytes]:
-        head, _, body = payload.partition(b"\n")
-        return cls(*json.loads(head)), body
+    def unwrap(cls, payload: bytes) -> tuple[Self, bytes, bytes]:
+        head, stored, body = payload.split(b"\n", 2)
+        return cls(*json.loads(head)), body, stored
 
 
 class Usage(NamedTuple):

@@ -1,0 +1,6 @@
+"""The APIs that a worker answers in.
+
+OpenAI's chat, completions and embeddings are the engine's own. Responses, Messages and Ollama's
+API each have a `*_request` module, which rewrites a request as one of those, and a module that
+renders the reply.
+"""

@@ -1,0 +1,165 @@
+"""A chat's deltas as a run of blocks, which is how the other APIs see a reply."""
+
+import abc
+import json
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import attrs
+
+from modelbay.engine.api.replies import TokenLogprob, Usage
+from modelbay.engine.batching.job import Update
+from modelbay.server.apis.answer import Answer
+from modelbay.server.apis.rewriting import Rewritten
+from modelbay.server.encoding import encode_reply
+
+Event = dict[str, Any]
+
+
+@attrs.define
+class Block:
+    kind: Literal["thinking", "text", "call"]
+    index: int
+    id: str = ""
+    name: str = ""
+    """These two are a call's."""
+    pieces: list[str] = attrs.field(factory=list)
+    logprobs: list[TokenLogprob] = attrs.field(factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    def arguments(self) -> dict[str, Any] | None:
+        """A call's; `None` if they are cut off or malformed."""
+        try:
+            value = json.loads(self.text or "{}", parse_float=_finite, parse_constant=_finite)
+        except (ValueError, RecursionError):
+            return None
+        return value if isinstance(value, dict) else None
+
+    def call_as_text(self) -> str:
+        """For an API that has no place for arguments that are not an object."""
+        return f"{self.name}({self.text}"
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
+
+
+class Rendering(Answer):
+    """A subclass gives the events for each thing that happens, and the whole reply."""
+
+    def __init__(self, request: Rewritten, *, stream: bool) -> None:
+        super().__init__(request.start(), request.values, stream=stream)
+        self.blocks: list[Block] = []
+        """Those that have ended, if the reply is kept."""
+        self.finish_reason: str | None = None
+        self.stop_string: str | None = None
+        self._block: Block | None = None
+        self._opened, self._begun = 0, False
+
+    def _begin(self) -> Iterable[Event]:
+        return ()
+
+    def _open(self, block: Block) -> Iterable[Event]:
+        return ()
+
+    @abc.abstractmethod
+    def _extend(
+        self, block: Block, piece: str, logprobs: list[TokenLogprob]
+    ) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def _close(self, block: Block) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def _end(self, usage: Usage) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def _whole(self, usage: Usage) -> Event: ...
+
+    @abc.abstractmethod
+    def _still_here(self) -> Iterable[Event]:
+        """Events that add nothing, for clients that do not count a comment as a sign of life."""
+
+    def _frame(self, event: Event) -> bytes:
+        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode_reply(event))
+
+    def add(self, updates: list[Update]) -> bytes:
+        return self._send(self._events(self.call.chunks(updates)))
+
+    def finish(self) -> bytes:
+        chunks = list(self.call.last_chunks())
+        events = self._send(self._events(chunks)) + self._send(self._close_block())
+        usage = chunks[-1].usage
+        return (
+            events + self._send(self._end(usage))
+            if self.stream
+            else encode_reply(self._whole(usage))
+        )
+
+    def keep_alive(self) -> bytes:
+        return super().keep_alive() + self._send(self._still_here())
+
+    def _send(self, events: Iterable[Event]) -> bytes:
+        """Each event is encoded as it comes, since it may show a block that goes on growing."""
+        if not self.stream:
+            for _ in events:
+                pass
+            return b""
+        opening = [] if self._begun else [self._frame(event) for event in self._begin()]
+        self._begun = True
+        return b"".join([*opening, *map(self._frame, events)])
+
+    def _events(self, chunks: Iterable[Any]) -> Iterator[Event]:
+        for choice in (choice for chunk in chunks for choice in chunk.choices):
+            if choice.finish_reason:
+                self.finish_reason = choice.finish_reason
+                stop = getattr(choice, "stop_reason", None)
+                self.stop_string = stop if isinstance(stop, str) else None
+            yield from self._read(choice)
+
+    def _read(self, choice: Any) -> Iterator[Event]:
+        delta, logprobs = choice.delta, choice.logprobs.content if choice.logprobs else []
+        if thinking := getattr(delta, "reasoning_content", None):
+            yield from self._write("thinking", thinking, logprobs)
+        # The first bytes of a character have a score, and no text yet.
+        elif delta.content or (logprobs and self._block and self._block.kind == "text"):
+            yield from self._write("text", delta.content or "", logprobs)
+        for call in delta.tool_calls or ():
+            if call.id:
+                yield from self._open_block("call", call.id, call.function.name)
+            if call.function.arguments:
+                yield from self._write("call", call.function.arguments, [])
+
+    def _write(self, kind: Any, piece: str, logprobs: list[TokenLogprob]) -> Iterator[Event]:
+        if self._block is None or self._block.kind != kind:
+            yield from self._open_block(kind)
+        block = self._block
+        assert block is not None
+        if self.keeps_reply or kind == "call":
+            block.pieces.append(piece)
+            block.logprobs += logprobs
+        yield from self._extend(block, piece, logprobs)
+
+    def _open_block(self, kind: Any, id: str = "", name: str = "") -> Iterator[Event]:
+        yield from self._close_block()
+        self._block = Block(kind, self._opened, id, name)
+        self._opened += 1
+        yield from self._open(self._block)
+
+    def _close_block(self) -> Iterator[Event]:
+        if (block := self._block) is not None:
+            self._block = None
+            if self.keeps_reply:
+                self.blocks.append(block)
+            yield from self._close(block)
+
+
+def reasoning_tokens(usage: Usage) -> int:
+    details = getattr(usage, "completion_tokens_details", None)
+    return details.reasoning_tokens if details else 0

@@ -1,0 +1,182 @@
+"""The front process's part of Ollama's API: the lists of models, and loading and unloading them."""
+
+import functools
+import importlib.metadata
+import math
+import re
+import time
+from typing import Any
+
+import attrs
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from modelbay.server.access import Record
+from modelbay.server.body import parse_body, read_body
+from modelbay.server.catalog import Catalog
+from modelbay.server.encoding import timestamp
+from modelbay.server.failure import HttpError
+from modelbay.server.memory import Claim
+from modelbay.server.offers import Offer
+from modelbay.server.relay import Errand, Relay
+from modelbay.server.replicas import Replicas
+
+API_VERSION = "0.14.0"
+"""Clients read a version of Ollama to learn which routes and fields they may use."""
+
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_TERM = rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})"
+_NEVER = 9e9
+"""As a time in the 23rd century: the API has no other way to say it."""
+_WORK = {"chat": "messages", "generate": "prompt", "embed": "input", "embeddings": "prompt"}
+_EMPTY_REPLIES: dict[str, dict[str, Any]] = {
+    "chat": {"message": {"role": "assistant", "content": ""}},
+    "generate": {"response": ""},
+    "embed": {"embeddings": []},
+    "embeddings": {"embedding": []},
+}
+
+
+class OllamaRelay(Relay):
+    def _read(self, request: dict[str, Any], record: Record) -> Errand:
+        route = self._call.removeprefix("ollama.")
+        errand = attrs.evolve(
+            super()._read(request, record), keep_alive=read_keep_alive(request.get("keep_alive"))
+        )
+        if any(
+            request.get(name) not in (None, "", []) for name in (_WORK[route], "suffix", "images")
+        ):
+            return errand
+        return attrs.evolve(errand, instead=functools.partial(self._load, route, errand, record))
+
+    async def _load(self, route: str, errand: Errand, record: Record) -> Response:
+        """A request with nothing to read loads its model, or with `keep_alive` 0 unloads it."""
+        if unload := errand.keep_alive == 0:
+            record.model = (await self._catalog.offer(_model_name(errand.model))).name
+            await self._catalog.unload(record.model)
+        else:
+            async with self._catalog.use(
+                errand.model,
+                for_embeddings=self._work == "embeddings",
+                keep_alive=errand.keep_alive,
+            ) as (served, record.model):
+                served.check_ready()
+        head = {"model": record.model, "created_at": timestamp(time.time())}
+        end = {"done": True, "done_reason": "unload" if unload else "load"}
+        return JSONResponse(head | _EMPTY_REPLIES[route] | end)
+
+
+def read_keep_alive(given: Any) -> float | None:
+    """Seconds, or a duration as Go writes it. Below zero means for ever."""
+    match given:
+        case None:
+            return None
+        case int() | float() if not isinstance(given, bool):
+            seconds = float(max(min(given, _NEVER), -1))
+        case str() if len(given) <= 64 and re.fullmatch(r"[-+]?\d+(\.\d+)?", given):
+            seconds = float(given)
+        case str() if len(given) <= 64 and re.fullmatch(rf"[-+]?(?:{_TERM})+", given):
+            seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_TERM, given))
+            seconds *= -1 if given.startswith("-") else 1
+        case _:
+            message = 'keep_alive must be a number of seconds, or a duration such as "5m".'
+            raise HttpError(400, message, param="keep_alive", detail="keep_alive")
+    return seconds if 0 <= seconds < _NEVER else math.inf
+
+
+def _model_name(name: Any) -> str:
+    if not (name and isinstance(name, str)):
+        raise HttpError(400, "model must be a name from /api/tags.", param="model")
+    return name
+
+
+def add_ollama_reports(app: FastAPI, catalog: Catalog) -> None:
+    version = {"version": API_VERSION, "modelbay": importlib.metadata.version("modelbay")}
+
+    async def report_version(_: Request) -> Response:
+        return JSONResponse(version)
+
+    async def tags(_: Request) -> Response:
+        return JSONResponse({"models": [*map(_listed, await catalog.offers())]})
+
+    async def ps(_: Request) -> Response:
+        loaded = [(offer, offer.served) for offer in await catalog.offers() if not offer.parent]
+        return JSONResponse({"models": [_loaded(o, served) for o, served in loaded if served]})
+
+    async def show(request: Request) -> Response:
+        claim = Claim(catalog.quota)
+        try:
+            name = _named_in(parse_body(await read_body(request, claim)))
+            offer = await catalog.offer(name)
+        finally:
+            claim.release()
+        Record.of(request.scope).model = offer.name
+        return JSONResponse(_shown(offer))
+
+    for path, endpoint in {"version": report_version, "tags": tags, "ps": ps}.items():
+        app.add_route(f"/api/{path}", endpoint)
+    app.add_route("/api/show", show, ["POST"])
+
+
+def _named_in(request: dict[str, Any]) -> str:
+    return _model_name(request.get("model") or request.get("name"))
+
+
+def _details(offer: Offer) -> dict[str, Any]:
+    return {
+        "parent_model": offer.parent or "",
+        "format": "modelbay",
+        "family": offer.model_type or "",
+        "families": [offer.model_type] if offer.model_type else [],
+        "parameter_size": "",
+        "quantization_level": offer.quantization or "",
+    }
+
+
+def _listed(offer: Offer) -> dict[str, Any]:
+    return {
+        "name": offer.name,
+        "model": offer.name,
+        "modified_at": timestamp(offer.modified),
+        "size": offer.bytes,
+        "digest": offer.digest,
+        "details": _details(offer),
+    }
+
+
+def _loaded(offer: Offer, served: Replicas) -> dict[str, Any]:
+    on_gpu = served.device not in (None, "cpu")
+    return _listed(offer) | {
+        "size": served.memory_bytes,
+        "size_vram": served.memory_bytes if on_gpu else 0,
+        "expires_at": timestamp(min(served.expires_at or _NEVER, _NEVER)),
+        "context_length": offer.context_length or 0,
+    }
+
+
+def _shown(offer: Offer) -> dict[str, Any]:
+    family = offer.model_type or "unknown"
+    facts = {"general.architecture": family, "general.basename": offer.name}
+    context = {f"{family}.context_length": offer.context_length} if offer.context_length else {}
+    return {
+        "modified_at": timestamp(offer.modified),
+        "details": _details(offer),
+        "model_info": facts | context,
+        "capabilities": _capabilities(offer),
+        **dict.fromkeys(("template", "modelfile", "parameters"), ""),
+    }
+
+
+def _capabilities(offer: Offer) -> list[str]:
+    """Of a model that is not loaded, only what nearly every one can do is known."""
+    if offer.model.for_embeddings:
+        return ["embedding"]
+    known = offer.served.abilities if offer.served else {}
+    can = {
+        "completion": True,
+        "tools": known.get("has_chat_template", True),
+        "thinking": known.get("thinks"),
+        "vision": known.get("takes_pictures"),
+        "insert": known.get("fills_in_the_middle"),
+    }
+    return [name for name, has in can.items() if has]
