@@ -71,15 +71,6 @@ class Catalog:
         finally:
             served.waiting, served.used = served.waiting - 1, time.monotonic()
 
-    def choose(self, name: Any, *, for_embeddings: bool) -> Replicas:
-        if name is not None and not isinstance(name, str):
-            raise HttpError(400, "model must be a string.", param="model")
-        return self._running(name, for_embeddings) or self.named(str(name))
-
-    def named(self, name: str) -> Replicas:
-        model = self._named(name, [served.model for served in self.pinned])
-        return next(served for served in self.pinned if served.model is model)
-
     async def unload(self, name: str) -> None:
         """If it was loaded on demand. It finishes its requests first."""
         served = (await self.offer(name)).served

@@ -41,3 +41,15 @@ if "modelbay.server.worker" in sys.orig_argv:
 
     RunningModel.__init__, Scheduler.step = faulty_load, faulty_step
     Tokenizer._encode_within = faulty_encode
+
+if "serve" in sys.orig_argv:
+    from modelbay.server import room
+
+    free_on_cpu = room.free_on_cpu
+
+    def faulty_free(holdings):
+        if (Path(os.environ["FAULTS"]) / "room for one").exists():
+            return 0 if any(holdings) else 1 << 40
+        return free_on_cpu(holdings)
+
+    room.free_on_cpu = faulty_free
