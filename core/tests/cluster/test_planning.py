@@ -16,12 +16,14 @@ from modelbay.cluster.local import PLACE
 from modelbay.cluster.parts import Split
 from modelbay.cluster.placement import Placement
 from modelbay.manifest import Call, Cut, Manifest, ParameterInfo, Weight
+from modelbay.manifest.inputs import StateTensor
+from modelbay.manifest.states import PagedState
 from modelbay.quantization.layout import Layout
 
 
 def manifest(weights, parameters=(), **calls):
-    ends = {"embed": None, "blocks": [], "finish": None, "head": None, "picture": None}
-    usual = {"plugin": "", "target": "", "picture_inputs": {}}
+    ends = {"embed": None, "blocks": [], "entry_points": {}, "picture": None, "states": []}
+    usual = {"plugin": "", "target": "", "windows": [], "widths": {}, "step": None}
     return Manifest(weights=weights, parameters=list(parameters), **usual | ends | calls)
 
 
@@ -116,11 +118,23 @@ def test_a_cut_has_the_very_codes_of_the_whole(tmp_path, kinds, gated, stack, cu
 def test_stages_share_the_blocks_by_cost(blocks, head, stages, expected):
     sizes = [*blocks, head]
     weights = [Weight(parameter="", layout="plain", shape=[size], dtype="uint8") for size in sizes]
-    calls = [Call(function="", inputs=[], weights=[number]) for number in range(len(sizes))]
-    whole = manifest(weights, blocks=calls[:-1], head=calls[-1])
+    calls = [Call(function="", inputs=[], weights=[n], outputs=[]) for n in range(len(sizes))]
+    whole = manifest(weights, blocks=calls[:-1], entry_points={"logits": calls[-1]})
     parts = Split(stages).parts(whole)
     assert [len(part.blocks) for part in parts] == expected
     assert sum(part.of(whole).weight_bytes for part in parts) == whole.weight_bytes
+
+
+def test_no_stage_ends_between_a_shared_cache_and_its_readers():
+    weights = [Weight(parameter="", layout="plain", shape=[1], dtype="uint8")] * 6
+    blocks = [
+        Call(function="", inputs=[StateTensor(state)], weights=[number], outputs=[])
+        for number, state in enumerate([0, 1, 2, 1, 2, 3])
+    ]
+    whole = manifest(weights, blocks=blocks, states=[PagedState((1,), "uint8", None)] * 4)
+    assert [list(part.blocks) for part in Split(3).parts(whole)] == [[0], [1, 2, 3, 4], [5]]
+    with pytest.raises(modelbay.ModelbayError, match=r"share their KV cache.* at most 3"):
+        Split(4).parts(whole)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +168,6 @@ def test_a_cluster_that_is_too_small_is_refused(device, threads, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tensor_parallel_shards": 4}, "6 heads and 2 key/value heads .* Choose from 1, 2, 6,"),
         ({"pipeline_parallel_stages": 3}, "has 2 blocks"),
         ({"pipeline_parallel_stages": 0}, "whole number from 1"),
         ({"ray_address": "ray://head:10001"}, "HOST:PORT"),

@@ -10,13 +10,13 @@ import formats
 import numpy as np
 import pytest
 from formats import IQ4_NL, Q4_K, Q5_1, Q6_K
+from modelbay.compiler.kernels.cpu.norm import reform
 
 import modelbay
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.compiler.kernels.cpu.lookup import lookup
 from modelbay.compiler.kernels.cpu.low_rank import reduce_rank
 from modelbay.compiler.kernels.cpu.matmul import head_matmul, matmul
-from modelbay.compiler.kernels.cpu.norm import reform
 from modelbay.compiler.kernels.forms import Form, LowRank, Product
 from modelbay.compiler.targets import llvm_target
 from modelbay.layers.operations import ACTIVATIONS, Project

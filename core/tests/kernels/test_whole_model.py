@@ -86,18 +86,18 @@ from pathlib import Path
 import numpy as np
 from modelbay.manifest import Manifest
 from modelbay.runtime.runner import LocalRunner
-from modelbay.runtime.step import Capacity, Chunk
+from modelbay.runtime.step import Capacity, Chunk, Step
 from modelbay.runtime.threads import ThreadPool
 
 library, weights, out = map(Path, sys.argv[1:4])
 ids = json.loads(sys.argv[4])
-manifest = Manifest.from_json(json.loads((library / "manifest.json").read_text()))
+manifest = Manifest.from_json((library / "manifest.json").read_text())
 runner = LocalRunner(manifest, library, weights, 301, Capacity([8]))
 pool, rows = ThreadPool(2), []
 with pool.attached():
     for start, end in ((0, 290), *((n, n + 1) for n in range(290, 299))):
-        x = runner.forward([Chunk(ids[start:end], start, end, [range(8)])])
-        rows.append(runner.logits(x, range(end - start)))
+        chunk = Chunk(ids[start:end], start, end, [range(8)])
+        rows.append(runner.run(Step([chunk], logits=range(end - start))).logits)
 pool.close()
 np.save(out, np.concatenate(rows))
 """

@@ -47,7 +47,7 @@ def failures(folder):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("from modelbay.plugin.rope import Rope", "Write: from modelbay.plugin import Rope"),
+        ("from modelbay.manifest.rope import Rope", "Write: from modelbay.plugin import Rope"),
         ("from modelbay.plugin import hookspecs", "modelbay.plugin.hookspecs is private"),
         ("import modelbay.runtime.ffi", "modelbay.runtime.ffi is private"),
         ("importlib.import_module('modelbay.cache')", "modelbay.cache is private"),

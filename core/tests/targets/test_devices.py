@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 import modelbay
 from modelbay.cli import main
+from modelbay.manifest.states import CacheGroup, PagedState
 from modelbay.runtime import ffi
 from modelbay.runtime.device import Device, open_device
 from modelbay.runtime.memory import GpuMemory
@@ -171,8 +172,8 @@ def test_the_pool_is_emptied_for_ever_new_sizes_but_not_for_a_steady_load(monkey
 
 def test_a_layers_cache_stays_within_32_bit_indices():
     device = Device("cuda:0", compile_target("cuda:sm_86"))
-    need = {"kind": "pages", "shape": [8, 2, 4096]}
-    manifest = types.SimpleNamespace(blocks=[types.SimpleNamespace(inputs=[need])], page_bytes=10)
+    state, groups = PagedState((8, 2, 4096), "uint32", None), [CacheGroup(None, 10)]
+    manifest = types.SimpleNamespace(states=[state], cache_groups=groups)
     assert device.largest_cache(manifest) == 32767 * 10
     with pytest.raises(modelbay.ModelbayError, match="smaller max_total_seq_length"):
-        GpuMemory(device).pages([32768, *need["shape"]], "uint32")
+        GpuMemory(device).state([32768, *state.shape], "uint32")

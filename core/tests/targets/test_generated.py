@@ -1,6 +1,7 @@
 """What is generated for each target, and what the compilers that are at hand make of it."""
 
 import ctypes
+import functools
 import json
 import re
 import shutil
@@ -140,12 +141,16 @@ def chromiums_remarks(shaders, folder):
 @pytest.fixture(scope="module")
 def every_family():
     """The last of each plugin's examples, traced."""
+    from modelbay.compiler.graph import build_graph
     from modelbay.compiler.trace import trace_model
     from modelbay.layers import LanguageModel
 
     plugins = sorted(ROOT.glob("plugins/*/src"))
     sources = [Source.open(max(each.glob("*/examples/*/config.json")).parent) for each in plugins]
-    return [trace_model(s.family.build_model(s.config, LanguageModel), s.config) for s in sources]
+    models = [trace_model(s.family.build_model(s.config, LanguageModel), s.config) for s in sources]
+    return [
+        model.map(functools.partial(build_graph, parameters=model.parameters)) for model in models
+    ]
 
 
 @pytest.mark.parametrize("device", ENTRIES)
@@ -161,7 +166,9 @@ def test_every_familys_kernels_are_generated(every_family, tmp_path, device):
     target = compile_target(device)
     backend, functions = Backend(kernels_for(target), SCHEMES["q4"].layout), {}
     for model in every_family:
-        for graph in filter(None, (model.embed, *model.blocks, model.head, model.picture)):
+        for graph in filter(
+            None, (model.embed, *model.blocks, model.entry_points["logits"], model.picture)
+        ):
             function = lower(graph, backend).function
             functions[f"f{abs(tvm_ffi.structural_hash(function))}"] = function
     module = backend.builder.get()
@@ -169,7 +176,7 @@ def test_every_familys_kernels_are_generated(every_family, tmp_path, device):
         module[name] = tvm.relax.utils.copy_with_new_vars(function).with_attr("global_symbol", name)
     source = library.device_source(library.build(module, target))
     assert source.count(ENTRIES[device]) > len(backend.added) > len(every_family)
-    assert all(f"{name}_kernel" in source for name in ("experts", "recurrence", "attention"))
+    assert all(f"{name}_kernel" in source for name in ("experts", "scan", "attention"))
     if device == "webgpu":
         shaders = [f"//{shader}" for shader in source.split("// Function: ")[2::2]]
         assert len(shaders) == source.count("@compute")

@@ -126,7 +126,7 @@ def test_the_budget_comes_from_the_devices_free_memory(tiny_llama, monkeypatch, 
     with emulated.gpu("opencl", monkeypatch, memory=1_600_000) as gpu:
         with start(gpu_memory_utilization=0.5) as engine:
             manifest = engine._model.manifest
-            pages = (1_400_000 - manifest.weight_bytes) // 2 // manifest.page_bytes
+            pages = (1_400_000 - manifest.weight_bytes) // 2 // manifest.state_bytes(64)
             assert engine.metrics()["kv_pages"] == pages > 0
         assert f"Memory limits the context to {pages * 64} " in capsys.readouterr().err
         with pytest.raises(modelbay.ModelbayError, match="A KV cache of 4096 tokens takes"):

@@ -9,9 +9,10 @@ from modelbay.bench.speed import Workload, measure, run_once
 from modelbay.engine.api.sync import Engine
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
+from modelbay.manifest import LOGITS
 from modelbay.progress import notice
 from modelbay.system import posix
-from modelbay.target import ISAS, PAGE
+from modelbay.target import ISAS
 
 
 def benchmark(
@@ -60,13 +61,12 @@ def work_done(model: RunningModel, work: Workload, tokens_per_s: float) -> dict[
     """The rates at which weights and cache are read, and weights multiplied."""
     manifest = model.manifest
     sizes = {parameter.names[0]: parameter.size for parameter in manifest.parameters}
-    calls = [*manifest.blocks, manifest.head] if work.steps else manifest.blocks
-    used = [manifest.weights[number] for call in calls if call for number in call.weights]
+    calls = [*manifest.blocks, manifest.entry_points[LOGITS]] if work.steps else manifest.blocks
+    used = [manifest.weights[number] for call in calls for number in call.weights]
     products = sum(sizes[weight.parameter] * weight.share_used(1) for weight in used)
     rates = {"gops": 2 * products * tokens_per_s / 1e9}
     if work.steps:
-        depth = 0 if manifest.recurrent else work.prompt + work.steps / 2
         read = sum(weight.nbytes * weight.share_used(work.sequences) for weight in used)
-        read += work.sequences * depth * manifest.page_bytes / PAGE
+        read += work.sequences * manifest.state_bytes(work.prompt + work.steps // 2)
         rates["gb_per_s"] = read * tokens_per_s / work.sequences / 1e9
     return rates

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import attrs
 
 from modelbay.errors import RequestError
-from modelbay.manifest import Call, Manifest, splits_evenly
+from modelbay.manifest import Call, Manifest
 from modelbay.plugin import ModelConfig
 
 _MOST_ABOVE_EVEN = 1.3
@@ -28,14 +28,6 @@ class Split:
             raise RequestError(
                 f"pipeline_parallel_stages is {self.stages}, but {name} has {config.layers} "
                 f"blocks. Choose at most {config.layers}."
-            )
-        heads, kv_heads = config.heads, config.kv_heads
-        if heads and not splits_evenly(heads, kv_heads, self.shards):
-            counts = [str(n) for n in range(1, heads + 1) if splits_evenly(heads, kv_heads, n)]
-            raise RequestError(
-                f"tensor_parallel_shards is {self.shards}, which does not divide the {heads} heads "
-                f"and {kv_heads} key/value heads of {name}. Choose from {', '.join(counts)}, or "
-                "use pipeline_parallel_stages."
             )
 
     def parts(self, whole: Manifest) -> list["Part"]:
@@ -69,24 +61,8 @@ class Part:
 
     def of(self, manifest: Manifest) -> Manifest:
         """The manifest of its own shard's library, with only the calls and weights that it runs."""
-        numbers: dict[int, int] = {}
-
-        def kept(call: Call) -> Call:
-            weights = [numbers.setdefault(number, len(numbers)) for number in call.weights]
-            return attrs.evolve(call, weights=weights)
-
-        def kept_if(wanted: bool, call: Call | None) -> Call | None:
-            return kept(call) if wanted and call else None
-
-        return attrs.evolve(
-            manifest,
-            embed=None,
-            picture=kept_if(self.stage == self.rank == 0, manifest.picture),
-            blocks=[kept(manifest.blocks[number]) for number in self.blocks],
-            finish=kept_if(self.is_last, manifest.finish),
-            head=kept_if(self.is_last, manifest.head),
-            weights=[manifest.weights[number] for number in numbers],
-        )
+        picture = self.stage == self.rank == 0
+        return manifest.keeping(self.blocks, entry_points=self.is_last, picture=picture)
 
 
 def bytes_read(manifest: Manifest, calls: Iterable[Call | None]) -> int:
@@ -97,8 +73,15 @@ def bytes_read(manifest: Manifest, calls: Iterable[Call | None]) -> int:
 def _block_ranges(whole: Manifest, stages: int) -> list[range]:
     """The head and a picture tower take memory as blocks do, but next to no time in a prefill.
     So they are counted only as far as memory demands."""
-    blocks = [bytes_read(whole, [block]) for block in whole.blocks]
-    tower, head = (bytes_read(whole, [call]) for call in (whole.picture, whole.head))
+    starts = _possible_starts(whole)
+    if len(starts) < stages:
+        raise RequestError(
+            f"pipeline_parallel_stages is {stages}, but blocks of this model share their KV cache, "
+            f"so it has only {len(starts)} parts. Choose at most {len(starts)}."
+        )
+    starts.append(len(whole.blocks))
+    blocks = [bytes_read(whole, whole.blocks[a:b]) for a, b in itertools.pairwise(starts)]
+    tower, head = bytes_read(whole, [whole.picture]), bytes_read(whole, whole.entry_points.values())
 
     def costs(counted: float) -> list[float]:
         each: list[float] = list(blocks)
@@ -112,7 +95,18 @@ def _block_ranges(whole: Manifest, stages: int) -> list[range]:
         largest = max(sum(sizes[run.start : run.stop]) for run in ranges)
         if largest <= _MOST_ABOVE_EVEN * sum(sizes) / stages:
             break
-    return ranges
+    return [range(starts[run.start], starts[run.stop]) for run in ranges]
+
+
+def _possible_starts(whole: Manifest) -> list[int]:
+    """The blocks that a stage may begin with: those with no state of an earlier one after them."""
+    last_use = {state: number for number, call in enumerate(whole.blocks) for state in call.states}
+    starts, reach = [], -1
+    for number, call in enumerate(whole.blocks):
+        if number > reach:
+            starts.append(number)
+        reach = max([reach, *(last_use[state] for state in call.states)])
+    return starts
 
 
 def _even_runs(costs: list[float], stages: int) -> list[range]:

@@ -7,9 +7,7 @@ import attrs
 import numpy as np
 
 from modelbay.cluster.worker_group import RemoteCall, WorkerGroup
-from modelbay.manifest import Manifest
 from modelbay.pipeline.prepare import Prepared
-from modelbay.plugin import Rope
 from modelbay.runtime.step import Capacity, Step, StepResult
 
 
@@ -25,10 +23,10 @@ class RayRunner:
     ) -> None:
         self.vocab_size, self.chooses_tokens = prepared.source.config.vocab_size, chooses_tokens
         whole = prepared.library.manifest
-        front = attrs.evolve(whole, blocks=[], finish=None, head=None, picture=None)
+        front = attrs.evolve(whole, blocks=[], entry_points={}, picture=None)
         library = attrs.evolve(prepared.library, manifest=front)
         self._front = attrs.evolve(prepared, library=library).start(capacity)
-        self._ropes, self._closed = _ropes(whole), False
+        self._ropes, self._closed = whole.ropes, False
         self.use(workers)
 
     def use(self, workers: WorkerGroup) -> None:
@@ -68,10 +66,5 @@ class _Future:
         results: list[StepResult] = self.workers.results(self.calls)
         errors = {index: error for each in results for index, error in each.errors.items()}
         rows = results[0]  # Ray's arrays are read-only.
-        logits, states = np.array(rows.logits), np.array(rows.states)
-        return attrs.evolve(rows, logits=logits, states=states, errors=errors)
-
-
-def _ropes(manifest: Manifest) -> list[Rope]:
-    needs = [need for call in manifest.blocks for need in call.inputs if need["kind"] == "angles"]
-    return [Rope(**need["rope"]) for n, need in enumerate(needs) if need not in needs[:n]]
+        outputs = {name: np.array(each) for name, each in rows.outputs.items()}
+        return attrs.evolve(rows, logits=np.array(rows.logits), outputs=outputs, errors=errors)

@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from modelbay.compiler.trace import TracedModel
+from modelbay.compiler.trace import Functions, Traced
 
 
 class Dump:
@@ -19,17 +19,18 @@ class Dump:
         (self._folder / f"ir-{self._count:02}-{name}").write_text(text, encoding="utf-8")
         self._count += 1
 
-    def traced(self, model: TracedModel) -> None:
+    def traced(self, model: Functions[Traced]) -> None:
         """The plugin's own graphs, in abstract operations."""
         graphs = {"embed": model.embed} | {f"block_{n}": b for n, b in enumerate(model.blocks)}
-        graphs |= {"finish": model.finish, "head": model.head}
+        graphs |= model.entry_points
         if model.picture:
             graphs["embed_picture"] = model.picture
         texts = []
         for name, graph in graphs.items():
             block = relax.DataflowBlock([relax.VarBinding(*b) for b in graph.bindings.items()])
-            body = relax.SeqExpr([block], graph.result)
-            function = relax.Function(relax.analysis.free_vars(body), body, graph.result.ty)
+            results = relax.Tuple(list(graph.results.values()))
+            body = relax.SeqExpr([block], results)
+            function = relax.Function(relax.analysis.free_vars(body), body, results.ty)
             texts.append(function.with_attr("global_symbol", name).script())
         self.write("traced.py", "\n\n".join(texts))
 

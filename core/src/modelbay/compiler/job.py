@@ -21,8 +21,9 @@ from modelbay.system import parent
 def run(job: dict[str, Any], out: Path) -> None:
     parent.begin("import")
     try:
-        from modelbay.compiler import dump, library, taps, trace
+        from modelbay.compiler import dump, graph, library, taps, trace
         from modelbay.layers import LanguageModel
+        from modelbay.layers.tuning import tracing_for
     except ImportError as error:
         raise unusable_tvm(error) from error
 
@@ -30,23 +31,26 @@ def run(job: dict[str, Any], out: Path) -> None:
     family = Family(find_plugin(job["model_type"], job["plugin"]), job["model_type"])
     config = pickle.loads(job["config"])
     model = family.build_model(config, LanguageModel)
-    with guarded(family.plugin, "build_model"):
+    with guarded(family.plugin, "build_model"), tracing_for(job.get("target")):
         if "taps" in job["extras"]:
             traced = taps.trace_with_taps(model, config, out / "taps.json")
         else:
-            traced = trace.trace_model(model, config, job["shard"])
+            traced = trace.trace_model(model, config)
+        graphs = traced.map(lambda each: graph.build_graph(each, traced.parameters))
     if "target" not in job:
-        parameters = [attrs.asdict(parameter) for parameter in traced.parameters]
+        parameters = [attrs.asdict(parameter) for parameter in traced.parameters.values()]
         (out / "parameters.json").write_text(json.dumps(parameters))
         return
 
     parent.begin("lower")
     if stages := (dump.Dump(out) if "ir" in job["extras"] else None):
         stages.traced(traced)
-    module, manifest = library.lower_model(traced, str(family.plugin), job["layout"], job["target"])
+    module, manifest = library.lower_model(
+        graphs, str(family.plugin), job["layout"], job["target"], job["shard"]
+    )
     parent.begin("generate")
-    library.write_objects(module, job["target"], out, stages)
-    (out / "manifest.json").write_text(json.dumps(attrs.asdict(manifest)))
+    library.write_objects(module, job["target"], out, manifest, stages)
+    (out / "manifest.json").write_text(manifest.to_json())
 
 
 def main(out: Path) -> None:

@@ -12,19 +12,26 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import relax
+from tvm.relax import vm_build
 from tvm.relax.backend.cpu_generic import pipeline as stock
 from tvm.relax.backend.gpu_generic import pipeline as stock_gpu
 from tvm.s_tir import dlight
 
 from modelbay.compiler import nvcc
 from modelbay.compiler.dump import Dump
+from modelbay.compiler.graph import Graph, choosing_tokens
 from modelbay.compiler.kernels.choice import kernels_for
-from modelbay.compiler.lower import Backend, lower, token_choice
+from modelbay.compiler.lower import Backend, lower
 from modelbay.compiler.schedule import GPU_PIPELINE, TIR_PIPELINE, PlainSchedule, gpu_schedules
+from modelbay.compiler.sharding import cut_parameters, shard_graph
+from modelbay.compiler.step import emit_step, step_signature
 from modelbay.compiler.targets import SOURCE_SUFFIXES, require_generator, triple_of, tvm_target
-from modelbay.compiler.trace import Graph, TracedModel
+from modelbay.compiler.trace import Functions, output_of
 from modelbay.errors import ModelbayError
-from modelbay.manifest import Call, Manifest, Weight
+from modelbay.layers.formula import in_order
+from modelbay.layers.operations import Attend
+from modelbay.manifest import LOGITS, TOKENS, Call, Manifest, Weight
+from modelbay.manifest.states import PagedState
 from modelbay.progress import in_bytes
 from modelbay.quantization.layout import Layout
 from modelbay.target import LARGEST_TENSOR, Gpu, Isa, Target, machine
@@ -36,40 +43,67 @@ TURNS = 10000
 
 
 def lower_model(
-    model: TracedModel, plugin: str, layout: Layout, target: Target
+    model: Functions[Graph],
+    plugin: str,
+    layout: Layout,
+    target: Target,
+    shard: tuple[int, int] | None = None,
 ) -> tuple[tvm.IRModule, Manifest]:
+    """`shard` is (which, of how many). It splits the blocks and the entry points."""
     require_generator(target)
+    blocks, entry_points, cuts = model.blocks, model.entry_points, []
+    if shard:
+        blocks = [shard_graph(each, *shard, layout.reordered) for each in blocks]
+        entry_points = {
+            n: shard_graph(g, *shard, layout.reordered) for n, g in entry_points.items()
+        }
+        cuts = cut_parameters([*blocks, *entry_points.values(), *filter(None, [model.picture])])
+    if isinstance(target, Gpu) and LOGITS in entry_points:
+        entry_points = entry_points | {TOKENS: choosing_tokens(entry_points[LOGITS])}
+
     backend = Backend(kernels_for(target), layout)
     functions: dict[str, relax.Function] = {}
     weights: list[Weight] = []
 
-    def add(graph: Graph) -> Call:
-        lowered = lower(graph, backend)
+    def add(graph: Graph, number: int = -1) -> Call:
+        lowered = lower(graph, backend, block=number - 1)
         equal = (n for n, f in functions.items() if tvm_ffi.structural_equal(f, lowered.function))
         name = next(equal, f"{graph.name}_{len(functions)}")
         functions.setdefault(name, lowered.function)
         for weight in lowered.weights:
             if weight not in weights:
                 weights.append(weight)
-        numbers = [weights.index(weight) for weight in lowered.weights]
-        return Call(function=name, inputs=lowered.inputs, weights=numbers)
+        return Call(
+            function=name,
+            inputs=lowered.inputs,
+            weights=[weights.index(weight) for weight in lowered.weights],
+            outputs=list(graph.results),
+            number=number,
+        )
 
-    picture_arguments = model.picture.arguments if model.picture else []
+    graphs = [model.embed, *blocks, *entry_points.values()]
+    calls = [add(graph, number) for number, graph in enumerate(graphs)]
+    states = list(backend.states.values())
+    operations = (x.op for x in in_order(x for graph in graphs for x in graph.results.values()))
     manifest = Manifest(
         plugin=plugin,
         target=target.name,
-        parameters=model.parameters,
+        parameters=[*model.parameters.values(), *cuts],
         weights=weights,
-        embed=add(model.embed),
-        blocks=[add(block) for block in model.blocks],
-        finish=add(model.finish),
-        head=add(model.head),
+        states=states,
+        windows=list(dict.fromkeys(s.window for s in states if isinstance(s, PagedState))),
+        whole_sequences=any(
+            isinstance(op, Attend) and op.batched and op.cache is None for op in operations
+        ),
+        step=step_signature(calls),
+        embed=calls[0],
+        blocks=calls[1 : 1 + len(blocks)],
+        entry_points=dict(zip(entry_points, calls[1 + len(blocks) :], strict=True)),
+        widths={name: each.results[output_of(name)].size for name, each in entry_points.items()},
         picture=add(model.picture) if model.picture else None,
-        picture_inputs={var.name: str(var.ty.dtype.dtype) for var in picture_arguments},
     )
     if isinstance(target, Gpu):
         _check_indices(manifest)
-        functions["choose"] = token_choice(int(model.head.result.ty.shape[1]), backend)
     module = backend.builder.get()
     for name, function in functions.items():
         module[name] = relax.utils.copy_with_new_vars(function).with_attr("global_symbol", name)
@@ -86,7 +120,11 @@ def _check_indices(manifest: Manifest) -> None:
 
 
 def write_objects(
-    module: tvm.IRModule, target: Target, folder: Path, dump: Dump | None = None
+    module: tvm.IRModule,
+    target: Target,
+    folder: Path,
+    manifest: Manifest | None = None,
+    dump: Dump | None = None,
 ) -> None:
     """Write `model-*.o`, and a CPU's thread pool or a GPU's source. No linker is needed."""
 
@@ -94,7 +132,7 @@ def write_objects(
         for number, file in enumerate(files):
             shutil.copyfile(file, folder / f"model-{number}.o")
 
-    executable = build(module, target, dump)
+    executable = build(module, target, manifest, dump)
     if isinstance(target, Isa):
         executable.export_library("unused", fcompile=keep)
         _write_pool(folder / "pool.o", target)
@@ -109,7 +147,10 @@ def device_source(executable: Any) -> str:
     return str(executable.mod.imports[0].imports[0].inspect_source())
 
 
-def build(module: tvm.IRModule, device: Target, dump: Dump | None = None) -> Any:
+def build(
+    module: tvm.IRModule, device: Target, manifest: Manifest | None = None, dump: Dump | None = None
+) -> Any:
+    """With a manifest, it also has the function `step`."""
     target, on_gpu = tvm_target(device), isinstance(device, Gpu)
     passes = [
         relax.transform.CanonicalizeBindings(),
@@ -134,10 +175,15 @@ def build(module: tvm.IRModule, device: Target, dump: Dump | None = None) -> Any
     # Even where a GPU is present, TVM is only to keep the kernels' source, and not to load them.
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
     with target:
-        executable = relax.build(
-            module,
+        module, code = relax_pipeline(module), relax.ExecBuilder()
+        # These are the steps of `relax.build`, with our own bytecode added.
+        module = vm_build._vmcodegen(code, module)
+        if manifest:
+            emit_step(code, manifest)
+        executable = vm_build._vmlink(
+            code,
             target,
-            relax_pipeline=relax_pipeline,
+            vm_build._filter_tir(module),
             tir_pipeline=GPU_PIPELINE if on_gpu else TIR_PIPELINE,
             system_lib=False,  # The prefix decides, and TVM fails if it has to look that up.
         )

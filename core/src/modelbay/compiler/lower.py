@@ -1,10 +1,10 @@
-"""Replace a graph's abstract operations by a target's kernels, fusing as it goes.
+"""Replace a graph's nodes by a target's kernels.
 
-Lowering starts at the result and asks for each value in the form that its reader wants. A kernel
-that can write that form directly does, and that is all there is to fusion.
+Lowering starts at the results and asks for each value in the form that its reader wants. A kernel
+that can write that form directly does.
 """
 
-import collections
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,27 +12,55 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from modelbay.compiler.fusion import Fusion, unshaped
+from modelbay.compiler.graph import (
+    ChooseTokens,
+    Collective,
+    Foreign,
+    Given,
+    Graph,
+    Regrouped,
+    Stored,
+    info_of,
+    rows_of,
+)
 from modelbay.compiler.kernels.choice import CpuKernels, GpuKernels
-from modelbay.compiler.kernels.cpu.norm import reform
 from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.compiler.kernels.gpu.sampling import choose_tokens
-from modelbay.compiler.trace import Graph
-from modelbay.layers import operations
-from modelbay.layers.operations import Attend, Lookup, Mix, Normalize, Project, Recur
+from modelbay.compiler.kernels.program import Program, Source
+from modelbay.layers.formula import Formula, Primitive, argument
+from modelbay.layers.operations import Attend, ExpertProduct, KVCache, Lookup, Project, Recur
 from modelbay.manifest import Weight
+from modelbay.manifest.inputs import (
+    BlockNumber,
+    ChunkField,
+    ChunkTable,
+    Input,
+    PageTable,
+    RowField,
+    RowTable,
+    StateTensor,
+)
+from modelbay.manifest.states import PagedState, SlotState
 from modelbay.plugin import Role
 from modelbay.quantization.layout import Layout
 from modelbay.quantization.panels import Packing
+from modelbay.quantization.records import PANEL
+
+_ANY_CACHE = KVCache()
+"""A kernel is the same for every layer's cache."""
 
 
 @attrs.frozen(eq=False)
 class Backend:
-    """The choices that lowering needs, and the module that collects the kernels."""
+    """The choices that lowering needs, and what it collects from all of a model's functions."""
 
     kernels: CpuKernels | GpuKernels
     layout: Layout
     builder: relax.BlockBuilder = attrs.field(factory=relax.BlockBuilder)
     added: dict[tirx.PrimFunc, relax.GlobalVar] = attrs.field(factory=dict)
+    states: dict[object, PagedState | SlotState] = attrs.field(factory=dict)
+    """By their owners: a `KVCache`, or a scan's node."""
 
     def add(self, kernel: tirx.PrimFunc, name: str) -> relax.GlobalVar:
         if kernel not in self.added:
@@ -43,200 +71,251 @@ class Backend:
 @attrs.frozen(eq=False)
 class Lowered:
     function: relax.Function
-    inputs: list[dict[str, Any]]
+    inputs: list[Input]
     weights: list[Weight]
 
 
-def lower(graph: Graph, backend: Backend) -> Lowered:
-    return _Lowering(graph, backend).finish()
-
-
-def token_choice(vocabulary: int, backend: Backend) -> relax.Function:
-    """(logits, draws) -> tokens, on a GPU."""
-    rows = tirx.Var("rows", "int64")
-    logits = relax.Var("logits", relax.TensorType([rows, vocabulary], "float32"))
-    draws = relax.Var("draws", relax.TensorType([rows, 3], "float32"))
-    kernel = backend.add(choose_tokens(vocabulary), "choose_tokens")
-    tokens = relax.Var("tokens", relax.TensorType([rows], "int32"))
-    binding = relax.VarBinding(tokens, relax.call_tir(kernel, [logits, draws], tokens.ty))
-    body = relax.SeqExpr([relax.DataflowBlock([binding])], tokens)
-    return backend.builder.normalize(relax.Function([logits, draws], body, tokens.ty))
+def lower(graph: Graph, backend: Backend, block: int = 0) -> Lowered:
+    """`block` is the number by which an error names it."""
+    return _Lowering(graph, backend, block).finish()
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, backend: Backend) -> None:
-        self.graph, self.backend, self.kernels = graph, backend, backend.kernels
-        self.readers = collections.Counter(
-            var for value in graph.bindings.values() for var in relax.analysis.free_vars(value)
-        )
-        self.inputs = {var: (needs, var) for needs, var in graph.inputs}
+    def __init__(self, graph: Graph, backend: Backend, block: int) -> None:
+        self.graph, self.backend, self.kernels, self.block = graph, backend, backend.kernels, block
+        self.fusion, self.inputs = Fusion(list(graph.results.values())), dict(graph.inputs)
         self.weights: list[tuple[Weight, relax.Var]] = []
-        self.values: dict[tuple[relax.Var, Form], relax.Var] = {}
+        self.values: dict[tuple[Formula, Form], relax.Var] = {}
         self.bindings: list[relax.VarBinding] = []
+        self.chunks = tirx.Var("chunks", "int64")
 
     def finish(self) -> Lowered:
-        result = self.value(self.graph.result)
-        inputs = [*self.graph.arguments, *(var for _, var in self.inputs.values())]
+        # All shards must meet in one order.
+        meetings = [(x.op.number, x) for x in self.fusion.order if isinstance(x.op, Collective)]
+        for _, x in sorted(meetings, key=lambda pair: pair[0]):
+            self.value(x)
+        results = [
+            self.typed(x, [rows_of(x), *x.shape[1:]], _dtype(x))
+            for x in self.graph.results.values()
+        ]
+        result = relax.Var("results", relax.TupleType([var.ty for var in results]))
+        self.bindings.append(relax.VarBinding(result, relax.Tuple(results)))
         function = relax.Function(
-            [*inputs, *(var for _, var in self.weights)],
+            [*self.inputs.values(), *(var for _, var in self.weights)],
             relax.SeqExpr([relax.DataflowBlock(self.bindings)], result),
             result.ty,
         )
         # `num_input` spares each call the checks of the weights' shapes.
-        function = self.backend.builder.normalize(function.with_attr("num_input", len(inputs)))
-        needs = [needs for needs, _ in self.inputs.values()]
-        return Lowered(function, needs, [weight for weight, _ in self.weights])
+        function = self.backend.builder.normalize(function.with_attr("num_input", len(self.inputs)))
+        return Lowered(function, list(self.inputs), [weight for weight, _ in self.weights])
 
-    def value(self, var: relax.Var, form: Form = Form.PLAIN) -> relax.Var:
-        if (var, form) not in self.values:
-            self.values[var, form] = self._make(var, form)
-        return self.values[var, form]
+    def value(self, x: Formula, form: Form = Form.PLAIN) -> relax.Var:
+        """If it is plain, it may have any shape, and the type of TVM's operator that made it."""
+        x = unshaped(x)
+        if (x, form) not in self.values:
+            direct = form is Form.PLAIN or self._can_write(x, form)
+            made = self._make(x, form) if direct else self._reformed(self.plain(x), x, form)
+            self.values[x, form] = made
+        return self.values[x, form]
 
-    def _make(self, var: relax.Var, form: Form) -> relax.Var:
-        operation, inputs = self._operation(var)
-        if isinstance(operation, Normalize):  # Cheap enough to repeat for each form.
-            kernel = self.kernels.normalize(operation, _width(var), len(inputs) == 3, form)
-            return self._call(kernel, "normalize", [self.value(x) for x in inputs], var, form)
-        if form is Form.PLAIN or self.readers[var] == 1:
-            if isinstance(operation, Project):
-                return self._project(operation, inputs, var, form)
-            if isinstance(operation, Attend):
-                return self._attend(operation, inputs, var, form)
-        if form is not Form.PLAIN:
-            return self._call(reform(_width(var), form), "reform", [self.value(var)], var, form)
-        if isinstance(operation, Mix):
-            return self._mix(operation, inputs, var)
-        if isinstance(operation, Recur):
-            return self._recur(operation, inputs, var)
-        if isinstance(operation, Lookup):
-            packing = self._packing(inputs[1], gated=False)
-            kernel, matrix = self.kernels.lookup(packing), self._matrix(inputs[1], packing)
-            return self._call(kernel, "lookup", [self.value(inputs[0]), matrix], var, form)
-        if info := self.graph.parameters.get(var):
-            plain = Weight(
-                parameter=info.names[0], layout="plain", shape=info.shape, dtype="float32"
-            )
-            self.weights.append((plain, var))
-        elif var in self.graph.bindings:
-            fused = self._residual_sum(var)
-            return self._keep(var) if fused is None else fused
-        return var
+    def typed(self, x: Formula, shape: Sequence[Any], dtype: str) -> relax.Var:
+        var = self.value(x)
+        if str(var.ty.dtype) != dtype:
+            var = self._bind(relax.op.astype(var, dtype), relax.TensorType(var.ty.shape, dtype))
+        wanted = relax.TensorType(shape, dtype)
+        if tvm_ffi.structural_equal(var.ty, wanted):
+            return var
+        return self._bind(relax.op.reshape(var, wanted.shape), wanted)
 
-    def _operation(self, var: relax.Var) -> tuple[operations.Operation | None, list[relax.Var]]:
-        value = self.graph.bindings.get(var)
-        return (value is not None and operations.read(value)) or (None, [])
+    def plain(self, x: Formula) -> relax.Var:
+        """As kernels read it."""
+        rows = rows_of(x)
+        return self.typed(x, x.shape if rows is None else [rows, x.size], "float32")
 
-    def _residual_sum(self, var: relax.Var) -> relax.Var | None:
-        """`x + linear(...)` as one kernel, if that is what `var` is."""
-        value = self.graph.bindings[var]
-        if not operations.is_call(value, "relax.add"):
-            return None
-        left, right = value.args
-        if left.same_as(right) or not tvm_ffi.structural_equal(left.ty, right.ty):
-            return None
-        for product, residual in ((right, left), (left, right)):
-            operation, inputs = self._operation(product)
-            fusable = isinstance(residual, relax.Var) and self.readers[product] == 1
-            if fusable and isinstance(operation, Project):
-                fused = self._project(operation, inputs, var, Form.PLAIN, residual)
-                return self._bind(var, fused)
-        return None
+    def _can_write(self, x: Formula, form: Form) -> bool:
+        """Whether the kernel that makes `x` can write this form, and no reader wants another."""
+        if isinstance(x.op, Project):
+            able = x.op.heads == 1 or x.size // x.op.heads % PANEL == 0
+        else:
+            able = isinstance(x.op, Primitive | Attend | Recur)
+        return able and all(self._form_read_by(each) is form for each in self.fusion.readers(x))
 
-    def _project(
-        self,
-        operation: Project,
-        inputs: list[relax.Var],
-        var: relax.Var,
-        form: Form,
-        residual: relax.Var | None = None,
-    ) -> relax.Var:
-        x, parameter, *biases = inputs
-        info = self.graph.parameters[parameter]
-        packing = self._packing(parameter, operation.gated)
-        if info.names[0] in self.backend.layout.reordered:
-            x = self._reordered(x, parameter)
-        read = self.kernels.form_for(packing)
-        arguments = [self.value(x, read), self._matrix(parameter, packing, read)]
-        arguments += [self._bias(bias, packing) for bias in biases]
+    def _form_read_by(self, x: Formula | None) -> Form:
+        if x is None or not isinstance(x.op, Project) or x.op.heads > 1 or self._is_reordered(x):
+            return Form.PLAIN
+        return self.kernels.form_for(self._packing(x.inputs[1], x.op.gated))
+
+    def _make(self, x: Formula, form: Form) -> relax.Var:
+        match x.op:
+            case Given(var):
+                return var
+            case Stored(info):
+                return self._weight(x, layout="plain", shape=info.shape, dtype="float32")
+            case Regrouped():
+                return self.value(x.inputs[0])
+            case Foreign():
+                return self._foreign(x.op, x.inputs)
+            case Project():
+                return self._project(x, form)
+            case ExpertProduct():
+                return self._experts(x, x.op)
+            case Lookup():
+                packing = self._packing(x.inputs[1], gated=False)
+                ids = self.typed(x.inputs[0], [rows_of(x)], "int32")
+                arguments = [ids, self._matrix(x.inputs[1], packing)]
+                return self._call(self.kernels.lookup(packing), "lookup", arguments, x)
+            case Collective(function):
+                ty = relax.TensorType([rows_of(x), x.size], "float32")
+                return self._bind(
+                    relax.call_dps_packed(function, (self.plain(x.inputs[0]),), ty), ty
+                )
+            case ChooseTokens():
+                kernel = self.backend.add(choose_tokens(x.inputs[0].size), "choose_tokens")
+                ty = relax.TensorType([rows_of(x)], "int32")
+                return self._bind(relax.call_tir(kernel, list(map(self.plain, x.inputs)), ty), ty)
+        if residual_sum := self.fusion.residual_sum(x):
+            return self._project(residual_sum[0], form, residual_sum[1])
+        return self._fused(x, form)
+
+    def _fused(self, root: Formula, form: Form) -> relax.Var:
+        group = self.fusion.group(root)
+        arguments, x = list(map(self.plain, group.sources)), group.anchor
+        if x is None:
+            kernel = self.kernels.rowwise(group.program, form)
+            return self._call(kernel, "rowwise", arguments, root, form)
+        if isinstance(x.op, Attend):
+            arguments += self._attention_state(x, x.op)
+            attend = attrs.evolve(x.op, cache=x.op.cache and _ANY_CACHE, shares_cache=False)
+            dtype = self.backend.layout.cache_dtype
+            kernel = self.kernels.attention(attend, group.program, dtype, form)
+            return self._call(kernel, "attention", arguments, root, form)
+        assert isinstance(x.op, Recur)
+        state = SlotState(self.kernels.slot_shape(x.op), "float32")
+        arguments += [self._row_table(x), self._chunk_table(), self._state(x, state)]
+        return self._call(
+            self.kernels.scan(x.op, group.program, form), "scan", arguments, root, form
+        )
+
+    def _attention_state(self, x: Formula, attend: Attend) -> list[relax.Var]:
+        if not attend.batched:
+            return []
+        if attend.cache is None:
+            return [self._row_table(x), self._chunk_table()]
+        if not attend.has_keys:
+            self._write_first(attend.cache)
+        assert attend.cache.writer is not None
+        window = attend.cache.writer.window
+        state = PagedState(*self.kernels.page(attend, self.backend.layout.cache_dtype), window)
+        table = self._input(PageTable(window), [self.chunks, tirx.Var("width", "int64")], "int32")
+        block = [self._input(BlockNumber(self.block), [1], "int32")] if attend.has_keys else []
+        return [self._row_table(x), table, self._state(attend.cache, state), *block]
+
+    def _write_first(self, cache: KVCache) -> None:
+        """No value leads from a cache's writer to its readers, so nothing else orders them."""
+        for x in self.fusion.order:
+            if isinstance(x.op, Attend) and x.op.cache is cache and x.op.has_keys:
+                self.value(x)
+        if cache not in self.backend.states:
+            raise ValueError("the result of the layer that writes a KVCache must be used")
+
+    def _row_table(self, x: Formula) -> relax.Var:
+        if rows_of(x) is not self.graph.tokens:
+            raise ValueError("an entry point sees only some rows, so it cannot attend or scan")
+        return self._input(RowTable(), [self.graph.tokens, len(RowField)], "int32")
+
+    def _chunk_table(self) -> relax.Var:
+        return self._input(ChunkTable(), [self.chunks, len(ChunkField)], "int32")
+
+    def _state(self, owner: object, state: PagedState | SlotState) -> relax.Var:
+        """A kernel writes to this argument, although Relax takes it for an input."""
+        self.backend.states[owner] = state
+        source = StateTensor(list(self.backend.states).index(owner))
+        return self._input(source, [tirx.Var("count", "int64"), *state.shape], state.dtype)
+
+    def _input(self, source: Input, shape: Sequence[Any], dtype: str) -> relax.Var:
+        var = relax.Var(type(source).__name__.lower(), relax.TensorType(shape, dtype))
+        return self.inputs.setdefault(source, var)
+
+    def _project(self, x: Formula, form: Form, residual: Formula | None = None) -> relax.Var:
+        assert isinstance(x.op, Project)
+        source, parameter, *biases = x.inputs
+        packing = self._packing(parameter, x.op.gated, x.op.heads)
+        read = Form.PLAIN if x.op.heads > 1 else self.kernels.form_for(packing)
+        if self._is_reordered(x):
+            first = self._reformed(self._reordered(source, parameter), source, read)
+        else:
+            first = self.plain(source) if read is Form.PLAIN else self.value(source, read)
+        arguments = [first, self._matrix(parameter, packing, read, x.op.heads)]
+        arguments += [self._bias(bias, packing, x.op.heads) for bias in biases]
         if residual is not None:
-            arguments.append(self.value(residual))
+            arguments.append(self.plain(residual))
         product = Product(
-            operation=operation,
+            operation=x.op,
             matrix=packing,
             biased=bool(biases),
             residual=residual is not None,
             form=form,
         )
-        name = f"matmul_{info.shape[0]}x{packing.inputs}"
-        return self._call(self.kernels.matmul(product), name, arguments, var, form)
+        name = f"matmul_{parameter.shape[0]}x{packing.inputs}"
+        return self._call(self.kernels.matmul(product), name, arguments, x, form)
 
-    def _reordered(self, x: relax.Var, parameter: relax.Var) -> relax.Var:
+    def _is_reordered(self, x: Formula) -> bool:
+        return info_of(x.inputs[1]).names[0] in self.backend.layout.reordered
+
+    def _reordered(self, x: Formula, parameter: Formula) -> relax.Var:
         """`x` with its columns in the order of a matrix's."""
-        order = self._weight(parameter, layout="order", shape=[_width(x)], dtype="int32")
-        taken = relax.op.take(self.value(x), order, axis=1)
-        return self._bind(relax.DataflowVar("reordered", x.ty), taken)
+        order = self._weight(parameter, layout="order", shape=[x.size], dtype="int32")
+        plain = self.plain(x)
+        return self._bind(relax.op.take(plain, order, axis=1), plain.ty)
 
-    def _attend(
-        self, operation: Attend, inputs: list[relax.Var], var: relax.Var, form: Form
-    ) -> relax.Var:
-        arguments, dtype = [self.value(x) for x in inputs], self.backend.layout.cache_dtype
-        if operation.span is None:
-            arguments[3] = self._pages(
-                inputs[3], *self.kernels.page(operation, dtype), recurrent=False
-            )
-        kernel = self.kernels.attention(operation, dtype, form)
-        return self._call(kernel, "attention", arguments, var, form)
+    def _reformed(self, plain: relax.Var, like: Formula, form: Form) -> relax.Var:
+        if form is Form.PLAIN:
+            return plain
+        copy = Program(sources=(Source((like.size,), True),), output=argument(0, [like.size]))
+        return self._call(self.kernels.rowwise(copy, form), "reform", [plain], like, form)
 
-    def _recur(self, operation: Recur, inputs: list[relax.Var], var: relax.Var) -> relax.Var:
-        arguments = [self.value(x) for x in inputs]
-        shape = self.kernels.state_shape(operation, _width(var))
-        arguments[2] = self._pages(inputs[2], shape, "float32", recurrent=True)
-        per_token = tuple(x.ty.ndim == 2 for x in inputs[3:])
-        kernel = self.kernels.recurrence(operation, _width(var), per_token)
-        return self._call(kernel, "recurrence", arguments, var, Form.PLAIN)
-
-    def _pages(
-        self, placeholder: relax.Var, shape: tuple[int, ...], dtype: str, recurrent: bool
-    ) -> relax.Var:
-        """A kernel writes to this argument, although Relax takes it for an input."""
-        pages = relax.Var("pages", relax.TensorType([tirx.Var("pages", "int64"), *shape], dtype))
-        needs = {"kind": "pages", "shape": list(shape), "dtype": dtype, "recurrent": recurrent}
-        self.inputs[placeholder] = needs, pages
-        return pages
-
-    def _mix(self, operation: Mix, inputs: list[relax.Var], var: relax.Var) -> relax.Var:
-        up = self._packing(inputs[2], gated=True, stack=operation.count)
-        down = self._packing(inputs[3], gated=False, stack=operation.count)
-        kernel = self.kernels.experts(operation, up, down)
-        matrices = [
-            self._matrix(inputs[2], up, Form.PLAIN, operation.chosen),
-            self._matrix(inputs[3], down, None, operation.chosen),
+    def _experts(self, x: Formula, experts: ExpertProduct) -> relax.Var:
+        source, routing, *parameters = x.inputs
+        up = self._packing(parameters[0], experts.up.gated, experts.count)
+        down = self._packing(parameters[1], False, experts.count)
+        arguments = [
+            self.plain(source),
+            self.plain(routing),
+            self._matrix(parameters[0], up, Form.PLAIN, experts.chosen),
+            self._matrix(parameters[1], down, None, experts.chosen),
         ]
-        arguments = [self.value(inputs[0]), self.value(inputs[1]), *matrices]
-        return self._call(kernel, "experts", arguments, var, Form.PLAIN)
-
-    def _keep(self, var: relax.Var) -> relax.Var:
-        """Leave any other operator to TVM."""
-        value = self.graph.bindings[var]
-        lowered = {source: self.value(source) for source in relax.analysis.free_vars(value)}
-
-        def replace(node: Any) -> Any:
-            if node in self.graph.kernels:
-                return self.backend.add(self.graph.kernels[node], node.name_hint)
-            return lowered.get(node, node)
-
-        return self._bind(
-            var, tvm_ffi.structural_map(value, ((relax.Var, relax.GlobalVar), replace))
+        for bias, packing in zip(parameters[2:], (up, down), strict=False):
+            arguments.append(self._bias(bias, packing, experts.chosen))
+        products = (
+            Product(operation=experts.up, matrix=up, biased=len(parameters) > 2),
+            Product(operation=Project(None, False), matrix=down, biased=len(parameters) > 3),
         )
+        return self._call(self.kernels.experts(experts.chosen, *products), "experts", arguments, x)
 
-    def _packing(self, parameter: relax.Var, gated: bool, stack: int = 1) -> Packing:
-        return self.backend.layout.packing_of(self.graph.parameters[parameter], gated, stack)
+    def _foreign(self, op: Foreign, inputs: Sequence[Formula]) -> relax.Var:
+        lowered: Mapping[relax.Var, relax.Var] = {
+            var: self.typed(x, var.ty.shape, str(var.ty.dtype))
+            if isinstance(var.ty, relax.TensorType) and var.ty.shape is not None
+            else self.value(x)
+            for var, x in zip(op.variables, inputs, strict=True)
+        }
+
+        def replace(each: Any) -> Any:
+            if each in self.graph.kernels:
+                return self.backend.add(self.graph.kernels[each], each.name_hint)
+            return lowered.get(each, each)
+
+        value = tvm_ffi.structural_map(op.value, ((relax.Var, relax.GlobalVar), replace))
+        return self._bind(value, op.ty)
+
+    def _packing(self, parameter: Formula, gated: bool, stack: int = 1) -> Packing:
+        return self.backend.layout.packing_of(info_of(parameter), gated, stack)
 
     def _matrix(
-        self, parameter: relax.Var, packing: Packing, read: Form | None = None, chosen: int = 1
+        self, parameter: Formula, packing: Packing, read: Form | None = None, chosen: int = 1
     ) -> relax.Var:
         """`read` is the form of the kernel's first argument, if the matrix multiplies that."""
-        if self.graph.parameters[parameter].role == Role.EMBEDDING.value:
+        if info_of(parameter).role == Role.EMBEDDING.value:
             read = None  # A tied head shares the lookup's weight.
         return self._weight(
             parameter,
@@ -248,13 +327,13 @@ class _Lowering:
             **attrs.asdict(packing, recurse=False),
         )
 
-    def _bias(self, parameter: relax.Var, packing: Packing, chosen: int = 1) -> relax.Var:
+    def _bias(self, parameter: Formula, packing: Packing, chosen: int) -> relax.Var:
         order = {"gated": packing.gated, "stack": packing.stack, "chosen": chosen}
         shape = [packing.padded_rows]
         return self._weight(parameter, layout="bias", shape=shape, dtype="float32", **order)
 
-    def _weight(self, parameter: relax.Var, **form: Any) -> relax.Var:
-        weight = Weight(parameter=self.graph.parameters[parameter].names[0], **form)
+    def _weight(self, parameter: Formula, **form: Any) -> relax.Var:
+        weight = Weight(parameter=info_of(parameter).names[0], **form)
         var = relax.Var("weight", relax.TensorType(weight.shape, weight.dtype))
         self.weights.append((weight, var))
         return var
@@ -264,18 +343,18 @@ class _Lowering:
         kernel: tirx.PrimFunc,
         name: str,
         arguments: list[relax.Var],
-        like: relax.Var,
-        form: Form,
+        like: Formula,
+        form: Form = Form.PLAIN,
     ) -> relax.Var:
-        _, shape, dtype = form.spec(name, like.ty.shape[0], _width(like))
-        result = relax.TensorType(shape, dtype)
-        call = relax.call_tir(self.backend.add(kernel, name), arguments, result)
-        return self._bind(relax.DataflowVar(name, result), call)
+        rows = rows_of(like)
+        _, shape, dtype = form.spec(name, 1 if rows is None else rows, like.size)
+        ty = relax.TensorType(shape, dtype)
+        return self._bind(relax.call_tir(self.backend.add(kernel, name), arguments, ty), ty, name)
 
-    def _bind(self, var: relax.Var, value: tvm.ir.Expr) -> relax.Var:
-        self.bindings.append(relax.VarBinding(var, value))
+    def _bind(self, value: tvm.ir.Expr, ty: relax.Type, name: str = "value") -> relax.Var:
+        self.bindings.append(relax.VarBinding(var := relax.DataflowVar(name, ty), value))
         return var
 
 
-def _width(var: relax.Var) -> int:
-    return int(var.ty.shape[1])
+def _dtype(x: Formula) -> str:
+    return "int32" if isinstance(x.op, ChooseTokens) else "float32"

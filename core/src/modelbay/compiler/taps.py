@@ -1,4 +1,4 @@
-"""Makes each block also return what its parts read and wrote, so that `verify` can compare them."""
+"""Makes streams of what the parts of each block read and wrote, for `verify` to compare."""
 
 import contextlib
 import json
@@ -11,20 +11,27 @@ from tvm import relax
 from tvm.relax.frontend import nn
 
 from modelbay import layers
-from modelbay.compiler.trace import Graph, TracedModel, trace_model
+from modelbay.compiler.trace import Functions, Traced, trace_model
 from modelbay.layers.operations import Project
+from modelbay.manifest.inputs import HIDDEN
 from modelbay.plugin import ModelConfig
 
 Tap = tuple[relax.Var, dict[str, Any]]
 
 
-def trace_with_taps(model: layers.LanguageModel, config: ModelConfig, about: Path) -> TracedModel:
-    """Each block returns a tuple. The file `about` says what its further values are."""
+def trace_with_taps(
+    model: layers.LanguageModel, config: ModelConfig, about: Path
+) -> Functions[Traced]:
+    """Adds the streams `embed.output`, and `N.output` and `N.TAP` for each block.
+
+    The file `about` says what each block's taps are.
+    """
     with _recording() as taps:
         traced = trace_model(model, config)
-    exposed = [_exposed(graph, taps) for graph in traced.blocks]
+    exposed = [_exposed(block, taps, str(number)) for number, block in enumerate(traced.blocks)]
     about.write_text(json.dumps([described for _, described in exposed]))
-    return attrs.evolve(traced, blocks=[graph for graph, _ in exposed])
+    embed, _ = _exposed(traced.embed, [], "embed")
+    return attrs.evolve(traced, embed=embed, blocks=[block for block, _ in exposed])
 
 
 @contextlib.contextmanager
@@ -35,7 +42,8 @@ def _recording() -> Iterator[list[Tap]]:
     plain_call = nn.Module.__call__
 
     def note(value: Any, side: str) -> None:
-        if isinstance(value, nn.Tensor) and str(value.dtype) == "float32" and len(callers) > 1:
+        has_rows = isinstance(value, nn.Tensor) and str(value.dtype) == "float32" and value.ndim > 1
+        if has_rows and len(callers) > 1 and all(isinstance(n, int) for n in value.shape[1:]):
             names = dict(_named_modules(callers[0], ""))
             path = [[names.get(id(each), _kind(each)), _kind(each)] for each in callers[1:]]
             operation = getattr(callers[-1], "operation", None)
@@ -60,18 +68,18 @@ def _recording() -> Iterator[list[Tap]]:
         nn.Module.__call__ = plain_call
 
 
-def _exposed(graph: Graph, taps: list[Tap]) -> tuple[Graph, list[dict[str, Any]]]:
+def _exposed(graph: Traced, taps: list[Tap], name: str) -> tuple[Traced, list[dict[str, Any]]]:
     own: dict[relax.Var, dict[str, Any]] = {}
     for var, about in taps:
         if var in graph.bindings:
             own.setdefault(var, about)
-    values = relax.Tuple([graph.result, *own])
-    result = relax.Var("taps", relax.TupleType([var.ty for var in values.fields]))
-    tapped = attrs.evolve(graph, bindings=graph.bindings | {result: values}, result=result)
+    streams = {f"{name}.{number}": var for number, var in enumerate(own)}
+    streams[f"{name}.output"] = graph.results[HIDDEN]
+    tapped = attrs.evolve(graph, results=graph.results | streams)
     return tapped, [about | {"after": _before(var, graph, own)} for var, about in own.items()]
 
 
-def _before(var: relax.Var, graph: Graph, taps: dict[relax.Var, Any]) -> list[int]:
+def _before(var: relax.Var, graph: Traced, taps: dict[relax.Var, Any]) -> list[int]:
     """The numbers of the taps that `var` depends on."""
     sources: set[relax.Var] = set()
     pending = [var]

@@ -1,43 +1,71 @@
-"""Run a plugin's `forward` methods to get Relax graphs of abstract operations."""
+"""Run a plugin's `forward` methods to get Relax functions of abstract operations."""
 
-import contextlib
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 import attrs
 from tvm import relax, tirx
 from tvm.relax.frontend import nn
 
-from modelbay.errors import RequestError
 from modelbay.layers import Batch, LanguageModel
-from modelbay.layers.sharding import Shard
-from modelbay.manifest import ParameterInfo
+from modelbay.layers.formula import Shape
+from modelbay.layers.operations import fixed_shape, has_rows_of
+from modelbay.manifest import LOGITS, TOKENS, ParameterInfo
+from modelbay.manifest.inputs import (
+    HIDDEN,
+    Input,
+    Picks,
+    PictureArray,
+    PictureRows,
+    Stream,
+    TokenIds,
+)
 from modelbay.plugin import ModelConfig
 
+Tensors = dict[str, nn.Tensor]
+F = TypeVar("F")
+G = TypeVar("G")
 
-@attrs.frozen(eq=False)
-class Graph:
-    """One traced function."""
+
+@attrs.frozen(eq=False, kw_only=True)
+class Traced:
+    """One function."""
 
     name: str
-    arguments: list[relax.Var]
-    inputs: list[tuple[dict[str, Any], relax.Var]]
-    """What the layers asked of the batch."""
-    parameters: dict[relax.Var, ParameterInfo]
+    inputs: dict[Input, relax.Var]
     bindings: dict[relax.Var, relax.Expr]
-    result: relax.Var
+    results: dict[str, relax.Var]
+    """By the names of the streams that they become."""
+    units: list[tirx.Var]
+    """The variables that count tokens."""
     kernels: dict[relax.GlobalVar, tirx.PrimFunc]
     """The plugin's own, from `op.tensor_expr_op` and the like."""
 
 
-@attrs.frozen(eq=False)
-class TracedModel:
-    parameters: list[ParameterInfo]
-    embed: Graph
-    blocks: list[Graph]
-    finish: Graph
-    head: Graph
-    picture: Graph | None
+@attrs.frozen(eq=False, kw_only=True)
+class Functions(Generic[F]):
+    """All of a model's."""
+
+    parameters: dict[relax.Var, ParameterInfo]
+    embed: F
+    blocks: list[F]
+    entry_points: dict[str, F]
+    picture: F | None
+
+    def map(self, change: Callable[[F], G]) -> "Functions[G]":
+        return Functions(
+            parameters=self.parameters,
+            embed=change(self.embed),
+            blocks=list(map(change, self.blocks)),
+            entry_points={name: change(each) for name, each in self.entry_points.items()},
+            picture=None if self.picture is None else change(self.picture),
+        )
+
+
+def output_of(entry_point: str) -> str:
+    """The name of its stream, which no plugin's can have."""
+    return f"{entry_point}.output"
 
 
 def list_parameters(model: LanguageModel) -> dict[relax.Var, ParameterInfo]:
@@ -51,99 +79,128 @@ def list_parameters(model: LanguageModel) -> dict[relax.Var, ParameterInfo]:
     return found
 
 
-def trace_model(
-    model: LanguageModel, config: ModelConfig, shard: tuple[int, int] | None = None
-) -> TracedModel:
-    """`shard` is (which, of how many). It splits the blocks and the head."""
-    parameters = list_parameters(model)
-    hidden = config.hidden_size
-
-    def trace(
-        name: str,
-        forward: Callable[..., nn.Tensor],
-        specs: dict[str, tuple[list[Any], str]],
-        width: int,
-        keeps_rows: bool = False,
-    ) -> Graph:
-        graph = _trace(name, forward, specs, parameters)
-        result, rows = nn.Tensor(_expr=graph.result), graph.arguments[0].ty.shape[0]
-        if (
-            result.shape[1:] != [width]
-            or str(result.dtype) != "float32"
-            or (keeps_rows and not rows.same_as(result.shape[0]))
-        ):
-            raise TypeError(f"{name} must return float32 [tokens, {width}], but gave {result}")
-        return graph
-
-    def finish(x: nn.Tensor, pick: nn.Tensor, batch: Batch) -> nn.Tensor:
-        return model.finish(nn.op.take(x, pick, axis=0))
-
-    def head(x: nn.Tensor, pick: nn.Tensor, batch: Batch) -> nn.Tensor:
-        return model.head(finish(x, pick, batch))
-
-    def picture(*arrays: Any) -> nn.Tensor:
-        return model.embed_picture(**dict(zip(picture_specs, arrays[:-1], strict=True)))
-
-    rows: dict[str, tuple[list[Any], str]] = {"x": (["tokens", hidden], "float32")}
-    picked = rows | {"pick": (["picked"], "int32")}
-    picture_specs = {name: (s.shape, s.dtype) for name, s in model.picture_inputs().items()}
-    embed = trace("embed", model.embed, {"ids": (["tokens"], "int32")}, hidden, keeps_rows=True)
-    tower = trace("embed_picture", picture, picture_specs, hidden) if picture_specs else None
-    with Shard(*shard, parameters).tracing() if shard else contextlib.nullcontext():
-        blocks = [trace("block", block, rows, hidden, keeps_rows=True) for block in model.blocks()]
-        last = trace("finish", finish, picked, hidden)
-        logits = trace("head", head, picked, config.vocab_size)
-    if shard:
-        _check_cuts([*blocks, last, logits, *filter(None, [tower])])
-    return TracedModel(list(parameters.values()), embed, blocks, last, logits, tower)
+def trace_model(model: LanguageModel, config: ModelConfig) -> Functions[Traced]:
+    tracer, parameters = _Tracer(model, config), list_parameters(model)
+    return Functions(
+        parameters=parameters,
+        picture=tracer.picture() if model.picture_inputs() else None,
+        embed=tracer.embed(),
+        blocks=[tracer.block(block) for block in model.blocks()],
+        entry_points={
+            name: tracer.entry_point(name, f) for name, f in model.entry_points().items()
+        },
+    )
 
 
-def _check_cuts(graphs: list[Graph]) -> None:
-    """A worker knows a weight by its name, so it can hold only one cut of it."""
-    cuts: dict[str, object] = {}
-    for graph in graphs:
-        read = (var for value in graph.bindings.values() for var in relax.analysis.free_vars(value))
-        for info in filter(None, map(graph.parameters.get, read)):
-            if cuts.setdefault(info.names[0], info.cut) != info.cut:
-                raise RequestError(
-                    f"This model cannot be split into shards: layers that split in different ways "
-                    f"share {info.names[0]}. Use pipeline_parallel_stages instead."
-                )
+class _Tracer:
+    """Its methods are called in the order of a step, since each may add streams."""
+
+    def __init__(self, model: LanguageModel, config: ModelConfig) -> None:
+        self._model, self._config = model, config
+        self._streams: dict[str, Shape] = {}
+        self._features: dict[str, int] = {}
+        """The width of each of a picture's features, which lie side by side."""
+
+    def picture(self) -> Traced:
+        size = functools.cache(lambda each: tirx.Var(each, "int64"))
+        arrays = {
+            PictureArray(name, str(spec.dtype)): nn.Tensor.placeholder(
+                [size(each) if isinstance(each, str) else each for each in spec.shape],
+                spec.dtype,
+                name,
+            )
+            for name, spec in self._model.picture_inputs().items()
+        }
+
+        def forward() -> Tensors:
+            made = self._model.embed_picture(**{key.name: x for key, x in arrays.items()})
+            others = dict(made) if isinstance(made, Mapping) else {HIDDEN: made}
+            first = _checked("embed_picture", others.pop(HIDDEN, None), self._config.hidden_size)
+            features = {HIDDEN: first}
+            for name, x in others.items():
+                features[name] = _checked(f"embed_picture, as {name!r},", x, rows=first)
+            self._features = {name: x.shape[1] for name, x in features.items()}
+            return {HIDDEN: nn.op.concat(list(features.values()), 1) if others else first}
+
+        return _trace("embed_picture", forward, arrays, [])
+
+    def embed(self) -> Traced:
+        def forward(batch: Batch) -> nn.Tensor:
+            ids, width = batch._input(TokenIds(), (), "int32"), self._config.hidden_size
+            if not self._features:
+                return self._model.embed(ids, batch)
+            sizes = [1, *self._features.values()]
+            rows = batch._input(PictureRows(sum(sizes) - 1), (sum(sizes),), "float32")
+            cuts = [sum(sizes[:end]) for end in range(1, len(sizes))]
+            is_picture, features, *others = nn.op.split(rows, cuts, axis=1)
+            batch.streams.update(zip(list(self._features)[1:], others, strict=True))
+            words = _checked("embed", self._model.embed(ids, batch), width, batch.tokens)
+            return nn.op.where(is_picture > 0.0, features, words)
+
+        return self._in_step("embed", forward)
+
+    def block(self, block: nn.Module) -> Traced:
+        return self._in_step("block", lambda batch: block(self._hidden(batch), batch))
+
+    def entry_point(self, name: str, function: Callable[[nn.Tensor, Batch], nn.Tensor]) -> Traced:
+        if not name.isidentifier() or name == TOKENS:
+            raise ValueError(
+                f"an entry point is named by an identifier, but not {TOKENS!r}: {name}"
+            )
+        picked = tirx.Var("picked", "int64")
+        pick = nn.Tensor.placeholder([picked], "int32", "pick")
+        batch = Batch(tirx.Var("tokens", "int64"), self._streams, pick)
+        batch._inputs[Picks(name)] = pick
+        width = self._config.vocab_size if name == LOGITS else None
+
+        def forward() -> Tensors:
+            result = function(self._hidden(batch), batch)
+            return {output_of(name): _checked(f"the entry point {name!r}", result, width, picked)}
+
+        return _trace(name, forward, batch._inputs, [picked, batch._step_tokens])
+
+    def _hidden(self, batch: Batch) -> nn.Tensor:
+        return batch._input(Stream(HIDDEN), (self._config.hidden_size,), "float32")
+
+    def _in_step(self, name: str, function: Callable[[Batch], nn.Tensor]) -> Traced:
+        batch = Batch(tirx.Var("tokens", "int64"), self._streams)
+
+        def forward() -> Tensors:
+            hidden = _checked(name, function(batch), self._config.hidden_size, batch.tokens)
+            return {HIDDEN: hidden, **batch._streams.written}
+
+        traced = _trace(name, forward, batch._inputs, [batch.tokens])
+        self._streams |= {key: fixed_shape(x, True) for key, x in batch._streams.written.items()}
+        return traced
+
+
+def _checked(name: str, x: Any, width: int | None = None, rows: Any = None) -> nn.Tensor:
+    if not isinstance(x, nn.Tensor):
+        raise TypeError(f"{name} must return a Tensor, but gave {type(x).__name__}")
+    fits = x.ndim == 2 and isinstance(x.shape[1], int) and width in (None, x.shape[1])
+    if not (fits and str(x.dtype) == "float32" and (rows is None or has_rows_of(x, rows))):
+        raise TypeError(f"{name} must return float32 [tokens, {width or 'width'}], but gave {x}")
+    return x
 
 
 def _trace(
     name: str,
-    forward: Callable[..., nn.Tensor],
-    specs: dict[str, tuple[list[Any], str]],
-    parameters: dict[relax.Var, ParameterInfo],
-) -> Graph:
-    sizes: dict[str, tirx.Var] = {}
-
-    def size(value: int | str) -> Any:
-        return (
-            sizes.setdefault(value, tirx.Var(value, "int64")) if isinstance(value, str) else value
-        )
-
-    arguments = [
-        nn.Tensor.placeholder([size(value) for value in shape], dtype, argument)
-        for argument, (shape, dtype) in specs.items()
-    ]
-    batch, builder = Batch(size("tokens")), relax.BlockBuilder()
-    with builder.function(name):
+    forward: Callable[[], Tensors],
+    inputs: Mapping[Any, nn.Tensor],
+    units: Sequence[tirx.Var],
+) -> Traced:
+    """`forward` may add to `inputs`."""
+    builder = relax.BlockBuilder()
+    with builder.function("traced"):
         with builder.dataflow():
-            output = forward(*arguments, batch)
-            if not isinstance(output, nn.Tensor):
-                raise TypeError(f"{name} must return a Tensor, but gave {type(output).__name__}")
-            result = builder.emit_output(output._expr)
-        builder.emit_func_output(result, [argument._expr for argument in arguments])
+            results = {key: builder.emit_output(x._expr) for key, x in forward().items()}
+        builder.emit_func_output(list(results.values()), [x._expr for x in inputs.values()])
     module = builder.get()
-    bindings = {b.var: b.value for block in module[name].body.blocks for b in block.bindings}
-    return Graph(
+    return Traced(
         name=name,
-        arguments=[argument._expr for argument in arguments],
-        inputs=[(needs, tensor._expr) for needs, tensor in batch._inputs],
-        parameters=parameters,
-        bindings=bindings,
-        result=result,
+        inputs={source: x._expr for source, x in inputs.items()},
+        bindings={b.var: b.value for block in module["traced"].body.blocks for b in block.bindings},
+        results=results,
+        units=list(units),
         kernels={var: f for var, f in module.functions_items() if isinstance(f, tirx.PrimFunc)},
     )

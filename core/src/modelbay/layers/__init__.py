@@ -9,26 +9,34 @@ Importing this package imports TVM: do it from `build_model`.
 
 from tvm.relax.frontend.nn import Module, ModuleList, Parameter, Tensor, op, spec
 
-from modelbay.layers.attention import Attention
+from modelbay.layers.attention import Attention, attend
 from modelbay.layers.batch import Batch
 from modelbay.layers.clip import ClipTower
-from modelbay.layers.experts import Experts
+from modelbay.layers.experts import ExpertMLPs, Experts
+from modelbay.layers.formula import Formula
 from modelbay.layers.linear import Embedding, Head, Linear
 from modelbay.layers.mlp import MLP, GatedMLP
 from modelbay.layers.model import LanguageModel
 from modelbay.layers.norm import LayerNorm, RMSNorm
-from modelbay.layers.recurrence import Channel, Recurrence
+from modelbay.layers.operations import KVCache
+from modelbay.layers.rowwise import gather, rotate, rowwise, top_k
+from modelbay.layers.scan import CausalConv, Channel, Recurrence, Scan, State
+from modelbay.layers.tuning import tuned
 
 __all__ = [
     "MLP",
     "Attention",
     "Batch",
+    "CausalConv",
     "Channel",
     "ClipTower",
     "Embedding",
+    "ExpertMLPs",
     "Experts",
+    "Formula",
     "GatedMLP",
     "Head",
+    "KVCache",
     "LanguageModel",
     "LayerNorm",
     "Linear",
@@ -37,7 +45,15 @@ __all__ = [
     "Parameter",
     "RMSNorm",
     "Recurrence",
+    "Scan",
+    "State",
     "Tensor",
+    "attend",
+    "gather",
     "op",
+    "rotate",
+    "rowwise",
     "spec",
+    "top_k",
+    "tuned",
 ]

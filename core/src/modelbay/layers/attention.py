@@ -1,27 +1,108 @@
-"""Causal self-attention over the paged KV cache."""
+"""Attention: the operation, and the usual layer around it."""
 
-import attrs
 from tvm.relax.frontend.nn import Module, Tensor, op
 
 from modelbay.layers.batch import Batch
-from modelbay.layers.linear import Linear, shard_between
-from modelbay.layers.norm import LayerNorm, RMSNorm
-from modelbay.layers.operations import Attend, emit
-from modelbay.layers.sharding import Span, widened
-from modelbay.manifest import splits_evenly
+from modelbay.layers.linear import Linear
+from modelbay.layers.operations import Attend, KVCache, emit, fixed_shape, has_rows_of
+from modelbay.layers.rowwise import rotate
 from modelbay.plugin import Rope
 
 
-class Attention(Module):
-    """Attention in which each key/value head serves `heads / kv_heads` neighbouring query heads.
+def attend(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    batch: Batch | None,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    slopes: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    both_ways: bool = False,
+    cache: KVCache | bool = True,
+    span: int | None = None,
+) -> Tensor:
+    """Softmax attention of each token over its sequence, to [tokens, heads, value size].
 
-    `qkv_proj` holds the rows of all queries, then all keys, then all values.
+    `q` is [tokens, heads, size], `k` is [tokens, kv_heads, size] and `v` is
+    [tokens, kv_heads, value size]. Each key head serves `heads / kv_heads` neighbouring queries.
 
     Args:
-        window: how many tokens a token sees, itself included.
-        scale: multiplies the scores; `head_dim ** -0.5` by default.
+        batch: `None` in a picture tower, where each run of `span` rows, by default all of them,
+            sees the whole of itself.
+        scale: multiplies the scores; `size ** -0.5` by default.
+        window: a token sees those that are fewer than so many places away.
         softcap: bounds the scaled scores as `softcap * tanh(score / softcap)`.
-        q_norm, k_norm: applied to each head of the queries and keys, before rope.
+        slopes: [heads]. A score falls by its head's slope for each place of distance (ALiBi).
+        bias: [heads, 2 * reach + 1], added to the scores by the key's place less the query's, from
+            `-reach` to `reach`. Greater distances take the nearest end.
+        sinks: [heads]. One more score in each head's softmax, which has no value.
+        both_ways: a token also sees the rest of its span; see the hook `place_tokens`.
+        cache: a `KVCache` that later layers read, by passing it with `None` for `k` and `v`. With
+            `False` nothing is kept, as in an encoder: a whole text is then one span in one step.
+    """
+    if q.ndim != 3:
+        raise ValueError(f"attend takes queries of [tokens, heads, size], but got {q}")
+    heads, size = fixed_shape(q, skip=True)
+    kept = None if batch is None or cache is False else KVCache() if cache is True else cache
+    if k is None or v is None:
+        if kept is None or kept.writer is None or k is not v:
+            raise ValueError("attend needs keys and values, or a KVCache that has been written")
+        kv_heads, key_size, value_size = kept.writer.kv_shape
+        if kept.writer.window and (window is None or window > kept.writer.window):
+            raise ValueError(f"this KVCache keeps only a window of {kept.writer.window} tokens")
+    else:
+        if not all(x.ndim == 3 and has_rows_of(x, q) for x in (k, v)) or k.shape[1] != v.shape[1]:
+            raise ValueError(f"attend takes [tokens, kv_heads, size], but got {k} and {v}")
+        if kept is not None and kept.writer is not None:
+            raise ValueError("a KVCache takes the keys and values of one layer only")
+        (kv_heads, key_size), value_size = fixed_shape(k, skip=True), v.shape[2]
+    if heads % kv_heads or key_size != size:
+        raise ValueError("attend needs kv_heads to divide heads, and keys as wide as queries")
+    if batch is not None and (span is not None or not has_rows_of(q, batch.tokens)):
+        raise ValueError(f"with a batch, attend takes a row for each token and no span; got {q}")
+    if window is not None and window < 1:
+        raise ValueError(f"a window holds at least the token itself, not {window}")
+    for name, each in (("slopes", slopes), ("sinks", sinks)):
+        if each is not None and fixed_shape(each) != (heads,):
+            raise ValueError(f"attend takes {name} of [{heads}], but got {each}")
+    if bias is not None and (bias.ndim != 2 or bias.shape[0] != heads or bias.shape[1] % 2 == 0):
+        raise ValueError(f"attend takes a bias of [{heads}, 2 * reach + 1], but got {bias}")
+    operation = Attend(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=size,
+        value_dim=value_size,
+        scale=size**-0.5 if scale is None else scale,
+        window=window,
+        softcap=softcap,
+        has_keys=k is not None,
+        has_slopes=slopes is not None,
+        bias_reach=None if bias is None else bias.shape[1] // 2,
+        has_sinks=sinks is not None,
+        both_ways=both_ways or batch is None,
+        batched=batch is not None,
+        span=span,
+        cache=kept,
+        shares_cache=isinstance(cache, KVCache),
+    )
+    if kept is not None and kept.writer is None:
+        kept.writer = operation
+    return emit(operation, [q, k, v, slopes, bias, sinks], [q.shape[0], heads, value_size])
+
+
+class Attention(Module):
+    """Causal self-attention: `forward(x, batch)` keeps the shape [tokens, width].
+
+    `qkv_proj` holds the rows of all queries, then all keys, then all values. For anything else,
+    write a layer around `rotate` and `attend`, as this one is.
+
+    Args:
+        window, scale, softcap: as for `attend`.
+        q_norm, k_norm: applied to [tokens * heads, head_dim] of the queries and keys, before rope.
     """
 
     def __init__(
@@ -45,53 +126,18 @@ class Attention(Module):
         self.qkv_proj = Linear(width, (heads + 2 * kv_heads) * head_dim, bias=qkv_bias)
         self.o_proj = Linear(heads * head_dim, width, bias=output_bias)
         self.q_norm, self.k_norm, self.rope = q_norm, k_norm, rope
-        self.operation = Attend(
-            heads=heads,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-            scale=head_dim**-0.5 if scale is None else scale,
-            window=window,
-            softcap=softcap,
-            rotated=rope.dims if rope else 0,
-            interleaved=bool(rope and rope.interleaved),
-        )
+        self._heads, self._kv_heads, self._head_dim = heads, kv_heads, head_dim
+        self._window, self._scale, self._softcap = window, scale, softcap
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        whole, shard = self.operation, shard_between(self.qkv_proj, self.o_proj)
-        if shard is None or not splits_evenly(whole.heads, whole.kv_heads, shard.count):
-            spans = (0, whole.heads), (0, whole.kv_heads)
-            return self.o_proj(self._attend(self.qkv_proj(x), batch, *spans))
-        # With fewer key/value heads than shards, several shards keep the same one.
-        each, first_kv = whole.heads // shard.count, whole.kv_heads * shard.rank // shard.count
-        q = shard.rank * each, (shard.rank + 1) * each
-        kv = first_kv, first_kv + max(1, whole.kv_heads // shard.count)
-        parts = (0, q), (whole.heads, kv), (whole.heads + whole.kv_heads, kv)
-        rows = [((at + a) * whole.head_dim, (at + b) * whole.head_dim) for at, (a, b) in parts]
-        attended = self._attend(self.qkv_proj._some_outputs(x, shard, rows), batch, q, kv)
-        return self.o_proj._of_some_inputs(attended, shard, rows[0])
+        qkv = self.qkv_proj(x).reshape(x.shape[0], -1, self._head_dim)
+        q, k, v = op.split(qkv, [self._heads, self._heads + self._kv_heads], axis=1)
+        q = rotate(_each_head(self.q_norm, q), self.rope, batch)
+        k = rotate(_each_head(self.k_norm, k), self.rope, batch)
+        y = attend(q, k, v, batch, scale=self._scale, window=self._window, softcap=self._softcap)
+        return self.o_proj(y.reshape(x.shape[0], -1))
 
-    def _attend(self, qkv: Tensor, batch: Batch, q: Span, kv: Span) -> Tensor:
-        """`q` and `kv` are the heads that `qkv` holds."""
-        own = attrs.evolve(self.operation, heads=q[1] - q[0], kv_heads=kv[1] - kv[0])
-        q_width = own.heads * own.head_dim
-        if self.q_norm or self.k_norm:
-            ends = [q_width, q_width + own.kv_heads * own.head_dim]
-            queries, keys, values = op.split(qkv, ends, axis=1)
-            queries = self._each_head(self.q_norm, queries, q, self.operation.heads)
-            keys = self._each_head(self.k_norm, keys, kv, self.operation.kv_heads)
-            qkv = op.concat([queries, keys, values], dim=1)
-        angles = batch._angles(self.rope) if self.rope else None
-        inputs = [qkv, batch._rows(), batch._table(), batch._pages(), angles]
-        return emit(own, inputs, [qkv.shape[0], q_width])
 
-    def _each_head(self, norm: Module | None, x: Tensor, held: Span, heads: int) -> Tensor:
-        if norm is None:
-            return x
-        (first, last), size = held, self.operation.head_dim
-        if last - first == heads or type(norm) in (RMSNorm, LayerNorm):
-            return norm(x.reshape(x.shape[0] * (last - first), size)).reshape(*x.shape)
-        # A plugin's own norm may tell the heads apart, so it is shown each in its usual place.
-        spread = widened(x, first * size, (heads - last) * size)
-        normed = self._each_head(norm, spread, (0, heads), heads)
-        edges = [edge * size for edge in held if 0 < edge < heads]
-        return op.split(normed, edges, axis=1)[1 if first else 0]
+def _each_head(norm: Module | None, x: Tensor) -> Tensor:
+    tokens, heads, size = x.shape
+    return x if norm is None else norm(x.reshape(tokens * heads, size)).reshape(tokens, heads, size)

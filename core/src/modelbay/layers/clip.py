@@ -2,10 +2,10 @@
 
 from tvm.relax.frontend.nn import Module, ModuleList, Parameter, Tensor, op
 
+from modelbay.layers.attention import attend
 from modelbay.layers.linear import Linear
 from modelbay.layers.mlp import MLP
 from modelbay.layers.norm import LayerNorm
-from modelbay.layers.operations import Attend, emit
 from modelbay.plugin import Role
 
 
@@ -72,12 +72,12 @@ class _FullAttention(Module):
     """Each run of `span` rows attends to the whole of itself."""
 
     def __init__(self, width: int, heads: int, span: int) -> None:
-        size = width // heads
+        self.heads, self.span = heads, span
         self.qkv_proj = Linear(width, 3 * width, bias=True, role=Role.VISION)
         self.out_proj = Linear(width, width, bias=True, role=Role.VISION)
-        self.operation = Attend(
-            heads=heads, kv_heads=heads, head_dim=size, scale=size**-0.5, span=span
-        )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out_proj(emit(self.operation, [self.qkv_proj(x)], x.shape))
+        rows, width = x.shape
+        qkv = self.qkv_proj(x).reshape(rows, 3 * self.heads, width // self.heads)
+        q, k, v = op.split(qkv, 3, axis=1)
+        return self.out_proj(attend(q, k, v, None, span=self.span).reshape(rows, width))

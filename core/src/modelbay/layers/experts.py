@@ -1,20 +1,73 @@
-"""A mixture of experts."""
+"""A mixture of experts: the experts themselves, and the usual router in front of them."""
 
-import attrs
-from tvm.relax.frontend.nn import Module, Tensor
+from collections.abc import Callable
 
+from tvm.relax.frontend.nn import Module, Tensor, op
+
+from modelbay.layers.formula import (
+    Argument,
+    Elementwise,
+    Formula,
+    Number,
+    argument,
+    as_formula,
+    in_order,
+)
 from modelbay.layers.linear import Linear
-from modelbay.layers.operations import Mix, emit
-from modelbay.layers.sharding import current_shard, summed
+from modelbay.layers.operations import ExpertProduct, Project, check_rows, emit, has_rows_of
+from modelbay.layers.rowwise import gather, rowwise, top_k
 from modelbay.plugin import Role
 
 
-class Experts(Module):
-    """`count` gated MLPs, of which a router chooses `chosen` for each token. Only those are read.
+class ExpertMLPs(Module):
+    """`count` MLPs, of which each token runs those that its router chose. Only those are read.
 
-    Their outputs are weighted by the softmax of `gate`; with `renormalize`, over the chosen ones
-    alone. `experts.gate_up_proj` and `experts.down_proj` hold the rows of one expert after
-    another, as the rules `Fuse` and then `Stack` leave them.
+    `forward(x, ids, weights)` takes [tokens, width], then int32 and float32 [tokens, chosen], and
+    returns the weighted sum, [tokens, width]. `gate_up_proj` (`up_proj` if not `gated`) and
+    `down_proj` hold the rows of one expert after another, as `Fuse` and then `Stack` leave them.
+
+    Args:
+        activation: a name as for `Linear`, or an elementwise function of `Formula`s. That takes
+            `(gate, up)`, or `up` alone if not `gated`.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        inner: int,
+        activation: str | Callable[..., Formula],
+        *,
+        count: int,
+        gated: bool = True,
+        bias: bool = False,
+    ) -> None:
+        self.width, self.inner, self.count, self.gated = width, inner, count, gated
+        first = Linear(width, count * inner, bias=bias, gated=gated)
+        setattr(self, "gate_up_proj" if gated else "up_proj", first)
+        self.down_proj = Linear(inner, count * width, bias=bias)
+        if not isinstance(activation, str):
+            sums = [argument(side, ()) for side in range(2 if gated else 1)]
+            steps = in_order([formula := as_formula(activation(*sums))])
+            if any(x.shape or not isinstance(x.op, Argument | Number | Elementwise) for x in steps):
+                raise ValueError("an expert's activation must be elementwise")
+        self._up = Project(activation if isinstance(activation, str) else formula, gated)
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        check_rows(self, x, self.width)
+        if ids.ndim != 2 or ids.dtype != "int32" or not has_rows_of(ids, x):
+            raise ValueError(f"ExpertMLPs takes ids of int32 [tokens, chosen], but got {ids}")
+        check_rows(self, weights, chosen := ids.shape[1])
+        up, down = self.gate_up_proj if self.gated else self.up_proj, self.down_proj
+        routing = rowwise(lambda *parts: Formula.concat(parts), ids, weights)
+        inputs = [x, routing, up.weight, down.weight, up.bias, down.bias]
+        return emit(ExpertProduct(self.count, chosen, self.inner, self._up), inputs, x.shape)
+
+
+class Experts(Module):
+    """Gated `experts` behind a softmax router, `gate`: `forward(x)` keeps [tokens, width].
+
+    Each token takes the `chosen` likeliest of `count`. With `renormalize`, their weights add up to
+    1. For another router, write these few lines around `ExpertMLPs`.
     """
 
     def __init__(
@@ -22,19 +75,13 @@ class Experts(Module):
     ) -> None:
         if chosen > count:
             raise ValueError(f"Experts cannot choose {chosen} of {count}")
-        self.operation = Mix(count, chosen, renormalize, inner, activation)
         self.gate = Linear(width, count, role=Role.ROUTER)
-        self.experts = Module()
-        self.experts.gate_up_proj = Linear(width, count * inner, activation=activation, gated=True)
-        self.experts.down_proj = Linear(inner, count * width)
+        self.experts = ExpertMLPs(width, inner, activation, count=count)
+        self._chosen, self._renormalize = chosen, renormalize
 
     def forward(self, x: Tensor) -> Tensor:
-        mix, up, down = self.operation, self.experts.gate_up_proj, self.experts.down_proj
-        if not (shard := current_shard()) or not (span := shard.share(mix.inner)):
-            return emit(mix, [x, self.gate(x), up.weight, down.weight], x.shape)
-        # A shard takes the same columns of every expert, so each has equal work for any token.
-        start, stop = span
-        rows = [(n * mix.inner + start, n * mix.inner + stop) for n in range(2 * mix.count)]
-        matrices = shard.part(up.weight, rows), shard.part(down.weight, columns=span)
-        narrow = attrs.evolve(mix, inner=stop - start)
-        return summed(emit(narrow, [x, self.gate(x), *matrices], x.shape))
+        logits = self.gate(x)
+        ids = top_k(logits, self._chosen)
+        if self._renormalize:
+            return self.experts(x, ids, op.softmax(gather(logits, ids)))
+        return self.experts(x, ids, gather(op.softmax(logits), ids))

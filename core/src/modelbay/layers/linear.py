@@ -1,12 +1,8 @@
 """Layers that hold a matrix. These are the weights that get quantized."""
 
-from collections.abc import Sequence
-
 from tvm.relax.frontend.nn import Module, Parameter, Tensor
 
 from modelbay.layers.operations import Lookup, Project, check_rows, emit
-from modelbay.layers.sharding import Shard, Span, current_shard, joined, summed, widened
-from modelbay.manifest import CUT_UNIT
 from modelbay.plugin import Role
 
 
@@ -17,9 +13,11 @@ def _matrix(rows: int, columns: int, role: Role) -> Parameter:
 
 
 class Linear(Module):
-    """`activation(x @ weight.T + bias)`, with `weight` stored as [outputs, inputs].
+    """`activation(x @ weight.T + bias)`: [tokens, inputs] to [tokens, outputs].
 
-    If `gated`, `weight` has twice the rows: the gate's, which are activated, then the value's.
+    `weight` is stored as [outputs, inputs]. If `gated`, it has twice the rows: the gate's, which
+    are activated, then the value's. With `heads`, it holds one such matrix after another, and
+    takes [tokens, heads * inputs] to [tokens, heads * outputs].
     """
 
     def __init__(
@@ -30,11 +28,12 @@ class Linear(Module):
         bias: bool = False,
         activation: str | None = None,
         gated: bool = False,
+        heads: int = 1,
         role: Role = Role.BODY,
     ) -> None:
-        rows = 2 * outputs if gated else outputs
-        self.inputs, self.outputs = inputs, outputs
-        self.operation = Project(activation, gated)
+        rows = heads * (2 * outputs if gated else outputs)
+        self.inputs, self.outputs = heads * inputs, heads * outputs
+        self.operation = Project(activation, gated, heads)
         self.weight = _matrix(rows, inputs, role)
         self.bias = Parameter((rows,), "float32") if bias else None
 
@@ -42,35 +41,9 @@ class Linear(Module):
         check_rows(self, x, self.inputs)
         return emit(self.operation, [x, self.weight, self.bias], [x.shape[0], self.outputs])
 
-    def _some_outputs(self, x: Tensor, shard: Shard, spans: Sequence[Span]) -> Tensor:
-        check_rows(self, x, self.inputs)
-        halves = (0, self.outputs) if self.operation.gated else (0,)
-        rows = [(half + start, half + stop) for half in halves for start, stop in spans]
-        bias = None if self.bias is None else shard.part(self.bias, rows)
-        width = sum(stop - start for start, stop in spans)
-        return emit(self.operation, [x, shard.part(self.weight, rows), bias], [x.shape[0], width])
-
-    def _of_some_inputs(self, x: Tensor, shard: Shard, span: Span) -> Tensor:
-        """The whole result, where each shard has its `span` of the inputs."""
-        start, stop = span
-        first, last = start - start % CUT_UNIT, min(stop + -stop % CUT_UNIT, self.inputs)
-        x = widened(x, start - first, last - stop)
-        weight = shard.part(self.weight, columns=(first, last))
-        bias = self.bias if shard.rank == 0 else None
-        return summed(emit(self.operation, [x, weight, bias], [x.shape[0], self.outputs]))
-
-
-def shard_between(first: Module, second: Module) -> Shard | None:
-    """The shard being traced, if what lies between two layers can be split.
-
-    A plugin may have put layers of its own in their place.
-    """
-    plain = type(first) is type(second) is Linear and second.operation == Project(None, False)
-    return current_shard() if plain else None
-
 
 class Embedding(Module):
-    """One learned row for each id."""
+    """One learned row for each id: int32 [tokens] to [tokens, width]."""
 
     def __init__(self, count: int, width: int) -> None:
         self.weight = _matrix(count, width, Role.EMBEDDING)
@@ -88,8 +61,3 @@ class Head(Linear):
         super().__init__(width, vocab_size, bias=bias, role=Role.HEAD)
         if tied_to is not None:
             self.weight = tied_to.weight
-
-    def forward(self, x: Tensor) -> Tensor:
-        if (shard := current_shard()) and (span := shard.share(self.outputs)):
-            return joined(self._some_outputs(x, shard, [span]), self.outputs)
-        return super().forward(x)

@@ -1,6 +1,6 @@
 """The shape of a model, as the core drives it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from tvm.relax.frontend.nn import Module, Tensor, spec
 
@@ -10,7 +10,7 @@ from modelbay.layers.batch import Batch
 class LanguageModel(Module):
     """A decoder: `embed`, then each block, then `finish` and `head`.
 
-    The core calls these one at a time. The defaults read the attributes `embed_tokens`, `layers`,
+    The core traces these one at a time. The defaults read the attributes `embed_tokens`, `layers`,
     `norm` and `lm_head`; override a method where a family differs. A parameter's name is its path
     of attributes, such as `layers.0.self_attn.o_proj.weight`.
     """
@@ -31,10 +31,25 @@ class LanguageModel(Module):
         """Final hidden states to logits, [tokens, vocab_size]."""
         return self.lm_head(x)
 
+    def entry_points(self) -> Mapping[str, Callable[[Tensor, Batch], Tensor]]:
+        """What a step can be asked for: functions from some rows of the last block's output,
+        [rows, hidden_size], to float32 [rows, any width]. The batch holds the same rows.
+
+        The engine generates text if there is "logits", and makes embeddings from "states".
+        """
+        return {
+            "states": lambda x, batch: self.finish(x),
+            "logits": lambda x, batch: self.head(self.finish(x)),
+        }
+
     def picture_inputs(self) -> Mapping[str, spec.Tensor]:
         """The arguments of `embed_picture`. A size given as a name may differ between pictures."""
         return {}
 
-    def embed_picture(self, **arrays: Tensor) -> Tensor:
-        """What `preprocess_image` made of one picture, to [its tokens, hidden_size]."""
+    def embed_picture(self, **arrays: Tensor) -> Tensor | Mapping[str, Tensor]:
+        """What `preprocess_image` made of one picture, to [its tokens, hidden_size].
+
+        For features at several depths, return that as "hidden" in a mapping. The other tensors,
+        [its tokens, any width], become streams of their names, which are zero for a text's tokens.
+        """
         raise NotImplementedError("a model with picture_inputs must define embed_picture")

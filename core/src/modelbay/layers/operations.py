@@ -1,100 +1,158 @@
 """The abstract operations that layers emit and the compiler lowers.
 
-In Relax each is a call to an external function that does not exist, with its fields as JSON.
+In Relax each is a call to an external function that does not exist, with a name for its fields.
 """
 
-import json
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax.frontend.nn import Tensor
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2")
+from modelbay.layers.formula import ACTIVATIONS, Formula, Shape, argument
+
+T = TypeVar("T")
+
+
+class Operation:
+    def takes_rows(self, count: int) -> tuple[bool, ...]:
+        """For each of so many inputs, whether it has a row for each row of the result."""
+        return (True, *[False] * (count - 1))
 
 
 @attrs.frozen
-class Lookup:
+class Lookup(Operation):
     """(ids, matrix) -> the matrix's rows."""
 
 
 @attrs.frozen
-class Project:
+class Project(Operation):
     """(x, matrix[, bias]) -> activation(x @ matrix.T + bias).
 
-    If gated, the activated first half of the result multiplies the second half.
+    If gated, the activated first half of the result multiplies the second half. An activation that
+    is a formula gets both halves. With `heads`, each run of `x` has a matrix of its own.
     """
 
-    activation: str | None = attrs.field(validator=attrs.validators.in_((None, *ACTIVATIONS)))
+    activation: str | Formula | None = attrs.field()
     gated: bool
+    heads: int = 1
+
+    @activation.validator
+    def _is_known(self, _: object, value: object) -> None:
+        if not isinstance(value, Formula | None) and value not in ACTIVATIONS:
+            raise ValueError(f"an activation is one of {', '.join(ACTIVATIONS)}, not {value!r}")
+
+    @property
+    def formula(self) -> Formula:
+        """One output, from its sum and, if gated, from the second half's."""
+        if isinstance(self.activation, Formula):
+            return self.activation
+        first, second = argument(0, ()), argument(1, ())
+        first = first.activate(self.activation) if self.activation else first
+        return first * second if self.gated else first
 
 
 @attrs.frozen
-class Normalize:
-    """(x, gain[, bias]) -> each row at unit size, times (gain + offset), plus bias."""
+class Rowwise(Operation):
+    """A formula whose n-th argument is a row of the n-th input, or all of it."""
 
-    eps: float
-    centre: bool
-    offset: float
+    formula: Formula
+    per_row: tuple[bool, ...]
+
+    def takes_rows(self, count: int) -> tuple[bool, ...]:
+        return self.per_row
+
+
+class KVCache:
+    """The keys and values of one layer, which later layers attend to as well; see `attend`."""
+
+    def __init__(self) -> None:
+        self.writer: Attend | None = None
 
 
 @attrs.frozen(kw_only=True)
-class Attend:
-    """Attention over rows that hold all query heads, then the key heads, then the value heads.
-
-    Causal: (qkv, rows, page table, pages[, angles]); it stores the new keys and values.
-    With a `span`: (qkv); each run of `span` rows attends to the whole of itself.
-    """
+class Attend(Operation):
+    """(q[, k, v][, slopes][, bias][, sinks]) -> attention, as `attend` describes it."""
 
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int
     scale: float
     window: int | None = None
     softcap: float | None = None
-    rotated: int = 0
-    interleaved: bool = False
+    has_keys: bool = True
+    has_slopes: bool = False
+    bias_reach: int | None = None
+    has_sinks: bool = False
+    both_ways: bool = False
+    batched: bool = True
+    """Whether the rows are a step's tokens. If not, each run of `span` rows is a sequence."""
     span: int | None = None
+    cache: KVCache | None = attrs.field(default=None, repr=False)
+    shares_cache: bool = False
+
+    @property
+    def kv_shape(self) -> tuple[int, int, int]:
+        return self.kv_heads, self.head_dim, self.value_dim
+
+    def takes_rows(self, count: int) -> tuple[bool, ...]:
+        return tuple(place < (3 if self.has_keys else 1) for place in range(count))
+
+    def named(self, inputs: Sequence[T]) -> list[T | None]:
+        """As q, k, v, slopes, bias and sinks, with `None` for those that it does not have."""
+        given, keys = iter(inputs), self.has_keys
+        present = True, keys, keys, self.has_slopes, self.bias_reach is not None, self.has_sinks
+        return [next(given) if each else None for each in present]
+
+
+@attrs.frozen(kw_only=True)
+class Recur(Operation):
+    """(inputs...) -> `output` for each token and head, while `updates` replace the states.
+
+    The formulas' arguments are the states and then the inputs, for one head.
+    """
+
+    heads: int | None
+    initial: tuple[float, ...]
+    dtypes: tuple[str, ...]
+    updates: tuple[Formula, ...]
+    output: Formula
+    per_token: tuple[bool, ...]
+
+    def takes_rows(self, count: int) -> tuple[bool, ...]:
+        return self.per_token
 
 
 @attrs.frozen
-class Mix:
-    """(x, router logits, gate and up matrices, down matrices) -> the chosen experts' sum."""
+class ExpertProduct(Operation):
+    """(x, routing, up, down[, up's bias[, down's bias]]) -> the chosen experts' weighted sum.
+
+    A row of `routing` holds the `chosen` experts' ids, then their weights.
+    """
 
     count: int
     chosen: int
-    renormalize: bool
     inner: int
-    activation: str
+    up: Project
+
+    def takes_rows(self, count: int) -> tuple[bool, ...]:
+        return tuple(place < 2 for place in range(count))
 
 
-def _nested_tuples(value: Any) -> Any:
-    return tuple(map(_nested_tuples, value)) if isinstance(value, list | tuple) else value
-
-
-@attrs.frozen
-class Recur:
-    """(rows, page table, pages, inputs...) -> `output` for each token; it stores `state`.
-
-    A formula is (function, formulas...), ("state", n), ("input", n) or ("number", value).
-    """
-
-    initial: tuple[float, ...] = attrs.field(converter=_nested_tuples)
-    output: tuple[Any, ...] = attrs.field(converter=_nested_tuples)
-    state: tuple[Any, ...] = attrs.field(converter=_nested_tuples)
-
-
-Operation = Lookup | Project | Normalize | Attend | Mix | Recur
 _PREFIX = "modelbay."
-_KINDS = {kind.__name__: kind for kind in Operation.__args__}
+_EMITTED: dict[str, Operation] = {}
 
 
 def emit(operation: Operation, inputs: Sequence[Tensor | None], shape: Sequence[Any]) -> Tensor:
     """Add an operation to the function being traced. Inputs that are `None` are left out."""
-    fields = tvm.ir.StringImm(json.dumps(attrs.asdict(operation)))
-    arguments = (fields, *(tensor._expr for tensor in inputs if tensor is not None))
+    key = f"{len(_EMITTED)}: {operation}"
+    _EMITTED[key] = operation
+    arguments = (tvm.ir.StringImm(key), *(each._expr for each in inputs if each is not None))
     name = _PREFIX + type(operation).__name__
     call = relax.call_dps_packed(name, arguments, relax.TensorType(shape, "float32"))
     return Tensor(_expr=relax.BlockBuilder.current().emit(call))
@@ -104,15 +162,32 @@ def read(value: relax.Expr) -> tuple[Operation, list[relax.Var]] | None:
     """The operation and inputs of an expression that `emit` made; `None` for any other."""
     if not is_call(value, "relax.call_dps_packed"):
         return None
-    name = str(value.args[0].global_symbol)
-    if not name.startswith(_PREFIX):
+    if not str(value.args[0].global_symbol).startswith(_PREFIX):
         return None
-    fields, *inputs = value.args[1].fields
-    return _KINDS[name.removeprefix(_PREFIX)](**json.loads(fields.value)), inputs
+    key, *inputs = value.args[1].fields
+    return _EMITTED[key.value], inputs
 
 
 def is_call(value: relax.Expr, operator: str) -> bool:
     return isinstance(value, tvm.ir.Call) and value.op.same_as(tvm.ir.Op.get(operator))
+
+
+def fixed_shape(x: Tensor, skip: bool = False) -> Shape:
+    """Its sizes, which must be numbers; with `skip`, those after the first."""
+    sizes = x.shape[skip:]
+    if not all(isinstance(size, int) for size in sizes):
+        raise ValueError(f"only the first axis of a tensor may vary, and with the tokens; got {x}")
+    return tuple(sizes)
+
+
+def has_rows_of(x: Tensor, other: Tensor | tirx.Var) -> bool:
+    """Whether `x` has as many rows as another tensor, or as a variable counts."""
+    count = other.shape[0] if isinstance(other, Tensor) else other
+    if not x.ndim or isinstance(x.shape[0], int) != isinstance(count, int):
+        return False
+    if isinstance(count, int):  # A vector of as many values as there are rows is still a vector.
+        return x.shape[0] == count and x.ndim == other.ndim
+    return bool(tvm.sym.Analyzer().can_prove_equal(x.shape[0], count))
 
 
 def check_rows(layer: object, x: Tensor, width: int) -> None:

@@ -2,9 +2,8 @@
 
 import bisect
 import math
-import types
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import attrs
 
@@ -44,7 +43,6 @@ class Budget:
     """For each cache group. Like `slot_bytes`, it is over all processes."""
     slot_bytes: int
     hidden_size: int
-    state_in_pages: bool = False
 
     @property
     def bytes(self) -> int:
@@ -92,7 +90,6 @@ class Budget:
             page_bytes=planner.page_bytes,
             slot_bytes=planner.slot_bytes,
             hidden_size=config.hidden_size,
-            state_in_pages=getattr(rooms[0][0], "recurrent", False) and not planner.slot_bytes,
         )
 
 
@@ -102,10 +99,10 @@ class _Planner:
     def __init__(self, options: Options, rooms: Sequence[Room], context: float = math.inf) -> None:
         self._share, self._sequences = options.gpu_memory_utilization, options.max_num_sequence
         self._rooms = [
-            ([g.page_bytes for g in _groups(manifest)], getattr(manifest, "slot_bytes", 0), free)
+            ([g.page_bytes for g in manifest.cache_groups], manifest.slot_bytes, free)
             for manifest, free in rooms
         ]
-        windows = (group.window for group in _groups(rooms[0][0]))
+        windows = (group.window for group in rooms[0][0].cache_groups)
         self.windows = [window if window and window < context else None for window in windows]
         self.page_bytes = [sum(each) for each in zip(*(r[0] for r in self._rooms), strict=True)]
         self.slot_bytes = sum(slot_bytes for _, slot_bytes, _ in self._rooms)
@@ -158,12 +155,6 @@ class _Planner:
                     f"weights leave {in_bytes(max(free, 0))} free{resources.memory_limit_hint()}. "
                     "Choose a smaller context_window_size, max_total_seq_length or quantization."
                 )
-
-
-def _groups(manifest: Any) -> Any:
-    if hasattr(manifest, "cache_groups"):
-        return manifest.cache_groups
-    return [types.SimpleNamespace(window=None, page_bytes=manifest.page_bytes)]
 
 
 def _bytes_of(capacity: Capacity, page_bytes: Sequence[int], slot_bytes: int) -> int:

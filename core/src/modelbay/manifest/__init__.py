@@ -1,19 +1,26 @@
 """What the compiler tells the runtime about a library, so that a warm start builds no model."""
 
 import itertools
-import math
-from typing import Any, Self
+from collections.abc import Iterable
+from typing import Self
 
 import attrs
-import numpy as np
+from cattrs.preconf.json import make_converter
+from cattrs.strategies import configure_tagged_union
 
+from modelbay.manifest.inputs import Angles, Input, StateTensor, StepInput
+from modelbay.manifest.rope import Rope
+from modelbay.manifest.states import CacheGroup, PagedState, SlotState
 from modelbay.manifest.weights import CUT_UNIT as CUT_UNIT
 from modelbay.manifest.weights import Cut as Cut
 from modelbay.manifest.weights import ParameterInfo as ParameterInfo
 from modelbay.manifest.weights import Weight as Weight
+from modelbay.target import PAGE
 
 SUM_SHARDS, JOIN_SHARDS = "shards.sum", "shards.join"
 """The functions that a shard's library calls, and its worker supplies."""
+LOGITS, STATES, TOKENS = "logits", "states", "tokens"
+"""The entry points that the engine knows. The last chooses from the logits, on a GPU."""
 
 
 def share_of(size: int, rank: int, count: int) -> tuple[int, int]:
@@ -23,20 +30,36 @@ def share_of(size: int, rank: int, count: int) -> tuple[int, int]:
     return start, stop
 
 
-def splits_evenly(heads: int, kv_heads: int, count: int) -> bool:
-    """Whether `count` shards can have equally many query heads, each with their keys."""
-    return heads % count == 0 and (kv_heads % count == 0 or count % kv_heads == 0)
+@attrs.frozen(kw_only=True)
+class Call:
+    """A function of the library. It takes `inputs`, then `weights`, and returns a tuple."""
+
+    function: str
+    inputs: list[Input]
+    weights: list[int]
+    """Indices into the manifest's weights."""
+    outputs: list[str]
+    """The streams that it writes."""
+    number: int = -1
+    """Its place in a step."""
+
+    @property
+    def states(self) -> list[int]:
+        return [each.number for each in self.inputs if isinstance(each, StateTensor)]
 
 
 @attrs.frozen(kw_only=True)
-class Call:
-    """A function of the library. It takes its main arguments, then `inputs`, then `weights`."""
+class StepSignature:
+    """The library's function `step(runs, bound, *inputs, *streams) -> streams`.
 
-    function: str
-    inputs: list[dict[str, Any]]
-    """What the runtime supplies for each step; each has a `kind`."""
-    weights: list[int]
-    """Indices into the manifest's weights."""
+    For each call, `runs` holds 1 or 0, and `bound` its lasting arguments: block numbers and states
+    as they stand in its inputs, then weights. What no running call reads may be `None`.
+    """
+
+    calls: int
+    inputs: list[StepInput]
+    streams: dict[str, int]
+    """The number of the last call that reads each; `calls` if the host does."""
 
 
 @attrs.frozen(kw_only=True)
@@ -47,14 +70,29 @@ class Manifest:
     target: str
     parameters: list[ParameterInfo]
     weights: list[Weight]
+    states: list[PagedState | SlotState]
+    windows: list[int | None]
+    """Of each cache group, also where this part of the model has no layer in it."""
+    whole_sequences: bool = False
+    """Whether a layer keeps no cache, so that a sequence must be one chunk."""
+    step: StepSignature
     embed: Call | None
-    """A stage of a pipeline may lack it, or `finish` and `head`."""
+    """A stage of a pipeline may lack it, or the entry points."""
     blocks: list[Call]
-    finish: Call | None
-    head: Call | None
+    entry_points: dict[str, Call]
+    widths: dict[str, int]
+    """Of each entry point's rows."""
     picture: Call | None
-    picture_inputs: dict[str, str]
-    """The dtype of each of the picture function's main arguments."""
+    """It is called apart from steps."""
+
+    @property
+    def calls(self) -> list[Call]:
+        """Those of a step, in order."""
+        return [*filter(None, [self.embed]), *self.blocks, *self.entry_points.values()]
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return [each.rope for each in self.step.inputs if isinstance(each, Angles)]
 
     @property
     def weight_offsets(self) -> list[int]:
@@ -67,21 +105,64 @@ class Manifest:
         return sum(weight.nbytes for weight in self.weights)
 
     @property
-    def page_bytes(self) -> int:
-        """One page of the KV cache, in all layers together."""
-        pages = (need for call in self.blocks for need in call.inputs if need["kind"] == "pages")
-        return sum(math.prod(page["shape"]) * np.dtype(page["dtype"]).itemsize for page in pages)
+    def cache_groups(self) -> list[CacheGroup]:
+        paged = [state for state in self.states if isinstance(state, PagedState)]
+        return [
+            CacheGroup(window, sum(state.nbytes for state in paged if state.window == window))
+            for window in self.windows
+        ]
 
     @property
-    def recurrent(self) -> bool:
-        return any(need.get("recurrent") for call in self.blocks for need in call.inputs)
+    def slot_bytes(self) -> int:
+        return sum(state.nbytes for state in self.states if isinstance(state, SlotState))
+
+    def state_bytes(self, tokens: int) -> int:
+        """What one sequence of this length holds while it is decoded."""
+
+        def pages(window: int | None) -> int:
+            return -(-min(tokens, window + PAGE if window else tokens) // PAGE)
+
+        return self.slot_bytes + sum(pages(g.window) * g.page_bytes for g in self.cache_groups)
+
+    def keeping(
+        self,
+        blocks: Iterable[int] = (),
+        *,
+        embed: bool = False,
+        entry_points: bool = False,
+        picture: bool = False,
+    ) -> Self:
+        """With only some of the calls, and the weights and states that those use."""
+        weights: dict[int, int] = {}
+        states: dict[int, int] = {}
+
+        def renumbered(each: Input) -> Input:
+            if isinstance(each, StateTensor):
+                return StateTensor(states.setdefault(each.number, len(states)))
+            return each
+
+        def kept(call: Call) -> Call:
+            numbers = [weights.setdefault(number, len(weights)) for number in call.weights]
+            return attrs.evolve(call, inputs=list(map(renumbered, call.inputs)), weights=numbers)
+
+        return attrs.evolve(
+            self,
+            embed=kept(self.embed) if embed and self.embed else None,
+            picture=kept(self.picture) if picture and self.picture else None,
+            blocks=[kept(self.blocks[number]) for number in blocks],
+            entry_points={n: kept(call) for n, call in self.entry_points.items() if entry_points},
+            weights=[self.weights[number] for number in weights],
+            states=[self.states[number] for number in states],
+        )
+
+    def to_json(self) -> str:
+        return _JSON.dumps(self)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        calls = ("embed", "finish", "head", "picture")
-        nested: dict[str, Any] = {name: data[name] and Call(**data[name]) for name in calls} | {
-            "parameters": [ParameterInfo(**entry) for entry in data["parameters"]],
-            "weights": [Weight(**entry) for entry in data["weights"]],
-            "blocks": [Call(**entry) for entry in data["blocks"]],
-        }
-        return cls(**{**data, **nested})
+    def from_json(cls, text: str | bytes) -> Self:
+        return _JSON.loads(text, cls)
+
+
+_JSON = make_converter(prefer_attrib_converters=True)
+for _union in (StepInput, Input, PagedState | SlotState):
+    configure_tagged_union(_union, _JSON, tag_name="kind")

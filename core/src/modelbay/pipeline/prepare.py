@@ -41,9 +41,9 @@ class Prepared:
     has_head: bool = True
     """False for an embedding model, which has no weights to make logits with."""
 
-    def start(self, capacity: Capacity, kind: type[LocalRunner] = LocalRunner) -> LocalRunner:
+    def start(self, capacity: Capacity) -> LocalRunner:
         library, vocab_size = self.library, self.source.config.vocab_size
-        return kind(
+        return LocalRunner(
             library.manifest, library.folder, self.weights, vocab_size, capacity, self.device
         )
 

@@ -5,6 +5,7 @@ Nothing here imports TVM. The hooks themselves are specified in `modelbay.plugin
 
 from modelbay.errors import CheckpointError, RequestError
 from modelbay.manifest.formats import Format, Quantized
+from modelbay.manifest.rope import Rope
 from modelbay.plugin.config import Checkpoint, ModelConfig, Settings
 from modelbay.plugin.conversation import (
     ChatFormat,
@@ -32,7 +33,6 @@ from modelbay.plugin.mlc import MlcImport
 from modelbay.plugin.pictures import PictureInput
 from modelbay.plugin.precision import Precision, Role
 from modelbay.plugin.quantization import Quantization
-from modelbay.plugin.rope import Rope
 from modelbay.plugin.rope_config import read_rope
 from modelbay.plugin.tokenizer import TokenizerReaders, Vocabulary
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import attrs
 
 from modelbay.errors import CheckpointError
-from modelbay.plugin.rope import Rope
+from modelbay.manifest.rope import Rope
 
 _REQUIRED: Any = object()
 _LARGEST = 1 << 40

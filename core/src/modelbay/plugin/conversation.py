@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 import attrs
 
-from modelbay.plugin.converters import as_tuple
+from modelbay.manifest.converters import as_tuple
 
 Message = Mapping[str, Any]
 """An OpenAI chat message. Its `content` is a string, unless it holds a picture: then it is a list

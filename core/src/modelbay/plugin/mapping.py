@@ -13,7 +13,7 @@ import re
 
 import attrs
 
-from modelbay.plugin.converters import as_tuple
+from modelbay.manifest.converters import as_tuple
 
 _DEEPEST_TOWER = 64
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from modelbay.plugin.converters import as_tuple
+from modelbay.manifest.converters import as_tuple
 from modelbay.plugin.mapping import Rule
 
 

@@ -6,8 +6,8 @@ from typing import get_args
 import attrs
 
 from modelbay.errors import CheckpointError
+from modelbay.manifest.rope import Rope, Scaling
 from modelbay.plugin.config import Settings
-from modelbay.plugin.rope import Rope, Scaling
 
 
 def read_rope(

@@ -9,6 +9,7 @@ import attrs
 
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.manifest import Manifest
+from modelbay.manifest.states import PagedState
 from modelbay.progress import notice
 from modelbay.runtime import ffi
 from modelbay.system import resources
@@ -62,12 +63,19 @@ class Device:
         return "" if self.is_gpu else resources.memory_limit_hint()
 
     def largest_cache(self, manifest: Manifest) -> int:
-        """The most bytes of KV pages that the kernels' indices reach."""
-        needs = [need for call in manifest.blocks for need in call.inputs]
-        sizes = [math.prod(need["shape"]) for need in needs if need["kind"] == "pages"]
-        if not (self.is_gpu and sizes):
+        """The most bytes of state that the kernels' indices reach, however it is divided."""
+        if not self.is_gpu:
             return sys.maxsize
-        return LARGEST_TENSOR // max(sizes) * manifest.page_bytes
+        units = {group.window: group.page_bytes for group in manifest.cache_groups}
+        return min(
+            (
+                LARGEST_TENSOR
+                // math.prod(state.shape)
+                * (units[state.window] if isinstance(state, PagedState) else manifest.slot_bytes)
+                for state in manifest.states
+            ),
+            default=sys.maxsize,
+        )
 
     def _ask(self, attribute: int) -> Any:
         kind = self.handle.dlpack_device_type()

@@ -64,6 +64,11 @@ def load_objects(files: Iterable[Path]) -> Any:
     return session.load_module(objects, keep_module_alive=True, cxx="false")
 
 
+def array(items: Sequence[Any]) -> Any:
+    """A list that compiled code can read, converted once."""
+    return tvm_ffi.Array(items)
+
+
 def load_library(folder: Path) -> Any:
     """A compiled model: the shared library that `compile` linked, or else its object files."""
     if (shared := folder / "model.so").exists():

@@ -1,4 +1,4 @@
-"""Where a runner keeps its weights, its KV pages and the inputs of a step."""
+"""Where a runner keeps its weights, its state and the inputs of a step."""
 
 import collections
 import math
@@ -14,7 +14,7 @@ from modelbay.manifest import Manifest
 from modelbay.progress import in_bytes
 from modelbay.runtime import ffi
 from modelbay.runtime.device import Device
-from modelbay.target import LARGEST_TENSOR, PAGE
+from modelbay.target import LARGEST_TENSOR
 
 _PLAIN, _POOLED = 1, 2
 """TVM's allocators. The pooled one keeps a buffer for every size that it has seen."""
@@ -29,8 +29,8 @@ class HostMemory:
     def weights(self, manifest: Manifest, file: Path) -> list[Any]:
         return [ffi.view(array) for array in _mapped(manifest, file)]
 
-    def pages(self, shape: Sequence[int], dtype: str) -> Any:
-        """They take memory only where they are written."""
+    def state(self, shape: Sequence[int], dtype: str) -> Any:
+        """Pages or slots. They take memory only where they are written."""
         memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
         return ffi.view(np.ndarray(shape, dtype, memory))
 
@@ -64,12 +64,12 @@ class GpuMemory(HostMemory):
     def weights(self, manifest: Manifest, file: Path) -> list[Any]:
         return [self.copy(array, str(array.dtype)) for array in _mapped(manifest, file)]
 
-    def pages(self, shape: Sequence[int], dtype: str) -> Any:
+    def state(self, shape: Sequence[int], dtype: str) -> Any:
         """They are not cleared: no kernel uses what it has not written."""
         if math.prod(shape) > LARGEST_TENSOR:
             raise ModelbayError(
-                f"A layer's KV cache of {shape[0] * PAGE} tokens is more than one tensor on "
-                f"{self._name} may hold. Choose a smaller max_total_seq_length."
+                f"A layer's cache is more than one tensor on {self._name} may hold. Choose a "
+                "smaller max_total_seq_length or max_num_sequence."
             )
         return self._allocate(shape, dtype)
 

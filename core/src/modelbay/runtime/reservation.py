@@ -11,10 +11,20 @@ class Reservation:
     """Each of `sequences` has its own room for `length` tokens, and nothing is ever freed."""
 
     def __init__(self, manifest: Manifest, sequences: int, length: int) -> None:
-        self._pages_each = -(-length // PAGE)
-        self.capacity = Capacity([self._pages_each * sequences])
+        self._pages_each, self._manifest = -(-length // PAGE), manifest
+        pages = [self._pages_each * sequences] * len(manifest.windows)
+        self.capacity = Capacity(pages, sequences if manifest.slot_bytes else 0)
 
     def chunk(self, sequence: int, ids: Sequence[int], start: int, stop: int) -> Chunk:
         """A range of a sequence's `ids`, all earlier ones of which have been run."""
         pages = range(sequence * self._pages_each, (sequence + 1) * self._pages_each)
-        return Chunk(ids[start:stop], start, len(ids), [pages])
+        recurrent = bool(self.capacity.slots)
+        return Chunk(
+            ids[start:stop],
+            start,
+            len(ids),
+            [pages] * len(self.capacity.pages),
+            slot=sequence if recurrent and start else None,
+            saves={stop: sequence} if recurrent else {},
+            spans=[(start, stop)] if self._manifest.whole_sequences else (),
+        )

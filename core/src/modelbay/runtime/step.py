@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from modelbay.errors import ModelbayError
+from modelbay.manifest import LOGITS, TOKENS
 
 NO_PAGE = -1
 """In a chunk's page table, a page that has been freed behind the window."""
@@ -39,7 +40,7 @@ class Chunk:
     """For each cache group, the sequence's pages from its first token to the chunk's last or
     beyond. `NO_PAGE` stands only where no token of the chunk looks."""
     embedded: Sequence[tuple[int, np.ndarray]] = ()
-    """Rows that replace the embeddings from an offset in the chunk on."""
+    """What `embed_picture` made, for the tokens from an offset in the chunk on."""
     slot: int | None = None
     """The slot that holds the recurrent state before `start`; `None` if `start` is 0."""
     saves: Mapping[int, int] = attrs.field(factory=dict)
@@ -63,12 +64,18 @@ class Step:
     chunks: Sequence[Chunk]
     logits: Sequence[int] = ()
     """The rows whose logits are wanted."""
-    states: Sequence[int] = ()
-    """The rows whose final hidden states are wanted."""
+    outputs: Mapping[str, Sequence[int]] = attrs.field(factory=dict)
+    """The rows that are wanted of other entry points, such as "states"."""
     draws: Mapping[int, Draw] = attrs.field(factory=dict)
     """The rows for which the device chooses a token. Only if the runner `chooses_tokens`."""
-    streams: Streams | None = None
+    streams: Streams = attrs.field(factory=dict)
     """For a later stage of a pipeline, what the one before has made of the chunks."""
+
+    @property
+    def rows_of(self) -> dict[str, Sequence[int]]:
+        """For each entry point of which any is wanted."""
+        wanted = {LOGITS: self.logits, **self.outputs, TOKENS: list(self.draws)}
+        return {name: rows for name, rows in wanted.items() if len(rows)}
 
 
 def _no_rows() -> np.ndarray:
@@ -80,13 +87,13 @@ class StepResult:
     """Rows come in the order asked for. The caller may write to them, and later steps do not."""
 
     logits: np.ndarray = attrs.field(factory=_no_rows)
-    states: np.ndarray = attrs.field(factory=_no_rows)
+    outputs: Mapping[str, np.ndarray] = attrs.field(factory=dict)
     tokens: Sequence[int] = ()
     """For each draw; -1 if its logits are not numbers."""
     errors: Mapping[int, ModelbayError] = attrs.field(factory=dict)
     """By a chunk's index. Its rows, and the state that it wrote, are then worthless."""
-    streams: Streams | None = None
-    """From a stage of a pipeline that is not the last, instead of any rows."""
+    streams: Streams = attrs.field(factory=dict)
+    """What a later stage of a pipeline reads."""
 
 
 class StepFuture(Protocol):

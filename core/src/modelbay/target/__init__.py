@@ -7,9 +7,10 @@ from modelbay.target.choice import Target, compile_target
 from modelbay.target.cpu import ISAS, Isa, available_isas, choose_isa
 from modelbay.target.gpu import GPUS, Gpu
 from modelbay.target.host import machine
-from modelbay.target.sizes import LARGEST_TENSOR, PAGE, ROW_BLOCK, SLICES, STRETCH
+from modelbay.target.sizes import FLOAT16_MAX, LARGEST_TENSOR, PAGE, ROW_BLOCK, SLICES, STRETCH
 
 __all__ = [
+    "FLOAT16_MAX",
     "GPUS",
     "ISAS",
     "LARGEST_TENSOR",

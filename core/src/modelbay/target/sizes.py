@@ -9,6 +9,8 @@ ROW_BLOCK = 64
 LARGEST_TENSOR = 2**31 - 1
 """Elements that a GPU's 32-bit indices reach."""
 
+FLOAT16_MAX = 65504.0
+
 STRETCH = 256
 """Sampling first picks so many neighbouring tokens, and then one of them."""
 

@@ -13,14 +13,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from modelbay.manifest import Call
+from modelbay.manifest import STATES
 from modelbay.pipeline.library.compile import compile_library
 from modelbay.pipeline.prepare import Prepared
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.weights.pack import pack_weights
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.runtime.device import open_device
-from modelbay.runtime.runner import LocalRunner
 from modelbay.testing.reference import Activation, Reference
 from modelbay.testing.results import EXACT
 from modelbay.testing.running import error_of, running
@@ -76,22 +75,6 @@ class Divergence:
         return f"The first difference is in {block}{place}. {self.advice}"
 
 
-class _TappedRunner(LocalRunner):
-    """Runs a library whose blocks return the values of their parts after their own."""
-
-    def _bind(self, call: Call) -> Any:
-        function = super()._bind(call)
-        self.outputs: list[list[np.ndarray]] = []
-
-        def recorded(*arguments: Any) -> Any:
-            result = function(*arguments)
-            values = [result] if hasattr(result, "shape") else list(result)
-            self.outputs.append([np.from_dlpack(value).copy() for value in values])
-            return values[0]
-
-        return recorded
-
-
 def find_divergence(
     source: Source, reference: Reference, ids: Sequence[int], threads: int = 1
 ) -> Divergence | None:
@@ -104,17 +87,18 @@ def find_divergence(
     model = Prepared(
         source, scheme, device, library, pack_weights(source, scheme, library.manifest, threads)
     )
-    with running(model, len(ids), threads=threads, kind=_TappedRunner) as run:
-        assert isinstance(run.runner, _TappedRunner)
-        run.runner.states(run.step(ids, 0, len(ids)), range(len(ids)))
-        (embedded,), *blocks, (final,) = run.runner.outputs
+    with running(model, len(ids), threads=threads) as run:
+        result = run.step(ids, 0, len(ids), outputs={STATES: range(len(ids))})
+    streams, final = result.streams, result.outputs[STATES]
 
     *theirs, head = reference.activations(ids, [*names, reference.head_name()])
-    for number, ((output, *values), expected) in enumerate(zip(blocks, theirs, strict=False)):
+    for number, expected in enumerate(theirs[: len(taps)]):
+        output = streams[f"{number}.output"]
+        values = [streams[f"{number}.{tap}"] for tap in range(len(taps[number]))]
         if _is_among(output, [expected.output]):
             continue
         inside = reference.activations(ids, [names[number]], inside=True)
-        if number == 0 and not _is_among(embedded, _values_of(inside)):
+        if number == 0 and not _is_among(streams["embed.output"], _values_of(inside)):
             return _outside("embedding", "embed")
         return _within_block(number, taps[number], values, inside)
     if _is_among(final, [head.input]):

@@ -11,7 +11,7 @@ import numpy as np
 from modelbay.pipeline.prepare import Prepared
 from modelbay.runtime.reservation import Reservation
 from modelbay.runtime.runner import LocalRunner
-from modelbay.runtime.step import Step
+from modelbay.runtime.step import Step, StepResult
 from modelbay.runtime.threads import ThreadPool
 
 PROSE = Path(__file__).with_name("prose.txt")
@@ -32,17 +32,17 @@ class Running:
     def __init__(self, runner: LocalRunner, room: Reservation) -> None:
         self.runner, self._room = runner, room
 
-    def step(self, ids: Sequence[int], start: int, stop: int) -> Any:
-        """The last block's rows for a range of the sequence."""
-        return self.runner.forward([self._room.chunk(0, ids, start, stop)])
+    def step(self, ids: Sequence[int], start: int, stop: int, **wanted: Any) -> StepResult:
+        """Run a range of the sequence. `wanted` are the fields of a `Step` that ask for rows."""
+        result = self.runner.run(Step([self._room.chunk(0, ids, start, stop)], **wanted))
+        for error in result.errors.values():
+            raise error
+        return result
 
     def logits(self, ids: Sequence[int], cuts: Sequence[int] = ()) -> np.ndarray:
         """The logits after each token. A new step begins at each of `cuts`."""
-        steps = (
-            Step([self._room.chunk(0, ids, start, stop)], logits=range(stop - start))
-            for start, stop in itertools.pairwise([0, *cuts, len(ids)])
-        )
-        return np.concatenate([self.runner.submit(step).result().logits for step in steps])
+        ranges = itertools.pairwise([0, *cuts, len(ids)])
+        return np.concatenate([self.step(ids, a, b, logits=range(b - a)).logits for a, b in ranges])
 
 
 @contextlib.contextmanager
@@ -50,10 +50,9 @@ def running(
     model: Prepared,
     length: int,
     threads: int = 1,
-    kind: type[LocalRunner] = LocalRunner,
 ) -> Iterator[Running]:
     """With room for one sequence of `length` tokens."""
     room = Reservation(model.library.manifest, 1, length)
-    runner = model.start(room.capacity, kind)
+    runner = model.start(room.capacity)
     with contextlib.closing(ThreadPool(threads)) as pool, pool.attached():
         yield Running(runner, room)

@@ -8,9 +8,9 @@ from modelbay.compiler.kernels.cpu import experts as cpu_experts
 from modelbay.compiler.kernels.cpu import lookup as cpu_lookup
 from modelbay.compiler.kernels.cpu import low_rank as cpu_low_rank
 from modelbay.compiler.kernels.cpu import matmul as cpu_matmul
-from modelbay.compiler.kernels.cpu import norm as cpu_norm
 from modelbay.compiler.kernels.cpu import pages as cpu_pages
-from modelbay.compiler.kernels.cpu import recurrence as cpu_recurrence
+from modelbay.compiler.kernels.cpu import rowwise as cpu_rowwise
+from modelbay.compiler.kernels.cpu import scan as cpu_scan
 from modelbay.compiler.kernels.forms import Form, LowRank, Product
 from modelbay.compiler.kernels.gpu import (
     attention,
@@ -18,11 +18,12 @@ from modelbay.compiler.kernels.gpu import (
     lookup,
     low_rank,
     matmul,
-    norm,
     pages,
-    recurrence,
+    rowwise,
+    scan,
 )
-from modelbay.layers.operations import Attend, Mix, Normalize, Recur
+from modelbay.compiler.kernels.program import Program
+from modelbay.layers.operations import Attend, Recur
 from modelbay.quantization.panels import Packing
 from modelbay.target import Gpu, Isa, Target
 
@@ -39,14 +40,14 @@ class CpuKernels:
         """The shape and the type of one page of the KV cache."""
         return cpu_pages.page_shape(attend), dtype
 
-    def state_shape(self, recur: Recur, width: int) -> tuple[int, ...]:
-        return cpu_recurrence.state_shape(recur, width)
+    def slot_shape(self, recur: Recur) -> tuple[int, ...]:
+        return cpu_scan.slot_shape(recur)
 
     def lookup(self, matrix: Packing) -> tirx.PrimFunc:
         return cpu_lookup.lookup(matrix)
 
-    def normalize(self, how: Normalize, width: int, biased: bool, form: Form) -> tirx.PrimFunc:
-        return cpu_norm.normalize(how, width, biased, form)
+    def rowwise(self, program: Program, form: Form) -> tirx.PrimFunc:
+        return cpu_rowwise.rowwise(program, form)
 
     def matmul(self, product: Product) -> tirx.PrimFunc:
         """A stack has a matrix for each head. Its input is then plain, and nothing is added."""
@@ -56,14 +57,14 @@ class CpuKernels:
     def reduce_rank(self, sizes: LowRank, width: int) -> tirx.PrimFunc:
         return cpu_low_rank.reduce_rank(sizes, width)
 
-    def attention(self, attend: Attend, dtype: str, form: Form) -> tirx.PrimFunc:
-        return cpu_attention.attention(self.isa, attend, dtype, form)
+    def attention(self, attend: Attend, program: Program, dtype: str, form: Form) -> tirx.PrimFunc:
+        return cpu_attention.attention(self.isa, attend, program, dtype, form)
 
-    def experts(self, mix: Mix, up: Packing, down: Packing) -> tirx.PrimFunc:
-        return cpu_experts.experts(self.isa, mix, up, down)
+    def experts(self, chosen: int, up: Product, down: Product) -> tirx.PrimFunc:
+        return cpu_experts.experts(self.isa, chosen, up, down)
 
-    def recurrence(self, recur: Recur, width: int, per_token: tuple[bool, ...]) -> tirx.PrimFunc:
-        return cpu_recurrence.recurrence(recur, width, per_token)
+    def scan(self, recur: Recur, program: Program, form: Form) -> tirx.PrimFunc:
+        return cpu_scan.scan(recur, program, form)
 
 
 @attrs.frozen
@@ -78,14 +79,14 @@ class GpuKernels:
     def page(self, attend: Attend, dtype: str) -> tuple[tuple[int, ...], str]:
         return pages.page_shape(attend, dtype), pages.PAGE_DTYPE
 
-    def state_shape(self, recur: Recur, width: int) -> tuple[int, ...]:
-        return recurrence.state_shape(recur, width)
+    def slot_shape(self, recur: Recur) -> tuple[int, ...]:
+        return scan.slot_shape(recur)
 
     def lookup(self, matrix: Packing) -> tirx.PrimFunc:
         return lookup.lookup(self.gpu, matrix)
 
-    def normalize(self, how: Normalize, width: int, biased: bool, form: Form) -> tirx.PrimFunc:
-        return norm.normalize(self.gpu, how, width, biased)
+    def rowwise(self, program: Program, form: Form) -> tirx.PrimFunc:
+        return rowwise.rowwise(self.gpu, program)
 
     def matmul(self, product: Product) -> tirx.PrimFunc:
         return matmul.matmul(self.gpu, product)
@@ -93,14 +94,14 @@ class GpuKernels:
     def reduce_rank(self, sizes: LowRank, width: int) -> tirx.PrimFunc:
         return low_rank.reduce_rank(sizes, width)
 
-    def attention(self, attend: Attend, dtype: str, form: Form) -> tirx.PrimFunc:
-        return attention.attention(self.gpu, attend, dtype)
+    def attention(self, attend: Attend, program: Program, dtype: str, form: Form) -> tirx.PrimFunc:
+        return attention.attention(self.gpu, attend, program, dtype)
 
-    def experts(self, mix: Mix, up: Packing, down: Packing) -> tirx.PrimFunc:
-        return experts.experts(self.gpu, mix, up, down)
+    def experts(self, chosen: int, up: Product, down: Product) -> tirx.PrimFunc:
+        return experts.experts(self.gpu, chosen, up, down)
 
-    def recurrence(self, recur: Recur, width: int, per_token: tuple[bool, ...]) -> tirx.PrimFunc:
-        return recurrence.recurrence(recur, width, per_token)
+    def scan(self, recur: Recur, program: Program, form: Form) -> tirx.PrimFunc:
+        return scan.scan(self.gpu, recur, program)
 
 
 def kernels_for(target: Target) -> CpuKernels | GpuKernels:

@@ -68,10 +68,10 @@ class Product:
     """Of the result."""
     low_rank: LowRank | None = None
 
-    def matrix_specs(self) -> list[TensorSpec | None]:
+    def matrix_specs(self, name: str = "packed") -> list[TensorSpec | None]:
         """The matrix and its bias, as a kernel's arguments."""
-        bias = ("bias", (self.matrix.padded_rows,), "float32")
-        return [("packed", self.matrix.shape, "uint32"), bias if self.biased else None]
+        bias = (f"{name}_bias", (self.matrix.padded_rows,), "float32")
+        return [(name, self.matrix.shape, "uint32"), bias if self.biased else None]
 
     def low_rank_specs(self, rows: Value) -> list[TensorSpec | None]:
         """Each row's adapter, `down[a] @ x`, and `up`."""
@@ -83,3 +83,10 @@ class Product:
             ("reduced", (rows, sizes.rank), "float32"),
             ("up", (sizes.adapters, sizes.rank, width), "float32"),
         ]
+
+
+def expert_specs(rows: Value, chosen: int, up: Product, down: Product) -> list[TensorSpec | None]:
+    """The arguments of a kernel for `ExpertProduct`, and its result."""
+    matrices, biases = zip(up.matrix_specs("up"), down.matrix_specs("down"), strict=True)
+    x, out = (Form.PLAIN.spec(name, rows, up.matrix.inputs) for name in ("x", "out"))
+    return [x, Form.PLAIN.spec("routing", rows, 2 * chosen), *matrices, *biases, out]

@@ -15,6 +15,7 @@ from modelbay.engine.decoding.sampling import not_a_number
 from modelbay.engine.model import RunningModel
 from modelbay.errors import CheckpointError, describe
 from modelbay.fields import Fields
+from modelbay.manifest import STATES
 from modelbay.plugin import Settings
 
 
@@ -85,7 +86,7 @@ def _pooling(settings: Settings) -> str:
 
 
 class _Pool(Job):
-    reads_states = True
+    entry_point = STATES
 
     def __init__(self, index: int, sequence: Sequence, pooling: str) -> None:
         super().__init__(index, sequence)

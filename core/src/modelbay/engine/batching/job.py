@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from modelbay.engine.batching.sequence import Sequence
+from modelbay.manifest import LOGITS
 from modelbay.runtime.step import Draw
 
 
@@ -34,8 +35,8 @@ class Update:
 
 
 class Job(abc.ABC):
-    reads_states = False
-    """Whether `read` takes final hidden states rather than logits."""
+    entry_point = LOGITS
+    """Whose rows `read` takes."""
 
     def __init__(self, index: int, sequence: Sequence) -> None:
         self.index, self.sequence = index, sequence

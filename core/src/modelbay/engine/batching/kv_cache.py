@@ -137,8 +137,6 @@ class KVCache:
         the right guesses too, and the next chunk takes those again."""
         if right >= sequence.computed:
             return
-        if self._budget.state_in_pages:
-            right = right // PAGE * PAGE
         states = self._held[sequence].states
         for position in [position for position in states if position > right]:
             self.slots.release(states.pop(position))

@@ -27,6 +27,7 @@ from modelbay.engine.batching.stepper import PendingStep, ScheduledChunk, Steppe
 from modelbay.errors import WorkerLostError
 from modelbay.loading.budget import Budget
 from modelbay.loading.options import Options
+from modelbay.manifest import LOGITS
 
 COUNTERS = (
     "steps", "sequences", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions",
@@ -239,7 +240,8 @@ class Scheduler:
         if self._pacer.cost(start, count) > _OVERRUN * cost:
             count = min(count, self._pacer.tokens_for(cost, start))
         # Rows from here on need logits. A job's first is not counted against the step's.
-        first_row = math.inf if job.reads_states else max(job.first_wanted, sequence.computed) + 1
+        wants_logits = job.entry_point == LOGITS
+        first_row = max(job.first_wanted, sequence.computed) + 1 if wants_logits else math.inf
         stop = int(min(start + count, max(first_row, start) + max(batch.spare_rows, 0)))
         stop = sequence.cut_at_or_after(stop)
         if stop <= start or not self._reserve(batch, job, stop):

@@ -9,6 +9,7 @@ import numpy as np
 from modelbay.engine.batching.job import Job
 from modelbay.engine.batching.sequence import ChunkState, Picture
 from modelbay.errors import ModelbayError, describe
+from modelbay.manifest import LOGITS
 from modelbay.registry.guard import fault
 from modelbay.runtime.step import Chunk, Draw, Runner, Step, StepFuture
 
@@ -54,7 +55,7 @@ class PendingStep:
 
     chunks: list[ScheduledChunk] = attrs.field(factory=list)
     logits: _Readers = attrs.field(factory=dict)
-    states: _Readers = attrs.field(factory=dict)
+    outputs: dict[str, _Readers] = attrs.field(factory=dict)
     draws: _Readers = attrs.field(factory=dict)
     future: StepFuture | None = None
     """`None` if no job came that far."""
@@ -79,8 +80,8 @@ class Stepper:
                 continue
             positions = range(max(job.first_wanted, each.start), each.stop)
             for number, position in enumerate(positions, row + positions.start - each.start):
-                if job.reads_states:
-                    pending.states[number] = each, position
+                if job.entry_point != LOGITS:
+                    pending.outputs.setdefault(job.entry_point, {})[number] = each, position
                 elif self.runner.chooses_tokens and (draw := job.plan(position)):
                     pending.draws[number], draws[number] = (each, position), draw
                 else:
@@ -89,7 +90,8 @@ class Stepper:
             pending.chunks.append(each)
             row += len(each.tokens)
         if chunks:
-            step = Step(chunks, list(pending.logits), list(pending.states), draws)
+            outputs = {name: list(rows) for name, rows in pending.outputs.items()}
+            step = Step(chunks, list(pending.logits), outputs, draws)
             pending.future = self.runner.submit(step)
         return pending
 
@@ -101,7 +103,8 @@ class Stepper:
             if (failed := pending.chunks[index]).valid:
                 failed.job.fail(error)
         _deliver(result.logits, pending.logits)
-        _deliver(result.states, pending.states)
+        for name, readers in pending.outputs.items():
+            _deliver(result.outputs[name], readers)
         _deliver(result.tokens, pending.draws)
 
     def _embed(self, picture: Picture) -> np.ndarray:

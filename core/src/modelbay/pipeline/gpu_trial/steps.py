@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from modelbay.errors import ModelbayError
-from modelbay.manifest import JOIN_SHARDS, SUM_SHARDS, Call, Manifest
+from modelbay.manifest import JOIN_SHARDS, SUM_SHARDS, Manifest
 from modelbay.pipeline.library.compile import Library
 from modelbay.pipeline.weights.random import write_random_weights
 from modelbay.quantization.layout import Layout
@@ -77,25 +77,13 @@ def compare(trial: Trial, scratch: Path, begin: Callable[[str], object]) -> str 
 
 
 def one_block_of_each_kind(manifest: Manifest) -> Manifest:
-    numbers: dict[int, int] = {}
-
-    def kept(call: Any) -> Call:
-        return attrs.evolve(
-            call, weights=[numbers.setdefault(n, len(numbers)) for n in call.weights]
-        )
-
-    first: dict[str, Call] = {}
-    for call in manifest.blocks:
-        first.setdefault(call.function, call)
-    return attrs.evolve(
-        manifest,
-        embed=kept(manifest.embed),
-        blocks=list(map(kept, first.values())),
-        finish=kept(manifest.finish),
-        head=kept(manifest.head),
-        picture=None,
-        weights=[manifest.weights[number] for number in numbers],
-    )
+    kinds: dict[object, int] = {}
+    writers: dict[int, int] = {}
+    for number, call in enumerate(manifest.blocks):
+        kinds.setdefault((call.function, *call.outputs), number)
+        writers |= {state: number for state in call.states if state not in writers}
+    needed = {writers[state] for n in kinds.values() for state in manifest.blocks[n].states}
+    return manifest.keeping(sorted({*kinds.values(), *needed}), embed=True, entry_points=True)
 
 
 class _WrongTokenError(Exception):

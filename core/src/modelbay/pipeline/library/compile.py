@@ -65,7 +65,7 @@ def compile_library(
     about = {"model": source.name, "form": f"{scheme.name} for {target.name}"}
     title = f"Compiling for {target.name}"
     folder = cache.entry("libraries", key, lambda out: _run_job(source, job, out, title), about)
-    manifest = Manifest.from_json(json.loads((folder / "manifest.json").read_bytes()))
+    manifest = Manifest.from_json((folder / "manifest.json").read_bytes())
     return Library(folder, attrs.evolve(manifest, quantization=scheme.name))
 
 

@@ -53,7 +53,7 @@ def check_output(path: Path, target: Mapping[str, Any]) -> None:
 def write_package(library: Library, about: Mapping[str, Any], path: Path) -> None:
     own = (cache.ABOUT, cache.SEAL)
     files = {f.name: f.read_bytes() for f in sorted(library.folder.iterdir()) if f.name not in own}
-    files["manifest.json"] = json.dumps(attrs.asdict(library.manifest)).encode()
+    files["manifest.json"] = library.manifest.to_json().encode()
     if path.suffix != ".tar":
         objects = sorted(library.folder.glob("model-*.o"))
         files = {n: data for n, data in files.items() if library.folder / n not in objects}
@@ -109,7 +109,7 @@ class Package:
 
     @property
     def manifest(self) -> Manifest:
-        return Manifest.from_json(json.loads(self.files["manifest.json"]))
+        return Manifest.from_json(self.files["manifest.json"])
 
     def library(self) -> Library:
         def unpack(folder: Path) -> None:

@@ -26,10 +26,11 @@ from modelbay.quantization.formats import INT4
 from modelbay.quantization.panels import Packing
 from modelbay.quantization.records import read_activations
 from modelbay.quantization.schemes import Scheme
+from modelbay.runtime.reservation import Reservation
 from modelbay.runtime.runner import LocalRunner
-from modelbay.runtime.step import Capacity, Chunk
+from modelbay.runtime.step import Step
 from modelbay.runtime.threads import ThreadPool
-from modelbay.target import PAGE, choose_isa
+from modelbay.target import choose_isa
 
 WINDOW = 512
 MOST_WINDOWS = 64
@@ -103,10 +104,8 @@ class Calibrator:
         weights = pack_weights(self.source, plain, manifest, self.threads)
         matrices = {w.parameter: w for w in manifest.weights if INT4 in Packing.of(w).formats}
         moments = _empty_moments(matrices, scratch)
-        pages = WINDOW // PAGE
-        runner = LocalRunner(
-            manifest, library.folder, weights, self.source.config.vocab_size, Capacity([pages])
-        )
+        room, vocab_size = Reservation(manifest, 1, WINDOW), self.source.config.vocab_size
+        runner = LocalRunner(manifest, library.folder, weights, vocab_size, room.capacity)
 
         def record(kernel: str, arguments: Sequence[Any], before: bool) -> None:
             tensors = (each for each in arguments if before and hasattr(each, "data_ptr"))
@@ -129,7 +128,7 @@ class Calibrator:
             progress.bar("Calibrating", len(self.windows)) as bar,
         ):
             for window in self.windows:
-                runner.forward([Chunk(window, 0, len(window), [range(pages)])])
+                runner.run(Step([room.chunk(0, window, 0, len(window))]))
                 bar.update()
         calibrations = {}
         for name, sums in moments.items():

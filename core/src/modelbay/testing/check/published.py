@@ -12,7 +12,7 @@ from modelbay.pipeline.library.compile import compile_library
 from modelbay.pipeline.schemes import accepted_schemes
 from modelbay.pipeline.source import Source
 from modelbay.progress import in_bytes
-from modelbay.target import PAGE, choose_isa
+from modelbay.target import choose_isa
 from modelbay.testing.examples import PUBLISHED, Example
 
 _TOKENS = 32_000
@@ -36,7 +36,7 @@ def compile_published(example: Example, plugin: str) -> str:
     return (
         f"{config.get('_name_or_path', example.name)}, {count / 1e9:.2f}B parameters: compiled "
         f"for {scheme.name} in {took}; weights {in_bytes(manifest.weight_bytes)}, state "
-        f"{in_bytes(-(-tokens // PAGE) * manifest.page_bytes)} for a sequence of {tokens:,} tokens"
+        f"{in_bytes(manifest.state_bytes(tokens))} for a sequence of {tokens:,} tokens"
     )
 
 

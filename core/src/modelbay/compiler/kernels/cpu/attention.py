@@ -1,5 +1,7 @@
 """Attention in three steps: append to the cache, attend segment by segment, write the rows."""
 
+from collections.abc import Sequence
+
 from tvm import tirx
 
 from modelbay.compiler.kernels.builder import (
@@ -14,6 +16,8 @@ from modelbay.compiler.kernels.builder import (
     size_variable,
     when,
 )
+from modelbay.compiler.kernels.cpu.formulas import View, read
+from modelbay.compiler.kernels.cpu.functions import exp
 from modelbay.compiler.kernels.cpu.ir import (
     for_each_row,
     heap,
@@ -27,16 +31,20 @@ from modelbay.compiler.kernels.cpu.ir import (
 )
 from modelbay.compiler.kernels.cpu.pages import Cache, padded_size, page_shape
 from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.cpu.rowwise import Fused
 from modelbay.compiler.kernels.cpu.segment import (
     SEGMENT,
     STATE_EXTRA,
+    Scoring,
     Segment,
     clear_state,
     merge_state,
 )
 from modelbay.compiler.kernels.forms import Form
+from modelbay.compiler.kernels.program import Program
+from modelbay.layers.formula import Formula
 from modelbay.layers.operations import Attend
-from modelbay.quantization.formats import GROUP, whole_groups
+from modelbay.manifest.inputs import ChunkField, RowField
 from modelbay.target import PAGE, Isa
 
 TILE_TOKENS = 12
@@ -46,39 +54,65 @@ FEW_ROWS = 8
 
 
 @kernel
-def attention(isa: Isa, attend: Attend, dtype: str, form: Form) -> None:
+def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form) -> None:
     rows, pages, sequences, width = map(size_variable, ("rows", "pages", "sequences", "width"))
-    paged, out_width = attend.span is None, attend.heads * attend.head_dim
-    qkv, places, table, stored, angles, out = arguments(
-        Form.PLAIN.spec("qkv", rows, out_width + 2 * attend.kv_heads * attend.head_dim),
-        ("places", (rows, 2), "int32") if paged else None,
+    paged = attend.cache is not None
+    *sources, places, _, table, stored, block, out = arguments(
+        *program.specs(rows),
+        ("places", (rows, len(RowField)), "int32") if attend.batched else None,
+        ("chunks", (sequences, len(ChunkField)), "int32") if attend.batched and not paged else None,
         ("table", (sequences, width), "int32") if paged else None,
         ("stored", (pages, *page_shape(attend)), dtype) if paged else None,
-        ("angles", (rows, attend.rotated), "float32") if attend.rotated else None,
-        form.spec("out", rows, out_width),
+        ("block", (1,), "int32") if paged and attend.has_keys else None,
+        form.spec("out", rows, program.output.size),
     )
-    if attend.span:
-        width = index(-(-attend.span // PAGE))
-        stored = heap(
-            rows // attend.span * width * attend.kv_heads * 2 * page_shape(attend)[2], dtype
+    if paged:
+        cache = Cache(attend, stored, dtype, rows, places, table, width)
+    else:
+        cache = Cache.for_one_step(attend, rows, places, sequences)
+    fused, (*operands, slopes, bias, sinks) = Fused(program, sources), attend.named(program.inputs)
+    scoring = Scoring(
+        *(
+            None if x is None else fused.stage([x], [False], rows)[0](0)
+            for x in (slopes, bias, sinks)
         )
-    cache = Cache(attend, stored, dtype, places, table, width)
+    )
 
-    queries = heap(rows * out_width)
-    for_each_row(rows, lambda row: cache.append(qkv, angles, queries, row))
+    queries = heap(rows * attend.heads * attend.head_dim)
+    for_each_row(rows, lambda row: _prepare(cache, fused, operands, queries, block, row))
 
-    splits = let(select(rows <= FEW_ROWS, (width * PAGE + SEGMENT - 1) // SEGMENT, index(1)))
-    stride = padded_size(attend.head_dim) + STATE_EXTRA
+    segments = (cache.table_width * PAGE + SEGMENT - 1) // SEGMENT
+    splits = let(select(rows <= FEW_ROWS, segments, index(1)))
+    stride = padded_size(attend.value_dim) + STATE_EXTRA
     states = heap(rows * splits * attend.heads * stride)
     starts, tiles = _cut_into_tiles(cache, rows)
     with parallel(attend.kv_heads * tiles * splits) as task:
         tile = let(task // splits % tiles)
         first, end = (let(load(starts, tile + offset)) for offset in (0, 1))
         kv_head, split = let(task // (splits * tiles)), let(task % splits)
-        _attend_tile(isa, cache, queries, states, (first, end), kv_head, (split, splits))
+        _attend_tile(isa, cache, scoring, queries, states, (first, end), kv_head, (split, splits))
 
-    result = Rows(out, rows, out_width, form)
-    for_each_row(rows, lambda row: _write_row(attend, states, splits, result, row))
+    out = Rows(out, rows, program.output.size, form)
+    for_each_row(
+        rows, lambda row: fused.write(out, row, _merged(attend, scoring, states, splits, row))
+    )
+
+
+def _prepare(
+    cache: Cache,
+    fused: Fused,
+    operands: Sequence[Formula | None],
+    queries: Buffer,
+    block: Buffer,
+    row: Value,
+) -> None:
+    """Run the prologue for a row: keep its scaled queries, and store its keys and values."""
+    q, *others = (x for x in operands if x is not None)
+    evaluator = fused.evaluator([q := q * cache.attend.scale, *others], row)
+    evaluator.store(q, View.dense(queries, row * q.size, q.shape))
+    if others:
+        keys, values = map(evaluator.view, others)
+        cache.append(keys, values, block, row)
 
 
 def _cut_into_tiles(cache: Cache, rows: Value) -> tuple[Buffer, Value]:
@@ -100,6 +134,7 @@ def _cut_into_tiles(cache: Cache, rows: Value) -> tuple[Buffer, Value]:
 def _attend_tile(
     isa: Isa,
     cache: Cache,
+    scoring: Scoring,
     queries: Buffer,
     states: Buffer,
     tile: tuple[Value, Value],
@@ -107,7 +142,7 @@ def _attend_tile(
     share: tuple[Value, Value],
 ) -> None:
     attend, (first, end), (split, splits) = cache.attend, tile, share
-    group, size = attend.heads // attend.kv_heads, padded_size(attend.head_dim)
+    group, size = attend.heads // attend.kv_heads, padded_size(attend.value_dim)
     # Six queries share each loaded key: heads of one token first, then neighbouring tokens.
     heads = max(n for n in range(1, 8) if group % n == 0)
     tokens = max(1, 6 // heads)
@@ -125,7 +160,9 @@ def _attend_tile(
         head = let(kv_head * group + part * heads)
 
         def attend_rows(row: Value, count: int) -> None:
-            work = Segment(isa, cache, queries, row, count, head, heads, kv_head, segment * SEGMENT)
+            work = Segment(
+                isa, cache, scoring, queries, row, count, head, heads, kv_head, segment * SEGMENT
+            )
             work.merge_into(states, [state_at(row + token, head) for token in range(count)])
 
         whole = let((end - first) // tokens)
@@ -136,16 +173,17 @@ def _attend_tile(
                 attend_rows(row, 1)
 
 
-def _write_row(attend: Attend, states: Buffer, splits: Value, out: Rows, row: Value) -> None:
-    size, groups = padded_size(attend.head_dim), whole_groups(out.width)
-    stride = size + STATE_EXTRA
-    values = stack(groups * GROUP)
-    store(values, (groups - 1) * GROUP, splat(0.0, GROUP))
+def _merged(attend: Attend, scoring: Scoring, states: Buffer, splits: Value, row: Value) -> View:
+    """A row's result, from the softmax states of its splits."""
+    size = padded_size(attend.value_dim)
+    stride, values = size + STATE_EXTRA, View.temporary((attend.heads, attend.value_dim))
     with loop(attend.heads) as head:
         at = let((row * splits * attend.heads + head) * stride)
         with loop(splits - 1, start=1) as split:
             merge_state(states, at, states, at + split * attend.heads * stride, size)
-        share = splat(let(1.0 / load(states, at + size + 1)), attend.head_dim)
-        store(values, head * attend.head_dim, load(states, at, attend.head_dim) * share)
-    with loop(groups) as group:
-        out.put(row, group, load(values, group * GROUP, GROUP))
+        total = load(states, at + size + 1)
+        if scoring.sinks is not None:
+            total += exp(let(read(scoring.sinks, [head]) - load(states, at + size)))
+        share = splat(let(1.0 / total), attend.value_dim)
+        store(values.buffer, head * attend.value_dim, load(states, at, attend.value_dim) * share)
+    return values

@@ -1,10 +1,16 @@
-"""Vector forms of exp and the activations. The C library's work on one value at a time."""
+"""Vector forms of exp, the activations and all else that a formula may use.
+
+The C library's functions work on one value at a time.
+"""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 
-from modelbay.compiler.kernels.builder import Value, bits, let, maximum, minimum
-from modelbay.compiler.kernels.cpu.ir import fma, lanes_of, splat, vector_type
+from tvm import tirx
+
+from modelbay.compiler.kernels.builder import Value, bits, let, maximum, minimum, select
+from modelbay.compiler.kernels.cpu.ir import fma, lanes_of, llvm, splat, vector_type
 
 _POWER_OF_TWO = (0.00132647, 0.00967151, 0.05550734, 0.24022242, 0.69314698, 1.0)
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a small float's nearest integer in the low bits.
@@ -21,11 +27,16 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def exp(x: Value) -> Value:
-    """e**x within 1e-6 of itself, and exactly 1 at 0. It levels off at 2**-80 and 2**80."""
+def exp(x: Value, limit: int = 80) -> Value:
+    """e**x within 1e-6 of itself, and exactly 1 at 0. It levels off at 2**-limit and 2**limit.
+
+    The default keeps products of the result clear of subnormal numbers, which are slow.
+    """
     lanes = lanes_of(x)
     floats, ints = vector_type("float32", lanes), vector_type("int32", lanes)
-    power = let(minimum(maximum(x * _like(x, math.log2(math.e)), _like(x, -80)), _like(x, 80)))
+    power = let(
+        minimum(maximum(x * _like(x, math.log2(math.e)), _like(x, -limit)), _like(x, limit))
+    )
     rounded = let(bits(ints, power + _like(x, _ROUNDER)))
     whole = let(rounded - splat(0x4B400000, lanes, "int32"))
     fraction = let(power - whole.astype(floats))
@@ -59,7 +70,7 @@ def _relu(x: Value) -> Value:
     return maximum(x, _like(x, 0))
 
 
-ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "silu": lambda x: _times_sigmoid(x, x),
     "quick_gelu": lambda x: _times_sigmoid(x, x * _like(x, 1.702)),
     "gelu": _gelu,
@@ -67,3 +78,42 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": _relu,
     "relu2": lambda x: _relu(x) * _relu(x),
 }
+
+
+def _full_exp(x: Value) -> Value:
+    """Over float32's range: 0 below it, and infinite above. A NaN stays one."""
+    inside = select(x < _like(x, 88), exp(x, 127), x * _like(x, 3e38))
+    return select(x < _like(x, -86), _like(x, 0), inside)
+
+
+def _bfloat16(x: Value) -> Value:
+    """Rounded to the nearest, ties to even."""
+    lanes = lanes_of(x)
+    word, each = let(bits(vector_type("uint32", lanes), x)), lambda n: splat(n, lanes, "uint32")
+    rounded = word + each(0x7FFF) + (word >> each(16) & each(1)) >> each(16) << each(16)
+    return bits(vector_type("float32", lanes), rounded)
+
+
+def _truth(condition: Value, like: Value) -> Value:
+    return select(condition, _like(like, 1), _like(like, 0))
+
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **_ACTIVATIONS,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "maximum": maximum,
+    "minimum": minimum,
+    "less": lambda a, b: _truth(a < b, a),
+    "less_equal": lambda a, b: _truth(a <= b, a),
+    "where": lambda test, a, b: select(tirx.EQ(test, _like(test, 0)), b, a),
+    "exp": _full_exp,
+    "tanh": tanh,
+    "log": lambda x: llvm(x.ty.dtype, "log", x),
+    "sqrt": lambda x: llvm(x.ty.dtype, "sqrt", x),
+    "floor": lambda x: llvm(x.ty.dtype, "floor", x),
+    "bfloat16": _bfloat16,
+}
+"""By the names of a formula's elementwise steps."""

@@ -4,6 +4,7 @@ Every index is int64, because large matrices overflow int32.
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -112,12 +113,12 @@ def fma(a: Value, b: Value, c: Value) -> Value:
     return llvm(c.ty.dtype, "fmuladd", a, b, c)
 
 
-def sum_lanes(value: Value) -> Value:
+def fold_lanes(value: Value, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
     """Add up a vector of 2**n floats by halving; LLVM's own sum is sequential."""
     lanes = lanes_of(value)
     while lanes := lanes // 2:
         halves = (list(range(start, start + lanes)) for start in (0, lanes))
         whole = let(value)
         low, high = (tirx.Shuffle([whole], half) for half in halves)
-        value = low + high
+        value = combine(low, high)
     return let(value)

@@ -20,13 +20,13 @@ from modelbay.compiler.kernels.builder import (
 from modelbay.compiler.kernels.cpu.ir import (
     Register,
     fma,
+    fold_lanes,
     index,
     load,
     loop,
     parallel,
     splat,
     store,
-    sum_lanes,
 )
 from modelbay.compiler.kernels.cpu.rows import Rows
 from modelbay.compiler.kernels.forms import Form, LowRank, Product
@@ -49,7 +49,7 @@ def reduce_rank(sizes: LowRank, width: int) -> None:
                 adapter * rank + task % rank, group
             )
             sums.set(fma(Rows(x, rows, width).get(row, group), weights, sums.get()))
-        store(out, task, sum_lanes(sums.get()))
+        store(out, task, fold_lanes(sums.get()))
 
 
 def add_low_rank(

@@ -19,7 +19,7 @@ from modelbay.compiler.kernels.builder import (
     size_variable,
 )
 from modelbay.compiler.kernels.cpu.decode import Record, row_factors
-from modelbay.compiler.kernels.cpu.functions import ACTIVATIONS
+from modelbay.compiler.kernels.cpu.functions import FUNCTIONS
 from modelbay.compiler.kernels.cpu.ir import (
     aligned_stack,
     for_each_row,
@@ -37,6 +37,7 @@ from modelbay.compiler.kernels.cpu.records import UNPACKED_WORDS, FloatRecord, I
 from modelbay.compiler.kernels.cpu.rows import Rows
 from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.compiler.kernels.packed import PanelPlace
+from modelbay.compiler.kernels.program import evaluate
 from modelbay.layers.operations import Project
 from modelbay.quantization.panels import Packing, Section
 from modelbay.quantization.records import PANEL, block_records, block_words
@@ -114,8 +115,7 @@ def head_matmul(isa: Isa, product: Product) -> None:
 
 
 def activated(operation: Project, sums: Sequence[Value]) -> Value:
-    values = ACTIVATIONS[operation.activation](sums[0]) if operation.activation else sums[0]
-    return values * sums[1] if operation.gated else values
+    return evaluate(operation.formula, sums, FUNCTIONS, lambda number: splat(number, PANEL))
 
 
 def multiply_block(

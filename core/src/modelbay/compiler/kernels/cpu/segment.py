@@ -5,23 +5,27 @@ in order, so a row's result is the same whether its segments go to one thread or
 whichever rows go with it.
 """
 
+from collections.abc import Iterator
+
 import attrs
 from tvm import tirx
 
 from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, select, when
+from modelbay.compiler.kernels.cpu.formulas import View, read
 from modelbay.compiler.kernels.cpu.functions import exp, tanh
 from modelbay.compiler.kernels.cpu.ir import (
     Register,
     aligned_stack,
     cast,
     fma,
+    fold_lanes,
+    index,
     llvm,
     load,
     loop,
     prefetch,
     splat,
     store,
-    sum_lanes,
 )
 from modelbay.compiler.kernels.cpu.pages import Cache, padded_size
 from modelbay.target import PAGE, Isa
@@ -51,11 +55,21 @@ def merge_state(into: Buffer, at: Value, other: Buffer, other_at: Value, size: i
 
 
 @attrs.frozen(eq=False)
+class Scoring:
+    """The learned numbers that enter the scores, where the model has them."""
+
+    slopes: View | None
+    bias: View | None
+    sinks: View | None
+
+
+@attrs.frozen(eq=False)
 class Segment:
     """`tokens` neighbouring rows times `heads` query heads of one KV head, over one segment."""
 
     isa: Isa
     cache: Cache
+    scoring: Scoring
     queries: Buffer
     row: Value
     tokens: int
@@ -69,7 +83,7 @@ class Segment:
         ranges = [self.cache.visible(self.row + token) for token in range(self.tokens)]
         ranges = [(let(low - self.start), let(high - self.start)) for low, high in ranges]
         low, high = let(maximum(ranges[0][0], 0)), let(minimum(ranges[-1][1], SEGMENT))
-        size = padded_size(self.cache.attend.head_dim)
+        size = padded_size(self.cache.attend.value_dim)
         stride = size + STATE_EXTRA
         with when(low < high):
             pages = (let(low // PAGE), let((high + PAGE - 1) // PAGE))
@@ -77,7 +91,8 @@ class Segment:
             self._scores(weights, pages, high)
             for token, visible in enumerate(ranges):
                 with loop(self.heads, start=token * self.heads) as query:
-                    top, total = self._softmax(weights, query * SEGMENT, (low, high), visible)
+                    who = self.row + token, self.head + query - token * self.heads
+                    top, total = self._softmax(weights, query * SEGMENT, (low, high), visible, who)
                     store(own, query * stride + size, top)
                     store(own, query * stride + size + 1, total)
             self._values(own, stride, weights, pages, (low, high))
@@ -91,8 +106,7 @@ class Segment:
         return self.tokens * self.heads
 
     def _keys_at(self, page: Value) -> Value:
-        sequence = self.cache.sequence(self.row)
-        return self.cache.keys_at(sequence, self.kv_head, self.start // PAGE + page)
+        return self.cache.keys_at(self.row, self.kv_head, self.start // PAGE + page)
 
     def _scores(self, scores: Buffer, pages: tuple[Value, Value], end: Value) -> None:
         shape = self.cache.attend
@@ -118,11 +132,17 @@ class Segment:
                 self._write(sums, scores, page * PAGE + part * width, SEGMENT)
 
     def _softmax(
-        self, scores: Buffer, at: Value, read: tuple[Value, Value], visible: tuple[Value, Value]
+        self,
+        scores: Buffer,
+        at: Value,
+        read: tuple[Value, Value],
+        visible: tuple[Value, Value],
+        query: tuple[Value, Value],
     ) -> tuple[Value, Value]:
         """Turn one query's scores into weights in place; return their reference score and sum.
 
-        All that will be `read` gets a weight, which is zero outside what is `visible`.
+        All that will be `read` gets a weight, which is zero outside what is `visible`. `query` is
+        its row and its head.
         """
         lanes, softcap = 32, self.cache.attend.softcap
         first = let(read[0] // lanes)
@@ -144,6 +164,8 @@ class Segment:
             if softcap:
                 capped = tanh(load(scores, here, lanes) * splat(1 / softcap, lanes))
                 store(scores, here, capped * splat(softcap, lanes))
+            for bias in self._biases(*query, part * lanes, lanes):
+                store(scores, here, load(scores, here, lanes) + bias)
             hide(part, LOWEST)
             tops.set(maximum(tops.get(), load(scores, here, lanes)))
         top = let(llvm("float32", "vector.reduce.fmax", tops.get()))
@@ -152,7 +174,24 @@ class Segment:
             store(scores, here, exp(load(scores, here, lanes) - splat(top, lanes)))
             hide(part, 0.0)
             totals.set(totals.get() + load(scores, here, lanes))
-        return top, sum_lanes(totals.get())
+        return top, fold_lanes(totals.get())
+
+    def _biases(self, row: Value, head: Value, slot: Value, lanes: int) -> Iterator[Value]:
+        """What is added to a query's scores for the keys from a slot on."""
+        slopes, table, reach = self.scoring.slopes, self.scoring.bias, self.cache.attend.bias_reach
+        if slopes is None and table is None:
+            return
+        first = let((self.start + slot - self.cache.position(row)).astype("int32"))
+        offsets = let(tirx.Ramp(first, 1, lanes))
+        if slopes is not None:
+            distances = cast(maximum(offsets, splat(0, lanes, "int32") - offsets), "float32")
+            yield distances * splat(read(slopes, [head]) * -1.0, lanes)
+        if table is not None and reach is not None:
+            biases = aligned_stack(lanes)
+            with loop(lanes) as lane:
+                column = minimum(maximum(index(first) + lane, -reach), reach) + reach
+                store(biases, lane, read(table, [head, column]))
+            yield load(biases, 0, lanes)
 
     def _values(
         self,
@@ -162,7 +201,7 @@ class Segment:
         pages: tuple[Value, Value],
         visible: tuple[Value, Value],
     ) -> None:
-        size = padded_size(self.cache.attend.head_dim)
+        size = padded_size(self.cache.attend.value_dim)
         width, offset = self._columns_at_once(size), self.cache.values_offset
         with loop(size // width) as part:
             sums = self._zeros(width)

@@ -4,6 +4,8 @@ In prefill a block takes several tokens of one sequence through all their pages.
 are too few tokens to fill a GPU, so blocks share each token's pages, and their results are merged.
 """
 
+import math
+
 from modelbay.compiler.kernels.builder import (
     Buffer,
     Value,
@@ -32,8 +34,11 @@ from modelbay.compiler.kernels.gpu.ir import (
     store,
 )
 from modelbay.compiler.kernels.gpu.pages import PAGE_DTYPE, Cache, page_shape
-from modelbay.compiler.kernels.gpu.softmax import HIDDEN, Softmax, Tiling
+from modelbay.compiler.kernels.gpu.rowwise import Fused
+from modelbay.compiler.kernels.gpu.softmax import HIDDEN, Scoring, Softmax, Tiling
+from modelbay.compiler.kernels.program import Program
 from modelbay.layers.operations import Attend
+from modelbay.manifest.inputs import ChunkField, RowField
 from modelbay.target import PAGE, Gpu
 
 FEW_ROWS = 8
@@ -42,32 +47,40 @@ _BUSY_BLOCKS, _MOST_SPLITS = 2048, 64
 
 
 @kernel
-def attention(gpu: Gpu, attend: Attend, dtype: str) -> None:
+def attention(gpu: Gpu, attend: Attend, program: Program, dtype: str) -> None:
     size, pages, sequences, width = map(size_variable, ("rows", "pages", "sequences", "width"))
-    paged, out_width = attend.span is None, attend.heads * attend.head_dim
-    shape = page_shape(attend, dtype)
-    qkv, places, table, stored, angles, out = arguments(
-        Form.PLAIN.spec("qkv", size, out_width + 2 * attend.kv_heads * attend.head_dim),
-        ("places", (size, 2), "int32") if paged else None,
+    paged = attend.cache is not None
+    *sources, places, _, table, stored, block, out = arguments(
+        *program.specs(size),
+        ("places", (size, len(RowField)), "int32") if attend.batched else None,
+        ("chunks", (sequences, len(ChunkField)), "int32") if attend.batched and not paged else None,
         ("table", (sequences, width), "int32") if paged else None,
-        ("stored", (pages, *shape), PAGE_DTYPE) if paged else None,
-        ("angles", (size, attend.rotated), "float32") if attend.rotated else None,
-        Form.PLAIN.spec("out", size, out_width),
+        ("stored", (pages, *page_shape(attend, dtype)), PAGE_DTYPE) if paged else None,
+        ("block", (1,), "int32") if paged and attend.has_keys else None,
+        Form.PLAIN.spec("out", size, program.output.size),
     )
-    rows, width = narrow(size), ceil_div(attend.span, PAGE) if attend.span else narrow(width)
-    if attend.span:
-        stored = scratch(rows // attend.span * width * attend.kv_heads * 2 * shape[2], PAGE_DTYPE)
-    cache = Cache(gpu, attend, stored, dtype, places, table, width)
-    queries = scratch(rows * attend.heads * cache.size)
-    cache.append(qkv, angles, queries, rows)
+    rows = narrow(size)
     if paged:
-        branch(
-            rows <= narrow(sequences) * FEW_ROWS,
-            lambda: _decode(cache, queries, out, rows),
-            lambda: _prefill(cache, queries, out, rows),
-        )
-    else:
-        _prefill(cache, queries, out, rows)
+        width = narrow(width)
+    else:  # In float32, since it is not kept.
+        dtype, width = "float32", let(ceil_div(integer(attend.span or rows), PAGE))
+        count = narrow(sequences) if attend.batched else ceil_div(rows, attend.span or rows)
+        stored = scratch((rows // PAGE + count) * math.prod(page_shape(attend, dtype)), PAGE_DTYPE)
+    cache = Cache(gpu, attend, stored, dtype, rows, places, table, width)
+    fused, named = Fused(gpu, program, sources, rows), attend.named(program.inputs)
+    slopes, bias, sinks = (None if x is None else fused.stage([x], False)[0](0) for x in named[3:])
+    scoring = Scoring(slopes, bias, sinks, attend.bias_reach or 0)
+    queries = scratch(rows * attend.heads * cache.size)
+    cache.append(fused, [x for x in named[:3] if x is not None], queries, block)
+    with fused.result(attend.heads * attend.value_dim, out) as result:
+        if paged:
+            branch(
+                rows <= narrow(sequences) * FEW_ROWS,
+                lambda: _decode(cache, scoring, queries, result, rows),
+                lambda: _prefill(cache, scoring, queries, result, rows),
+            )
+        else:
+            _prefill(cache, scoring, queries, result, rows)
 
 
 def _walk(
@@ -80,19 +93,18 @@ def _walk(
     """Take (first row, tokens, first head) through the n-th of every so many pages."""
     (row, tokens, head), (split, splits) = tile, share
     softmax.begin(queries, row, tokens, head)
-    first, sequence = let(cache.position(row)), let(cache.sequence(row))
-    last, kv_head = let(first + tokens - 1), head // (cache.attend.heads // cache.attend.kv_heads)
-    low = let(cache.visible(first)[0] // PAGE + split)
+    last, kv_head = let(row + tokens - 1), head // (cache.attend.heads // cache.attend.kv_heads)
+    low = let(cache.visible(row)[0] // PAGE + split)
     with loop(let(ceil_div(ceil_div(cache.visible(last)[1], PAGE) - low, splits))) as step:
         page = let(low + step * splits)
-        softmax.add_page(cache.keys_at(sequence, kv_head, page), let(page * PAGE), first, last)
+        softmax.add_page(cache.keys_at(row, kv_head, page), let(page * PAGE), row, last)
 
 
-def _prefill(cache: Cache, queries: Buffer, out: Buffer, rows: Value) -> None:
+def _prefill(cache: Cache, scoring: Scoring, queries: Buffer, out: Buffer, rows: Value) -> None:
     """Every row has a block, but only those at which a tile begins have work."""
     attend, tiling = cache.attend, Tiling.plan(cache, prefill=True)
     with launch(tiling.threads, attend.heads // tiling.heads, rows) as (thread, part, row):
-        softmax, head = Softmax(cache, tiling, thread), let(part * tiling.heads)
+        softmax, head = Softmax(cache, scoring, tiling, thread), let(part * tiling.heads)
         sequence, offset = let(cache.sequence(row)), let(cache.position(row) % tiling.tokens)
         with when(either(offset == 0, row == 0, cache.sequence(maximum(row - 1, 0)) != sequence)):
             count = Register(integer(0))
@@ -104,12 +116,15 @@ def _prefill(cache: Cache, queries: Buffer, out: Buffer, rows: Value) -> None:
             tokens = let(count.get())
             _walk(cache, softmax, queries, (row, tokens, head))
             with softmax.results() as (query, dim, total), when(query < tokens * tiling.heads):
-                own = (row + query // tiling.heads) * attend.heads + head + query % tiling.heads
-                store(out, own * attend.head_dim + dim, total / softmax.totals[query])
+                own = let(head + query % tiling.heads)
+                at = ((row + query // tiling.heads) * attend.heads + own) * attend.value_dim + dim
+                store(
+                    out, at, total / scoring.total(softmax.totals[query], softmax.peaks[query], own)
+                )
 
 
-def _decode(cache: Cache, queries: Buffer, out: Buffer, rows: Value) -> None:
-    attend, tiling, size = cache.attend, Tiling.plan(cache, prefill=False), cache.attend.head_dim
+def _decode(cache: Cache, scoring: Scoring, queries: Buffer, out: Buffer, rows: Value) -> None:
+    attend, tiling, size = cache.attend, Tiling.plan(cache, prefill=False), cache.attend.value_dim
     parts = attend.heads // tiling.heads
     most = min(_MOST_SPLITS, ceil_div(attend.window, PAGE) + 1 if attend.window else _MOST_SPLITS)
     splits = let(minimum(minimum(cache.table_width, most), ceil_div(_BUSY_BLOCKS, rows * parts)))
@@ -117,7 +132,7 @@ def _decode(cache: Cache, queries: Buffer, out: Buffer, rows: Value) -> None:
     stride = size + 2
     states = scratch(rows * attend.heads * splits * stride)
     with launch(tiling.threads, rows, parts, splits) as (thread, row, part, split):
-        softmax, head = Softmax(cache, tiling, thread), let(part * tiling.heads)
+        softmax, head = Softmax(cache, scoring, tiling, thread), let(part * tiling.heads)
         _walk(cache, softmax, queries, (row, 1, head), (split, splits))
         with softmax.results() as (query, dim, total), when(query < tiling.heads):
             at = let(((row * attend.heads + head + query) * splits + split) * stride)
@@ -135,4 +150,8 @@ def _decode(cache: Cache, queries: Buffer, out: Buffer, rows: Value) -> None:
             weight = let(exp(let(states[at + size] - peak.get())))
             total.add(states[at + size + 1] * weight)
             value.add(states[at + dim] * weight)
-        store(out, query * size + dim, value.get() / total.get())
+        store(
+            out,
+            query * size + dim,
+            value.get() / scoring.total(total.get(), peak.get(), query % attend.heads),
+        )

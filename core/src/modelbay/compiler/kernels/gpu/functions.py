@@ -1,17 +1,23 @@
-"""exp and the activations, for one value."""
+"""exp, the activations and all else that a formula may use, for one value."""
 
 import math
+import operator
 from collections.abc import Callable
 
 from tvm import tirx
 
 from modelbay.compiler.kernels.builder import Value, bits, let, maximum, minimum, select
-from modelbay.compiler.kernels.gpu.ir import integer, real
+from modelbay.compiler.kernels.gpu.ir import integer, real, word
 
 
 def exp(x: Value) -> Value:
     """It levels off at e**80: WebGPU and Metal leave the result of an overflow open."""
     return tirx.exp(select(x > real(80), real(80), x))
+
+
+def finite(number: float) -> Value:
+    """WGSL has no infinity."""
+    return real(min(max(number, -3.4e38), 3.4e38))
 
 
 def tanh(x: Value) -> Value:
@@ -57,7 +63,7 @@ def _relu(x: Value) -> Value:
     return select(x < real(0), real(0), x)
 
 
-ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+_ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "silu": lambda x: _times_sigmoid(x, x),
     "quick_gelu": lambda x: _times_sigmoid(x, x * real(1.702)),
     "gelu": _gelu,
@@ -65,3 +71,31 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": _relu,
     "relu2": lambda x: _relu(x) * _relu(x),
 }
+
+
+def _bfloat16(x: Value) -> Value:
+    """Rounded to the nearest, ties to even."""
+    whole = let(bits("uint32", x))
+    rounded = whole + word(0x7FFF) + (whole >> word(16) & word(1))
+    return bits("float32", rounded >> word(16) << word(16))
+
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **_ACTIVATIONS,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "maximum": maximum,
+    "minimum": minimum,
+    "less": lambda a, b: select(a < b, real(1), real(0)),
+    "less_equal": lambda a, b: select(a <= b, real(1), real(0)),
+    "where": lambda test, a, b: select(test == real(0), b, a),
+    "exp": lambda x: tirx.exp(select(x > real(88.7), real(88.7), x)),
+    "tanh": tanh,
+    "log": tirx.log,
+    "sqrt": tirx.sqrt,
+    "floor": tirx.floor,
+    "bfloat16": _bfloat16,
+}
+"""By the names of a formula's elementwise steps."""

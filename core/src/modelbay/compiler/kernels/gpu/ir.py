@@ -44,22 +44,28 @@ def ceil_div(count: Value, size: Value) -> Value:
 
 
 @contextlib.contextmanager
-def launch(threads: int, *extents: Value) -> Iterator[list[Value]]:
-    """A kernel with a block for each place in `extents`. Gives the thread, then the place."""
-    blocks = let(integer(math.prod(extents)))
+def _grid(blocks: Value, threads: int) -> Iterator[tuple[Value, Value]]:
     with (
         T.launch_thread("blockIdx.x", blocks) as block,
         T.launch_thread("threadIdx.x", threads) as thread,
     ):
+        yield block, thread
+
+
+@contextlib.contextmanager
+def launch(threads: int, *extents: Value) -> Iterator[list[Value]]:
+    """A kernel with a block for each place in `extents`. Gives the thread, then the place."""
+    blocks = let(integer(math.prod(extents)))
+    with _grid(blocks, threads) as (block, thread):
         # WebGPU's runtime may add a block to a large grid. That one repeats the last one's work.
         yield [thread, *unravel(let(minimum(block, blocks - 1)), extents)]
 
 
 @contextlib.contextmanager
 def for_each(*extents: Value) -> Iterator[list[Value]]:
-    """A kernel with a thread for each place in `extents`."""
+    """A kernel with exactly one thread for each place in `extents`."""
     count = let(integer(math.prod(extents)))
-    with launch(THREADS, ceil_div(count, THREADS)) as (thread, block):
+    with _grid(let(ceil_div(count, THREADS)), THREADS) as (block, thread):
         number = let(block * THREADS + thread)
         with when(number < count):
             yield unravel(number, extents)

@@ -7,10 +7,11 @@ import attrs
 from modelbay.compiler.kernels.builder import Buffer, Value, let, minimum, select, when
 from modelbay.compiler.kernels.forms import Product
 from modelbay.compiler.kernels.gpu.decode import row_factor
-from modelbay.compiler.kernels.gpu.functions import ACTIVATIONS
+from modelbay.compiler.kernels.gpu.functions import FUNCTIONS, finite
 from modelbay.compiler.kernels.gpu.ir import load_vector, real, store
 from modelbay.compiler.kernels.gpu.low_rank import add_low_rank
 from modelbay.compiler.kernels.packed import PanelPlace
+from modelbay.compiler.kernels.program import evaluate
 from modelbay.quantization.formats import GROUP
 from modelbay.quantization.panels import Packing
 from modelbay.quantization.records import PANEL
@@ -86,9 +87,6 @@ class Operands:
                 totals.append(let(total))
             if product.low_rank:
                 totals = add_low_rank(product, self.low_rank, row, output, totals)
-            value, at = totals[0], let(row * outputs + output)
-            if product.operation.activation:
-                value = ACTIVATIONS[product.operation.activation](value)
-            if product.operation.gated:
-                value *= totals[1]
+            value = evaluate(product.operation.formula, totals, FUNCTIONS, finite)
+            at = let(row * outputs + output)
             store(self.out, at, value + self.residual[at] if product.residual else value)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import attrs
 
 from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, select, when
+from modelbay.compiler.kernels.gpu.formulas import Reader
 from modelbay.compiler.kernels.gpu.functions import exp, tanh
 from modelbay.compiler.kernels.gpu.ir import (
     Register,
@@ -20,6 +21,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     both,
     ceil_div,
     dot,
+    integer,
     load_vector,
     loop,
     real,
@@ -73,19 +75,42 @@ class Tiling:
         return self.teams * PAGE
 
 
+@attrs.frozen(eq=False)
+class Scoring:
+    """The learned numbers that enter the scores, where the model has them."""
+
+    slopes: Reader | None
+    bias: Reader | None
+    sinks: Reader | None
+    reach: int
+
+    def biased(self, score: Value, head: Value, offset: Value) -> Value:
+        """`offset` is the key's position less the query's."""
+        if self.slopes is not None:
+            score -= self.slopes(head) * real(maximum(offset, integer(0) - offset))
+        if self.bias is not None:
+            column = minimum(maximum(offset, -self.reach), self.reach) + self.reach
+            score += self.bias(head * (2 * self.reach + 1) + column)
+        return score
+
+    def total(self, total: Value, peak: Value, head: Value) -> Value:
+        """The sum of a softmax's weights, with the sink's."""
+        return total if self.sinks is None else total + exp(let(self.sinks(head) - peak))
+
+
 class Softmax:
-    def __init__(self, cache: Cache, tiling: Tiling, thread: Value) -> None:
-        self._cache, self._tiling, self._thread = cache, tiling, thread
+    def __init__(self, cache: Cache, scoring: Scoring, tiling: Tiling, thread: Value) -> None:
+        self._cache, self._scoring, self._tiling, self._thread = cache, scoring, tiling, thread
         self._count = count = tiling.teams * tiling.each
         self._queries, self._scores = shared(count * cache.size), shared(count * _STRIDE)
         self.peaks, self.totals, self._fades = shared(count), shared(count), shared(count)
         self._lane, self._first = let(thread % PAGE), let(thread // PAGE * tiling.each)
-        self._turns = ceil_div(cache.words, PAGE)
+        self._turns = ceil_div(cache.value_words, PAGE)
         self._sums = zeros(tiling.each * self._turns * cache.in_a_word)
 
     def begin(self, queries: Buffer, row: Value, tokens: Value, head: Value) -> None:
         """Take the queries from a row and a head on. Spare places repeat the last token's."""
-        cache, heads = self._cache, self._tiling.heads
+        cache, heads, self._head = self._cache, self._tiling.heads, head
         with spread(self._count * cache.size, self._thread, self._tiling.threads) as at:
             query = let(at // cache.size)
             own = (row + minimum(query // heads, tokens - 1)) * cache.attend.heads + query % heads
@@ -96,7 +121,7 @@ class Softmax:
         barrier()
 
     def add_page(self, keys: Value, start: Value, first: Value, last: Value) -> None:
-        """The page holds the positions from `start` on; the queries have `first` to `last`."""
+        """The page holds the positions from `start` on; the queries are rows `first` to `last`."""
         self._score(keys, start, first, last)
         barrier()
         with when(self._thread < self._count):
@@ -118,7 +143,7 @@ class Softmax:
                 total.add(functools.reduce(operator.add, weights))
             store(self.totals, self._thread, total.get())
         written = let(minimum(self._cache.visible(last)[1] - start, PAGE))
-        self._add_values(let(keys + PAGE * self._cache.words), written)
+        self._add_values(let(keys + PAGE * self._cache.key_words), written)
         barrier()
 
     @contextlib.contextmanager
@@ -127,7 +152,7 @@ class Softmax:
         in_a_word = self._cache.in_a_word
         with unrolled(self._tiling.each) as n, unrolled(self._turns * in_a_word) as k:
             dim = let((k // in_a_word * PAGE + self._lane) * in_a_word + k % in_a_word)
-            with when(dim < self._cache.attend.head_dim):
+            with when(dim < self._cache.attend.value_dim):
                 yield let(self._first + n), dim, self._sums[n * self._turns * in_a_word + k]
 
     @contextlib.contextmanager
@@ -139,7 +164,7 @@ class Softmax:
     def _score(self, keys: Value, start: Value, first: Value, last: Value) -> None:
         cache, each, cap = self._cache, self._tiling.each, self._cache.attend.softcap
         sums = zeros(each)
-        with loop(cache.words // 4) as step:
+        with loop(cache.key_words // 4) as step:
             words = load_vector(cache.pages, keys // 4 + step * PAGE + self._lane)
             key = [value for word in words for value in cache.unpack(word)]
             with unrolled(each) as n:
@@ -147,10 +172,11 @@ class Softmax:
                 parts = [load_vector(self._queries, at + k) for k in range(cache.in_a_word)]
                 store(sums, n, dot([value for part in parts for value in part], key, sums[n]))
         with unrolled(each) as n:
-            low, high = cache.visible(
-                minimum(first + (self._first + n) // self._tiling.heads, last)
-            )
+            row = let(minimum(first + (self._first + n) // self._tiling.heads, last))
+            low, high = cache.visible(row)
             score = tanh(sums[n] / real(cap)) * real(cap) if cap else sums[n]
+            head = self._head + (self._first + n) % self._tiling.heads
+            score = self._scoring.biased(score, head, start + self._lane - cache.position(row))
             seen = both(low <= start + self._lane, start + self._lane < high)
             at = (self._first + n) * _STRIDE + self._lane
             store(self._scores, at, select(seen, score, real(HIDDEN)))
@@ -161,10 +187,12 @@ class Softmax:
             at = n * self._turns * in_a_word + k
             store(self._sums, at, self._sums[at] * self._fades[self._first + n])
         with loop(ceil_div(written, 4)) as step, unrolled(self._turns) as turn:
-            word = let(values + minimum(turn * PAGE + self._lane, cache.words - 1))
+            word = let(values + minimum(turn * PAGE + self._lane, cache.value_words - 1))
             # A slot that was never written may hold a NaN, which no weight of zero would undo.
             slots = (minimum(step * 4 + k, written - 1) for k in range(4))
-            four = [cache.unpack(let(cache.pages[word + slot * cache.words])) for slot in slots]
+            four = [
+                cache.unpack(let(cache.pages[word + slot * cache.value_words])) for slot in slots
+            ]
             with unrolled(each) as n:
                 weights = load_vector(self._scores, (self._first + n) * (_STRIDE // 4) + step)
                 for k, column in enumerate(zip(*four, strict=True)):

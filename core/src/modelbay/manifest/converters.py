@@ -1,4 +1,4 @@
-"""Converters for the fields of this package's values."""
+"""Converters for the fields of values that a plugin makes."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -6,7 +6,7 @@ from typing import Literal
 import attrs
 import numpy as np
 
-from modelbay.plugin.converters import as_tuple
+from modelbay.manifest.converters import as_tuple
 
 Scaling = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"]
 
@@ -34,6 +34,14 @@ class Rope:
     """yarn: round the ends of the ramp between those two to whole pairs."""
     short_factors: tuple[float, ...] = attrs.field(default=(), converter=as_tuple)
     long_factors: tuple[float, ...] = attrs.field(default=(), converter=as_tuple)
+    axes: tuple[int, ...] = attrs.field(default=(), converter=as_tuple)
+    """For each pair, which of a position's three axes (0, 1 or 2) turns it. Default: the first.
+    The axes differ only where the hook `place_tokens` says so."""
+
+    @axes.validator
+    def _has_an_axis_for_each_pair(self, _: object, axes: tuple[int, ...]) -> None:
+        if axes and (len(axes) != self.dims // 2 or not set(axes) <= {0, 1, 2}):
+            raise ValueError(f"a rope's axes are 0, 1 or 2 for each of {self.dims // 2} pairs")
 
     def is_long(self, length: int) -> bool:
         """Whether a sequence of this length takes longrope's long factors, at every position."""
@@ -42,9 +50,11 @@ class Rope:
     def angles(self, positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """float32 [rows, dims]: each row's cosines, then its sines.
 
-        `lengths` holds the whole length of each row's sequence, on which longrope depends.
+        `positions` is [rows] or [rows, 3]. `lengths` holds the whole length of each row's
+        sequence, on which longrope depends.
         """
-        turn = positions[:, None] * self._frequencies(positions[:, None], lengths[:, None])
+        places = positions[:, None] if positions.ndim == 1 else positions[:, list(self.axes or [0])]
+        turn = places * self._frequencies(places, lengths[:, None])
         return (np.concatenate([np.cos(turn), np.sin(turn)], 1) * self.magnitude).astype(np.float32)
 
     def _frequencies(self, positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:

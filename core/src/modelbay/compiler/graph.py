@@ -1,0 +1,307 @@
+"""A traced Relax function as a graph of `Formula`s, which sharding and lowering work on.
+
+A node stands for a tensor of `rows` rows, and its shape is that of one row. The first axis stays:
+[tokens, heads, size] has the shape (1, heads, size), and [tokens * heads, size] has (heads, size).
+A node without rows is the same for every token. An operator that works within a row becomes
+primitives, and any other is left to TVM.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import attrs
+import tvm
+from tvm import relax, tirx
+
+from modelbay.compiler.operators import as_primitives, constant_of
+from modelbay.compiler.trace import Traced, output_of
+from modelbay.layers import operations
+from modelbay.layers.formula import (
+    Argument,
+    Elementwise,
+    Formula,
+    Reshape,
+    Shape,
+    as_formula,
+    broadcast,
+    in_order,
+    node,
+    with_ndim,
+)
+from modelbay.layers.operations import Rowwise
+from modelbay.manifest import TOKENS, ParameterInfo
+from modelbay.manifest.inputs import Draws, Input, Picks
+
+Rows: TypeAlias = tvm.ir.Expr | None
+_LARGEST_ROW = 1 << 16
+"""A tower's tensor can have one huge row. TVM's schedules spread that over the threads."""
+
+
+@attrs.frozen(eq=False)
+class Given:
+    """An argument of the function."""
+
+    var: relax.Var
+    rows: Rows
+
+
+@attrs.frozen(eq=False)
+class Stored:
+    """A parameter."""
+
+    info: ParameterInfo
+
+
+@attrs.frozen(eq=False)
+class Foreign:
+    """An expression that TVM compiles. The node's inputs stand for `variables`."""
+
+    value: relax.Expr
+    variables: tuple[relax.Var, ...]
+    ty: relax.Type
+    rows: Rows
+
+
+@attrs.frozen(eq=False)
+class Regrouped:
+    """The same values, cut into other rows."""
+
+    rows: Rows
+
+
+@attrs.frozen
+class Collective:
+    """A sum or a join of every shard's part. Shards run them in the order of their numbers."""
+
+    function: str
+    number: int
+
+
+@attrs.frozen
+class ChooseTokens:
+    """(logits, draws) -> an int32 token for each row."""
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Graph:
+    name: str
+    inputs: dict[Input, relax.Var]
+    results: dict[str, Formula]
+    """By the names of the streams that they become."""
+    tokens: Rows
+    """The step's; a tower has none."""
+    kernels: dict[relax.GlobalVar, tirx.PrimFunc]
+    """The plugin's own."""
+
+
+@functools.cache
+def rows_of(x: Formula) -> Rows:
+    if isinstance(x.op, Given | Foreign | Regrouped):
+        return x.op.rows
+    return next((rows for rows in map(rows_of, x.inputs) if rows is not None), None)
+
+
+def info_of(parameter: Formula) -> ParameterInfo:
+    assert isinstance(parameter.op, Stored)
+    return parameter.op.info
+
+
+def build_graph(traced: Traced, parameters: Mapping[relax.Var, ParameterInfo]) -> Graph:
+    builder = _Builder(parameters, traced.bindings, traced.units)
+    for var in traced.inputs.values():
+        layout = builder.layout(var.ty, varies=True)
+        given = node(Given(var, layout and layout[0]), (), layout[1] if layout else ())
+        builder.nodes[var] = given
+        if layout is None:
+            builder.irregular.add(given)
+    for var, value in traced.bindings.items():
+        builder.nodes[var] = builder.translate(value, var.ty)
+    return Graph(
+        name=traced.name,
+        inputs=traced.inputs,
+        results={n: builder.by_lead(builder.node_of(v), v.ty) for n, v in traced.results.items()},
+        tokens=traced.units[-1] if traced.units else None,
+        kernels=traced.kernels,
+    )
+
+
+def choosing_tokens(logits: Graph) -> Graph:
+    """The entry point that goes on from the logits to a token for each row."""
+    (scores,) = logits.results.values()
+    rows = rows_of(scores)
+    draws = relax.Var("draws", relax.TensorType([rows, 3], "float32"))
+    chosen = node(ChooseTokens(), (scores, node(Given(draws, rows), (), (1, 3))), (1,))
+    inputs = {Picks(TOKENS) if isinstance(k, Picks) else k: v for k, v in logits.inputs.items()}
+    return attrs.evolve(
+        logits, name=TOKENS, inputs=inputs | {Draws(): draws}, results={output_of(TOKENS): chosen}
+    )
+
+
+class _Builder:
+    def __init__(
+        self,
+        parameters: Mapping[relax.Var, ParameterInfo],
+        bindings: Mapping[relax.Var, relax.Expr],
+        units: Sequence[tirx.Var],
+    ) -> None:
+        self.parameters, self.bindings, self.units = parameters, bindings, units
+        self.nodes: dict[relax.Var, Formula] = {}
+        self.irregular: set[Formula] = set()
+        """Tuples, and tensors whose rows have no fixed shape. Only TVM can read them."""
+        self._analyzer = tvm.sym.Analyzer()
+        self._counts: list[tvm.ir.Expr] = list(units)
+
+    def node_of(self, value: relax.Expr) -> Formula:
+        if not isinstance(value, relax.Var):
+            array = constant_of(value)
+            if array is not None and array.size == 1:
+                return with_ndim(as_formula(float(array.item())), array.ndim)
+            return self._foreign(value, value.ty)
+        if value not in self.nodes:
+            if value not in self.parameters:
+                raise ValueError(
+                    f"{value.name} was made outside this function. Pass a tensor between blocks "
+                    "in batch.streams, and keep a Parameter as an attribute of a module"
+                )
+            info = self.parameters[value]
+            self.nodes[value] = node(Stored(info), (), tuple(info.shape))
+        return self.nodes[value]
+
+    def layout(self, ty: relax.Type, varies: bool) -> tuple[Rows, Shape] | None:
+        """The rows and the shape of a node for this type; `None` if it cannot have any."""
+        if not isinstance(ty, relax.TensorType) or ty.shape is None:
+            return None
+        sizes = [self._analyzer.simplify(size) for size in ty.shape]
+        fixed = tuple(size.value for size in sizes[1:] if isinstance(size, tirx.IntImm))
+        if len(fixed) < len(sizes) - 1 or 0 in fixed or (varies and not sizes):
+            return None
+        if not varies and (not sizes or isinstance(sizes[0], tirx.IntImm)):
+            return None, tuple(size.value for size in sizes)
+        for unit in self.units:
+            line = tvm.sym.detect_linear_equation(sizes[0], [unit])
+            is_multiple = line and all(isinstance(term, tirx.IntImm) for term in line)
+            if is_multiple and line[0].value > 0 and line[1].value == 0:
+                return unit, (line[0].value, *fixed)
+        return self._count(sizes[0]), (1, *fixed)
+
+    def translate(self, value: relax.Expr, ty: relax.Type) -> Formula:
+        if isinstance(value, relax.Var):
+            return self.node_of(value)
+        if found := operations.read(value):
+            return self._in_layout(self._operation(*found, ty), ty)
+        if operations.is_call(value, "relax.reshape"):
+            source = self.node_of(value.args[0])
+            if source not in self.irregular and self.layout(ty, rows_of(source) is not None):
+                return self._in_layout(source, ty)
+        fused = self._primitives(value, ty)
+        return self._foreign(value, ty) if fused is None else fused
+
+    def by_lead(self, x: Formula, ty: relax.Type) -> Formula:
+        """With a row for each entry of the first axis, as kernels take their operands."""
+        layout = self.layout(ty, varies=True)
+        if layout is None:
+            raise ValueError(f"a layer needs fixed sizes after the first axis, but got {ty}")
+        return _regrouped(x, self._count(ty.shape[0]), (1, *layout[1][1:]))
+
+    def _count(self, size: tvm.ir.Expr) -> tvm.ir.Expr:
+        """One object for all equal numbers of rows."""
+        for known in self._counts:
+            if self._analyzer.can_prove_equal(known, size):
+                return known
+        self._counts.append(size)
+        return size
+
+    def _in_layout(self, x: Formula, ty: relax.Type) -> Formula:
+        layout = self.layout(ty, rows_of(x) is not None)
+        assert layout is not None
+        return _regrouped(x, *layout)
+
+    def _operation(
+        self, operation: operations.Operation, inputs: list[relax.Var], ty: relax.Type
+    ) -> Formula:
+        nodes, per_row = list(map(self.node_of, inputs)), operation.takes_rows(len(inputs))
+        varying = [x for x, varies in zip(nodes, per_row, strict=True) if varies]
+        # A formula can take several entries in a row. A kernel cannot.
+        as_is = isinstance(operation, Rowwise) and all(rows_of(x) is not None for x in varying)
+        for place, (var, varies) in enumerate(zip(inputs, per_row, strict=True)):
+            if varies and not as_is:
+                nodes[place] = self.by_lead(nodes[place], var.ty)
+            elif not varies and rows_of(nodes[place]) is not None:
+                raise ValueError(
+                    f"{type(operation).__name__} takes a tensor of {var.ty.shape} that is the "
+                    "same for every token, but this one depends on the tokens"
+                )
+        if isinstance(operation, Rowwise):
+            return _for_each_entry(operation, nodes)
+        return node(operation, tuple(nodes), (1, *(int(size) for size in list(ty.shape)[1:])))
+
+    def _primitives(self, value: relax.Expr, ty: relax.Type) -> Formula | None:
+        item = None
+        if isinstance(value, relax.TupleGetItem):
+            value, item = self.bindings.get(value.tuple_value), value.index
+        if not isinstance(value, tvm.ir.Call) or not isinstance(value.op, tvm.ir.Op):
+            return None
+        listed = (
+            x for arg in value.args for x in (arg.fields if isinstance(arg, relax.Tuple) else [arg])
+        )
+        tensors = [each for each in listed if isinstance(each.ty, relax.TensorType)]
+        inputs = list(map(self.node_of, tensors))
+        varies = any(rows_of(x) is not None for x in inputs)
+        layout = self.layout(ty, varies)
+        if not inputs or layout is None or not self.irregular.isdisjoint(inputs):
+            return None
+        rows, shape = layout
+        if any(rows_of(x) is not None and rows_of(x) is not rows for x in inputs):
+            return None
+        # NumPy's rules would broadcast along the first axis what must be taken row by row.
+        for x in inputs if varies else ():
+            spans_rows = rows_of(x) is None and x.ndim == len(shape) and x.shape[0] > 1
+            if spans_rows or (rows_of(x) is not None and x.ndim < len(shape) and len(inputs) > 1):
+                return None
+        dtypes = [str(each.ty.dtype) for each in tensors]
+        result = as_primitives(value, inputs, dtypes, item, has_rows=varies)
+        if result is None or result.shape != shape or (rows is None) == varies:
+            return None
+        largest = max(x.size for x in (result, *inputs))
+        return None if largest > _LARGEST_ROW and (len(shape) > 2 or not varies) else result
+
+    def _foreign(self, value: relax.Expr, ty: relax.Type) -> Formula:
+        free = relax.analysis.free_vars(value)
+        variables = tuple(var for var in free if not isinstance(var.ty, tvm.ir.PrimType))
+        inputs = tuple(map(self.node_of, variables))
+        varies = any(rows_of(x) is not None or x in self.irregular for x in inputs)
+        layout = self.layout(ty, varies)
+        rows, shape = layout or (None, ())
+        made = node(Foreign(value, variables, ty, rows), inputs, shape)
+        if layout is None:
+            self.irregular.add(made)
+        return made
+
+
+def _regrouped(x: Formula, rows: Rows, shape: Shape) -> Formula:
+    if rows_of(x) is rows:
+        return x.reshape(*shape)
+    return node(Regrouped(rows), (x,), shape)
+
+
+def _for_each_entry(operation: Rowwise, inputs: Sequence[Formula]) -> Formula:
+    """A formula for one row, applied along the first axis of the inputs that have rows."""
+    made: dict[Formula, Formula] = {}
+    for each in in_order([operation.formula]):
+        if isinstance(each.op, Argument):
+            x = inputs[each.op.number]
+            made[each] = x if operation.per_row[each.op.number] else with_ndim(x, x.ndim + 1)
+            continue
+        operands = [made[x] for x in each.inputs]
+        lead = max((x.shape[0] for x in operands), default=1)
+        if not isinstance(each.op, Elementwise):
+            operands = [broadcast(x, (lead, *x.shape[1:])) for x in operands]
+        if isinstance(each.op, Reshape):
+            made[each] = operands[0].reshape(lead, *each.shape)
+        else:
+            made[each] = node(each.op, tuple(operands), (lead, *each.shape))
+    result = made[operation.formula]
+    if rows_of(result) is None:
+        raise ValueError("a function given to rowwise must use a tensor that has rows")
+    return result

@@ -1,0 +1,108 @@
+"""A formula for each row, such as a norm: as a kernel of its own, or within another."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from modelbay.compiler.kernels.builder import (
+    Buffer,
+    Value,
+    arguments,
+    kernel,
+    let,
+    size_variable,
+    when,
+)
+from modelbay.compiler.kernels.cpu.formulas import Evaluator, View, read, reshaped
+from modelbay.compiler.kernels.cpu.ir import for_each_row, heap, index, loop, parallel, splat, store
+from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.forms import Form
+from modelbay.compiler.kernels.program import RESULT, Program
+from modelbay.layers.formula import Argument, Elementwise, Formula, Number, Reshape, Slice, in_order
+from modelbay.quantization.formats import GROUP
+
+_WIDE = 1 << 14
+"""From this width on, as for logits, threads share even one row."""
+
+
+@kernel
+def rowwise(program: Program, form: Form) -> None:
+    rows, width = size_variable("rows"), program.output.size
+    *sources, out = arguments(*program.specs(rows), form.spec("out", rows, width))
+    fused, result = Fused(program, sources), Rows(out, rows, width, form)
+    steps = in_order([program.output])
+    flat = all(isinstance(x.op, Argument | Number | Elementwise | Reshape) for x in steps)
+    if flat and width >= _WIDE and all(x.size in (1, width) for x in steps):
+        parts = -(-width // _WIDE)
+        with parallel(rows * parts) as task:
+            fused.write(result, let(task // parts), share=(let(task % parts), parts))
+    else:
+        for_each_row(rows, lambda row: fused.write(result, row))
+
+
+@attrs.frozen(eq=False)
+class Fused:
+    """A program, with the tensors that it reads."""
+
+    program: Program
+    sources: Sequence[Buffer]
+
+    def evaluator(
+        self, roots: Sequence[Formula], row: Value, result: View | None = None
+    ) -> Evaluator:
+        views = {} if result is None else {RESULT.number: result}
+        for number, source in enumerate(self.program.sources):
+            offset = row * source.size if source.per_row else 0
+            views[number] = View.dense(self.sources[number], offset, source.shape)
+        return Evaluator(roots, views)
+
+    def stage(
+        self, inputs: Sequence[Formula], per_row: Sequence[bool], rows: Value
+    ) -> list[Callable[[Value], View]]:
+        """For each input, where a row of it lies. One that is not part of a source is computed."""
+        computed = {x: varies for x, varies in zip(inputs, per_row, strict=True) if not _is_part(x)}
+        buffers = {x: heap(rows * x.size if varies else x.size) for x, varies in computed.items()}
+
+        def find(x: Formula) -> Callable[[Value], View]:
+            if x not in computed:
+                return lambda row: self.evaluator([x], row).view(x)
+            return lambda row: View.dense(buffers[x], row * x.size if computed[x] else 0, x.shape)
+
+        def compute(row: Value, varying: bool) -> None:
+            roots = [x for x, varies in computed.items() if varies == varying]
+            evaluator = self.evaluator(roots, row)
+            for x in roots:
+                evaluator.store(x, find(x)(row))
+
+        compute(0, varying=False)
+        if any(computed.values()):
+            for_each_row(rows, lambda row: compute(row, varying=True))
+        return list(map(find, inputs))
+
+    def write(
+        self, out: Rows, row: Value, result: View | None = None, share: tuple[Value, int] = (0, 1)
+    ) -> None:
+        """Run the epilogue for a row, or for the n-th of so many shares of it."""
+        output, (part, parts) = self.program.output, share
+        value = self.evaluator([output], row, result).value(output)
+        value = reshaped(value, output.shape, (output.size,))
+        whole, rest = divmod(output.size, GROUP)
+        if whole:
+            first = whole * part // parts
+            with loop(whole * (part + 1) // parts - first, start=first) as group:
+                out.put(row, group, read(value, [group * GROUP], -1, GROUP))
+        if rest:
+            with when(part == parts - 1) if parts > 1 else contextlib.nullcontext():
+                last = View.temporary((GROUP,))
+                store(last.buffer, 0, splat(0.0, GROUP))
+                store(last.buffer, 0, read(value, [whole * GROUP], -1, rest))
+                out.put(row, index(whole), read(last, [0], -1, GROUP))
+
+
+def _is_part(x: Formula) -> bool:
+    """Whether it is one unbroken run of a source's values."""
+    if isinstance(x.op, Slice):
+        return math.prod(x.shape[: x.op.axis]) == 1 and _is_part(x.inputs[0])
+    return _is_part(x.inputs[0]) if isinstance(x.op, Reshape) else isinstance(x.op, Argument)

@@ -1,0 +1,194 @@
+"""A scan along each sequence.
+
+A task takes some columns of one head of one sequence. It copies their state from the sequence's
+slot, keeps it in the first-level cache while all the chunk's tokens run, and writes it wherever a
+row asks. A slot holds one task's values after another, so those copies read straight through.
+"""
+
+from collections.abc import Callable, Sequence
+
+import attrs
+
+from modelbay.compiler.columns import Columns, find_columns
+from modelbay.compiler.kernels.builder import (
+    Buffer,
+    Value,
+    arguments,
+    bits,
+    branch,
+    kernel,
+    let,
+    size_variable,
+    when,
+)
+from modelbay.compiler.kernels.cpu.formulas import LANES, Evaluator, View, copy
+from modelbay.compiler.kernels.cpu.ir import (
+    aligned_stack,
+    cast,
+    for_each_row,
+    heap,
+    index,
+    load,
+    loop,
+    parallel,
+    splat,
+    store,
+)
+from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.cpu.rowwise import Fused
+from modelbay.compiler.kernels.forms import Form
+from modelbay.compiler.kernels.program import Program
+from modelbay.layers.formula import Formula, argument, in_order
+from modelbay.layers.operations import Recur
+from modelbay.manifest.inputs import ChunkField, RowField
+
+_TASK_FLOATS = 4096
+"""A task's state should fit half of a first-level cache."""
+_WIDEST = 256
+
+
+@attrs.frozen
+class _Tasks:
+    recur: Recur
+    """What one task runs."""
+    columns: Columns | None
+    width: int
+    count: int
+    """For each head."""
+
+    @classmethod
+    def plan(cls, recur: Recur) -> "_Tasks":
+        if (columns := find_columns(recur)) is None:
+            return cls(recur, None, 0, 1)
+        each = sum(update.size for update in recur.updates) // columns.count
+        least = LANES if columns.axis == -1 else 1
+        most = max(least, min(_WIDEST, _TASK_FLOATS // each))
+        widths = [n for n in range(1, most + 1) if columns.count % n == 0]
+        width = max(widths, key=lambda n: (n % least == 0, n))
+        if 4 * width < min(least, columns.count):  # Vectors matter more than the cache.
+            width = columns.count
+        return cls(columns.for_tasks(width), columns, width, columns.count // width)
+
+    @property
+    def vectors(self) -> list[int]:
+        """Of each state."""
+        return [-(-update.size // LANES) for update in self.recur.updates]
+
+    @property
+    def words(self) -> list[int]:
+        dtypes = zip(self.vectors, self.recur.dtypes, strict=True)
+        return [count * LANES // (1 if dtype == "float32" else 2) for count, dtype in dtypes]
+
+
+def slot_shape(recur: Recur) -> tuple[int, ...]:
+    tasks = _Tasks.plan(recur)
+    return (recur.heads or 1) * tasks.count, sum(tasks.words)
+
+
+@kernel
+def scan(recur: Recur, program: Program, form: Form) -> None:
+    rows, sequences, slots = map(size_variable, ("rows", "sequences", "slots"))
+    tasks, heads, shape = _Tasks.plan(recur), recur.heads or 1, slot_shape(recur)
+    *sources, places, chunks, stored, out = arguments(
+        *program.specs(rows),
+        ("places", (rows, len(RowField)), "int32"),
+        ("chunks", (sequences, len(ChunkField)), "int32"),
+        ("stored", (slots, *shape), "float32"),
+        form.spec("out", rows, program.output.size),
+    )
+    fused, size = Fused(program, sources), heads * recur.output.size
+    inputs = fused.stage(program.inputs, recur.per_token, rows)
+    direct = form is Form.PLAIN and not program.has_epilogue
+    results = out if direct else heap(rows * size)
+
+    def result_of(row: Value) -> View:
+        return View.dense(results, row * size, (heads, *recur.output.shape))
+
+    # Sequences vary fastest, so that every thread gets its share of a long one.
+    with parallel(shape[0] * sequences) as number:
+        task, sequence = let(number // sequences), let(number % sequences)
+        head, column = let(task // tasks.count), let(task % tasks.count * tasks.width)
+        first, count, slot = (
+            let(index(load(chunks, sequence * len(ChunkField) + field))) for field in ChunkField
+        )
+        states = _States(tasks, stored, lambda slot: let((slot * shape[0] + task) * shape[1]))
+        branch(slot < 0, states.begin, lambda: states.load(slot))
+        with loop(count, start=first) as row:
+            views = [find(row) for find in inputs]
+            if recur.heads:
+                views = [view.entry(head // (heads // view.shape[0])) for view in views]
+            output = result_of(row).entry(head)
+            if tasks.columns:
+                output = output.sliced(tasks.columns.output_axis, column, tasks.width)
+            _step(tasks.recur, states.views, views, output, column)
+            save = let(index(load(places, row * len(RowField) + RowField.SAVE)))
+            with when(save >= 0):
+                states.save(save)
+    if not direct:
+        written = Rows(out, rows, program.output.size, form)
+        for_each_row(rows, lambda row: fused.write(written, row, result_of(row)))
+
+
+def _step(
+    recur: Recur, states: Sequence[View], inputs: Sequence[View], output: View, column: Value
+) -> None:
+    roots = [*recur.updates, recur.output]
+    evaluator = Evaluator(roots, dict(enumerate([*states, *inputs])), column)
+    later = []
+    for number, (update, state) in enumerate(zip(recur.updates, states, strict=True)):
+        if _is_read_beside(argument(number, state.shape), update, roots) or not evaluator.update(
+            update, state
+        ):
+            copy(evaluator.value(update), new := View.temporary(state.shape))
+            later.append((new, state))
+    evaluator.store(recur.output, output)
+    for new, state in later:
+        copy(new, state)
+
+
+def _is_read_beside(state: Formula, update: Formula, roots: Sequence[Formula]) -> bool:
+    """Whether the old state is still needed once its update has been made."""
+    return state in in_order(roots, lambda x: x is update)
+
+
+class _States:
+    """A task's states on the stack."""
+
+    def __init__(self, tasks: _Tasks, stored: Buffer, start_of: Callable[[Value], Value]) -> None:
+        self._tasks, self._stored, self._start_of = tasks, stored, start_of
+        self.views = [
+            View.dense(aligned_stack(count * LANES), 0, update.shape)
+            for count, update in zip(tasks.vectors, tasks.recur.updates, strict=True)
+        ]
+
+    def begin(self) -> None:
+        tasks = self._tasks
+        for view, count, value in zip(self.views, tasks.vectors, tasks.recur.initial, strict=True):
+            copy(value, View.dense(view.buffer, 0, (count * LANES,)))
+
+    def load(self, slot: Value) -> None:
+        def emit(buffer: Buffer, at: Value, word: Value, halved: bool) -> None:
+            values = load(self._stored, word, LANES // 2 if halved else LANES)
+            if halved:
+                high = cast(bits(f"uint16x{LANES}", values), "uint32")
+                values = bits(f"float32x{LANES}", high << splat(16, LANES, "uint32"))
+            store(buffer, at, values)
+
+        self._for_vectors(slot, emit)
+
+    def save(self, slot: Value) -> None:
+        def emit(buffer: Buffer, at: Value, word: Value, halved: bool) -> None:
+            values = load(buffer, at, LANES)
+            if halved:
+                high = bits(f"uint32x{LANES}", values) >> splat(16, LANES, "uint32")
+                values = bits(f"float32x{LANES // 2}", cast(high, "uint16"))
+            store(self._stored, word, values)
+
+        self._for_vectors(slot, emit)
+
+    def _for_vectors(self, slot: Value, emit: Callable[[Buffer, Value, Value, bool], None]) -> None:
+        start, tasks = self._start_of(slot), self._tasks
+        for view, count, words in zip(self.views, tasks.vectors, tasks.words, strict=True):
+            with loop(count) as n:
+                emit(view.buffer, n * LANES, start + n * (words // count), words < count * LANES)
+            start = start + words

@@ -1,0 +1,117 @@
+"""A formula for each row, such as a norm: as a kernel of its own, or within another."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+
+from modelbay.compiler.kernels.builder import Buffer, Value, arguments, kernel, size_variable, when
+from modelbay.compiler.kernels.forms import Form
+from modelbay.compiler.kernels.gpu.formulas import Evaluator, Reader, stored_steps
+from modelbay.compiler.kernels.gpu.ir import (
+    WARP,
+    both,
+    ceil_div,
+    for_each,
+    launch,
+    narrow,
+    scratch,
+    spread,
+    store,
+)
+from modelbay.compiler.kernels.program import RESULT, Program
+from modelbay.layers.formula import Argument, Formula, Reshape, in_order
+from modelbay.target import Gpu
+
+
+@kernel
+def rowwise(gpu: Gpu, program: Program) -> None:
+    rows = size_variable("rows")
+    *sources, out = arguments(
+        *program.specs(rows), Form.PLAIN.spec("out", rows, program.output.size)
+    )
+    Fused(gpu, program, sources, narrow(rows)).write([program.output], out)
+
+
+@attrs.frozen(eq=False)
+class Fused:
+    """A program, with the tensors that it reads."""
+
+    gpu: Gpu
+    program: Program
+    sources: Sequence[Buffer]
+    rows: Value
+
+    @contextlib.contextmanager
+    def for_values(
+        self, roots: Sequence[Formula], count: int, result: Buffer = None, rows: Value = None
+    ) -> Iterator[tuple[Value, Value, Evaluator]]:
+        """A launch with `count` turns for each row. Gives the row, the turn, and the values."""
+        rows = self.rows if rows is None else rows
+        if not stored_steps(roots):
+            with for_each(rows, count) as (row, number):
+                yield row, number, self._evaluator(roots, row, result)
+            return
+        widest = max(x.size for x in in_order(roots))
+        threads = min(self.gpu.threads, ceil_div(widest, 4 * WARP) * WARP)
+        with launch(threads, rows) as (thread, row):
+            values = self._evaluator(roots, row, result)
+            values.run_in_block(self.gpu, roots, thread, threads)
+            with spread(count, thread, threads) as number:
+                yield row, number, values
+
+    def write(
+        self, roots: Sequence[Formula], out: Buffer, result: Buffer = None, rows: Value = None
+    ) -> None:
+        """Each row of `out` gets the roots' values, side by side."""
+        edges = list(itertools.accumulate((x.size for x in roots), initial=0))
+        with self.for_values(roots, edges[-1], result, rows) as (row, number, values):
+            for x, (start, stop) in zip(roots, itertools.pairwise(edges), strict=True):
+                inside = both(start <= number, number < stop)
+                with when(inside) if len(roots) > 1 else contextlib.nullcontext():
+                    store(out, row * edges[-1] + number, values.at(x, number - start))
+
+    def stage(self, roots: Sequence[Formula], per_row: bool) -> list[Callable[[Value], Reader]]:
+        """For each root, a reader of any of its rows. All that are no sources share one launch."""
+        computed = list(dict.fromkeys(x for x in roots if self.source_of(x) is None))
+        *starts, width = itertools.accumulate((x.size for x in computed), initial=0)
+        rows = self.rows if per_row else 1
+        if computed:
+            self.write(computed, staged := scratch(rows * width), rows=rows)
+
+        def find(x: Formula) -> Callable[[Value], Reader]:
+            buffer, start, step = self.source_of(x), 0, x.size
+            if buffer is None:
+                buffer, start, step = staged, starts[computed.index(x)], width
+            return lambda row: reader(buffer, row * step + start if per_row else start)
+
+        return list(map(find, roots))
+
+    def source_of(self, x: Formula) -> Buffer:
+        """The source that `x` is, if any."""
+        op = x.inputs[0].op if isinstance(x.op, Reshape) else x.op
+        return self.sources[op.number] if isinstance(op, Argument) else None
+
+    @contextlib.contextmanager
+    def result(self, size: int, out: Buffer) -> Iterator[Buffer]:
+        """Where the operation writes its rows of `size`. The epilogue then takes them to `out`."""
+        if not self.program.has_epilogue:
+            yield out
+            return
+        yield (result := scratch(self.rows * size))
+        self.write([self.program.output], out, result)
+
+    def _evaluator(self, roots: Sequence[Formula], row: Value, result: Buffer) -> Evaluator:
+        readers = {
+            number: reader(self.sources[number], row * source.size if source.per_row else 0)
+            for number, source in enumerate(self.program.sources)
+        }
+        for x in in_order(roots):
+            if x.op == RESULT:
+                readers[RESULT.number] = reader(result, row * x.size)
+        return Evaluator(readers)
+
+
+def reader(buffer: Buffer, start: Value) -> Reader:
+    return lambda number: buffer[start + number]

@@ -1,0 +1,118 @@
+"""The arguments that a library's functions ask of their host, beside weights."""
+
+import enum
+
+import attrs
+
+from modelbay.manifest.rope import Rope
+
+HIDDEN = "hidden"
+"""The stream that every block reads and writes."""
+
+
+class RowField(enum.IntEnum):
+    INDEX = 0
+    """Of the token in its sequence. It decides its place in the KV cache."""
+    CHUNK = 1
+    SPAN_END = 2
+    """The end of the tokens that see each other both ways; else the index plus 1."""
+    SAVE = 3
+    """The slot that gets the recurrent state after this token, or -1."""
+    OVERFLOW = 4
+    """-1. The first block whose keys or values exceed float16 writes its number here."""
+
+
+class ChunkField(enum.IntEnum):
+    FIRST_ROW = 0
+    ROWS = 1
+    SLOT = 2
+    """Where the recurrent state before the chunk lies; -1 at a sequence's start."""
+
+
+@attrs.frozen
+class Stream:
+    """float32 [tokens, ...], from an earlier call of the step."""
+
+    name: str
+
+
+@attrs.frozen
+class TokenIds:
+    """int32 [tokens]."""
+
+
+@attrs.frozen
+class Positions:
+    """int32 [tokens]: each token's index in its sequence."""
+
+
+@attrs.frozen
+class Angles:
+    """float32 [tokens, rope.dims]."""
+
+    rope: Rope
+
+
+@attrs.frozen
+class RowTable:
+    """int32 [tokens, RowField]."""
+
+
+@attrs.frozen
+class ChunkTable:
+    """int32 [chunks, ChunkField]."""
+
+
+@attrs.frozen
+class PageTable:
+    """int32 [chunks, pages]: each sequence's pages in the cache group with this window."""
+
+    window: int | None
+
+
+@attrs.frozen
+class PictureRows:
+    """float32 [tokens, 1 + width]: 1 and then the tower's features, or zeros for a text's token."""
+
+    width: int
+
+
+@attrs.frozen
+class Picks:
+    """int32 [rows]: the rows that are wanted of an entry point."""
+
+    entry_point: str
+
+
+@attrs.frozen
+class Draws:
+    """float32 [rows, 3]: how each token is chosen; see `runtime.step.Draw`."""
+
+
+@attrs.frozen
+class PictureArray:
+    """One of the arrays that `preprocess_image` makes."""
+
+    name: str
+    dtype: str
+
+
+@attrs.frozen
+class BlockNumber:
+    """int32 [1]. It is an argument so that equal blocks stay one function."""
+
+    number: int
+
+
+@attrs.frozen
+class StateTensor:
+    """All pages or slots of one of the manifest's states. Kernels write to it."""
+
+    number: int
+
+
+StepInput = (
+    TokenIds | Positions | Angles | RowTable | ChunkTable | PageTable | PictureRows | Picks | Draws
+)
+"""Made anew for each step."""
+Input = StepInput | Stream | PictureArray | BlockNumber | StateTensor

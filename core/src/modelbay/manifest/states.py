@@ -1,0 +1,38 @@
+"""What a model keeps of a sequence between steps."""
+
+import math
+
+import attrs
+import numpy as np
+
+
+@attrs.frozen
+class _State:
+    shape: tuple[int, ...]
+    """Of one page or slot."""
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@attrs.frozen
+class PagedState(_State):
+    """Something of each token, such as one layer's keys and values."""
+
+    window: int | None
+    """Pages that lie wholly before the last so many tokens are not read again."""
+
+
+@attrs.frozen
+class SlotState(_State):
+    """Something of the whole sequence, such as a scan's state."""
+
+
+@attrs.frozen
+class CacheGroup:
+    """The paged states with one window. They share a page table."""
+
+    window: int | None
+    page_bytes: int

@@ -1,0 +1,95 @@
+"""A step's chunks as the arrays that a library reads. Kernels check no index, so this does."""
+
+import itertools
+
+import numpy as np
+
+from modelbay.manifest import Manifest, inputs
+from modelbay.manifest.inputs import RowField, StepInput
+from modelbay.runtime.step import NO_PAGE, Capacity, Step
+from modelbay.target import PAGE
+
+
+class StepArrays:
+    def __init__(self, step: Step, manifest: Manifest, capacity: Capacity, vocab_size: int) -> None:
+        self._step, self._chunks, self._windows = step, step.chunks, manifest.windows
+        self._capacity, self._vocab_size = capacity, vocab_size
+        self._counts = [len(chunk.tokens) for chunk in step.chunks]
+        *self._firsts, self.rows = itertools.accumulate(self._counts, initial=0)
+        self._indices = np.concatenate([np.arange(c.start, c.stop) for c in step.chunks])
+
+    def make(self, wanted: StepInput) -> np.ndarray:
+        match wanted:
+            case inputs.TokenIds():
+                ids = list(itertools.chain.from_iterable(chunk.tokens for chunk in self._chunks))
+                return _within(ids, 0, self._vocab_size, "a token id")
+            case inputs.Positions():
+                return self._indices.astype(np.int32)
+            case inputs.Angles(rope):
+                lengths = np.repeat([chunk.length for chunk in self._chunks], self._counts)
+                return rope.angles(self._positions(), lengths)
+            case inputs.RowTable():
+                return self._row_table()
+            case inputs.ChunkTable():
+                slots = [-1 if chunk.slot is None else chunk.slot for chunk in self._chunks]
+                slots_at = _within(slots, -1, self._capacity.slots, "a slot")
+                return np.array([self._firsts, self._counts, slots_at], np.int32).T
+            case inputs.PageTable(window):
+                return self._page_table(self._windows.index(window))
+            case inputs.PictureRows(width):
+                return self._picture_rows(width)
+            case inputs.Picks(entry_point):
+                return _within(self._step.rows_of[entry_point], 0, self.rows, "a row")
+            case inputs.Draws():
+                return np.array(list(self._step.draws.values()), np.float32)
+
+    def _positions(self) -> np.ndarray:
+        if all(chunk.positions is None for chunk in self._chunks):
+            return self._indices
+        positions = self._indices[:, None].repeat(3, 1)
+        for chunk, first in zip(self._chunks, self._firsts, strict=True):
+            if chunk.positions is not None:
+                positions[first : first + len(chunk.tokens)] = chunk.positions
+        return positions
+
+    def _row_table(self) -> np.ndarray:
+        table = np.full((self.rows, len(RowField)), -1, np.int32)
+        table[:, RowField.INDEX] = self._indices
+        table[:, RowField.CHUNK] = np.repeat(np.arange(len(self._chunks)), self._counts)
+        table[:, RowField.SPAN_END] = self._indices + 1
+        for chunk, first in zip(self._chunks, self._firsts, strict=True):
+            shift = first - chunk.start
+            for start, stop in chunk.spans:
+                if not chunk.start <= start < stop <= chunk.stop:
+                    raise IndexError("a span leaves its chunk")
+                table[start + shift : stop + shift, RowField.SPAN_END] = stop
+            for after, slot in chunk.saves.items():
+                if not (chunk.start < after <= chunk.stop and 0 <= slot < self._capacity.slots):
+                    raise IndexError("a saved state is out of range")
+                table[after - 1 + shift, RowField.SAVE] = slot
+        return table
+
+    def _page_table(self, group: int) -> np.ndarray:
+        used = [-(-chunk.stop // PAGE) for chunk in self._chunks]
+        table = np.zeros((len(used), max(used)), np.int64)
+        for row, chunk, count in zip(table, self._chunks, used, strict=True):
+            if len(chunk.pages[group]) < count:
+                raise IndexError("a chunk has too few pages")
+            row[:count] = chunk.pages[group][:count]
+        # No kernel uses a freed page, but one may fetch it ahead.
+        return _within(table, NO_PAGE, self._capacity.pages[group], "a page").clip(0)
+
+    def _picture_rows(self, width: int) -> np.ndarray:
+        rows = np.zeros((self.rows, 1 + width), np.float32)
+        for chunk, first in zip(self._chunks, self._firsts, strict=True):
+            for offset, features in chunk.embedded:
+                own = rows[first + offset :][: len(features)]
+                own[:, 0], own[:, 1:] = 1, features
+        return rows
+
+
+def _within(values: object, least: int, end: int, what: str) -> np.ndarray:
+    array = np.asarray(values, np.int64)
+    if not least <= array.min() <= array.max() < end:
+        raise IndexError(f"{what} is out of range")
+    return array.astype(np.int32)
