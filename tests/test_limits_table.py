@@ -12,7 +12,8 @@ from modelbay.engine.decoding import grammar, structure
 from modelbay.pipeline.library import package
 from modelbay.plugin import config
 from modelbay.registry.guard import plugin_timeout
-from modelbay.server import body, connections, dispatcher, memory
+from modelbay.server import body, connections, dispatcher, memory, stored
+from modelbay.server.apis import responses_request
 from modelbay.text import encoding, messages
 
 PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
@@ -45,6 +46,8 @@ NUMBERS = {
     "nesting": [body.MAX_DEPTH],
     "sending a body": [connections.PATIENCE_SECONDS, body._SLOWEST_BYTES_PER_SECOND],
     "a reply that is not streamed": [dispatcher.MAX_REPLY_MIB << 20],
+    "stored responses": [stored.MAX_STORED_MIB << 20],
+    "a response's": [responses_request.MAX_METADATA_CHARACTERS],
     "a reply that is not read": [connections.PATIENCE_SECONDS],
     "a stream's unread": [],
     "an idle connection": [connections.KEEP_ALIVE_SECONDS],
