@@ -22,8 +22,8 @@ def delta_rule(
     memory: Formula, q: Formula, k: Formula, v: Formula, decay: Formula, beta: Formula
 ) -> tuple[Formula, Formula]:
     """One head and one token. `memory` is [key size, value size], and maps keys to values."""
-    memory = memory * decay
-    memory = memory + k.outer((v - k @ memory) * beta)
+    recalled = decay * (k @ memory)
+    memory = decay * memory + k.outer(beta * (v - recalled))
     return memory, q @ memory
 
 
