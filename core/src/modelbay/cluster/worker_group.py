@@ -79,7 +79,7 @@ class WorkerGroup:
             self._first_ready([call.reference])
             return self._get(call)
         except ray.exceptions.RayTaskError as error:
-            raise error.cause from RuntimeError(f"in the worker:\n{error.traceback_str}")
+            raise error.cause from RuntimeError(f"in the worker:\n{error}")
 
     def results(self, calls: Sequence[RemoteCall]) -> list[Any]:
         """Of calls that depend on each other. If one fails, the workers' caches are out of step."""
