@@ -93,9 +93,9 @@ def compare(name: str, rounds: int, tokens: int, runs: dict[str, Callable[[], fl
 
 
 def stages(arguments: argparse.Namespace) -> bool:
-    spread = {"pipeline_parallel_stages": 2, "ray_address": arguments.address}
+    in_two = {"pipeline_parallel_stages": 2, "ray_address": arguments.address}
     long, waited = Workload(1, arguments.prompt_tokens, 0), []
-    with start(arguments.model) as plain, start(arguments.model, **spread) as staged:
+    with start(arguments.model) as plain, start(arguments.model, **in_two) as staged:
         for engine in (plain, staged):
             run_once(engine, Workload(1, 64, 0), 0)
 

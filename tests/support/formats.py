@@ -29,7 +29,7 @@ CORE = list(FORMATS.values())
 MIXED = Quantization(
     name="mixed",
     body=Q5_1,
-    edges=Q6_K,
+    embeddings=Q6_K,
     exceptions={
         "qkv_proj": [(128, Q4_K), (32, Q6_K)],
         "gate_up_proj": [(160, IQ4_NL), (160, MXFP4)],

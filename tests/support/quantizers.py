@@ -156,15 +156,17 @@ MLC_LLAMA = {
 }
 
 
-def write_mlc_llama(folder, quantization="q4f16_1", quantizer=mlc_groups, edges=mlc_groups, **chat):
+def write_mlc_llama(
+    folder, quantization="q4f16_1", quantizer=mlc_groups, embeddings=mlc_groups, **chat
+):
     """The small Llama as MLC-LLM converts it, and with the same values as floats."""
     tensors = fused(tiny.llama_tensors(tiny.LLAMA), "qkv_proj", "q_proj", "k_proj", "v_proj")
     tensors = fused(tensors, "gate_up_proj", "gate_proj", "up_proj")
     embedding = {name: tensors.pop(name) for name in ["model.embed_tokens.weight"]}
-    coded_head = edges is not None
+    coded_head = embeddings is not None
     stored, plain = quantized(tensors, quantizer, lambda name: coded_head or "lm_head" not in name)
     for whole, part in zip(
-        (stored, plain), quantized(embedding, edges, lambda _: edges), strict=True
+        (stored, plain), quantized(embedding, embeddings, lambda _: embeddings), strict=True
     ):
         whole |= part
     chat.setdefault("eos_token_id", tiny.END)

@@ -51,7 +51,7 @@ def test_the_codes_are_mlcs(name, dtype, largest, group):
 
 
 @pytest.mark.parametrize(
-    ("name", "body", "edges"),
+    ("name", "body", "embeddings"),
     [
         ("q0bf16", "bfloat16", "bfloat16"),
         ("q3f16_1", "int3", "int3"),
@@ -60,12 +60,12 @@ def test_the_codes_are_mlcs(name, dtype, largest, group):
     ],
 )
 def test_a_decoded_format_answers_as_float32_does_with_its_values(
-    command, tiny_llama, tmp_path, name, body, edges
+    command, tiny_llama, tmp_path, name, body, embeddings
 ):
     command("convert", tiny_llama, "-q", name, "-o", tmp_path / "converted")
     stored = Source.open(tmp_path / "converted").folder.entries()
     assert stored["layers.0.mlp.down_proj.weight"].format.name == body
-    assert stored["lm_head.weight"].format.name == edges
+    assert stored["lm_head.weight"].format.name == embeddings
     tensors = {
         key: entry.open(tmp_path / "converted").whole().copy() for key, entry in stored.items()
     }
@@ -112,7 +112,7 @@ def test_a_plugin_adds_a_scheme_and_its_folder_outlives_it(
     command, tiny_llama, tmp_path, monkeypatch
 ):
     def quantizations():
-        return [Quantization(name="ternary", body="int4", edges="int4", rounding=ternary)]
+        return [Quantization(name="ternary", body="int4", embeddings="int4", rounding=ternary)]
 
     with monkeypatch.context() as patch:
         add_hook(patch, quantizations)

@@ -62,8 +62,8 @@ QUANTIZATIONS = {
 
 @pytest.mark.parametrize("name", QUANTIZATIONS)
 def test_each_quantization(tmp_path, name):
-    body, edges, formats = QUANTIZATIONS[name]
-    assert assert_same_weights(*write_mlc_llama(tmp_path, name, body, edges)) == formats
+    body, embeddings, formats = QUANTIZATIONS[name]
+    assert assert_same_weights(*write_mlc_llama(tmp_path, name, body, embeddings)) == formats
 
 
 def test_it_runs_as_it_is_and_converted(tmp_path, scores, command):

@@ -55,7 +55,7 @@ def with_rounded_activations(folder):
 def assert_close_to_float32(got, folder, quantization):
     scheme, tensors = SCHEMES[quantization].layout, tiny.llama_tensors(AWKWARD)
     for name, values in tensors.items():
-        format = scheme.body if "layers" in name else scheme.edges
+        format = scheme.body if "layers" in name else scheme.embeddings
         if values.ndim == 2 and format == FLOAT16:
             tensors[name] = values.astype(np.float16).astype(np.float32)
         elif values.ndim == 2:

@@ -107,7 +107,7 @@ class ConvertedFolder(Folder):
         )
         layout = Layout(
             body=_format(formats, "body", known),
-            edges=_format(formats, "edges", known),
+            embeddings=_format(formats, "edges", known),
             cache_dtype=formats.choice("cache", ("float16", "float32")),
             float8_arithmetic=formats.flag("float8_arithmetic", False),
             exceptions={name: _format(exceptions, name, known) for name in exceptions.values},
@@ -192,7 +192,8 @@ def manifest_of(
     scheme: Scheme, plugin: str, version: str, model_type: str, entries: list[Entry]
 ) -> dict[str, Any]:
     layout = scheme.layout
-    used = [layout.body, layout.edges, *layout.exceptions.values(), *(e.format for e in entries)]
+    used = [layout.body, layout.embeddings, *layout.exceptions.values()]
+    used += [entry.format for entry in entries]
     used += [each.format for ranges in layout.mixed.values() for each in ranges]
     additions = {
         "descriptors": {f.name: _descriptor(f) for f in used if f.name not in FORMATS},
@@ -209,7 +210,7 @@ def manifest_of(
         "quantization": scheme.name,
         "formats": {
             "body": layout.body.name,
-            "edges": layout.edges.name,
+            "edges": layout.embeddings.name,
             "cache": layout.cache_dtype,
             "float8_arithmetic": layout.float8_arithmetic,
             "exceptions": {name: format.name for name, format in layout.exceptions.items()},

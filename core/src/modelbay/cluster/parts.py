@@ -111,10 +111,10 @@ def _possible_starts(whole: Manifest) -> list[int]:
 
 def _even_runs(costs: list[float], stages: int) -> list[range]:
     """Of at least one block each."""
-    totals, edges = list(itertools.accumulate(costs, initial=0)), [0]
+    totals, bounds = list(itertools.accumulate(costs, initial=0)), [0]
     for left in range(stages, 1, -1):
-        goal = totals[edges[-1]] + (totals[-1] - totals[edges[-1]]) / left
+        goal = totals[bounds[-1]] + (totals[-1] - totals[bounds[-1]]) / left
         above = bisect.bisect_left(totals, goal)
         nearest = above - 1 if goal - totals[above - 1] < totals[above] - goal else above
-        edges.append(min(max(nearest, edges[-1] + 1), len(costs) - left + 1))
-    return [range(*pair) for pair in itertools.pairwise([*edges, len(costs)])]
+        bounds.append(min(max(nearest, bounds[-1] + 1), len(costs) - left + 1))
+    return [range(*pair) for pair in itertools.pairwise([*bounds, len(costs)])]

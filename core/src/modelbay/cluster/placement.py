@@ -42,11 +42,11 @@ class Placement:
         if any(PLACE in node for node in nodes):
             return cls({PLACE: 1}, threads or max(1, sum(cores) // workers), "cpu", crowd)
 
-        def fit(each: int) -> bool:
+        def has_room(each: int) -> bool:
             return sum(count // each for count in cores) >= workers
 
-        threads = threads or next(filter(fit, range(min(max(cores), 256), 0, -1)), 1)
-        if not fit(threads):
+        threads = threads or next(filter(has_room, range(min(max(cores), 256), 0, -1)), 1)
+        if not has_room(threads):
             raise ModelbayError(
                 f"{workers} workers with {threads} threads each do not fit the Ray cluster, whose "
                 f"nodes have {', '.join(map(str, cores))} cores. Choose fewer workers or threads, "

@@ -122,7 +122,7 @@ def _layout(source: Source, own: Quantization) -> Layout:
             exceptions[name] = mixed.pop(name)[0].format
     if unused:
         raise fault(source.family.plugin, _HOOK, f"no matrix matches {min(unused)} of {own.name}")
-    return Layout(plain(own.body), plain(own.edges), exceptions=exceptions, mixed=mixed)
+    return Layout(plain(own.body), plain(own.embeddings), exceptions=exceptions, mixed=mixed)
 
 
 @attrs.frozen

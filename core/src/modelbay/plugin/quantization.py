@@ -18,7 +18,7 @@ class Quantization:
 
     name: str
     body: Storage
-    edges: Storage = "int8"
+    embeddings: Storage = "int8"
     """The format of the embedding and the head."""
     exceptions: Mapping[str, Storage | Sequence[tuple[int, Storage]]] = attrs.field(factory=dict)
     """Other formats, by patterns of parameter names; the first that matches holds. A fused matrix
@@ -36,7 +36,7 @@ class Quantization:
 
     def formats(self) -> list[Storage]:
         """All that it names."""
-        found = [self.body, self.edges]
+        found = [self.body, self.embeddings]
         for each in self.exceptions.values():
             found += [each] if isinstance(each, Format | str) else [format for _, format in each]
         return found

@@ -20,7 +20,7 @@ _RAISED = {8: INT8, 16: FLOAT16, 32: FLOAT32}
 @attrs.frozen
 class Layout:
     body: Format
-    edges: Format
+    embeddings: Format
     """The format of the embedding and the head, where rounding costs the most."""
     cache_dtype: str = "float16"
     float8_arithmetic: bool = False
@@ -42,8 +42,8 @@ class Layout:
             return self.exceptions[parameter.names[0]]
         role, halves = Role(parameter.role), self.body.has_codes or self.body == FLOAT16
         chosen = {
-            Role.EMBEDDING: self.edges,
-            Role.HEAD: self.edges,
+            Role.EMBEDDING: self.embeddings,
+            Role.HEAD: self.embeddings,
             Role.ROUTER: FLOAT32,
             Role.SENSITIVE: FLOAT16 if halves else FLOAT32,
         }.get(role, self.body)

@@ -28,9 +28,9 @@ class Scheme:
     """Whether its 4-bit codes are chosen for the inputs that a text gives each matrix."""
 
 
-def _mlc(name: str, body: Format, edges: Format, dtype: Format = FLOAT16) -> Scheme:
+def _mlc(name: str, body: Format, embeddings: Format, dtype: Format = FLOAT16) -> Scheme:
     cache = "float32" if dtype == FLOAT32 else "float16"
-    return Scheme(name, Layout(body, edges, cache), MlcRounding(dtype))
+    return Scheme(name, Layout(body, embeddings, cache), MlcRounding(dtype))
 
 
 SCHEMES = {

@@ -39,16 +39,16 @@ def write_weights(folder: Path, shapes: Shapes, config: ModelConfig) -> None:
 def _values(name: str, shape: tuple[int, ...], config: ModelConfig) -> np.ndarray:
     sizes = [size for size in shape if size > 1]
     if _EMBEDDING.search(name):
-        mean, spread = 0.0, _SMALL
+        mean, std = 0.0, _SMALL
     elif len(sizes) > 1:
         # Some families store a matrix transposed; its inputs are mostly the hidden state.
         inputs = config.hidden_size if config.hidden_size in sizes else math.prod(shape[1:])
-        mean, spread = 0.0, 1.2 * inputs**-0.5
+        mean, std = 0.0, 1.2 * inputs**-0.5
     elif name.endswith(".weight"):  # A norm's gain.
-        mean, spread = 1.0, 0.2
+        mean, std = 1.0, 0.2
     else:
-        mean, spread = 0.0, 0.3
-    values = np.random.default_rng(zlib.crc32(name.encode())).normal(mean, spread, shape)
+        mean, std = 0.0, 0.3
+    values = np.random.default_rng(zlib.crc32(name.encode())).normal(mean, std, shape)
     return np.asarray(values * (_SMALL if _ADDS_TO_STATE.search(name) else 1), np.float32)
 
 

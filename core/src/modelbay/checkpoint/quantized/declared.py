@@ -40,8 +40,8 @@ class Declared:
 
     def scheme(self, config: Settings) -> Scheme:
         dtype = config.values.get("dtype") or config.values.get("torch_dtype")
-        edges = BFLOAT16 if dtype == "bfloat16" else FLOAT16
-        return Scheme(self.name, Layout(self.body, edges))
+        embeddings = BFLOAT16 if dtype == "bfloat16" else FLOAT16
+        return Scheme(self.name, Layout(self.body, embeddings))
 
 
 AWQ = Declared(method="awq", name="q4f16_autoawq", body=INT4_ZEROS, group=128)
