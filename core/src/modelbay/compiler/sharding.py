@@ -29,10 +29,11 @@ def shard_graph(graph: Graph, rank: int, count: int, reordered: Collection[str])
     summed = {x for x in order if _can_sum(x, count) and _name(x) not in reordered}
     while True:  # All shards must agree on where they meet.
         plans = [_Plan(graph, order, summed, each, count) for each in range(count)]
-        if len({frozenset(plan.meetings) for plan in plans}) > 1:
+        met = [set(plan.meetings) for plan in plans]
+        if disputed := set.union(*met) - set.intersection(*met):
             if not summed:
                 return graph
-            summed = set()
+            summed -= disputed & summed or summed
         elif idle := {x for x in summed if not any(plan.saves_work(x) for plan in plans)}:
             summed -= idle
         else:
@@ -98,7 +99,7 @@ class _Plan:
             return x not in self.made or self.made[x] == whole(x.shape)
 
         before = in_order(product.inputs[:1], is_whole)
-        narrowed = (x for x in before if not is_whole(x) and not isinstance(x.op, Primitive))
+        narrowed = (not is_whole(x) and not isinstance(x.op, Primitive) for x in before)
         return product in self.meetings and any(narrowed)
 
     def rewritten(self) -> Graph:
