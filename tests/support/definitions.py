@@ -14,23 +14,22 @@ ACTIVATIONS = {
 }
 
 
-def attention(attend, qkv, angles):
-    half, size = attend.rotated // 2, attend.head_dim
-    heads = qkv.reshape(len(qkv), -1, size).astype(float)
-    pairs = [slice(0, 2 * half, 2), slice(1, 2 * half, 2)]
-    first, second = pairs if attend.interleaved else [slice(0, half), slice(half, 2 * half)]
-    turned = heads[:, : attend.heads + attend.kv_heads]
-    x, y = turned[..., first].copy(), turned[..., second].copy()
-    cos, sin = angles[:, None, :half], angles[:, None, half:]
-    turned[..., first], turned[..., second] = x * cos - y * sin, y * cos + x * sin
-    q, k, v = np.split(heads.swapaxes(0, 1), [attend.heads, attend.heads + attend.kv_heads])
-    k, v = (np.repeat(each, attend.heads // attend.kv_heads, axis=0) for each in (k, v))
-    scores = q @ k.mT * attend.scale
+def attention(attend, q, k, v, slopes=None, bias=None, sinks=None, ends=None):
+    """Of one sequence, as [tokens, heads, size]. A token sees those before its `ends`."""
+    k, v = (np.repeat(each, attend.heads // attend.kv_heads, axis=1) for each in (k, v))
+    scores = np.einsum("qhd,khd->hqk", q.astype(float), k) * attend.scale
     if attend.softcap:
         scores = attend.softcap * np.tanh(scores / attend.softcap)
-    distance = np.subtract.outer(np.arange(len(qkv)), np.arange(len(qkv)))
-    weights = np.exp(scores) * ((distance >= 0) & (distance < (attend.window or len(qkv))))
-    return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(len(qkv), -1)
+    places = np.arange(len(q))
+    ahead = places - places[:, None]
+    if slopes is not None:
+        scores -= slopes[:, None, None] * np.abs(ahead)
+    if bias is not None:
+        scores += bias[:, ahead.clip(-attend.bias_reach, attend.bias_reach) + attend.bias_reach]
+    seen = places < (places + 1 if ends is None else ends)[:, None]
+    weights = np.exp(scores) * (seen & (np.abs(ahead) < (attend.window or len(q))))
+    totals = weights.sum(-1) + (0 if sinks is None else np.exp(sinks)[:, None])
+    return np.einsum("hqk,khd->qhd", weights / totals[..., None], v).reshape(len(q), -1)
 
 
 def low_rank(x, adapters, down, up):

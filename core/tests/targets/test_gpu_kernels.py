@@ -3,6 +3,7 @@
 import attrs
 import definitions
 import formats
+import kernel_checks
 import numpy as np
 import pytest
 from emulated import on_a_card_and
@@ -10,7 +11,6 @@ from formats import IQ4_NL, MXFP4, Q4_K, Q6_K
 
 from modelbay.checkpoint.rows import joined_rows
 from modelbay.engine.decoding.sampling import Sampler, Sampling
-from modelbay.plugin import Rope
 from modelbay.quantization.formats import (
     BFLOAT16,
     E4M3,
@@ -157,81 +157,38 @@ def test_activations_with_a_gate_and_a_bias(kernels, load):
         np.testing.assert_allclose(got, 3 * function(x.astype(float)), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("seed", range(3))
+@on_a_card_and("opencl", "webgpu")
+def test_random_formulas(kernels, load, seed):
+    kernel_checks.random_formulas(kernels, load, seed)
+
+
 @on_a_card_and("opencl")
 def test_a_wide_norm(kernels, load):
-    from modelbay.layers.operations import Normalize
-
-    x, gain, bias = normal(0, 3, 2500) + 50, normal(1, 2500), normal(2, 2500)
-    (run,) = load(kernels.normalize(Normalize(0.5, True, 1.0), 2500, True, None))
-    unit = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.5)
-    np.testing.assert_allclose(
-        run(x, gain, bias, unset(3, 2500)), unit * (gain + 1) + bias, atol=1e-4
-    )
+    kernel_checks.wide_norm(kernels, load)
 
 
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "dtype", "more"),
-    [
-        (6, 2, 18, "float32", {"rotated": 10, "window": 70}),
-        (11, 1, 80, "float16", {"rotated": 32, "interleaved": True}),
-        (2, 1, 256, "float16", {"rotated": 256, "softcap": 2.0}),
-    ],
-)
+@pytest.mark.parametrize("case", kernel_checks.SCANS)
 @on_a_card_and("opencl")
-def test_attention_in_ragged_steps(kernels, load, heads, kv_heads, size, dtype, more):
-    from modelbay.layers.operations import Attend
+def test_scans_in_ragged_steps(kernels, load, case):
+    kernel_checks.scan(kernels, load, case)
 
-    attend = Attend(heads=heads, kv_heads=kv_heads, head_dim=size, scale=size**-0.5, **more)
-    (run,) = load(kernels.attention(attend, dtype, None))
-    qkv = normal(0, 2, 150, (heads + 2 * kv_heads) * size)
-    angles = Rope(dims=attend.rotated).angles(np.arange(150), np.arange(150))
-    expected = np.stack([definitions.attention(attend, each, angles) for each in qkv])
-    shape, word = kernels.page(attend, dtype)
-    pages = np.full((7, *shape), 2**32 - 1, word)  # NaNs: unwritten slots must not count.
-    table, done = np.array([[5, 0, 3], [1, 6, 2]], np.int32), [0, 0]
-    for counts in ((1, 0), (62, 3), (1, 1), (1, 70), (81, 1), (4, 2), (0, 1)):
-        sequences = np.repeat([0, 1], counts)
-        positions = np.concatenate([np.arange(n) + at for n, at in zip(counts, done, strict=True)])
-        places, done = np.stack([positions, sequences], 1).astype("i4"), np.add(done, counts)
-        out = unset(len(places), heads * size)
-        run(qkv[sequences, positions], places, table, pages, angles[positions], out)
-        allowed = 1e-5 if dtype == "float32" else 4e-3
-        np.testing.assert_allclose(out, expected[sequences, positions], atol=allowed)
+
+@pytest.mark.parametrize("case", ["awkward", "one key head", "softcap", "learned", "encoder"])
+@on_a_card_and("opencl")
+def test_attention_in_ragged_steps(kernels, load, case):
+    kernel_checks.attention(kernels, load, case, length=150)
 
 
 @on_a_card_and("opencl", "webgpu")
-def test_the_cache_rounds_as_numpy_does(kernels, load):
-    from modelbay.layers.operations import Attend
-
-    halves = np.arange(0x7BFF, dtype=np.uint16).view(np.float16).astype("f4")
-    ties = ((halves[1:] + halves[:-1]) / 2)[::31]
-    values = np.concatenate([ties, -np.nextafter(ties, 0), np.nextafter(ties, 1e9), [7e4, -1e30]])
-    values = np.resize(values.astype("f4"), (25, 128))
-    attend = Attend(heads=1, kv_heads=1, head_dim=128, scale=1.0, span=1)
-    (run,) = load(kernels.attention(attend, "float16", None))
-    got = run(np.pad(values, ((0, 0), (256, 0))), unset(25, 128))
-    np.testing.assert_array_equal(got, values.clip(-65504, 65504).astype("f2").astype("f4"))
+def test_the_cache_rounds_as_numpy_does_and_reports_what_is_too_large(kernels, load):
+    kernel_checks.float16_cache(kernels, load)
 
 
+@pytest.mark.parametrize("gated", [True, False])
 @on_a_card_and("opencl")
-def test_experts_one_by_one_and_in_tiles(kernels, load):
-    from modelbay.layers.operations import Mix
-
-    mix, width = Mix(count=5, chosen=2, renormalize=False, inner=40, activation="relu"), 50
-    ups, downs = normal(0, 5 * 80, width) / 7, normal(1, 5 * width, 40) / 6
-    (first, up), (second, down) = formats.packed(ups, True, 5), formats.packed(downs, False, 5)
-    (run,) = load(kernels.experts(mix, first, second))
-    for rows in (3, 90):
-        x, logits = normal(2, rows, width), normal(3, rows, 5) + np.float32([3, 0, -50, 0, 0])
-        logits[0] = 1  # A tie goes to the first experts. Nobody else chooses the third.
-        gate, value = np.einsum("ri,esoi->sreo", x, ups.reshape(5, 2, 40, width))
-        each = np.einsum("rei,eoi->reo", gate.clip(0) * value, downs.reshape(5, width, 40))
-        shares = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
-        shares[np.argsort(-logits, kind="stable").argsort() >= 2] = 0
-        expected = np.einsum("reo,re->ro", each, shares)
-        logits[1] = np.nan  # It must spoil only its own row.
-        got = run(x, logits, up, down, unset(rows, width))
-        np.testing.assert_allclose(np.delete(got, 1, 0), np.delete(expected, 1, 0), atol=1e-5)
+def test_experts_one_by_one_and_in_tiles(kernels, load, gated):
+    kernel_checks.experts(kernels, load, gated)
 
 
 @pytest.mark.parametrize("vocabulary", [300, 70001])
