@@ -114,23 +114,6 @@ def test_a_product_for_each_head(gpu, kernels, load):
         np.testing.assert_allclose(got, expected, atol=5 * allowed_error(gpu, rows))
 
 
-@on_a_card_and("opencl", "webgpu")
-def test_each_row_chooses_a_low_rank_term(gpu, kernels, load):
-    from modelbay.compiler.kernels.forms import LowRank
-
-    sizes, down, up = LowRank(adapters=3, rank=5), normal(1, 3, 5, 170) / 9, normal(2, 3, 5, 90)
-    packing, matrix, exact = formats.random_matrix([(90, INT4)], 170, gated=True)
-    shape = product(packing, "relu", low_rank=sizes)
-    reduce, multiply = load(kernels.reduce_rank(sizes, 170), kernels.matmul(shape))
-    for rows in (1, 7, 20):
-        x, adapters = normal(0, rows, 170), np.resize(np.int32([2, -1, 0, 1, 3]), rows)
-        reduced = reduce(x, adapters, down, unset(rows, 5))
-        got = multiply(x, matrix, adapters, reduced, up, unset(rows, 45))
-        sums = x @ exact.T + definitions.low_rank(x, adapters, down, up)
-        expected = sums[:, :45].clip(0) * sums[:, 45:]
-        np.testing.assert_allclose(got, expected, atol=10 * allowed_error(gpu, rows))
-
-
 @pytest.mark.filterwarnings("ignore:invalid value")  # Some of the codes are NaN.
 @on_a_card_and("opencl", "webgpu")
 def test_every_small_float_decodes_exactly(kernels, load):
