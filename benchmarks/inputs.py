@@ -23,9 +23,10 @@ from PIL import Image
 
 import modelbay
 from modelbay.engine.api.pictures import read_picture
-from modelbay.engine.api.tools.parser import CallParser
 from modelbay.plugin import ToolSyntax
 from modelbay.server.body import parse_body
+from modelbay.text.reply.format import ReplyFormat
+from modelbay.text.reply.parser import ReplyParser
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ASK = [{"role": "user", "content": "Hi"}]
@@ -93,8 +94,10 @@ def tool_call(_, words):
     pieces = re.findall(r"(?s).{1,4}", syntax.start + call + syntax.end)
 
     def feed():
-        parser = CallParser(syntax, ["f"])
-        assert sum(len(parser.feed(piece)[1]) for piece in pieces) == 1
+        parser = ReplyParser(ReplyFormat(calls=syntax), {"f": {}})
+        for piece in pieces:
+            parser.feed(piece)
+        assert parser.called
 
     return feed
 

@@ -109,10 +109,7 @@ def test_json_object_is_an_object(smollm):
         ({"regex": "a" * 300_000}, "the limit is 256000"),
         ({"response_format": {"type": "yaml"}}, "type must be one of"),
         ({"response_format": {"type": "json_object", "schema": "{"}}, "not valid JSON"),
-        (
-            {"response_format": {"type": "json_object", "schema": {"uniqueItems": True}}},
-            "uniqueItems",
-        ),
+        ({"response_format": {"type": "json_object", "schema": {"type": "map"}}}, "type: map"),
         ({"response_format": {"type": "json_schema", "json_schema": {}}}, "schema is required"),
     ],
 )

@@ -1,25 +1,25 @@
 import contextlib
 import json
-import random
 import time
 
-import attrs
+import jsonschema
 import numpy as np
 import pytest
 import tiny
+from reply_templates import TEMPLATES, tokenizer_with
 
 import modelbay
-from modelbay.engine.api.tools.describe import fit_to_template
+from modelbay.engine.api.history import fit_history
+from modelbay.engine.api.prompt import Chat
+from modelbay.engine.api.tools.describe import offered
+from modelbay.engine.api.tools.grammar import call_grammar
 from modelbay.engine.api.tools.offer import Offer
-from modelbay.engine.api.tools.parser import CallParser
-from modelbay.engine.api.tools.syntax import call_grammar, marker_tokens, write_calls
 from modelbay.fields import Fields
 from modelbay.plugin import ToolSyntax
+from modelbay.text.encoding import Limit
+from modelbay.text.reply.writing import write_calls
 
-SYNTAXES = {
-    "hermes": ToolSyntax(),
-    "bare": ToolSyntax(start="", end="", arguments_key="parameters", separator=None),
-    "array": ToolSyntax(start="<|im_start|> ", end="", form="array"),
+STATED = {
     "line": ToolSyntax(start="", end="", form="line", separator=None),
     "tokens": ToolSyntax(start="<|im_start|><s>\n", end="<s>", arguments_key="parameters"),
 }
@@ -35,101 +35,83 @@ TOOLS = [
 ASK = [{"role": "user", "content": "Is it warm?"}]
 
 
-@pytest.fixture(params=SYNTAXES)
-def syntax(request, engine, monkeypatch):
-    conversation = attrs.evolve(engine.tokenizer._conversation, tool_syntax=SYNTAXES[request.param])
-    monkeypatch.setattr(engine.tokenizer, "_conversation", conversation)
-    return conversation.tool_syntax
+PLACE = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string", "pattern": "^[A-Z]{2}/[0-9]$"},
+        "day": {"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]},
+        "note": {"type": "string", "maxLength": 3},
+        "near": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+        "sure": {"type": "boolean"},
+    },
+    "required": ["code", "near"],
+    "$defs": {
+        "point": {
+            "type": "object",
+            "properties": {
+                "x": {"type": "integer", "minimum": 0, "maximum": 9},
+                "y": UNIT | {"type": "object"},
+            },
+            "required": ["x"],
+        }
+    },
+}
 
 
-def parse(syntax, pieces):
-    parser, content, calls = CallParser(syntax, ["weather", "clock"]), "", []
-    for text, final in [*((piece, False) for piece in pieces), ("", True)]:
-        more, found = parser.feed(text, final)
-        content, calls = content + more, calls + [(name, json.loads(a)) for name, a in found]
-    return content, calls
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    """With room for the tools' descriptions, at a token for each byte."""
+    folder = tiny.write_llama(tmp_path_factory.mktemp("roomy"), max_position_embeddings=4096)
+    with modelbay.Engine(folder, quantization="q8") as running:
+        yield running
 
 
-def test_written_calls_are_read_back(syntax):
-    calls = [("weather", {"unit": "}] </tool_call> é"}), ("clock", {})]
-    text = write_calls(syntax, calls)
-    assert parse(syntax, [text]) == parse(syntax, text) == ("", calls)
-    if syntax.start:
-        assert parse(syntax, "Let me look.\n" + text) == ("Let me look.", calls)
+@pytest.fixture(params=[*TEMPLATES, *STATED])
+def tokenizer(request, engine, monkeypatch):
+    """The engine's, with each syntax in turn."""
+    name = request.param
+    stated = {"tool_syntax": STATED[name]} if name in STATED else {}
+    made = tokenizer_with(tiny.TEMPLATE if stated else name, engine.tokenizer, **stated)
+    monkeypatch.setattr(engine._model, "tokenizer", made)
+    return made
 
 
-def test_what_is_no_call_stays_content(syntax):
-    cut_off = write_calls(syntax, [("weather", {"unit": "C"})]).split("C")[0]
-    unknown = write_calls(syntax, [("other", {})])
-    for text in (
-        "Plain text. ",
-        "weather is fine\n",
-        '{"a": 1}',
-        "[1, 2]",
-        "a <tool",
-        cut_off,
-        unknown,
-    ):
-        assert parse(syntax, text) == (text, [])
+def prompt(tokenizer, messages, tools=None):
+    parts, _ = Chat.read(Fields({"messages": messages})).encode(tokenizer, tools, Limit(9999, ""))
+    return tokenizer.decode(parts)
 
 
-def test_the_cutting_of_the_text_changes_nothing(syntax):
-    chance = random.Random(0)
-    call = write_calls(syntax, [("clock", {})])
-    atoms = [
-        call,
-        call[:-3],
-        syntax.start,
-        syntax.end,
-        " ",
-        "\n",
-        "x",
-        "{",
-        "}",
-        "clock",
-        ";",
-        "[]",
-    ]
-    for _ in range(300):
-        text = "".join(chance.choices(atoms, k=chance.randint(1, 6)))
-        assert parse(syntax, text) == parse(syntax, [text]), text
+def called(arguments, id="call_0123456789abcdef", **more):
+    call = {"id": id, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": id, "content": "(result)"}
+    return [{"role": "assistant", "tool_calls": [call], **more}, result]
 
 
-@pytest.mark.parametrize(
-    "choice", ["required", {"type": "function", "function": {"name": "weather"}}]
-)
-def test_a_required_call_is_well_formed_from_any_model(engine, syntax, choice):
-    fields = {
-        "messages": ASK,
-        "tools": TOOLS,
-        "tool_choice": choice,
-        "n": 6,
-        "seed": 1,
-        "temperature": 1,
-    }
-    fields["logit_bias"] = {tiny.END: 3}
-    whole = engine.chat.completions.create(**fields).choices
-    chunks = [chunk.choices[0] for chunk in engine.chat.completions.create(stream=True, **fields)]
-    valid = [("weather", '{"unit": "C"}'), ("weather", '{"unit": "F"}')]
-    valid += [("clock", "{}")] if choice == "required" else []
-    for each in whole:
-        calls = each.message.tool_calls
-        assert (each.finish_reason, each.message.content) == ("tool_calls", None)
-        assert all((call.function.name, call.function.arguments) in valid for call in calls)
-        streamed = [
-            c for chunk in chunks if chunk.index == each.index for c in chunk.delta.tool_calls or ()
-        ]
-        assert [(c.index, c.function) for c in streamed] == [(c.index, c.function) for c in calls]
+def test_a_required_call_is_valid_from_any_model(engine, tokenizer):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "place", "parameters": PLACE}}]
+    schemas = {"weather": UNIT, "clock": {"maxProperties": 0}, "place": PLACE}
+    fields = {"messages": ASK, "tools": tools, "n": 3, "seed": 1, "temperature": 1}
+    fields |= {"logit_bias": {tiny.END: 3}, "thinking_token_budget": 2}
+    named = {"type": "function", "function": {"name": "place"}}
+    for choice in ("required", named):
+        whole = engine.chat.completions.create(tool_choice=choice, **fields).choices
+        for each in whole:
+            assert (each.finish_reason, each.message.content) == ("tool_calls", None)
+            for call in each.message.tool_calls:
+                arguments = json.loads(call.function.arguments)
+                closed = schemas[call.function.name] | {"additionalProperties": False}
+                jsonschema.validate(arguments, closed)
+    assert [[c.function.name for c in each.message.tool_calls] for each in whole] == [["place"]] * 3
 
 
-def test_a_strict_tool_allows_text_and_right_calls_only(engine, syntax):
-    offer = Offer.read(Fields({"tools": TOOLS}))
-    tokens = marker_tokens(syntax, engine.tokenizer._vocabulary)
-    constraint = engine._model.constraint(call_grammar(offer, syntax, tokens, None))
+def test_a_strict_tool_allows_text_and_right_calls_only(engine, tokenizer):
+    offer, format = Offer.read(Fields({"tools": TOOLS})), tokenizer._habits.format(calls=True)
+    tokens = format.control_tokens(tokenizer._vocabulary, calls=True)
+    constraint = engine._model.constraint(call_grammar(offer, format, tokens, None))
 
     def accepts(text):
         with contextlib.closing(constraint.new_reply()) as reply:
-            for token in [*engine.tokenizer.encode(text), tiny.END]:
+            for token in [*tokenizer.encode(text), tiny.END]:
                 reply.mask(logits := np.zeros(tiny.LLAMA["vocab_size"]))
                 if logits[token]:
                     return False
@@ -139,20 +121,33 @@ def test_a_strict_tool_allows_text_and_right_calls_only(engine, syntax):
                 if reply.complete:
                     return True
 
-    assert accepts("It is {warm}.")
-    assert accepts(write_calls(syntax, [("weather", {"unit": "C"})]))
-    assert not accepts(write_calls(syntax, [("weather", {"unit": "K"})]))
-    if syntax is SYNTAXES["bare"]:  # The parser would read these as calls.
+    assert accepts("final<|message|>" * bool(format.channels) + "It is {warm}.")
+    right, wrong = (write_calls(format.calls, [("weather", {"unit": unit})]) for unit in "CK")
+    assert accepts(right)
+    assert not accepts(wrong)
+    if format.calls.form == "object" and not format.calls.start:  # The parser would read these.
         assert not accepts('{"type": "function", "name": "weather", "parameters": {}}')
         assert not accepts(' [{"name": "weather"}]')
 
 
+@pytest.mark.parametrize("arguments", ['{"unit": "(cut', "", "null", '["(cut"]', None])
+def test_what_agents_send_back_reaches_every_template(tokenizer, arguments):
+    thought = {"content": "(text)", "reasoning": "(thought)"}
+    chat = [*ASK, *called(arguments, **thought), *called("{}", id=None), *ASK]
+    text = prompt(tokenizer, chat, TOOLS)
+    assert text.count("(result)") == 2
+    assert text.count("(text)") == 1
+    assert text.count("(cut") == ("(cut" in (arguments or ""))
+    assert text.count("(thought)") == tokenizer.thinks
+
+
 def test_a_template_without_tools_gets_them_in_the_messages(engine):
+    habits = engine.tokenizer._habits
     call = {"id": "1", "function": {"name": "clock", "arguments": {}}}
     results = [{"role": "tool", "content": text} for text in ("noon", "dry")]
     chat = [*ASK, {"role": "assistant", "content": "", "tool_calls": [call]}, *results]
-    assert len(fit_to_template(engine.tokenizer, chat + ASK, None)[0]) == 3  # Roles alternate.
-    messages, tools = fit_to_template(engine.tokenizer, chat, TOOLS)
+    assert len(fit_history(habits, chat + ASK)) == 3  # Roles alternate.
+    messages, tools = offered(habits, fit_history(habits, chat), TOOLS)
     assert tools is None
     assert [message["role"] for message in messages] == ["system", "user", "assistant", "user"]
     assert json.dumps(TOOLS[0]) in messages[0]["content"]
@@ -162,33 +157,80 @@ def test_a_template_without_tools_gets_them_in_the_messages(engine):
     )
 
 
-def with_template(tiny_llama, tmp_path, call):
-    """A tokenizer whose template shows tools, and writes each call as given."""
-    template = (
-        "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
-        "{% for c in m.tool_calls or [] %}" + call + "{% endfor %};{% endfor %}[assistant]"
-    )
-    (tmp_path / "template").write_text(template)
-    return modelbay.load_tokenizer(tiny_llama, conv_template=str(tmp_path / "template"))
-
-
-def test_a_template_gets_the_tools_only_if_its_calls_can_be_read(tiny_llama, tmp_path):
-    hermes = with_template(tiny_llama, tmp_path, "<tool_call>{{ c.function | tojson }}</tool_call>")
-    assert fit_to_template(hermes, ASK, TOOLS) == (ASK, TOOLS)
-    other = with_template(tiny_llama, tmp_path, "<tool_call><function={{ c.function.name }}>")
-    messages, tools = fit_to_template(other, ASK, TOOLS)
+def test_a_template_gets_the_tools_only_if_its_calls_can_be_read(engine):
+    readable = TEMPLATES["object"]
+    assert offered(tokenizer_with(readable, engine.tokenizer)._habits, ASK, TOOLS) == (ASK, TOOLS)
+    other = tokenizer_with(readable.replace("f | tojson", "f.name"), engine.tokenizer)
+    messages, tools = offered(other._habits, ASK, TOOLS)
     assert (tools, "<tools>" in messages[0]["content"]) == (None, True)
 
 
-def test_several_calls_become_turns_where_a_turn_holds_one(tiny_llama, tmp_path):
-    tokenizer = with_template(tiny_llama, tmp_path, "{{ c.function | tojson }}")
-    tokenizer._conversation = attrs.evolve(tokenizer._conversation, tool_syntax=SYNTAXES["bare"])
+def test_a_template_that_lists_no_tools_has_them_described_in_its_own_syntax(engine):
+    tokenizer = tokenizer_with(TEMPLATES["keys"].replace("if tools", "if false"), engine.tokenizer)
+    text = prompt(tokenizer, [*ASK, *called('{"unit": "C"}')], TOOLS)
+    assert "<tool_call>function_name<arg_key>argument_name</arg_key>" in text
+    assert "<|im_start|>tool\n(result)" in text
+
+
+def test_a_loose_schema_is_completed_for_a_template_that_needs_it(engine):
+    listing = (
+        "{% for t in tools %}{{ t.function.name + ':' + t.function.description }}"
+        "{% for k, p in t.function.parameters.properties.items() %}{{ k + '=' + p.type }}"
+        "{% endfor %};{% endfor %}"
+    )
+    template = TEMPLATES["object"].replace("{{ tools | tojson }}", listing)
+    text = prompt(tokenizer_with(template, engine.tokenizer), ASK, TOOLS)
+    assert "weather:unit=any;clock:;" in text
+
+
+def test_a_user_may_follow_a_result_where_roles_must_alternate(engine):
+    check = (
+        "{% for m in messages if m.role == 'user' or m.role == 'assistant' and not m.tool_calls %}"
+        "{{ raise_exception('No') if (m.role == 'user') != loop.index0 is even }}{% endfor %}"
+    )
+    tokenizer = tokenizer_with(check + TEMPLATES["array"], engine.tokenizer)
+    text = prompt(tokenizer, [*ASK, *called("{}"), {"role": "user", "content": "(more)"}])
+    assert "(result)\n\n(more)" in text
+
+
+def test_several_calls_become_turns_where_a_turn_holds_one(engine):
+    habits = tokenizer_with("bare object", engine.tokenizer)._habits
     calls = [{"id": id, "function": {"name": "clock", "arguments": {}}} for id in "ab"]
     results = [{"role": "tool", "content": id, "tool_call_id": id} for id in "ba"]
     asked = {"role": "assistant", "content": "", "tool_calls": calls}
     first, second = (asked | {"tool_calls": [call]} for call in calls)
-    messages, _ = fit_to_template(tokenizer, [*ASK, asked, *results], TOOLS)
+    messages = fit_history(habits, [*ASK, asked, *results])
     assert messages == [*ASK, first, results[1], second, results[0]]
+
+
+def test_only_an_allowed_tool_is_called(engine):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "clock"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    fields = {"messages": ASK, "tools": TOOLS, "n": 4, "temperature": 1, "seed": 0}
+    reply = engine.chat.completions.create(tool_choice=choice, parallel_tool_calls=False, **fields)
+    assert [each.message.tool_calls[0].function.name for each in reply.choices] == ["clock"] * 4
+    offering_all = engine.chat.completions.create(max_tokens=1, **fields)
+    assert reply.usage.prompt_tokens == offering_all.usage.prompt_tokens
+
+
+def test_the_older_functions_get_the_older_reply(engine):
+    fields = {"functions": [TOOLS[1]["function"]], "function_call": {"name": "clock"}}
+    (choice,) = engine.chat.completions.create(messages=ASK, **fields).choices
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+    assert choice.message.function_call.model_dump() == {"name": "clock", "arguments": "{}"}
+    chat = [*ASK, choice.message, {"role": "function", "name": "clock", "content": "noon"}]
+    chunks = engine.chat.completions.create(messages=chat, stream=True, **fields)
+    pieces = [call for chunk in chunks if (call := chunk.choices[0].delta.function_call)]
+    assert (pieces[0].name, "".join(piece.arguments for piece in pieces)) == ("clock", "{}")
+
+
+def test_a_schema_that_no_grammar_holds_is_refused_only_where_a_valid_call_is_promised(engine):
+    parameters = {"properties": {"city": {"type": "str"}}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    fields = {"messages": ASK, "tools": tools, "max_tokens": 1}
+    engine.chat.completions.create(parallel_tool_calls=False, **fields)
+    with pytest.raises(modelbay.RequestError, match=r"weather\.parameters\.properties\.city can"):
+        engine.chat.completions.create(tool_choice="required", **fields)
 
 
 def test_choosing_none_leaves_the_tools_out(engine):
@@ -209,6 +251,7 @@ def test_choosing_none_leaves_the_tools_out(engine):
     [
         {"tool_choice": "required"},
         {"tools": TOOLS, "tool_choice": {"function": {"name": "absent"}}},
+        {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "tools": [{"name": "absent"}]}},
         {"tools": TOOLS * 2},
         {"tools": [{"type": "web_search"}]},
         {"tools": "weather"},
@@ -218,18 +261,3 @@ def test_choosing_none_leaves_the_tools_out(engine):
 def test_bad_tools_are_refused(engine, fields):
     with pytest.raises(modelbay.RequestError, match="tool"):
         engine.chat.completions.create(messages=ASK, **fields)
-
-
-@pytest.mark.parametrize("filler", ['a\\"{', " "])
-def test_a_long_call_is_not_read_again_for_each_piece(monkeypatch, filler):
-    arguments = '{"text": "' + filler * 5000 + '"}'
-    text = f'{" " * 5000}<tool_call>\n{{"name": "note", "arguments": {arguments}}}\n</tool_call>'
-    parser, read = CallParser(ToolSyntax(), ["note"]), []
-    monkeypatch.setattr(
-        parser,
-        "_read",
-        lambda final: read.append(len(parser._held)) or CallParser._read(parser, final),
-    )
-    results = [parser.feed(text[at : at + 3]) for at in range(0, len(text), 3)]
-    assert [call for _, calls in results for call in calls] == [("note", arguments)]
-    assert sum(read) < 10 * len(text)

@@ -6,6 +6,7 @@ import itertools
 import json
 import tarfile
 
+import attrs
 import pytest
 from click.testing import CliRunner
 from nonsense import damaged_bytes
@@ -14,16 +15,19 @@ from modelbay import ModelbayError
 from modelbay.cli import main
 from modelbay.cli.options import as_number, parse_assignments
 from modelbay.engine import mlc_names
-from modelbay.engine.api.tools.parser import CallParser
-from modelbay.engine.api.tools.syntax import write_calls
 from modelbay.loading.options import Options
 from modelbay.loading.saved import with_saved_options
 from modelbay.pipeline.library.compatibility import check_compatible
 from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
-from modelbay.plugin import ToolSyntax
+from modelbay.plugin import Channels, Thinking, ToolSyntax
 from modelbay.target import choose_isa
+from modelbay.text.reply.call_inference import ARGUMENTS, NAME, infer_syntax
+from modelbay.text.reply.events import merged
+from modelbay.text.reply.format import ReplyFormat
+from modelbay.text.reply.parser import ReplyParser
+from modelbay.text.reply.writing import write_calls
 
 ROUNDS = 1500
 TEXTS = ["", "0", "-1", "1", "3", "2.0", "1e999", "nan", "-inf", "9" * 5000, "٣", "true", "\0", "="]
@@ -91,40 +95,94 @@ def test_a_librarys_description(fuzz, tiny_llama, tmp_path):
     assert len(refused) > ROUNDS // 10
 
 
-@pytest.mark.parametrize("form", ["object", "array", "line"])
-def test_tool_calls_always_have_an_object_of_strict_json(fuzz, form):
-    syntax, found = ToolSyntax(form=form), []
-    atoms = [*TEXTS, "NaN", '"\\ud800"', '"a"', "[" * 2000, "[[]]", "{}", "null", syntax.end, "}"]
+FORMS = ("object", "array", "line", "tags", "python", "braces")
+FORMATS = {
+    **{form: ReplyFormat(calls=ToolSyntax(form=form)) for form in FORMS},
+    "channels": ReplyFormat.of_channels(Channels()),
+}
+SCHEMAS = {
+    "f": {"properties": {"x": {"type": ["string", "null"]}, "y": {"$ref": "#/properties/y"}}}
+}
+
+
+def events_of(format, pieces):
+    parser = ReplyParser(format, SCHEMAS)
+    events = [event for piece in pieces for event in parser.feed(piece)]
+    return merged(events + parser.feed("", final=True)), parser.called
+
+
+def written(format, calls):
+    text, channels = write_calls(format.calls, calls), format.channels
+    return channels.channel + text if channels else text
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_tool_calls_always_have_an_object_of_strict_json(fuzz, name):
+    format, found = FORMATS[name], []
+    atoms = [*TEXTS, "NaN", '"\\ud800"', '"a"', "[" * 2000, "[[]]", "{}", "null", "}", "1e999"]
 
     def case(chance):
-        arguments = '{"x": ' + "".join(chance.choices(atoms, k=chance.randint(1, 2))) + "}"
-        body = f"f\n{arguments}" if form == "line" else f'{{"name": "f", "arguments": {arguments}}}'
-        text = syntax.start + (f"[{body}]" if form == "array" else body) + syntax.end
-        content, calls = CallParser(syntax, ["f"]).feed(text, final=True)
-        assert calls or content == text
-        for _, written in calls:
-            assert list(json.loads(written.encode(), parse_constant=pytest.fail)) == ["x"]
-            found.append(True)
+        value = "".join(chance.choices([*atoms, format.calls.end], k=chance.randint(1, 2)))
+        value = value.encode(errors="replace").decode()  # Tokens decode to whole characters.
+        text = written(format, [("f", {chance.choice("xyz"): 8642})]).replace("8642", value)
+        events, called = events_of(format, [text])
+        assert events
+        if events[0].kind == "text" and not format.channels:
+            assert events == [("text", text)]
+        for kind, arguments in events if called else ():
+            if kind == "arguments":
+                assert isinstance(json.loads(arguments.encode(), parse_constant=pytest.fail), dict)
+                found.append(True)
 
-    fuzz(case, ROUNDS)
+    fuzz(case, ROUNDS // 2)
     assert found
 
 
-@pytest.mark.parametrize("form", ["object", "array", "line"])
-def test_a_damaged_reply_is_parsed_alike_however_it_is_cut(fuzz, form):
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_damaged_reply_is_parsed_alike_however_it_is_cut(fuzz, name):
+    framings = [{}, {"start": "", "end": ""}, {"start": "[CALL] ", "end": "", "quote": "<|q|>"}]
+    framings.append({"opening": "<calls>", "closing": "</calls>", "after_name": "[ID]{id}[ARGS]"})
+
     def case(chance):
-        marks = chance.choice([{}, {"start": "", "end": ""}, {"start": "[CALL] ", "end": ""}])
-        syntax = ToolSyntax(form=form, **marks)
-        calls = [("f", {"x": chance.choice(["}", '"', "\\", [1], syntax.end])})] * 2
-        data = (chance.choice(["", "So ", "\n"]) + write_calls(syntax, calls)).encode()
+        format = FORMATS[name]
+        if not format.channels:
+            syntax = attrs.evolve(format.calls, **chance.choice(framings))
+            format = ReplyFormat(calls=syntax, thinking=Thinking())
+        values = [
+            "}",
+            '"',
+            "\\",
+            "' ",
+            [1],
+            {"a": None},
+            format.calls.end,
+            "</arg_value>",
+            "é" * 200,
+        ]
+        calls = [("f", {key: chance.choice(values) for key in "xy"})] * 2
+        thought = f"{format.thinking.start} Hm {format.thinking.end}\n"
+        data = (chance.choice(["", "So ", "\n", thought]) + written(format, calls)).encode()
         for _ in range(chance.randrange(3)):
             data = damaged_bytes(data, chance) or b" "
         text = data.decode(errors="replace")
         cuts = [0, *sorted(chance.choices(range(len(text)), k=chance.randint(1, 30))), len(text)]
-        parser = CallParser(syntax, ["f"])
-        parts = [parser.feed(text[start:stop]) for start, stop in itertools.pairwise(cuts)]
-        parts.append(parser.feed("", final=True))
-        in_pieces = "".join(part[0] for part in parts), [c for part in parts for c in part[1]]
-        assert in_pieces == CallParser(syntax, ["f"]).feed(text, final=True), repr(text)
+        pieces = [text[start:stop] for start, stop in itertools.pairwise(cuts)]
+        assert events_of(format, pieces) == events_of(format, [text]), repr(text)
 
     fuzz(case, ROUNDS // 3)
+
+
+def test_any_template_gives_a_syntax_or_none(fuzz):
+    found = []
+
+    def case(chance):
+        syntax = ToolSyntax(form=chance.choice(FORMS))
+        texts = [write_calls(syntax, [(NAME, ARGUMENTS)] * count).encode() for count in (1, 2)]
+        if chance.random() < 0.8:
+            texts = [
+                damaged_bytes(text, chance) if chance.random() < 0.7 else text for text in texts
+            ]
+        found.append(infer_syntax(*(text.decode(errors="replace") for text in texts)))
+
+    fuzz(case, ROUNDS // 2)
+    assert any(found)

@@ -32,5 +32,5 @@ def test_a_stream_is_the_text_up_to_the_first_stop_string(vocabulary):
         ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
         stream, sent = TextStream(vocabulary, stops), ""
         for byte in text.encode():
-            sent += "" if stream.stopped else stream.add(byte)
+            sent += "" if stream.stop else stream.add(byte)
         assert sent + stream.finish() == (text[: min(ends)[1]] if ends else text)

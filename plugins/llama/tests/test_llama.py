@@ -1,8 +1,7 @@
 import pytest
 
-from modelbay.plugin import CheckpointError, RequestError, Settings, ToolSyntax
+from modelbay.plugin import CheckpointError, Settings
 from modelbay_llama.config import LlamaConfig
-from modelbay_llama.tools import tool_syntax
 
 SIZES = {
     "hidden_size": 5120,
@@ -39,26 +38,3 @@ def test_an_explicit_head_dim_reaches_rope():
 def test_other_maths_is_refused_by_name(values):
     with pytest.raises(CheckpointError, match=next(iter(values))):
         read("mistral", sliding_window=8, **values)
-
-
-@pytest.mark.parametrize(
-    ("written", "syntax"),
-    [
-        ('[TOOL_CALLS] [{"name": "f"}]', ToolSyntax(start="[TOOL_CALLS] ", end="", form="array")),
-        ('[TOOL_CALLS][{"name": "f"}]', ToolSyntax(start="[TOOL_CALLS]", end="", form="array")),
-        (
-            '{"name": "f", "parameters": {"x": 1}}',
-            ToolSyntax(start="", end="", arguments_key="parameters", separator=None),
-        ),
-        ("no call at all", ToolSyntax()),
-    ],
-)
-def test_the_tool_syntax_is_the_templates_own(written, syntax):
-    assert tool_syntax(lambda messages, tools: written) == syntax
-
-
-def test_a_template_that_refuses_tool_turns_gets_the_default():
-    def refuse(messages, tools):
-        raise RequestError("Roles must alternate")
-
-    assert tool_syntax(refuse) == ToolSyntax()

@@ -12,7 +12,9 @@ import click
 from modelbay import cache
 from modelbay.checkpoint.files import text_lines
 from modelbay.cli import options
+from modelbay.cli.transcript import Transcript
 from modelbay.engine.api.limits import prompt_limit
+from modelbay.engine.api.rendering import EFFORTS
 from modelbay.engine.api.replies import Usage
 from modelbay.engine.api.sync import Engine, Stream
 from modelbay.errors import RequestError
@@ -21,7 +23,7 @@ from modelbay.progress import notice
 
 SETTINGS = (
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty",
-    "presence_penalty", "max_tokens", "seed", "stop",
+    "presence_penalty", "max_tokens", "seed", "stop", "reasoning_effort", "thinking_token_budget",
 )  # fmt: skip
 COMMANDS = {
     "/help": "show this list",
@@ -163,6 +165,8 @@ class Conversation:
         fields = Fields(changed)
         self._engine._model.sampling.for_request(fields, 0)
         fields.integer("max_tokens", None, -1)
+        fields.integer("thinking_token_budget", None, -1)
+        fields.choice("reasoning_effort", EFFORTS, EFFORTS[0])
         self._settings = changed
         notice("; ".join(f"{n}={v}" for n, v in changed.items() if v is not None) or "Defaults.")
 
@@ -178,23 +182,25 @@ class Conversation:
         )
 
     def _answer(self, message: dict[str, Any]) -> None:
-        pieces, stream = [], self._make_room(message)
+        transcript, stream = Transcript(), self._make_room(message)
         reason = None
         try:
             with stream:
                 for chunk in stream:
                     self._usage = chunk.usage or self._usage
                     for choice in chunk.choices:
-                        pieces.append(choice.delta.content)
+                        transcript.add(choice.delta.content, choice.delta.reasoning_content)
                         reason = choice.finish_reason
-                        click.echo(pieces[-1], nl=False)
         except KeyboardInterrupt:
             reason = None  # What was said so far stays in the conversation.
-        click.echo()
+        transcript.end()
         if reason == "length" and self._usage:
             generated = self._usage.completion_tokens
             notice(cut_off(self._engine, generated, self._settings.get("max_tokens")))
-        self._turns += [message, {"role": "assistant", "content": "".join(pieces)}]
+        said = {"role": "assistant", "content": "".join(transcript.answer)}
+        if transcript.thinking:
+            said["reasoning_content"] = "".join(transcript.thinking)
+        self._turns += [message, said]
 
     def _make_room(self, message: dict[str, Any]) -> Stream:
         """The request, without the oldest turns if they would leave no room for the reply."""

@@ -101,6 +101,11 @@ sampling = together(
     click.option("--top-p", type=click.FloatRange(0, 1)),
     click.option("--seed", type=int, help="Makes sampling repeatable."),
     click.option(
+        "--reasoning-effort",
+        metavar="EFFORT",
+        help="For a model that can think: none switches that off; low, medium or high, on.",
+    ),
+    click.option(
         "--allow-control-tokens",
         is_flag=True,
         help="Read a name such as <|im_end|> in a message as that token, not as text.",
@@ -109,7 +114,8 @@ sampling = together(
 
 
 def take_sampling(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: flags.pop(name) for name in ("max_tokens", "temperature", "top_p", "seed")}
+    names = ("max_tokens", "temperature", "top_p", "seed", "reasoning_effort")
+    return {name: flags.pop(name) for name in names}
 
 
 def engine_options(flags: dict[str, Any], **defaults: Any) -> dict[str, Any]:

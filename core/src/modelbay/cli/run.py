@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from modelbay.cli import options
+from modelbay.cli.transcript import Transcript
 from modelbay.progress import notice
 
 
@@ -53,10 +54,15 @@ def run(
             reply = engine.completions.create(prompt=prompt, **request)
         if as_json:
             return options.print_json(reply.model_dump())
+        transcript = Transcript()
         for chunk in reply:
             for choice in chunk.choices:
-                click.echo(choice.delta.content if chatting else choice.text, nl=False)
-        click.echo()
-        if choice.finish_reason == "length" and request["max_tokens"] is None:
-            notice(cut_off(engine, chunk.usage.completion_tokens, None))
+                if chatting:
+                    transcript.add(choice.delta.content, choice.delta.reasoning_content)
+                else:
+                    transcript.add(choice.text)
+        transcript.end()
+        only_thought = transcript.thinking and not transcript.answer
+        if choice.finish_reason == "length" and (request["max_tokens"] is None or only_thought):
+            notice(cut_off(engine, chunk.usage.completion_tokens, request["max_tokens"]))
     return None

@@ -64,7 +64,9 @@ class RunningModel:
     def constraint(self, structure: Structure | None) -> Grammar | None:
         if structure is None:
             return None
-        return self._grammars.compile(structure.kind, structure.text, structure.param)
+        return self._grammars.compile(
+            structure.kind, structure.text, structure.param, structure.schemas
+        )
 
     def check_generates(self) -> None:
         if not self._has_head:

@@ -128,4 +128,6 @@ def _replaced(
         render=lambda messages, tools: [*prefix, template(messages, tools)],
         stop_tokens=own.stop_tokens,
         tool_syntax=own.tool_syntax,
+        thinking=own.thinking,
+        infill=own.infill,
     )

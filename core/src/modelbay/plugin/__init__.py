@@ -8,12 +8,15 @@ from modelbay.manifest.formats import Format, Quantized
 from modelbay.manifest.rope import Rope
 from modelbay.plugin.config import Checkpoint, ModelConfig, Settings
 from modelbay.plugin.conversation import (
+    Channels,
     ChatFormat,
     ChatTemplate,
     Conversation,
+    Infill,
     Message,
     PictureSlot,
     Prompt,
+    Thinking,
     Tool,
     ToolSyntax,
 )
@@ -37,6 +40,7 @@ from modelbay.plugin.rope_config import read_rope
 from modelbay.plugin.tokenizer import TokenizerReaders, Vocabulary
 
 __all__ = [
+    "Channels",
     "ChatFormat",
     "ChatTemplate",
     "Checkpoint",
@@ -45,6 +49,7 @@ __all__ = [
     "Format",
     "Fuse",
     "Ignore",
+    "Infill",
     "Message",
     "MlcImport",
     "ModelConfig",
@@ -63,6 +68,7 @@ __all__ = [
     "Rule",
     "Settings",
     "Stack",
+    "Thinking",
     "TokenizerReaders",
     "Tool",
     "ToolSyntax",

@@ -1,4 +1,4 @@
-"""How a chat becomes a prompt."""
+"""How a chat becomes a prompt, and how a reply is marked up."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
@@ -10,6 +10,7 @@ from modelbay.manifest.converters import as_tuple
 Message = Mapping[str, Any]
 """An OpenAI chat message. Its `content` is a string, unless it holds a picture: then it is a list
 of `{"type": "text", "text": ...}` and `{"type": "image"}`. A tool call's arguments are an object.
+An assistant's thinking is its `reasoning_content`.
 """
 
 Tool = Mapping[str, Any]
@@ -32,23 +33,100 @@ ChatTemplate = Callable[[Sequence[Message], Sequence[Tool] | None], str]
 """A checkpoint's Jinja template: messages and tools to text."""
 
 
+_TEXT = attrs.validators.instance_of(str)
+
+
+def _is_mark(_: object, field: "attrs.Attribute[str]", value: object) -> None:
+    if not (isinstance(value, str) and value.strip()):
+        raise ValueError(f"{field.name} must be a text that is not blank, but is {value!r}")
+
+
 @attrs.frozen(kw_only=True)
 class ToolSyntax:
-    """How a model writes a call to a tool. The defaults are the Hermes style.
+    """How a model writes calls to tools. The defaults are the Hermes style.
 
-    `start` and `end` may hold the names of control tokens. Whitespace around them is what the
-    model is made to write, but is not needed for a call to be recognised.
+    A reply's calls are `opening`, then `start`, a call and `end` for each, then `closing`. A mark
+    may hold the names of control tokens, and `{id}` where the model numbers or names its call.
+    Whitespace in a mark is what the model is made to write, but is not needed for a call to be
+    recognised.
     """
 
-    start: str = "<tool_call>\n"
-    """If empty, a call is recognised only at the start of a reply, by naming one of the tools."""
-    end: str = "\n</tool_call>"
-    form: Literal["object", "array", "line"] = "object"
-    """`{"name": ..., "arguments": ...}`; a JSON list of those; or the name, a line break, and
-    the arguments."""
-    arguments_key: str = "arguments"
-    separator: str | None = "\n"
+    start: str = attrs.field(default="<tool_call>\n", validator=_TEXT)
+    """Without this and `opening`, a call is recognised only at the start of the answer."""
+    end: str = attrs.field(default="\n</tool_call>", validator=_TEXT)
+    form: Literal["object", "array", "line", "tags", "python", "braces"] = attrs.field(
+        default="object",
+        validator=attrs.validators.in_(("object", "array", "line", "tags", "python", "braces")),
+    )
+    """`object`: `{"name": ..., "arguments": ...}`. `array`: a JSON list of those. `line`: the name,
+    `after_name`, and the arguments as JSON. `tags`: the name, `after_name`, and each argument
+    between marks, with a string unquoted. `python`: `[f(k='v'), g()]`. `braces`: `f{k:"v"}`."""
+    name_key: str = attrs.field(default="name", validator=_TEXT)
+    arguments_key: str = attrs.field(default="arguments", validator=_TEXT)
+    separator: str | None = attrs.field(default="\n", validator=attrs.validators.optional(_TEXT))
     """Between two calls; `None` if a reply holds one at most."""
+    opening: str = attrs.field(default="", validator=_TEXT)
+    closing: str = attrs.field(default="", validator=_TEXT)
+    after_name: str = attrs.field(default="\n", validator=_TEXT)
+    before_key: str = attrs.field(default="<arg_key>", validator=_is_mark)
+    """For `tags`, as are the next three."""
+    before_value: str = attrs.field(default="</arg_key><arg_value>", validator=_is_mark)
+    before_json: str | None = attrs.field(
+        default=None, validator=attrs.validators.optional(_is_mark)
+    )
+    """Replaces `before_value`, if a value that is no string has a mark of its own."""
+    after_value: str = attrs.field(default="</arg_value>", validator=_is_mark)
+    quote: str = attrs.field(default='"', validator=_is_mark)
+    """For `braces`: what stands on both sides of a string."""
+
+
+@attrs.frozen(kw_only=True)
+class Thinking:
+    """The marks around a model's thinking. The prompt may already end with `start`."""
+
+    start: str = attrs.field(default="<think>", validator=_is_mark)
+    end: str = attrs.field(default="</think>", validator=_is_mark)
+
+
+@attrs.frozen(kw_only=True)
+class Channels:
+    """A reply that is a run of messages, each with a header. The defaults are Harmony's.
+
+    A header names a channel, and for a call also a recipient, in either order.
+    """
+
+    start: str = attrs.field(default="<|start|>assistant", validator=_is_mark)
+    """Opens each message. The prompt ends with that of the first."""
+    channel: str = attrs.field(default="<|channel|>", validator=_is_mark)
+    message: str = attrs.field(default="<|message|>", validator=_is_mark)
+    """Ends the header."""
+    end: str = attrs.field(default="<|end|>", validator=_is_mark)
+    thinking: str = attrs.field(default="analysis", validator=_is_mark)
+    """The name of a channel, as are the next two."""
+    answer: str = attrs.field(default="final", validator=_is_mark)
+    calls: str = attrs.field(default="commentary", validator=_is_mark)
+    recipient: str = attrs.field(default="to=functions.", validator=_is_mark)
+    """Comes before a tool's name."""
+    after_recipient: str = attrs.field(default=" <|constrain|>json", validator=_TEXT)
+    """What a forced call writes between the name and `message`."""
+
+
+@attrs.frozen(kw_only=True)
+class Infill:
+    """How a model is asked for the text between two others."""
+
+    pattern: str = attrs.field(validator=_TEXT)
+    """The prompt: names of tokens, and the places `{prefix}` and `{suffix}`."""
+    stop_tokens: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
+    """What ends the middle, beside the model's stop tokens and those of the pattern."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.pattern.count("{prefix}") != 1 or self.pattern.count("{suffix}") != 1:
+            raise ValueError("pattern must hold {prefix} and {suffix}, once each")
+
+
+def _none_or(*kinds: type) -> Any:
+    return attrs.validators.optional(attrs.validators.instance_of(kinds))
 
 
 @attrs.frozen(kw_only=True)
@@ -61,8 +139,15 @@ class Conversation:
     """Names or ids that end a turn, beside those that the checkpoint lists."""
     reply_prefix: str = ""
     """Text with which the format opens a reply, and which is left out of it."""
-    tool_syntax: ToolSyntax = ToolSyntax()
-    """If `render` ignores its tools, the core describes them, and past calls, in the messages."""
+    tool_syntax: ToolSyntax | None = attrs.field(default=None, validator=_none_or(ToolSyntax))
+    """Needed only where `render` does not write past calls as the model does: the core reads the
+    syntax off those. If `render` ignores its tools, the core describes them in the messages."""
+    thinking: Thinking | Channels | None = attrs.field(
+        default=None, validator=_none_or(Thinking, Channels)
+    )
+    """Default: what the template shows, or else the tokenizer. `Channels` cover calls too."""
+    infill: Infill | None = attrs.field(default=None, validator=_none_or(Infill))
+    """For a completion's `suffix`. Default: the tokenizer's marks, if they are usual ones."""
     placeholders: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
     """Texts that are no tokens but that `render` looks for, such as the start of a picture's tag.
 

@@ -54,7 +54,6 @@ def _chat_ids(model: RunningModel, fields: Fields, limit: Limit) -> list[int]:
             "max_tokens 0.",
             param="messages",
         )
-    fields.only("add_generation_prompt", True)
     offer = Offer.read(fields)
     endless = model.longest > model.budget.context
     parts, _ = chat.encode(

@@ -24,7 +24,8 @@ Render = Callable[[Sequence[Message]], str]
 def fold(messages: Sequence[Message], render: Render) -> Sequence[Message]:
     """The messages themselves if all their text is shown; else with the rest in a neighbour."""
     fitted = messages
-    for repair in (list, _alternating, _one_system_message, without_system_messages):
+    repairs = (_alternating, _one_system_message, _orderly_results, without_system_messages)
+    for repair in (list, *repairs):
         fitted = repair(fitted)
         if (lost := _lost(fitted, render)) is not None:
             break
@@ -124,6 +125,23 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
 
 def _one_system_message(messages: Sequence[Message]) -> list[Message]:
     return _alternating([messages[0], *map(_as_user, messages[1:])])
+
+
+def _orderly_results(messages: Sequence[Message]) -> list[Message]:
+    """No empty reply, no result without a call, and no user's turn straight after a result."""
+    runs: list[list[Message]] = []
+    for message in messages:
+        role, last = message["role"], runs[-1][0] if runs else {"role": None}
+        if role == "assistant" and not (message["content"] or "tool_calls" in message):
+            continue
+        if role == "user" and last["role"] == "tool":
+            runs[-1].append(message)
+        elif role == "tool" and not (last["role"] == "tool" or "tool_calls" in last):
+            runs.append([{"role": "user", "content": message["content"]}])
+        else:
+            runs.append([message])
+    orderly = [{**run[0], "content": join(run)} for run in runs]
+    return _alternating(orderly or messages)
 
 
 def _into_own_turns(messages: Sequence[Message], lost: Collection[int]) -> list[Message]:

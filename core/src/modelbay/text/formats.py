@@ -7,6 +7,7 @@ import attrs
 
 from modelbay.errors import RequestError
 from modelbay.plugin import ChatFormat, Message, Settings, Tool, Vocabulary
+from modelbay.text.variables import read_variables
 
 CORE_FORMATS = {
     "LM": ChatFormat(prefix=["<s>"]),
@@ -41,7 +42,7 @@ class FormatTemplate:
                 _, end, answer = content.rpartition("</think>")
                 content = answer.lstrip("\n") if end else content
             text += _filled(pattern, role, content)
-        return text + format.reply
+        return text + (format.reply if read_variables()["add_generation_prompt"] else "")
 
     def _pattern(self, role: str) -> str:
         format = self.format

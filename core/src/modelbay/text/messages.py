@@ -1,5 +1,6 @@
 """Chat messages as clients send them, to the one form that templates are given."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from modelbay.errors import RequestError
 from modelbay.plugin import Message
 
 MAX_MESSAGES = 1 << 16
+_THINKING = ("reasoning_content", "reasoning", "thinking")
 
 
 def check_text(text: object, what: str) -> str:
@@ -52,20 +54,28 @@ def _message(given: Any, where: str, pictures: list[Any]) -> Message:
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{where}.tool_calls must be a list.")
         message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls") for call in calls]
-    content = message.get("content", "" if role == "assistant" else None)
+    content = message.get("content", "" if role in ("assistant", "tool", "function") else None)
+    thoughts = [message[key] for key in _THINKING if isinstance(message.get(key), str)][:1]
     if isinstance(content, list | tuple):
         parts = [_part(part, f"{where}.content[{i}]", pictures) for i, part in enumerate(content)]
+        thoughts += [part["thinking"] for part in parts if part["type"] == "thinking"]
+        parts = [part for part in parts if part["type"] != "thinking"]
         only_text = all(part["type"] == "text" for part in parts)
-        message["content"] = "".join(part["text"] for part in parts) if only_text else parts
+        message["content"] = "\n".join(part["text"] for part in parts) if only_text else parts
     else:
         message["content"] = check_text(content, f"{where}.content")
+    message.pop("reasoning_content", None)
+    if thinking := "\n".join(filter(None, thoughts)):
+        message["reasoning_content"] = check_text(thinking, f"The thinking of {where}")
     return message
 
 
 def _part(part: Any, where: str, pictures: list[Any]) -> dict[str, Any]:
     match part:
-        case {"type": "text", "text": text}:
+        case {"type": "text", "text": text} | {"type": "refusal", "refusal": text} | str(text):
             return {"type": "text", "text": check_text(text, f"{where}.text")}
+        case {"type": "thinking", "thinking": text}:
+            return {"type": "thinking", "thinking": check_text(text, f"{where}.thinking")}
         case (
             {"type": "image_url", "image_url": {"url": picture}}
             | {"type": "image_url", "image_url": picture}
@@ -78,10 +88,21 @@ def _part(part: Any, where: str, pictures: list[Any]) -> dict[str, Any]:
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:
     match call:
-        case {"function": {"name": str(name), "arguments": arguments}}:
-            try:
-                parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-            except (ValueError, RecursionError) as error:
-                raise RequestError(f"{where} has arguments that are not JSON ({error}).") from error
-            return {**call, "function": {"name": name, "arguments": parsed}}
-    raise RequestError(f"Each of {where} needs a function with a name and arguments.")
+        case {"function": {"name": str(name), **rest}}:
+            function = {"name": name, "arguments": _arguments(rest.get("arguments"), where)}
+            return {"type": "function", **call, "function": function}
+    raise RequestError(f"Each of {where} needs a function with a name.")
+
+
+def _arguments(given: Any, where: str) -> Mapping[str, Any]:
+    """An agent sends back what it got, and a refusal would end its conversation for good."""
+    if not isinstance(given, str | Mapping | None):
+        raise RequestError(f"The arguments in {where} must be a string of JSON, or an object.")
+    if not isinstance(given, str):
+        return given or {}
+    with contextlib.suppress(ValueError, RecursionError):
+        parsed = json.loads(given.strip() or "{}")
+        json.dumps(parsed, ensure_ascii=False).encode()  # It fails on half a character.
+        if isinstance(parsed, dict | None):
+            return parsed or {}
+    return {"INVALID_JSON": given}

@@ -1,7 +1,7 @@
 """Generated tokens to text that is safe to show: whole characters, and no part of a stop string."""
 
 import codecs
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from modelbay.plugin import Vocabulary
 
@@ -22,19 +22,25 @@ class TextStream:
         stops: Sequence[str] = (),
         reply_prefix: str | None = None,
         shown: Collection[int] = (),
+        watched: Mapping[str, int] | None = None,
     ) -> None:
         """With a `reply_prefix` the tokens begin a new text; without, they continue a prompt.
 
-        Control tokens add no text, except those that are `shown`.
+        Control tokens add no text, except those that are `shown`. Those that are `watched` can only
+        complete a stop string.
         """
         self._shown = shown
+        self._watched = {
+            token: name for name, token in (watched or {}).items() if token not in shown
+        }
         self._vocabulary, self._stops = vocabulary, stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._at_start, self._prefix = reply_prefix is not None, reply_prefix or ""
         self._held = ""
         self.released = 0
         """How many characters have been given out."""
-        self.stopped = False
+        self.stop: str | None = None
+        """The stop string that has been reached."""
 
     @property
     def length(self) -> int:
@@ -43,7 +49,8 @@ class TextStream:
 
     def add(self, token: int) -> str:
         """The text that this token sets free."""
-        if token in self._vocabulary.special_ids and token not in self._shown:
+        is_hidden = token in self._vocabulary.special_ids and token not in self._shown
+        if is_hidden and token not in self._watched:
             return ""
         data = self._vocabulary.token_bytes(token)
         if self._at_start and data:
@@ -54,7 +61,13 @@ class TextStream:
 
     def finish(self) -> str:
         """The text that was held back. A last character that never became whole is dropped."""
-        return "" if self.stopped else self._release("", final=True)
+        return self._release("", final=True) if self.stop is None else ""
+
+    def pass_stop(self) -> str:
+        """Go on after all. The result is the text up to the next stop string."""
+        first, self._held, self.stop = self._held[0], self._held[1:], None
+        self.released += 1
+        return first + self._release("", final=False)
 
     def _release(self, text: str, final: bool) -> str:
         self._held += text
@@ -67,13 +80,13 @@ class TextStream:
                 return ""
             self._held, self._prefix = self._held.removeprefix(self._prefix), ""
         # The stop string that is complete first wins, however the text was cut into tokens.
-        found = [(at + len(s), at) for s in self._stops if (at := self._held.find(s)) >= 0]
+        found = [(at + len(s), at, s) for s in self._stops if (at := self._held.find(s)) >= 0]
         if found:
-            self.stopped, self._held = True, self._held[: min(found)[1]]
-        kept = 0 if final or found else unfinished_match(self._held, self._stops)
-        free, self._held = (
-            self._held[: len(self._held) - kept],
-            self._held[len(self._held) - kept :],
-        )
-        self.released += len(free)
+            _, cut, self.stop = min(found)
+        else:
+            cut = len(self._held) - (0 if final else unfinished_match(self._held, self._stops))
+        free, self._held = self._held[:cut], self._held[cut:]
+        self.released += cut
+        for name in self._watched.values():
+            free = free.replace(name, "")
         return free

@@ -8,6 +8,7 @@ from modelbay.checkpoint import limits
 from modelbay.errors import CheckpointError, ModelbayError, RequestError, describe
 from modelbay.plugin import Message, Tool
 from modelbay.system.child import ChildError, Pool
+from modelbay.text.variables import read_variables
 
 # Several, so that one slow rendering holds up no other request.
 _renderers = Pool("modelbay.text.renderer", size=4, site=False)
@@ -28,7 +29,7 @@ class JinjaTemplate:
         tools = tools or [] if name == "tool_use" else tools  # That one loops over them.
         text = self._texts.get(name) or next(iter(self._texts.values()))
         variables = {"messages": messages, "tools": tools, "documents": None, **self._tokens}
-        outcome, result = _render(text, variables | {"add_generation_prompt": True})
+        outcome, result = _render(text, variables | read_variables())
         if outcome != "done":
             raise _explained(outcome, result)
         if not text.strip():

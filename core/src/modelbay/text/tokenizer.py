@@ -9,13 +9,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, cast, overload
 
 from modelbay.errors import RequestError
-from modelbay.plugin import Conversation, Message, PictureSlot, Tool, Vocabulary
+from modelbay.plugin import Conversation, Infill, Message, PictureSlot, Tool, Vocabulary
 from modelbay.text.encoding import Limit, PromptVocabulary, encoding, is_escaped
 from modelbay.text.escaping import Controls, is_tag, unmarked
+from modelbay.text.infill import usual_infill
 from modelbay.text.messages import check_text, read_messages
 from modelbay.text.reassembly import Parts, ReassemblyCheck
+from modelbay.text.reply.inference import Habits
 
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"a": "a"}}}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "f", "parameters": {}}}
 
 
@@ -43,6 +45,16 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         return self._conversation.render is not None
+
+    @property
+    def thinks(self) -> bool:
+        """Whether the model has marks for thinking."""
+        return self._habits.thinking is not None
+
+    @property
+    def fills_in_the_middle(self) -> bool:
+        """Whether a completion may have a `suffix`."""
+        return self._infill is not None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_text(text, "The text")
@@ -130,6 +142,19 @@ class Tokenizer:
         for part in parts:
             tokens += self._encoder.encode(part) if isinstance(part, str) else [part]
         return tokens
+
+    @functools.cached_property
+    def _habits(self) -> Habits:
+        def render(messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
+            with encoding(None, None):
+                return self._as_text(self._render(messages, tools))
+
+        stops = [*filter(None, (self.decode([t]) for t in self.stop_token_ids)), *self._stop_texts]
+        return Habits(render, self._conversation, self._vocabulary, stops)
+
+    @functools.cached_property
+    def _infill(self) -> Infill | None:
+        return self._conversation.infill or usual_infill(self._vocabulary)
 
     @functools.cached_property
     def _controls(self) -> Controls:

@@ -4,8 +4,6 @@ from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
     ChatFormat,
-    ChatTemplate,
-    Conversation,
     Fuse,
     Ignore,
     MlcImport,
@@ -17,7 +15,6 @@ from modelbay.plugin import (
 from modelbay_llama.config import LlamaConfig
 from modelbay_llama.formats import FORMATS
 from modelbay_llama.mlc import read_mlc
-from modelbay_llama.tools import tool_syntax
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -43,13 +40,6 @@ def parameter_map() -> list[Rule]:
         Fuse("mlp.gate_up_proj", parts=("gate_proj", "up_proj")),
         Ignore("rotary_emb.inv_freq", because="the config determines it"),
     ]
-
-
-@hookimpl
-def conversation_template(template: ChatTemplate | None) -> Conversation | None:
-    if template is None:
-        return None
-    return Conversation(render=template, tool_syntax=tool_syntax(template))
 
 
 @hookimpl

@@ -6,18 +6,27 @@ import json
 import numbers
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from modelbay.engine.api.replies import Completion, PromptTokensDetails, Usage
+import attrs
+
+from modelbay.engine.api.replies import (
+    Completion,
+    CompletionTokensDetails,
+    PromptTokensDetails,
+    Usage,
+)
 from modelbay.engine.batching.job import Job, Update
 from modelbay.engine.batching.sequence import Picture, Sequence
 from modelbay.engine.decoding.generation import Generation, Rules
+from modelbay.engine.decoding.reply import Reply
 from modelbay.engine.decoding.sampling import Sampler
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
 from modelbay.text.messages import check_text
+from modelbay.text.reply.format import control_tokens_in
 from modelbay.text.stream import TextStream
 
 MAX_N = 128
@@ -39,7 +48,9 @@ class Call(abc.ABC):
         owner = [fields.text(name) for name in ("user", "safety_identifier", "cache_salt")]
         self._salt = hashlib.sha256(json.dumps(owner).encode()).digest()
         fields.ignore("metadata", "store", "service_tier")
-        fields.ignore("prompt_cache_key", "prompt_cache_retention")
+        fields.ignore(
+            "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"
+        )
 
     @abc.abstractmethod
     def reply(self, updates: list[Update]) -> Any: ...
@@ -69,6 +80,10 @@ class CompletionCall(Call):
         stream_options.finish()
         self._with_ids = fields.flag("return_token_ids")
         self._n: int = fields.integer("n", 1, 1, MAX_N)
+        self._shows_controls = not fields.flag("skip_special_tokens", True)
+        self._min_tokens: int = fields.integer("min_tokens", 0, 0)
+        self._own_stop_tokens: Collection[int] = ()
+        fields.ignore("prediction", "verbosity")
         self._created = int(time.time())
         self._vocabulary = model.tokenizer._vocabulary
 
@@ -77,24 +92,21 @@ class CompletionCall(Call):
         """A whole reply, which `update` holds."""
 
     @abc.abstractmethod
-    def _delta(self, update: Update) -> Any:
-        """The choice of a chunk; `None` if there is nothing to send."""
+    def _deltas(self, update: Update) -> Iterable[Any]:
+        """The choice of each chunk that an update makes."""
 
     def reply(self, updates: list[Update]) -> Completion:
         wholes = [Update(job.index) for job in self.jobs]
-        texts: list[list[str]] = [[] for _ in self.jobs]
         for update in updates:
             whole = wholes[update.index]
-            texts[update.index].append(update.text)
+            whole.events += update.events
             whole.tokens += update.tokens
             whole.scores += update.scores
             whole.finish_reason = update.finish_reason
-        for whole, pieces in zip(wholes, texts, strict=True):
-            whole.text = "".join(pieces)
         return self._frame([self._choice(whole) for whole in wholes], self._usage())
 
     def chunks(self, updates: list[Update]) -> Iterable[Completion]:
-        return [self._frame([choice]) for choice in map(self._delta, updates) if choice]
+        return [self._frame([choice]) for update in updates for choice in self._deltas(update)]
 
     def last_chunks(self) -> Iterable[Completion]:
         return [self._frame([], self._usage())] if self._usage_chunk else []
@@ -107,10 +119,17 @@ class CompletionCall(Call):
         stop_tokens = read_ids(fields.get("stop_token_ids", []))
         if stop_tokens is None:
             raise fields.error("stop_token_ids", "must be a list of token ids")
+        if limit not in (None, -1) and self._min_tokens > limit:
+            raise fields.error("min_tokens", f"may not be more than max_tokens, which is {limit}")
+        sampling = defaults.for_request(fields, self.model.vocab_size)
+        if "min_tokens" in fields:
+            bans = attrs.evolve(sampling.bans, min_new_tokens=self._min_tokens, min_length=0)
+            sampling = attrs.evolve(sampling, bans=bans)
+        self._own_stop_tokens = frozenset(stop_tokens)
         if not fields.flag("ignore_eos"):
             stop_tokens += self.model.tokenizer.stop_token_ids
         return Rules(
-            sampling=defaults.for_request(fields, self.model.vocab_size),
+            sampling=sampling,
             max_tokens=None if limit == -1 else limit,
             stop_strings=_read_stops(fields, defaults.stop_strings),
             stop_tokens=frozenset(stop_tokens),
@@ -118,11 +137,21 @@ class CompletionCall(Call):
             **more,
         )
 
+    def _text_streams(
+        self, rules: Rules, reply_prefix: str | None = None, marks: Collection[int] = ()
+    ) -> Callable[[], TextStream]:
+        """`marks` are the control tokens that the parser must see."""
+        vocabulary, watched = self._vocabulary, {}
+        for stop in rules.stop_strings:
+            watched |= control_tokens_in(stop, vocabulary)
+        shown = vocabulary.special_ids if self._shows_controls else marks
+        return lambda: TextStream(vocabulary, rules.stop_strings, reply_prefix, shown, watched)
+
     def _add_jobs(
         self,
         tokens: list[int],
         rules: Rules,
-        new_text: Callable[[], TextStream],
+        new_reply: Callable[[], Reply],
         pictures: Iterable[Picture] = (),
         kept: int = 0,
     ) -> None:
@@ -139,7 +168,19 @@ class CompletionCall(Call):
         for copy in range(self._n):
             sampler = Sampler(rules.sampling, tokens, copy, rules.stop_tokens)
             sequence = Sequence(tokens, pictures, salt=self._salt, kept=kept)
-            self._add_job(Generation(len(self.jobs), sequence, rules, sampler, new_text(), longest))
+            self._add_job(
+                Generation(len(self.jobs), sequence, rules, sampler, new_reply(), longest)
+            )
+
+    def _generation(self, index: int) -> Generation:
+        job = self.jobs[index]
+        assert isinstance(job, Generation)
+        return job
+
+    def _stop_reason(self, update: Update) -> str | int | None:
+        """As in vLLM, the model's own stop tokens go unnamed."""
+        reason = self._generation(update.index).stop_reason if update.finish_reason else None
+        return reason if isinstance(reason, str) or reason in self._own_stop_tokens else None
 
     def _ids(self, update: Update) -> list[int] | None:
         return update.tokens if self._with_ids else None
@@ -169,7 +210,9 @@ class CompletionCall(Call):
             "prefill_tokens_per_s": (prompt - cached) / max(first - start, 1e-9),
             "decode_tokens_per_s": later / max(end - first, 1e-9),
         }
-        return Usage(prompt, generated, prompt + generated, PromptTokensDetails(cached), timing)
+        thought = sum(self._generation(job.index).reply.thinking_tokens for job in self.jobs)
+        details = PromptTokensDetails(cached), timing, CompletionTokensDetails(thought)
+        return Usage(prompt, generated, prompt + generated, *details)
 
 
 def read_ids(value: Any) -> list[int] | None:

@@ -1,14 +1,15 @@
 """`chat.completions.create`: the next message of a chat."""
 
-import collections
+import math
 import random
 import string
 
 import attrs
 
 from modelbay.engine.api.call import MAX_TOP_LOGPROBS, CompletionCall
-from modelbay.engine.api.limits import check_total
+from modelbay.engine.api.limits import check_total, read_truncation
 from modelbay.engine.api.prompt import Chat, chat_prompt
+from modelbay.engine.api.reading import Reading, place_after, with_marks
 from modelbay.engine.api.replies import (
     ChatChoice,
     ChatChunkChoice,
@@ -19,14 +20,20 @@ from modelbay.engine.api.replies import (
     ToolCall,
     TopLogprob,
 )
+from modelbay.engine.api.tools.grammar import call_grammar
 from modelbay.engine.api.tools.offer import Offer
-from modelbay.engine.api.tools.parser import CallParser
-from modelbay.engine.api.tools.syntax import call_grammar, marker_tokens
 from modelbay.engine.batching.job import Update
+from modelbay.engine.decoding.generation import Rules
+from modelbay.engine.decoding.reply import Reply
 from modelbay.engine.decoding.structure import Structure
 from modelbay.engine.model import RunningModel
+from modelbay.errors import RequestError
 from modelbay.fields import Fields
-from modelbay.text.stream import TextStream
+from modelbay.text.reply.events import Event, merged
+from modelbay.text.reply.format import ReplyFormat
+
+_PROMPT_END = 32
+"""So many tokens hold any mark that a prompt may end with."""
 
 
 class ChatCall(CompletionCall):
@@ -41,60 +48,120 @@ class ChatCall(CompletionCall):
         rules = self._read_rules(fields, top_logprobs=top if self._scored else None)
         chat = Chat.read(fields)
         offer, structure = Offer.read(fields), Structure.read(fields)
+        if offer:  # Little of a call is fixed, and a model writes it best in its own tokens.
+            rules = attrs.evolve(rules, jump_forward=fields.flag("jump_forward"))
+        budget = fields.integer(
+            "thinking_token_budget", 0 if chat.rendering.forbids_thinking else -1, -1
+        )
+        kept = read_truncation(model, fields, rules.max_tokens or 1)
         fields.only("modalities", ["text"])
         fields.finish()
-
-        conversation = model.tokenizer._conversation
-        syntax, prefix = conversation.tool_syntax, conversation.reply_prefix
-        markers = marker_tokens(syntax, self._vocabulary) if offer else {}
-        if offer and structure and structure.schema is None:
+        if offer and structure and not structure.schemas:
             raise fields.error(structure.param, "cannot be combined with tools")
-        if offer and (offer.required or offer.strict or not offer.parallel or structure):
-            structure = call_grammar(
-                offer, syntax, markers, structure.schema if structure else None
-            )
+
+        tokenizer, self._as_functions = model.tokenizer, bool(offer and offer.as_functions)
+        format = tokenizer._habits.format(calls=offer is not None)
+        controls = format.control_tokens(self._vocabulary, calls=offer is not None)
+        rules = self._constrained(rules, offer, structure, format, controls)
+        prefix = None if chat.rendering.continues else tokenizer._conversation.reply_prefix
         # Where a grammar leaves no room for the format's opening, the prompt takes it.
-        opening = prefix if structure and not offer else ""
-        prompt = chat_prompt(model, chat, offer.tools if offer else None, opening)
-        stops = [*rules.stop_strings, *(() if structure else model.tokenizer._stop_texts)]
-        rules = attrs.evolve(rules, constraint=model.constraint(structure), stop_strings=stops)
-
-        def new_text() -> TextStream:
-            strip = None if structure and not offer else prefix
-            return TextStream(self._vocabulary, rules.stop_strings, strip, markers.values())
-
+        opening, prefix = (prefix or "", None) if rules.verbatim else ("", prefix)
+        prompt = chat_prompt(model, chat, offer.tools if offer else None, opening, kept)
         check_total(model, len(prompt.tokens) * self._n, "n")
-        self._add_jobs(prompt.tokens, rules, new_text, prompt.pictures, prompt.kept)
-        self._parsers = [CallParser(syntax, offer.schemas) for _ in self.jobs] if offer else []
-        self._calls: collections.Counter[int] = collections.Counter()
+
+        ending = tokenizer.decode(token for token in prompt.tokens[-_PROMPT_END:] if token >= 0)
+        place = place_after(format, ending, chat.continued)
+        bound = rules.constraint is not None
+        reading = Reading(
+            format=format, offer=offer, place=place, controls=controls, has_grammar=bound
+        )
+        own_stops = () if bound else tokenizer._stop_texts
+        course = reading.course(self._vocabulary, math.inf if budget == -1 else budget)
+        rules = attrs.evolve(rules, stop_strings=[*rules.stop_strings, *own_stops], course=course)
+        new_text = self._text_streams(rules, prefix, set(controls.values()))
+        anywhere = {*with_marks(rules.stop_strings), *own_stops}
+
+        def new_reply() -> Reply:
+            return Reply(new_text(), reading.new_parser(), anywhere, self._min_tokens)
+
+        self._add_jobs(prompt.tokens, rules, new_reply, prompt.pictures, prompt.kept)
+        self._calls = [0] * len(self.jobs)
         self._begun: set[int] = set()
 
-    def _choice(self, update: Update) -> ChatChoice:
-        message, reason = self._message(update)
-        return ChatChoice(update.index, message, reason, self._logprobs(update), self._ids(update))
-
-    def _delta(self, update: Update) -> ChatChunkChoice | None:
-        delta, reason = self._message(update)
-        if update.index in self._begun:
-            if not (delta.content or delta.tool_calls or update.scores or reason or self._with_ids):
-                return None
-            delta.role = None
-        self._begun.add(update.index)
-        return ChatChunkChoice(
-            update.index, delta, reason, self._logprobs(update), self._ids(update)
+    def _constrained(
+        self,
+        rules: Rules,
+        offer: Offer | None,
+        structure: Structure | None,
+        format: ReplyFormat,
+        controls: dict[str, int],
+    ) -> Rules:
+        promised = structure is not None or (offer is not None and offer.binds)
+        try:
+            if offer and (promised or not offer.parallel):
+                structure = call_grammar(offer, format, controls, structure, rules.jump_forward)
+            constraint = self.model.constraint(structure)
+        except RequestError:
+            if promised:
+                raise
+            return rules  # The parser too reads only one call, whatever the tools' schemas are.
+        if structure is None:
+            return rules
+        return attrs.evolve(
+            rules, constraint=constraint, checks=structure.checks, verbatim=not offer
         )
 
-    def _message(self, update: Update) -> tuple[ChatMessage, str | None]:
-        reason = update.finish_reason
-        if not self._parsers:
-            return ChatMessage("assistant", update.text), reason
-        content, found = self._parsers[update.index].feed(update.text, final=reason is not None)
-        numbered = enumerate(found, self._calls[update.index])
-        calls = [ToolCall(number, _call_id(), FunctionCall(*call)) for number, call in numbered]
-        self._calls[update.index] += len(calls)
-        if reason == "stop" and self._calls[update.index]:
-            reason = "tool_calls"
-        return ChatMessage("assistant", content or (None if calls else ""), calls or None), reason
+    def _choice(self, update: Update) -> ChatChoice:
+        message = self._message(update.index, merged(update.events))
+        message.role = "assistant"
+        reason, stop = self._finish_reason(update), self._stop_reason(update)
+        return ChatChoice(
+            update.index, message, reason, self._logprobs(update), self._ids(update), stop
+        )
+
+    def _deltas(self, update: Update) -> list[ChatChunkChoice]:
+        """A chunk for each event, so that none holds both thinking and text, or two calls."""
+        index, is_first = update.index, update.index not in self._begun
+        deltas = [self._message(index, [event]) for event in update.events]
+        if not deltas and (is_first or update.scores or update.finish_reason or self._with_ids):
+            deltas = [ChatMessage(None, "")]
+        nothing = Update(index)
+        choices = [
+            ChatChunkChoice(index, delta, None, self._logprobs(own), self._ids(own))
+            for delta, own in zip(deltas, [update, *[nothing] * len(deltas)], strict=False)
+        ]
+        if choices:
+            choices[0].delta.role = "assistant" if is_first else None
+            choices[-1].finish_reason = self._finish_reason(update)
+            choices[-1].stop_reason = self._stop_reason(update)
+            self._begun.add(index)
+        return choices
+
+    def _message(self, index: int, events: list[Event]) -> ChatMessage:
+        calls: list[ToolCall] = []
+        for kind, text in events:
+            if kind == "call":
+                calls.append(ToolCall(self._calls[index], _call_id(), FunctionCall(text, "")))
+                self._calls[index] += 1
+            elif kind == "arguments":
+                if not calls:
+                    calls.append(
+                        ToolCall(self._calls[index] - 1, None, FunctionCall(None, ""), None)
+                    )
+                calls[-1].function.arguments += text
+        content, thinking = (
+            "".join(event.text for event in events if event.kind == kind) or None
+            for kind in ("text", "thinking")
+        )
+        content = content or (None if calls else "")
+        if self._as_functions and calls:
+            return ChatMessage(None, content, None, thinking, thinking, calls[0].function)
+        return ChatMessage(None, content, calls or None, thinking, thinking)
+
+    def _finish_reason(self, update: Update) -> str | None:
+        if update.finish_reason == "stop" and self._generation(update.index).reply.called:
+            return "function_call" if self._as_functions else "tool_calls"
+        return update.finish_reason
 
     def _logprobs(self, update: Update) -> ChatLogprobs | None:
         def describe(token: int, logprob: float) -> tuple[str, float, list[int]]:

@@ -1,26 +1,35 @@
 """`completions.create`: texts or token ids, continued."""
 
 import codecs
-import functools
 from typing import Any
 
 import attrs
 
 from modelbay.engine.api.call import MAX_TOP_LOGPROBS, CompletionCall, read_ids
-from modelbay.engine.api.limits import MAX_SEQUENCES, check_total, prompt_limit
+from modelbay.engine.api.infill import InfillPrompt
+from modelbay.engine.api.limits import MAX_SEQUENCES, check_total, prompt_limit, read_truncation
 from modelbay.engine.api.replies import TextChoice, TextLogprobs
 from modelbay.engine.batching.job import Scored, Update
-from modelbay.engine.decoding.generation import Generation
+from modelbay.engine.decoding.reply import Reply
 from modelbay.engine.decoding.structure import Structure
 from modelbay.engine.model import RunningModel
 from modelbay.fields import Fields
-from modelbay.text.stream import TextStream
+from modelbay.text.messages import check_text
 
 
 def read_prompts(
-    model: RunningModel, fields: Fields, name: str, copies: int = 1
+    model: RunningModel,
+    fields: Fields,
+    name: str,
+    copies: int = 1,
+    *,
+    reply: int = 0,
+    infill: InfillPrompt | None = None,
 ) -> list[tuple[str | None, list[int]]]:
-    """Each prompt's text, if it was given as one, and its ids."""
+    """Each prompt's text, if it was given as one and is whole, and its ids.
+
+    A prompt that is cut keeps its end if it is to have a `reply` of so many tokens, else its start.
+    """
     given = fields.get(name)
     given = given.tolist() if hasattr(given, "tolist") else given
     several = isinstance(given, list | tuple) and read_ids(given[:1]) is None
@@ -29,15 +38,21 @@ def read_prompts(
     if several and len(given) * copies > MAX_SEQUENCES:
         raise fields.error("n", f"times the number of prompts may be up to {MAX_SEQUENCES}")
     prompts: list[tuple[str | None, list[int]]] = []
-    limit, total = prompt_limit(model, name), 0
+    kept = read_truncation(model, fields, reply)
+    limit, total = prompt_limit(model, name, past_context=kept is not None), 0
     for prompt in given if several else [given]:
         text = prompt if isinstance(prompt, str) else None
         if text is None and isinstance(prompt, list | tuple) and len(prompt) > limit.tokens:
             model.check_length(len(prompt), name, reply=False)
             raise limit.exceeded()
-        ids = read_ids(prompt) if text is None else model.tokenizer._encode_within(text, limit)
+        if infill and text is None:
+            raise fields.error("suffix", "needs a prompt that is a string")
+        encode = infill.encode if infill else model.tokenizer._encode_within
+        ids = read_ids(prompt) if text is None else encode(text, limit)
         if ids is None:
             raise fields.error(name, "must be a string, a list of token ids, or a list of those")
+        if kept is not None and len(ids) > kept:
+            text, ids = None, ids[-kept:] if reply else ids[:kept]
         model.check_ids(ids, name)
         model.check_length(len(ids), name, reply=False)
         if len(ids) > limit.tokens:
@@ -55,17 +70,26 @@ class TextCall(CompletionCall):
         self._echo = fields.flag("echo")
         self._top: int | None = fields.integer("logprobs", None, 0, MAX_TOP_LOGPROBS)
         fields.only("best_of", self._n)
-        fields.only("suffix", "")
+        suffix = check_text(fields.text("suffix", ""), "suffix")
+        infill = InfillPrompt(model, suffix) if suffix else None
+        if infill and self._echo:
+            raise fields.error("echo", "cannot be combined with suffix")
         scored = self._echo and self._top is not None
         rules = self._read_rules(fields, top_logprobs=self._top, score_prompt=scored)
-        self._prompts = read_prompts(model, fields, "prompt", self._n)
+        self._prompts = read_prompts(
+            model, fields, "prompt", self._n, reply=rules.max_tokens or 1, infill=infill
+        )
         structure = Structure.read(fields)
         fields.finish()
-        rules = attrs.evolve(rules, constraint=model.constraint(structure))
-        new_text = functools.partial(TextStream, self._vocabulary, rules.stop_strings)
+        if infill:
+            rules = attrs.evolve(rules, stop_tokens={*rules.stop_tokens, *infill.stop_tokens})
+        if structure:
+            constraint = model.constraint(structure)
+            rules = attrs.evolve(rules, constraint=constraint, checks=structure.checks)
+        new_text = self._text_streams(rules)
         for _, ids in self._prompts:
             model.check_length(len(ids), "prompt", reply=rules.max_tokens != 0, whole=scored)
-            self._add_jobs(ids, rules, new_text)
+            self._add_jobs(ids, rules, lambda: Reply(new_text(), min_tokens=self._min_tokens))
         self._prompt_lengths: dict[int, int] = {}
 
     def _choice(self, update: Update) -> TextChoice:
@@ -81,17 +105,17 @@ class TextCall(CompletionCall):
             self._add(
                 logprobs, score.token, score, self._prompt_lengths[update.index] + score.offset
             )
+        text, stop = text + update.text, self._stop_reason(update)
         return TextChoice(
-            update.index, text + update.text, update.finish_reason, logprobs, self._ids(update)
+            update.index, text, update.finish_reason, logprobs, self._ids(update), stop
         )
 
-    def _delta(self, update: Update) -> TextChoice | None:
-        news = update.text or update.scores or update.finish_reason or self._with_ids
-        return self._choice(update) if news else None
+    def _deltas(self, update: Update) -> list[TextChoice]:
+        news = update.events or update.scores or update.finish_reason or self._with_ids
+        return [self._choice(update)] if news else []
 
     def _add_prompt(self, logprobs: TextLogprobs, index: int, text: str) -> None:
-        job, (_, ids) = self.jobs[index], self._prompts[index // self._n]
-        assert isinstance(job, Generation)
+        job, (_, ids) = self._generation(index), self._prompts[index // self._n]
         decoder, offset = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
         for token, score in zip(ids, [None, *job.prompt_scores], strict=True):
             self._add(logprobs, token, score, offset)

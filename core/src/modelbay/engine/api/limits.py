@@ -2,6 +2,7 @@
 
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
+from modelbay.fields import Fields
 from modelbay.text.encoding import Limit
 
 MAX_SEQUENCES = 4096
@@ -16,6 +17,15 @@ def prompt_limit(model: RunningModel, param: str, *, past_context: bool = False)
     context = model.budget.context
     endless = past_context or model.longest > context
     return Limit(max(context, MAX_PROMPT_TOKENS) if endless else context, param)
+
+
+def read_truncation(model: RunningModel, fields: Fields, reply: int) -> int | None:
+    """How many tokens of a prompt are kept. -1 asks for as many as leave room for the `reply`."""
+    kept: int | None = fields.integer("truncate_prompt_tokens", None, -1)
+    if kept == 0:
+        raise fields.error("truncate_prompt_tokens", "must be 1 or more, or -1 for the context")
+    context = model.budget.context
+    return context - min(reply, context // 2) if kept == -1 else kept
 
 
 def check_total(model: RunningModel, tokens: int, param: str) -> None:

@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import attrs
 
+from modelbay.engine.api.history import fit_history
 from modelbay.engine.api.limits import prompt_limit
-from modelbay.engine.api.tools.describe import fit_to_template
+from modelbay.engine.api.rendering import Rendering
+from modelbay.engine.api.tools.describe import offered
 from modelbay.engine.batching.sequence import Picture
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
@@ -20,6 +22,7 @@ from modelbay.text.encoding import Limit, encoding
 from modelbay.text.folding import fold, without_system_messages
 from modelbay.text.messages import read_messages
 from modelbay.text.tokenizer import Tokenizer
+from modelbay.text.variables import template_variables
 
 MAX_PICTURES = 64
 
@@ -32,10 +35,21 @@ class Chat:
     pictures: list[Any]
     """As they were given."""
     allow_control_tokens: bool = False
+    rendering: Rendering = attrs.field(factory=Rendering)
 
     @classmethod
     def read(cls, fields: Fields) -> Self:
-        return cls(*read_messages(fields.get("messages")), fields.flag("allow_control_tokens"))
+        messages, pictures = read_messages(fields.get("messages"))
+        rendering = Rendering.read(fields, messages)
+        return cls(messages, pictures, fields.flag("allow_control_tokens"), rendering)
+
+    @property
+    def continued(self) -> str | None:
+        """The text of the message that the reply goes on with."""
+        if not self.rendering.continues:
+            return None
+        content = self.messages[-1]["content"]
+        return content if isinstance(content, str) else content[-1]["text"]
 
     def encode(
         self,
@@ -51,17 +65,33 @@ class Chat:
         `opening` begins the reply.
         """
         controls = None if self.allow_control_tokens else tokenizer._controls
-        messages = self.messages
+        messages, rendering, habits = self.messages, self.rendering, tokenizer._habits
+        variables = rendering.for_template(habits)
         if controls:  # First, since past calls may be written into the messages with their tags.
-            messages, tools = controls.escape(messages, tools, limit.characters)
-        messages, tools = fit_to_template(tokenizer, messages, tools)
+            # The variables may hold a user's text too, as a document or a persona.
+            messages, escaped = controls.escape(
+                messages, [variables, *(tools or ())], limit.characters
+            )
+            variables, *tools = cast(list[Any], escaped)
+        messages, tools = offered(habits, fit_history(habits, messages), tools)
 
         def encoded(
             chat: Sequence[Message], tools: Sequence[Tool] | None
         ) -> list[int | PictureSlot]:
-            chat = fold(chat, lambda tagged: tokenizer._as_text(tokenizer._render(tagged, tools)))
-            with encoding(controls, limit):
-                return tokenizer._encode_parts([*tokenizer._render(chat, tools), opening])
+            with template_variables(variables) as given:
+                chat = fold(
+                    rendering.marked(chat),
+                    lambda tagged: tokenizer._as_text(tokenizer._render(tagged, tools)),
+                )
+                with encoding(controls, limit):
+                    parts = rendering.cut(tokenizer, tokenizer._render(chat, tools))
+                    if not (rendering.opens_reply or rendering.continues or given.were_read):
+                        raise RequestError(
+                            "This model's chat format always opens a reply. Leave out "
+                            "add_generation_prompt.",
+                            param="add_generation_prompt",
+                        )
+                    return tokenizer._encode_parts([*parts, opening])
 
         def before_the_user(
             system: list[Message], tools: Sequence[Tool] | None
@@ -97,8 +127,9 @@ class ChatPrompt:
 
 
 def chat_prompt(
-    model: RunningModel, chat: Chat, tools: Sequence[Tool] | None, opening: str
+    model: RunningModel, chat: Chat, tools: Sequence[Tool] | None, opening: str, most: int | None
 ) -> ChatPrompt:
+    """With `most`, only so many tokens at the end are kept."""
     if chat.pictures:
         model.check_takes_pictures()
     if len(chat.pictures) > MAX_PICTURES:
@@ -107,7 +138,8 @@ def chat_prompt(
             param="messages",
             code="context_length_exceeded",
         )
-    limit, endless = prompt_limit(model, "messages"), model.longest > model.budget.context
+    limit = prompt_limit(model, "messages", past_context=most is not None)
+    endless = model.longest > model.budget.context
     parts, system = chat.encode(model.tokenizer, tools, limit, opening, system_first=endless)
     model.check_ids([part for part in parts if isinstance(part, int)], "messages")
     slots = sorted(part.index for part in parts if isinstance(part, PictureSlot))
@@ -127,7 +159,13 @@ def chat_prompt(
         pictures.append(_prepare(model, chat.pictures[part.index], part.index, start))
         tokens += pictures[-1].tokens()
         kept += pictures[-1].count - 1 if index < system else 0
-        model.check_length(len(tokens), "messages", reply=True)  # Before more are decoded.
+        if most is None:  # Before more are decoded.
+            model.check_length(len(tokens), "messages", reply=True)
+    if most is not None and (excess := len(tokens) - most) > 0:
+        firsts = {picture.tokens()[0] for picture in pictures}
+        while excess < len(tokens) and tokens[excess] < 0 and tokens[excess] not in firsts:
+            excess += 1  # A picture stays whole, or goes.
+        tokens, kept = tokens[excess:], max(kept - excess, 0)
     model.check_length(len(tokens), "messages", reply=True)
     if len(tokens) > limit.tokens:
         raise limit.exceeded()

@@ -24,6 +24,11 @@ class PromptTokensDetails(Reply):
 
 
 @attrs.define
+class CompletionTokensDetails(Reply):
+    reasoning_tokens: int = 0
+
+
+@attrs.define
 class Usage(Reply):
     prompt_tokens: int
     completion_tokens: int
@@ -31,6 +36,9 @@ class Usage(Reply):
     prompt_tokens_details: PromptTokensDetails
     extra: dict[str, float]
     """`ttft_s`, `end_to_end_latency_s`, `prefill_tokens_per_s` and `decode_tokens_per_s`."""
+    completion_tokens_details: CompletionTokensDetails = attrs.field(
+        factory=CompletionTokensDetails
+    )
 
 
 @attrs.define
@@ -52,16 +60,18 @@ class ChatLogprobs(Reply):
 
 @attrs.define
 class FunctionCall(Reply):
-    name: str
+    name: str | None
     arguments: str
 
 
 @attrs.define
 class ToolCall(Reply):
+    """In a stream, only a call's first piece has an `id`, a `type` and a name."""
+
     index: int
-    id: str
+    id: str | None
     function: FunctionCall
-    type: str = "function"
+    type: str | None = "function"
 
 
 @attrs.define
@@ -69,6 +79,11 @@ class ChatMessage(Reply):
     role: str | None
     content: str | None
     tool_calls: list[ToolCall] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    """The same text again, as clients know it by either name."""
+    function_call: FunctionCall | None = None
+    """In place of `tool_calls`, for a request with `functions`."""
 
 
 @attrs.define
@@ -78,6 +93,7 @@ class ChatChoice(Reply):
     finish_reason: str | None
     logprobs: ChatLogprobs | None
     token_ids: list[int] | None
+    stop_reason: str | int | None = None
 
 
 @attrs.define
@@ -87,6 +103,7 @@ class ChatChunkChoice(Reply):
     finish_reason: str | None
     logprobs: ChatLogprobs | None
     token_ids: list[int] | None
+    stop_reason: str | int | None = None
 
 
 @attrs.define
@@ -104,6 +121,7 @@ class TextChoice(Reply):
     finish_reason: str | None
     logprobs: TextLogprobs | None
     token_ids: list[int] | None
+    stop_reason: str | int | None = None
 
 
 @attrs.define

@@ -10,6 +10,7 @@ import numpy as np
 from modelbay.engine.batching.sequence import Sequence
 from modelbay.manifest import LOGITS
 from modelbay.runtime.step import Draw
+from modelbay.text.reply.events import Event
 
 
 @attrs.frozen
@@ -28,10 +29,14 @@ class Update:
     """What a job has produced since its last update."""
 
     index: int
-    text: str = ""
+    events: list[Event] = attrs.field(factory=list)
     tokens: list[int] = attrs.field(factory=list)
     scores: list[Scored] = attrs.field(factory=list)
     finish_reason: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.events if event.kind == "text")
 
 
 class Job(abc.ABC):

@@ -10,9 +10,12 @@ import numpy as np
 from modelbay.engine.batching.job import Job, Scored
 from modelbay.engine.batching.sequence import Sequence
 from modelbay.engine.decoding.grammar import Grammar
+from modelbay.engine.decoding.reply import Reply
 from modelbay.engine.decoding.sampling import Sampler, Sampling, log_softmax, most_likely
+from modelbay.engine.decoding.steering import Course, Steering
+from modelbay.engine.decoding.structure import Checks
 from modelbay.runtime.step import Draw
-from modelbay.text.stream import TextStream
+from modelbay.text.reply.events import Event
 
 
 @attrs.frozen(kw_only=True)
@@ -28,6 +31,11 @@ class Rules:
     score_prompt: bool = False
     constraint: Grammar | None = None
     jump_forward: bool = True
+    checks: Checks = attrs.field(factory=Checks)
+    course: Course | None = None
+    """For a model that may think before it answers."""
+    verbatim: bool = False
+    """Whether all that the constraint allows is the answer's text, even if it looks like a mark."""
 
 
 class Generation(Job):
@@ -37,12 +45,24 @@ class Generation(Job):
         sequence: Sequence,
         rules: Rules,
         sampler: Sampler,
-        text: TextStream,
+        reply: Reply,
         context: float,
     ) -> None:
         super().__init__(index, sequence)
-        self._rules, self._sampler, self._text = rules, sampler, text
+        self._rules, self._sampler, self.reply = rules, sampler, reply
         self._constraint = rules.constraint.new_reply() if rules.constraint else None
+        self._steering: Steering | None = None
+        """Until the constraint binds."""
+        if rules.course:
+            self._steering = Steering(
+                rules.course, reply, rules.stop_tokens, bool(self._constraint)
+            )
+        else:
+            self._bind()
+        self._events: list[Event] = []
+        self._checking = False
+        self.stop_reason: str | int | None = None
+        """The stop string or token that ended the reply."""
         self._chosen: tuple[int, np.ndarray | None] | None = None
         """A token and its row's scores, while the grammar works out what follows it."""
         asked = math.inf if rules.max_tokens is None else rules.max_tokens
@@ -67,11 +87,18 @@ class Generation(Job):
             assert logprobs is not None
             self.prompt_scores.append(self._score(self.sequence.tokens[position + 1], logprobs))
             return
-        if self._chosen or not self._goes_on():
+        if self._chosen or self._checking or not self._goes_on():
             return
+        if self._steering:
+            self._steering.mask(row)
         if self._constraint is None:
-            self._append(self._sampler.choose(row), logprobs)
+            self._append(self._steered(self._sampler.choose(row)), logprobs)
             return
+        if self._steering:
+            if (free := self._steering.instead_of(self._sampler.choose(row.copy()))) is not None:
+                self._append(free, logprobs)
+                return
+            self._bind()
         self._constraint.mask(row)
         self._chosen = (token := self._sampler.choose(row)), logprobs
         # Forced text goes through the model in one pass, unless each token's score is wanted.
@@ -79,16 +106,17 @@ class Generation(Job):
         self.resume()
 
     def resume(self) -> None:
-        if not (self._chosen and self._constraint):
+        if not (self._constraint and (self._chosen or self._checking)):
             return
         try:
-            if (forced := self._constraint.poll()) is None:
-                return
-            (token, logprobs), self._chosen = self._chosen, None
-            for number, each in enumerate([token, *forced]):
-                if not self.finished:
-                    last = self._constraint.complete and number == len(forced)
-                    self._append(each, logprobs, last)
+            if self._chosen and (forced := self._constraint.poll()) is not None:
+                (token, logprobs), self._chosen = self._chosen, None
+                for number, each in enumerate([token, *forced]):
+                    if not (self.finished or self._checking):
+                        last = self._constraint.complete and number == len(forced)
+                        self._append(each, logprobs, last)
+            if self._checking and not self.finished and self._constraint.poll() is not None:
+                self._finish("stop")
         except Exception as error:
             self.fail(error)
 
@@ -103,13 +131,23 @@ class Generation(Job):
             self._constraint.close()
 
     def plan(self, position: int) -> Draw | None:
-        if self._constraint or self._rules.top_logprobs is not None:
+        masks = self._constraint or (self._steering and self._steering.bans_opening)
+        if masks or self._rules.top_logprobs is not None:
             return None
         return self._sampler.plan(position - self.first_wanted)
 
     def read_token(self, token: int) -> None:
         if self._goes_on():
-            self._append(self._sampler.accept(token), None)
+            self._append(self._steered(self._sampler.accept(token)), None)
+
+    def _steered(self, token: int) -> int:
+        instead = self._steering.instead_of(token) if self._steering else None
+        return token if instead is None else instead
+
+    def _bind(self) -> None:
+        self._steering = None
+        if self._rules.verbatim:
+            self.reply.stop_parsing()
 
     def _goes_on(self) -> bool:
         self.first_token_at = self.first_token_at or time.perf_counter()
@@ -122,20 +160,35 @@ class Generation(Job):
         self._sampler.record(token)
         self._update.tokens.append(token)
         self.generated += 1
-        ends = token in self._rules.stop_tokens
-        if not ends:
+        text, is_stop = self.reply.text, token in self._rules.stop_tokens
+        if not is_stop:
             if logprobs is not None:
                 self._held_scores.append(self._score(token, logprobs))
-            self._update.text += self._text.add(token)
-        ends = ends or self._text.stopped or last
-        if ends or self.room <= 0:
-            self._update.text += self._text.finish()
-            self._finish("stop" if ends else "length")
+            self._report(self.reply.add(token))
+        ends = is_stop or text.stop is not None or last
+        if over := ends or self.room <= 0:
+            self._report(self.reply.finish())
+            self.stop_reason = token if is_stop else text.stop
+            self._end("stop" if ends else "length")
         # A token's score shows its text, so it waits as the text does.
-        shown = math.inf if self.finished and not self._text.stopped else self._text.released
+        shown = math.inf if over and text.stop is None else text.released
         while self._held_scores and self._held_scores[0].offset < shown:
             self._update.scores.append(self._held_scores.pop(0))
 
+    def _report(self, events: list[Event]) -> None:
+        if self._constraint and self._steering:  # A token may have run past the thinking's end.
+            events = [event for event in events if event.kind == "thinking"]
+        self._update.events += events
+        self._events += events if self._rules.checks else ()
+
+    def _end(self, reason: str) -> None:
+        pending = self._rules.checks.pending(self._events) if reason == "stop" else None
+        if pending and self._constraint:
+            self._checking = True
+            self._constraint.check(pending)
+        else:
+            self._finish(reason)
+
     def _score(self, token: int, logprobs: np.ndarray) -> Scored:
         top = most_likely(logprobs, self._rules.top_logprobs or 0)
-        return Scored(token, float(logprobs[token]), top, self._text.length)
+        return Scored(token, float(logprobs[token]), top, self.reply.text.length)

@@ -52,6 +52,8 @@ class _Place:
     """A bit for each token that may come next, in base64."""
     accepting: bool = False
     problem: str = ""
+    invalid: str = ""
+    """What the finished reply does not fit, and how."""
     seconds: float = 0
     memory: int = 0
 
@@ -68,10 +70,16 @@ class Grammars:
         self._idle: list[_Matcher] = []  # The oldest first.
         self._starts = functools.lru_cache(64)(self._try)
 
-    def compile(self, kind: str, text: str, param: str) -> "Grammar":
-        """`kind` is as `llguidance.grammar_from` names it, and `param` the request's field."""
+    def compile(
+        self, kind: str, text: str, param: str, schemas: Mapping[str, Any] | None = None
+    ) -> "Grammar":
+        """`kind` is as `llguidance.grammar_from` names it, and `param` the request's field.
+
+        If one of the `schemas` that the grammar was made from is at fault, the error says where.
+        """
         self._start_process()
-        return Grammar(self, (kind, text), param, self._starts((kind, text), param))
+        start = self._starts((kind, text), param, json.dumps(schemas or {}))
+        return Grammar(self, (kind, text), param, start)
 
     def close(self) -> None:
         self._closed = True
@@ -123,14 +131,18 @@ class Grammars:
                 child.stop()
                 raise ModelbayError(f"The process for grammars cannot start: {error}.") from error
 
-    def _try(self, source: tuple[str, str], param: str) -> _Place:
+    def _try(self, source: tuple[str, str], param: str, schemas: str) -> _Place:
         """Compile a grammar on the caller's thread, so that a bad one is refused at once."""
         assert self._original is not None
         matcher = _Matcher(source, self._original.fork())
         try:
             start = _Place(**matcher.compile(self).result())
             if start.problem:
-                raise RequestError(f"{param} cannot be used: {_brief(start.problem)}", param=param)
+                arguments = ("explain", schemas, start.problem)
+                where, cause = Call(
+                    matcher.process, arguments, cpu_seconds=COMPILE_SECONDS
+                ).result()
+                raise RequestError(f"{where or param} cannot be used: {_brief(cause)}", param=param)
         except BaseException as error:
             matcher.process.stop()
             if isinstance(error, ChildError):
@@ -175,24 +187,27 @@ class Grammar:
         self._lock = threading.Lock()  # Any thread may cancel a reply.
         self._matcher: _Matcher | None = None
         self._numbers: dict[Constraint, int] = {}
-        self._queue: collections.deque[tuple[Constraint, int, bool]] = collections.deque()
+        self._queue: collections.deque[tuple[Constraint, str, tuple[Any, ...]]] = (
+            collections.deque()
+        )
         self._call: Call | None = None
         self._caller: Constraint | None = None
         """Whose call it is; `None` while it compiles."""
+        self._checks = False
         self._places: dict[Constraint, _Place] = {}
         self._failure: ModelbayError | None = None
 
     def new_reply(self) -> "Constraint":
         return Constraint(self)
 
-    def submit(self, reply: "Constraint", token: int, jump: bool) -> None:
+    def submit(self, reply: "Constraint", call: str, *arguments: Any) -> None:
         with self._lock:
             if reply.closed:
                 return
             self._matcher = self._matcher or self._grammars.take(self._source)
             if reply not in self._numbers:
                 self._numbers[reply] = next(self._matcher.numbers)
-            self._queue.append((reply, token, jump))
+            self._queue.append((reply, call, arguments))
 
     def collect(self, reply: "Constraint", patient: bool) -> _Place | None:
         """The place that a submitted token led to; `None` while it is not known."""
@@ -203,7 +218,8 @@ class Grammar:
                         break
             except ChildError as error:
                 limit = TOKEN_SECONDS if self._caller else COMPILE_SECONDS
-                self._failure = _overrun(error, self.param, "finding the next token", limit)
+                work = "checking the reply" if self._checks else "finding the next token"
+                self._failure = _overrun(error, self.param, work, limit)
             if self._failure:
                 raise self._failure
             return self._places.pop(reply, None)
@@ -245,9 +261,10 @@ class Grammar:
             if not matcher.compiled:
                 self._call, self._caller = matcher.compile(self._grammars), None
                 return
-            self._caller, token, jump = self._queue.popleft()
+            self._caller, call, given = self._queue.popleft()
             if self._caller in self._numbers:
-                arguments = ("advance", self._numbers[self._caller], token, jump, matcher.ended)
+                self._checks = call == "check"
+                arguments = (call, self._numbers[self._caller], *given, matcher.ended)
                 self._call = Call(
                     matcher.process,
                     arguments,
@@ -286,7 +303,12 @@ class Constraint:
         if token in self._grammar.stops:
             self._known = _Place(complete=True)
         else:
-            self._grammar.submit(self, token, jump)
+            self._grammar.submit(self, "advance", token, jump)
+        self._patient = True
+
+    def check(self, pending: list[tuple[str, str, str]]) -> None:
+        """Begin to check the finished reply, as `Checks.pending` says. Then `poll`."""
+        self._grammar.submit(self, "check", pending)
         self._patient = True
 
     def poll(self) -> list[int] | None:
@@ -295,6 +317,13 @@ class Constraint:
         self._known, self._patient = None, False
         if place is None:
             return None
+        if place.invalid:
+            raise RequestError(
+                f"The model's reply does not fit {place.invalid}. A grammar cannot hold that "
+                "rule, so say it in the prompt, or ask again with another seed.",
+                param=self._grammar.param,
+                code="invalid_reply",
+            )
         self._place = place
         return place.forced
 

@@ -9,12 +9,14 @@ a fork of it, where the operating system holds the limits.
 import base64
 import functools
 import gc
+import json
 import sys
 import time
 from typing import Any
 
 import llguidance
 
+from modelbay.engine.decoding.schemas import checking
 from modelbay.system import parent, posix
 
 _LONGEST_QUESTION = 4096
@@ -112,6 +114,20 @@ class _Matchers:
         if matcher.is_stopped() and not matcher.is_error():
             return {"forced": forced, "complete": True}
         return self._place(matcher) | {"forced": forced, "seconds": time.process_time() - began}
+
+    def check(self, reply: int, pending: list[list[str]], ended: list[int]) -> dict[str, Any]:
+        for each in ended:
+            self._replies.pop(each, None)
+        for name, schema, value in pending:
+            if broken := checking.broken_rule(schema, value):
+                return {"invalid": f"{name}: {broken}"}
+        return {"complete": True}
+
+    def explain(self, schemas: str, problem: str) -> tuple[str, str]:
+        """Where a grammar's problem lies in the schemas that it was made from, and what it is."""
+        if not (named := json.loads(schemas)):
+            return "", problem
+        return checking.culprit(named, problem)
 
     def _place(self, matcher: Any) -> dict[str, Any]:
         mask = matcher.compute_bitmask()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import attrs
@@ -12,6 +12,8 @@ from modelbay.fields import Fields
 from modelbay.plugin import Tool
 
 MAX_TOOLS = 256
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_MORE_KEYS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 @attrs.frozen(kw_only=True)
@@ -21,44 +23,83 @@ class Offer:
     """For each tool that may be called, the schema of its arguments."""
     required: bool
     parallel: bool
-    strict: bool
+    strict: Collection[str]
+    as_functions: bool = False
+    """Whether the request, and so its reply, has OpenAI's older form."""
+
+    @property
+    def binds(self) -> bool:
+        """Whether the request is promised valid calls, to those tools that it allows."""
+        return self.required or bool(self.strict) or len(self.schemas) < len(self.tools)
 
     @classmethod
     def read(cls, fields: Fields) -> Self | None:
         """`None` if no call is allowed."""
-        tools, choice = fields.get("tools", []), fields.get("tool_choice", "auto")
-        parallel = fields.flag("parallel_tool_calls", True)
-        if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
-            raise fields.error("tools", f"must be a list of up to {MAX_TOOLS} tools")
-        try:
-            tools = json.loads(text := json.dumps(tools, allow_nan=False))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise fields.error("tools", f"must be plain JSON: {error}") from error
-        if len(text) > MAX_GRAMMAR_CHARACTERS:
-            raise fields.error("tools", f"may have up to {MAX_GRAMMAR_CHARACTERS} characters")
-        schemas, strict = {}, False
-        for number, given in enumerate(tools):
-            tool = Fields({f"tools[{number}]": given}).section(f"tools[{number}]")
-            tool.choice("type", ("function",), "function")
-            function = tool.section("function")
-            name = function.text("name", "")
-            if not re.fullmatch(r"[\w.:-]{1,128}", name) or name in schemas:
-                raise function.error("name", "must be a unique name of letters, digits and _ . : -")
-            nothing = {"properties": {}, "additionalProperties": False}
-            schemas[name] = {"type": "object", **read_schema(function, "parameters", nothing)}
-            strict |= function.flag("strict")
+        older = "tools" not in fields and ("functions" in fields or "function_call" in fields)
+        listed, chosen = ("functions", "function_call") if older else ("tools", "tool_choice")
+        tools, schemas, strict = _read_tools(fields, listed)
+        choice = fields.get(chosen, "auto")
+        parallel = fields.flag("parallel_tool_calls", True) and not older
         match choice:
-            case "none":
-                return None
-            case "auto" if not tools:
-                return None
-            case {"function": {"name": str(name)}} if name in schemas:
-                schemas, parallel = {name: schemas[name]}, False
-            case "auto" | "required" if tools:
-                pass
-            case _:
-                raise fields.error("tool_choice", "must be auto, none, required, or one of `tools`")
-        required = choice != "auto"
+            case {"type": "allowed_tools"}:
+                allowed = fields.section(chosen)
+                allowed = (
+                    allowed.section("allowed_tools") if "allowed_tools" in allowed else allowed
+                )
+                choice = allowed.choice("mode", ("auto", "required"), "auto")
+                given = allowed.get("tools")
+                names = [_name_in(each) for each in given] if isinstance(given, list) else [""]
+                if not set(names) <= schemas.keys():
+                    raise allowed.error("tools", "must be a list of functions from `tools`")
+                schemas = {name: schemas[name] for name in names}
+            case Mapping() if (name := _name_in(choice)) in schemas:
+                choice, schemas, parallel = "required", {name: schemas[name]}, False
+        if choice == "none" or (choice == "auto" and not schemas):
+            return None
+        if choice not in ("auto", "required") or not schemas:
+            raise fields.error(chosen, f"must be auto, none, required, or one of `{listed}`")
         return cls(
-            tools=tools, schemas=schemas, required=required, parallel=parallel, strict=strict
+            tools=tools,
+            schemas=schemas,
+            required=choice == "required",
+            parallel=parallel,
+            strict=strict,
+            as_functions=older,
         )
+
+
+def _name_in(choice: Any) -> str:
+    match choice:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return ""
+
+
+def _read_tools(fields: Fields, key: str) -> tuple[list[Tool], dict[str, Any], set[str]]:
+    """The tools, their schemas by name, and the names of the strict ones."""
+    tools = fields.get(key, [])
+    if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
+        raise fields.error(key, f"must be a list of up to {MAX_TOOLS} tools")
+    try:
+        tools = json.loads(text := json.dumps(tools, allow_nan=False))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise fields.error(key, f"must be plain JSON: {error}") from error
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise fields.error(key, f"may have up to {MAX_GRAMMAR_CHARACTERS} characters")
+    schemas, strict = {}, set()
+    for number, given in enumerate(tools):
+        function = Fields({f"{key}[{number}]": given}).section(f"{key}[{number}]")
+        if key == "tools":
+            function.choice("type", ("function",), "function")
+            function = function.section("function")
+        else:
+            tools[number] = {"type": "function", "function": given}
+        name = function.text("name", "")
+        if not re.fullmatch(r"[\w.:-]{1,128}", name) or name in schemas:
+            raise function.error("name", "must be a unique name of letters, digits and _ . : -")
+        schema = read_schema(function, "parameters", {})
+        if not schema or (schema.get("properties") == {} and not schema.keys() & _MORE_KEYS):
+            schema = {**_NO_ARGUMENTS, **schema}
+        schemas[name] = {**schema, "type": "object"}
+        strict |= {name} if function.flag("strict") else set()
+    return tools, schemas, strict
