@@ -3,9 +3,11 @@
 import contextlib
 import math
 import weakref
+from collections.abc import Iterable
 
 from modelbay.engine.batching.loop import Loop
 from modelbay.engine.batching.scheduler import Scheduler
+from modelbay.engine.batching.sequence import Picture
 from modelbay.engine.batching.speculation import DraftModel, PromptLookup, Proposer
 from modelbay.engine.batching.stepper import Stepper
 from modelbay.engine.decoding.generation_config import read_generation_config
@@ -14,6 +16,8 @@ from modelbay.engine.decoding.structure import Structure
 from modelbay.errors import RequestError
 from modelbay.loading.model import Draft, LoadedModel
 from modelbay.loading.options import Options
+from modelbay.manifest import LOGITS
+from modelbay.plugin import PictureInput, Placement
 from modelbay.runtime.step import Runner
 from modelbay.system import resources
 
@@ -27,7 +31,8 @@ class RunningModel:
         self.source, self.manifest, self.budget = loaded.source, loaded.manifest, backend.budget
         self.name, self.vocab_size = self.source.name, self.source.config.vocab_size
         self.threads, self.report_workers = backend.threads, backend.report_workers
-        self._has_head = backend.prepared.has_head
+        has_logits = LOGITS in self.manifest.entry_points and backend.prepared.has_head
+        self._generates = has_logits and not self.manifest.whole_sequences
 
         cleanup = contextlib.ExitStack()
         cleanup.callback(loaded.holds.release)
@@ -68,8 +73,24 @@ class RunningModel:
             structure.kind, structure.text, structure.param, structure.schemas
         )
 
+    def place(self, tokens: list[int], pictures: Iterable[Picture]) -> Placement:
+        firsts = {picture.tokens()[0]: picture for picture in pictures}
+        if not firsts:
+            return Placement()
+        placed = {
+            index: PictureInput(firsts[token].arrays, firsts[token].count)
+            for index, token in enumerate(tokens)
+            if token in firsts
+        }
+        return self.source.family.place_tokens(self.source.config, len(tokens), placed)
+
+    def width_of(self, entry_point: str, purpose: str) -> int:
+        if entry_point not in self.manifest.entry_points:
+            raise RequestError(f"{self.name} cannot make {purpose}. Choose another model.")
+        return self.manifest.widths[entry_point]
+
     def check_generates(self) -> None:
-        if not self._has_head:
+        if not self._generates:
             raise RequestError(
                 f"{self.name} is an embedding model: it has no output layer. Use it for embeddings."
             )

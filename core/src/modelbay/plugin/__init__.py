@@ -33,7 +33,7 @@ from modelbay.plugin.mapping import (
     clip_rules,
 )
 from modelbay.plugin.mlc import MlcImport
-from modelbay.plugin.pictures import PictureInput
+from modelbay.plugin.pictures import PictureInput, Placement
 from modelbay.plugin.precision import Precision, Role
 from modelbay.plugin.quantization import Quantization
 from modelbay.plugin.rope_config import read_rope
@@ -55,6 +55,7 @@ __all__ = [
     "ModelConfig",
     "PictureInput",
     "PictureSlot",
+    "Placement",
     "Precision",
     "Prompt",
     "Quantization",

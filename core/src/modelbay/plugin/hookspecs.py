@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from modelbay.plugin.conversation import ChatFormat, ChatTemplate, Conversation
     from modelbay.plugin.mapping import Rule
     from modelbay.plugin.mlc import MlcImport
-    from modelbay.plugin.pictures import PictureInput
+    from modelbay.plugin.pictures import PictureInput, Placement
     from modelbay.plugin.precision import Precision, Role
     from modelbay.plugin.quantization import Quantization
     from modelbay.plugin.tokenizer import TokenizerReaders, Vocabulary
@@ -113,6 +113,17 @@ def preprocess_image(
 
     Called for each picture of each request, with an upright RGB image that is within the core's
     limits. Default: the model takes no pictures.
+    """
+
+
+@hookspec(firstresult=True)
+def place_tokens(
+    config: ModelConfig, length: int, pictures: Mapping[int, PictureInput]
+) -> Placement | None:
+    """The positions of a prompt's `length` tokens, and the spans that see themselves both ways.
+
+    Called for each prompt that has pictures, which are given in order by their first token's index.
+    Default: a token's position is its index, and it sees those before it.
     """
 
 

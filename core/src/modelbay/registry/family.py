@@ -6,6 +6,7 @@ import difflib
 import functools
 import importlib
 import json
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -24,6 +25,7 @@ from modelbay.plugin import (
     ModelConfig,
     PictureInput,
     PictureSlot,
+    Placement,
     Precision,
     Prompt,
     Quantization,
@@ -180,6 +182,25 @@ class Family:
             for array in arrays:
                 self._expect(hook, isinstance(array, np.ndarray), array, "NumPy arrays by name")
         return made
+
+    def place_tokens(
+        self, config: ModelConfig, length: int, pictures: Mapping[int, PictureInput]
+    ) -> Placement:
+        hook = "place_tokens"
+        made = self._call(hook, Placement | None, config=config, length=length, pictures=pictures)
+        if made is None:
+            return Placement()
+        with guarded(self.plugin, hook):
+            positions = None if made.positions is None else np.asarray(made.positions)
+            spans = [(operator.index(start), operator.index(stop)) for start, stop in made.spans]
+        fits = positions is None or (
+            positions.shape == (length, 3) and positions.dtype.kind in "iu"
+        )
+        self._expect(hook, fits, positions, f"whole positions of [{length}, 3]")
+        edges = [0, *(edge for span in spans for edge in span), length]
+        ordered = edges == sorted(edges) and all(start < stop for start, stop in spans)
+        self._expect(hook, ordered, spans, f"spans in order within {length} tokens")
+        return Placement(positions=positions, spans=spans)
 
     def _guard(self, rounding: Callable[..., Any]) -> Callable[..., Any]:
         def guarded_rounding(groups: np.ndarray, bits: int) -> Any:

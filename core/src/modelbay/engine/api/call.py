@@ -165,9 +165,17 @@ class CompletionCall(Call):
                     code="context_length_exceeded",
                 )
             longest, kept = context, 0
+        placed = self.model.place(tokens, pictures)
         for copy in range(self._n):
             sampler = Sampler(rules.sampling, tokens, copy, rules.stop_tokens)
-            sequence = Sequence(tokens, pictures, salt=self._salt, kept=kept)
+            sequence = Sequence(
+                tokens,
+                pictures,
+                salt=self._salt,
+                kept=kept,
+                positions=placed.positions,
+                spans=placed.spans,
+            )
             self._add_job(
                 Generation(len(self.jobs), sequence, rules, sampler, new_reply(), longest)
             )

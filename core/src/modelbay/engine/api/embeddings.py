@@ -22,7 +22,7 @@ from modelbay.plugin import Settings
 class EmbeddingCall(Call):
     def __init__(self, model: RunningModel, fields: Fields) -> None:
         super().__init__(model, fields, "embd")
-        width = model.source.config.hidden_size
+        width = model.width_of(STATES, "embeddings")
         self._dimensions: int = fields.integer("dimensions", width, 1, width)
         self._encoding = fields.choice("encoding_format", ("float", "base64"), "float")
         prompts = read_prompts(model, fields, "input")
@@ -31,7 +31,11 @@ class EmbeddingCall(Call):
         pooling = _pooling(model.source.folder.settings("1_Pooling/config.json"))
         for _, ids in prompts:
             model.check_length(len(ids), "input", reply=False, whole=True)
-        sequences = (Sequence(ids, salt=self._salt) for _, ids in prompts)
+        whole = model.manifest.whole_sequences
+        sequences = (
+            Sequence(ids, salt=self._salt, spans=[(0, len(ids))] if whole else ())
+            for _, ids in prompts
+        )
         self._pools = [_Pool(index, each, pooling) for index, each in enumerate(sequences)]
         for job in self._pools:
             self._add_job(job)
