@@ -91,7 +91,7 @@ def test_a_reply_ends_where_the_context_does(engine):
         ({"max_tokens": True}, "max_tokens must be a whole number"),
         ({"logit_bias": {"300": 1}}, "ids run from 0 to 299"),
         ({"temprature": 1}, "Did you mean temperature"),
-        ({"suffix": "x"}, "suffix is not supported"),
+        ({"suffix": "x"}, "Leave out suffix"),
         ({"stop": [1]}, "stop must be a string"),
     ],
 )

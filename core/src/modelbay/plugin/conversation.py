@@ -36,6 +36,10 @@ ChatTemplate = Callable[[Sequence[Message], Sequence[Tool] | None], str]
 _TEXT = attrs.validators.instance_of(str)
 
 
+def _none_or(*kinds: type) -> Any:
+    return attrs.validators.optional(attrs.validators.instance_of(kinds))
+
+
 def _is_mark(_: object, field: "attrs.Attribute[str]", value: object) -> None:
     if not (isinstance(value, str) and value.strip()):
         raise ValueError(f"{field.name} must be a text that is not blank, but is {value!r}")
@@ -63,7 +67,7 @@ class ToolSyntax:
     between marks, with a string unquoted. `python`: `[f(k='v'), g()]`. `braces`: `f{k:"v"}`."""
     name_key: str = attrs.field(default="name", validator=_TEXT)
     arguments_key: str = attrs.field(default="arguments", validator=_TEXT)
-    separator: str | None = attrs.field(default="\n", validator=attrs.validators.optional(_TEXT))
+    separator: str | None = attrs.field(default="\n", validator=_none_or(str))
     """Between two calls; `None` if a reply holds one at most."""
     opening: str = attrs.field(default="", validator=_TEXT)
     closing: str = attrs.field(default="", validator=_TEXT)
@@ -123,10 +127,6 @@ class Infill:
     def __attrs_post_init__(self) -> None:
         if self.pattern.count("{prefix}") != 1 or self.pattern.count("{suffix}") != 1:
             raise ValueError("pattern must hold {prefix} and {suffix}, once each")
-
-
-def _none_or(*kinds: type) -> Any:
-    return attrs.validators.optional(attrs.validators.instance_of(kinds))
 
 
 @attrs.frozen(kw_only=True)

@@ -141,7 +141,7 @@ class CompletionCall(Call):
         self, rules: Rules, reply_prefix: str | None = None, marks: Collection[int] = ()
     ) -> Callable[[], TextStream]:
         """`marks` are the control tokens that the parser must see."""
-        vocabulary, watched = self._vocabulary, {}
+        vocabulary, watched = self._vocabulary, dict[str, int]()
         for stop in rules.stop_strings:
             watched |= control_tokens_in(stop, vocabulary)
         shown = vocabulary.special_ids if self._shows_controls else marks

@@ -55,7 +55,7 @@ def _with_ids(messages: Sequence[Message], any_id: bool) -> list[Message]:
             return id
         return hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
 
-    turns, unanswered = [], collections.deque[str]()
+    turns, unanswered = list[Message](), collections.deque[str]()
     for index, message in enumerate(messages):
         turn = dict(message)
         if "tool_calls" in message:

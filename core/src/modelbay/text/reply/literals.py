@@ -41,9 +41,9 @@ class Literals:
         Python's form do not escape those inside, so their models need not.
         """
         self._scanner, self._loose = scanner, loose_quotes
-        self._quotes = ('"""', "'''", '"', "'") if loose_quotes else ('"', "'")
-        self._raw_quote = None if quote in self._quotes else quote
-        self._quotes = (quote, *self._quotes) if self._raw_quote else self._quotes
+        usual = ['"""', "'''", '"', "'"] if loose_quotes else ['"', "'"]
+        self._raw_quote = None if quote in usual else quote
+        self._quotes = [quote, *usual] if self._raw_quote else usual
 
     def value(self, write: Write, depth: int = 0) -> Reading[None]:
         scanner = self._scanner

@@ -137,10 +137,10 @@ class ArgumentRules:
 
     def _choices(self, schema: Any) -> list[Mapping[str, Any]]:
         """The alternatives, each of one type at most."""
-        waiting, found = [schema], []
+        waiting, found = [schema], list[Mapping[str, Any]]()
         for _ in range(_MOST_CHOICES):
             if not waiting:
-                return found or [{}]
+                return found if found else [{}]
             each = waiting.pop(0)
             if not isinstance(each, Mapping):
                 found += [{}] if each else []

@@ -57,8 +57,13 @@ def call_grammar(
     checks = Checks(
         text=answer.checks.text if answer else None, calls=_checked(offer, syntax, schemas)
     )
-    located |= answer.schemas if answer else {}
-    return Structure("lark", rules.grammar(start, jump_forward), "tools", located, checks)
+    return Structure(
+        "lark",
+        rules.grammar(start, jump_forward),
+        "tools",
+        {**located, **(answer.schemas if answer else {})},
+        checks,
+    )
 
 
 def _call(rules: Rules, syntax: ToolSyntax, name: str, parameters: Held) -> str:
