@@ -34,16 +34,16 @@ def is_alive(process):
 class Served:
     """`model` is the first model's id. With `wait=False` the port is open, but no more."""
 
-    def __init__(self, source, *flags, wait=True, **popen):
+    def __init__(self, source, *flags, wait=True, python=sys.executable, **popen):
         self.source = source and str(source)
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
-        command = [sys.executable, "-m", "modelbay", "serve", "--port", 0]
+        command = [python, "-m", "modelbay", "serve", "--port", 0]
         command += [source, *flags] if source else flags
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(list(map(str, command)), stderr=log, **popen)
         try:
-            self.url = self.wait_for_log(r"Listening at (http://\S+)")[1]
+            self.url = self.wait_for_log(r"(?:Listening|Serving .*) at (http://\S+)", 1800)[1]
             if wait:
                 self.model = self.wait_for_log(r"Serving (.*?)(, | at http)", 1800)[1]
         except BaseException:
