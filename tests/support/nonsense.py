@@ -180,6 +180,62 @@ _SAMPLING = _EVERY_CALL | {
     "jump_forward": False,
     "regex": "[a-c]{3}é",
 }
+_ITEMS = [
+    {"role": "developer", "content": "Be brief."},
+    {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+    {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
+    {"type": "function_call", "call_id": "1", "name": "f", "namespace": "n", "arguments": "{}"},
+    {"type": "custom_tool_call", "call_id": "2", "name": "g", "input": "a"},
+    {
+        "type": "function_call_output",
+        "call_id": "1",
+        "output": [{"type": "input_image", "image_url": "data:,"}],
+    },
+    {"type": "web_search_call"},
+]
+_FLAT_TOOLS = [
+    {"type": "function", "name": "f", "parameters": _PARAMETERS},
+    {
+        "type": "namespace",
+        "name": "n",
+        "tools": [{"type": "custom", "name": "g", "format": {"definition": "a"}}],
+    },
+    {"type": "web_search"},
+]
+_RESPONSES = [
+    {"input": "Hi", "instructions": "Be brief.", "text": {"format": {"type": "json_object"}}},
+    {"input": _ITEMS, "tools": _FLAT_TOOLS, "reasoning": {"effort": "low"}},
+    {"input": _ASK, "tools": _FLAT_TOOLS, "tool_choice": {"type": "function", "name": "f"}},
+    {
+        "input": "Hi",
+        "tools": _FLAT_TOOLS,
+        "tool_choice": {"type": "allowed_tools", "tools": _FLAT_TOOLS[:1]},
+    },
+    {"input": [{"type": "item_reference", "id": "a"}], "previous_response_id": None},
+    {"input": _ASK * 50, "truncation": "auto"},
+]
+_DOCUMENT = {"type": "document", "title": "a", "source": {"type": "text", "data": "b"}}
+_BLOCKS = [
+    {"role": "user", "content": [_DOCUMENT, {"type": "text", "text": "Hi"}]},
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}]},
+    {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+    {
+        "role": "user",
+        "content": [{"type": "tool_result", "tool_use_id": "1", "content": [_DOCUMENT]}],
+    },
+]
+_MESSAGES = [
+    {"messages": _ASK, "system": "Be brief.", "thinking": {"type": "enabled", "budget_tokens": 2}},
+    {"messages": [*_ASK, {"role": "assistant", "content": "Well"}]},
+    {
+        "messages": _BLOCKS,
+        "tools": [{"name": "f", "input_schema": _PARAMETERS}],
+        "tool_choice": {"type": "any"},
+    },
+    {"messages": _ASK, "output_config": {"format": {"type": "json_schema", "schema": _PARAMETERS}}},
+]
+_OLLAMA = {"stream": False, "keep_alive": "5m", "think": True, "format": "json", "logprobs": True}
+_OPTIONS = {"num_predict": 6, "seed": 1, "repeat_penalty": 1.1, "repeat_last_n": 8, "stop": ["a"]}
 # route: (what is always given, of which one is chosen; what may be given)
 REQUESTS = {
     "/v1/chat/completions": (
@@ -208,6 +264,28 @@ REQUESTS = {
         [{"prompt": "Hi"}, {"content": "Hi"}, {"messages": _HISTORY, "tools": _TOOLS}],
         {"add_special_tokens": False},
     ),
+    "/v1/responses": (
+        [form | {"max_output_tokens": 6} for form in _RESPONSES],
+        _EVERY_CALL
+        | {"stream": True, "store": False, "top_logprobs": 2, "include": ["a"], "temperature": 1},
+    ),
+    "/v1/responses/input_tokens": (_RESPONSES, {}),
+    "/v1/messages": (
+        [form | {"max_tokens": 6} for form in _MESSAGES],
+        {"stream": True, "stop_sequences": ["a"], "metadata": {"user_id": "a"}, "top_k": 5},
+    ),
+    "/v1/messages/count_tokens": (_MESSAGES, {}),
+    "/api/chat": (
+        [{"messages": m, "tools": _TOOLS, "options": _OPTIONS} for m in (_ASK, _HISTORY[1:], [])],
+        _OLLAMA | {"truncate": True},
+    ),
+    "/api/generate": (
+        [{"prompt": "Hi", "options": _OPTIONS, "raw": raw} for raw in (False, True)],
+        _OLLAMA | {"system": "Be brief.", "suffix": "a", "images": ["AA"]},
+    ),
+    "/api/embed": ([{"input": ["a", "b"]}], {"truncate": True, "dimensions": 4, "keep_alive": 0}),
+    "/api/embeddings": ([{"prompt": "Hi"}], {"options": _OPTIONS}),
+    "/api/show": ([{"model": "a"}], {"verbose": True}),
     "/detokenize": ([{"tokens": [72, 200, 258, 299]}], {"skip_special_tokens": True}),
 }
 

@@ -20,6 +20,8 @@ from modelbay.engine.api.pictures import read_picture
 
 ASK = [{"role": "user", "content": "Hi"}]
 SERVER_MEMORY = 4 << 30
+MOST_USED = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+STREAM_FAILURE = r'^data: .*"(server|api)_error"|^{"error":".*a bug in modelbay'
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +122,7 @@ def test_the_server(server, fuzz):
     worker = server.worker()
 
     def case(chance):
-        route = chance.choice([*nonsense.REQUESTS, "/v1/chat/completions", "/v1/completions"])
+        route = chance.choice([*nonsense.REQUESTS, *MOST_USED * 2])
         fields = nonsense.request(route, chance)
         if "completions" in route and chance.random() < 0.1:
             fields |= nonsense.structure(chance)
@@ -147,9 +149,9 @@ def test_the_server(server, fuzz):
         finally:
             connection.close()
         # A stream that fails has sent its status already, and ends with the error.
-        failed = response.status >= 500 or re.search(r'^data: .*"server_error"', text, re.M)
+        failed = response.status >= 500 or re.search(STREAM_FAILURE, text, re.M)
         assert not failed, f"{route} {response.status}: {text[-300:]}"
 
-    fuzz(case, 200)
+    fuzz(case, 450)
     assert server.worker() == worker and "Traceback" not in server.log
     server.wait_until_idle()

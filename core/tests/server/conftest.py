@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from assistant import KEY, OTHER_KEY, write_assistant
 from served import Served
 
 
@@ -50,6 +51,16 @@ def server(tiny_llama, fault):
 def client(server):
     with server.client() as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def assistant(tmp_path_factory, fault):
+    """A server of the scripted model, with two keys and a context of 4,096 tokens."""
+    folder = write_assistant(tmp_path_factory.mktemp("scripted") / "assistant")
+    flags = ["-q", "q0f32", "--overrides", "context_window_size=4096", "--threads", 1]
+    keys = ["--api-key", KEY, "--api-key", OTHER_KEY]
+    with Served(folder, *flags, *keys, env=fault.environment) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")  # While Playwright runs, no other test can start an event loop.

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import openai
 import pytest
+from assistant import post
 from PIL import Image
 from served import Served
 
@@ -74,6 +75,37 @@ def test_a_picture_reaches_the_model(both, vision):
         expected = scores(ask(engine, vision, png(0)))
     assert scores(ask(both.client("k"), vision, data_uri(0))) == expected
     assert scores(ask(both.client("k"), vision, data_uri(1))) != expected
+
+
+def test_a_picture_reaches_the_model_through_every_api(both, vision):
+    def reply(path, **body):
+        return post(both, path, "k", model=vision, **body).json()
+
+    data, text = data_uri(0).partition(",")[2], {"type": "text", "text": "What?"}
+    expected = ask(both.client("k"), vision, data_uri(0))
+    parts = [{"type": "input_image", "image_url": data_uri(0)}, text | {"type": "input_text"}]
+    item = {"role": "user", "content": parts}
+    response = reply("/v1/responses", input=[item], max_output_tokens=6)
+    assert response["output"][0]["content"][0]["text"] == expected.message.content
+    options = {"options": {"num_predict": 6}, "stream": False}
+    assert (
+        reply("/api/generate", prompt="What?", images=[data], **options)["response"]
+        == expected.message.content
+    )
+    picture = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": data},
+    }
+    messages = [{"role": "user", "content": [picture, text]}]
+    message = reply("/v1/messages", messages=messages, max_tokens=6)
+    assert message["content"][0]["text"] == expected.message.content
+
+    tokens = response["usage"]["input_tokens"]
+    assert reply("/v1/messages/count_tokens", messages=messages)["input_tokens"] == tokens
+    later = reply("/v1/responses/input_tokens", input="And?", previous_response_id=response["id"])
+    in_a_result = [{"type": "tool_result", "tool_use_id": "a", "content": [picture, text]}]
+    result = reply("/v1/messages/count_tokens", messages=[{"role": "user", "content": in_a_result}])
+    assert min(later["input_tokens"], result["input_tokens"]) > tokens
 
 
 def test_urls_need_the_flag_and_files_are_never_read(both, vision, site, tmp_path):

@@ -61,14 +61,20 @@ def check_size(size: int) -> None:
         )
 
 
-def parse_body(body: bytes | bytearray) -> dict[str, Any]:
-    pictures = sum(match.end() - match.start() for match in _PICTURE.finditer(body))
-    if len(body) - pictures > MAX_TEXT_MIB << 20:
+def check_text_size(*parts: bytes | bytearray) -> None:
+    if (size := sum(map(len, parts))) <= MAX_TEXT_MIB << 20:
+        return
+    pictures = sum(m.end() - m.start() for part in parts for m in _PICTURE.finditer(part))
+    if size - pictures > MAX_TEXT_MIB << 20:
         raise HttpError(
             413,
             f"Pictures aside, the request is larger than {MAX_TEXT_MIB} MiB. Split or shorten it.",
             "request_too_large",
         )
+
+
+def parse_body(body: bytes | bytearray) -> dict[str, Any]:
+    check_text_size(body)
     _check_structure(body)
     try:
         values = json.loads(body.decode("utf-8-sig"), parse_constant=_refuse_constant)

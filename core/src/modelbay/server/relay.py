@@ -10,7 +10,7 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from modelbay.server.access import Record
-from modelbay.server.body import check_size, parse_body, read_body
+from modelbay.server.body import check_size, check_text_size, parse_body, read_body
 from modelbay.server.catalog import Catalog
 from modelbay.server.dialects import dialect_of
 from modelbay.server.failure import HttpError
@@ -68,8 +68,10 @@ class Relay:
             unless_sent.callback((claim := Claim(self._catalog.quota)).release)
             body = await read_body(http, claim)
             errand = self._read(parse_body(body), record)
-            check_size(size := len(body) + len(errand.stored))
-            claim.resize(size)
+            if errand.stored:
+                check_size(size := len(body) + len(errand.stored))
+                check_text_size(body, errand.stored)
+                claim.resize(size)
             async with _while_connected(http.receive):  # A model may have to be loaded.
                 if errand.instead:
                     return await errand.instead()

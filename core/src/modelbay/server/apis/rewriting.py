@@ -121,10 +121,9 @@ class Rewritten:
             yield
         except RequestError as error:
             param, message = error.param or "", str(error)
-            known = [name for name in self._names if re.match(rf"{re.escape(name)}(?!\w)", param)]
-            if not known:
+            starts = [param[: end.start()] for end in re.finditer(r"[.\[]|$", param)]
+            if (ours := next((s for s in reversed(starts) if s in self._names), None)) is None:
                 raise
-            ours = max(known, key=len)
             theirs = self._names[ours]
             message = theirs + message[len(ours) :] if message.startswith(ours) else message
             raise RequestError(
