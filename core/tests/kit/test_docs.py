@@ -1,53 +1,14 @@
 """The tutorial is followed as it is written, and the generated pages are current."""
 
-import json
 import os
-import re
 import runpy
 import shlex
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
-
-DOCS = Path(__file__).parents[3] / "docs"
-TUTORIAL = (DOCS / "plugins.md").read_text(encoding="utf-8")
-
-
-def apply_diff(text):
-    header, body = text.split("\n", 1)
-    file = Path(header.removeprefix("--- "))
-    for hunk in body.split("@@\n"):
-        lines = hunk.splitlines(keepends=True)
-        old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
-        assert file.read_text().count(old) == 1, old
-        file.write_text(file.read_text().replace(old, new))
-
-
-def follow(tutorial, run):
-    """`run` gives a command's status and output. Only the failures that are shown may happen."""
-    output, failed = "", False
-    for kind, text in re.findall(r"^```(\w+)\n(.*?)^```", tutorial, re.M | re.S):
-        if kind == "json":
-            Path(name := json.loads(text)["model_type"]).mkdir()
-            Path(name, "config.json").write_text(text)
-        elif kind == "diff":
-            apply_diff(text)
-        elif kind == "sh":
-            output, failed = "", False
-            for command in text.splitlines():
-                if command.startswith("cd "):
-                    os.chdir(command.removeprefix("cd "))
-                else:
-                    status, printed = run(command)
-                    output, failed = output + printed, failed or status != 0
-        elif kind == "text":
-            pattern = ".*".join(re.escape(part.strip()) for part in text.split("..."))
-            assert re.search(pattern, output), output
-            assert failed == ("FAILED" in text), output
-    return output
+from tutorial import DOCS, FIRST_PLUGIN, LAYER_WITH_STATE, follow
 
 
 @pytest.fixture
@@ -73,7 +34,12 @@ def shell(tmp_path, monkeypatch):
 
 @pytest.mark.install
 def test_the_tutorial_ends_in_an_installed_wheel(shell):
-    assert "Successfully installed modelbay-cohere-0.1.0" in follow(TUTORIAL, shell)
+    assert "Successfully installed modelbay-cohere-0.1.0" in follow(FIRST_PLUGIN, shell)
+
+
+@pytest.mark.install
+def test_the_tutorials_layer_with_state_passes(shell):
+    assert "14 passed" in follow(LAYER_WITH_STATE, shell)
 
 
 @pytest.mark.install

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,83 +12,113 @@ from tvm.relax.frontend import nn
 
 from modelbay import layers
 from modelbay.compiler.trace import Functions, Traced, trace_model
-from modelbay.layers.operations import Project
-from modelbay.manifest.inputs import HIDDEN
+from modelbay.layers import operations
+from modelbay.manifest.inputs import HIDDEN, Stream
+from modelbay.manifest.taps import Tap
 from modelbay.plugin import ModelConfig
 
-Tap = tuple[relax.Var, dict[str, Any]]
+
+@attrs.frozen(eq=False)
+class _Seen:
+    """The first argument or the result of a module that was called inside a block."""
+
+    var: relax.Var
+    path: list[tuple[str, str]]
+    given: relax.Var | None
+    """For a result, the first argument."""
+    is_input: bool
 
 
 def trace_with_taps(
     model: layers.LanguageModel, config: ModelConfig, about: Path
 ) -> Functions[Traced]:
-    """Adds the streams `embed.output`, and `N.output` and `N.TAP` for each block.
+    """Adds the streams `embed.output`, and `N.TAP` for each block.
 
-    The file `about` says what each block's taps are.
+    The file `about` gets a list of `Tap`s for each block. The last is the block's own result.
     """
-    with _recording() as taps:
+    with _recording() as seen:
         traced = trace_model(model, config)
-    exposed = [_exposed(block, taps, str(number)) for number, block in enumerate(traced.blocks)]
-    about.write_text(json.dumps([described for _, described in exposed]))
-    embed, _ = _exposed(traced.embed, [], "embed")
+    exposed = [_exposed(block, seen, number) for number, block in enumerate(traced.blocks)]
+    about.write_text(json.dumps([list(map(attrs.asdict, taps)) for _, taps in exposed]))
+    results = traced.embed.results | {"embed.output": traced.embed.results[HIDDEN]}
+    embed = attrs.evolve(traced.embed, results=results)
     return attrs.evolve(traced, embed=embed, blocks=[block for block, _ in exposed])
 
 
 @contextlib.contextmanager
-def _recording() -> Iterator[list[Tap]]:
-    """Collect the first argument and the result of each module that is called inside a block."""
-    taps: list[Tap] = []
+def _recording() -> Iterator[list[_Seen]]:
+    seen: list[_Seen] = []
     callers: list[nn.Module] = []
     plain_call = nn.Module.__call__
-
-    def note(value: Any, side: str) -> None:
-        has_rows = isinstance(value, nn.Tensor) and str(value.dtype) == "float32" and value.ndim > 1
-        if has_rows and len(callers) > 1 and all(isinstance(n, int) for n in value.shape[1:]):
-            names = dict(_named_modules(callers[0], ""))
-            path = [[names.get(id(each), _kind(each)), _kind(each)] for each in callers[1:]]
-            operation = getattr(callers[-1], "operation", None)
-            activated = isinstance(operation, Project) and operation.activation is not None
-            about = {"path": path, "kind": path[-1][1], "side": side, "activated": activated}
-            taps.append((value._expr, about))
 
     def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         callers.append(module)
         try:
-            note(next(iter(args), None), "input")
+            names, given = dict(_named_modules(callers[0], "")), _rows(next(iter(args), None))
+            path = [(names.get(id(each), _kind(each)), _kind(each)) for each in callers[1:]]
+            if path and given is not None:
+                seen.append(_Seen(given, path, None, is_input=True))
             result = plain_call(module, *args, **kwargs)
-            note(result, "output")
+            if path and (made := _rows(result)) is not None:
+                seen.append(_Seen(made, path, given, is_input=False))
             return result
         finally:
             callers.pop()
 
     nn.Module.__call__ = call
     try:
-        yield taps
+        yield seen
     finally:
         nn.Module.__call__ = plain_call
 
 
-def _exposed(graph: Traced, taps: list[Tap], name: str) -> tuple[Traced, list[dict[str, Any]]]:
-    own: dict[relax.Var, dict[str, Any]] = {}
-    for var, about in taps:
-        if var in graph.bindings:
-            own.setdefault(var, about)
-    streams = {f"{name}.{number}": var for number, var in enumerate(own)}
-    streams[f"{name}.output"] = graph.results[HIDDEN]
-    tapped = attrs.evolve(graph, results=graph.results | streams)
-    return tapped, [about | {"after": _before(var, graph, own)} for var, about in own.items()]
+def _rows(x: object) -> relax.Var | None:
+    """The variable of a tensor that can be a stream."""
+    if not isinstance(x, nn.Tensor) or str(x.dtype) != "float32" or not x.ndim:
+        return None
+    varies = [not isinstance(size, int) for size in x.shape]
+    return x._expr if varies[0] and not any(varies[1:]) else None
 
 
-def _before(var: relax.Var, graph: Traced, taps: dict[relax.Var, Any]) -> list[int]:
-    """The numbers of the taps that `var` depends on."""
-    sources: set[relax.Var] = set()
-    pending = [var]
+def _exposed(block: Traced, seen: list[_Seen], number: int) -> tuple[Traced, list[Tap]]:
+    own: dict[relax.Var, _Seen] = {}
+    for each in seen:
+        if each.var in block.bindings:
+            own.setdefault(each.var, each)
+    places = {var: place for place, var in enumerate(own)}
+    tapped, taps = [*own.values(), _Seen(block.results[HIDDEN], [], None, is_input=False)], []
+    for each in tapped:
+        near = _sources(each.var, block, stop=own)
+        found = (operations.read(block.bindings[var]) for var in near if var in block.bindings)
+        streams = (x for x, var in block.inputs.items() if isinstance(x, Stream) and var in near)
+        taps.append(
+            Tap(
+                path=each.path,
+                is_input=each.is_input,
+                given=places.get(each.given),
+                after=[places[var] for var in _sources(each.var, block) if var in places],
+                operations=sorted({_name(operation) for operation, _ in filter(None, found)}),
+                streams=[stream.name for stream in streams if stream.name != HIDDEN],
+            )
+        )
+    results = {f"{number}.{place}": each.var for place, each in enumerate(tapped)}
+    return attrs.evolve(block, results=block.results | results), taps
+
+
+def _sources(var: relax.Var, block: Traced, stop: Collection[relax.Var] = ()) -> set[relax.Var]:
+    """`var` and what it is made from, as far back as the variables of `stop`."""
+    sources, pending = {var}, [var]
     while pending:
-        if (value := graph.bindings.get(pending.pop())) is not None:
-            new = set(relax.analysis.free_vars(value)) - sources
+        if (value := block.bindings.get(pending.pop())) is not None:
+            new = {x for x in relax.analysis.free_vars(value) if x not in stop} - sources
             sources |= new
             pending += new
-    return [number for number, tap in enumerate(taps) if tap in sources]
+    return sources
+
+
+def _name(operation: operations.Operation) -> str:
+    is_activated = isinstance(operation, operations.Project) and operation.activation is not None
+    return "Activation" if is_activated else type(operation).__name__
 
 
 def _kind(module: nn.Module) -> str:

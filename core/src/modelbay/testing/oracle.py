@@ -16,6 +16,7 @@ import numpy as np
 from modelbay import cache
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError, PluginError, describe
+from modelbay.manifest import LOGITS, STATES
 from modelbay.testing import reference
 from modelbay.testing.results import UnavailableError
 
@@ -37,23 +38,28 @@ class Oracle:
     def name(self) -> str:
         return OWN if self.is_own else "transformers"
 
+    def name_for(self, entry_point: str) -> str:
+        """Only the plugin knows what an entry point of its own should give."""
+        return self.name if entry_point in (LOGITS, STATES) else OWN
+
     @property
     def overrides(self) -> str:
         """For a report: the keys that transformers was given in place of the config's."""
         changed = self._folder.settings(reference.OVERRIDES).values
         return f", given {json.dumps(changed):.80}" if changed and not self.is_own else ""
 
-    def logits(self, sequences: Sequence[Sequence[int]]) -> list[np.ndarray]:
-        if self.is_own:
-            return [self._ask_own("logits", list(ids)) for ids in sequences]
-        self._require_transformers("logits(config, tensors, ids)")
+    def outputs(self, entry_point: str, sequences: Sequence[Sequence[int]]) -> list[np.ndarray]:
+        if self.name_for(entry_point) == OWN:
+            return [self._ask_own(entry_point, list(ids)) for ids in sequences]
+        self._require_transformers(f"{entry_point}(config, tensors, ids)")
+        compute = self.transformers.logits if entry_point == LOGITS else self.transformers.states
 
         def make(out: Path) -> None:
-            np.savez(out / "logits.npz", *map(self.transformers.logits, sequences))
+            np.savez(out / "rows.npz", *map(compute, sequences))
 
         # Cached, since importing torch takes longer than all the other checks together.
-        key = cache.key_of("logits", self._folder.path.name, sequences)
-        data = (cache.entry("examples", key, make) / "logits.npz").read_bytes()
+        key = cache.key_of("rows", entry_point, self._folder.path.name, sequences)
+        data = (cache.entry("examples", key, make) / "rows.npz").read_bytes()
         return list(np.load(io.BytesIO(data)).values())
 
     def picture_embeddings(self, image: Any) -> tuple[np.ndarray, str]:
@@ -81,7 +87,7 @@ class Oracle:
         return dict(_explained(lambda: runpy.run_path(str(self._file))))
 
     def _ask_own(self, name: str, given: object) -> np.ndarray:
-        if name not in self._functions:
+        if not self._file.is_file() or name not in self._functions:
             raise UnavailableError(f"examples/{OWN} has no function {name}. Write it.")
         config = dict(self._folder.settings("config.json").values)
         tensors = {key: tensor.whole().copy() for key, tensor in self._folder.tensors().items()}

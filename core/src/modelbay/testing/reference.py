@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import functools
+import hashlib
 import importlib.util
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,10 @@ class Activation:
     input: np.ndarray | None
     output: np.ndarray | None
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(0 if each is None else each.size for each in (self.input, self.output))
+
 
 class Reference:
     """A checkpoint's model in transformers, loaded when it is first needed."""
@@ -104,11 +109,10 @@ class Reference:
         return model.eval().requires_grad_(False)
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
-        model = self._model
-        with _transformers("run"):
-            import torch
+        return _run(self._model, ids, "logits")
 
-            return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].numpy()
+    def states(self, ids: Sequence[int]) -> np.ndarray:
+        return _run(self._model.base_model, ids, "last_hidden_state")
 
     def picture_embeddings(self, image: Any) -> np.ndarray:
         model = self._model
@@ -128,10 +132,6 @@ class Reference:
                 return [f"{name}.{number}" for number in range(count)]
         return []
 
-    def head_name(self) -> str:
-        head = self._model.get_output_embeddings()
-        return next(name for name, module in self._model.named_modules() if module is head)
-
     def activations(
         self, ids: Sequence[int], names: Sequence[str], inside: bool = False
     ) -> list[Activation]:
@@ -147,16 +147,59 @@ class Reference:
                 if name in names or (inside and name.startswith(tuple(f"{n}." for n in names))):
                     hook = functools.partial(record, name)
                     hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
-            self.logits(ids)
+            self.states(ids)
         return seen
+
+    def intermediates(
+        self, ids: Sequence[int], name: str, sizes: Collection[int]
+    ) -> list[np.ndarray]:
+        """What torch's functions return within a module, if it has one of these `sizes`.
+
+        A convolution, a scan or a router is often no module of its own.
+        """
+        from torch.overrides import TorchFunctionMode
+
+        seen: dict[bytes, np.ndarray] = {}
+        within: list[bool] = []
+
+        class Recorder(TorchFunctionMode):
+            def __torch_function__(
+                self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+            ) -> Any:
+                result = function(*args, **kwargs or {})
+                for each in result if isinstance(result, tuple) else [result]:
+                    wanted = within and hasattr(each, "numel") and each.numel() in sizes
+                    if wanted and (rows := _rows(each, len(ids))) is not None:
+                        seen[hashlib.sha256(rows).digest()] = rows
+                return result
+
+        module = self._model.get_submodule(name)
+        with (
+            module.register_forward_pre_hook(lambda *_: within.append(True)),
+            module.register_forward_hook(lambda *_: within.clear()),
+            Recorder(),
+        ):
+            self.states(ids)
+        return list(seen.values())
+
+
+def _run(model: Any, ids: Sequence[int], field: str) -> np.ndarray:
+    with _transformers("run"):
+        import torch
+
+        return getattr(model(input_ids=torch.tensor([ids]), use_cache=False), field)[0].numpy()
 
 
 def _rows(value: Any, tokens: int) -> np.ndarray | None:
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    if not hasattr(value, "numpy") or not value.is_floating_point() or tokens not in value.shape:
+    if not hasattr(value, "numpy") or not value.is_floating_point():
         return None
-    return value.movedim(value.shape.index(tokens), 0).reshape(tokens, -1).numpy().copy()
+    # The tokens may share their axis with the heads.
+    axes = sorted((size, axis) for axis, size in enumerate(value.shape) if size % tokens == 0)
+    if not axes or not value.numel():
+        return None
+    return value.movedim(axes[0][1], 0).reshape(tokens, -1).numpy().copy()
 
 
 @functools.cache
@@ -181,7 +224,9 @@ def _config(transformers: Any, folder: Folder) -> Any:
 def _auto_class(transformers: Any, config: Any) -> Any:
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModel
 
 
 @contextlib.contextmanager

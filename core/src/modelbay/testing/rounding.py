@@ -89,11 +89,11 @@ class QuantizedRun:
             costs = {}
             # The runner maps the file, so it sees each change.
             with running(model, len(self._ids), threads=self._threads) as run:
-                expected = run.logits(self._ids)
+                expected = run.outputs(self._ids)
                 for name, spans in self._spans.items():
                     for span in spans:
                         mixed[span] = decoded[span]
-                    costs[name] = _typical(run.logits(self._ids), expected)
+                    costs[name] = _typical(run.outputs(self._ids), expected)
                     for span in spans:
                         mixed[span] = exact[span]
         return dict(sorted(costs.items(), key=lambda item: -item[1]))
@@ -101,7 +101,7 @@ class QuantizedRun:
     def _run(self, model: Prepared) -> np.ndarray:
         count = len(self._ids)
         with running(model, count, threads=self._threads) as run:
-            return run.logits(self._ids, range(max(count - 8, 1), count))
+            return run.outputs(self._ids, range(max(count - 8, 1), count))
 
 
 def describe_costs(costs: dict[str, float]) -> str:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from modelbay.manifest import LOGITS, Manifest
 from modelbay.pipeline.prepare import Prepared
 from modelbay.runtime.reservation import Reservation
 from modelbay.runtime.runner import LocalRunner
-from modelbay.runtime.step import Step, StepResult
+from modelbay.runtime.step import Chunk, Step, StepResult
 from modelbay.runtime.threads import ThreadPool
 
 PROSE = Path(__file__).with_name("prose.txt")
@@ -28,31 +29,55 @@ def error_of(ours: np.ndarray, theirs: np.ndarray) -> float:
     return float(row_errors(ours, theirs).mean()) if ours.shape == theirs.shape else np.inf
 
 
+def main_entry_point(manifest: Manifest) -> str:
+    return next(name for name in (LOGITS, *manifest.entry_points) if name in manifest.entry_points)
+
+
 class Running:
-    def __init__(self, runner: LocalRunner, room: Reservation) -> None:
-        self.runner, self._room = runner, room
+    def __init__(self, runner: LocalRunner, room: Reservation, manifest: Manifest) -> None:
+        self.runner, self._room, self._manifest = runner, room, manifest
 
     def step(self, ids: Sequence[int], start: int, stop: int, **wanted: Any) -> StepResult:
         """Run a range of the sequence. `wanted` are the fields of a `Step` that ask for rows."""
-        result = self.runner.run(Step([self._room.chunk(0, ids, start, stop)], **wanted))
+        return self._run(Step([self._room.chunk(0, ids, start, stop)], **wanted))
+
+    def logits(self, ids: Sequence[int], cuts: Sequence[int] = ()) -> np.ndarray:
+        """The logits after each token. A new step begins at each of `cuts`."""
+        return self.outputs(ids, cuts, LOGITS)
+
+    def outputs(
+        self, ids: Sequence[int], cuts: Sequence[int] = (), entry_point: str | None = None
+    ) -> np.ndarray:
+        """The same of any entry point; by default the main one. An encoder takes one step."""
+        ranges = itertools.pairwise(
+            [0, *(() if self._manifest.whole_sequences else cuts), len(ids)]
+        )
+        chunks = (self._room.chunk(0, ids, start, stop) for start, stop in ranges)
+        return np.concatenate([self._all_rows([chunk], entry_point) for chunk in chunks])
+
+    def together(self, sequences: Sequence[Sequence[int]]) -> np.ndarray:
+        """The main entry point's rows for whole sequences that share one step."""
+        return self._all_rows([self._room.chunk(n, x, 0, len(x)) for n, x in enumerate(sequences)])
+
+    def _all_rows(self, chunks: Sequence[Chunk], entry_point: str | None = None) -> np.ndarray:
+        name = entry_point or main_entry_point(self._manifest)
+        rows = range(sum(len(chunk.tokens) for chunk in chunks))
+        result = self._run(Step(chunks, outputs={name: rows}))
+        return result.logits if name == LOGITS else result.outputs[name]
+
+    def _run(self, step: Step) -> StepResult:
+        result = self.runner.run(step)
         for error in result.errors.values():
             raise error
         return result
 
-    def logits(self, ids: Sequence[int], cuts: Sequence[int] = ()) -> np.ndarray:
-        """The logits after each token. A new step begins at each of `cuts`."""
-        ranges = itertools.pairwise([0, *cuts, len(ids)])
-        return np.concatenate([self.step(ids, a, b, logits=range(b - a)).logits for a, b in ranges])
-
 
 @contextlib.contextmanager
 def running(
-    model: Prepared,
-    length: int,
-    threads: int = 1,
+    model: Prepared, length: int, threads: int = 1, sequences: int = 1
 ) -> Iterator[Running]:
-    """With room for one sequence of `length` tokens."""
-    room = Reservation(model.library.manifest, 1, length)
+    """With room for so many `sequences` of `length` tokens."""
+    room = Reservation(model.library.manifest, sequences, length)
     runner = model.start(room.capacity)
     with contextlib.closing(ThreadPool(threads)) as pool, pool.attached():
-        yield Running(runner, room)
+        yield Running(runner, room, model.library.manifest)

@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from modelbay.errors import CheckpointError, ModelbayError, PluginError, RequestError, describe
+from modelbay.manifest import LOGITS
 from modelbay.pipeline.export import dump_stages
 from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.schemes import choose_scheme
@@ -121,10 +122,10 @@ def verify(
 
 def _logits(model: Prepared, ids: list[int], threads: int) -> np.ndarray:
     """Through both paths of a real run: a prefill, then some tokens one by one."""
-    if not model.has_head:
+    if not model.has_head or LOGITS not in model.library.manifest.entry_points:
         raise CheckpointError(
             f"{model.source.name} is an embedding model, which has no logits to compare. Verify a "
-            "language model of the same family."
+            "language model of the same family, or use `modelbay plugin check`."
         )
     if max(ids) >= model.source.config.vocab_size:
         raise CheckpointError(

@@ -13,6 +13,7 @@ import numpy as np
 
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError, PluginError, describe
+from modelbay.manifest import LOGITS, STATES, Manifest
 from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
@@ -21,14 +22,14 @@ from modelbay.plugin import PictureSlot
 from modelbay.plugin.mapping import find
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.testing import reference
-from modelbay.testing.check.state import StateChecks
+from modelbay.testing.check.state import StateChecks, StepChecks
 from modelbay.testing.check.tensors import tensor_problems
 from modelbay.testing.divergence import find_divergence
 from modelbay.testing.examples import TENSORS, Example, SeededCheckpoint, seeded_checkpoint
-from modelbay.testing.oracle import Oracle
+from modelbay.testing.oracle import OWN, Oracle
 from modelbay.testing.results import EXACT, NotApplicableError, UnavailableError, within
 from modelbay.testing.rounding import QuantizedRun, describe_costs
-from modelbay.testing.running import PROSE, Running, error_of, running
+from modelbay.testing.running import PROSE, Running, error_of, main_entry_point, running
 from modelbay.text.messages import read_messages
 from modelbay.text.tokenizer import Tokenizer
 
@@ -106,21 +107,32 @@ class ExampleChecks:
         return f"all {len(tensors)} from {origin} are claimed"
 
     def runs(self) -> str:
-        return f"{sum(map(len, self._logits))} tokens give finite logits"
+        for entry_point in self._manifest.entry_points:
+            self._outputs(entry_point)
+        return f"{sum(_LENGTHS)} tokens give finite {self.entry_points[0]}"
+
+    @property
+    def entry_points(self) -> list[str]:
+        """Those to compare with a reference, the main one first. Logits vouch for the states."""
+        names = dict.fromkeys([main_entry_point(self._manifest), *self._manifest.entry_points])
+        return [name for name in names if name != STATES or LOGITS not in names]
 
     @functools.cached_property
-    def state(self) -> StateChecks:
+    def state(self) -> StateChecks | StepChecks:
+        if self._manifest.whole_sequences or LOGITS not in self._manifest.entry_points:
+            return StepChecks(self._float32, self._sequences)
         try:
             self._tokenizer()
         except NotApplicableError as error:  # The engine starts only with a tokenizer.
             raise UnavailableError(str(error)) from error
         return StateChecks(self.source, self._sequences)
 
-    def logits(self) -> str:
-        oracle = self.oracle
-        errors = list(map(error_of, self._logits, oracle.logits(self._sequences)))
-        advice = f"The logits differ from those of {oracle.name}."
-        if max(errors) > EXACT and not oracle.is_own:
+    def compare(self, entry_point: str) -> str:
+        oracle, name = self.oracle, self.oracle.name_for(entry_point)
+        expected = oracle.outputs(entry_point, self._sequences)
+        errors = list(map(error_of, self._outputs(entry_point), expected))
+        advice = f"The {entry_point} differ from those of {name}."
+        if max(errors) > EXACT and name != OWN:
             ids = self._sequences[int(np.argmax(errors))]
             advice += f" {find_divergence(self.source, oracle.transformers, ids) or ''}"
         return within(max(errors), advice.rstrip()) + oracle.overrides
@@ -147,12 +159,12 @@ class ExampleChecks:
         return f"a chat is {len(ids)} tokens"
 
     def takes_pictures(self) -> bool:
-        has_tower = self._float32.library.manifest.picture is not None
+        has_tower = self._manifest.picture is not None
         return has_tower or self.source.family.implements("preprocess_image")
 
     def pictures(self) -> str:
         source, counts = self.source, []
-        has_tower = self._float32.library.manifest.picture is not None
+        has_tower = self._manifest.picture is not None
         for size in _PICTURE_SIZES:
             made = source.family.preprocess_image(source.config, source.folder, _picture(size))
             if made is None and not has_tower:
@@ -208,16 +220,19 @@ class ExampleChecks:
         random = np.random.default_rng(0)
         return [random.integers(0, 256, length).tolist() for length in _LENGTHS]
 
-    @functools.cached_property
-    def _logits(self) -> list[np.ndarray]:
+    @property
+    def _manifest(self) -> Manifest:
+        return self._float32.library.manifest
+
+    def _outputs(self, entry_point: str) -> list[np.ndarray]:
         with self._running(self._float32) as run:
-            logits = [run.logits(ids) for ids in self._sequences]
-        if not all(np.isfinite(rows).all() for rows in logits):
+            outputs = [run.outputs(ids, entry_point=entry_point) for ids in self._sequences]
+        if not all(np.isfinite(rows).all() for rows in outputs):
             raise PluginError(
-                "The logits hold NaN or infinity. Look for a division, a root or an exponential "
-                "in the model that random weights can take out of its range."
+                f"The {entry_point} hold NaN or infinity. Look for a division, a root or an "
+                "exponential in the model that random weights can take out of its range."
             )
-        return logits
+        return outputs
 
     @functools.cached_property
     def oracle(self) -> Oracle:

@@ -1,4 +1,4 @@
-"""Through the engine: however a reply is scheduled, its log-probabilities stay the same."""
+"""However a sequence is scheduled, its results stay the same."""
 
 import contextlib
 import functools
@@ -10,14 +10,21 @@ import numpy as np
 
 import modelbay
 from modelbay.errors import PluginError
+from modelbay.pipeline.prepare import Prepared
 from modelbay.pipeline.source import Source
-from modelbay.testing.results import EXACT, UnavailableError
+from modelbay.testing.results import EXACT, NotApplicableError, UnavailableError, within
+from modelbay.testing.running import error_of, running
 
 _REPLY = 16
 _LETTERS = (97, 98)
 _KEEP_STATE_IN_LAYERS = (
     "All that a token passes on to later ones must lie in the state of the core's layers, and "
     "its place must come from `batch.positions`, never from its row's index."
+)
+_IN_CHUNKS = f"when the same tokens come in several steps. {_KEEP_STATE_IN_LAYERS}"
+_IN_A_BATCH = (
+    "when a sequence shares a step with another. The rows of `x` come from many sequences: do not "
+    "shift, sum or normalize along the first axis."
 )
 
 
@@ -28,7 +35,8 @@ class _Reply:
 
 
 class StateChecks:
-    """Replies are drawn from two tokens, as the prompts end, so that prompt lookup has guesses."""
+    """Through the engine. Replies are drawn from two tokens, as the prompts end, so that prompt
+    lookup has guesses."""
 
     def __init__(self, source: Source, sequences: Sequence[Sequence[int]]) -> None:
         self._source, ending = source, [_LETTERS[bit] for bit in (0, 0, 1, 1, 0, 1, 0)]
@@ -44,21 +52,12 @@ class StateChecks:
         with self._engine() as engine:
             whole = [_ask(engine, [text], echo=True, max_tokens=0)[0] for text in texts]
         whole = [_Reply(a.tokens, b.logprobs) for a, b in zip(replies, whole, strict=True)]
-        return _same(
-            replies,
-            whole,
-            f"when the same tokens come in several steps. {_KEEP_STATE_IN_LAYERS}",
-        )
+        return _same(replies, whole, _IN_CHUNKS)
 
     def batched(self) -> str:
         with self._engine() as engine:
             together = _ask(engine, self._prompts)
-        return _same(
-            together,
-            self._alone,
-            "when a sequence shares a step with another. The rows of `x` come from many "
-            "sequences: do not shift, sum or normalize along the first axis.",
-        )
+        return _same(together, self._alone, _IN_A_BATCH)
 
     def after_snapshot(self) -> str:
         """A chat's next turn, and then one that drops the reply, as thinking models' do."""
@@ -105,6 +104,33 @@ class StateChecks:
         }
         with modelbay.Engine(self._source.folder.path, **usual | options) as engine:
             yield engine
+
+
+class StepChecks:
+    """For a model that generates no text, on the rows of its steps."""
+
+    def __init__(self, model: Prepared, sequences: Sequence[Sequence[int]]) -> None:
+        self._model, self._sequences = model, sequences
+        self._room = {"length": max(map(len, sequences)), "sequences": len(sequences)}
+
+    def chunked(self) -> str:
+        if self._model.library.manifest.whole_sequences:
+            raise NotApplicableError("The model takes each text in one step.")
+        ids = self._sequences[0]
+        with running(self._model, **self._room) as run:
+            error = error_of(run.outputs(ids, range(1, len(ids), 7)), run.outputs(ids))
+        return within(error, f"The results change {_IN_CHUNKS}")
+
+    def batched(self) -> str:
+        with running(self._model, **self._room) as run:
+            alone = np.concatenate([run.outputs(ids) for ids in self._sequences])
+            error = error_of(run.together(self._sequences), alone)
+        return within(error, f"The results change {_IN_A_BATCH}")
+
+    def after_snapshot(self) -> str:
+        raise NotApplicableError("The model generates no text.")
+
+    after_wrong_guess = after_snapshot
 
 
 def _ask(engine: modelbay.Engine, prompts: list[list[int]], **fields: Any) -> list[_Reply]:

@@ -132,7 +132,9 @@ class _Suite:
             yield (result := _result(name, check))
             if result.status == "failed":
                 return
-        yield _result(checks.oracle.name, checks.logits)
+        for number, name in enumerate(checks.entry_points):
+            title = f"entry point {name}" if number else checks.oracle.name_for(name)
+            yield _result(title, functools.partial(checks.compare, name))
         yield _result("prefill equals decode", lambda: checks.state.chunked())
         yield _result("batch equals its parts", lambda: checks.state.batched())
         yield _result("after a snapshot", lambda: checks.state.after_snapshot())
