@@ -9,6 +9,7 @@ import definitions
 import formats
 import numpy as np
 import pytest
+from adapters import random_factors
 from formats import IQ4_NL, Q4_K, Q5_1, Q6_K
 from modelbay.compiler.kernels.cpu.norm import reform
 
@@ -17,11 +18,12 @@ from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.compiler.kernels.cpu.lookup import lookup
 from modelbay.compiler.kernels.cpu.low_rank import reduce_rank
 from modelbay.compiler.kernels.cpu.matmul import head_matmul, matmul
-from modelbay.compiler.kernels.forms import Form, LowRank, Product
+from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.compiler.targets import llvm_target
 from modelbay.layers.operations import ACTIVATIONS, Project
 from modelbay.pipeline.weights.tensors import decoded, in_formats
 from modelbay.quantization.formats import E4M3, E5M2, FLOAT16, INT3, INT4, INT8, Quantized, RowRange
+from modelbay.quantization.low_rank import pack_down, pack_up
 from modelbay.quantization.records import read_activations
 from modelbay.quantization.rounding import round_nearest
 from modelbay.target import ISAS, choose_isa
@@ -149,19 +151,20 @@ def test_a_product_for_each_head(build, format, outputs, form):
     np.testing.assert_array_equal(results[1], results[70][:1])
 
 
-def test_each_row_chooses_a_low_rank_term(build):
-    isa, sizes = choose_isa(), LowRank(adapters=3, rank=5)
+def test_each_row_chooses_a_low_rank_term(build, isa):
     packing, matrix, exact = formats.random_matrix([(2 * OUTPUTS, INT4)], INPUTS, gated=True)
-    down, up = normal(1, 3, 5, INPUTS) / 9, normal(2, 3, 5, 2 * OUTPUTS)
+    sizes, down, up = random_factors("bfloat16", INPUTS, OUTPUTS)
+    reduce = build(reduce_rank(isa, sizes, INPUTS, Form.read_by(packing)), isa)
     product = Product(operation=Project("relu", True), matrix=packing, low_rank=sizes)
     results = {}
     for rows in (1, 70):
         x, adapters = normal(0, 70, INPUTS)[:rows], np.resize(np.int32([2, -1, 0, 1, 3]), rows)
-        reduced = build(reduce_rank(sizes, INPUTS), isa)(x, adapters, down, normal(3, rows, 5))
         given, rounded = records(build, isa, x, packing)
+        reduced = reduce(given, adapters, pack_down(sizes, down), normal(3, rows, sizes.rank))
+        operands = given, matrix, adapters, reduced, pack_up(sizes, up, OUTPUTS)
         out = np.zeros((rows, OUTPUTS), "f4")
-        results[rows] = build(matmul(isa, product), isa)(given, matrix, adapters, reduced, up, out)
-        sums = rounded @ exact.T + definitions.low_rank(x, adapters, down, up)
+        results[rows] = build(matmul(isa, product), isa)(*operands, out)
+        sums = rounded @ exact.T + definitions.low_rank(rounded, adapters, down, up)
         expected = sums[:, :OUTPUTS].clip(0) * sums[:, OUTPUTS:]
         np.testing.assert_allclose(results[rows], expected, atol=2e-3)
     np.testing.assert_array_equal(results[1], results[70][:1])

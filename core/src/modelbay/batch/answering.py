@@ -139,13 +139,18 @@ class _Batch:
         return call, usual | given | {"model": self._id_for(body.get("model"))}
 
     def _id_for(self, name: Any) -> str:
-        """A file that was written for OpenAI names one of its models. As in the server, a hub id
-        or a path means one particular model."""
+        """A file that was written for OpenAI names one of its models. As in the server, a hub id,
+        a path, or any name where there are adapters, means one particular model."""
         model = self._model
-        if isinstance(name, str) and "/" in name and name not in model.names:
-            message = f"The line asks for the model {name!r:.200}, but the batch runs {model.name}."
-            raise HttpError(404, f"{message} Leave its model out.", "model_not_found", "model")
-        return model.name
+        if not isinstance(name, str):
+            return model.name
+        if name and (model.adapters or "/" in name) and not model.answers_to(name):
+            message = (
+                f"The model {name!r:.200} is not in this batch. Leave it out, or choose from: "
+                f"{', '.join([model.name, *model.adapters])}."
+            )
+            raise HttpError(404, message, "model_not_found", "model")
+        return model.id_for(name)
 
 
 def _size(lines: Iterable[Line]) -> int:

@@ -8,12 +8,12 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
 from modelbay.batch.lines import Line
-from modelbay.errors import RequestError
+from modelbay.errors import ModelbayError, RequestError
 from modelbay.paths import user_path
 from modelbay.server.failure import HttpError
 from modelbay.system import posix
@@ -76,9 +76,10 @@ class Results:
             error = {"code": failure.reason, "message": str(failure)} if failure else {}
         result = {"id": self._run + line.key, "custom_id": line.custom_id, "response": response}
         text = json.dumps(result | {"error": error or None}).encode() + b"\n"
-        start = self._file.seek(0, os.SEEK_END)
-        self._file.write(text)
-        self._file.flush()
+        with self._writing():
+            start = self._file.seek(0, os.SEEK_END)
+            self._file.write(text)
+            self._file.flush()
         self._places[line.key] = start, len(text)
 
     def arrange(self, keys: Iterable[str]) -> None:
@@ -93,8 +94,8 @@ class Results:
 
     def _keep_only(self, places: Iterable[tuple[int, int]]) -> None:
         partial = self._path.with_name(f".{self._path.name}.partial")
-        partial.unlink(missing_ok=True)
-        with contextlib.ExitStack() as on_failure:
+        with self._writing(), contextlib.ExitStack() as on_failure:
+            partial.unlink(missing_ok=True)
             copy = on_failure.enter_context(self._open(partial))
             on_failure.callback(partial.unlink)
             shutil.copymode(self._path, partial)
@@ -108,11 +109,18 @@ class Results:
         self._file.close()
         self._file = copy
 
-    def _open(self, path: Path) -> IO[bytes]:
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            file = path.open("a+b")
+            yield
         except OSError as error:
-            raise RequestError(f"Cannot write {self._name}: {error.strerror}.") from error
+            raise ModelbayError(
+                f"Cannot write {self._name}: {error.strerror}. Mend that, and run it again."
+            ) from error
+
+    def _open(self, path: Path) -> IO[bytes]:
+        with self._writing():
+            file = path.open("a+b")
         if not (posix.try_lock(file) and os.path.samestat(os.fstat(file.fileno()), path.stat())):
             file.close()
             raise RequestError(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from modelbay.checkpoint.folder import ADAPTER_CONFIG, SMALL_FILES, Folder
+from modelbay.checkpoint.folder import ADAPTER_CONFIG, SMALL_FILES, Folder, SavedTemplate
 from modelbay.checkpoint.lora import Adapter
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.checkpoint.tied import untied
@@ -23,11 +23,23 @@ class AdaptedFolder(Folder):
     def __init__(self, base: Folder, adapter: Adapter, rules: Sequence[Rule], untie: bool) -> None:
         super().__init__(base.path)
         self._settings["config.json"] = base.settings("config.json")
-        self._adapter, self._rules, self._untie = adapter, rules, untie
+        self._base, self._adapter, self._rules, self._untie = base, adapter, rules, untie
         self._replaced = _replaced_files(adapter)
 
     def owner_of(self, name: str) -> Folder:
         return self._adapter if name in self._replaced else self
+
+    def saved_template(self) -> SavedTemplate | None:
+        return None if _TEMPLATES[0] in self._replaced else self._base.saved_template()
+
+    def own_settings(self) -> dict[str, bytes | None]:
+        """Of the small files, those that are not as the base has them; `None` for an absent one."""
+
+        def content(folder: Folder, name: str) -> bytes | None:
+            return folder.read_bytes(name) if folder.has_file(name) else None
+
+        own = {name: content(self, name) for name in sorted(self._replaced)}
+        return {name: data for name, data in own.items() if data != content(self._base, name)}
 
     def tensors(self) -> dict[str, StoredTensor]:
         return self._adapter.merged(super().tensors(), self._rules, self._untie)

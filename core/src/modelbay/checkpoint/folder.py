@@ -124,8 +124,9 @@ class Folder:
         refuse_gguf(self.file_names())
         if self.has_file(ADAPTER_CONFIG):
             raise CheckpointError(
-                f"{self.path} is an adapter, not a model. Merge it into the model that it was "
-                f"trained on:\n  modelbay convert MODEL --lora-adapter {self.path} -o FOLDER"
+                f"{self.path} is an adapter, not a model. Run it beside the model that it was "
+                f"trained on, or merge it:\n  modelbay serve MODEL --lora-modules NAME={self.path}"
+                f"\n  modelbay convert MODEL --lora-adapter {self.path} -o FOLDER"
             )
         raise CheckpointError(
             f"{self.path} has no config.json. Give a checkpoint in transformers' format."
@@ -273,6 +274,10 @@ class Folder:
         with contextlib.suppress(CheckpointError):  # A form that cannot run can be inspected.
             tensors = join_quantized(tensors, read_declared(self))
         return {name: tensor.shape for name, tensor in tensors.items()}
+
+    def original_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """Of the tensors that an adapter was trained against, by their names then."""
+        return self.tensor_shapes()
 
     def weights_stamp(self) -> list[Any]:
         """Changes whenever the weights may have."""

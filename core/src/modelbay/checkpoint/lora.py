@@ -30,6 +30,19 @@ _STRIP = 1 << 22
 Parts = dict[str, StoredTensor]
 
 
+@attrs.frozen
+class Pair:
+    """What an adapter adds to one matrix: `up @ down * scale`."""
+
+    down: StoredTensor
+    up: StoredTensor
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0]
+
+
 class Adapter(Folder):
     weight_names = ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -47,14 +60,14 @@ class Adapter(Folder):
                 raise config.error(key, advice)
 
     def changes_embedding_or_head(self, rules: Sequence[Rule]) -> bool:
-        names = {renamed(f"{module}.weight", rules) for module in self._modules()}
+        names = {renamed(f"{module}.weight", rules) for module in self.modules()}
         return bool(names & {EMBEDDING, HEAD})
 
     def merged(
         self, base: Mapping[str, StoredTensor], rules: Sequence[Rule], untie: bool
     ) -> dict[str, StoredTensor]:
         """With `untie`, the head gets a copy of the embedding before either is changed."""
-        tensors, modules = dict(base), self._modules()
+        tensors, modules = dict(base), self.modules()
         # The names in a file may lack a prefix that the modules have, which the rules remove.
         names = {renamed(name, rules): name for name in tensors}
         if untie and (shared := names.get(EMBEDDING) or names.get(HEAD)):
@@ -66,9 +79,7 @@ class Adapter(Folder):
 
         def own(name: str) -> str:
             if (found := name if name in tensors else names.get(renamed(name, rules))) is None:
-                raise CheckpointError(
-                    f"The adapter changes {name}, which the model lacks. {_ADVICE}"
-                )
+                raise lacking(name)
             return found
 
         for module, parts in modules.items():
@@ -87,7 +98,7 @@ class Adapter(Folder):
                 raise CheckpointError(f"The adapter holds {unknown}, which plain LoRA does not.")
         return tensors
 
-    def _modules(self) -> dict[str, Parts]:
+    def modules(self) -> dict[str, Parts]:
         modules: dict[str, Parts] = {}
         for name, tensor in self.stored_tensors().items():
             if not (found := _TENSOR.fullmatch(name)) or tensor.dtype not in FLOAT_DTYPES:
@@ -98,32 +109,39 @@ class Adapter(Folder):
             raise CheckpointError(f"The adapter in {self.path} is empty. Save it again.")
         return modules
 
+    def take_pair(self, module: str, parts: Parts, shape: Sequence[int] | None = None) -> Pair:
+        """Out of a module's parts. `shape` is its matrix's outputs and inputs, if that is known."""
+        embedding = "lora_embedding_A" in parts
+        names = [f"lora_embedding_{n}" if embedding else f"lora_{n}.weight" for n in "AB"]
+        down, up = (_take(module, parts, name) for name in names)
+        rank = int(self._setting(module, "r", "rank_pattern"))
+        outputs, inputs = shape or (math.prod(up.shape[:1]), math.prod(down.shape[-1:]))
+        for tensor, wanted in ((down, (rank, inputs)), (up, (outputs, rank))):
+            if tensor.shape != wanted:
+                raise misfit(tensor, wanted)
+        alpha = self._setting(module, "lora_alpha", "alpha_pattern")
+        stable = self.settings(CONFIG).flag("use_rslora", False)
+        return Pair(down, up, alpha / (math.sqrt(rank) if stable else rank))
+
     def _updated(
         self, module: str, weight: StoredTensor, parts: Parts, turned: bool
     ) -> tuple[StoredTensor, float]:
         """Takes the parts that it uses. `turned` says that the weight is [inputs, outputs]."""
-        config, embedding = self.settings(CONFIG), "lora_embedding_A" in parts
-        pair = [f"lora_embedding_{n}" if embedding else f"lora_{n}.weight" for n in "AB"]
-        dora = ["lora_magnitude_vector"] if config.flag("use_dora", False) else []
-        if absent := [part for part in (*pair, *dora) if part not in parts]:
-            raise CheckpointError(f"The adapter lacks {module}.{absent[0]}. Download it again.")
-        down, up, *lengths = (parts.pop(part) for part in (*pair, *dora))
-        turned = turned or embedding
-        rank = int(self._setting(module, "r", "rank_pattern"))
-        outputs, inputs = weight.shape[:: -1 if turned else 1] if len(weight.shape) == 2 else (0, 0)
-        shapes = [(rank, inputs), (outputs, rank), *[(outputs,)] * len(lengths)]
-        for tensor, shape in zip((down, up, *lengths), shapes, strict=True):
-            if tensor.shape != shape:
-                raise _misfit(tensor, shape)
-        alpha = self._setting(module, "lora_alpha", "alpha_pattern")
-        scale = alpha / (math.sqrt(rank) if config.flag("use_rslora", False) else rank)
+        turned = turned or "lora_embedding_A" in parts
+        shape = weight.shape[:: -1 if turned else 1] if len(weight.shape) == 2 else (0, 0)
+        pair = self.take_pair(module, parts, shape)
 
         def read(start: int, stop: int) -> np.ndarray:
-            left, right = (down.whole().T, up.whole().T) if turned else (up.whole(), down.whole())
-            return weight.read(start, stop) + left[start:stop] @ right * np.float32(scale)
+            down, up = pair.down.whole(), pair.up.whole()
+            left, right = (down.T, up.T) if turned else (up, down)
+            return weight.read(start, stop) + left[start:stop] @ right * np.float32(pair.scale)
 
         merged = attrs.evolve(weight, read=read, coding=None)
-        return (_with_lengths(merged, lengths[0], turned) if lengths else merged), scale
+        if self.settings(CONFIG).flag("use_dora", False):
+            if (lengths := _take(module, parts, "lora_magnitude_vector")).shape != shape[:1]:
+                raise misfit(lengths, shape[:1])
+            merged = _with_lengths(merged, lengths, turned)
+        return merged, pair.scale
 
     def _setting(self, module: str, key: str, patterns: str) -> float:
         import regex  # Unlike re, it can give up on a pattern that would take for ever.
@@ -141,7 +159,17 @@ class Adapter(Folder):
         return config.size(key, 8) if key == "r" else config.number(key, 8)
 
 
-def _misfit(tensor: StoredTensor, shape: Collection[int]) -> CheckpointError:
+def _take(module: str, parts: Parts, name: str) -> StoredTensor:
+    if name not in parts:
+        raise CheckpointError(f"The adapter lacks {module}.{name}. Download it again.")
+    return parts.pop(name)
+
+
+def lacking(name: str) -> CheckpointError:
+    return CheckpointError(f"The adapter changes {name}, which the model lacks. {_ADVICE}")
+
+
+def misfit(tensor: StoredTensor, shape: Collection[int]) -> CheckpointError:
     return CheckpointError(
         f"The adapter's {tensor.name} has the shape {list(tensor.shape)}, but the model and "
         f"{CONFIG} imply {list(shape)}. {_ADVICE} If it adds tokens, merge it with PEFT."
@@ -150,13 +178,13 @@ def _misfit(tensor: StoredTensor, shape: Collection[int]) -> CheckpointError:
 
 def _replaced(tensor: StoredTensor, new: StoredTensor | None) -> StoredTensor:
     if new is not None and new.shape != tensor.shape:
-        raise _misfit(new, tensor.shape)
+        raise misfit(new, tensor.shape)
     return new or tensor
 
 
 def _shifted(bias: StoredTensor, shift: StoredTensor, scale: float) -> StoredTensor:
     if shift.shape != bias.shape:
-        raise _misfit(shift, bias.shape)
+        raise misfit(shift, bias.shape)
     return StoredTensor(
         bias.name, bias.shape, bias.dtype, lambda *r: bias.read(*r) + shift.read(*r) * scale
     )

@@ -141,6 +141,9 @@ class MlcFolder(Folder):
         listed = (record for shard in self._shards() for record in records(shard))
         return {record.text("name"): shape_of(record) for record in listed}
 
+    def original_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return {}
+
     def weights_stamp(self) -> list[Any]:
         return [*super().weights_stamp(), [shard.values for shard in self._shards()]]
 

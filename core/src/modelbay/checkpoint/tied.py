@@ -45,7 +45,7 @@ def stores_another_head(folder: Folder, family: Family, config: ModelConfig) -> 
         return False
 
     def compare(out: Path) -> None:
-        equal = _are_equal(tensors[ends[EMBEDDING]], tensors[ends[HEAD]])
+        equal = are_equal(tensors[ends[EMBEDDING]], tensors[ends[HEAD]])
         (out / "equal.json").write_text(json.dumps(equal))
 
     # Many checkpoints store an equal copy, and reading both at every start would take seconds.
@@ -59,7 +59,7 @@ def check_copies(tensors: Mapping[str, StoredTensor], parameters: Sequence[Param
     for parameter in parameters:
         copies = [tensors[name] for name in parameter.names if name in tensors]
         for other in copies[1:]:
-            if not _are_equal(copies[0], other):
+            if not are_equal(copies[0], other):
                 raise CheckpointError(
                     f"The model ties {other.name} to {copies[0].name}, but the checkpoint holds "
                     'different values for them. Set "tie_word_embeddings" to false in config.json, '
@@ -67,7 +67,7 @@ def check_copies(tensors: Mapping[str, StoredTensor], parameters: Sequence[Param
                 )
 
 
-def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
     if first.shape != second.shape:
         return False
     rows, step = math.prod(first.shape[:1]), math.ceil(_STRIP / max(math.prod(first.shape[1:]), 1))

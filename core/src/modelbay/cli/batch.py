@@ -11,11 +11,11 @@ from modelbay.errors import ModelbayError
 from modelbay.paths import user_path
 from modelbay.progress import notice
 
-_CHANGE_REPLIES = ("quantization", "dataset", "conv_template", "plugin")
+_CHANGE_REPLIES = ("quantization", "dataset", "conv_template", "plugin", "lora_modules")
 """The engine options that a batch must keep when it goes on. Others, as threads, may differ."""
 
 
-@click.command()
+@click.command(cls=options.WithLists)
 @click.argument("model")
 @click.argument("requests", metavar="FILE")
 @click.option("-o", "--output", required=True, metavar="FILE", help="A result for each line.")
@@ -25,6 +25,7 @@ _CHANGE_REPLIES = ("quantization", "dataset", "conv_template", "plugin")
 )
 @options.sampling
 @options.engine
+@options.lora_modules
 def batch(
     model: str,
     requests: str,

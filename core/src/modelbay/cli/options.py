@@ -1,6 +1,8 @@
 """Flags that several commands share, and the printing of reports."""
 
+import contextlib
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -93,6 +95,54 @@ engine = together(
         help='Engine options, as "context_window_size=4096;prefill_chunk_size=256".',
     ),
 )
+
+
+def _read_adapters(
+    _: click.Context, __: click.Parameter, texts: Sequence[str]
+) -> dict[str, str] | None:
+    """vLLM's two forms: `NAME=PATH`, and a JSON object with `name` and `path`."""
+    adapters: dict[str, str] = {}
+    for text in texts:
+        name, _equals, place = text.partition("=")
+        with contextlib.suppress(ValueError):
+            match json.loads(text):
+                case {"name": str(name), "path": str(place)}:
+                    pass
+                case _:
+                    name = ""
+        if not (name and place):
+            raise click.BadParameter(f"{text!r} is not of the form NAME=PATH")
+        if name in adapters:
+            raise click.BadParameter(f"two adapters are named {name}")
+        adapters[name] = place
+    return adapters or None
+
+
+lora_modules = click.option(
+    "--lora-modules",
+    multiple=True,
+    callback=_read_adapters,
+    metavar="NAME=PATH...",
+    help="LoRA adapters of MODEL, which a request chooses by its model.",
+)
+
+
+class WithLists(click.Command):
+    """Reads MLC's and vLLM's `--flag A B`, which click knows only as `--flag A --flag B`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        repeated: list[str] = []
+        flag = None
+        for argument in args:
+            if argument.startswith("-"):
+                flag = argument if argument in ("--additional-models", "--lora-modules") else None
+            elif flag == "--lora-modules" and not re.search("[={]", argument):
+                flag = None  # The command's own arguments may follow.
+            elif flag and repeated[-1] != flag:
+                repeated.append(flag)
+            repeated.append(argument)
+        return super().parse_args(ctx, repeated)
+
 
 sampling = together(
     click.option("--system", help="A system message."),

@@ -17,6 +17,7 @@ _OF_THE_FIRST_MODEL = (
     "conv_template",
     "draft_model",
     "draft_model_lib",
+    "lora_modules",
     "original_config",
     "model_lib",
     "plugin",
@@ -28,27 +29,14 @@ _ARGUMENTS = "modelbay.arguments"
 _LIST = defaults.StringList()
 
 
-class _Serve(click.Command):
+class _Serve(options.WithLists):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta[_ARGUMENTS] = list(args)  # A reload parses them again.
         try:
-            return super().parse_args(ctx, _repeat_flag("--additional-models", args))
+            return super().parse_args(ctx, args)
         except click.BadParameter as error:
             defaults.name_origin(ctx, error)
             raise
-
-
-def _repeat_flag(flag: str, arguments: list[str]) -> list[str]:
-    """MLC's `--flag A B`, which click knows only as `--flag A --flag B`."""
-    repeated: list[str] = []
-    listing = False
-    for argument in arguments:
-        if argument.startswith("-"):
-            listing = argument == flag
-        elif listing and repeated[-1] != flag:
-            repeated.append(flag)
-        repeated.append(argument)
-    return repeated
 
 
 def _check_keys(context: click.Context, _: click.Parameter, keys: tuple[str, ...]) -> Any:
@@ -118,6 +106,7 @@ def _read_keep_alive(_: click.Context, __: click.Parameter, seconds: float) -> f
     help="Run 1, 4 or 128 sequences at once.",
 )
 @options.engine
+@options.lora_modules
 @click.option(
     "--replicas",
     type=click.IntRange(1, 256),
@@ -233,7 +222,7 @@ def read_settings(context: click.Context) -> "Settings":
     return Settings(
         models=models,
         on_demand=on_demand,
-        exact_names=exact or on_demand is not None,
+        exact_names=exact or on_demand is not None or bool(models[0].adapters),
         debug="debug" in context.meta,
         **own,
     )
@@ -290,12 +279,14 @@ def _models(
         read.ray_engines * replicas * (generating + on_demand * max_loaded_models)
     )
     local_ray = (read.uses_ray or replicas > 1) and read.ray_address is None
-    spread: dict[str, Any] = {"replicas": replicas, "uses_local_ray": local_ray}
+    replication: dict[str, Any] = {"replicas": replicas, "uses_local_ray": local_ray}
     shared = {name: value for name, value in first.items() if name not in _OF_THE_FIRST_MODEL}
-    models = [] if model is None else [ServedModel(model, first, **spread)]
-    models += [ServedModel(name, shared | {"model_lib": lib}, **spread) for name, lib in others]
+    models = [] if model is None else [ServedModel(model, first, **replication)]
+    models += [
+        ServedModel(name, shared | {"model_lib": lib}, **replication) for name, lib in others
+    ]
     if embedding_model is not None:
         general = {name: value for name, value in first.items() if name in _OF_ANY_MODEL}
         own: dict[str, Any] = {"picture_sources": [], "model_lib": embedding_model_lib}
         models.append(ServedModel(embedding_model, general | own, for_embeddings=True))
-    return models, ServedModel("", shared, on_demand=True, **spread) if on_demand else None
+    return models, ServedModel("", shared, on_demand=True, **replication) if on_demand else None

@@ -112,7 +112,12 @@ class Deployment:
         with progress.bar("Loading the workers", len(self._compiled)) as bar:
             self._with_each(self._send_weights, bar)
         rendezvous = f"modelbay/{os.urandom(12).hex()}"
-        self._with_each(lambda each: self.workers.ask(each, "start", self._capacity, rendezvous))
+
+        def start(worker: WorkerHandle) -> None:
+            factors = list(self._prepared.factors(self._compiled[worker].manifest))
+            self.workers.ask(worker, "start", self._capacity, rendezvous, factors)
+
+        self._with_each(start)
 
     def _with_each(self, work: Callable[[WorkerHandle], object], bar: Any = None) -> None:
         """Side by side: a worker may wait for another engine's, which fills the same cache."""
@@ -154,7 +159,7 @@ class Deployment:
         compiled = self._compiled[worker]
         on_cpu = [other for other, each in self._compiled.items() if not each.device.is_gpu]
         sharing = [m for m in on_cpu if m.node == worker.node] if worker in on_cpu else [worker]
-        needed = sum(self._compiled[other].manifest.weight_bytes for other in sharing)
+        needed = sum(self._compiled[other].manifest.loaded_bytes for other in sharing)
         if needed > compiled.free:
             raise ModelbayError(
                 f"The weights on {worker.host} take {progress.in_bytes(needed)}, but only "

@@ -14,6 +14,7 @@ from modelbay.cluster.local import require
 from modelbay.cluster.parts import Part
 from modelbay.cluster.receiving import Receiver
 from modelbay.manifest import Manifest
+from modelbay.manifest.inputs import Factor
 from modelbay.pipeline.gpu_trial.verdict import proven_library
 from modelbay.plugin import ModelConfig
 from modelbay.quantization.schemes import Scheme
@@ -85,7 +86,9 @@ class Worker:
     def seal_weights(self) -> None:
         self._weights = self._receiver.finish()
 
-    def start(self, capacity: Capacity, rendezvous: str) -> None:
+    def start(
+        self, capacity: Capacity, rendezvous: str, factors: list[tuple[Factor, np.ndarray]]
+    ) -> None:
         """`rendezvous` is a name under which the shards of this engine find each other."""
         self._group = None
         if shard := self._part.shard:
@@ -94,7 +97,13 @@ class Worker:
             host = ray.util.get_node_ip_address()
             self._group = Group(f"{rendezvous}/{self._part.stage}", *shard, host)
         self._runner = LocalRunner(
-            self._manifest, self._folder, self._weights, self._vocab_size, capacity, self._device
+            self._manifest,
+            self._folder,
+            self._weights,
+            self._vocab_size,
+            capacity,
+            self._device,
+            factors,
         )
         self._pool = ThreadPool(self._order.threads)
 

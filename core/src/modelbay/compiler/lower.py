@@ -28,6 +28,7 @@ from modelbay.compiler.kernels.choice import CpuKernels, GpuKernels
 from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.compiler.kernels.gpu.sampling import choose_tokens
 from modelbay.compiler.kernels.program import Program, Source
+from modelbay.errors import CheckpointError
 from modelbay.layers.formula import Formula, Primitive, argument
 from modelbay.layers.operations import Attend, ExpertProduct, KVCache, Lookup, Project, Recur
 from modelbay.manifest import Weight
@@ -35,15 +36,20 @@ from modelbay.manifest.inputs import (
     BlockNumber,
     ChunkField,
     ChunkTable,
+    Factor,
     Input,
     PageTable,
+    Picks,
+    RowAdapters,
     RowField,
     RowTable,
     StateTensor,
 )
+from modelbay.manifest.low_rank import LowRank
 from modelbay.manifest.states import PagedState, SlotState
 from modelbay.plugin import Role
 from modelbay.quantization.layout import Layout
+from modelbay.quantization.low_rank import for_rows, rows_of_cut
 from modelbay.quantization.panels import Packing
 from modelbay.quantization.records import PANEL
 
@@ -249,15 +255,48 @@ class _Lowering:
         arguments += [self._bias(bias, packing, x.op.heads) for bias in biases]
         if residual is not None:
             arguments.append(self.plain(residual))
+        if low_rank := self._low_rank(parameter, packing):
+            given = (self.plain(source), Form.PLAIN) if self._is_reordered(x) else (first, read)
+            arguments += self._low_rank_operands(x, low_rank, *given)
         product = Product(
             operation=x.op,
             matrix=packing,
             biased=bool(biases),
             residual=residual is not None,
             form=form,
+            low_rank=low_rank,
         )
         name = f"matmul_{parameter.shape[0]}x{packing.inputs}"
         return self._call(self.kernels.matmul(product), name, arguments, x, form)
+
+    def _low_rank(self, parameter: Formula, packing: Packing) -> LowRank | None:
+        info = info_of(parameter)
+        whole = self.backend.layout.low_rank.get(info.names[0])
+        return whole and for_rows(whole, rows_of_cut(info.cut, info.shape[0]), packing.outputs)
+
+    def _low_rank_operands(
+        self, x: Formula, sizes: LowRank, source: relax.Var, form: Form
+    ) -> list[relax.Var]:
+        name, width = info_of(x.inputs[1]).names[0], x.inputs[0].size
+        down, up = (
+            self._input(factor, [factor.words], "uint32")
+            for factor in (Factor(name, False, width, sizes), Factor(name, True, x.size, sizes))
+        )
+        adapters, ty = self._row_adapters(x), relax.TensorType([rows_of(x), sizes.rank], "float32")
+        kernel = self.backend.add(self.kernels.reduce_rank(sizes, width, form), "reduce_rank")
+        return [adapters, self._bind(relax.call_tir(kernel, [source, adapters, down], ty), ty), up]
+
+    def _row_adapters(self, x: Formula) -> relax.Var:
+        rows = rows_of(x)
+        if rows is not None and rows is self.graph.tokens:
+            return self._input(RowAdapters(None), [rows], "int32")
+        for source, var in self.graph.inputs.items():
+            if isinstance(source, Picks) and var.ty.shape[0].same_as(rows):
+                return self._input(RowAdapters(source.entry_point), [rows], "int32")
+        raise CheckpointError(
+            f"An adapter changes {info_of(x.inputs[1]).names[0]}, whose rows are not tokens. Merge "
+            "it instead, with `modelbay convert --lora-adapter`."
+        )
 
     def _is_reordered(self, x: Formula) -> bool:
         return info_of(x.inputs[1]).names[0] in self.backend.layout.reordered

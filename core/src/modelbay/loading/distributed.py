@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import attrs
 
+from modelbay.checkpoint.factors import LiveAdapter
 from modelbay.cluster.connection import connect
 from modelbay.cluster.local import require
 from modelbay.cluster.parts import Split
@@ -13,7 +15,7 @@ from modelbay.cluster.placement import Placement
 from modelbay.loading.options import Options
 from modelbay.pipeline.library.compatibility import implied_quantization
 from modelbay.pipeline.library.package import Package
-from modelbay.pipeline.prepare import Prepared, prepare
+from modelbay.pipeline.prepare import Prepared, prepare, with_adapters
 from modelbay.pipeline.source import Source
 from modelbay.progress import notice
 from modelbay.target import usable_cores
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def deploy(
-    source: Source, package: Package | None, options: Options
+    source: Source, package: Package | None, adapters: Mapping[str, LiveAdapter], options: Options
 ) -> tuple[Prepared, Deployment]:
     """Whatever can be refused is, before the weights are fetched."""
     split = Split(options.pipeline_parallel_stages, options.tensor_parallel_shards)
@@ -49,4 +51,5 @@ def deploy(
         random=options.random_weights,
         check_memory=False,
     )
+    prepared = with_adapters(prepared, adapters, check_memory=False)
     return prepared, Deployment(prepared, split, placement, options.ray_address)

@@ -7,14 +7,16 @@ from typing import Any
 import attrs
 
 from modelbay import cache
+from modelbay.checkpoint.factors import LiveAdapter
 from modelbay.errors import RequestError, WorkerLostError
 from modelbay.loading.budget import Budget
 from modelbay.loading.distributed import deploy
 from modelbay.loading.options import Options
 from modelbay.loading.saved import with_saved_options
 from modelbay.manifest import Manifest
+from modelbay.pipeline.adapters import open_adapters, settings_of
 from modelbay.pipeline.library.package import Package
-from modelbay.pipeline.prepare import MakeRoom, Prepared, prepare
+from modelbay.pipeline.prepare import MakeRoom, Prepared, prepare, with_adapters
 from modelbay.pipeline.source import ModelName as ModelName
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of
@@ -59,6 +61,8 @@ class Backend:
 class LoadedModel:
     options: Options
     tokenizer: Tokenizer
+    adapters: Mapping[str, tuple[Source, Tokenizer]]
+    """In the order of their numbers: where each one's settings are, and its tokenizer."""
     backend: Backend
     holds: cache.Holds
     """Keeps `modelbay cache` from removing the model's files, until it is released."""
@@ -90,12 +94,16 @@ def load_model(
             source = source.fetched(weights=False)
             tokenizer = tokenizer_of(source, options.conv_template)
         draft = _open_draft(options, source, tokenizer)
+        opened = open_adapters(options.lora_modules)
+        adapters = settings_of(opened, source, tokenizer, options.conv_template)
         if options.uses_ray:
-            backend = _start_on_workers(source, package, draft, options)
+            backend = _start_on_workers(source, package, opened, draft, options)
         else:
-            backend = _start_here(source, package, draft, options, make_room)
+            backend = _start_here(source, package, opened, draft, options, make_room)
         on_failure.pop_all()
-    return LoadedModel(options=options, tokenizer=tokenizer, backend=backend, holds=holds)
+    return LoadedModel(
+        options=options, tokenizer=tokenizer, adapters=adapters, backend=backend, holds=holds
+    )
 
 
 def _read_library(path: str | None) -> Package | None:
@@ -120,6 +128,7 @@ def _open_draft(options: Options, source: Source, tokenizer: Tokenizer) -> Sourc
 def _start_here(
     source: Source,
     package: Package | None,
+    adapters: Mapping[str, LiveAdapter],
     draft: Source | None,
     options: Options,
     make_room: MakeRoom,
@@ -135,7 +144,8 @@ def _start_here(
         package=package,
         make_room=make_room,
     )
-    free = prepared.device.free_memory() - prepared.library.manifest.weight_bytes
+    prepared = with_adapters(prepared, adapters)
+    free = prepared.device.free_memory() - prepared.library.manifest.loaded_bytes
     budget = _plan(options, prepared, free)
     return Backend(
         prepared=prepared,
@@ -148,9 +158,13 @@ def _start_here(
 
 
 def _start_on_workers(
-    source: Source, package: Package | None, draft: Source | None, options: Options
+    source: Source,
+    package: Package | None,
+    adapters: Mapping[str, LiveAdapter],
+    draft: Source | None,
+    options: Options,
 ) -> Backend:
-    prepared, deployment = deploy(source, package, options)
+    prepared, deployment = deploy(source, package, adapters, options)
     try:
         budget = Budget.plan(options, prepared.source.config, deployment.rooms())
         threads, free = min(deployment.threads, usable_cores()), prepared.device.free_memory()

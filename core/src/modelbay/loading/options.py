@@ -17,6 +17,7 @@ _Path = str | os.PathLike[str]
 
 MODES: dict[str, int] = {"interactive": 1, "local": 4, "server": 128}
 """How many sequences each mode runs at once."""
+MAX_ADAPTERS = 256
 _USUAL_SINK = 4
 
 
@@ -39,6 +40,8 @@ class EngineOptions(TypedDict, total=False):
     """A library from `modelbay compile`."""
     conv_template: str | None
     """Another chat format: a name such as `chatml`, or a Jinja file."""
+    lora_modules: Mapping[str, _Path] | None
+    """LoRA adapters that a request's `model` may name, each a folder or a hub id."""
     mode: Mode | None
     """Sequences at once: `interactive` 1, `local` 4, `server` (the default) 128."""
     max_num_sequence: int | None
@@ -87,6 +90,7 @@ class Options:
     original_config: str | None
     model_lib: str | None
     conv_template: str | None
+    lora_modules: Mapping[str, str]
     mode: str
     max_num_sequence: int
     context_window_size: int | None
@@ -144,6 +148,7 @@ class Options:
             original_config=fields.path("original_config"),
             model_lib=fields.path("model_lib"),
             conv_template=fields.text("conv_template"),
+            lora_modules=_read_adapters(fields),
             mode=mode,
             max_num_sequence=fields.integer("max_num_sequence", MODES[mode], 1, 4096),
             context_window_size=fields.integer("context_window_size", window, 2),
@@ -168,3 +173,20 @@ class Options:
         )
         fields.finish()
         return options
+
+
+def _read_adapters(fields: Fields) -> dict[str, str]:
+    given = fields.get("lora_modules", {})
+    if not isinstance(given, Mapping) or not all(
+        isinstance(name, str)
+        and name.strip()
+        and name.isprintable()
+        and isinstance(place, str | os.PathLike)
+        for name, place in given.items()
+    ):
+        raise fields.error("lora_modules", "must map printable names to folders or hub ids")
+    if len(given) > MAX_ADAPTERS:
+        raise fields.error("lora_modules", f"may hold up to {MAX_ADAPTERS} adapters")
+    if given and "model_lib" in fields:
+        raise fields.error("model_lib", "was compiled without lora_modules; leave it out")
+    return {name: os.fspath(place) for name, place in given.items()}

@@ -8,7 +8,7 @@ import attrs
 from cattrs.preconf.json import make_converter
 from cattrs.strategies import configure_tagged_union
 
-from modelbay.manifest.inputs import Angles, Input, StateTensor, StepInput
+from modelbay.manifest.inputs import Angles, Factor, Input, StateTensor, StepInput
 from modelbay.manifest.rope import Rope
 from modelbay.manifest.states import CacheGroup, PagedState, SlotState
 from modelbay.manifest.weights import CUT_UNIT as CUT_UNIT
@@ -52,8 +52,8 @@ class Call:
 class StepSignature:
     """The library's function `step(runs, bound, *inputs, *streams) -> streams`.
 
-    For each call, `runs` holds 1 or 0, and `bound` its lasting arguments: block numbers and states
-    as they stand in its inputs, then weights. What no running call reads may be `None`.
+    For each call, `runs` holds 1 or 0, and `bound` its lasting arguments: block numbers, states and
+    factors as they stand in its inputs, then weights. What no running call reads may be `None`.
     """
 
     calls: int
@@ -103,6 +103,17 @@ class Manifest:
     @property
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.weights)
+
+    @property
+    def factors(self) -> list[Factor]:
+        """The adapters' weights, which are not in the weights' file."""
+        inputs = (each for call in self.calls for each in call.inputs)
+        return list(dict.fromkeys(each for each in inputs if isinstance(each, Factor)))
+
+    @property
+    def loaded_bytes(self) -> int:
+        """The weights and the adapters."""
+        return self.weight_bytes + 4 * sum(factor.words for factor in self.factors)
 
     @property
     def cache_groups(self) -> list[CacheGroup]:

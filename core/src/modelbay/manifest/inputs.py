@@ -4,6 +4,7 @@ import enum
 
 import attrs
 
+from modelbay.manifest.low_rank import LowRank
 from modelbay.manifest.rope import Rope
 
 HIDDEN = "hidden"
@@ -90,6 +91,29 @@ class Draws:
 
 
 @attrs.frozen
+class RowAdapters:
+    """int32 [tokens], or [rows] of an entry point: the number of each one's adapter, or -1."""
+
+    entry_point: str | None
+
+
+@attrs.frozen
+class Factor:
+    """uint32 [words]: `up` or `down` of every adapter, for one matrix."""
+
+    parameter: str
+    is_up: bool
+    width: int
+    """The matrix's outputs, or its inputs."""
+    sizes: LowRank
+
+    @property
+    def words(self) -> int:
+        lines = self.sizes.up_lines if self.is_up else self.sizes.down_lines
+        return lines(self.width) * self.sizes.line_words
+
+
+@attrs.frozen
 class PictureArray:
     """One of the arrays that `preprocess_image` makes."""
 
@@ -112,7 +136,16 @@ class StateTensor:
 
 
 StepInput = (
-    TokenIds | Positions | Angles | RowTable | ChunkTable | PageTable | PictureRows | Picks | Draws
+    TokenIds
+    | Positions
+    | Angles
+    | RowTable
+    | ChunkTable
+    | PageTable
+    | PictureRows
+    | Picks
+    | Draws
+    | RowAdapters
 )
 """Made anew for each step."""
-Input = StepInput | Stream | PictureArray | BlockNumber | StateTensor
+Input = StepInput | Stream | PictureArray | BlockNumber | StateTensor | Factor

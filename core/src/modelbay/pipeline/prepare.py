@@ -1,12 +1,17 @@
 """Everything that must exist before a model can run."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import attrs
+import numpy as np
 
+from modelbay.checkpoint.factors import LiveAdapter
 from modelbay.errors import ModelbayError
+from modelbay.manifest import Manifest
+from modelbay.manifest.inputs import Factor
+from modelbay.pipeline.adapters import Adapters
 from modelbay.pipeline.gpu_trial.verdict import proven_library
 from modelbay.pipeline.library.compatibility import (
     check_compatible,
@@ -40,11 +45,22 @@ class Prepared:
     weights: Path
     has_head: bool = True
     """False for an embedding model, which has no weights to make logits with."""
+    adapters: Adapters | None = None
+
+    def factors(self, manifest: Manifest) -> Iterable[tuple[Factor, np.ndarray]]:
+        """For its library, or a worker's part of it."""
+        return self.adapters.weights(manifest) if self.adapters else ()
 
     def start(self, capacity: Capacity) -> LocalRunner:
         library, vocab_size = self.library, self.source.config.vocab_size
         return LocalRunner(
-            library.manifest, library.folder, self.weights, vocab_size, capacity, self.device
+            library.manifest,
+            library.folder,
+            self.weights,
+            vocab_size,
+            capacity,
+            self.device,
+            self.factors(library.manifest),
         )
 
 
@@ -99,6 +115,28 @@ def prepare(
     calibrator = None if text is None else Calibrator.for_text(fetched, exact, text, threads)
     weights = pack_weights(fetched, exact, library.manifest, threads, calibrator)
     return Prepared(fetched, exact, device, library, weights, has_head(weights))
+
+
+def with_adapters(
+    base: Prepared, opened: Mapping[str, LiveAdapter], *, check_memory: bool = True
+) -> Prepared:
+    """Another library over the same file of weights."""
+    if not opened:
+        return base
+    adapters = Adapters.fit(opened, base.source, base.library.manifest)
+    scheme = attrs.evolve(base.scheme, layout=adapters.added_to(base.scheme.layout))
+    device, library = proven_library(base.source, scheme, base.device)
+    assert _order(library) == _order(base.library)
+    if check_memory and (needed := library.manifest.loaded_bytes) > (free := device.free_memory()):
+        raise ModelbayError(
+            f"With its adapters, {base.source.name} needs {in_bytes(needed)} of memory, but only "
+            f"{in_bytes(free)} is free on {device.name}{device.memory_limit_hint()}. Give fewer."
+        )
+    return attrs.evolve(base, scheme=scheme, device=device, library=library, adapters=adapters)
+
+
+def _order(library: Library) -> list[tuple[str, str]]:
+    return [(weight.parameter, weight.layout) for weight in library.manifest.weights]
 
 
 def _refuse_enormous(source: Source, device: Device, make_room: MakeRoom) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from modelbay.errors import RequestError
 from modelbay.manifest import ParameterInfo
+from modelbay.manifest.low_rank import LowRank
 from modelbay.plugin import Precision, Role
 from modelbay.plugin.mapping import find
 from modelbay.quantization.formats import FLOAT16, FLOAT32, GROUP, INT8, Format, RowRange
@@ -33,6 +34,8 @@ class Layout:
     """The matrices whose columns are stored in an order of their own."""
     mixed: Mapping[str, tuple[RowRange, ...]] = attrs.field(factory=dict)
     """By name, the matrices with a format for each range of rows. The ranges repeat to the end."""
+    low_rank: Mapping[str, LowRank] = attrs.field(factory=dict)
+    """By name, the matrices to which live adapters add a term."""
 
     def format_of(self, parameter: ParameterInfo) -> Format:
         """Of a parameter that is not `mixed`."""

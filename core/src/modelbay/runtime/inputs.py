@@ -40,6 +40,10 @@ class StepArrays:
                 return self._picture_rows(width)
             case inputs.Picks(entry_point):
                 return _within(self._step.rows_of[entry_point], 0, self.rows, "a row")
+            case inputs.RowAdapters(entry_point):
+                own = [-1 if chunk.adapter is None else chunk.adapter for chunk in self._chunks]
+                rows = np.repeat(np.array(own, np.int32), self._counts)
+                return rows if entry_point is None else rows[self.make(inputs.Picks(entry_point))]
             case inputs.Draws():
                 return np.array(list(self._step.draws.values()), np.float32)
 

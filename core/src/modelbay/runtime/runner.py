@@ -1,7 +1,7 @@
 """One step of a model: a flat run of tokens from any number of sequences, in one compiled call."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from modelbay.errors import ModelbayError
 from modelbay.manifest import LOGITS, TOKENS, Call, Manifest
 from modelbay.manifest.inputs import (
     BlockNumber,
+    Factor,
     PictureArray,
     RowField,
     RowTable,
@@ -38,6 +39,7 @@ class LocalRunner:
         vocab_size: int,
         capacity: Capacity,
         device: Device | None = None,
+        factors: Iterable[tuple[Factor, np.ndarray]] = (),
     ) -> None:
         self._manifest, self._capacity, self.vocab_size = manifest, capacity, vocab_size
         self.chooses_tokens = TOKENS in manifest.entry_points
@@ -52,6 +54,7 @@ class LocalRunner:
         self._names = {
             w.data_ptr(): m.parameter for w, m in zip(self._weights, manifest.weights, strict=True)
         }
+        self._factors = {each: self._memory.copy(words, "uint32") for each, words in factors}
         pages = dict(zip(manifest.windows, capacity.pages, strict=True))
         self._states = {}
         for number in {number for call in manifest.calls for number in call.states}:
@@ -143,6 +146,8 @@ class LocalRunner:
         for each in call.inputs:
             if isinstance(each, StateTensor):
                 arguments.append(self._states[each.number])
+            elif isinstance(each, Factor):
+                arguments.append(self._factors[each])
             elif isinstance(each, BlockNumber):
                 arguments.append(self._memory.copy([each.number], "int32"))
         return ffi.array([*arguments, *(self._weights[number] for number in call.weights)])

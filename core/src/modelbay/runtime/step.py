@@ -51,6 +51,8 @@ class Chunk:
     spans: Sequence[tuple[int, int]] = ()
     """Ranges (start, stop) of the sequence's tokens that see themselves both ways. Each lies
     within the chunk."""
+    adapter: int | None = None
+    """The number of its LoRA adapter. A model without any, such as a draft, ignores it."""
 
     @property
     def stop(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from modelbay.server.demand import OnDemand
 from modelbay.server.failure import HttpError
 from modelbay.server.memory import Quota
-from modelbay.server.offers import Offer, models_on_demand, offer_of
+from modelbay.server.offers import Offer, models_on_demand, offers_of
 from modelbay.server.replicas import Replicas
 from modelbay.server.settings import ServedModel, Settings
 
@@ -44,12 +44,15 @@ class Catalog:
         """All that a request may name. This loads nothing."""
         models = await self._offered()
         loaded = {served.model.source: served for served in self.models}
-        return await asyncio.to_thread(lambda: [offer_of(m, loaded.get(m.source)) for m in models])
+        return await asyncio.to_thread(
+            lambda: [each for m in models for each in offers_of(m, loaded.get(m.source))]
+        )
 
     async def offer(self, name: str) -> Offer:
         model = self._named(name, await self._offered())
         served = next((s for s in self.models if s.model.source == model.source), None)
-        return await asyncio.to_thread(offer_of, model, served)
+        offers = await asyncio.to_thread(offers_of, model, served)
+        return next(offer for offer in offers if offer.name == model.id_for(name))
 
     @contextlib.asynccontextmanager
     async def use(
@@ -67,7 +70,7 @@ class Catalog:
         served.waiting += 1
         try:
             await self._demand.wait_until_loaded(served)
-            yield served, served.model.name
+            yield served, served.model.id_for(name)
         finally:
             served.waiting, served.used = served.waiting - 1, time.monotonic()
 
@@ -154,7 +157,7 @@ class Catalog:
         raise HttpError(404, message, "model_not_found", "model")
 
     def _choices(self, offered: Iterable[ServedModel]) -> str:
-        names = [model.name for model in offered]
+        names = [name for model in offered for name in (model.name, *model.adapters)]
         listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
         choose = f"Choose from: {listed}. " if names else ""
         if self.settings.on_demand:

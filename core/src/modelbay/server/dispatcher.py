@@ -94,7 +94,8 @@ class Dispatcher:
         try:
             envelope, body, stored = Envelope.unwrap(request.payload)
             request.payload, self._quota.limit = b"", envelope.memory_limit
-            self._start(request, Question(self._model, envelope, json.loads(body), stored))
+            model = self._model.adapted(envelope.model)
+            self._start(request, Question(model, envelope, json.loads(body), stored))
         except Exception as error:
             lost = isinstance(error, WorkerLostError)
             self._outbox.put((request, error if lost else HttpError.of(error)))

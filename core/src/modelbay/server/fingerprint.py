@@ -28,7 +28,7 @@ class Fingerprint:
 
     def __init__(self, model: ServedModel) -> None:
         files = [str(given) for name in FILE_OPTIONS if (given := model.options.get(name))]
-        self._sources = [model.source, *files]
+        self._sources = [model.source, *files, *model.adapters.values()]
         self._loaded: Stamps | None = None
 
     def is_current(self) -> bool:

@@ -52,11 +52,11 @@ def name_models(models: Sequence[ServedModel], served_names: Sequence[str]) -> l
         name = own[0] if own else name
         aliases = frozenset({*own, model.source, str(place)} - {name})
         named.append(attrs.evolve(model, name=name, aliases=aliases))
-    uses = collections.Counter(name for model in named for name in (model.name, *model.aliases))
+    uses = collections.Counter(name for m in named for name in (m.name, *m.aliases, *m.adapters))
     if shared := [name for name, count in uses.items() if count > 1]:
         raise RequestError(
             f"Two models would answer to the name {shared[0]}. Give each its own with "
-            "--served-model-name NAME=MODEL."
+            "--served-model-name NAME=MODEL, or --lora-modules NAME=PATH."
         )
     return named
 
@@ -110,6 +110,9 @@ def hide_paths(message: str, model: ServedModel) -> str:
     for given in (*files, model.source):
         if path := local_path(given):
             name = model.name if given == model.source else os.path.basename(path)
+            shown |= dict.fromkeys((given, path, os.path.realpath(path)), name)
+    for name, given in model.adapters.items():
+        if path := local_path(given):
             shown |= dict.fromkeys((given, path, os.path.realpath(path)), name)
     paths = sorted((path for path in shown if os.sep in path.strip(os.sep)), key=len, reverse=True)
     if not paths:

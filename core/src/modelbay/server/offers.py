@@ -25,14 +25,14 @@ class Offer:
     bytes: int = 0
     """Of its weights' files."""
     digest: str = ""
-    """Changes when those do."""
+    """Changes when those do. An adapter has its base's other facts."""
     model_type: str | None = None
     quantization: str | None = None
     context_length: int | None = None
 
 
-def offer_of(model: ServedModel, served: Replicas | None) -> Offer:
-    """It reads files, so call it in a thread. A model that is being downloaded has few facts."""
+def offers_of(model: ServedModel, served: Replicas | None) -> list[Offer]:
+    """The model, and then its adapters. It reads files, so call it in a thread."""
     offer = Offer(
         name=model.name,
         model=model,
@@ -41,12 +41,17 @@ def offer_of(model: ServedModel, served: Replicas | None) -> Offer:
         digest=hashlib.sha256(model.name.encode()).hexdigest(),
         quantization=model.options.get("quantization"),
     )
-    with contextlib.suppress(ModelbayError, OSError):
+    with contextlib.suppress(ModelbayError, OSError):  # It may still be downloading.
         offer = _with_files(offer)
     if served and (holding := served.holding):
         context = served.abilities.get("max_model_len", offer.context_length)
         offer = attrs.evolve(offer, quantization=holding.quantization, context_length=context)
-    return offer
+    return [offer, *(_of_adapter(offer, name) for name in model.adapters)]
+
+
+def _of_adapter(base: Offer, name: str) -> Offer:
+    digest = hashlib.sha256(f"{base.digest} {name}".encode()).hexdigest()
+    return attrs.evolve(base, name=name, parent=base.name, digest=digest)
 
 
 def _with_files(offer: Offer) -> Offer:

@@ -44,6 +44,7 @@ def _describe(offer: Offer) -> dict[str, Any]:
         "object": "model",
         "created": served.created if served and not offer.model.on_demand else offer.modified,
         "owned_by": "modelbay",
+        "parent": offer.parent,
         "status": served.status if served else "unloaded",
         "for_embeddings": offer.model.for_embeddings,
         **(served.abilities if served else {}),
@@ -65,6 +66,7 @@ def _describe_loaded(served: Replicas) -> dict[str, Any]:
     return {
         "id": served.model.name,
         **served.progress,
+        "adapters": list(served.model.adapters),
         "on_demand": served.model.on_demand,
         "device": served.device,
         "quantization": served.holding and served.holding.quantization,
@@ -85,7 +87,9 @@ def _add_probes(app: FastAPI, catalog: Catalog) -> None:
         shown, needed = catalog.models, catalog.pinned
         # Ids only: a route that needs no key must not confirm a guessed path.
         if (name := request.query_params.get("model")) is not None:
-            shown = needed = [served for served in shown if served.model.name == name]
+            shown = needed = [
+                served for served in shown if name in (served.model.name, *served.model.adapters)
+            ]
             if not shown:
                 message = "No model with that id is loaded or loading. /ready lists them."
                 raise HttpError(404, message, "model_not_found")

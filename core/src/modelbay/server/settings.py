@@ -23,8 +23,18 @@ class ServedModel:
     """The other names by which a request may ask for it."""
 
     @property
+    def adapters(self) -> Mapping[str, str]:
+        """Each one's name, and its folder or hub id."""
+        return self.options.get("lora_modules") or {}
+
+    @property
     def names(self) -> frozenset[str]:
-        return self.aliases | {self.name}
+        return self.aliases | {self.name, *self.adapters}
+
+    def id_for(self, name: str | None) -> str:
+        """The id of the adapter that a request names, or else the model's own."""
+        asked = name if name in self.names else (name or "").removesuffix(":latest")
+        return asked if asked in self.adapters else self.name
 
     def answers_to(self, name: str) -> bool:
         """Ollama's clients add a tag to a name that has none."""

@@ -11,7 +11,7 @@ from modelbay.compiler.kernels.cpu import matmul as cpu_matmul
 from modelbay.compiler.kernels.cpu import pages as cpu_pages
 from modelbay.compiler.kernels.cpu import rowwise as cpu_rowwise
 from modelbay.compiler.kernels.cpu import scan as cpu_scan
-from modelbay.compiler.kernels.forms import Form, LowRank, Product
+from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.compiler.kernels.gpu import (
     attention,
     experts,
@@ -24,6 +24,7 @@ from modelbay.compiler.kernels.gpu import (
 )
 from modelbay.compiler.kernels.program import Program
 from modelbay.layers.operations import Attend, Recur
+from modelbay.manifest.low_rank import LowRank
 from modelbay.quantization.panels import Packing
 from modelbay.target import Gpu, Isa, Target
 
@@ -54,8 +55,8 @@ class CpuKernels:
         kernel = cpu_matmul.head_matmul if product.matrix.stack > 1 else cpu_matmul.matmul
         return kernel(self.isa, product)
 
-    def reduce_rank(self, sizes: LowRank, width: int) -> tirx.PrimFunc:
-        return cpu_low_rank.reduce_rank(sizes, width)
+    def reduce_rank(self, sizes: LowRank, width: int, form: Form) -> tirx.PrimFunc:
+        return cpu_low_rank.reduce_rank(self.isa, sizes, width, form)
 
     def attention(self, attend: Attend, program: Program, dtype: str, form: Form) -> tirx.PrimFunc:
         return cpu_attention.attention(self.isa, attend, program, dtype, form)
@@ -91,7 +92,7 @@ class GpuKernels:
     def matmul(self, product: Product) -> tirx.PrimFunc:
         return matmul.matmul(self.gpu, product)
 
-    def reduce_rank(self, sizes: LowRank, width: int) -> tirx.PrimFunc:
+    def reduce_rank(self, sizes: LowRank, width: int, form: Form) -> tirx.PrimFunc:
         return low_rank.reduce_rank(sizes, width)
 
     def attention(self, attend: Attend, program: Program, dtype: str, form: Form) -> tirx.PrimFunc:

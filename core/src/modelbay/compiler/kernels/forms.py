@@ -6,6 +6,7 @@ import attrs
 
 from modelbay.compiler.kernels.builder import TensorSpec, Value
 from modelbay.layers.operations import Project
+from modelbay.manifest.low_rank import LowRank
 from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.quantization.panels import Packing
 
@@ -44,16 +45,15 @@ class Form(enum.Enum):
         return name, (rows, whole_groups(width) * self.words), dtype
 
 
-@attrs.frozen
-class LowRank:
-    """The sizes of a term `up[a].T @ down[a] @ x`, for which each row chooses its adapter `a`.
-
-    `down` is float32 [adapters, rank, inputs], and `up` [adapters, rank, rows of the matrix].
-    A row whose number is not that of an adapter, such as -1, gets no term.
-    """
-
-    adapters: int
-    rank: int
+def reduction_specs(sizes: LowRank, rows: Value, width: int, form: Form) -> list[TensorSpec]:
+    """The rows, each one's adapter, `down`, and `down[a] @ x`. A row whose number is not that of
+    an adapter, such as -1, gets no term."""
+    return [
+        form.spec("x", rows, width),
+        ("adapters", (rows,), "int32"),
+        ("down", (sizes.down_lines(width) * sizes.line_words,), "uint32"),
+        Form.PLAIN.spec("reduced", rows, sizes.rank),
+    ]
 
 
 @attrs.frozen(kw_only=True)
@@ -77,11 +77,10 @@ class Product:
         """Each row's adapter, `down[a] @ x`, and `up`."""
         if (sizes := self.low_rank) is None:
             return [None] * 3
-        width = self.matrix.sides * self.matrix.outputs
         return [
             ("adapters", (rows,), "int32"),
             ("reduced", (rows, sizes.rank), "float32"),
-            ("up", (sizes.adapters, sizes.rank, width), "float32"),
+            ("up", (sizes.up_lines(self.matrix.outputs) * sizes.line_words,), "uint32"),
         ]
 
 

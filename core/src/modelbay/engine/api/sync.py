@@ -66,7 +66,8 @@ class BaseEndpoint:
 
     def _read(self, fields: dict[str, Any], extra_body: dict[str, Any] | None) -> Call:
         self._model.loop.check_process()
-        call = self._kind(self._model, Fields(fields | (extra_body or {})))
+        given = Fields(fields | (extra_body or {}))
+        call = self._kind(self._model.named(given.text("model")), given)
         self._in_flight.add(call)
         return call
 

@@ -57,6 +57,8 @@ class Sequence:
         self.tokens = list(tokens)
         self.salt = salt
         """Only sequences with the same salt share anything in the prefix cache."""
+        self.adapter: int | None = None
+        """The number of its LoRA adapter. It must be set before any page's key is asked for."""
         self.kept = kept
         """With attention sinks, so many first tokens (the system prompt) stay in the window."""
         self.positions = positions
@@ -74,7 +76,7 @@ class Sequence:
     def page_key(self, number: int) -> bytes:
         """For a full page, a hash of everything that its content depends on."""
         while (done := len(self.page_keys)) <= number:
-            before = self.page_keys[-1] if done else _hash(bytes([self.long]) + self.salt)
+            before = self.page_keys[-1] if done else self._first_key()
             # A token in a span depends on all of the span.
             start, stop = done * PAGE, self.cut_at_or_after((done + 1) * PAGE)
             content = repr((self.tokens[start:stop], self._spans_in(start, stop))).encode()
@@ -143,7 +145,11 @@ class Sequence:
             state.saves,
             positions=self._positions_of(start, stop),
             spans=self._spans_in(start, stop),
+            adapter=self.adapter,
         )
+
+    def _first_key(self) -> bytes:
+        return _hash(repr((self.long, self.adapter, self.salt)).encode())
 
     def _spans_in(self, start: int, stop: int) -> list[tuple[int, int]]:
         return [span for span in self.spans if span[0] < stop and start < span[1]]

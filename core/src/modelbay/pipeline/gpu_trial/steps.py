@@ -11,9 +11,12 @@ import numpy as np
 
 from modelbay.errors import ModelbayError
 from modelbay.manifest import JOIN_SHARDS, SUM_SHARDS, Manifest
+from modelbay.manifest.inputs import Factor
+from modelbay.manifest.low_rank import LINE
 from modelbay.pipeline.library.compile import Library
 from modelbay.pipeline.weights.random import write_random_weights
 from modelbay.quantization.layout import Layout
+from modelbay.quantization.low_rank import as_lines
 from modelbay.runtime import ffi
 from modelbay.runtime.device import Device
 from modelbay.runtime.reservation import Reservation
@@ -98,13 +101,17 @@ def _logits(
     ids = [random.integers(0, trial.vocab_size, length).tolist() for length in lengths]
     manifest, done = one_block_of_each_kind(library.manifest), [0] * len(ids)
     room = Reservation(manifest, len(ids), int(max(lengths)))
-    runner = LocalRunner(manifest, library.folder, weights, trial.vocab_size, room.capacity, device)
+    factors = [(each, _random_factor(each)) for each in manifest.factors]
+    runner = LocalRunner(
+        manifest, library.folder, weights, trial.vocab_size, room.capacity, device, factors
+    )
 
     def run(counts: tuple[int, ...]) -> np.ndarray:
         chunks = []
         for number, count in enumerate(counts):
             if count:
-                chunks.append(room.chunk(number, ids[number], done[number], done[number] + count))
+                chunk = room.chunk(number, ids[number], done[number], done[number] + count)
+                chunks.append(attrs.evolve(chunk, adapter=number))
                 done[number] += count
         rows = range(sum(counts))
         draws = {rows[-1]: _GREEDY} if runner.chooses_tokens else {}
@@ -142,6 +149,13 @@ def _write_weights(manifest: Manifest, file: Path) -> None:
             least, most = (0.2, 1.2) if weight.layout == "plain" else (-0.5, 0.5)
             array = np.ndarray(weight.shape, weight.dtype, memory, offset)
             array[...] = random.uniform(least, most, weight.shape)
+
+
+def _random_factor(factor: Factor) -> np.ndarray:
+    """So that a term is about half as large as its input."""
+    sizes, random = factor.sizes, np.random.default_rng(factor.words)
+    spread = 0.5 / sizes.rank**0.5 if factor.is_up else 1 / factor.width**0.5
+    return as_lines(random.normal(0, spread, factor.words // sizes.line_words * LINE), sizes)
 
 
 def _stand_in_for_other_shards() -> None:

@@ -1,4 +1,4 @@
-"""A low-rank term that each row chooses, as LoRA needs. `forms.LowRank` has the shapes.
+"""A low-rank term that each row chooses, as LoRA needs. `manifest.low_rank` has the layout.
 
 One kernel takes a row down to the rank. The matrix kernel takes it up again, before its activation.
 """
@@ -12,8 +12,10 @@ from modelbay.compiler.kernels.builder import (
     Buffer,
     Value,
     arguments,
+    bits,
     kernel,
     let,
+    minimum,
     size_variable,
     when,
 )
@@ -25,31 +27,65 @@ from modelbay.compiler.kernels.cpu.ir import (
     load,
     loop,
     parallel,
+    prefetch,
     splat,
     store,
 )
 from modelbay.compiler.kernels.cpu.rows import Rows
-from modelbay.compiler.kernels.forms import Form, LowRank, Product
-from modelbay.quantization.formats import GROUP, whole_groups
+from modelbay.compiler.kernels.forms import Form, Product, reduction_specs
+from modelbay.manifest.low_rank import LINE, RANK_TILE, LowRank, PlacedBand
+from modelbay.quantization.formats import whole_groups
+from modelbay.target import Isa
+
+_HALF, _CACHE_LINE_WORDS = LINE // 2, 16
+_ROWS = 16
+"""In a task. They read the same few factors, which then stay in the core's cache."""
 
 
 @kernel
-def reduce_rank(sizes: LowRank, width: int) -> None:
-    rows, rank = size_variable("rows"), sizes.rank
-    x, adapters, down, out = arguments(
-        Form.PLAIN.spec("x", rows, width),
-        ("adapters", (rows,), "int32"),
-        ("down", (sizes.adapters, rank, width), "float32"),
-        Form.PLAIN.spec("reduced", rows, rank),
-    )
-    with parallel(rows * rank) as task:
-        row, sums = let(task // rank), Register(splat(0.0, GROUP))
-        with _if_chosen(sizes, adapters, row) as adapter, loop(whole_groups(width)) as group:
-            weights = Rows(down, sizes.adapters * rank, width).get(
-                adapter * rank + task % rank, group
-            )
-            sums.set(fma(Rows(x, rows, width).get(row, group), weights, sums.get()))
-        store(out, task, fold_lanes(sums.get()))
+def reduce_rank(isa: Isa, sizes: LowRank, width: int, form: Form) -> None:
+    """The rows come in the form that their matrix reads, so no other kernel has to change."""
+    rows, groups, tiles = size_variable("rows"), whole_groups(width), sizes.rank // RANK_TILE
+    x, adapters, down, out = arguments(*reduction_specs(sizes, rows, width, form))
+    at_once = RANK_TILE if isa.accumulators * isa.lanes >= RANK_TILE * _HALF else RANK_TILE // 2
+
+    def reduce(row: Value, tile: Value, adapter: Value, ranks: range) -> None:
+        sums = [Register(splat(0.0, _HALF)) for _ in ranks]
+        with loop(groups) as group:
+            low, high = _halves(Rows(x, rows, width, form).get(row, group))
+            first = let(((adapter * tiles + tile) * groups + group) * RANK_TILE)
+            for rank, total in zip(ranks, sums, strict=True):
+                prefetch(down, (first + rank) * sizes.line_words + isa.prefetch_bytes // 8)
+                left, right = _line(sizes, down, first + rank)
+                total.set(fma(high, right, fma(low, left, total.get())))
+        for rank, total in zip(ranks, sums, strict=True):
+            store(out, row * sizes.rank + tile * RANK_TILE + rank, fold_lanes(total.get()))
+
+    with parallel((rows + _ROWS - 1) // _ROWS * tiles) as task:
+        start, tile = let(task // tiles * _ROWS), let(task % tiles)
+        with (
+            loop(minimum(_ROWS, rows - start), start) as row,
+            _if_chosen(sizes, adapters, row) as adapter,
+        ):
+            for first in range(0, RANK_TILE, at_once):
+                reduce(row, tile, adapter, range(first, first + at_once))
+
+
+def prefetch_low_rank(
+    product: Product, operands: Sequence[Buffer], block: tuple[Value, Value], column: Value
+) -> None:
+    """Before the matrix's own work, which then hides the wait for memory."""
+    (adapters, _, up), (first, count), sizes = operands, block, product.low_rank
+    assert sizes is not None
+    seen = Register(tirx.const(0, "uint64"))
+    with loop(count, first) as row, _if_chosen(sizes, adapters, row) as adapter:
+        bit = let(tirx.const(1, "uint64") << (adapter % 64).astype("uint64"))
+        with when((seen.get() & bit) == 0):
+            seen.set(seen.get() | bit)
+            for each in sizes.place(product.matrix.outputs):
+                words = each.band.ranks * sizes.line_words
+                with _if_in(each, sizes, adapter, column) as line, loop(words // _CACHE_LINE_WORDS) as step:
+                    prefetch(up, line * sizes.line_words + step * _CACHE_LINE_WORDS)
 
 
 def add_low_rank(
@@ -58,14 +94,46 @@ def add_low_rank(
     """A row's sums for 32 outputs, plus the term. The operands are `Product.low_rank_specs`."""
     (adapters, reduced, up), sizes = operands, product.low_rank
     assert sizes is not None
-    ups = Rows(up, sizes.adapters * sizes.rank * len(sums), product.matrix.outputs)
     totals = [Register(each) for each in sums]
-    with _if_chosen(sizes, adapters, row) as adapter, loop(sizes.rank) as step:
-        value = splat(load(reduced, row * sizes.rank + step), GROUP)
-        for side, total in enumerate(totals):
-            weights = ups.get((adapter * sizes.rank + step) * len(sums) + side, column)
-            total.set(fma(value, weights, total.get()))
+    with _if_chosen(sizes, adapters, row) as adapter:
+        for each in sizes.place(product.matrix.outputs):
+            with _if_in(each, sizes, adapter, column) as line:
+                # Even and odd ranks are summed apart, so that no addition waits for the last.
+                parts = [[Register(splat(0.0, _HALF)) for _ in range(2)] for _ in range(2)]
+                with loop(each.band.ranks // RANK_TILE) as tile:
+                    for step in range(RANK_TILE):
+                        rank = tile * RANK_TILE + step
+                        value = load(reduced, row * sizes.rank + each.band.first_rank + rank)
+                        halves = _line(sizes, up, line + rank)
+                        for part, half in zip(parts[step % 2], halves, strict=True):
+                            part.set(fma(splat(value, _HALF), half, part.get()))
+                term = [let(even.get() + odd.get()) for even, odd in zip(*parts, strict=True)]
+                total = totals[each.side]
+                total.set(total.get() + tirx.Shuffle(term, list(range(LINE))))
     return [let(total.get()) for total in totals]
+
+
+def _halves(values: Value) -> list[Value]:
+    return [let(tirx.Shuffle([values], list(range(at, at + _HALF)))) for at in (0, _HALF)]
+
+
+def _line(sizes: LowRank, factors: Buffer, number: Value) -> list[Value]:
+    """Its two halves, as float32."""
+    words = let(load(factors, number * sizes.line_words, _HALF))
+    if sizes.dtype == "float32":
+        halves = [words, load(factors, number * LINE + _HALF, _HALF)]
+    else:
+        halves = [words << splat(16, _HALF, "uint32"), words & splat(0xFFFF0000, _HALF, "uint32")]
+    return [let(bits(f"float32x{_HALF}", half)) for half in halves]
+
+
+@contextlib.contextmanager
+def _if_in(placed: PlacedBand, sizes: LowRank, adapter: Value, column: Value) -> Iterator[Value]:
+    """Gives the first line of the adapter's ranks for this panel."""
+    panels = placed.panels
+    with when(tirx.all(column >= panels.start, column < panels.stop)):
+        own = (column - panels.start) * sizes.adapters + adapter
+        yield let(placed.first_line + own * placed.band.ranks)
 
 
 @contextlib.contextmanager

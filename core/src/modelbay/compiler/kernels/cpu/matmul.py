@@ -32,7 +32,7 @@ from modelbay.compiler.kernels.cpu.ir import (
     stack,
     store,
 )
-from modelbay.compiler.kernels.cpu.low_rank import add_low_rank
+from modelbay.compiler.kernels.cpu.low_rank import add_low_rank, prefetch_low_rank
 from modelbay.compiler.kernels.cpu.records import UNPACKED_WORDS, FloatRecord, IntegerRecord, Tile
 from modelbay.compiler.kernels.cpu.rows import Rows
 from modelbay.compiler.kernels.forms import Form, Product
@@ -69,6 +69,8 @@ def matmul(isa: Isa, product: Product) -> None:
                 values += Rows(residual, rows, outputs).get(row, column)
             Rows(out, rows, outputs, product.form).put(row, column, values)
 
+        if product.low_rank:
+            prefetch_low_rank(product, low_rank, (first, count), column)
         multiply_block(isa, packing, (x, matrix, bias), (0, column), (first, count), put)
 
 

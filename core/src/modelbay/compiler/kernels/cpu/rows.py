@@ -27,6 +27,23 @@ class Rows:
     form: Form = Form.PLAIN
 
     def get(self, row: Value, group: Value) -> Value:
+        if self.form is Form.PLAIN:
+            return self._get_plain(row, group)
+        at = self._record_at(row, group)
+        if self.form is Form.FLOAT_RECORDS:
+            return let(load(self.buffer, at, GROUP))
+        codes = cast(bits("int8x32", load(self.buffer, at, GROUP // 4)), "float32")
+        return let(codes * splat(bits("float32", load(self.buffer, at + SCALE_WORD)), GROUP))
+
+    def _record_at(
+        self, row: Value, group: Value, block: tuple[Value, Value] | None = None
+    ) -> Value:
+        first = row // ROW_BLOCK * ROW_BLOCK
+        first, count = block or (first, minimum(ROW_BLOCK, self.count - first))
+        in_block = group * count + row - first
+        return let((first * whole_groups(self.width) + in_block) * self.form.words)
+
+    def _get_plain(self, row: Value, group: Value) -> Value:
         at, tail = row * self.width + group * GROUP, self.width % GROUP
         if not tail:
             return let(load(self.buffer, at, GROUP))
@@ -46,10 +63,7 @@ class Rows:
         values = let(values)
         if self.form is Form.PLAIN:
             return self._put_plain(row, group, values)
-        first = row // ROW_BLOCK * ROW_BLOCK
-        first, count = block or (first, minimum(ROW_BLOCK, self.count - first))
-        in_block = group * count + row - first
-        at = let((first * whole_groups(self.width) + in_block) * self.form.words)
+        at = self._record_at(row, group, block)
         if self.form is Form.FLOAT_RECORDS:
             return store(self.buffer, at, values)
         sizes = bits("int32x32", values) & splat(0x7FFFFFFF, GROUP, "int32")

@@ -1,4 +1,4 @@
-"""A low-rank term that each row chooses, as LoRA needs. `forms.LowRank` has the shapes.
+"""A low-rank term that each row chooses, as LoRA needs. `manifest.low_rank` has the layout.
 
 One kernel takes a row down to the rank. The matrix kernel takes it up again, before its activation.
 """
@@ -11,12 +11,13 @@ from modelbay.compiler.kernels.builder import (
     Buffer,
     Value,
     arguments,
+    bits,
     kernel,
     let,
     size_variable,
     when,
 )
-from modelbay.compiler.kernels.forms import Form, LowRank, Product
+from modelbay.compiler.kernels.forms import Form, Product, reduction_specs
 from modelbay.compiler.kernels.gpu.ir import (
     THREADS,
     Reducer,
@@ -28,22 +29,22 @@ from modelbay.compiler.kernels.gpu.ir import (
     real,
     spread,
     store,
+    word,
 )
+from modelbay.manifest.low_rank import LINE, RANK_TILE, LowRank
+from modelbay.quantization.formats import whole_groups
 
 
 @kernel
 def reduce_rank(sizes: LowRank, width: int) -> None:
-    rows, rank = size_variable("rows"), sizes.rank
-    x, adapters, down, out = arguments(
-        Form.PLAIN.spec("x", rows, width),
-        ("adapters", (rows,), "int32"),
-        ("down", (sizes.adapters, rank, width), "float32"),
-        Form.PLAIN.spec("reduced", rows, rank),
-    )
+    rows, rank, groups = size_variable("rows"), sizes.rank, whole_groups(width)
+    x, adapters, down, out = arguments(*reduction_specs(sizes, rows, width, Form.PLAIN))
     with launch(THREADS, narrow(rows), rank) as (thread, row, step):
         reduce, own = Reducer(thread, THREADS), Register(real(0))
         with _if_chosen(sizes, adapters, row) as adapter, spread(width, thread, THREADS) as at:
-            own.add(x[row * width + at] * down[(adapter * rank + step) * width + at])
+            tile = (adapter * rank + step) // RANK_TILE
+            line = (tile * groups + at // LINE) * RANK_TILE + step % RANK_TILE
+            own.add(x[row * width + at] * _value(sizes, down, line, at % LINE))
         total = reduce(own.get(), operator.add)
         with when(thread == 0):
             store(out, row * rank + step, total)
@@ -55,12 +56,23 @@ def add_low_rank(
     """A row's sums for one output, plus the term. The operands are `Product.low_rank_specs`."""
     (adapters, reduced, up), sizes = operands, product.low_rank
     assert sizes is not None
-    totals = [Register(each) for each in sums]
-    with _if_chosen(sizes, adapters, row) as adapter, loop(sizes.rank) as step:
-        for side, total in enumerate(totals):
-            line = (adapter * sizes.rank + step) * len(sums) + side
-            total.add(reduced[row * sizes.rank + step] * up[line * product.matrix.outputs + output])
+    totals, panel = [Register(each) for each in sums], let(output // LINE)
+    with _if_chosen(sizes, adapters, row) as adapter:
+        for each in sizes.place(product.matrix.outputs):
+            band, panels = each.band, each.panels
+            with when(both(panel >= panels.start, panel < panels.stop)), loop(band.ranks) as step:
+                own = (panel - panels.start) * sizes.adapters + adapter
+                weight = _value(sizes, up, each.first_line + own * band.ranks + step, output % LINE)
+                totals[each.side].add(reduced[row * sizes.rank + band.first_rank + step] * weight)
     return [let(total.get()) for total in totals]
+
+
+def _value(sizes: LowRank, factors: Buffer, line: Value, lane: Value) -> Value:
+    words = sizes.line_words
+    stored = factors[line * words + lane % words]
+    if sizes.dtype == "bfloat16":
+        stored = stored >> word(lane // words * 16) << word(16)
+    return bits("float32", let(stored))
 
 
 @contextlib.contextmanager
