@@ -3,7 +3,6 @@
 import definitions
 import formats
 import numpy as np
-import pytest
 import tiny
 from adapters import random_factors, write_adapter
 from emulated import on_a_card_and
@@ -40,7 +39,9 @@ def test_each_row_chooses_a_low_rank_term(gpu, load):
 
 @on_a_card_and("opencl")
 def test_a_model_with_adapters_matches_the_cpu(gpu, tiny_llama, tmp_path):
-    folders = {n: write_adapter(tiny_llama, tmp_path / n, "_proj|lm_head", seed=ord(n)) for n in "ab"}
+    folders = {
+        n: write_adapter(tiny_llama, tmp_path / n, "_proj|lm_head", seed=ord(n)) for n in "ab"
+    }
     request = {"prompt": tiny.random_ids(30), "max_tokens": 4, "temperature": 0, "ignore_eos": True}
 
     def replies(device):

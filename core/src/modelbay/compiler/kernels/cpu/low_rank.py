@@ -84,7 +84,10 @@ def prefetch_low_rank(
             seen.set(seen.get() | bit)
             for each in sizes.place(product.matrix.outputs):
                 words = each.band.ranks * sizes.line_words
-                with _if_in(each, sizes, adapter, column) as line, loop(words // _CACHE_LINE_WORDS) as step:
+                with (
+                    _if_in(each, sizes, adapter, column) as line,
+                    loop(words // _CACHE_LINE_WORDS) as step,
+                ):
                     prefetch(up, line * sizes.line_words + step * _CACHE_LINE_WORDS)
 
 
