@@ -1,16 +1,18 @@
 """A loaded model with the loop that steps it, and what it accepts."""
 
 import contextlib
+import copy
 import math
 import weakref
 from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 from modelbay.engine.batching.loop import Loop
 from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.engine.batching.sequence import Picture
 from modelbay.engine.batching.speculation import DraftModel, PromptLookup, Proposer
 from modelbay.engine.batching.stepper import Stepper
-from modelbay.engine.decoding.generation_config import read_generation_config
+from modelbay.engine.decoding.generation_config import GenerationConfig, read_generation_config
 from modelbay.engine.decoding.grammar import Grammar, Grammars
 from modelbay.engine.decoding.structure import Structure
 from modelbay.errors import RequestError
@@ -20,6 +22,14 @@ from modelbay.manifest import LOGITS
 from modelbay.plugin import PictureInput, Placement
 from modelbay.runtime.step import Runner
 from modelbay.system import resources
+from modelbay.text.tokenizer import Tokenizer
+
+
+class _Adapter(NamedTuple):
+    number: int
+    tokenizer: Tokenizer
+    sampling: GenerationConfig
+    grammars: Grammars
 
 
 class RunningModel:
@@ -33,14 +43,23 @@ class RunningModel:
         self.threads, self.report_workers = backend.threads, backend.report_workers
         has_logits = LOGITS in self.manifest.entry_points and backend.prepared.has_head
         self._generates = has_logits and not self.manifest.whole_sequences
+        self.adapter: int | None = None
+        self._base: Self | None = None
+        """An adapter keeps its base from being collected, which would close the loop."""
 
         cleanup = contextlib.ExitStack()
         cleanup.callback(loaded.holds.release)
         try:
             self.sampling = read_generation_config(self.source.folder)
-            vocabulary, stops = self.tokenizer._vocabulary, self.tokenizer.stop_token_ids
-            self._grammars = Grammars(vocabulary, self.vocab_size, stops)
-            cleanup.callback(self._grammars.close)
+            grammars = {}
+            for each in {self.tokenizer, *(own for _, own in loaded.adapters.values())}:
+                grammars[each] = Grammars(each._vocabulary, self.vocab_size, each.stop_token_ids)
+                cleanup.callback(grammars[each].close)
+            self._grammars = grammars[self.tokenizer]
+            self._adapters = {
+                name: _Adapter(number, own, read_generation_config(source.folder), grammars[own])
+                for number, (name, (source, own)) in enumerate(loaded.adapters.items())
+            }
             stepper = Stepper(backend.runner, self.manifest.plugin)
             proposer = _proposer(self.options, backend.draft)
             scheduler = Scheduler(stepper, self.options, self.budget, proposer)
@@ -52,6 +71,28 @@ class RunningModel:
             cleanup.close()
             raise
         self.close = weakref.finalize(self, cleanup.close)
+
+    def adapted(self, name: str) -> Self:
+        """The same loop, as the adapter of that name sees it; without one, this model."""
+        if name not in self._adapters:
+            return self
+        view = copy.copy(self)
+        view.adapter, view.tokenizer, view.sampling, view._grammars = self._adapters[name]
+        view.name, view._base = name, self
+        return view
+
+    def named(self, name: str | None) -> Self:
+        """Where there are adapters, a misspelt one must not be answered by the base."""
+        if not (name and self._adapters):
+            return self
+        if name not in (self.name, self.source.folder.path.absolute().name, *self._adapters):
+            choices = ", ".join([self.name, *self._adapters])
+            raise RequestError(
+                f"This engine has no model {name!r:.200}. Choose from: {choices}.",
+                param="model",
+                code="model_not_found",
+            )
+        return self.adapted(name)
 
     @property
     def runner(self) -> Runner:

@@ -251,6 +251,6 @@ def _abilities(model: RunningModel) -> dict[str, Any]:
         "max_model_len": model.budget.context,
         "has_chat_template": model.tokenizer.has_chat_template,
         "takes_pictures": model.takes_pictures,
-        "thinks": getattr(model.tokenizer, "thinks", False),
-        "fills_in_the_middle": getattr(model.tokenizer, "fills_in_the_middle", False),
+        "thinks": model.tokenizer.thinks,
+        "fills_in_the_middle": model.tokenizer.fills_in_the_middle,
     }

@@ -172,6 +172,7 @@ class CompletionCall(Call):
                 tokens,
                 pictures,
                 salt=self._salt,
+                adapter=self.model.adapter,
                 kept=kept,
                 positions=placed.positions,
                 spans=placed.spans,

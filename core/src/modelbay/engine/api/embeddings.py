@@ -33,7 +33,9 @@ class EmbeddingCall(Call):
             model.check_length(len(ids), "input", reply=False, whole=True)
         whole = model.manifest.whole_sequences
         sequences = (
-            Sequence(ids, salt=self._salt, spans=[(0, len(ids))] if whole else ())
+            Sequence(
+                ids, salt=self._salt, adapter=model.adapter, spans=[(0, len(ids))] if whole else ()
+            )
             for _, ids in prompts
         )
         self._pools = [_Pool(index, each, pooling) for index, each in enumerate(sequences)]

@@ -50,6 +50,7 @@ class Sequence:
         pictures: Iterable[Picture] = (),
         *,
         salt: bytes = b"",
+        adapter: int | None = None,
         kept: int = 0,
         positions: np.ndarray | None = None,
         spans: Iterable[tuple[int, int]] = (),
@@ -57,8 +58,8 @@ class Sequence:
         self.tokens = list(tokens)
         self.salt = salt
         """Only sequences with the same salt share anything in the prefix cache."""
-        self.adapter: int | None = None
-        """The number of its LoRA adapter. It must be set before any page's key is asked for."""
+        self.adapter = adapter
+        """The number of its LoRA adapter."""
         self.kept = kept
         """With attention sinks, so many first tokens (the system prompt) stay in the window."""
         self.positions = positions
