@@ -4,11 +4,13 @@ import re
 from pathlib import Path
 
 from modelbay.batch import lines
+from modelbay.checkpoint import factors
 from modelbay.checkpoint import limits as files
 from modelbay.cli import main, piped
 from modelbay.engine.api import call, in_flight, limits, pictures, prompt
 from modelbay.engine.api.tools import offer
 from modelbay.engine.decoding import grammar, structure
+from modelbay.loading import options
 from modelbay.pipeline.library import package
 from modelbay.plugin import config
 from modelbay.registry.guard import plugin_timeout
@@ -72,6 +74,7 @@ NUMBERS = {
     "a template's text": [files.TEMPLATE_CHARACTERS],
     "rendering": [files.TEMPLATE_SECONDS, files.TEMPLATE_MEMORY],
     "a rendered prompt": [files.PROMPT_GROWTH],
+    "adapters": [options.MAX_ADAPTERS, factors.MAX_RANK],
     "matching a key": [files.PATTERN_SECONDS],
     "a compiled library": [package._MOST_BYTES],
 }

@@ -53,7 +53,7 @@ def advice_for(tap: Tap, kind: str) -> str:
     """`kind` is that of the module whose own code made the tap's value."""
     kind = next((_OF_OPERATIONS[name] for name in tap.operations if name in _OF_OPERATIONS), kind)
     advice = ADVICE.get(kind, ADVICE["other"])
-    if kind == "attention" and "Attention" not in dict(map(tuple, tap.path)).values():
+    if kind == "attention" and all(module != "Attention" for _, module in tap.path):
         advice += " Then check what is done to the result of `attend`, such as a gate."
     elif not tap.is_input and kind in ("norm", "convolution", "experts"):
         advice += " If that is right, check which value it is given."

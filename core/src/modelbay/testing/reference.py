@@ -170,7 +170,7 @@ class Reference:
                 for each in result if isinstance(result, tuple) else [result]:
                     wanted = within and hasattr(each, "numel") and each.numel() in sizes
                     if wanted and (rows := _rows(each, len(ids))) is not None:
-                        seen[hashlib.sha256(rows).digest()] = rows
+                        seen[hashlib.sha256(rows.data).digest()] = rows
                 return result
 
         module = self._model.get_submodule(name)
