@@ -3,6 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PROJECTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
+# Many images set it. The tests start hundreds of processes, and each would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint
 
 run: .venv/installed

@@ -78,6 +78,7 @@ def test_troubleshooting_quotes_real_messages():
     texts = "\n".join(
         str(node.value) for tree in trees for node in ast.walk(tree) if type(node) is ast.Constant
     )
-    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    quoted = re.findall(r"`(.*?)`", " ".join(cells))
     assert quoted
     assert [message for message in quoted if message not in texts] == []

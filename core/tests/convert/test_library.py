@@ -159,7 +159,7 @@ def test_a_library_holds_no_local_path(command, converted, tmp_path, name):
         (["-o", "m.tar", "--system-lib-prefix", "mine_"], "not supported"),
         (["-o", "m.tar", "--overrides", "layers=3"], "cannot override layers"),
         (["-o", "m.tar", "--overrides", "prefill_chunk_size=many"], "prefill_chunk_size"),
-        (["-o", "m.tar", "--overrides", "tensor_parallel_shards=4"], "Choose from 1, 2, 6"),
+        (["-o", "m.tar", "--overrides", "pipeline_parallel_stages=9"], "Choose at most"),
         (["-o", "m.tar", "-q", "q8"], "holds q4f16_1, not q8"),
     ],
 )

@@ -11,15 +11,17 @@ import numpy as np
 import pytest
 from adapters import random_factors
 from formats import IQ4_NL, Q4_K, Q5_1, Q6_K
-from modelbay.compiler.kernels.cpu.norm import reform
 
 import modelbay
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.compiler.kernels.cpu.lookup import lookup
 from modelbay.compiler.kernels.cpu.low_rank import reduce_rank
 from modelbay.compiler.kernels.cpu.matmul import head_matmul, matmul
+from modelbay.compiler.kernels.cpu.rowwise import rowwise
 from modelbay.compiler.kernels.forms import Form, Product
+from modelbay.compiler.kernels.program import Program, Source
 from modelbay.compiler.targets import llvm_target
+from modelbay.layers.formula import argument
 from modelbay.layers.operations import ACTIVATIONS, Project
 from modelbay.pipeline.weights.tensors import decoded, in_formats
 from modelbay.quantization.formats import E4M3, E5M2, FLOAT16, INT3, INT4, INT8, Quantized, RowRange
@@ -40,7 +42,8 @@ def records(build, isa, x, packing):
     """The form of `x` that a matrix reads, and the values that it stands for."""
     form = Form.read_by(packing)
     _, shape, dtype = form.spec("x", *x.shape)
-    given = build(reform(x.shape[1], form), isa)(x, np.zeros(shape, dtype))
+    copy = Program(sources=(Source(x.shape[1:], True),), output=argument(0, x.shape[1:]))
+    given = build(rowwise(copy, form), isa)(x, np.zeros(shape, dtype))
     return given, read_activations(given, form.words)[:, : x.shape[1]] if form.is_int8 else x
 
 

@@ -33,6 +33,8 @@ def values_of(kind):
         return [{int: 2, float: 0.5, bool: True, str: "auto", type(None): None}[kind]]
     if origin.__name__ == "PathLike":
         return [Path("auto")]
+    if origin.__name__ == "Mapping":
+        return [{"name": value} for value in values_of(arguments[1])]
     values = [value for each in arguments for value in values_of(each)]
     return [values] if origin.__name__ == "Collection" else values
 

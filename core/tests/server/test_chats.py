@@ -7,7 +7,8 @@ from served import Served, wait_for
 
 TEMPLATE = (
     "{% for m in messages %}{% if (m.role == 'user') != loop.index0 is even %}"
-    "{{ raise_exception('Roles must alternate') }}{% endif %}{{ m.content }}{% endfor %}"
+    "{{ raise_exception('Roles must alternate') }}{% elif m.content == 'Veto' %}"
+    "{{ raise_exception('No vetoes') }}{% endif %}{{ m.content }}{% endfor %}"
 )
 
 
@@ -31,9 +32,14 @@ def test_a_prompt_goes_through_in_chunks_so_that_scratch_memory_is_bounded(stric
     wait_for(lambda: strict.metric("steps_total") == before + 2)
 
 
-def test_two_user_turns_get_the_templates_own_message(strict):
-    with pytest.raises(openai.BadRequestError, match="Roles must alternate"):
-        ask(strict, "One", "Two")
+def test_two_user_turns_become_one_where_roles_must_alternate(strict):
+    apart, joined = ask(strict, "One", "Two", max_tokens=1), ask(strict, "One\n\nTwo", max_tokens=1)
+    assert apart.usage.prompt_tokens == joined.usage.prompt_tokens
+
+
+def test_a_templates_own_refusal_reaches_the_client(strict):
+    with pytest.raises(openai.BadRequestError, match="No vetoes"):
+        ask(strict, "Veto")
 
 
 def test_max_completion_tokens_limits_the_reply(strict):

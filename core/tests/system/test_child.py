@@ -76,7 +76,7 @@ def test_a_child_tells_its_steps_and_asks_questions(pool):
 def test_sigterm_for_a_whole_service_leaves_the_child_to_its_parent(pool):
     def terminate(_):
         for process in psutil.Process().children(recursive=True):
-            if "puppet" in process.cmdline():
+            if process.status() != psutil.STATUS_ZOMBIE and "puppet" in process.cmdline():
                 process.terminate()
         return 1
 

@@ -111,6 +111,11 @@ def logits(config, tensors, ids):
     return head(tensors, blocks(tensors, embeddings(tensors, ids)))
 
 
+def scores(config, tensors, ids):
+    first = embeddings(tensors, ids)
+    return Weights(tensors).linear("score", doors(tensors, first) - first)
+
+
 def picture_embeddings(config, tensors, image):
     """With the deep features beside them."""
     return Weights(tensors).linear("tower", np.asarray(image.resize((3, 3))).reshape(9, 3) / 255)
