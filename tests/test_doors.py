@@ -16,6 +16,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import modelbay
+from modelbay.cluster import connection
 from modelbay.pipeline.prepare import prepare
 from modelbay.pipeline.source import Source
 from modelbay.testing import assert_conforms, write_example
@@ -148,8 +149,8 @@ def test_the_kit_passes_it(example, site, name):
 @pytest.mark.cluster
 @pytest.mark.parametrize("split", ["pipeline_parallel_stages", "tensor_parallel_shards"])
 @pytest.mark.parametrize("name", ["matrix", "doors"])
-def test_streams_cross_stages_and_shards(example, site, monkeypatch, name, split):
-    monkeypatch.setenv("PYTHONPATH", str(site))
+def test_streams_cross_stages_and_shards(example, name, split):
+    connection.leave()  # Another test's cluster lacks this plugin.
     model = example(name)
     with modelbay.Engine(model.folder, quantization="q0f32", **{split: 2}) as engine:
         got = tiny.prompt_logprobs(engine, IDS)

@@ -126,7 +126,9 @@ def test_pydantic_ai(assistant, weather, model, stream, monkeypatch):
         monkeypatch.setenv(f"{vendor}_API_KEY", KEY)
 
     async def run():
-        async with pydantic_ai.Agent(model, tools=[weather]) as agent:
+        # The Messages API thinks only if it is asked to, and this model knows no other way.
+        settings = {"anthropic_thinking": {"type": "adaptive"}}
+        async with pydantic_ai.Agent(model, tools=[weather], model_settings=settings) as agent:
             if not stream:
                 return (await agent.run(ASK[0]["content"])).output
             async with agent.run_stream(ASK[0]["content"]) as result:

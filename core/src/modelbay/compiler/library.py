@@ -28,6 +28,7 @@ from modelbay.compiler.step import emit_step, step_signature
 from modelbay.compiler.targets import SOURCE_SUFFIXES, require_generator, triple_of, tvm_target
 from modelbay.compiler.trace import Functions, output_of
 from modelbay.errors import ModelbayError
+from modelbay.imports import without_tvm_extras
 from modelbay.layers.formula import in_order
 from modelbay.layers.operations import Attend
 from modelbay.manifest import LOGITS, TOKENS, Call, Manifest, Weight
@@ -133,14 +134,15 @@ def write_objects(
             shutil.copyfile(file, folder / f"model-{number}.o")
 
     executable = build(module, target, manifest, dump)
+    export = without_tvm_extras()(executable.export_library)
     if isinstance(target, Isa):
-        executable.export_library("unused", fcompile=keep)
+        export("unused", fcompile=keep)
         _write_pool(folder / "pool.o", target)
         return
     source = folder / f"kernels.{SOURCE_SUFFIXES[target.kind]}"
     source.write_text(device_source(executable), encoding="utf-8")
     pack = nvcc.packer(source, target) if target.kind == "cuda" else None
-    executable.export_library("unused", fcompile=keep, fpack_imports=pack)
+    export("unused", fcompile=keep, fpack_imports=pack)
 
 
 def device_source(executable: Any) -> str:
