@@ -48,7 +48,7 @@ def test_a_reference_case(tmp_path, case, template):
     content, typed = [{"type": "text", "text": QUESTION}], QUESTION
     if "vision" in template:
         picture = min((REFERENCE / "images").glob("*.png"))
-        content.insert(0, {"type": "image_url", "image_url": {"url": str(picture)}})
+        content.insert(0, {"type": "image_url", "image_url": {"url": picture}})
         typed = f"/image {picture}\n{typed}"
     with modelbay.Engine(model, quantization="q4f16_1", conv_template=template) as engine:
         messages = [{"role": "user", "content": content}]

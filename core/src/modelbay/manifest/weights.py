@@ -62,9 +62,10 @@ class Weight:
     """For `panels`, this and the next two are as in `quantization.panels.Packing`."""
     inputs: int = 0
     first_input: int = 0
-    input_words: int | None = None
+    input_words: int | None = attrs.field(default=None, eq=False, repr=False)
     """Set if a kernel that is given this matrix multiplies its first argument by it: the words in
-    an int8 record of that argument, or 0 if it holds floats. Calibration reads it there."""
+    an int8 record of that argument, or 0 if it holds floats. Calibration reads it there.
+    It depends on the device, and one file of weights serves all devices, so it is in no key."""
     shape: list[int]
     dtype: str
 

@@ -64,6 +64,7 @@ class LocalRunner:
         bound = {call.number: self._lasting_arguments(call) for call in manifest.calls}
         self._bound = ffi.array([bound.get(number) for number in range(manifest.step.calls)])
         self._plans: dict[frozenset[str], tuple[Any, list[bool]]] = {}
+        self._can_overflow = any(state.dtype == "float16" for state in manifest.states)
         last = manifest.calls[-1].number
         self._passed = {name for name, reader in manifest.step.streams.items() if reader > last}
 
@@ -116,7 +117,7 @@ class LocalRunner:
             for name, x in zip(manifest.step.streams, results, strict=True)
             if x is not None and name in self._passed
         }
-        errors = self._overflows(inputs.get(RowTable()))
+        errors = self._overflows(inputs.get(RowTable()) if self._can_overflow else None)
         self.library_seconds += time.perf_counter() - start
 
         outputs = {name: streams.pop(manifest.entry_points[name].outputs[0]) for name in wanted}

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from modelbay.errors import ModelbayError
-from modelbay.manifest import JOIN_SHARDS, SUM_SHARDS, Manifest
+from modelbay.manifest import JOIN_SHARDS, LOGITS, SUM_SHARDS, Manifest
 from modelbay.manifest.inputs import Factor
 from modelbay.manifest.low_rank import LINE
 from modelbay.pipeline.library.compile import Library
@@ -21,7 +21,7 @@ from modelbay.runtime import ffi
 from modelbay.runtime.device import Device
 from modelbay.runtime.reservation import Reservation
 from modelbay.runtime.runner import LocalRunner
-from modelbay.runtime.step import Step
+from modelbay.runtime.step import Step, StepResult
 from modelbay.runtime.threads import ThreadPool
 from modelbay.system import parent
 from modelbay.target import Gpu, usable_cores
@@ -106,18 +106,26 @@ def _logits(
         manifest, library.folder, weights, trial.vocab_size, room.capacity, device, factors
     )
 
+    def finished(step: Step) -> StepResult:
+        for error in (result := runner.submit(step).result()).errors.values():
+            raise RuntimeError(str(error))
+        return result
+
     def run(counts: tuple[int, ...]) -> np.ndarray:
         chunks = []
         for number, count in enumerate(counts):
             if count:
-                chunk = room.chunk(number, ids[number], done[number], done[number] + count)
+                start = 0 if manifest.whole_sequences else done[number]
+                own = ids[number][:count] if manifest.whole_sequences else ids[number]
+                chunk = room.chunk(number, own, start, start + count)
                 chunks.append(attrs.evolve(chunk, adapter=number))
                 done[number] += count
         rows = range(sum(counts))
+        if LOGITS not in manifest.entry_points:
+            name = next(iter(manifest.entry_points))
+            return finished(Step(chunks, outputs={name: rows})).outputs[name]
         draws = {rows[-1]: _GREEDY} if runner.chooses_tokens else {}
-        result = runner.submit(Step(chunks, logits=rows, draws=draws)).result()
-        for error in result.errors.values():
-            raise RuntimeError(str(error))
+        result = finished(Step(chunks, logits=rows, draws=draws))
         last = result.logits[-1]
         # The head may round one row otherwise than many, so a close second will do.
         likeliest = np.flatnonzero(last >= last.max() - _limit(trial) * 10 * last.std())

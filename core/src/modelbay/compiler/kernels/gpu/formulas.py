@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 
 from modelbay.compiler.columns import OwnColumns
 from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, select, when
-from modelbay.compiler.kernels.gpu.functions import FUNCTIONS, finite, order_of
+from modelbay.compiler.kernels.gpu.functions import FUNCTIONS, either_value, finite, order_of
 from modelbay.compiler.kernels.gpu.ir import (
     Reducer,
     Register,
@@ -167,7 +167,7 @@ class Evaluator:
                 for part in x.inputs:
                     inside = minimum(maximum(own - start, 0), part.shape[axis] - 1)
                     each = value(part, joined(outer, inside, inner, part.shape, axis))
-                    result = each if result is None else select(own < start, result, each)
+                    result = each if result is None else either_value(own < start, result, each)
                     start += part.shape[axis]
                 return result
         assert isinstance(x.op, Gather)

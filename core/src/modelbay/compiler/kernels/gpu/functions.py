@@ -20,6 +20,12 @@ def finite(number: float) -> Value:
     return real(min(max(number, -3.4e38), 3.4e38))
 
 
+def either_value(test: Value, then: Value, otherwise: Value) -> Value:
+    """A choice between two floats. TVM takes a `select` of them for a range of integers, and
+    fails where that is multiplied."""
+    return tirx.if_then_else(test, then, otherwise)
+
+
 def tanh(x: Value) -> Value:
     return real(1) - real(2) / (exp(let(x * real(2))) + real(1))
 
@@ -90,7 +96,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "minimum": minimum,
     "less": lambda a, b: select(a < b, real(1), real(0)),
     "less_equal": lambda a, b: select(a <= b, real(1), real(0)),
-    "where": lambda test, a, b: select(test == real(0), b, a),
+    "where": lambda test, a, b: either_value(test == real(0), b, a),
     "exp": lambda x: tirx.exp(select(x > real(88.7), real(88.7), x)),
     "tanh": tanh,
     "log": tirx.log,
