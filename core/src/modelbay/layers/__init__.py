@@ -19,9 +19,9 @@ from modelbay.layers.mlp import MLP, GatedMLP
 from modelbay.layers.model import LanguageModel
 from modelbay.layers.norm import LayerNorm, RMSNorm
 from modelbay.layers.operations import KVCache
-from modelbay.layers.rowwise import gather, rotate, rowwise, top_k
 from modelbay.layers.scan import CausalConv, Channel, Recurrence, Scan, State
 from modelbay.layers.tuning import tuned
+from modelbay.layers.within_row import gather, rotate, rowwise, top_k
 
 __all__ = [
     "MLP",

@@ -5,7 +5,7 @@ from tvm.relax.frontend.nn import Module, Tensor, op
 from modelbay.layers.batch import Batch
 from modelbay.layers.linear import Linear
 from modelbay.layers.operations import Attend, KVCache, emit, fixed_shape, has_rows_of
-from modelbay.layers.rowwise import rotate
+from modelbay.layers.within_row import rotate
 from modelbay.plugin import Rope
 
 

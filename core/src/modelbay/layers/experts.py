@@ -15,7 +15,7 @@ from modelbay.layers.formula import (
 )
 from modelbay.layers.linear import Linear
 from modelbay.layers.operations import ExpertProduct, Project, check_rows, emit, has_rows_of
-from modelbay.layers.rowwise import gather, rowwise, top_k
+from modelbay.layers.within_row import gather, rowwise, top_k
 from modelbay.plugin import Role
 
 

@@ -3,7 +3,7 @@
 from tvm.relax.frontend.nn import Module, Parameter, Tensor
 
 from modelbay.layers.formula import Formula
-from modelbay.layers.rowwise import rowwise
+from modelbay.layers.within_row import rowwise
 
 
 class _Norm(Module):
