@@ -163,7 +163,8 @@ def test_a_template_is_stopped_and_the_next_one_works(folder, monkeypatch, templ
 
 def test_a_renderer_that_was_killed_is_started_again(folder):
     rendered(folder, "a")
-    renderers = [p for p in psutil.Process().children() if "modelbay.text.renderer" in p.cmdline()]
+    commands = {p: p.as_dict(["cmdline"], [])["cmdline"] for p in psutil.Process().children()}
+    renderers = [p for p, command in commands.items() if "modelbay.text.renderer" in command]
     assert renderers
     for renderer in renderers:
         renderer.kill()

@@ -10,6 +10,7 @@ import tiny
 from click.testing import CliRunner
 
 from modelbay.cli import main
+from modelbay.testing import write_example
 
 GREEDY = ("-q", "q8", "--temperature", 0, "--max-tokens", 12)
 
@@ -41,6 +42,22 @@ def test_inspect_needs_only_the_config(tmp_path):
     assert (report["parameters"], report["memory"]["q0f32"]) == (count, 4 * count)
     assert (report["kv_heads"], report["rope_theta"], report["rope_type"]) == (2, 10000, "default")
     assert f"{count:,}" in tiny.cli("inspect", tmp_path).stdout
+
+
+def test_inspect_counts_both_kinds_of_state(tmp_path):
+    def state(plugin, **changes):
+        folder = write_example(f"modelbay-{plugin}", tmp_path / plugin)
+        config = json.loads((folder / "config.json").read_text()) | changes
+        tiny.write_json(folder / "config.json", config)
+        report = json.loads(tiny.cli("inspect", folder, "--json").stdout)
+        return report["layers"], report["state"], 2 * report["kv_heads"] * report["head_dim"] * 2
+
+    layers, found, a_token = state("llama", model_type="mistral", sliding_window=16)
+    assert found == {"kv_cache": layers * 16 * a_token, "recurrent": 0}
+
+    # One layer attends to 512 tokens. The other keeps 2 rows of 64 floats for its convolution.
+    _, found, a_token = state("lfm2")
+    assert found == {"kv_cache": 512 * a_token, "recurrent": 2 * 64 * 4}
 
 
 def test_run_takes_the_prompt_as_an_argument_or_on_stdin(smollm):

@@ -16,7 +16,7 @@ _SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size"
 @options.as_json
 def inspect(model: str, plugin: str | None, original_config: str | None, as_json: bool) -> None:
     """Describe MODEL from its config.json alone."""
-    from modelbay.pipeline.library.compile import list_parameters
+    from modelbay.pipeline.library.compile import list_parameters, state_size
     from modelbay.pipeline.schemes import weight_sizes
     from modelbay.pipeline.source import Source
     from modelbay.quantization.schemes import default_scheme
@@ -24,9 +24,11 @@ def inspect(model: str, plugin: str | None, original_config: str | None, as_json
     source = Source.open(model, plugin, original_config)
     config, count = source.config, sum(parameter.size for parameter in list_parameters(source))
     memory, default = weight_sizes(source), None
+    scheme = default_scheme(count)
     try:
         stored = source.folder.stored_scheme()
-        default = (stored or default_scheme(count)).name
+        scheme = stored or scheme
+        default = scheme.name
         if stored:
             memory[stored.name] = sum(map(stored.layout.bytes_of, list_parameters(source)))
     except CheckpointError as error:  # What cannot run can still be described.
@@ -40,8 +42,17 @@ def inspect(model: str, plugin: str | None, original_config: str | None, as_json
         "parameters": count,
         "default_quantization": default,
     }
+    size = state_size(source)
+    state = {
+        "kv_cache": size.cache_bytes(config.context_length, scheme.layout.cache_dtype),
+        "recurrent": size.slot_bytes,
+    }
     if as_json:
-        return options.print_json(report | {"memory": memory})
+        return options.print_json(report | {"memory": memory, "state": state})
     rows = report | {"parameters": f"{count:,}"}
     rows |= {f"memory in {name}": in_bytes(size) for name, size in memory.items()}
+    if state["kv_cache"]:
+        rows["KV cache of a full context"] = in_bytes(state["kv_cache"])
+    if state["recurrent"]:
+        rows["recurrent state of a sequence"] = in_bytes(state["recurrent"])
     return options.print_table([(name, "none" if v is None else v) for name, v in rows.items()])

@@ -22,6 +22,7 @@ def run(job: dict[str, Any], out: Path) -> None:
     parent.begin("import")
     try:
         from modelbay.compiler import dump, graph, library, taps, trace
+        from modelbay.compiler.state_size import state_size
         from modelbay.layers import LanguageModel
         from modelbay.layers.tuning import tracing_for
     except ImportError as error:
@@ -40,6 +41,8 @@ def run(job: dict[str, Any], out: Path) -> None:
     if "target" not in job:
         parameters = [attrs.asdict(parameter) for parameter in traced.parameters.values()]
         (out / "parameters.json").write_text(json.dumps(parameters))
+        state = state_size([graphs.embed, *graphs.blocks])
+        (out / "state.json").write_text(json.dumps(attrs.asdict(state)))
         return
 
     parent.begin("lower")

@@ -1,6 +1,7 @@
 """What a model keeps of a sequence between steps."""
 
 import math
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
@@ -36,3 +37,16 @@ class CacheGroup:
 
     window: int | None
     page_bytes: int
+
+
+@attrs.frozen
+class StateSize:
+    """Of a model on any target."""
+
+    cached: Sequence[tuple[int | None, int]]
+    """Each window, and how many keys' and values' numbers its layers keep of a token."""
+    slot_bytes: int
+
+    def cache_bytes(self, tokens: int, dtype: str) -> int:
+        numbers = sum(min(tokens, window or tokens) * each for window, each in self.cached)
+        return numbers * np.dtype(dtype).itemsize

@@ -14,6 +14,7 @@ import attrs
 from modelbay import cache, errors, progress
 from modelbay.imports import tvm_versions
 from modelbay.manifest import Manifest, ParameterInfo
+from modelbay.manifest.states import StateSize
 from modelbay.pipeline.library.process import run_job
 from modelbay.plugin import ModelConfig
 from modelbay.quantization.schemes import Scheme
@@ -71,14 +72,21 @@ def compile_library(
 
 def list_parameters(source: Architecture) -> list[ParameterInfo]:
     """The model's parameters, from its config alone."""
+    return [ParameterInfo(**each) for each in _traced(source, "parameters.json")]
 
+
+def state_size(source: Architecture) -> StateSize:
+    return StateSize(**_traced(source, "state.json"))
+
+
+def _traced(source: Architecture, name: str) -> Any:
     def make(out: Path) -> None:
         _run_job(source, {"extras": [], "shard": None}, out, "Reading the architecture")
 
     folder = cache.entry(
         "parameters", cache.key_of(_identity(source)), make, {"model": source.name}
     )
-    return [ParameterInfo(**p) for p in json.loads((folder / "parameters.json").read_bytes())]
+    return json.loads((folder / name).read_bytes())
 
 
 def _identity(source: Architecture) -> tuple[object, ...]:
