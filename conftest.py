@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 import tiny
+from click.testing import CliRunner
 
 import modelbay
+from modelbay.cli import main
 
 # Apart from the user's own cache, and lasting: most of a first run's time goes into compiling.
 os.environ["MODELBAY_HOME"] = os.environ.get(
@@ -21,6 +23,19 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 def pytest_configure(config):
     if "gpu" not in config.option.markexpr:  # The other tests hold the CPU's exact results.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Runs a command in this process. It must exit with `status`; returns all that it printed."""
+
+    def run(*arguments, status=0, input=""):
+        done = CliRunner().invoke(main, list(map(str, arguments)), input=input)
+        assert done.exit_code == status, done.output
+        assert "bug in modelbay" not in done.output
+        return done.output
+
+    return run
 
 
 @pytest.fixture(scope="session")

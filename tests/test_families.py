@@ -14,7 +14,7 @@ import modelbay
 from modelbay.engine.api.prompt import Chat
 from modelbay.fields import Fields
 from modelbay.plugin import PictureSlot
-from modelbay.registry.discovery import catalogue
+from modelbay.registry.discovery import _catalogue, catalogue, gguf_model_type
 from modelbay.testing import write_example
 from modelbay.text.encoding import Limit
 
@@ -31,6 +31,11 @@ def test_the_catalogue_and_the_root_list_every_plugin():
         p["name"]: sorted(p["entry-points"]["modelbay.architectures"]) for p in projects.values()
     }
     assert {name: sorted(types) for name, types in catalogue().items()} == claims
+    for project in projects.values():
+        for name, model_type in project["entry-points"].get("modelbay.gguf", {}).items():
+            architecture, _, key = name.partition("+")
+            assert gguf_model_type(architecture, {key}) == model_type
+            assert _catalogue()[project["name"]]["gguf"][name] == model_type
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert {f"{p['name']} @ {{root:uri}}/plugins/{f}" for f, p in projects.items()} <= set(needs)
 

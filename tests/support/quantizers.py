@@ -96,13 +96,14 @@ def write_pair(folder, quantizer, declared, tensors=None):
     return coded, tiny.write_llama(folder / "plain", plain)
 
 
-def write_mlc(folder, tensors, model_type, quantization, model_config, **chat_config):
+def write_mlc(folder, tensors, model_type, quantization, model_config, raw=False, **chat_config):
     """The shards are written by TVM's own function, which MLC-LLM calls."""
     with without_tvm_extras():
         from tvm.contrib import tvmjs
 
     with contextlib.redirect_stdout(io.StringIO()):
-        tvmjs.dump_tensor_cache(tensors, str(folder), shard_cap_mb=0.03)
+        encoding = "raw" if raw else "f32-to-bf16"
+        tvmjs.dump_tensor_cache(tensors, str(folder), encoding, shard_cap_mb=0.03)
     about = {"version": "0.1.0", "model_type": model_type, "quantization": quantization}
     unused = {"sliding_window_size": -1, "attention_sink_size": -1, "tensor_parallel_shards": 1}
     deployment = {"prefill_chunk_size": 8192, "tensor_parallel_shards": 1, "max_batch_size": 128}

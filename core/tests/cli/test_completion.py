@@ -7,6 +7,8 @@ import sysconfig
 
 import pytest
 
+from modelbay import cache
+
 SCRIPT = """
 eval "$(_MODELBAY_COMPLETE=bash_source modelbay)"
 compopt() { echo "$2"; }
@@ -28,11 +30,11 @@ EXPECTED = {
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="There is no bash.")
-def test_commands_flags_and_values(tmp_path):
-    for folder in ("own", "home/downloads/org--name"):
-        (tmp_path / folder).mkdir(parents=True)
-    for file in ("other.txt", "home/downloads/org--name/.listing.json"):
-        (tmp_path / file).touch()
+def test_commands_flags_and_values(tmp_path, monkeypatch):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "other.txt").touch()
+    monkeypatch.setenv("MODELBAY_HOME", str(tmp_path / "home"))
+    cache.entry("listings", "0" * 24, lambda folder: None, {"model": "org/name"})
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     done = subprocess.run(
         ["bash", "-c", SCRIPT, "bash", *(f"modelbay {line}" for line in EXPECTED)],

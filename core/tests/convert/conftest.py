@@ -1,20 +1,4 @@
 import pytest
-from click.testing import CliRunner
-
-from modelbay.cli import main
-
-
-@pytest.fixture(scope="session")
-def command():
-    """Runs a command in this process. It must exit with `status`; returns all that it printed."""
-
-    def run(*arguments, status=0, input=""):
-        done = CliRunner().invoke(main, list(map(str, arguments)), input=input)
-        assert done.exit_code == status, done.output
-        assert "bug in modelbay" not in done.output
-        return done.output
-
-    return run
 
 
 @pytest.fixture(scope="session")

@@ -17,8 +17,7 @@ def home(tmp_path, monkeypatch):
     for model, size in (("HF://org/name", 2_000_000), ("./local", 5000)):
         write = lambda folder, size=size: (folder / "data").write_bytes(bytes(size))  # noqa: E731
         cache.entry("weights", cache.key_of(model), write, {"model": model, "form": "q8"})
-    (home / "downloads/org--name").mkdir(parents=True)
-    (home / "downloads/org--name/.listing.json").write_text("{}")
+    cache.entry("listings", "0" * 24, lambda folder: None, {"model": "org/name"})
     (home / "weights/my own").mkdir()
     return home
 
@@ -32,16 +31,16 @@ def listed(command):
 def test_entries_are_listed_with_their_sizes(command, home, tmp_path):
     assert command("cache", "path").strip() == str(home)
     assert listed(command) == [
-        ("weights", str(tmp_path / "local")), ("downloads", "org/name"), ("weights", "org/name"),
+        ("weights", str(tmp_path / "local")), ("listings", "org/name"), ("weights", "org/name"),
     ]  # fmt: skip
-    assert command("cache", "list").splitlines()[3].split()[1:6] == [
+    assert command("cache", "list").splitlines()[2].split()[1:6] == [
         "weights", "org/name", "q8", "2.0", "MB",
     ]  # fmt: skip
 
 
 def test_remove_takes_a_model_an_id_or_an_age(command, home):
     assert "nothing of absent" in command("cache", "remove", "local", "absent", status=1)
-    os.utime(home / "downloads/org--name", (0, 0))
+    os.utime(home / "listings" / ("0" * 24), (0, 0))
     command("cache", "remove", "--unused-for", 30)
     assert [kind for kind, _ in listed(command)] == ["weights", "weights"]
     command("cache", "remove", "local/")
@@ -105,13 +104,9 @@ def test_what_a_process_makes_or_uses_stays_until_it_is_done(command, home, tmp_
     assert not list(home.glob(f"holds/{user.pid}-*"))
 
 
-@pytest.mark.parametrize("kind", ["weights", "downloads"])
-def test_verify_finds_damage_that_left_the_size_and_the_time(command, home, monkeypatch, kind):
+def test_verify_finds_damage_that_left_the_size_and_the_time(command, home, monkeypatch):
     monkeypatch.setattr(integrity, "ALWAYS_READ", 0)
-    (download := home / "downloads/org--name/model.safetensors").write_bytes(bytes(9000))
-    marks = {download.name: integrity.marks_of(download)}
-    download.with_name(".marks.json").write_text(json.dumps(marks))
-    file = download if kind == "downloads" else home / kind / cache.key_of("./local") / "data"
+    file = home / "weights" / cache.key_of("./local") / "data"
     before, used = file.stat(), file.parent.stat().st_mtime_ns
     assert "Nothing is damaged" in command("cache", "verify")
     assert file.parent.stat().st_mtime_ns == used
@@ -124,9 +119,9 @@ def test_verify_finds_damage_that_left_the_size_and_the_time(command, home, monk
 
 
 def test_only_its_owner_can_read_the_cache(home):
-    (home / "downloads").chmod(0o755)
+    (home / "weights").chmod(0o755)
     folder = cache.entry("weights", "x", lambda new: (new / "weights.bin").touch(0o644))
-    for path in (folder / "weights.bin", folder, home / "weights", home / "downloads"):
+    for path in (folder / "weights.bin", folder, home / "weights"):
         assert path.stat().st_mode & 0o077 == 0
 
 

@@ -307,7 +307,7 @@ def with_listing(old, new):
     [
         (with_chat_config(quantization="q4f16_ft"), "as MLC's q4f16_ft"),
         (with_chat_config(quantization="q0f16"), "already quantized .U32"),
-        (with_chat_config(model_type="gemma"), "modelbay-gemma does not read such folders"),
+        (with_chat_config(model_type="rwkv"), "modelbay-rwkv does not read such folders"),
         (lambda f: (f / "mlc-chat-config.json").unlink(), "but no mlc-chat-config.json"),
         (lambda f: (f / "tensor-cache.json").unlink(), "has no weights"),
         (lambda f: (f / "params_shard_1.bin").unlink(), "params_shard_1.bin is missing"),

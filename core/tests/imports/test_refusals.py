@@ -35,8 +35,8 @@ FORMS = {
     "GPTQ in the marlin layout": declared(quant_method="gptq", bits=4, is_marlin_format=True),
     "5-bit GPTQ": declared(quant_method="gptq", bits=5),
     "GPTQ packed into int16": declared(quant_method="gptq", bits=4, pack_dtype="int16"),
-    "pack-quantized, int4": declared(
-        quant_method="compressed-tensors", format="pack-quantized", config_groups={"a": PACKED}
+    "marlin-24, int4": declared(
+        quant_method="compressed-tensors", format="marlin-24", config_groups={"a": PACKED}
     ),
     "int4 by its own code": {"quantization_bit": 4},
 }
@@ -62,9 +62,3 @@ def test_inspect_names_a_form_that_is_kept(tmp_path, command):
 def test_a_form_that_only_its_tensors_show(tmp_path, ending, name):
     folder = tiny.write_llama(tmp_path, TENSORS | {f"lm_head.{ending}": np.ones(3, "u1")})
     assert name in refusal(folder)
-
-
-def test_gguf(tmp_path):
-    (file := tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
-    assert "as GGUF" in refusal(tmp_path)
-    assert "as GGUF" in refusal(file)

@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import socket
+from unittest import mock
 
 import httpx
 import psutil
@@ -33,6 +34,7 @@ class Shelf(Served):
             (cache.home() / kind).mkdir(parents=True, exist_ok=True)
             (home / kind).symlink_to(cache.home() / kind)
         self.variables = {"MODELBAY_HOME": str(home), "HF_HUB_OFFLINE": "1"}
+        self.variables["HF_HUB_CACHE"] = str(root / "hub")
         for seed, name in enumerate("ab"):
             self.command("pull", tiny.write_llama(root / "private" / name, seed=seed), "-q", "q8")
         self.download("org/c")
@@ -46,19 +48,29 @@ class Shelf(Served):
         )
 
     def command(self, *arguments):
-        done = CliRunner().invoke(main, list(map(str, arguments)), env=self.variables)
+        hub = {"HF_HUB_CACHE": self.variables["HF_HUB_CACHE"], "HF_HUB_OFFLINE": True}
+        with mock.patch.multiple("huggingface_hub.constants", **hub):
+            done = CliRunner().invoke(main, list(map(str, arguments)), env=self.variables)
         assert done.exit_code == 0, done.output
         return done.stdout
 
     def download(self, name, without=()):
-        folder = tiny.write_llama(self.root / "home/downloads" / name.replace("/", "--"), seed=2)
-        files = sorted(folder.iterdir())
-        marks = {file.name: cache.integrity.marks_of(file) for file in files}
-        tiny.write_json(folder / ".listing.json", {"revision": "c" * 40, "files": list(marks)})
-        tiny.write_json(folder / ".marks.json", marks)
+        """As a run of the model leaves it, with the hub's list of its files."""
+        repository, commit = self.root / "hub" / f"models--{name.replace('/', '--')}", "c" * 40
+        folder = tiny.write_llama(repository / "snapshots" / commit, seed=2)
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text(commit)
+        listing = {"files": [file.name for file in folder.iterdir()]}
+        with mock.patch.dict(os.environ, self.variables):
+            cache.entry(
+                "listings",
+                cache.key_of(name, commit),
+                lambda out: tiny.write_json(out / "listing.json", listing),
+                {"model": name},
+            )
         for file in without:
             (folder / file).unlink()
-        return folder
+        return repository
 
     def write(self, **changes):
         lines = [f"{key} = {json.dumps(value)}" for key, value in (SETTINGS | changes).items()]

@@ -74,9 +74,8 @@ def locked(folder: Path) -> Iterator[None]:
     """Keep other processes from writing `folder`, and explain a failure to write it."""
     with writing():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        for kind in ("downloads", "weights"):  # With whatever they hold already.
-            with contextlib.suppress(OSError):
-                (home() / kind).chmod(PRIVATE)
+        with contextlib.suppress(OSError):
+            (home() / "weights").chmod(PRIVATE)  # With whatever it holds already.
         with taking_turns(folder.with_name(f"{folder.name}.lock"), "making the same files"):
             yield
 

@@ -14,8 +14,6 @@ from modelbay.cache import holds, integrity
 from modelbay.cache.place import HISTORY
 from modelbay.errors import ModelbayError
 
-LISTING, MARKS = ".listing.json", ".marks.json"
-"""In a download: the repository's revision and files, and the checksums of those that are here."""
 _KEY = re.compile(r"[0-9a-f]{24}(\.partial)?")
 
 
@@ -53,7 +51,7 @@ class Entry:
         if not self._damaged():
             return []
         with cache.locked(self.path):
-            damaged = self._damaged()  # A download may have been replacing one of them.
+            damaged = self._damaged()  # Another process may have been making it again.
             for file in damaged:
                 if file.name == cache.SEAL:
                     file.write_text("{}")  # Without a seal, the entry would not be listed.
@@ -62,10 +60,10 @@ class Entry:
             return damaged
 
     def _damaged(self) -> list[Path]:
-        seal = self.path / (MARKS if self.kind == "downloads" else cache.SEAL)
+        seal = self.path / cache.SEAL
         try:
             marks = dict(json.loads(seal.read_bytes()))
-        except FileNotFoundError:  # Removed meanwhile, or a download that has no file yet.
+        except FileNotFoundError:  # Removed meanwhile.
             return []
         except OSError as error:
             raise ModelbayError(f"Cannot read {seal}: {error.strerror}.") from error
@@ -86,11 +84,10 @@ def entries(kinds: Collection[str] | None = None) -> list[Entry]:
         with contextlib.suppress(OSError):
             found.append(_history())
     for folder in (each for kind in kinds or ["*"] for each in cache.home().glob(f"{kind}/*/")):
-        downloaded = folder.parent.name == "downloads" and (folder / LISTING).exists()
         sealed = folder.suffix == ".partial" or (folder / cache.SEAL).exists()
-        if downloaded or (sealed and _KEY.fullmatch(folder.name)):
+        if sealed and _KEY.fullmatch(folder.name):
             with contextlib.suppress(OSError):
-                found.append(_read(folder, downloaded))
+                found.append(_read(folder))
     return sorted(found, key=lambda entry: (entry.model, entry.kind, entry.form, entry.used))
 
 
@@ -100,12 +97,12 @@ def _history() -> Entry:
     return Entry(id="history", kind="history", model="", form="", bytes=size, used=used, path=file)
 
 
-def _read(folder: Path, downloaded: bool) -> Entry:
-    about = {"model": folder.name.replace("--", "/", 1)} if downloaded else {}
+def _read(folder: Path) -> Entry:
+    about = {}
     with contextlib.suppress(OSError, ValueError, TypeError):
-        about |= {} if downloaded else json.loads((folder / cache.ABOUT).read_bytes())
+        about = dict(json.loads((folder / cache.ABOUT).read_bytes()))
     return Entry(
-        id=cache.key_of(folder.name)[:8] if downloaded else folder.name[:8],
+        id=folder.name[:8],
         kind=folder.parent.name,
         model=str(about.get("model", "")),
         form="unfinished" if folder.suffix == ".partial" else str(about.get("form", "")),

@@ -11,7 +11,9 @@ import attrs
 from modelbay import cache
 from modelbay.cache import inventory
 from modelbay.checkpoint.folder import Folder
-from modelbay.checkpoint.hub import HubModel, hub_id
+from modelbay.checkpoint.gguf.names import is_gguf
+from modelbay.checkpoint.hub.model import HubModel
+from modelbay.checkpoint.hub.names import HubName
 from modelbay.checkpoint.kinds import open_folder
 from modelbay.errors import ModelbayError
 from modelbay.paths import user_path
@@ -47,9 +49,10 @@ def mark_pull_used(source: str) -> None:
 
 
 def cached_models() -> list[CachedModel]:
-    """The downloads that have their weights, and the folders whose weights were packed."""
+    """Those that modelbay has used, and whose weights are here. Others in the Hugging Face cache
+    are none of a server's business."""
     entries: dict[str, list[inventory.Entry]] = {}
-    for entry in inventory.entries(kinds=("downloads", "weights", _PULLED)):
+    for entry in inventory.entries(kinds=("listings", "weights", _PULLED)):
         if entry.form != "unfinished":
             entries.setdefault(entry.model, []).append(entry)
     found = []
@@ -64,11 +67,12 @@ def cached_models() -> list[CachedModel]:
 def folder_at_hand(source: str) -> Folder | None:
     """As much of a model as is on this machine. This asks nothing of the hub."""
     path = user_path(source)
-    if not os.path.exists(path) and (name := hub_id(source)):
-        path = HubModel(name).path
-    elif os.path.isfile(path):
+    if not os.path.exists(path) and (name := HubName.parse(source)):
+        cached = HubModel(name).path_at_hand()
+        return open_folder(cached) if cached else None
+    if os.path.isfile(path) and not is_gguf(path):
         path = path.parent
-    return open_folder(path.absolute()) if source and os.path.isdir(path) else None
+    return open_folder(path.absolute()) if source and os.path.exists(path) else None
 
 
 def _read(source: str, folder: Folder, newest_first: Sequence[inventory.Entry]) -> CachedModel:

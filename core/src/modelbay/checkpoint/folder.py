@@ -17,7 +17,7 @@ from modelbay.checkpoint import limits
 from modelbay.checkpoint.files import decode_text, inside, parse_object, read_start, read_whole
 from modelbay.checkpoint.links import refuse_outside_link
 from modelbay.checkpoint.pickled import open_pickled
-from modelbay.checkpoint.quantized.declared import quantizer_settings, read_declared, unsupported
+from modelbay.checkpoint.quantized.declared import quantizer_settings, read_declared
 from modelbay.checkpoint.quantized.joined import join_quantized
 from modelbay.checkpoint.tensors import StoredTensor, open_safetensors
 from modelbay.errors import CheckpointError, RequestError
@@ -51,12 +51,6 @@ SMALL_FILES = {
 """All that a model may have beside its weights: the tokenizer, the template and the settings."""
 
 
-def refuse_gguf(names: Collection[str]) -> None:
-    """For when nothing else is there to read."""
-    if any(name.lower().endswith(".gguf") for name in names):
-        raise unsupported("GGUF")
-
-
 @attrs.frozen(kw_only=True)
 class SavedTemplate:
     """The chat format that `gen_config` recorded, in one of three forms."""
@@ -73,6 +67,8 @@ class Folder:
 
     takes_adapter = True
     """Whether its tensors have the names that an adapter was trained against."""
+    is_private: bool | None = None
+    """Whether the hub keeps it from the public, if it is known to come from there."""
     weight_names: tuple[str, ...] = WEIGHT_FILES
 
     def __init__(self, path: Path) -> None:
@@ -121,7 +117,6 @@ class Folder:
     def model_type(self) -> str:
         if self.has_file("config.json"):
             return self.settings("config.json").text("model_type")
-        refuse_gguf(self.file_names())
         if self.has_file(ADAPTER_CONFIG):
             raise CheckpointError(
                 f"{self.path} is an adapter, not a model. Run it beside the model that it was "
@@ -129,7 +124,8 @@ class Folder:
                 f"\n  modelbay convert MODEL --lora-adapter {self.path} -o FOLDER"
             )
         raise CheckpointError(
-            f"{self.path} has no config.json. Give a checkpoint in transformers' format."
+            f"{self.path} has no config.json. Give a checkpoint in transformers' format, or a "
+            "GGUF file."
         )
 
     def plugin_name(self) -> str | None:
@@ -237,7 +233,6 @@ class Folder:
     def stored_tensors(self) -> dict[str, StoredTensor]:
         files = self.weight_files()
         if not files:
-            refuse_gguf(self.file_names())
             raise CheckpointError(
                 f"{self.path} has no weights: expected {' or '.join(self.weight_names)}, or shards "
                 "with an index. Download the checkpoint in that form."

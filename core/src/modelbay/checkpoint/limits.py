@@ -17,6 +17,12 @@ TENSORS = 500_000
 NAME_CHARACTERS = 1024
 """Of a tensor or an added token."""
 AXES = 8
+EXPERTS = 4096
+GGUF_HEADER_BYTES = 64 << 20
+GGUF_KEYS = 4096
+GGUF_ITEMS = 1 << 22
+"""In all of a file's lists, such as its tokens."""
+GGUF_TENSORS = 20_000
 ADDED_TOKENS = 100_000
 TOKEN_IDS = 1 << 24
 TEXT_GROWTH = 1024

@@ -2,16 +2,30 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
 
+from modelbay.checkpoint.reordering import with_columns, with_rows
 from modelbay.checkpoint.rows import form_of, from_runs
 from modelbay.checkpoint.tensors import FLOAT_DTYPES, Coding, MixedCoding, StoredTensor
 from modelbay.errors import CheckpointError
 from modelbay.manifest import ParameterInfo
-from modelbay.plugin import Fuse, Ignore, Regroup, Rename, Reshape, Rule, Stack, Transpose
+from modelbay.plugin import (
+    Fuse,
+    Ignore,
+    Logarithm,
+    Regroup,
+    Rename,
+    Reorder,
+    Reshape,
+    Rule,
+    Shift,
+    Split,
+    Stack,
+    Transpose,
+)
 from modelbay.plugin.mapping import find
 from modelbay.quantization.formats import Quantized
 
@@ -119,6 +133,14 @@ def _apply(rule: Rule, tensors: Tensors) -> Tensors:
             return _each(rule, tensors, _transposed)
         case Reshape():
             return _each(rule, tensors, lambda tensor: _reshaped(tensor, rule.shape))
+        case Split():
+            return _unique(pair for name, t in tensors.items() for pair in _split(rule, name, t))
+        case Reorder():
+            return _each(rule, tensors, lambda tensor: _reordered(tensor, rule))
+        case Shift():
+            return _each(rule, tensors, lambda t: _computed(t, lambda x: x + np.float32(rule.by)))
+        case Logarithm():
+            return _each(rule, tensors, lambda tensor: _computed(tensor, _log_of_size))
 
 
 def _each(rule: Rule, tensors: Tensors, change: Callable[[StoredTensor], StoredTensor]) -> Tensors:
@@ -202,6 +224,41 @@ def _regrouped(tensor: StoredTensor, rows: Sequence[int]) -> StoredTensor:
     groups = range(0, tensor.shape[0], sum(rows))
     parts = zip(itertools.accumulate(rows, initial=0), rows, strict=False)
     return from_runs(tensor, [(tensor, g + at, count) for at, count in parts for g in groups])
+
+
+def _split(rule: Split, name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    if not (found := find(rule.pattern, name)):
+        yield name, tensor
+        return
+    _check_size(tensor, 0, sum(rule.rows))
+    before = name[: found.end()].removesuffix(found[0].rpartition(".")[2])
+    starts = itertools.accumulate(rule.rows, initial=0)
+    for part, count, start in zip(rule.parts, rule.rows, starts, strict=False):
+        yield before + part + name[found.end() :], from_runs(tensor, [(tensor, start, count)])
+
+
+def _reordered(tensor: StoredTensor, rule: Reorder) -> StoredTensor:
+    _check_size(tensor, int(rule.columns), len(rule.order))
+    order = np.array(rule.order)
+    if np.array_equal(order, np.arange(len(order))):
+        return tensor
+    return (with_columns if rule.columns else with_rows)(tensor, order)
+
+
+def _check_size(tensor: StoredTensor, axis: int, size: int) -> None:
+    if tensor.shape[axis : axis + 1] != (size,):
+        raise CheckpointError(
+            f"The tensor {tensor.name} has the shape {list(tensor.shape)}, but the config implies "
+            f"{size} {'columns' if axis else 'rows'}. {_ADVICE}"
+        )
+
+
+def _computed(tensor: StoredTensor, function: Callable[[np.ndarray], np.ndarray]) -> StoredTensor:
+    return StoredTensor(tensor.name, tensor.shape, "F32", lambda *s: function(tensor.read(*s)))
+
+
+def _log_of_size(values: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(np.abs(values), np.finfo(np.float32).tiny))
 
 
 def _transposed(tensor: StoredTensor) -> StoredTensor:

@@ -61,6 +61,9 @@ def join_mlc(tensors: dict[str, StoredTensor], quantization: str, format: Format
     """Replace each `q_weight` and its `q_scale` by a `weight`."""
     if quantization == AWQ.name:
         return join_integers(tensors, AWQ)
+    for name, tensor in tensors.items():
+        if name.endswith((".q_weight", ".q_scale")) and len(tensor.shape) == 3:
+            tensors[name] = _stacked(tensor)
     for layer in [name.removesuffix("q_weight") for name in tensors if name.endswith(".q_weight")]:
         if format.is_float8:
             tensors.pop(f"{layer}q_calibration_scale", None)  # For rounding the activations.
@@ -72,6 +75,12 @@ def join_mlc(tensors: dict[str, StoredTensor], quantization: str, format: Format
             words = take(tensors, f"{layer}q_weight", ("U32",))
             scales = take(tensors, f"{layer}q_scale", FLOAT_DTYPES)
             tensors[f"{layer}weight"] = _grouped(words, scales, format)
+
+
+def _stacked(experts: StoredTensor) -> StoredTensor:
+    """With the rows of one expert after another."""
+    shape = math.prod(experts.shape[:2]), experts.shape[2]
+    return attrs.evolve(experts, shape=shape, raw=lambda: experts.array().reshape(shape))
 
 
 def _grouped(words: StoredTensor, scales: StoredTensor, format: Format) -> StoredTensor:

@@ -16,7 +16,7 @@ _CHANGE_REPLIES = ("quantization", "dataset", "conv_template", "plugin", "lora_m
 
 
 @click.command(cls=options.WithLists)
-@click.argument("model")
+@options.model()
 @click.argument("requests", metavar="FILE")
 @click.option("-o", "--output", required=True, metavar="FILE", help="A result for each line.")
 @click.option("--overwrite", is_flag=True, help="Start afresh, whatever the output holds.")
@@ -45,7 +45,7 @@ def batch(
     from modelbay.batch.answering import Defaults, run_batch
     from modelbay.batch.lines import Lines
     from modelbay.batch.results import Results
-    from modelbay.checkpoint.hub import hub_id
+    from modelbay.checkpoint.hub.names import hub_id
     from modelbay.server.names import local_path, name_models
     from modelbay.server.settings import ServedModel
 

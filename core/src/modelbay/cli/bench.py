@@ -15,7 +15,7 @@ def _size(flag: str, default: int, help: str) -> Any:
 
 
 @click.command()
-@click.argument("model")
+@options.model()
 @click.option("--test", "tests", type=click.Choice(_TESTS), multiple=True, help="Default: all.")
 @_size("--prompt-tokens", 512, "The prompt of the prefill test.")
 @_size("--batch", 16, "Sequences in the batch test.")

@@ -31,7 +31,7 @@ def list_entries(as_json: bool) -> None:
     shown = [
         (e.id, e.kind, e.model, e.form, in_bytes(e.bytes), datetime.date.fromtimestamp(e.used))
         for e in entries
-        if e.kind in ("downloads", "weights", "libraries", "history")
+        if e.kind in ("weights", "libraries", "history")
     ]
     if shown:
         options.print_table([("ID", "KIND", "MODEL", "FORM", "SIZE", "USED"), *shown])
@@ -59,7 +59,7 @@ def remove(names: tuple[str, ...], unused_for: float | None, as_json: bool) -> N
 @cache.command()
 @options.as_json
 def clear(as_json: bool) -> None:
-    """Remove all that is not in use, and the chat's history. Converted folders stay."""
+    """Remove all that is not in use, and the chat's history. The models' own files stay."""
     _remove(inventory.entries(), as_json)
 
 

@@ -8,7 +8,7 @@ from modelbay.cli import options
 
 
 @click.command()
-@click.argument("model")
+@options.model()
 @options.sampling
 @options.engine
 def chat(model: str, system: str | None, allow_control_tokens: bool, **flags: Any) -> None:

@@ -12,7 +12,7 @@ from modelbay.progress import in_bytes
 
 
 @click.command("compile")
-@click.argument("model")
+@options.model()
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help=".so or .tar.")
 @click.option("-q", "--quantization", help="Default: the folder's own, or by size.")
 @click.option(

@@ -11,10 +11,11 @@ from modelbay.cache import inventory
 
 
 def _models(typed: str) -> list[str]:
-    downloaded = [entry.model for entry in inventory.entries() if entry.kind == "downloads"]
+    downloaded = sorted({entry.model for entry in inventory.entries(kinds=["listings"])})
     start = os.path.expanduser(typed)  # Not a Path, which would drop a final slash.
     folders = (typed + path[len(start) : -1] for path in glob.glob(f"{glob.escape(start)}*/"))
-    return [*downloaded, *sorted(folders)]
+    files = (typed + path[len(start) :] for path in glob.glob(f"{glob.escape(start)}*.gguf"))
+    return [*downloaded, *sorted([*folders, *files])]
 
 
 def _plugins(_: str) -> list[str]:

@@ -19,7 +19,7 @@ _SAVED_HELP = {
 }
 
 _folder = options.together(
-    click.argument("model"),
+    options.model(),
     click.option(
         "-q", "--quantization", help="Such as q4 or q4f16_1. Default: as stored, or by size."
     ),

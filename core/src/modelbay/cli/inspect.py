@@ -10,7 +10,7 @@ _SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size"
 
 
 @click.command()
-@click.argument("model")
+@options.model()
 @options.plugin
 @options.original_config
 @options.as_json

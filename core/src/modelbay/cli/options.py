@@ -39,6 +39,34 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
+def _keep_revision(context: click.Context, _: click.Parameter, revision: str | None) -> None:
+    context.meta["revision"] = revision
+
+
+def _at_revision(context: click.Context, _: click.Parameter, model: str | None) -> str | None:
+    if (revision := context.meta.get("revision")) is None or context.resilient_parsing:
+        return model
+    from modelbay.checkpoint.hub.names import at_revision
+
+    if model is None:
+        raise click.UsageError("--revision needs a MODEL.")
+    return at_revision(model, revision)
+
+
+def model(*, required: bool = True) -> Decorator:
+    """MODEL, into which --revision goes as `org/name@revision`."""
+    return together(
+        click.argument("model", required=required, callback=_at_revision),
+        click.option(
+            "--revision",
+            is_eager=True,
+            expose_value=False,
+            callback=_keep_revision,
+            help="For a model on the hub: a branch, a tag or a commit. Also as MODEL@REVISION.",
+        ),
+    )
+
+
 def parse_assignments(text: str) -> dict[str, str]:
     """MLC's `name=value;name=value`."""
     pairs = [part.partition("=") for part in text.split(";") if part.strip()]

@@ -10,7 +10,7 @@ from modelbay.progress import notice
 
 
 @click.command()
-@click.argument("model")
+@options.model()
 @click.argument("prompt", required=False)
 @click.option("--image", "images", multiple=True, help="A picture's path or URL; repeatable.")
 @options.sampling

@@ -54,7 +54,7 @@ def _read_keep_alive(_: click.Context, __: click.Parameter, seconds: float) -> f
 
 
 @click.command(cls=_Serve)
-@click.argument("model", required=False)
+@options.model(required=False)
 @click.option(
     "--config",
     metavar="FILE",

@@ -11,7 +11,7 @@ from modelbay.cli import options
 
 
 @click.command()
-@click.argument("model")
+@options.model()
 @click.option("-q", "--quantization", default="q0f32", help="Also measure this quantization.")
 @click.option("--dataset", help="The text that q4_calibrated is calibrated on.")
 @click.option("--text", type=click.File("rb"), help="A file to compare on. Default: some prose.")

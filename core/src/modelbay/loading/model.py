@@ -1,6 +1,7 @@
 """A model's name and the options, to its tokenizer, manifest, budget and runner."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import attrs
 
 from modelbay import cache
 from modelbay.checkpoint.factors import LiveAdapter
+from modelbay.checkpoint.hub.names import at_revision
 from modelbay.errors import RequestError, WorkerLostError
 from modelbay.loading.budget import Budget
 from modelbay.loading.distributed import deploy
@@ -84,7 +86,9 @@ def load_model(
     asked, holds = Options.read(given), cache.Holds()
     with contextlib.ExitStack() as on_failure, holds.collecting():
         on_failure.callback(holds.release)
-        source = Source.open(name, asked.plugin, asked.original_config)
+        source = Source.open(
+            at_revision(os.fspath(name), asked.revision), asked.plugin, asked.original_config
+        )
         package = _read_library(asked.model_lib)
         options = Options.read(with_saved_options(source, package, given))
         # The quick steps come first, so that a fault in them costs no conversion.

@@ -34,6 +34,8 @@ class EngineOptions(TypedDict, total=False):
     """Default: every core."""
     plugin: str | None
     """Which plugin, if several claim the model's type."""
+    revision: str | None
+    """For a model on the hub: a branch, a tag or a commit."""
     original_config: _Path | None
     """For a folder of MLC-LLM's: the hub id, folder or config.json that it was made from."""
     model_lib: _Path | None
@@ -87,6 +89,7 @@ class Options:
     device: str
     threads: int | None
     plugin: str | None
+    revision: str | None
     original_config: str | None
     model_lib: str | None
     conv_template: str | None
@@ -145,6 +148,7 @@ class Options:
             device=fields.text("device", "auto"),
             threads=fields.integer("threads", None, 1, 256),
             plugin=fields.text("plugin"),
+            revision=fields.text("revision"),
             original_config=fields.path("original_config"),
             model_lib=fields.path("model_lib"),
             conv_template=fields.text("conv_template"),

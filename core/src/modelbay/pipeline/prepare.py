@@ -26,7 +26,7 @@ from modelbay.pipeline.weights.calibrate import Calibrator, calibration_text
 from modelbay.pipeline.weights.pack import has_head, pack_weights
 from modelbay.pipeline.weights.random import random_weights
 from modelbay.pipeline.weights.tensors import as_found, as_stored
-from modelbay.progress import in_bytes
+from modelbay.progress import in_bytes, notice
 from modelbay.quantization.schemes import Scheme
 from modelbay.runtime.device import Device, open_device
 from modelbay.runtime.runner import LocalRunner
@@ -80,6 +80,8 @@ def prepare(
 
     Without `check_memory`, the weights may be larger than the device: others will hold them.
     """
+    if source.remote:
+        notice(f"Using {source.remote.name.repository} at revision {source.remote.commit[:12]}.")
     device = open_device(device_name)
     if check_memory:
         _refuse_enormous(source, device, make_room)

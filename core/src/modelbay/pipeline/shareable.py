@@ -9,7 +9,6 @@ from typing import Any
 
 from modelbay.checkpoint.converted import TEMPLATE
 from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES, Folder
-from modelbay.checkpoint.hub import is_public_download
 from modelbay.checkpoint.links import refuse_outside_link
 from modelbay.errors import CheckpointError, ModelbayError
 from modelbay.pipeline.source import Source
@@ -76,10 +75,11 @@ def check_links(folder: Folder) -> None:
 
 def readers(folder: Folder) -> int:
     """A mask for the mode of a copy of these weights, which lets in nobody whom they keep out."""
-    if (public := is_public_download(folder.path)) is not None:  # The whole cache is private.
-        return 0o777 if public else 0o700
-    entered = folder.path.stat().st_mode
-    modes = [(folder.path / name).stat().st_mode for name in folder.weight_files()]
+    if folder.is_private is not None:
+        return 0o700 if folder.is_private else 0o777
+    files = folder.weight_files()
+    entered = folder.owner_of(files[0]).path.stat().st_mode
+    modes = [folder.path_of(name).stat().st_mode for name in files]
     group = entered & stat.S_IXGRP and all(mode & stat.S_IRGRP for mode in modes)
     others = entered & stat.S_IXOTH and all(mode & stat.S_IROTH for mode in modes)
     return 0o700 | (0o070 if group else 0) | (0o007 if others else 0)

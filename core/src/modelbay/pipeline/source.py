@@ -8,8 +8,8 @@ import attrs
 
 from modelbay.checkpoint.adapted import adapted
 from modelbay.checkpoint.folder import Folder
-from modelbay.checkpoint.hub import HubModel, locate
-from modelbay.checkpoint.kinds import open_adapter, open_folder, open_original
+from modelbay.checkpoint.hub.model import HubModel
+from modelbay.checkpoint.kinds import locate, open_adapter, open_folder, open_original
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.checkpoint.tied import stores_another_head, untied
 from modelbay.errors import CheckpointError
@@ -39,13 +39,16 @@ class Source:
         original_config: ModelName | None = None,
         *,
         tokenizer_only: bool = False,
+        update: bool = False,
     ) -> Self:
-        """From the hub this fetches the config and nothing else.
+        """From the hub this fetches the config and nothing else, but a GGUF file whole.
 
-        With `tokenizer_only`, the config need not determine the model's maths.
+        With `tokenizer_only`, the config need not determine the model's maths. With `update`, a
+        model from the hub is taken at its newest commit.
         """
-        path, remote = locate(name := os.fspath(model))
+        path, remote = locate(name := os.fspath(model), update=update)
         folder = open_folder(path)
+        folder.is_private = remote.is_private if remote else None
         family = load_family(folder.model_type(), plugin or folder.plugin_name())
         original = None if original_config is None else open_original(os.fspath(original_config))
         folder = folder.read_by(family, original)

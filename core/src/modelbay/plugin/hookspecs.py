@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
     from modelbay.plugin.config import Checkpoint, ModelConfig, Settings
     from modelbay.plugin.conversation import ChatFormat, ChatTemplate, Conversation
+    from modelbay.plugin.gguf import GgufImport
     from modelbay.plugin.mapping import Rule
     from modelbay.plugin.mlc import MlcImport
     from modelbay.plugin.pictures import PictureInput, Placement
@@ -147,4 +148,17 @@ def import_mlc(settings: Settings, checkpoint: Checkpoint) -> MlcImport | None:
     usual names. MLC keeps only the keys that it uses, so assume none: list as `missing` those
     that the folder does not determine.
     Default: the folder is refused.
+    """
+
+
+@hookspec(firstresult=True)
+def import_gguf(settings: Settings, checkpoint: Checkpoint) -> GgufImport | None:
+    """Read a GGUF file whose architecture the plugin claims in the entry points `modelbay.gguf`.
+
+    Called before `parse_config`, for such a file only. `settings` has the file's keys without the
+    architecture's name, its `general.name`, and the config.json that the core makes of the usual
+    keys. Where only some layers have attention, that lists them as `attention_layers`. The tensors
+    have the names of most decoders, such as `model.layers.0.self_attn.q_proj.weight`; one without
+    such a name keeps the file's, as in `model.layers.0.ssm_a`. After the rules, the core gives each
+    expert a tensor of its own. Default: the file is refused.
     """

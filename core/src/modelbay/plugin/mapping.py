@@ -68,6 +68,44 @@ class Reshape:
 
 
 @attrs.frozen
+class Split:
+    """Cut `pattern` into `parts` of so many `rows`, each a name for its last part."""
+
+    pattern: str
+    parts: tuple[str, ...] = attrs.field(converter=as_tuple)
+    rows: tuple[int, ...] = attrs.field(converter=as_tuple)
+
+
+@attrs.frozen
+class Reorder:
+    """Take as row n the stored row `order[n]`, or with `columns` do so for the columns."""
+
+    pattern: str
+    order: tuple[int, ...] = attrs.field(converter=as_tuple)
+    columns: bool = False
+
+    @order.validator
+    def _has_each_once(self, _: object, order: tuple[int, ...]) -> None:
+        if sorted(order) != list(range(len(order))):
+            raise ValueError(f"the order for {self.pattern} must have each number from 0 on once")
+
+
+@attrs.frozen
+class Shift:
+    """Add a number to every value, as for a norm's gain that is stored plus or minus 1."""
+
+    pattern: str
+    by: float
+
+
+@attrs.frozen
+class Logarithm:
+    """Take the natural logarithm of each value's size, as for a decay that is stored as -exp(x)."""
+
+    pattern: str
+
+
+@attrs.frozen
 class Ignore:
     """Leave out tensors that the model does not use."""
 
@@ -75,7 +113,19 @@ class Ignore:
     because: str
 
 
-Rule = Rename | Fuse | Regroup | Stack | Transpose | Reshape | Ignore
+Rule = (
+    Rename
+    | Fuse
+    | Split
+    | Regroup
+    | Reorder
+    | Stack
+    | Transpose
+    | Reshape
+    | Shift
+    | Logarithm
+    | Ignore
+)
 
 
 def clip_rules(source: str, tower: str, *, width: int, layers: int) -> list[Rule]:

@@ -9,10 +9,14 @@ from modelbay.manifest.formats import RowRange as RowRange
 GROUP = 32
 """Neighbouring weights of a row that the kernels take together."""
 
+NORMAL_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+"""Sixteen levels that suit bell-shaped weights whose largest is at -127. They are IQ4_NL's."""
+
 INT3 = Format(name="int3", bits=3, group=40)
 INT4 = Format(name="int4", bits=4)
 INT4_ZEROS = Format(name="int4_zeros", bits=4, zeros=True)
 """As AWQ and GPTQ store their weights."""
+INT5 = Format(name="int5", bits=5)
 INT8 = Format(name="int8", bits=8)
 E4M3 = Format(name="float8_e4m3fn", bits=8, scales="float32", floats=True)
 E5M2 = Format(name="float8_e5m2", bits=8, scales="float32", floats=True)

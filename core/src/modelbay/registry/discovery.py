@@ -3,8 +3,10 @@
 import importlib.util
 import json
 import re
+from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -12,6 +14,9 @@ from modelbay import cache
 from modelbay.errors import PluginError
 
 GROUP = "modelbay.architectures"
+GGUF_GROUP = "modelbay.gguf"
+"""Each entry gives a GGUF architecture its model type. With a name such as `acme+expert_count`, it
+is for the files that set that key, and comes before the plain one."""
 
 
 @attrs.frozen
@@ -21,6 +26,7 @@ class PluginInfo:
     modules: dict[str, str]
     """For each model type that it claims, the module with the hooks."""
     requirements: list[str]
+    gguf: dict[str, str] = attrs.field(factory=dict)
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
@@ -66,7 +72,8 @@ def installed_plugins() -> list[PluginInfo]:
             entries = distribution.entry_points.select(group=GROUP)
             if modules := {entry.name: entry.value for entry in entries}:
                 name, needs = _normalized(distribution.name), distribution.requires or []
-                found.setdefault(name, PluginInfo(name, distribution.version, modules, needs))
+                gguf = {e.name: e.value for e in distribution.entry_points.select(group=GGUF_GROUP)}
+                found.setdefault(name, PluginInfo(name, distribution.version, modules, needs, gguf))
         except Exception:  # Another package's damaged metadata must not hide the plugins.
             continue
     return sorted(found.values(), key=lambda plugin: plugin.name)
@@ -98,8 +105,27 @@ def conflict(model_type: str, claims: list[PluginInfo]) -> str:
     )
 
 
+def gguf_model_type(architecture: str, keys: Collection[str]) -> str:
+    """For a GGUF file that sets these keys. Its plugin need not be installed, if it is ours."""
+    claims = {name: kind for entry in _catalogue().values() for name, kind in entry["gguf"].items()}
+    installed = {name: kind for plugin in installed_plugins() for name, kind in plugin.gguf.items()}
+    claims |= installed
+    for name in [*(f"{architecture}+{key}" for key in sorted(keys)), architecture]:
+        if name in claims:
+            return str(claims[name])
+    known = ", ".join(sorted({name.partition("+")[0] for name in installed})) or "none"
+    raise PluginError(
+        f"No installed plugin reads the GGUF architecture {architecture!r:.80} (installed: "
+        f"{known}). Install a plugin for it, or write one: see docs/plugins.md."
+    )
+
+
 def catalogue() -> dict[str, list[str]]:
     """The project's own plugins and their model types, installed or not."""
+    return {name: entry["types"] for name, entry in _catalogue().items()}
+
+
+def _catalogue() -> dict[str, dict[str, Any]]:
     return json.loads(Path(__file__).with_name("catalogue.json").read_bytes())
 
 

@@ -20,6 +20,7 @@ from modelbay.plugin import (
     ChatTemplate,
     Checkpoint,
     Conversation,
+    GgufImport,
     Message,
     MlcImport,
     ModelConfig,
@@ -167,6 +168,17 @@ class Family:
             self._expect(hook, isinstance(key, str), key, "names of keys as missing")
         with guarded(self.plugin, hook):  # A converted folder will hold it as JSON.
             return attrs.evolve(made, config=json.loads(json.dumps(dict(made.config))))
+
+    def import_gguf(self, settings: Settings, checkpoint: Checkpoint) -> GgufImport | None:
+        hook = "import_gguf"
+        made = self._call(hook, GgufImport | None, settings=settings, checkpoint=checkpoint)
+        if made is None:
+            return None
+        for rule in made.rules:
+            self._expect(hook, isinstance(rule, Rule), rule, "rules such as Rename")
+        with guarded(self.plugin, hook):  # A converted folder will hold them as JSON.
+            config, keys = json.loads(json.dumps([dict(made.config), dict(made.keys)]))
+            return attrs.evolve(made, config=config, keys=keys)
 
     def preprocess_image(
         self, config: ModelConfig, checkpoint: Checkpoint, image: Image

@@ -5,7 +5,9 @@ import hashlib
 import os
 from pathlib import Path
 
-from modelbay.checkpoint.hub import HubModel, hub_id
+from modelbay.checkpoint.gguf.names import parts_of
+from modelbay.checkpoint.hub.model import HubModel
+from modelbay.checkpoint.hub.names import HubName
 from modelbay.errors import ModelbayError
 from modelbay.server.names import FILE_OPTIONS, local_path
 from modelbay.server.settings import ServedModel
@@ -68,12 +70,13 @@ def _differing(these: Stamps, those: Stamps) -> list[str]:
 
 def _stamps(source: str) -> Stamps:
     if (path := local_path(source)) is None:
-        revision = HubModel(str(hub_id(source))).pinned_revision
-        return {source: revision} if revision else {}
+        commit = (name := HubName.parse(source)) and HubModel(name).cached_commit
+        return {source: commit} if commit else {}
     stamps: Stamps = {}
     with contextlib.suppress(OSError):
         inside = [file for pattern in _MODEL_FILES for file in Path(path).glob(pattern)]
-        for file in filter(os.path.isfile, [Path(path), *inside]):
+        parts = [Path(path).parent / name for name in parts_of(Path(path).name)]
+        for file in filter(os.path.isfile, [*parts, *inside]):
             with contextlib.suppress(OSError):
                 stamps[str(file)] = _stamp(file)
     return stamps

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import attrs
 
 from modelbay import cache
-from modelbay.checkpoint.hub import hub_id
+from modelbay.checkpoint.hub.names import hub_id
+from modelbay.checkpoint.hub.store import hub_cache
 from modelbay.errors import RequestError
 from modelbay.paths import user_path
 from modelbay.server.settings import ServedModel
@@ -83,7 +84,8 @@ def _suffix(place: str) -> str:
 def _default_name(source: str) -> str:
     if (path := local_path(source)) is None:
         return source
-    return os.fsencode(os.path.basename(path)).decode(errors="replace") or "model"
+    name = re.sub(r"(?i)(-00001-of-\d{5})?\.gguf$", "", os.path.basename(path))
+    return os.fsencode(name).decode(errors="replace") or "model"
 
 
 def _chosen_names(models: Sequence[ServedModel], served_names: Sequence[str]) -> list[list[str]]:
@@ -106,6 +108,7 @@ def _chosen_names(models: Sequence[ServedModel], served_names: Sequence[str]) ->
 def hide_paths(message: str, model: ServedModel) -> str:
     """`message` with the model's id for its path, and with no other path that the server knows."""
     shown = {str(cache.home()): "MODELBAY_HOME", sys.prefix: "the Python environment"}
+    shown[str(hub_cache())] = "HF_HUB_CACHE"
     files = [str(given) for option in FILE_OPTIONS if (given := model.options.get(option))]
     for given in (*files, model.source):
         if path := local_path(given):

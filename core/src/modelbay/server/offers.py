@@ -57,7 +57,7 @@ def _of_adapter(base: Offer, name: str) -> Offer:
 def _with_files(offer: Offer) -> Offer:
     if (folder := folder_at_hand(offer.model.source)) is None:
         return offer
-    files = [(folder.path / name).stat() for name in folder.weight_files()]
+    files = [folder.path_of(name).stat() for name in folder.weight_files()]
     stamp = repr([offer.name, [(file.st_size, file.st_mtime_ns) for file in files]])
     config, stored = folder.settings("config.json"), folder.stored_scheme()
     context = config.values.get("max_position_embeddings")

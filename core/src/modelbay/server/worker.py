@@ -65,7 +65,7 @@ def _main(source: str, options: str) -> None:
 
 def _serve(front: _Front, source: str, options: dict[str, Any]) -> None:
     # Imported here, so that a missing TVM is reported like any other failure to load.
-    from modelbay.checkpoint import hub
+    from modelbay.checkpoint.hub import model as hub
     from modelbay.engine.model import RunningModel
     from modelbay.loading.model import load_model
     from modelbay.server.dispatcher import Dispatcher

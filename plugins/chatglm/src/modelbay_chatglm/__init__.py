@@ -8,6 +8,7 @@ from modelbay.plugin import (
     Checkpoint,
     Conversation,
     Fuse,
+    GgufImport,
     Ignore,
     MlcImport,
     Regroup,
@@ -19,6 +20,7 @@ from modelbay.plugin import (
     hookimpl,
 )
 from modelbay_chatglm.config import GLMConfig
+from modelbay_chatglm.gguf import read_gguf
 from modelbay_chatglm.mlc import read_mlc
 from modelbay_chatglm.prompt import choose_conversation
 from modelbay_chatglm.tokenizer import read_vocabulary
@@ -84,3 +86,8 @@ def chat_formats() -> dict[str, ChatFormat | None]:
 @hookimpl
 def import_mlc(settings: Settings) -> MlcImport:
     return read_mlc(settings)
+
+
+@hookimpl
+def import_gguf(settings: Settings) -> GgufImport:
+    return read_gguf(settings)

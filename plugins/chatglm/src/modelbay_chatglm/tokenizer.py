@@ -17,7 +17,8 @@ _GLM4_PATTERN = (
 def read_vocabulary(readers: TokenizerReaders) -> Vocabulary:
     match readers.format():
         case "sentencepiece":
-            pieces = readers.sentencepiece(special={}).size
+            plain = readers.sentencepiece(special={})
+            pieces = plain.token_id(_AFTER_THE_PIECES[0]) or plain.size  # A GGUF file has them.
             special = {name: pieces + i for i, name in enumerate(_AFTER_THE_PIECES)}
             return readers.sentencepiece(special=special, prefix=PREFIX)
         case "tiktoken":

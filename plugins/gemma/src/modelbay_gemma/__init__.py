@@ -7,13 +7,17 @@ from modelbay.plugin import (
     ChatTemplate,
     Conversation,
     Fuse,
+    GgufImport,
     Ignore,
+    MlcImport,
     Rename,
     Rule,
     Settings,
     hookimpl,
 )
 from modelbay_gemma.config import GemmaConfig
+from modelbay_gemma.gguf import read_gguf
+from modelbay_gemma.mlc import read_mlc
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -61,3 +65,13 @@ def chat_formats() -> dict[str, ChatFormat]:
         stops=["<eos>", "<end_of_turn>"],
     )
     return {"gemma_instruction": turns, "gemma3_instruction": turns}
+
+
+@hookimpl
+def import_gguf(settings: Settings) -> GgufImport:
+    return read_gguf(settings)
+
+
+@hookimpl
+def import_mlc(settings: Settings) -> MlcImport:
+    return read_mlc(settings)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
     ChatFormat,
+    GgufImport,
     Ignore,
     Precision,
     Regroup,
@@ -14,6 +15,7 @@ from modelbay.plugin import (
     hookimpl,
 )
 from modelbay_gpt2.config import GPT2Config
+from modelbay_gpt2.gguf import read_gguf
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -67,3 +69,8 @@ def quantization_map(config: GPT2Config) -> dict[str, Precision]:
 def chat_formats() -> dict[str, ChatFormat]:
     plain = ChatFormat(stops=["<|endoftext|>"])
     return {"gpt2": plain, "gpt_bigcode": plain}
+
+
+@hookimpl
+def import_gguf(settings: Settings) -> GgufImport:
+    return read_gguf(settings)

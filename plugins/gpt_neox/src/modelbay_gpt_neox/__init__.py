@@ -2,9 +2,20 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import ChatFormat, Ignore, Regroup, Rename, Rule, Settings, hookimpl
+from modelbay.plugin import (
+    ChatFormat,
+    GgufImport,
+    Ignore,
+    MlcImport,
+    Regroup,
+    Rename,
+    Rule,
+    Settings,
+    hookimpl,
+)
 from modelbay_gpt_neox.config import NeoXConfig
 from modelbay_gpt_neox.formats import FORMATS
+from modelbay_gpt_neox.mlc import read_mlc
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -44,3 +55,17 @@ def parameter_map(config: NeoXConfig) -> list[Rule]:
 @hookimpl
 def chat_formats() -> dict[str, ChatFormat]:
     return FORMATS
+
+
+@hookimpl
+def import_gguf() -> GgufImport:
+    names = {"self_attn": "attention", "up_proj": "fc1", "down_proj": "fc2", "^model": ""}
+    return GgufImport(
+        keys={"use_parallel_residual": "use_parallel_residual"},
+        rules=[Rename(*pair) for pair in names.items()],
+    )
+
+
+@hookimpl
+def import_mlc(settings: Settings) -> MlcImport:
+    return read_mlc(settings)

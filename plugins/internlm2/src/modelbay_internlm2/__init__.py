@@ -7,6 +7,7 @@ from modelbay.plugin import (
     ChatTemplate,
     Conversation,
     Fuse,
+    GgufImport,
     Ignore,
     MlcImport,
     Regroup,
@@ -18,6 +19,7 @@ from modelbay.plugin import (
 )
 from modelbay_internlm2 import prompt
 from modelbay_internlm2.config import InternLM2Config
+from modelbay_internlm2.gguf import read_gguf
 from modelbay_internlm2.mlc import read_mlc
 
 if TYPE_CHECKING:
@@ -66,3 +68,8 @@ def conversation_template(vocabulary: Vocabulary, template: ChatTemplate | None)
 @hookimpl
 def import_mlc(settings: Settings) -> MlcImport:
     return read_mlc(settings)
+
+
+@hookimpl
+def import_gguf(settings: Settings) -> GgufImport:
+    return read_gguf(settings)

@@ -4,8 +4,10 @@ from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
     ChatTemplate,
+    Checkpoint,
     Conversation,
     Fuse,
+    GgufImport,
     Rename,
     Reshape,
     Rule,
@@ -15,6 +17,7 @@ from modelbay.plugin import (
     hookimpl,
 )
 from modelbay_lfm2.config import Lfm2Config
+from modelbay_lfm2.gguf import read_gguf
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -62,3 +65,8 @@ def parameter_map(config: Lfm2Config) -> list[Rule]:
 def conversation_template(template: ChatTemplate | None) -> Conversation:
     # A config may list only <|endoftext|>, with which the template never ends a turn.
     return Conversation(render=template, stop_tokens=("<|im_end|>",))
+
+
+@hookimpl
+def import_gguf(settings: Settings, checkpoint: Checkpoint) -> GgufImport:
+    return read_gguf(settings, checkpoint)

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 from modelbay.plugin import (
     ChatFormat,
     Fuse,
+    GgufImport,
     Ignore,
     MlcImport,
     Rename,
     Rule,
     Settings,
     hookimpl,
+    unpair_rotary_rows,
 )
 from modelbay_llama.config import LlamaConfig
 from modelbay_llama.formats import FORMATS
@@ -50,3 +52,8 @@ def chat_formats() -> dict[str, ChatFormat]:
 @hookimpl
 def import_mlc(settings: Settings) -> MlcImport:
     return read_mlc(settings)
+
+
+@hookimpl
+def import_gguf(settings: Settings) -> GgufImport:
+    return GgufImport(rules=unpair_rotary_rows(settings))

@@ -2,7 +2,18 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import ChatFormat, Fuse, Rename, Reshape, Rule, Settings, Stack, hookimpl
+from modelbay.plugin import (
+    ChatFormat,
+    Fuse,
+    GgufImport,
+    Rename,
+    Reshape,
+    Rule,
+    Settings,
+    Stack,
+    hookimpl,
+    unpair_rotary_rows,
+)
 from modelbay_mixtral.config import MixtralConfig
 from modelbay_mixtral.formats import FORMATS
 
@@ -42,3 +53,9 @@ def parameter_map(config: MixtralConfig) -> list[Rule]:
 @hookimpl
 def chat_formats() -> dict[str, ChatFormat]:
     return FORMATS
+
+
+@hookimpl
+def import_gguf(settings: Settings) -> GgufImport:
+    names = [Rename("gate_proj", "w1"), Rename("up_proj", "w3")]
+    return GgufImport(rules=[*unpair_rotary_rows(settings), *names])

@@ -2,8 +2,18 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import ChatFormat, Fuse, Rename, Rule, Settings, hookimpl
+from modelbay.plugin import (
+    ChatFormat,
+    Fuse,
+    GgufImport,
+    MlcImport,
+    Rename,
+    Rule,
+    Settings,
+    hookimpl,
+)
 from modelbay_phi.config import PhiConfig
+from modelbay_phi.mlc import read_mlc
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -42,3 +52,13 @@ def chat_formats() -> dict[str, ChatFormat]:
         stops=["<|endoftext|>"],
     )
     return {"phi-2": instruct}
+
+
+@hookimpl
+def import_gguf() -> GgufImport:
+    return GgufImport(rules=[Rename("up_proj", "fc1"), Rename("down_proj", "fc2")])
+
+
+@hookimpl
+def import_mlc(settings: Settings) -> MlcImport:
+    return read_mlc(settings)

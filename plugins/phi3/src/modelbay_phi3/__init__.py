@@ -6,6 +6,8 @@ from modelbay.plugin import (
     ChatFormat,
     ChatTemplate,
     Conversation,
+    Fuse,
+    GgufImport,
     MlcImport,
     Rename,
     Rule,
@@ -51,3 +53,14 @@ def chat_formats() -> dict[str, ChatFormat]:
 @hookimpl
 def import_mlc(settings: Settings) -> MlcImport:
     return read_mlc(settings)
+
+
+@hookimpl
+def import_gguf() -> GgufImport:
+    return GgufImport(
+        rules=[
+            Fuse("self_attn.qkv_proj", parts=("q_proj", "k_proj", "v_proj")),
+            Rename("up_proj", "gate_up_proj"),
+        ],
+        stripping=("</s>", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>"),
+    )

@@ -7,6 +7,8 @@ from modelbay.plugin import (
     ChatTemplate,
     Conversation,
     Fuse,
+    GgufImport,
+    MlcImport,
     Rename,
     Reshape,
     Rule,
@@ -16,6 +18,7 @@ from modelbay.plugin import (
 )
 from modelbay_qwen.config import QwenConfig
 from modelbay_qwen.formats import FORMATS
+from modelbay_qwen.mlc import read_mlc
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -61,3 +64,16 @@ def conversation_template(template: ChatTemplate | None) -> Conversation:
 @hookimpl
 def chat_formats() -> dict[str, ChatFormat]:
     return FORMATS
+
+
+@hookimpl
+def import_gguf(settings: Settings) -> GgufImport:
+    return GgufImport(
+        config={"norm_topk_prob": settings.text("model_type") == "qwen3_moe"},
+        rules=[Reshape("shared_expert_gate.weight", (1, -1))],
+    )
+
+
+@hookimpl
+def import_mlc(settings: Settings) -> MlcImport:
+    return read_mlc(settings)

@@ -6,6 +6,7 @@ from modelbay.plugin import (
     ChatTemplate,
     Conversation,
     Fuse,
+    GgufImport,
     Ignore,
     Regroup,
     Rename,
@@ -17,6 +18,7 @@ from modelbay.plugin import (
     hookimpl,
 )
 from modelbay_qwen3_5.config import Qwen35Config
+from modelbay_qwen3_5.gguf import read_gguf
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -75,3 +77,8 @@ def parameter_map(config: Qwen35Config) -> list[Rule]:
 def conversation_template(template: ChatTemplate | None) -> Conversation:
     # A config may list only <|endoftext|>, with which the template never ends a turn.
     return Conversation(render=template, stop_tokens=("<|im_end|>",))
+
+
+@hookimpl
+def import_gguf(settings: Settings) -> GgufImport:
+    return read_gguf(settings)

@@ -2,8 +2,21 @@
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import ChatFormat, Fuse, Rename, Rule, Settings, Stack, hookimpl
+from modelbay.plugin import (
+    ChatFormat,
+    Checkpoint,
+    Fuse,
+    GgufImport,
+    MlcImport,
+    Rename,
+    Rule,
+    Settings,
+    Stack,
+    hookimpl,
+)
 from modelbay_stablelm.config import StableLMConfig
+from modelbay_stablelm.gguf import read_gguf
+from modelbay_stablelm.mlc import read_mlc
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -38,3 +51,13 @@ def chat_formats() -> dict[str, ChatFormat]:
     turn = "<|{role}|>\n{content}<|endoftext|>"
     zephyr = ChatFormat(user=turn, assistant=turn, reply="<|assistant|>\n", stops=["<|endoftext|>"])
     return {"stablelm-2": zephyr, "stablelm-3b": zephyr}
+
+
+@hookimpl
+def import_gguf(settings: Settings, checkpoint: Checkpoint) -> GgufImport:
+    return read_gguf(settings, checkpoint)
+
+
+@hookimpl
+def import_mlc(settings: Settings) -> MlcImport:
+    return read_mlc(settings)

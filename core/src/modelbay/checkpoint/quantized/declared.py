@@ -21,12 +21,14 @@ from modelbay.quantization.schemes import Scheme
 
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Where the quantizers wrote their settings before config.json had a place for them."""
-_SPELLINGS = {"bitsandbytes_4bit": "bitsandbytes", "exl2": "EXL2", "exl3": "EXL3", "gguf": "GGUF"}
+_SPELLINGS = {"bitsandbytes_4bit": "bitsandbytes", "exl2": "EXL2", "exl3": "EXL3"}
+_FLOAT_LAYOUTS = ("float-quantized", "naive-quantized")
+_INTEGER_LAYOUTS = ("pack-quantized", "int-quantized", "naive-quantized")
 
 
 @attrs.frozen(kw_only=True)
 class Declared:
-    method: Literal["awq", "gptq", "fp8"]
+    method: Literal["awq", "gptq", "fp8", "compressed"]
     name: str
     body: Format
     group: int = 0
@@ -51,7 +53,7 @@ FLOAT8 = Declared(method="fp8", name="fp8", body=E4M3)
 def unsupported(form: str) -> CheckpointError:
     return CheckpointError(
         f"The checkpoint is already quantized as {form}, which modelbay does not read. Use the "
-        "original float16 or bfloat16 checkpoint, or one in AWQ, GPTQ or FP8."
+        "original float16 or bfloat16 checkpoint, or one in GGUF, AWQ, GPTQ or FP8."
     )
 
 
@@ -150,12 +152,20 @@ def _compressed(settings: Settings) -> Declared:
     if settings.section("transform_config").values:
         raise unsupported("compressed-tensors with transforms")
     found = []
-    for weights in (groups.section(name).section("weights") for name in groups.values):
-        kind = f"{weights.text('type', 'int')}{weights.size('num_bits', 8)}"
-        plain = layout in ("float-quantized", "naive-quantized") and weights.flag("symmetric", True)
-        if kind != "float8" or not plain:
-            raise unsupported(f"compressed-tensors ({layout:.40}, {kind:.20})")
-        found.append(_float8(weights, "block_structure"))
+    for group in map(groups.section, groups.values):
+        if not (weights := group.section("weights")).values:  # It is about activations alone.
+            continue
+        bits, symmetric = weights.size("num_bits", 8), weights.flag("symmetric", True)
+        kind, own = weights.text("type", "int"), group.text("format", layout)
+        if (kind, bits, symmetric) == ("float", 8, True) and own in _FLOAT_LAYOUTS:
+            found.append(_float8(weights, "block_structure"))
+        elif kind == "int" and 2 <= bits <= 8 and own in _INTEGER_LAYOUTS:
+            body = ((INT4_ZEROS, INT4) if bits <= 4 else (FLOAT16, INT8))[symmetric]
+            found.append(Declared(method="compressed", name=f"compressed_int{bits}", body=body))
+        else:
+            raise unsupported(f"compressed-tensors ({own:.40}, {kind:.20}{bits})")
     if not found:
         raise unsupported(f"compressed-tensors ({layout:.40})")
-    return found[0] if len(set(found)) == 1 else FLOAT8
+    blocks = {each.block for each in found if each.method == "fp8"}
+    first = next((each for each in found if each.method == "compressed"), found[0])
+    return attrs.evolve(first, block=blocks.pop() if len(blocks) == 1 else ())

@@ -11,16 +11,11 @@ from modelbay.quantization.formats import E4M3, E5M2, GROUP, Quantized, whole_gr
 FORMATS = {"F8_E4M3": E4M3, "F8_E5M2": E5M2}
 _SCALES = ("weight_scale", "weight_scale_inv")
 """Despite the second's name, the codes are multiplied by either."""
-_FOR_ACTIVATIONS = (
-    *(f".{of}_scale" for of in ("input", "output", "activation", "q", "k", "v", "kv", "prob")),
-    ".input_scale_ub",
-    ".input_zero_point",
-)
 _USUAL_BLOCK = 128
 
 
 def join_float8(tensors: dict[str, StoredTensor], block: tuple[int, ...]) -> None:
-    """Give each FP8 `weight` its scales. Activations are not rounded, so theirs are dropped."""
+    """Give each FP8 `weight` its scales."""
     weights = [n for n, t in tensors.items() if t.dtype in FORMATS and n.endswith(".weight")]
     for name in weights:
         layer = name.removesuffix("weight")
@@ -30,8 +25,6 @@ def join_float8(tensors: dict[str, StoredTensor], block: tuple[int, ...]) -> Non
                 raise damaged(name, "is FP8, but has a zero point")
             codes, scales = take(tensors, name, FORMATS), take(tensors, scale, FLOAT_DTYPES, None)
             tensors[name] = float8_matrix(codes, scales, block)
-    for name in [name for name in tensors if weights and name.endswith(_FOR_ACTIVATIONS)]:
-        del tensors[name]
 
 
 def float8_matrix(

@@ -60,7 +60,7 @@ def _awq(
         return read
 
     groups = _even_groups(words.name, words.shape[0], count, declared.group)
-    return _matrix(words.name, rows_of(words), rows_of(zeros), scales, groups, INT4_ZEROS, 4)
+    return grouped_matrix(words.name, rows_of(words), rows_of(zeros), scales, groups, INT4_ZEROS, 4)
 
 
 def _gptq(
@@ -98,7 +98,7 @@ def _gptq(
 
     symmetric = declared.symmetric and bool((points(0, outputs) == 2 ** (bits - 1)).all())
     formats = (None, INT8) if bits == 8 else (INT4_ZEROS, INT4)
-    return _matrix(words.name, codes, points, scales, groups, formats[symmetric], bits)
+    return grouped_matrix(words.name, codes, points, scales, groups, formats[symmetric], bits)
 
 
 def _even_groups(name: str, inputs: int, count: int, size: int) -> np.ndarray:
@@ -107,7 +107,7 @@ def _even_groups(name: str, inputs: int, count: int, size: int) -> np.ndarray:
     return np.arange(inputs, dtype=np.int32) // (size or inputs)
 
 
-def _matrix(
+def grouped_matrix(
     name: str,
     codes: Rows,
     zeros: Rows,

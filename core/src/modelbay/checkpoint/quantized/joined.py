@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from modelbay.checkpoint.quantized.compressed import join_compressed
 from modelbay.checkpoint.quantized.declared import Declared, unsupported
 from modelbay.checkpoint.quantized.float8 import join_float8
 from modelbay.checkpoint.quantized.integers import join_integers
@@ -14,9 +15,13 @@ _TELLTALES = {
     ".absmax": "bitsandbytes",
     ".SCB": "bitsandbytes",
     ".biases": "MLX",
-    ".weight_packed": "compressed-tensors (pack-quantized)",
     ".W_q": "HQQ",
 }
+_FOR_ACTIVATIONS = (
+    *(f".{of}_scale" for of in ("input", "output", "activation", "q", "k", "v", "kv", "prob")),
+    ".input_scale_ub",
+    ".input_zero_point",
+)
 
 
 def join_quantized(
@@ -26,12 +31,18 @@ def join_quantized(
     for ending, form in _TELLTALES.items():
         if any(name.endswith(ending) for name in tensors):
             raise unsupported(form)
-    if declared is not None and declared.method != "fp8":
+    if declared is not None and declared.method == "compressed":
+        join_compressed(tensors)
+    elif declared is not None and declared.method != "fp8":
         join_integers(tensors, declared)
-    elif packed := next((name for name in tensors if name.endswith(".qweight")), None):
-        raise CheckpointError(
-            f"The checkpoint is already quantized (GPTQ or AWQ, as {packed} shows), but no file "
-            'says how. Restore "quantization_config" in config.json, or quantize_config.json.'
-        )
+    for ending, form in ((".qweight", "GPTQ or AWQ"), (".weight_packed", "compressed-tensors")):
+        if packed := next((name for name in tensors if name.endswith(ending)), None):
+            raise CheckpointError(
+                f"The checkpoint is already quantized ({form}, as {packed} shows), but no file "
+                'says how. Restore "quantization_config" in config.json, or quantize_config.json.'
+            )
     join_float8(tensors, declared.block if declared else ())
+    if declared or any(tensor.dtype.startswith("F8") for tensor in stored.values()):
+        # Activations are rounded by their own sizes here, or not at all.
+        return {name: t for name, t in tensors.items() if not name.endswith(_FOR_ACTIVATIONS)}
     return tensors

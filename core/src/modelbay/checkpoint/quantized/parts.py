@@ -34,5 +34,6 @@ def unpack(words: np.ndarray, bits: int) -> np.ndarray:
     if 8 % bits == 0:
         fields = [data >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
         return np.stack(fields, axis=2).reshape(len(data), -1)
-    stream = np.unpackbits(data, axis=1, bitorder="little").reshape(len(data), -1, bits)
+    stream = np.unpackbits(data, axis=1, count=data.shape[1] * 8 // bits * bits, bitorder="little")
+    stream = stream.reshape(len(data), -1, bits)
     return np.packbits(stream, axis=2, bitorder="little")[..., 0]

@@ -8,7 +8,7 @@ from typing import Any, Self
 import attrs
 
 from modelbay.checkpoint.folder import Folder
-from modelbay.checkpoint.hub import locate
+from modelbay.checkpoint.kinds import locate
 from modelbay.errors import CheckpointError
 from modelbay.testing import reference
 from modelbay.testing.examples import PUBLISHED, TENSORS
@@ -73,7 +73,7 @@ class Survey:
         keys, notes = Keys(settings.values), []
         if missing := keys.missing():
             notes.append(f"config.py reads {', '.join(missing)}, which this config.json lacks.")
-        if not (shapes := _tensor_shapes(folder, remote.name if remote else None)):
+        if not (shapes := _tensor_shapes(folder, remote.name.repository if remote else None)):
             notes.append("No tensor names were to be had, so the commonest ones are assumed.")
         layers, types = settings.size(keys.name["layers"], 2), reference.layer_types(folder)
         layout = Layout(shapes, keys.size("hidden_size")) if shapes else _plain_layout(layers)
@@ -81,7 +81,7 @@ class Survey:
         kinds = LayerKinds(settings.values, layers, seen)
         tiny = keys.shrunk(kinds)
         real = {k: v for k, v in settings.values.items() if k in tiny and tiny[k] != v}
-        real = {"_name_or_path": remote.name if remote else path.resolve().name} | real
+        real = {"_name_or_path": str(remote.name) if remote else path.resolve().name} | real
         example: dict[str, Mapping[str, Any]] = {"config.json": tiny, PUBLISHED: real}
         if any(re.search(r"query_key_value|wqkv", name) for name in shapes):
             notes.append("If the fused queries, keys and values go head by head, add a Regroup.")

@@ -1,0 +1,1 @@
+"""llama.cpp's GGUF files, read as if they were checkpoints in transformers' format."""
