@@ -11,7 +11,17 @@ from modelbay.manifest import ParameterInfo
 from modelbay.pipeline.weights.tensors import decoded, in_formats
 from modelbay.plugin import Format, Fuse, Precision, Role, Stack
 from modelbay.quantization.calibrated import Calibration, in_blocks
-from modelbay.quantization.formats import E4M3, FLOAT16, FLOAT32, INT4, INT8, RowRange, in_groups
+from modelbay.quantization.formats import (
+    E4M3,
+    FLOAT16,
+    FLOAT32,
+    INT4,
+    INT5_BLOCKS,
+    INT8,
+    NORMAL4_BLOCKS,
+    RowRange,
+    in_groups,
+)
 from modelbay.quantization.rounding import round_nearest
 from modelbay.quantization.schemes import SCHEMES, default_scheme
 
@@ -29,8 +39,9 @@ def test_rounding_stays_within_a_step(format, steps):
         assert (errors <= np.abs(groups).max(-1, keepdims=True) / steps * 1.01 + 1e-5).all()
 
 
+@pytest.mark.parametrize("format", [INT4, NORMAL4_BLOCKS, INT5_BLOCKS], ids=str)
 @pytest.mark.parametrize("columns", [40, 800])
-def test_calibration_lowers_the_error_on_inputs_that_it_has_not_seen(columns):
+def test_calibration_lowers_the_error_on_inputs_that_it_has_not_seen(columns, format):
     random = np.random.default_rng(0)
     mixing = random.normal(size=(columns // 4, columns)) * random.lognormal(size=columns)
     seen, unseen = (
@@ -42,13 +53,13 @@ def test_calibration_lowers_the_error_on_inputs_that_it_has_not_seen(columns):
     weights = random.normal(size=(32, columns)).astype(np.float32)
     weights[0] = 0
     blocks = in_blocks(seen)
-    calibrated = Calibration.from_moments(blocks @ blocks.mT).quantize(weights)
+    calibrated = Calibration.from_moments(blocks @ blocks.mT).quantize(weights, format)
     plain, better = (
         np.square(unseen @ (each.values()[:, :columns] - weights).T).mean()
-        for each in (round_nearest(weights, INT4), calibrated)
+        for each in (round_nearest(weights, format), calibrated)
     )
     assert better < plain / 3
-    assert -8 <= calibrated.codes.min() < calibrated.codes.max() <= 7
+    assert (calibrated.codes.min(), calibrated.codes.max()) == format.code_range
 
 
 def test_a_dataset_is_the_users_text(tiny_llama, tmp_path):
@@ -82,7 +93,7 @@ def test_a_plugins_map_only_ever_raises_the_precision():
     assert formats("layers.0.up.weight", "body") == [4, 32]
     assert formats("layers.0.o_proj.weight", "body") == [16, 32]
     assert formats("tower.fc.weight", "vision") == formats("lm_head.weight", "head") == [8, 32]
-    assert [default_scheme(count).name for count in (999_999_999, 10**9)] == ["q8", "q4"]
+    assert [default_scheme(count).name for count in (999_999_999, 10**9)] == ["q8", "q4_mixed"]
 
 
 @pytest.mark.parametrize("name", SCHEMES)

@@ -1,6 +1,7 @@
 """`bench`."""
 
-from typing import Any
+import contextlib
+from typing import Any, BinaryIO
 
 import click
 
@@ -8,6 +9,13 @@ from modelbay.cli import options
 from modelbay.progress import in_bytes
 
 _TESTS = ("prefill", "decode", "batch", "depth")
+_NOT_FOR_QUALITY = (
+    "random_weights",
+    "model_lib",
+    "pipeline_parallel_stages",
+    "tensor_parallel_shards",
+    "overrides",
+)
 
 
 def _size(flag: str, default: int, help: str) -> Any:
@@ -25,10 +33,20 @@ def _size(flag: str, default: int, help: str) -> Any:
 @click.option("--temperature", type=click.FloatRange(0), default=0.0, help="Default: greedy.")
 @click.option("--profile", is_flag=True, help="Add each kernel's time and the machine's limits.")
 @click.option("--random-weights", is_flag=True, help="Need only the model's config.json.")
+@click.option("--quality", is_flag=True, help="Measure the loss beside the float model instead.")
+@click.option("--text", type=click.File("rb"), help="For --quality. Default: a page of prose.")
+@_size("--tokens", 4096, "How much of that text.")
+@click.option("--reference", metavar="MODEL", help="For --quality, if MODEL is already quantized.")
 @options.engine
 @options.as_json
 def bench(model: str, tests: tuple[str, ...], profile: bool, as_json: bool, **flags: Any) -> None:
-    """Measure MODEL's speed and memory on this machine."""
+    """Measure MODEL's speed and memory on this machine, or its quality."""
+    text, tokens, reference = flags.pop("text"), flags.pop("tokens"), flags.pop("reference")
+    if flags.pop("quality"):
+        figures = _quality(model, reference, text, tokens, flags)
+        return options.print_json(figures) if as_json else _print_quality(figures)
+    if text or reference:
+        raise click.UsageError("--text and --reference go with --quality.")
     from modelbay.bench.report import benchmark
     from modelbay.bench.speed import Workload
     from modelbay.engine.api.sync import Engine
@@ -45,10 +63,45 @@ def bench(model: str, tests: tuple[str, ...], profile: bool, as_json: bool, **fl
     usual = {"prefix_cache_mode": "disable", "max_num_sequence": workloads["batch"].sequences}
     with Engine(model, **options.engine_options(flags, **usual)) as engine:
         report = benchmark(engine, chosen, temperature, rounds, profile)
-    if as_json:
-        options.print_json(report)
-    else:
-        _print(report)
+    return options.print_json(report) if as_json else _print(report)
+
+
+def _quality(
+    model: str, reference: str | None, text: BinaryIO | None, tokens: int, flags: dict[str, Any]
+) -> dict[str, Any]:
+    from modelbay.checkpoint.files import decode_text
+    from modelbay.pipeline.prepare import prepare
+    from modelbay.pipeline.source import Source
+    from modelbay.target import usable_cores
+    from modelbay.testing.quality import FloatReference
+    from modelbay.testing.running import PROSE
+
+    for name in _NOT_FOR_QUALITY:
+        if flags[name]:
+            raise click.UsageError(f"--quality does not go with --{name.replace('_', '-')}.")
+    prose = decode_text(text.read(), text.name) if text else PROSE.read_text("utf-8")
+    source = Source.open(model, flags["plugin"], flags["original_config"])
+    original = Source.open(reference, flags["plugin"]) if reference else source
+    threads = flags["threads"] or usable_cores()
+    with contextlib.closing(FloatReference(original, prose, tokens, threads)) as floats:
+        rounded = prepare(
+            source, flags["quantization"], flags["device"], threads, dataset=flags["dataset"]
+        )
+        return {"model": model, "quantization": rounded.scheme.name, **floats.compare(rounded)}
+
+
+def _print_quality(figures: dict[str, Any]) -> None:
+    perplexity = "{perplexity:.3f}, {perplexity_ratio:.3f} times the float model's"
+    options.print_table(
+        [
+            ("quantization", figures["quantization"]),
+            ("weights", in_bytes(figures["weight_bytes"])),
+            ("tokens", f"{figures['tokens']:,}"),
+            ("perplexity", perplexity.format(**figures)),
+            ("KL divergence", f"{figures['kl_divergence']:.4f}"),
+            ("same top token", f"{figures['same_top_token']:.1%}"),
+        ]
+    )
 
 
 def _print(report: dict[str, Any]) -> None:

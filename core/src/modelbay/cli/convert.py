@@ -34,7 +34,7 @@ _folder = options.together(
 )
 _weights = options.together(
     click.option("--lora-adapter", help="Merge this PEFT adapter: a folder or a hub id."),
-    click.option("--dataset", help="Your own text for q4_calibrated: a text or .jsonl file."),
+    click.option("--dataset", help="Your own text to calibrate on: a text or .jsonl file."),
     click.option("--threads", type=click.IntRange(1), help="Default: every core."),
     mlc_flags.weight_source,
 )

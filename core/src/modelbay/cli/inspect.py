@@ -7,6 +7,8 @@ from modelbay.errors import CheckpointError
 from modelbay.progress import in_bytes, notice
 
 _SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size", "context_length")
+# A recommendation leaves room for so many tokens, and for other programs.
+_USUAL_TOKENS, _SHARE_OF_MEMORY = 8192, 0.85
 
 
 @click.command()
@@ -17,9 +19,10 @@ _SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size"
 def inspect(model: str, plugin: str | None, original_config: str | None, as_json: bool) -> None:
     """Describe MODEL from its config.json alone."""
     from modelbay.pipeline.library.compile import list_parameters, state_size
-    from modelbay.pipeline.schemes import weight_sizes
+    from modelbay.pipeline.schemes import best_that_fits, weight_sizes
     from modelbay.pipeline.source import Source
     from modelbay.quantization.schemes import default_scheme
+    from modelbay.runtime.device import open_device
 
     source = Source.open(model, plugin, original_config)
     config, count = source.config, sum(parameter.size for parameter in list_parameters(source))
@@ -47,6 +50,12 @@ def inspect(model: str, plugin: str | None, original_config: str | None, as_json
         "kv_cache": size.cache_bytes(config.context_length, scheme.layout.cache_dtype),
         "recurrent": size.slot_bytes,
     }
+    usual = size.cache_bytes(min(config.context_length, _USUAL_TOKENS), "float16") + size.slot_bytes
+    room = _SHARE_OF_MEMORY * open_device("auto").free_memory() - usual
+    if default is not None and stored and stored.layout.body.has_codes:  # More bits gain nothing.
+        report["recommended_quantization"] = default if memory[default] < room else None
+    else:
+        report["recommended_quantization"] = best_that_fits(memory, room) if default else None
     if as_json:
         return options.print_json(report | {"memory": memory, "state": state})
     rows = report | {"parameters": f"{count:,}"}

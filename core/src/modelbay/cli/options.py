@@ -12,9 +12,9 @@ Decorator = Callable[[Any], Any]
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 quantization = click.option(
-    "-q", "--quantization", help="Such as q4, q8 or q4f16_1. Default: as stored, or by size."
+    "-q", "--quantization", help="Such as q8, q6 or q4_mixed. Default: as stored, or by size."
 )
-dataset = click.option("--dataset", help="Your own text for q4_calibrated: a text or .jsonl file.")
+dataset = click.option("--dataset", help="Your own text to calibrate on: a text or .jsonl file.")
 device = click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda[:N].")
 threads = click.option(
     "--threads", type=click.IntRange(1), help="Default: every core, shared among workers."

@@ -13,7 +13,7 @@ from modelbay.cli import options
 @click.command()
 @options.model()
 @click.option("-q", "--quantization", default="q0f32", help="Also measure this quantization.")
-@click.option("--dataset", help="The text that q4_calibrated is calibrated on.")
+@click.option("--dataset", help="The text to calibrate on.")
 @click.option("--text", type=click.File("rb"), help="A file to compare on. Default: some prose.")
 @click.option(
     "--tokens", type=click.IntRange(2), default=256, show_default=True, help="How much of it."

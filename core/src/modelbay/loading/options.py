@@ -27,7 +27,7 @@ class EngineOptions(TypedDict, total=False):
     quantization: str | None
     """Such as `q4`, `q8` or `q4f16_1`. Default: as stored, or by size."""
     dataset: _Path | None
-    """Your own text for `q4_calibrated`."""
+    """Your own text for a calibrated quantization."""
     device: str | None
     """`auto`, `cpu` or `cuda[:N]`."""
     threads: int | None

@@ -20,7 +20,7 @@ from modelbay.pipeline.library.compatibility import (
 )
 from modelbay.pipeline.library.compile import Library
 from modelbay.pipeline.library.package import Package
-from modelbay.pipeline.schemes import choose_scheme, weight_sizes
+from modelbay.pipeline.schemes import best_that_fits, choose_scheme, weight_sizes
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.weights.calibrate import Calibrator, calibration_text
 from modelbay.pipeline.weights.pack import has_head, pack_weights
@@ -159,9 +159,9 @@ def _check_memory(source: Source, scheme: Scheme, device: Device, needed: int) -
     if needed <= (free := device.free_memory()):
         return
     sizes = weight_sizes(source)
-    usual = (name for name in ("q8", "q4", "q4f16_1") if sizes.get(name, free) < free)
-    fitting = [f"{name} ({in_bytes(sizes[name])})" for name in usual]
-    advice = f"Use the quantization {' or '.join(fitting)}" if fitting else "Choose a smaller model"
+    advice = "Choose a smaller model"
+    if name := best_that_fits(sizes, free):
+        advice = f"Use the quantization {name} ({in_bytes(sizes[name])})"
     raise ModelbayError(
         f"{source.name} needs {in_bytes(needed)} of memory in {scheme.name}, but only "
         f"{in_bytes(free)} is free on {device.name}{device.memory_limit_hint()}. {advice}, or "

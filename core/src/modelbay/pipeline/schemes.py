@@ -70,6 +70,12 @@ def weight_sizes(source: Source) -> dict[str, int]:
     }
 
 
+def best_that_fits(sizes: Mapping[str, int], room: float) -> str | None:
+    """Of the quantizations for everyday use. `sizes` are from `weight_sizes`."""
+    usual = ("q8", "q6", "q5", "q4_mixed")
+    return next((name for name in usual if sizes.get(name, room) < room), None)
+
+
 def _choices(source: Source) -> str:
     return f"The plugin {source.family.plugin.name} has {', '.join(accepted_schemes(source))}."
 
@@ -81,7 +87,10 @@ def _with_map(source: Source, scheme: Scheme, refusable: bool = True) -> Scheme:
         if refusable:
             raise
         least = {}  # Weights that exist are run as they are.
-    return attrs.evolve(scheme, layout=attrs.evolve(scheme.layout, least=least))
+    layout = attrs.evolve(scheme.layout, least=least)
+    if scheme.mixture:
+        layout = scheme.mixture.applied(layout, list_parameters(source))
+    return attrs.evolve(scheme, layout=layout)
 
 
 def _offered(source: Source) -> dict[str, Scheme]:

@@ -23,6 +23,9 @@ class GgufImport:
     """They undo the converter's changes, before the rules of `parameter_map` apply."""
     stripping: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
     """The tokens that swallow the white space after them, which a GGUF file cannot say."""
+    space_after_control: bool = False
+    """Whether SentencePiece puts a space before text that follows a control token, as with
+    transformers' `legacy`. The file cannot say that either."""
 
 
 def unpair_rotary_rows(settings: Settings) -> list[Rule]:

@@ -1,4 +1,4 @@
-"""4-bit rounding that knows which inputs a matrix gets. The stored format is the ordinary one.
+"""Rounding that knows which inputs a matrix gets. The stored format is the ordinary one.
 
 Each group's scale is searched for the least error, weighted by the size of the inputs. Then the
 columns are rounded one by one, the busiest first, and each one's error is passed on to the columns
@@ -11,14 +11,12 @@ from typing import Self
 import attrs
 import numpy as np
 
-from modelbay.quantization.formats import GROUP, INT4, Quantized, whole_groups
+from modelbay.quantization.formats import GROUP, Format, Quantized, whole_groups
+from modelbay.quantization.search import codes_of, nearest_levels, search_scales
 
 _MOST_GROUPS_IN_BLOCK = 24
-_SEARCH_VALUES = 1 << 16  # The search makes many passes, which should stay in the CPU's cache.
 _DAMPING = 0.1  # Keeps a short text's chance correlations from being trusted.
-_PEAK_CODES = np.linspace(
-    -6.75, -9.5, 12, dtype=np.float32
-)  # What a group's largest weight may map to.
+_MISSES = np.linspace(-1.25, 1.5, 12, dtype=np.float32)
 
 
 def block_shape(columns: int) -> tuple[int, int]:
@@ -60,27 +58,19 @@ class Calibration:
         importance = (squares + damping) / (squares.max() + damping)
         return cls(importance.astype(np.float32), order, feedback)
 
-    def quantize(self, rows: np.ndarray) -> Quantized:
-        weights = in_blocks(rows)
-        groups, importance = (
-            weights.reshape(-1, GROUP, len(rows)),
-            self.importance.reshape(-1, GROUP),
-        )
-        step = max(1, _SEARCH_VALUES // groups[0].size)
-        parts = (slice(at, at + step) for at in range(0, len(groups), step))
-        scales = np.concatenate([_best_scales(groups[part], importance[part]) for part in parts])
-        steps = scales.astype(np.float32).reshape(len(weights), -1, len(rows))
-        blocks, codes = np.arange(len(weights))[:, None], np.empty(weights.shape, np.int8)
-        ordered = weights[blocks, self.order], steps[blocks, self.order // GROUP]
-        codes[blocks, self.order] = self._round(*ordered)
+    def quantize(self, rows: np.ndarray, format: Format) -> Quantized:
         columns = rows.shape[1]
-        return Quantized(
-            INT4, codes.reshape(-1, len(rows))[:columns].T, scales[: whole_groups(columns)].T
-        )
+        arrays, scales = search_scales(rows, format, _MISSES, self.importance.ravel()[:columns])
+        weights, steps = in_blocks(rows), in_blocks(scales.repeat(format.group, 1)[:, :columns])
+        ordered = np.arange(len(weights))[:, None], self.order
+        levels = np.empty_like(weights)
+        levels[ordered] = self._round(weights[ordered], steps[ordered], format)
+        codes = codes_of(levels.reshape(-1, len(rows))[:columns], format).astype(format.dtype)
+        return Quantized(format, codes.T, **arrays)
 
-    def _round(self, weights: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        """The codes for [block, step, row]. Errors reach later steps as matrix products."""
-        codes, errors = np.empty(weights.shape, np.int8), np.empty_like(weights)
+    def _round(self, weights: np.ndarray, scales: np.ndarray, format: Format) -> np.ndarray:
+        """The levels for [block, step, row]. Errors reach later steps as matrix products."""
+        levels, errors = np.empty_like(weights), np.empty_like(weights)
         divisors = np.where(scales == 0, 1, scales)
         for first in range(0, weights.shape[1], GROUP):
             batch = slice(first, first + GROUP)
@@ -88,20 +78,10 @@ class Calibration:
             for step in range(first, first + GROUP):
                 recent = self.feedback[:, step, None, first:step] @ errors[:, first:step]
                 target = targets[:, step - first] + recent[:, 0]
-                codes[:, step] = code = np.rint(target / divisors[:, step]).clip(-8, 7)
-                errors[:, step] = weights[:, step] - code * scales[:, step]
-        return codes
+                levels[:, step] = level = nearest_levels(target / divisors[:, step], format)
+                errors[:, step] = weights[:, step] - level * scales[:, step]
+        return levels
 
 
-def _best_scales(groups: np.ndarray, importance: np.ndarray) -> np.ndarray:
-    """For [group, column, row], the float16 scales [group, row]."""
-    low, high = groups.min(1), groups.max(1)
-    scales = (np.where(-low >= high, low, high) / _PEAK_CODES[:, None, None]).astype(np.float16)
-    exact, error, costs = np.empty_like(groups), np.empty_like(groups), []
-    for step in scales.astype(np.float32):
-        np.multiply(groups, 1 / np.where(step == 0, 1, step)[:, None], out=exact)
-        np.rint(exact, out=error).clip(-8, 7, out=error)
-        error -= exact
-        error *= error
-        costs.append(np.where(step == 0, np.inf, (importance[:, None] @ error)[:, 0] * step**2))
-    return np.take_along_axis(scales, np.argmin(costs, axis=0)[None], axis=0)[0]
+def takes_calibration(format: Format) -> bool:
+    return format.bits < 6

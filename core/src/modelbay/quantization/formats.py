@@ -1,5 +1,7 @@
 """The core's own weight formats. `Format` says what a descriptor can express."""
 
+from typing import Any
+
 import numpy as np
 
 from modelbay.manifest.formats import Format as Format
@@ -12,12 +14,28 @@ GROUP = 32
 NORMAL_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 """Sixteen levels that suit bell-shaped weights whose largest is at -127. They are IQ4_NL's."""
 
+
+def _in_blocks(name: str, bits: int, **more: Any) -> Format:
+    """With a byte for each group's scale, and not two."""
+    return Format(
+        name=f"{name}_blocks", bits=bits, block=256, scale_bits=8, signed_scales=True, **more
+    )
+
+
 INT3 = Format(name="int3", bits=3, group=40)
 INT4 = Format(name="int4", bits=4)
 INT4_ZEROS = Format(name="int4_zeros", bits=4, zeros=True)
 """As AWQ and GPTQ store their weights."""
 INT5 = Format(name="int5", bits=5)
 INT8 = Format(name="int8", bits=8)
+NORMAL4_BLOCKS = _in_blocks(
+    "normal4", 4, table=(-16, -13, -10, -8, -6, -4, -2, -1, 0, 1, 3, 5, 7, 9, 12, 15)
+)
+"""Its levels suit bell-shaped weights too. They span only 31, so that AVX2 sums their products in
+16 bits, as it does those of `INT5`."""
+INT5_BLOCKS = _in_blocks("int5", 5)
+INT6_BLOCKS = _in_blocks("int6", 6)
+INT6_FINE_BLOCKS = _in_blocks("int6_fine", 6, group=16)
 E4M3 = Format(name="float8_e4m3fn", bits=8, scales="float32", floats=True)
 E5M2 = Format(name="float8_e5m2", bits=8, scales="float32", floats=True)
 FLOAT16 = Format(name="float16", bits=16, scales="float32", floats=True)

@@ -17,7 +17,7 @@ def round_as_declared(rows: np.ndarray, format: Format) -> Quantized:
 def round_nearest(rows: np.ndarray, format: Format) -> Quantized:
     """For any format with integer codes: a group's scale spans its weights, and each weight takes
     the nearest code."""
-    groups = _columns_first(rows, format)
+    groups = columns_first(rows, format)
     low, high = groups.min(0), groups.max(0)
     least, most = format.code_range
     arrays: dict[str, np.ndarray] = {}
@@ -52,7 +52,7 @@ def round_nearest(rows: np.ndarray, format: Format) -> Quantized:
         codes = order[np.searchsorted((levels[1:] + levels[:-1]) / 2, codes)]
     else:
         np.rint(codes, out=codes).clip(least, most, out=codes)
-    return Quantized(format, _as_rows(codes, rows, format), group=format.group, **arrays)
+    return Quantized(format, as_rows(codes, rows, format), group=format.group, **arrays)
 
 
 def _scales_around_zero(low: np.ndarray, high: np.ndarray, format: Format) -> np.ndarray:
@@ -60,11 +60,11 @@ def _scales_around_zero(low: np.ndarray, high: np.ndarray, format: Format) -> np
     has_sign = format.scales != "e8m0" and (format.signed_scales or not format.block)
     if has_sign and format.bits < 8:
         # The largest weight takes the largest code, whatever its sign, so that all codes are used.
-        return _largest(low, high) / (least if -least >= most else most)
+        return largest_of(low, high) / (least if -least >= most else most)
     return np.maximum(-low, high) / (min(-least, most) if least < 0 < most else most - least)
 
 
-def _largest(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def largest_of(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return np.where(-low >= high, low, high)
 
 
@@ -80,7 +80,7 @@ def _on_two_levels(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """An integer for each group, a float for each block, and their products."""
     blocks = in_groups(exact, format.block // format.group)
-    outer = _as_scales(_largest(blocks.min(2), blocks.max(2)) / limits[1], format)
+    outer = _as_scales(largest_of(blocks.min(2), blocks.max(2)) / limits[1], format)
     each = outer.astype(np.float32).repeat(blocks.shape[2], axis=1)[:, : exact.shape[1]]
     ratios = exact / np.where(each == 0, 1, each)
     # Away from zero, so that no weight is cut off.
@@ -98,12 +98,12 @@ class MlcRounding:
         if format == INT8:  # A plugin asked for it; MLC has no such form.
             return round_nearest(rows, format)
         largest = 2 ** (format.bits - 1) - 1
-        groups = self._narrow(_columns_first(rows, format))
+        groups = self._narrow(columns_first(rows, format))
         scales = self._narrow(np.maximum(-groups.min(0), groups.max(0)) / largest)
         codes = self._narrow(self._narrow(groups / np.where(scales == 0, 1, scales)) + largest)
         codes = np.rint(codes, out=codes).clip(0, 2 * largest, out=codes) - largest
         stored = np.float16 if self.dtype == FLOAT16 else np.float32
-        return Quantized(format, _as_rows(codes, rows, format), np.abs(scales).astype(stored))
+        return Quantized(format, as_rows(codes, rows, format), np.abs(scales).astype(stored))
 
     def _narrow(self, values: np.ndarray) -> np.ndarray:
         return values.astype(self.dtype.dtype, copy=False).astype(np.float32, copy=False)
@@ -128,11 +128,11 @@ def round_float8(rows: np.ndarray, format: Format, scale: float) -> Quantized:
     return Quantized(format, codes, scales, rows.shape[1])
 
 
-def _columns_first(rows: np.ndarray, format: Format) -> np.ndarray:
+def columns_first(rows: np.ndarray, format: Format) -> np.ndarray:
     # NumPy reduces along the first axis many times faster than along a short last one.
     return np.ascontiguousarray(in_groups(rows, format.group).transpose(2, 0, 1))
 
 
-def _as_rows(codes: np.ndarray, like: np.ndarray, format: Format) -> np.ndarray:
+def as_rows(codes: np.ndarray, like: np.ndarray, format: Format) -> np.ndarray:
     rows = codes.astype(format.dtype).transpose(1, 2, 0)
     return rows.reshape(len(like), -1)[:, : like.shape[1]]

@@ -10,11 +10,17 @@ from modelbay.quantization.formats import (
     FLOAT32,
     INT3,
     INT4,
+    INT5_BLOCKS,
+    INT6_BLOCKS,
+    INT6_FINE_BLOCKS,
     INT8,
+    NORMAL4_BLOCKS,
     Format,
 )
 from modelbay.quantization.layout import Layout
+from modelbay.quantization.mixture import Mixture
 from modelbay.quantization.rounding import MlcRounding, Rounding, round_as_declared
+from modelbay.quantization.search import round_searched
 
 
 @attrs.frozen
@@ -25,7 +31,20 @@ class Scheme:
     layout: Layout
     rounding: Rounding = round_as_declared
     calibrated: bool = False
-    """Whether its 4-bit codes are chosen for the inputs that a text gives each matrix."""
+    """Whether the body's codes are chosen for the inputs that a text gives each matrix."""
+    mixture: Mixture | None = None
+    """The layout is whole only once this is applied to a model's parameters."""
+
+
+def _mixed(name: str, body: Format, better: Format, share: float) -> Scheme:
+    layout = Layout(body, INT6_FINE_BLOCKS)
+    return Scheme(name, layout, round_searched, mixture=Mixture(better, share))
+
+
+# The shares keep these within the sizes of llama.cpp's Q4_K_M, Q5_K_M and Q6_K.
+_Q4_MIXED = _mixed("q4_mixed", NORMAL4_BLOCKS, INT5_BLOCKS, 0.45)
+_Q5 = _mixed("q5", INT5_BLOCKS, INT6_BLOCKS, 0.33)
+_Q6 = _mixed("q6", INT6_FINE_BLOCKS, INT8, 0)
 
 
 def _mlc(name: str, body: Format, embeddings: Format, dtype: Format = FLOAT16) -> Scheme:
@@ -37,6 +56,10 @@ SCHEMES = {
     scheme.name: scheme
     for scheme in (
         Scheme("q8", Layout(INT8, INT8)),
+        _Q6,
+        _Q5,
+        _Q4_MIXED,
+        attrs.evolve(_Q4_MIXED, name="q4_mixed_calibrated", calibrated=True),
         Scheme("q4", Layout(INT4, INT8)),
         Scheme("q4_calibrated", Layout(INT4, INT8), calibrated=True),
         Scheme("q0f32", Layout(FLOAT32, FLOAT32, cache_dtype="float32")),
@@ -56,4 +79,4 @@ SCHEMES = {
 
 def default_scheme(parameters: int) -> Scheme:
     """Four bits cost a small model much of its quality, and a large one little."""
-    return SCHEMES["q8" if parameters < 1e9 else "q4"]
+    return SCHEMES["q8" if parameters < 1e9 else "q4_mixed"]

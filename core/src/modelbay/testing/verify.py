@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import attrs
 import numpy as np
@@ -20,6 +19,7 @@ from modelbay.quantization.schemes import Scheme
 from modelbay.target import choose_isa, usable_cores
 from modelbay.testing import reference
 from modelbay.testing.divergence import Divergence, find_divergence
+from modelbay.testing.quality import quality_figures, summary
 from modelbay.testing.results import EXACT, Result
 from modelbay.testing.rounding import QuantizedRun, describe_costs
 from modelbay.testing.running import PROSE, error_of, running
@@ -195,14 +195,7 @@ def _compare_logits(
 def _compare_quantized(
     found: Verification, scheme: Scheme, logits: np.ndarray, expected: np.ndarray, ids: list[int]
 ) -> None:
-    ours, theirs = _log_softmax(logits), _log_softmax(expected)
-    places: Any = np.arange(len(ids) - 1), ids[1:]
-    figures = {
-        "perplexity": float(np.exp(-ours[places].mean())),
-        "reference_perplexity": float(np.exp(-theirs[places].mean())),
-        "kl_divergence": float((np.exp(theirs) * (theirs - ours)).sum(1).mean()),
-        "same_top_token": float((logits.argmax(1) == expected.argmax(1)).mean()),
-    }
+    figures = summary(quality_figures(logits, expected, ids))
     found.figures |= figures
     # Several times what a sound quantization costs the smallest models, which suffer the most.
     bits = scheme.layout.body.bits
@@ -218,8 +211,3 @@ def _compare_quantized(
             "quantization_map."
         )
     found.note(scheme.name, passed, message)
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))

@@ -63,4 +63,5 @@ def import_gguf() -> GgufImport:
             Rename("up_proj", "gate_up_proj"),
         ],
         stripping=("</s>", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>"),
+        space_after_control=True,
     )

@@ -117,7 +117,7 @@ class GgufFolder(Folder):
         values = usual | renamed | dict(imported.config)
         folder = self.with_config(values, f"{self.path} (as config.json)")
         folder._imported = imported
-        files = Vocabulary(self._keys, imported.stripping).files() | self._pooling()
+        files = Vocabulary(self._keys, imported).files() | self._pooling()
         files["config.json"] = lambda: json.dumps(values).encode()
         folder._made = {name: functools.cache(make) for name, make in files.items()}
         return folder

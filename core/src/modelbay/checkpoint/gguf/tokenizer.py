@@ -2,14 +2,14 @@
 
 import functools
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
 
 from modelbay.errors import CheckpointError
-from modelbay.plugin import Settings
+from modelbay.plugin import GgufImport, Settings
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _NAMED = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
@@ -23,11 +23,10 @@ def _known() -> dict[str, Any]:
 
 
 class Vocabulary:
-    def __init__(self, keys: Settings, stripping: Collection[str]) -> None:
-        """The tokens named in `stripping` swallow the white space after them."""
+    def __init__(self, keys: Settings, imported: GgufImport) -> None:
         own = {k.removeprefix(_PREFIX): v for k, v in keys.values.items() if k.startswith(_PREFIX)}
         self._all, self._keys = keys, Settings(own, f"{keys.source} (tokenizer.ggml)")
-        self._stripping = stripping
+        self._imported = imported
         self._kind = _known()["models"][self._keys.choice("model", _known()["models"])]
         self._tokens = self._list("tokens", str)
         self._types = self._list("token_type", int, [TokenType.NORMAL] * len(self._tokens))
@@ -53,6 +52,7 @@ class Vocabulary:
         config["add_bos_token"] = keys.flag("add_bos_token", pieces or "bos" in self._splitting)
         config["add_eos_token"] = keys.flag("add_eos_token", False)
         if pieces:
+            config["legacy"] = self._imported.space_after_control
             config["added_tokens_decoder"] = {each.pop("id"): each for each in self._added()}
         templates = [
             {"name": key.removeprefix(_TEMPLATE)[1:] or "default", "template": self._all.text(key)}
@@ -87,7 +87,7 @@ class Vocabulary:
         flags = {"lstrip": False, "single_word": False, "normalized": False}
         return [
             {"id": token, "content": name, "special": kind in special}
-            | {"rstrip": name in self._stripping, **flags}
+            | {"rstrip": name in self._imported.stripping, **flags}
             for token, (name, kind) in enumerate(zip(self._tokens, self._types, strict=True))
             if name and (kind in special or kind == TokenType.USER_DEFINED)
             if self._kind != "sentencepiece" or name.replace("▁", " ").strip()

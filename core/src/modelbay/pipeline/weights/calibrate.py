@@ -21,8 +21,7 @@ from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.pipeline.weights.pack import pack_weights
 from modelbay.pipeline.weights.tensors import is_stored_in
-from modelbay.quantization.calibrated import Calibration, block_shape, in_blocks
-from modelbay.quantization.formats import INT4
+from modelbay.quantization.calibrated import Calibration, block_shape, in_blocks, takes_calibration
 from modelbay.quantization.panels import Packing
 from modelbay.quantization.records import read_activations
 from modelbay.quantization.schemes import Scheme
@@ -47,7 +46,7 @@ def calibration_text(
     if dataset is not None:
         raise RequestError(
             f"{source.name} in {scheme.name} uses no dataset. Convert the original checkpoint "
-            "with the quantization q4_calibrated."
+            "with the quantization q4_mixed_calibrated."
         )
     return None
 
@@ -97,12 +96,17 @@ class Calibrator:
         return cache.key_of(self.windows, cache.code_digest(Path(__file__)))
 
     def measure(self, scratch: Path) -> dict[str, Calibration]:
-        """A calibration for each 4-bit matrix. The large arrays lie in files in `scratch`."""
-        plain = attrs.evolve(self.scheme, name="q4", calibrated=False)
+        """A calibration for each matrix of the body. The large arrays lie in files in `scratch`."""
+        name = self.scheme.name.removesuffix("_calibrated")
+        plain = attrs.evolve(self.scheme, name=name, calibrated=False)
         library = compile_library(self.source, plain, choose_isa())
         manifest = library.manifest
         weights = pack_weights(self.source, plain, manifest, self.threads)
-        matrices = {w.parameter: w for w in manifest.weights if INT4 in Packing.of(w).formats}
+        matrices = {
+            w.parameter: w
+            for w in manifest.weights
+            if any(map(takes_calibration, Packing.of(w).formats))
+        }
         moments = _empty_moments(matrices, scratch)
         room, vocab_size = Reservation(manifest, 1, WINDOW), self.source.config.vocab_size
         runner = LocalRunner(manifest, library.folder, weights, vocab_size, room.capacity)

@@ -21,13 +21,12 @@ from modelbay.manifest import ParameterInfo
 from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
 from modelbay.plugin import Role
-from modelbay.quantization.calibrated import Calibration
+from modelbay.quantization.calibrated import Calibration, takes_calibration
 from modelbay.quantization.exponents import round_in_range, scales_in_range
 from modelbay.quantization.formats import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
-    INT4,
     Format,
     Quantized,
     RowRange,
@@ -160,7 +159,7 @@ def in_formats(
     for number, format in enumerate(each.format for each in ranges):
         parts[number] = part = _checked(parts[number], format)
         if format.has_codes and part.coding is None:
-            coding = _coding(part, format, rounding, calibration if format == INT4 else None)
+            coding = _coding(part, format, rounding, calibration)
             parts[number] = attrs.evolve(part, coding=coding)
     return parts[0] if len(parts) == 1 else joined_rows(tensor.name, sizes, parts)
 
@@ -215,8 +214,8 @@ def _coding(
             with lock:
                 shared = scale()
             return round_float8(values, format, shared)
-        if calibration is not None:
-            return calibration.quantize(values)
+        if calibration is not None and takes_calibration(format):
+            return calibration.quantize(values, format)
         step = math.ceil(_ROUND_VALUES / columns)
         parts = range(0, len(values), step)
         return Quantized.joined([rounding(values[at : at + step], format) for at in parts])
