@@ -7,8 +7,16 @@ import attrs
 from modelbay.compiler.kernels.builder import TensorSpec, Value
 from modelbay.layers.operations import Project
 from modelbay.manifest.low_rank import LowRank
-from modelbay.quantization.formats import GROUP, whole_groups
+from modelbay.quantization.formats import GROUP, Format, whole_groups
 from modelbay.quantization.panels import Packing
+
+
+def is_centred(format: Format) -> bool:
+    """Whether its integers run from -16 to at most 16, in groups of whole records."""
+    if format.zeros or format.group < GROUP or not format.integer_products:
+        return False
+    levels = [value / (format.table_unit or 1) for value in format.table] or format.code_range
+    return min(levels) == -16 and max(levels) <= 16
 
 
 class Form(enum.Enum):
@@ -18,8 +26,9 @@ class Form(enum.Enum):
     """float32 [rows, width]."""
     INT8_RECORDS = "int8"
     """32 int8 codes; -8 times the values' sum, which undoes the weights' offset; their scale."""
-    INT8_HALVES = "int8 halves"
-    """The same, and then such a sum for each half, for weights in groups of 16."""
+    INT8_SUMS = "int8 sums"
+    """The same; such a sum for each half, for weights in groups of 16; and two int16, which are
+    -16 times the sums of the codes at 4n and 4n + 1, and at 4n + 2 and 4n + 3."""
     FLOAT_RECORDS = "float"
     """32 float32 values."""
 
@@ -27,16 +36,16 @@ class Form(enum.Enum):
     def read_by(matrix: Packing) -> "Form":
         if not all(format.integer_products for format in matrix.formats):
             return Form.FLOAT_RECORDS
-        halves = any(format.group < GROUP for format in matrix.formats)
-        return Form.INT8_HALVES if halves else Form.INT8_RECORDS
+        more = any(format.group < GROUP or is_centred(format) for format in matrix.formats)
+        return Form.INT8_SUMS if more else Form.INT8_RECORDS
 
     @property
     def is_int8(self) -> bool:
-        return self in (Form.INT8_RECORDS, Form.INT8_HALVES)
+        return self in (Form.INT8_RECORDS, Form.INT8_SUMS)
 
     @property
     def words(self) -> int:
-        return {Form.INT8_RECORDS: 10, Form.INT8_HALVES: 12}.get(self, GROUP)
+        return {Form.INT8_RECORDS: 10, Form.INT8_SUMS: 13}.get(self, GROUP)
 
     def spec(self, name: str, rows: Value, width: int) -> TensorSpec:
         if self is Form.PLAIN:

@@ -17,11 +17,13 @@ from modelbay.compiler.kernels.builder import (
     let,
     minimum,
     size_variable,
+    when,
 )
 from modelbay.compiler.kernels.cpu.decode import Record, row_factors
 from modelbay.compiler.kernels.cpu.functions import FUNCTIONS
 from modelbay.compiler.kernels.cpu.ir import (
     aligned_stack,
+    fma,
     for_each_row,
     heap,
     load,
@@ -136,7 +138,7 @@ def multiply_block(
     (first, count), sides = block, range(packing.sides)
     # The unpacked record shares a buffer with the sums. Apart, LLVM would copy it out of the loop
     # over the rows into registers that it does not have, and spill it to unaligned places.
-    sums = aligned_stack(UNPACKED_WORDS + packing.sides * ROW_BLOCK * PANEL)
+    sums = aligned_stack(UNPACKED_WORDS + (packing.sides + 1) * ROW_BLOCK * PANEL)
     with loop(packing.sides) as side:
         panel = _Panel(isa, *operands, PanelPlace(packing, *outputs, side), first)
         at = UNPACKED_WORDS + side * ROW_BLOCK * PANEL
@@ -164,15 +166,17 @@ class _Panel:
     first: Value
 
     def times_one_row(self, sums: Buffer, at: Value) -> None:
-        registers = stack(PANEL)
-        lanes = self.isa.lanes
+        registers, of_block, lanes = stack(PANEL), stack(PANEL), self.isa.lanes
         for column in range(0, PANEL, lanes):
             store(registers, column, self._start(column, lanes))
+            store(of_block, column, splat(0.0, lanes))
         for section in self.place.packing.sections:
             with self.place.if_in(section), loop(self.place.packing.groups) as group:
                 record = self._record(section, group)
+                own = of_block if record.sums_by_block else registers
                 for columns in record.passes(1):
-                    record.multiply(Tile(self.x, self._x_at(group, 1), registers, 0, 1), columns)
+                    record.multiply(Tile(self.x, self._x_at(group, 1), own, 0, 1), columns)
+                self._end_block(record, group, 1, (of_block, 0), (registers, 0))
         for column in range(0, PANEL, lanes):
             store(sums, at + column, load(registers, column, lanes))
 
@@ -188,6 +192,11 @@ class _Panel:
         self, section: Section, group: Value, sums: Buffer, at: Value, count: Value
     ) -> None:
         record = self._record(section, group)
+        total, of_block = at, UNPACKED_WORDS + self.place.packing.sides * ROW_BLOCK * PANEL
+        if record.sums_by_block:
+            at = of_block
+            with when(group == 0), loop(count) as row:
+                store(sums, at + row * PANEL, splat(0.0, PANEL))
         record.unpack(sums)
         x_at, size = let(self._x_at(group, count)), record.tile_rows
 
@@ -201,6 +210,27 @@ class _Panel:
         multiply(size, count // size, 0)
         if size > 1:
             multiply(1, count % size, count // size * size)
+        self._end_block(record, group, count, (sums, of_block), (sums, total))
+
+    def _end_block(
+        self,
+        record: FloatRecord | IntegerRecord,
+        group: Value,
+        rows: Value,
+        of_block: tuple[Buffer, Value],
+        total: tuple[Buffer, Value],
+    ) -> None:
+        """After a block's last record, move its sums to the total. Each is a buffer and a start."""
+        if not isinstance(record, IntegerRecord) or not record.sums_by_block:
+            return
+        lanes, last = self.isa.lanes, block_records(record.format) - 1
+        with when((record.record.number == last) | (group == self.place.packing.groups - 1)):
+            scales = {column: let(record.block_scales(column)) for column in range(0, PANEL, lanes)}
+            with loop(rows) as row:
+                for column, scale in scales.items():
+                    part, whole = ((b, at + row * PANEL + column) for b, at in (of_block, total))
+                    store(*whole, fma(load(*part, lanes), scale, load(*whole, lanes)))
+                    store(*part, splat(0.0, lanes))
 
     @property
     def _form(self) -> Form:

@@ -13,8 +13,8 @@ from tvm import tirx
 from modelbay.compiler.kernels.builder import Buffer, Value, bits, let
 from modelbay.compiler.kernels.cpu.decode import Decoder, Record
 from modelbay.compiler.kernels.cpu.ir import Register, cast, fma, llvm, load, loop, splat, store
-from modelbay.compiler.kernels.cpu.rows import HALF_SUM_WORDS, SCALE_WORD, SUM_WORD
-from modelbay.compiler.kernels.forms import Form
+from modelbay.compiler.kernels.cpu.rows import HALF_SUM_WORDS, PAIR_SUMS_WORD, SCALE_WORD, SUM_WORD
+from modelbay.compiler.kernels.forms import Form, is_centred
 from modelbay.compiler.kernels.packed import as_words, choose_by_bits
 from modelbay.quantization.formats import FLOAT32, GROUP
 from modelbay.quantization.records import PANEL, planes
@@ -44,6 +44,8 @@ class Tile:
 
 class FloatRecord:
     """Weights that are floats, or are decoded to floats, times float32 activations."""
+
+    sums_by_block = False
 
     def __init__(self, isa: Isa, record: Record) -> None:
         self.isa, self.format = isa, record.format
@@ -111,9 +113,15 @@ class IntegerRecord:
         # vpmaddubsw sums in 16 bits. Those hold eight steps of 4-bit weights, fewer steps of wider
         # ones, and not even one of 8-bit weights, which therefore go in two halves.
         self.planes, self._narrow_steps = 1, len(_STEPS)
+        # Eight steps also fit where the weights less their offset do. The sums then start from
+        # minus the offset's share, and may wrap around on the way.
+        self._centred = isa.dot == "vpmaddubsw" and is_centred(format)
+        self.sums_by_block = self._centred and format.block > 0
+        """Whether `multiply` leaves the block's scale to its caller. Widening the sums then takes
+        in the group's integer scale, which saves a multiplication."""
         if isa.dot == "vpmaddubsw" and largest > 127:
             self.planes = 2
-        elif isa.dot == "vpmaddubsw":
+        elif isa.dot == "vpmaddubsw" and not self._centred:
             self._narrow_steps = next(n for n in (8, 4, 2, 1) if n * 2 * largest * 127 < 2**15)
         self._groups = [_Group(0, _STEPS, SUM_WORD)]
         if format.group < GROUP:
@@ -152,15 +160,20 @@ class IntegerRecord:
             splat(bits("float32", load(tile.activations, record + word)), lanes)
             for word in (SCALE_WORD, group.sum_word)
         )
-        offset = total * splat((1 if self.format.zeros else self.offset) / 8, lanes)
         for column, dot in dots.items():
-            at = tile.sums_at + row * PANEL + column
-            own = offset * self._numbers("zeros", group, column) if self.format.zeros else offset
-            value = fma(cast(dot, "float32"), scale, own)
+            at, value = tile.sums_at + row * PANEL + column, cast(dot, "float32")
+            if self.sums_by_block:
+                store(tile.sums, at, fma(value, scale, load(tile.sums, at, lanes)))
+                continue
+            if self.format.zeros:
+                value = fma(value, scale, total * self._numbers("zeros", group, column))
+            elif self.offset and not self._centred:
+                value = fma(value, scale, total * splat(self.offset / 8, lanes))
+            else:
+                value *= scale
             value = fma(value, self._numbers("scales", group, column), load(tile.sums, at, lanes))
             if self.format.minimums:
-                minimums = self._numbers("minimums", group, column)
-                value = fma(total * splat(-1 / 8, lanes), minimums, value)
+                value = fma(total, self._numbers("minimums", group, column), value)
             store(tile.sums, at, value)
 
     def _place(self, step: int, plane: int, column: int) -> int:
@@ -173,6 +186,10 @@ class IntegerRecord:
         dots: dict[tuple[int, int], Value] = {}
         for first in range(0, len(steps), self._narrow_steps):
             sums: dict[tuple[int, int, int], Value] = {}
+            for row in range(tile.count if self._centred else 0):
+                word = load(tile.activations, tile.at + row * self.form.words + PAIR_SUMS_WORD)
+                start = let(bits("int16x16", splat(word, self.isa.lanes)))
+                sums |= {(row, column, 0): start for column in columns}
             for step in steps[first : first + self._narrow_steps]:
                 fours = [
                     let(load(tile.activations, tile.at + row * self.form.words + step))
@@ -184,9 +201,11 @@ class IntegerRecord:
                         key = (row, column, plane)
                         sums[key] = let(add_products(self.isa, sums.get(key), codes, four))
             for (row, column, plane), total in sums.items():
-                wide, earlier = self._widen(total, 16**plane), dots.get((row, column))
+                wide, earlier = self._widen(total, plane, column), dots.get((row, column))
                 dots[row, column] = wide if earlier is None else earlier + wide
-            if self._narrow_steps < len(steps):
+            if self._narrow_steps < len(steps) or (
+                self.format.minimums and self.isa.dot == "vpmaddubsw"
+            ):
                 dots = {cell: let(_fenced(dot)) for cell, dot in dots.items()}
         return dots
 
@@ -222,17 +241,33 @@ class IntegerRecord:
             return load(
                 self._unpacked, self._number_rows.index((name, group)) * PANEL + column, lanes
             )
+        if self.sums_by_block:  # The integer, in both halves of a word.
+            scales = self.record.field(name, self.record.group_of(0), column)
+            low = bits("uint32x8", cast(scales, "int32")) & self.record.each(0xFFFF)
+            return bits("float32x8", low | low << self.record.each(16))
         values = self.record.numbers(name, self.record.group_of(group.first), column)
-        if name == "zeros" and self._flipped:
-            return values - splat(128.0, lanes)
+        # These two meet the activations' word, which is -8 times their sum.
+        if name == "zeros":
+            return (values - splat(128.0 * self._flipped, lanes)) * splat(1 / 8, lanes)
+        if name == "minimums":
+            return values * splat(-1 / 8, lanes)
         if self._table and self.format.table_unit != 1:
             return values * splat(self.format.table_unit, lanes)
         return values
 
-    def _widen(self, total: Value, weight: int) -> Value:
+    def _widen(self, total: Value, plane: int, column: int) -> Value:
         if self.isa.dot != "vpmaddubsw":
             return total
-        return llvm("int32x8", "x86.avx2.pmadd.wd", total, splat(weight, 16, "int16"))
+        factors = splat(16**plane, 16, "int16")
+        if self.sums_by_block:
+            factors = bits("int16x16", self._numbers("scales", self._groups[0], column))
+        return llvm("int32x8", "x86.avx2.pmadd.wd", total, factors)
+
+    def block_scales(self, column: int) -> Value:
+        scales = cast(self.record.field("block_scales", 0, column), "float32")
+        return (
+            scales * splat(self.format.table_unit or 1.0, self.isa.lanes) if self._table else scales
+        )
 
 
 def _look_up(isa: Isa, table: Sequence[int], codes: Value) -> Value:

@@ -14,7 +14,7 @@ from modelbay.compiler.kernels.forms import Form
 from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import ROW_BLOCK
 
-SUM_WORD, SCALE_WORD, HALF_SUM_WORDS = 8, 9, (10, 11)
+SUM_WORD, SCALE_WORD, HALF_SUM_WORDS, PAIR_SUMS_WORD = 8, 9, (10, 11), 12
 
 
 @attrs.frozen(eq=False)
@@ -72,7 +72,13 @@ class Rows:
         codes = let(cast(llvm("float32x32", "rint", scaled), "int32"))
         store(self.buffer, at, bits("int32x8", cast(codes, "int8")))
         scale, summed = let(top * (1 / 127)), {SUM_WORD: codes}
-        if self.form is Form.INT8_HALVES:
+        if self.form is Form.INT8_SUMS:
+            pairs = ([n for n in range(GROUP) if n // 2 % 2 == odd] for odd in (0, 1))
+            low, high = (
+                llvm("int32", "vector.reduce.add", tirx.Shuffle([codes], each)) * -16
+                for each in pairs
+            )
+            store(self.buffer, at + PAIR_SUMS_WORD, low & 0xFFFF | high << 16)
             for word, start in zip(HALF_SUM_WORDS, (0, GROUP // 2), strict=True):
                 summed[word] = tirx.Shuffle([codes], list(range(start, start + GROUP // 2)))
         for word, part in summed.items():
