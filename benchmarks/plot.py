@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-COLOURS = ("#0072b2", "#e69f00", "#009e73")
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
 LEFT, TOP, UNIT, BAR = 130, 44, 150, 16
 
 
@@ -36,7 +36,7 @@ def main():
             parts += [bar(LEFT, y, width, colour), text(LEFT + width + 5, y, f"{ratio:.2f}×")]
     parts.append(f'<path d="M{peer} {TOP - 6}V{bottom - 6}" stroke="#000" stroke-dasharray="4"/>')
     parts.append(text(peer, bottom - 4, "llama.cpp", "middle"))
-    size = f'width="680" height="{bottom + 20}"'
+    size = f'width="830" height="{bottom + 20}"'
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     )

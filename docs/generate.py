@@ -166,10 +166,12 @@ def families() -> str:
             for node in ast.parse(source.read_text()).body
             if isinstance(node, ast.FunctionDef) and node.decorator_list
         }
+        points = project["entry-points"]
         cells = [
             f"[{folder.name}](../plugins/{folder.name}/README.md)",
             project["description"].removesuffix(".").removesuffix(" for modelbay"),
-            ", ".join(f"`{name}`" for name in project["entry-points"]["modelbay.architectures"]),
+            ", ".join(f"`{name}`" for name in points["modelbay.architectures"]),
+            ", ".join(f"`{name.partition('+')[0]}`" for name in points.get("modelbay.gguf", ())),
             ", ".join(about for hook, about in own.items() if hook in hooks),
         ]
         rows.append(f"| {' | '.join(cells)} |")
@@ -179,8 +181,8 @@ def families() -> str:
         "repository, `pip install .` installs them all, and `pip install ./core ./plugins/llama`",
         "just one. `modelbay list` shows what is installed. For a family that is not here,",
         "[write a plugin](plugins.md).\n",
-        "| Plugin | Models | Model types | Also defines |",
-        "|---|---|---|---|",
+        "| Plugin | Models | Model types | [GGUF](gguf.md) architectures | Also defines |",
+        "|---|---|---|---|---|",
         *rows,
     ]
     return "\n".join(lines) + "\n"
