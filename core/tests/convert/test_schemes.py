@@ -152,7 +152,7 @@ def test_a_quantization_that_the_family_lacks_names_those_it_has(command, tiny_l
             raise CheckpointError("Three bits ruin this family.")
 
     add_hook(monkeypatch, quantization_map)
-    for name in ("q3f16_1", "q5"):
+    for name in ("q3f16_1", "q7"):
         said = command("run", tiny_llama, "Hi", "-q", name, status=1)
         choices = said.partition("The plugin modelbay-llama has ")[2]
         assert "q4f16_1" in choices and "q3f16_1" not in choices

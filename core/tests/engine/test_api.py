@@ -103,7 +103,7 @@ def test_bad_requests_are_explained(engine, fields, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantization": "q5"}, "no quantization 'q5'.*q4"),
+        ({"quantization": "q7"}, "no quantization 'q7'.*q4"),
         ({"device": "tpu"}, "device 'tpu'"),
         ({"threads": 0}, "threads must be"),
         ({"context_window_size": 2048}, "2048, but this model's context is 1024"),

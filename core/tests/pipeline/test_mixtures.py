@@ -119,7 +119,7 @@ def test_more_bits_lose_less_and_a_converted_folder_loses_the_same(wide, command
     ids = modelbay.load_tokenizer(wide).encode(PROSE.read_text(), add_special_tokens=False)[:200]
     with modelbay.Engine(wide, quantization="q4_mixed") as engine:
         opening = modelbay.load_tokenizer(wide).encode("")
-        loss = -np.mean(tiny.prompt_logprobs(engine, opening + ids))
+        loss = -np.mean(tiny.prompt_logprobs(engine, opening + ids)[16:])
     assert four["perplexity"] == pytest.approx(np.exp(loss), rel=1e-3)
 
     command("convert", wide, "-q", "q4_mixed", "-o", tmp_path / "out")

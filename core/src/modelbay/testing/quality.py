@@ -14,6 +14,9 @@ from modelbay.pipeline.tokenizer import tokenizer_of
 from modelbay.testing.running import running
 
 WINDOW = 512
+UNSCORED = 16
+"""A window's first tokens are only read. Models keep huge activations on the very first one, and any
+rounding makes its prediction a lottery, which would outweigh all the others."""
 
 
 def quality_figures(ours: np.ndarray, theirs: np.ndarray, ids: Sequence[int]) -> np.ndarray:
@@ -49,11 +52,15 @@ class FloatReference:
         model = prepare(source, stored.name if stored else "q0f16", "cpu", threads)
         self._threads, self._tokenizer = threads, tokenizer_of(model.source, None)
         self._text, self._ids = text, self._tokenizer.encode(text, add_special_tokens=False)
-        if len(ids := self._ids[:tokens]) < 2:
-            raise RequestError("The text has fewer than 2 tokens. Give --text a longer one.")
+        if len(ids := self._ids[:tokens]) < 2 * UNSCORED:
+            raise RequestError(
+                f"That is {len(ids)} tokens of text, but it takes {2 * UNSCORED}. Give more."
+            )
         opening = self._tokenizer.encode("")[:2]
         size = min(WINDOW, model.source.config.context_length) - len(opening)
-        self.windows = [opening + ids[at : at + size] for at in range(0, len(ids) - 1, size)]
+        self.windows = [
+            opening + ids[at : at + size] for at in range(0, len(ids) - UNSCORED - 1, size)
+        ]
         with cache.writing():
             self._file = tempfile.TemporaryFile(dir=cache.home())  # noqa: SIM115
             for logits in self._logits(model, "Reading in floats"):
@@ -69,7 +76,7 @@ class FloatReference:
         logits = self._logits(model, f"Reading in {model.scheme.name}")
         for ids, ours in zip(self.windows, logits if own == self._ids else (), strict=False):
             if (theirs := np.load(self._file)).shape == ours.shape:
-                parts.append(quality_figures(ours, theirs, ids))
+                parts.append(quality_figures(ours, theirs, ids)[UNSCORED:])
         if not parts:
             raise RequestError(
                 f"{model.source.name} has another vocabulary than the reference. Give --reference "
