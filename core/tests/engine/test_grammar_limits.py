@@ -33,6 +33,19 @@ def reply(engine, **fields):
     return engine.chat.completions.create(messages=ASK, seed=0, **fields).choices[0].message.content
 
 
+def test_a_reply_ends_although_its_check_is_late(engine, monkeypatch):
+    check, poll, delays = grammar.Constraint.check, grammar.Constraint.poll, []
+
+    def slow_check(self, pending):
+        delays.extend([None] * 3)
+        check(self, pending)
+
+    monkeypatch.setattr(grammar.Constraint, "check", slow_check)
+    monkeypatch.setattr(grammar.Constraint, "poll", lambda c: delays.pop() if delays else poll(c))
+    date = {"type": "json_object", "schema": {"type": "string", "format": "date"}}
+    assert len(reply(engine, response_format=date, max_tokens=24)) == len('"2000-01-01"')
+
+
 def matchers():
     """The processes that serve requests, which are forks of those that hold a vocabulary."""
     module, found = "modelbay.engine.decoding.matcher", []

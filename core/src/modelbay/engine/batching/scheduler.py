@@ -169,7 +169,7 @@ class Scheduler:
             if not self._batches.are_running(job):
                 before = job.generated
                 job.resume()
-                if job.generated > before:
+                if job.generated > before or job.finished:
                     self._counters["generated_tokens"] += job.generated - before
                     self._retire([job])
 
