@@ -87,8 +87,8 @@ def test_small_matrices_and_outer_blocks_get_the_extra_bit():
     parameters = decoder(2048, 8192, 2048, 10, False)
     layout = layout_of("q4_mixed", parameters, least={"layers.0.o": Precision.AT_LEAST_8_BITS})
     bits = {each.names[0]: layout.format_of(each).bits for each in parameters}
-    assert [bits[f"layers.{n}.down"] for n in range(10)] == [5, 5, 5, 5, 5, 5, 5, 5, 5, 5]
-    assert {bits[f"layers.{n}.gate_up"] for n in range(10)} == {4}
+    assert {bits[f"layers.{n}.down"] for n in range(10)} == {5}
+    assert [bits[f"layers.{n}.gate_up"] for n in range(10)] == [4] * 9 + [5]
     assert [bits[name] for name in ("embed", "head", "layers.0.o", "layers.4.qkv")] == [4, 6, 8, 5]
     layout = layout_of("q5", parameters := decoder(2048, 8192, 2048, 10, True))
     down = [layout.format_of(each).bits for each in parameters if "down" in each.names[0]]

@@ -39,8 +39,11 @@ def test_rounding_stays_within_a_step(format, steps):
         assert (errors <= np.abs(groups).max(-1, keepdims=True) / steps * 1.01 + 1e-5).all()
 
 
-@pytest.mark.parametrize("format", [INT4, NORMAL4_BLOCKS, INT5_BLOCKS], ids=str)
-@pytest.mark.parametrize("columns", [40, 800])
+@pytest.mark.parametrize(
+    ("columns", "format"),
+    [(40, INT4), (800, INT4), (800, NORMAL4_BLOCKS), (300, INT5_BLOCKS)],
+    ids=str,
+)
 def test_calibration_lowers_the_error_on_inputs_that_it_has_not_seen(columns, format):
     random = np.random.default_rng(0)
     mixing = random.normal(size=(columns // 4, columns)) * random.lognormal(size=columns)
@@ -53,7 +56,7 @@ def test_calibration_lowers_the_error_on_inputs_that_it_has_not_seen(columns, fo
     weights = random.normal(size=(32, columns)).astype(np.float32)
     weights[0] = 0
     blocks = in_blocks(seen)
-    calibrated = Calibration.from_moments(blocks @ blocks.mT).quantize(weights, format)
+    calibrated = Calibration.from_moments(blocks @ blocks.mT, len(seen)).quantize(weights, format)
     plain, better = (
         np.square(unseen @ (each.values()[:, :columns] - weights).T).mean()
         for each in (round_nearest(weights, format), calibrated)

@@ -74,6 +74,8 @@ def lower_model(
         for weight in lowered.weights:
             if weight not in weights:
                 weights.append(weight)
+            elif weight.input_words is not None:  # A tied head, whose lookup came first.
+                weights[weights.index(weight)] = weight
         return Call(
             function=name,
             inputs=lowered.inputs,

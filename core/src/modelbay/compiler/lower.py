@@ -47,7 +47,6 @@ from modelbay.manifest.inputs import (
 )
 from modelbay.manifest.low_rank import LowRank
 from modelbay.manifest.states import PagedState, SlotState
-from modelbay.plugin import Role
 from modelbay.quantization.layout import Layout
 from modelbay.quantization.low_rank import for_rows, rows_of_cut
 from modelbay.quantization.panels import Packing
@@ -354,8 +353,6 @@ class _Lowering:
         self, parameter: Formula, packing: Packing, read: Form | None = None, chosen: int = 1
     ) -> relax.Var:
         """`read` is the form of the kernel's first argument, if the matrix multiplies that."""
-        if info_of(parameter).role == Role.EMBEDDING.value:
-            read = None  # A tied head shares the lookup's weight.
         return self._weight(
             parameter,
             layout="panels",

@@ -1,9 +1,9 @@
 """Rounding that knows which inputs a matrix gets. The stored format is the ordinary one.
 
-Each group's scale is searched for the least error, weighted by the size of the inputs. Then the
-columns are rounded one by one, the busiest first, and each one's error is passed on to the columns
-that correlate with it, as in GPTQ (Frantar et al., 2022). Correlations are kept only within
-blocks of columns, which bounds the time and the memory.
+The groups of a row are rounded one by one, the busiest first. Each one's scale is searched for the
+least error, weighted by the size of the inputs, and what remains is passed on to the later columns
+that correlate with it, as in GPTQ (Frantar et al., 2022). Correlations are kept only within blocks
+of columns, which bounds the time and the memory.
 """
 
 from typing import Self
@@ -12,10 +12,18 @@ import attrs
 import numpy as np
 
 from modelbay.quantization.formats import GROUP, Format, Quantized, whole_groups
-from modelbay.quantization.search import codes_of, nearest_levels, search_scales
+from modelbay.quantization.rounding import columns_first
+from modelbay.quantization.search import (
+    best_scales,
+    codes_of,
+    nearest_levels,
+    round_searched,
+    scale_units,
+)
 
 _MOST_GROUPS_IN_BLOCK = 24
-_DAMPING = 0.1  # Keeps a short text's chance correlations from being trusted.
+_DAMPING = 0.1  # Keeps an input that the text never stirred from counting for nothing.
+_DOUBT = 2  # How little a correlation is trusted, at as many tokens as a block has columns.
 _MISSES = np.linspace(-1.25, 1.5, 12, dtype=np.float32)
 
 
@@ -35,53 +43,71 @@ def in_blocks(rows: np.ndarray) -> np.ndarray:
 
 @attrs.frozen(eq=False)
 class Calibration:
-    importance: np.ndarray
-    """[block, column]: each input's mean square, damped."""
     order: np.ndarray
-    """[block, step]: the column that is rounded at each step."""
+    """[block, step]: the column that is rounded at each step. A group's columns stay together."""
+    importance: np.ndarray
+    """[block, step]: what an error costs there, once the later steps have made up for it."""
     feedback: np.ndarray
-    """[block, step, earlier step]: how much of an earlier error a step makes up for."""
+    """[block, step, step of an earlier group]: how much of an error a step makes up for."""
 
     @classmethod
-    def from_moments(cls, moments: np.ndarray) -> Self:
+    def from_moments(cls, moments: np.ndarray, tokens: int) -> Self:
         """From the sums of products of the inputs, [block, column, column]."""
         squares = np.diagonal(moments, axis1=1, axis2=2)
         damping = _DAMPING * float(np.median(squares[squares > 0])) if squares.any() else 1.0
-        order = np.argsort(-squares, axis=1, kind="stable")
-        feedback = np.empty_like(moments)
+        doubt = _DOUBT * squares.shape[1] / tokens
+        groups = np.argsort(-squares.reshape(len(squares), -1, GROUP).sum(2), 1, kind="stable")
+        order = (groups[..., None] * GROUP + np.arange(GROUP)).reshape(squares.shape)
+        feedback, importance = np.empty_like(moments), np.empty(squares.shape)
         for block, columns in enumerate(order):
             matrix = moments[block][np.ix_(columns, columns)].astype(np.float64)
-            matrix[np.diag_indices_from(matrix)] += damping + 1e-3 * np.diagonal(matrix)
-            # With matrix = U @ U.T for an upper triangular U, no inverse is needed.
+            matrix[np.diag_indices_from(matrix)] += damping + doubt * np.diagonal(matrix)
+            # With matrix = U @ U.T for an upper triangular U, the whole needs no inverse.
             upper = np.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1]
-            feedback[block] = (upper / np.diagonal(upper)).T
-        importance = (squares + damping) / (squares.max() + damping)
-        return cls(importance.astype(np.float32), order, feedback)
+            for first in range(0, len(columns), GROUP):
+                own = upper[group := slice(first, first + GROUP), group]
+                importance[block, group] = np.square(own).sum(1)
+                feedback[block, group] = (upper[:, group] @ np.linalg.inv(own)).T
+        return cls(order, (importance / importance.max()).astype(np.float32), feedback)
 
     def quantize(self, rows: np.ndarray, format: Format) -> Quantized:
-        columns = rows.shape[1]
-        arrays, scales = search_scales(rows, format, _MISSES, self.importance.ravel()[:columns])
-        weights, steps = in_blocks(rows), in_blocks(scales.repeat(format.group, 1)[:, :columns])
-        ordered = np.arange(len(weights))[:, None], self.order
+        if format.group != GROUP:  # The head's, which is fine enough to need only the search.
+            importance = np.take_along_axis(self.importance, np.argsort(self.order), 1)
+            return round_searched(rows, format, importance.ravel()[: rows.shape[1]])
+        groups = columns_first(rows, format)
+        block_scales, units = scale_units(groups, format, _MISSES)
+        blocks = np.arange(len(self.order))[:, None]
+        by_column, by_group = (blocks, self.order), (blocks, self.order[:, ::GROUP] // GROUP)
+        weights = in_blocks(rows)[by_column]
+        missing = self.order.size // GROUP - units.shape[1]
+        units = np.pad(units.T, ((0, missing), (0, 0))).reshape(len(blocks), -1, len(rows))
         levels = np.empty_like(weights)
-        levels[ordered] = self._round(weights[ordered], steps[ordered], format)
-        codes = codes_of(levels.reshape(-1, len(rows))[:columns], format).astype(format.dtype)
-        return Quantized(format, codes.T, **arrays)
+        scales = np.empty(units.shape, np.int8 if format.block else np.float16)
+        levels[by_column], scales[by_group] = self._round(weights, units[by_group], format)
+        codes = codes_of(levels.reshape(-1, len(rows))[: rows.shape[1]], format)
+        own_scales = scales.reshape(-1, len(rows))[: groups.shape[2]].T
+        return Quantized(
+            format, codes.astype(format.dtype).T, own_scales, block_scales=block_scales
+        )
 
-    def _round(self, weights: np.ndarray, scales: np.ndarray, format: Format) -> np.ndarray:
-        """The levels for [block, step, row]. Errors reach later steps as matrix products."""
-        levels, errors = np.empty_like(weights), np.empty_like(weights)
-        divisors = np.where(scales == 0, 1, scales)
-        for first in range(0, weights.shape[1], GROUP):
-            batch = slice(first, first + GROUP)
-            targets = weights[:, batch] + self.feedback[:, batch, :first] @ errors[:, :first]
-            for step in range(first, first + GROUP):
-                recent = self.feedback[:, step, None, first:step] @ errors[:, first:step]
-                target = targets[:, step - first] + recent[:, 0]
-                levels[:, step] = level = nearest_levels(target / divisors[:, step], format)
-                errors[:, step] = weights[:, step] - level * scales[:, step]
-        return levels
+    def _round(
+        self, weights: np.ndarray, units: np.ndarray, format: Format
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The levels [block, step, row], and the scales [block, group, row]."""
+        levels, errors, scales = np.empty_like(weights), np.empty_like(weights), []
+        for number, first in enumerate(range(0, weights.shape[1], GROUP)):
+            own = slice(first, first + GROUP)
+            targets = weights[:, own] + self.feedback[:, own, :first] @ errors[:, :first]
+            groups = np.ascontiguousarray(targets.swapaxes(0, 1))
+            importance = self.importance[:, own].T[..., None]
+            stored, steps = best_scales(groups, importance, units[:, number], format, _MISSES)
+            levels[:, own] = nearest_levels(
+                targets / np.where(steps == 0, 1, steps)[:, None], format
+            )
+            errors[:, own] = weights[:, own] - levels[:, own] * steps[:, None]
+            scales.append(stored)
+        return levels, np.stack(scales, axis=1)
 
 
 def takes_calibration(format: Format) -> bool:
-    return format.bits < 6
+    return format.bits < 8

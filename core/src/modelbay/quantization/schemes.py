@@ -42,7 +42,7 @@ def _mixed(name: str, body: Format, better: Format, share: float) -> Scheme:
 
 
 # The shares keep these within the sizes of llama.cpp's Q4_K_M, Q5_K_M and Q6_K.
-_Q4_MIXED = _mixed("q4_mixed", NORMAL4_BLOCKS, INT5_BLOCKS, 0.45)
+_Q4_MIXED = _mixed("q4_mixed", NORMAL4_BLOCKS, INT5_BLOCKS, 0.48)
 _Q5 = _mixed("q5", INT5_BLOCKS, INT6_BLOCKS, 0.33)
 _Q6 = _mixed("q6", INT6_FINE_BLOCKS, INT8, 0)
 

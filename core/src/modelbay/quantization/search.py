@@ -4,14 +4,11 @@ It is for formats without zero points or minimums, whose table, if any, holds ri
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from modelbay.quantization.formats import GROUP, Format, Quantized, in_groups
 from modelbay.quantization.rounding import as_rows, columns_first, largest_of, round_nearest
-
-_SEARCH_VALUES = 1 << 16  # The search makes many passes, which should stay in the CPU's cache.
 
 # By how many levels a group's largest weight may miss the lowest level, which has no positive twin.
 _MISSES = np.linspace(-0.8, 1.2, 6, dtype=np.float32)
@@ -19,52 +16,54 @@ _MISSES_OF_FEW = np.linspace(-3, 0.5, 12, dtype=np.float32)
 """In a small group with fine levels, a coarser scale often happens to fit better."""
 
 
-def round_searched(rows: np.ndarray, format: Format) -> Quantized:
+def round_searched(rows: np.ndarray, format: Format, inputs: np.ndarray | None = None) -> Quantized:
+    """`inputs` is the mean square of each column's. Without it a weight counts by its own size,
+    since large ones tend to meet large inputs."""
     if format.bits == 8:
         return round_nearest(rows, format)
-    arrays, steps = search_scales(rows, format, _MISSES_OF_FEW if format.group < GROUP else _MISSES)
-    levels = nearest_levels(columns_first(rows, format) / np.where(steps == 0, 1, steps), format)
-    return Quantized(format, as_rows(codes_of(levels, format), rows, format), **arrays)
-
-
-def search_scales(
-    rows: np.ndarray, format: Format, misses: np.ndarray, importance: np.ndarray | None = None
-) -> tuple[dict[str, Any], np.ndarray]:
-    """The format's arrays of scales, and the float32 [rows, groups] that they stand for.
-
-    `importance` weighs each column's errors. Without it a weight counts by its size, since large
-    weights tend to meet large inputs.
-    """
-    weights = None if importance is None else columns_first(importance[None], format)
-    count = max(1, _SEARCH_VALUES // rows.shape[1])
-    parts = [
-        _search(columns_first(rows[at : at + count], format), weights, format, misses)
-        for at in range(0, len(rows), count)
-    ]
-    arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return arrays, arrays.pop("steps")
-
-
-def _search(
-    groups: np.ndarray, importance: np.ndarray | None, format: Format, misses: np.ndarray
-) -> dict[str, np.ndarray]:
-    """`groups` is [place in the group, row, group]."""
-    if importance is None:
+    groups = columns_first(rows, format)
+    if inputs is None:
         importance = np.abs(groups)
         importance += importance.mean(0)
-    lowest, peaks = min(format.table or format.code_range), largest_of(groups.min(0), groups.max(0))
-    near = 1 + misses / 2 ** (format.bits - 1)
-    exact, arrays = peaks / (lowest * near[:, None, None]), {}
+    else:
+        importance = columns_first(inputs[None], format)
+    misses = _MISSES_OF_FEW if format.group < GROUP else _MISSES
+    block_scales, units = scale_units(groups, format, misses)
+    scales, steps = best_scales(groups, importance, units, format, misses)
+    levels = nearest_levels(groups / np.where(steps == 0, 1, steps), format)
+    codes = as_rows(codes_of(levels, format), rows, format)
+    return Quantized(format, codes, scales, block_scales=block_scales)
+
+
+def scale_units(
+    groups: np.ndarray, format: Format, misses: np.ndarray
+) -> tuple[np.ndarray | None, np.ndarray]:
+    """For [place in the group, row, group]: the blocks' scales, and each group's block's."""
+    if not format.block:
+        return None, np.ones(groups.shape[1:], np.float32)
+    widest = np.abs(_candidates(groups, format, misses[:1])[0])
+    blocks = in_groups(widest, format.block // format.group)
+    scales = (blocks.max(2) / format.scale_range[1]).astype(np.float16)
+    return scales, scales.astype(np.float32).repeat(blocks.shape[2], 1)[:, : groups.shape[2]]
+
+
+def best_scales(
+    groups: np.ndarray,
+    importance: np.ndarray,
+    units: np.ndarray,
+    format: Format,
+    misses: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's scale as it is stored, and the float32 that it stands for.
+
+    A group lies along the first axis. `importance` weighs each weight's squared error.
+    """
+    exact = _candidates(groups, format, misses) / np.where(units == 0, 1, units)
     if format.block:
-        sizes = in_groups(np.abs(exact[0]), format.block // format.group)
-        arrays["block_scales"] = (sizes.max(2) / format.scale_range[1]).astype(np.float16)
-        outer = arrays["block_scales"].astype(np.float32).repeat(sizes.shape[2], axis=1)
-        outer = outer[:, : peaks.shape[1]]
-        inner = np.rint(exact / np.where(outer == 0, 1, outer)).clip(*format.scale_range)
-        scales, steps = inner.astype(np.int8), inner * outer
+        scales = np.rint(exact).clip(*format.scale_range).astype(np.int8)
     else:
         scales = exact.astype(np.float16)
-        steps = scales.astype(np.float32)
+    steps = scales * units
     costs, scaled = np.empty_like(steps), np.empty_like(groups)
     for cost, step in zip(costs, steps, strict=True):
         np.multiply(groups, 1 / np.where(step == 0, 1, step), out=scaled)
@@ -74,8 +73,12 @@ def _search(
         errors *= importance
         cost[:] = np.where(step == 0, np.inf, errors.sum(0) * step**2)
     best = costs.argmin(0)[None]
-    arrays["scales"], arrays["steps"] = (np.take_along_axis(a, best, 0)[0] for a in (scales, steps))
-    return arrays
+    return np.take_along_axis(scales, best, 0)[0], np.take_along_axis(steps, best, 0)[0]
+
+
+def _candidates(groups: np.ndarray, format: Format, misses: np.ndarray) -> np.ndarray:
+    lowest = min(format.table or format.code_range) * (1 + misses / 2 ** (format.bits - 1))
+    return largest_of(groups.min(0), groups.max(0)) / lowest[:, None, None]
 
 
 def nearest_levels(values: np.ndarray, format: Format) -> np.ndarray:

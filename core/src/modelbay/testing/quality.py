@@ -15,7 +15,7 @@ from modelbay.testing.running import running
 
 WINDOW = 512
 UNSCORED = 16
-"""A window's first tokens are only read. Models keep huge activations on the very first one, and any
+"""A window's first tokens are only read. Models keep huge activations on the very first, and any
 rounding makes its prediction a lottery, which would outweigh all the others."""
 
 

@@ -1,4 +1,4 @@
-"""Runs the plain 4-bit model over a text, and records what goes into each of its matrices."""
+"""Runs the uncalibrated model over a text, and records what goes into each of its matrices."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from modelbay import cache, progress
 from modelbay.checkpoint.files import decode_text
 from modelbay.errors import RequestError
-from modelbay.manifest import Weight
+from modelbay.manifest import LOGITS, Weight
 from modelbay.paths import user_path
 from modelbay.pipeline.library.compile import compile_library
 from modelbay.pipeline.source import Source
@@ -34,6 +34,8 @@ from modelbay.target import choose_isa
 WINDOW = 512
 MOST_WINDOWS = 64
 FEWEST_TOKENS = 512
+_SINKS = 4
+"""A window's first tokens have activations so huge that they would be all that counts."""
 _DEFAULT_TEXT = Path(__file__).with_name("calibration.txt")
 
 
@@ -96,7 +98,7 @@ class Calibrator:
         return cache.key_of(self.windows, cache.code_digest(Path(__file__)))
 
     def measure(self, scratch: Path) -> dict[str, Calibration]:
-        """A calibration for each matrix of the body. The large arrays lie in files in `scratch`."""
+        """A calibration for each matrix of under 8 bits. The large arrays lie in `scratch`."""
         name = self.scheme.name.removesuffix("_calibrated")
         plain = attrs.evolve(self.scheme, name=name, calibrated=False)
         library = compile_library(self.source, plain, choose_isa())
@@ -115,13 +117,14 @@ class Calibrator:
             tensors = (each for each in arguments if before and hasattr(each, "data_ptr"))
             for name in map(runner.parameter_of, tensors):
                 if name in moments and (words := matrices[name].input_words) is not None:
-                    x = np.from_dlpack(arguments[0])
+                    if (x := np.from_dlpack(arguments[0])).ndim == 1:  # Ids, for a tied head.
+                        continue
                     x = (
                         read_activations(x, words)
                         if words
                         else x.reshape(-1, matrices[name].inputs)
                     )
-                    blocks = in_blocks(x)
+                    blocks = in_blocks(x[_SINKS:])
                     moments[name] += blocks @ blocks.mT
 
         runner.watch(record)
@@ -132,11 +135,14 @@ class Calibrator:
             progress.bar("Calibrating", len(self.windows)) as bar,
         ):
             for window in self.windows:
-                runner.run(Step([room.chunk(0, window, 0, len(window))]))
+                wanted = {
+                    name: range(len(window)) for name in manifest.entry_points if name == LOGITS
+                }
+                runner.run(Step([room.chunk(0, window, 0, len(window))], outputs=wanted))
                 bar.update()
         calibrations = {}
         for name, sums in moments.items():
-            calibration = Calibration.from_moments(np.nan_to_num(sums))
+            calibration = Calibration.from_moments(np.nan_to_num(sums), sum(map(len, self.windows)))
             sums[:] = calibration.feedback
             calibrations[name] = attrs.evolve(calibration, feedback=np.asarray(sums))
         return calibrations
