@@ -92,7 +92,7 @@ def test_small_matrices_and_outer_blocks_get_the_extra_bit():
     assert [bits[name] for name in ("embed", "head", "layers.0.o", "layers.4.qkv")] == [4, 6, 8, 5]
     layout = layout_of("q5", parameters := decoder(2048, 8192, 2048, 10, True))
     down = [layout.format_of(each).bits for each in parameters if "down" in each.names[0]]
-    assert down == [6, 5, 5, 5, 5, 5, 5, 5, 6, 6]
+    assert down == [5] * 9 + [6]
 
 
 def test_no_row_is_padded_to_a_block():

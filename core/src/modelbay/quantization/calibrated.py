@@ -23,7 +23,7 @@ from modelbay.quantization.search import (
 
 _MOST_GROUPS_IN_BLOCK = 24
 _DAMPING = 0.1  # Keeps an input that the text never stirred from counting for nothing.
-_DOUBT = 2  # How little a correlation is trusted, at as many tokens as a block has columns.
+_DOUBT = 4  # How little a correlation is trusted, at as many tokens as a block has columns.
 _MISSES = np.linspace(-1.25, 1.5, 12, dtype=np.float32)
 
 

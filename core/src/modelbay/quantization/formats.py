@@ -29,10 +29,10 @@ INT4_ZEROS = Format(name="int4_zeros", bits=4, zeros=True)
 INT5 = Format(name="int5", bits=5)
 INT8 = Format(name="int8", bits=8)
 NORMAL4_BLOCKS = _in_blocks(
-    "normal4", 4, table=(-16, -13, -10, -8, -6, -4, -2, -1, 0, 1, 3, 5, 7, 9, 12, 15)
+    "normal4", 4, table=(-16, -12, -9, -7, -5, -3, -1, 0, 1, 2, 4, 6, 8, 10, 13, 16)
 )
-"""Its levels suit bell-shaped weights too. They span only 31, so that AVX2 sums their products in
-16 bits, as it does those of `INT5`."""
+"""Its levels suit bell-shaped weights too. They stay within 16, so that AVX2 sums their products
+in 16 bits. The two halves differ, so a scale of the other sign is a second chance to fit."""
 INT5_BLOCKS = _in_blocks("int5", 5)
 INT6_BLOCKS = _in_blocks("int6", 6)
 INT6_FINE_BLOCKS = _in_blocks("int6_fine", 6, group=16)

@@ -16,8 +16,8 @@ from modelbay.quantization.layout import Layout
 class Mixture:
     """Up to `share` of the weights get the format `better` in place of the body's.
 
-    For each weight, rounding costs more in a small matrix than in a large one, and more in the
-    first and last blocks than between them. So they are served in that order.
+    For each weight, rounding costs by far the most in the last block. It costs more in a small
+    matrix than in a large one, and more in the outer blocks. So they are served in that order.
     """
 
     better: Format
@@ -49,9 +49,11 @@ def _in_order_of_need(parameters: Sequence[ParameterInfo]) -> list[ParameterInfo
     kinds = collections.defaultdict(list)
     for each in parameters:
         kinds[each.size, re.sub(r"\d+\.", "", each.names[0])].append(each)
-    return [
-        alike[-1 - turn // 2 if turn % 2 == 0 else turn // 2]
-        for _, alike in sorted(kinds.items())
+    by_size = [alike for _, alike in sorted(kinds.items())]
+    last = [alike.pop() for alike in by_size if len(alike) > 1]
+    return last + [
+        alike[turn // 2 if turn % 2 == 0 else -1 - turn // 2]
+        for alike in by_size
         for turn in range(len(alike))
     ]
 

@@ -10,8 +10,8 @@ import numpy as np
 from modelbay.quantization.formats import GROUP, Format, Quantized, in_groups
 from modelbay.quantization.rounding import as_rows, columns_first, largest_of, round_nearest
 
-# By how many levels a group's largest weight may miss the lowest level, which has no positive twin.
-_MISSES = np.linspace(-0.8, 1.2, 6, dtype=np.float32)
+# By how many levels a group's largest weight may miss the lowest level.
+_MISSES = np.linspace(-0.8, 0.8, 5, dtype=np.float32)
 _MISSES_OF_FEW = np.linspace(-3, 0.5, 12, dtype=np.float32)
 """In a small group with fine levels, a coarser scale often happens to fit better."""
 
@@ -78,6 +78,8 @@ def best_scales(
 
 def _candidates(groups: np.ndarray, format: Format, misses: np.ndarray) -> np.ndarray:
     lowest = min(format.table or format.code_range) * (1 + misses / 2 ** (format.bits - 1))
+    if format.table:
+        lowest = np.concatenate([lowest, -lowest])
     return largest_of(groups.min(0), groups.max(0)) / lowest[:, None, None]
 
 
