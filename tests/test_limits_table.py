@@ -62,6 +62,7 @@ NUMBERS = {
     "a config": [files.JSON_BYTES, files.JSON_CONTAINERS, files.JSON_DEPTH],
     "shards": [files.SHARDS],
     "tensors": [files.TENSORS, files.AXES],
+    "a GGUF": [files.GGUF_HEADER_BYTES, files.GGUF_KEYS, files.GGUF_ITEMS, files.GGUF_TENSORS],
     "the name": [files.NAME_CHARACTERS],
     "layers": [SIZES["layers"]],
     "experts": [config._MOST["experts"], SIZES["heads"], SIZES["head_dim"]],

@@ -120,7 +120,7 @@ def with_index(file):
 
 
 FAULTS = [
-    (shutil.rmtree, "neither a folder nor a hub id"),
+    (shutil.rmtree, "neither a folder, nor a GGUF file"),
     (lambda f: (f / "config.json").unlink(), "has no config.json"),
     (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
     (lambda f: (f / "tokenizer.json").unlink(), "has no tokenizer"),
@@ -164,13 +164,13 @@ def test_a_fault_is_explained_in_a_few_lines(folder, damage, message):
 
 @pytest.mark.parametrize("name", ["", "~nobody-here/model", "word " * 100, "a\0b"])
 def test_what_is_no_models_name_is_explained(name):
-    with pytest.raises(modelbay.CheckpointError, match="neither a folder nor a hub id"):
+    with pytest.raises(modelbay.CheckpointError, match="neither a folder, nor a GGUF file"):
         modelbay.load_tokenizer(name)
 
 
 def test_a_model_too_large_for_memory_names_what_would_fit(folder, monkeypatch):
     monkeypatch.setattr(Device, "free_memory", lambda _: 170_000)
-    with pytest.raises(modelbay.ModelbayError, match=r"needs 2\d\d kB .* only 170 kB .* q4 \(1"):
+    with pytest.raises(modelbay.ModelbayError, match=r"needs 2\d\d kB .* only 170 kB .* q5 \(1"):
         scores(folder)
 
 

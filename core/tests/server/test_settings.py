@@ -85,7 +85,7 @@ def test_a_key_with_spaces_or_commas_stays_one_key(read):
         ({"flags": "--allow-origins *"}, "JSON list"),
         ({"flags": "--overrides picture_sources=file"}, "never reads local pictures"),
         ({"flags": "--embedding-model-lib e.so"}, "together with --embedding-model"),
-        ({"flags": "--additional-models a b,b.so ./a/"}, "a is given twice"),
+        ({"flags": "--additional-models ./a b,b.so ./a/"}, "a is given twice"),
         ({"flags": "--additional-models a --served-model-name a"}, "answer to the name a"),
         ({"flags": "--served-model-name n=other"}, "other is not served"),
     ],
