@@ -7,7 +7,6 @@ from modelbay.layers import (
     Linear,
     Module,
     Parameter,
-    RMSNorm,
     Scan,
     State,
     Tensor,
@@ -25,6 +24,20 @@ def selective_step(
     return state, c @ state + d * x
 
 
+class GroupRMSNorm(Module):
+    """Each group of neighbouring channels is normalized by itself."""
+
+    def __init__(self, width: int, groups: int, eps: float) -> None:
+        self.weight, self.groups, self.eps = Parameter((width,), "float32"), groups, eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        def unit(groups: Formula) -> Formula:
+            return groups / ((groups * groups).mean(keepdims=True) + self.eps).sqrt()
+
+        tokens = x.shape[0]
+        return rowwise(unit, x.reshape(tokens, self.groups, -1)).reshape(tokens, -1) * self.weight
+
+
 class Mamba2(Module):
     """Each head has a state. The heads of a group share B and C."""
 
@@ -40,7 +53,7 @@ class Mamba2(Module):
         self.D = Parameter((sizes.heads,), "float32")
         state = State((sizes.state_size, sizes.head_size))
         self.scan = Scan(selective_step, state, heads=sizes.heads)
-        self.norm = RMSNorm(self.inner, config.norm_eps)
+        self.norm = GroupRMSNorm(self.inner, sizes.groups, config.norm_eps)
         self.out_proj = Linear(self.inner, config.hidden_size, bias=sizes.bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
