@@ -18,9 +18,8 @@ from modelbay.paths import user_path
 def locate(model: str, *, update: bool = False) -> tuple[Path, HubModel | None]:
     """The folder or GGUF file of a model that is given as a path or a hub id."""
     path = user_path(model)
-    if model and os.path.isdir(path):  # Unlike Path's methods, these never raise.
-        return path.absolute(), None
-    if gguf_names.is_gguf(path):
+    # Unlike Path's methods, these never raise.
+    if (model and os.path.isdir(path)) or gguf_names.is_gguf(path):
         return path.absolute(), None
     if os.path.isfile(path):
         if path.name in ("config.json", CHAT_CONFIG, MANIFEST, lora.CONFIG):

@@ -11,9 +11,6 @@ from modelbay.manifest.formats import RowRange as RowRange
 GROUP = 32
 """Neighbouring weights of a row that the kernels take together."""
 
-NORMAL_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-"""Sixteen levels that suit bell-shaped weights whose largest is at -127. They are IQ4_NL's."""
-
 
 def _in_blocks(name: str, bits: int, **more: Any) -> Format:
     """With a byte for each group's scale, and not two."""
@@ -31,7 +28,7 @@ INT8 = Format(name="int8", bits=8)
 NORMAL4_BLOCKS = _in_blocks(
     "normal4", 4, table=(-16, -12, -9, -7, -5, -3, -1, 0, 1, 2, 4, 6, 8, 10, 13, 16)
 )
-"""Its levels suit bell-shaped weights too. They stay within 16, so that AVX2 sums their products
+"""Its levels suit bell-shaped weights. They stay within 16, so that AVX2 sums their products
 in 16 bits. The two halves differ, so a scale of the other sign is a second chance to fit."""
 INT5_BLOCKS = _in_blocks("int5", 5)
 INT6_BLOCKS = _in_blocks("int6", 6)

@@ -90,8 +90,7 @@ class Family:
 
     def parameter_map(self, config: ModelConfig) -> Sequence[Rule]:
         rules = self._call("parameter_map", list | tuple | None, config=config) or ()
-        for rule in rules:
-            self._expect("parameter_map", isinstance(rule, Rule), rule, "rules such as Rename")
+        self._expect_rules("parameter_map", rules)
         return rules
 
     def quantization_map(self, config: ModelConfig, name: str) -> Mapping[Role | str, Precision]:
@@ -162,8 +161,7 @@ class Family:
         made = self._call(hook, MlcImport | None, settings=settings, checkpoint=checkpoint)
         if made is None:
             return None
-        for rule in made.rules:
-            self._expect(hook, isinstance(rule, Rule), rule, "rules such as Rename")
+        self._expect_rules(hook, made.rules)
         for key in made.missing:
             self._expect(hook, isinstance(key, str), key, "names of keys as missing")
         with guarded(self.plugin, hook):  # A converted folder will hold it as JSON.
@@ -174,8 +172,7 @@ class Family:
         made = self._call(hook, GgufImport | None, settings=settings, checkpoint=checkpoint)
         if made is None:
             return None
-        for rule in made.rules:
-            self._expect(hook, isinstance(rule, Rule), rule, "rules such as Rename")
+        self._expect_rules(hook, made.rules)
         with guarded(self.plugin, hook):  # A converted folder will hold them as JSON.
             config, keys = json.loads(json.dumps([dict(made.config), dict(made.keys)]))
             return attrs.evolve(made, config=config, keys=keys)
@@ -231,6 +228,10 @@ class Family:
         )
         self._expect(hook, fits, result, " or ".join(names))
         return result
+
+    def _expect_rules(self, hook: str, rules: Sequence[object]) -> None:
+        for rule in rules:
+            self._expect(hook, isinstance(rule, Rule), rule, "rules such as Rename")
 
     def _expect(self, hook: str, holds: bool, got: object, expected: str) -> None:
         if not holds:

@@ -6,10 +6,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from modelbay.quantization.formats import INT4, INT5, INT8, NORMAL_LEVELS, Format, Quantized
+from modelbay.quantization.formats import INT4, INT5, INT8, Format, Quantized
 from modelbay.quantization.records import from_e8m0
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _Arrays = dict[str, np.ndarray]
 
 
@@ -137,12 +138,12 @@ BLOCK_TYPES = {
         _q6_k,
     ),
     "IQ4_NL": BlockType(
-        Format(name="iq4_nl", bits=4, table=NORMAL_LEVELS),
+        Format(name="iq4_nl", bits=4, table=_IQ4_LEVELS),
         _fields(d=2, low=16),
         lambda b: {"codes": _bits(b["low"], 4, 16), "scales": b["d"]},
     ),
     "IQ4_XS": BlockType(
-        _k_type("iq4_xs", 4, table=NORMAL_LEVELS, scale_bits=6),
+        _k_type("iq4_xs", 4, table=_IQ4_LEVELS, scale_bits=6),
         _fields(d=2, scales_high=2, scales=4, low=128),
         _iq4_xs,
     ),

@@ -135,9 +135,7 @@ class Calibrator:
             progress.bar("Calibrating", len(self.windows)) as bar,
         ):
             for window in self.windows:
-                wanted = {
-                    name: range(len(window)) for name in manifest.entry_points if name == LOGITS
-                }
+                wanted = {LOGITS: range(len(window))} if LOGITS in manifest.entry_points else {}
                 runner.run(Step([room.chunk(0, window, 0, len(window))], outputs=wanted))
                 bar.update()
         calibrations = {}

@@ -251,9 +251,7 @@ class IntegerRecord:
             return (values - splat(128.0 * self._flipped, lanes)) * splat(1 / 8, lanes)
         if name == "minimums":
             return values * splat(-1 / 8, lanes)
-        if self._table and self.format.table_unit != 1:
-            return values * splat(self.format.table_unit, lanes)
-        return values
+        return self._in_table_units(values)
 
     def _widen(self, total: Value, plane: int, column: int) -> Value:
         if self.isa.dot != "vpmaddubsw":
@@ -265,9 +263,12 @@ class IntegerRecord:
 
     def block_scales(self, column: int) -> Value:
         scales = cast(self.record.field("block_scales", 0, column), "float32")
-        return (
-            scales * splat(self.format.table_unit or 1.0, self.isa.lanes) if self._table else scales
-        )
+        return self._in_table_units(scales)
+
+    def _in_table_units(self, scales: Value) -> Value:
+        if self._table and self.format.table_unit != 1:
+            return scales * splat(self.format.table_unit, self.isa.lanes)
+        return scales
 
 
 def _look_up(isa: Isa, table: Sequence[int], codes: Value) -> Value:
