@@ -9,35 +9,29 @@ import argparse
 import ctypes
 import json
 import multiprocessing
+import os
 import statistics
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+
+from sizes import LLAMA_8B, compile_ahead, folder_of
 
 import modelbay
 from modelbay.bench.profile import profile
 from modelbay.bench.report import work_done
 from modelbay.bench.speed import Workload, measure, run_once
 from modelbay.runtime.device import open_device
-from modelbay.target import cards
+from modelbay.target import ISAS, cards, compile_target
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-}
 WORK = {
-    "decode": Workload(1, 16, 128),
-    "decode at 4096": Workload(1, 4096, 128),
-    "decode, 16 at once": Workload(16, 16, 64),
+    "decode": Workload(1, 16, 100),
+    "decode, top-p": Workload(1, 16, 100, top_p=0.9),
+    "decode at 4096": Workload(1, 4096, 100),
+    "decode, 16 at once": Workload(16, 16, 100),
+    "decode, 64 at once": Workload(64, 16, 40),
     "prefill 2048": Workload(1, 2048, 0),
 }
+PEER_STEPS = 20
 MEMORY_CLOCK_KHZ, BUS_BITS = 36, 37  # CUdevice_attribute
 
 
@@ -50,7 +44,7 @@ def bandwidth(number):
 
 
 def pytorch_speeds(device, rounds):
-    """Tokens a second of transformers' own loop, in float16."""
+    """Tokens a second of transformers' model in float16, stepped greedily from Python."""
     import torch
     import transformers
 
@@ -65,15 +59,16 @@ def pytorch_speeds(device, rounds):
         return ids, out.past_key_values
 
     def once(work):
-        ids, start = (
+        ids, steps = (
             torch.randint(256, (work.sequences, work.prompt)).to(device),
-            time.perf_counter(),
+            work.steps and PEER_STEPS,
         )
+        start = time.perf_counter()
         ids, cache = step(ids, None)
-        start = time.perf_counter() if work.steps else start
-        for _ in range(work.steps):
+        start = time.perf_counter() if steps else start
+        for _ in range(steps):
             ids, cache = step(ids, cache)
-        return work.sequences * (work.steps or work.prompt) / (time.perf_counter() - start)
+        return work.sequences * (steps or work.prompt) / (time.perf_counter() - start)
 
     with torch.inference_mode():
         runs = {name: [once(work) for _ in range(rounds + 1)] for name, work in WORK.items()}
@@ -86,38 +81,51 @@ def peer_speeds(device, rounds):
         try:
             return pool.submit(pytorch_speeds, device, rounds).result()
         except (ImportError, AssertionError, RuntimeError) as error:
-            print(f"PyTorch is left out: {str(error).splitlines()[0]}")
+            print(f"PyTorch is left out: {str(error).strip().splitlines()[0]}")
             return {}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("-q", "--quantizations", nargs="+", default=["q4", "q8", "q0f16"])
+    parser.add_argument(
+        "-q", "--quantizations", nargs="+", default=["q4_mixed", "q4", "q8", "q0bf16"]
+    )
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--profile", action="store_true", help="add each kernel's time")
+    parser.add_argument("--compile", metavar="TARGET", help="only compile, for such a card")
     arguments = parser.parse_args()
+    os.environ["MODELBAY_ISA"] = "avx2"  # For the trial. Any machine with a card has it.
+    if arguments.compile:
+        targets = [compile_target(arguments.compile), ISAS["avx2"]]
+        return compile_ahead(LLAMA_8B, arguments.quantizations, targets)
     device = open_device(arguments.device)
     limit = bandwidth(device.number)
     print(f"{cards.find_card(device.number).name}, {limit:.0f} GB/s")
     peer = peer_speeds(device.name, arguments.rounds)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
-        options = {"device": device.name, "random_weights": True, "max_total_seq_length": 8192}
-        for quantization in arguments.quantizations:
-            with modelbay.Engine(folder, quantization=quantization, **options) as engine:
-                for name, work in WORK.items():
-                    run_once(engine, work, 0)
-                    speed = measure(engine, work, 0, arguments.rounds)["tokens_per_s"]
-                    line = f"{quantization}, {name}: {speed:.1f} tokens/s"
-                    if work.steps:
-                        read = work_done(engine._model, work, speed)["gb_per_s"]
-                        line += f", {read:.0f} GB/s ({read / limit:.0%})"
-                    print(
-                        line + (f", x{speed / peer[name]:.2f} PyTorch" if peer else ""), flush=True
-                    )
-                    if arguments.profile:
-                        print(json.dumps(profile(engine, work, 0), indent=2))
+    for name, speed in peer.items():
+        print(f"PyTorch, {name}: {speed:.1f} tokens/s")
+    options = {"device": device.name, "random_weights": True, "max_num_sequence": 64}
+    options |= {"max_total_seq_length": 16384}
+    for quantization in arguments.quantizations:
+        with (
+            folder_of(LLAMA_8B) as folder,
+            modelbay.Engine(folder, quantization=quantization, **options) as engine,
+        ):
+            for name, work in WORK.items():
+                temperature = float(work.top_p < 1)
+                run_once(engine, work, temperature)
+                speed = measure(engine, work, temperature, arguments.rounds)["tokens_per_s"]
+                rates = work_done(engine._model, work, speed)
+                line = f"{quantization}, {name}: {speed:.1f} tokens/s, "
+                if read := rates.get("gb_per_s"):
+                    line += f"{read:.0f} GB/s ({read / limit:.0%})"
+                else:
+                    line += f"{rates['gops'] / 1e3:.0f} TFLOP/s"
+                print(line + (f", x{speed / peer[name]:.2f} PyTorch" if peer else ""), flush=True)
+                if arguments.profile:
+                    print(json.dumps(profile(engine, work, temperature), indent=2))
+    return None
 
 
 if __name__ == "__main__":

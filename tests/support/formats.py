@@ -1,5 +1,6 @@
 """Matrices in the core's formats and in others, and what their weights are by definition."""
 
+import attrs
 import numpy as np
 
 from modelbay.checkpoint.rows import joined_rows
@@ -68,6 +69,14 @@ def stored(shape, format, seed=0):
         else:
             arrays[name] = random.uniform(-size, size, groups).astype(format.scales)
     return Quantized(format, codes, **arrays)
+
+
+def in_16_bits(rows):
+    """With scales that are powers of two, so that tensor cores need not round small codes."""
+    powers = {name: np.sign(a) for name, a in rows.arrays().items() if "scales" in name}
+    for name in list(powers)[-1:]:
+        powers[name] = powers[name] / 4
+    return attrs.evolve(rows, **powers)
 
 
 def values(rows):

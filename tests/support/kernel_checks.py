@@ -13,6 +13,7 @@ import formats
 import numpy as np
 
 from modelbay.manifest.inputs import RowField
+from modelbay.quantization.formats import BFLOAT16, FLOAT16, Quantized, in_groups
 
 
 def normal(seed, *shape):
@@ -39,6 +40,15 @@ def program(shapes, per_row, output=None, result=None):
     if output:
         return Program(sources=sources, output=output(*inputs))
     return Program(sources=sources, inputs=inputs, output=node(RESULT, (), result))
+
+
+def in_form(x, form):
+    """Rows as a GPU's kernel reads them, and the values that it then has."""
+    if form is plain():
+        return x, x
+    dtype = (FLOAT16 if form.value == "float16" else BFLOAT16).dtype
+    halves = in_groups(x.astype(dtype)).reshape(len(x), -1, 2, 4, 4).swapaxes(2, 3)
+    return flat(halves).view(np.uint32), x.astype(dtype).astype(np.float32)
 
 
 def flat(rows):
@@ -218,6 +228,11 @@ ATTENTIONS = {
         "float32",
         {"has_slopes": True, "bias_reach": 5, "has_sinks": True, "both_ways": True, "window": 50},
     ),
+    "learned, in halves": (
+        (14, 2, 40, 24),
+        "float16",
+        {"has_slopes": True, "bias_reach": 5, "has_sinks": True, "both_ways": True, "window": 50},
+    ),
     "encoder": ((2, 2, 32, 32), "float32", {"both_ways": True, "window": 65, "cache": None}),
 }
 
@@ -298,7 +313,7 @@ def float16_cache(kernels, load):
     assert places[:, RowField.OVERFLOW].tolist() == [-1] * 25 + [5, 5]
 
 
-def experts(kernels, load, gated):
+def experts(kernels, load, gated, format=None):
     from modelbay.compiler.kernels.forms import Product
     from modelbay.layers.formula import argument
     from modelbay.layers.operations import Project
@@ -310,7 +325,8 @@ def experts(kernels, load, gated):
     ups, downs = normal(0, count * sides * inner, width) / 7, normal(1, count * width, inner) / 6
     products, matrices, biases, padded = [], [], [], []
     for operation, weights in zip(operations, (ups, downs), strict=True):
-        packing, matrix = formats.packed(weights, operation.gated, count)
+        stored = Quantized(format, weights.astype(format.dtype)) if format else weights
+        packing, matrix = formats.packed(stored, operation.gated, count)
         products.append(Product(operation=operation, matrix=packing, biased=True))
         matrices.append(matrix)
         biases.append(normal(2, len(weights)))
@@ -329,4 +345,6 @@ def experts(kernels, load, gated):
         routing = np.concatenate([ids, weights], 1).astype("f4")
         routing[1, :3] = np.nan, -3, 1e9  # They must spoil only their own row.
         got = run(x, routing, *matrices, *padded, unset(rows, width))
-        np.testing.assert_allclose(np.delete(got, 1, 0), np.delete(expected, 1, 0), atol=1e-4)
+        got, expected = np.delete(got, 1, 0), np.delete(expected, 1, 0)
+        allowed = 2e-3 * np.abs(expected).max() if format else 1e-4
+        np.testing.assert_allclose(got, expected, atol=allowed)

@@ -14,6 +14,8 @@ TVM = {
     "apache-tvm-ffi-orcjit": "0.1.3",
 }
 """As pinned in pyproject.toml."""
+RUNTIME_ONLY = "tvm_runtime"
+"""The package that stands in for apache-tvm in a kit. It has no compiler."""
 
 
 def unusable_tvm(cause: object) -> ModelbayError:
@@ -26,10 +28,18 @@ def tvm_versions() -> dict[str, str]:
     found = {}
     for name, pinned in TVM.items():
         with contextlib.suppress(metadata.PackageNotFoundError):  # Its import will tell.
-            found[name] = version = metadata.version(name)
+            found[name] = version = _version(name)
             if re.findall(r"\d+", version)[:3] != pinned.split(".")[:3]:
                 raise unusable_tvm(f"{name} is at {version}, which modelbay was not tested with")
     return found
+
+
+def has_compiler() -> bool:
+    return not any(metadata.distributions(name=RUNTIME_ONLY))
+
+
+def _version(name: str) -> str:
+    return metadata.version(RUNTIME_ONLY if name == "apache-tvm" and not has_compiler() else name)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,4 @@
 import contextlib
-import tempfile
 import types
 from pathlib import Path
 
@@ -8,17 +7,21 @@ import pytest
 
 from modelbay.runtime import ffi
 from modelbay.runtime.device import open_device
+from modelbay.runtime.memory import GpuMemory
 from modelbay.target import cards
 
 
 @pytest.fixture
 def gpu(request, monkeypatch):
+    if (kit := request.config.pluginmanager.get_plugin("in_a_kit")) and kit.TARGET:
+        yield kit.absent_card(monkeypatch)
+        return
     if request.param != "cuda":
         context = emulated.gpu(request.param, monkeypatch)
     elif cards.first_usable_card():
         context = contextlib.nullcontext(types.SimpleNamespace(name="cuda"))
     else:
-        pytest.skip("There is no usable NVIDIA card.")
+        (pytest.fail if kit else pytest.skip)("There is no usable NVIDIA card.")
     with context as state:
         state.device = open_device(state.name)
         state.target = state.device.target
@@ -26,15 +29,16 @@ def gpu(request, monkeypatch):
 
 
 @pytest.fixture
-def load(gpu, monkeypatch):
+def compiled(request, tmp_path):
+    """Has a function write object files, and gives their folder. A test may call it once."""
+    if kit := request.config.pluginmanager.get_plugin("in_a_kit"):
+        return lambda write: kit.compiled(request.node.name, write)
+    return lambda write: write(tmp_path) or tmp_path
+
+
+@pytest.fixture
+def load(gpu, compiled, monkeypatch):
     """Compiles kernels together. Each becomes a function of arrays, which returns the last."""
-    import tvm
-
-    from modelbay.compiler import nvcc
-    from modelbay.compiler.schedule import GPU_PIPELINE
-    from modelbay.compiler.targets import tvm_target
-    from modelbay.runtime.memory import GpuMemory
-
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")
     memory = GpuMemory(gpu.device)
 
@@ -48,17 +52,27 @@ def load(gpu, monkeypatch):
 
         return run
 
-    def compile_kernels(*kernels):
+    def write(kernels, folder):
+        import tvm
+
+        from modelbay.compiler import nvcc
+        from modelbay.compiler.schedule import GPU_PIPELINE
+        from modelbay.compiler.targets import tvm_target
+
         named = {f"k{n}": k.with_attr("global_symbol", f"k{n}") for n, k in enumerate(kernels)}
         built = tvm.tirx.build(tvm.IRModule(named), tvm_target(gpu.target), GPU_PIPELINE)
-        with tempfile.TemporaryDirectory() as folder:
-            source = Path(folder, "kernels.cu")
-            source.write_text(built.imports[0].inspect_source())
-            library = built.export_library(
-                "unused",
-                fcompile=lambda _, files: ffi.load_objects(map(Path, files)),
-                fpack_imports=nvcc.packer(source, gpu.target) if gpu.name == "cuda" else None,
-            )
-        return [on_arrays(library[name]) for name in named]
+        (source := folder / "kernels.cu").write_text(built.imports[0].inspect_source())
+        built.export_library(
+            "unused",
+            fcompile=lambda _, files: [
+                (folder / f"{n}.o").write_bytes(Path(file).read_bytes())
+                for n, file in enumerate(files)
+            ],
+            fpack_imports=nvcc.packer(source, gpu.target) if gpu.target.kind == "cuda" else None,
+        )
+
+    def compile_kernels(*kernels):
+        library = ffi.load_objects(sorted(compiled(lambda out: write(kernels, out)).glob("*.o")))
+        return [on_arrays(library[f"k{n}"]) for n in range(len(kernels))]
 
     return compile_kernels

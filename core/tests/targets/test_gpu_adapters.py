@@ -6,35 +6,33 @@ import numpy as np
 import tiny
 from adapters import random_factors, write_adapter
 from emulated import on_a_card_and
+from kernel_checks import in_form, normal, unset
 
 import modelbay
 from modelbay.quantization.formats import INT4
 from modelbay.quantization.low_rank import pack_down, pack_up
 
 
-def unset(*shape):
-    return np.full(shape, np.nan, np.float32)
-
-
 @on_a_card_and("opencl", "webgpu")
 def test_each_row_chooses_a_low_rank_term(gpu, load):
     from modelbay.compiler.kernels.choice import GpuKernels
-    from modelbay.compiler.kernels.forms import Form, Product
+    from modelbay.compiler.kernels.forms import Product
     from modelbay.layers.operations import Project
 
     kernels, (sizes, down, up) = GpuKernels(gpu.target), random_factors("bfloat16", 170, 45)
-    packing, matrix, exact = formats.random_matrix([(90, INT4)], 170, gated=True)
+    stored = formats.in_16_bits(formats.stored((90, 170), INT4))
+    (packing, matrix), exact = formats.packed(stored, gated=True), formats.values(stored)
     product = Product(operation=Project("relu", True), matrix=packing, low_rank=sizes)
-    reduce, multiply = load(kernels.reduce_rank(sizes, 170, Form.PLAIN), kernels.matmul(product))
+    form = kernels.form_for(packing)
+    reduce, multiply = load(kernels.reduce_rank(sizes, 170, form), kernels.matmul(product))
     for rows in (1, 7, 20):
-        x = np.random.default_rng(0).normal(size=(rows, 170)).astype("f4")
+        given, x = in_form(normal(0, rows, 170), form)
         adapters = np.resize(np.int32([2, -1, 0, 1, 3]), rows)
-        reduced = reduce(x, adapters, pack_down(sizes, down), unset(rows, sizes.rank))
-        got = multiply(x, matrix, adapters, reduced, pack_up(sizes, up, 45), unset(rows, 45))
+        reduced = reduce(given, adapters, pack_down(sizes, down), unset(rows, sizes.rank))
+        got = multiply(given, matrix, adapters, reduced, pack_up(sizes, up, 45), unset(rows, 45))
         sums = x @ exact.T + definitions.low_rank(x, adapters, down, up)
         expected = sums[:, :45].clip(0) * sums[:, 45:]
-        in_halves = rows > 16 and gpu.target.has(80)  # Tensor cores round the weights.
-        np.testing.assert_allclose(got, expected, atol=0.5 if in_halves else 2e-3)
+        np.testing.assert_allclose(got, expected, atol=2e-3)
 
 
 @on_a_card_and("opencl")

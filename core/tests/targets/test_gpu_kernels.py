@@ -1,5 +1,7 @@
 """The GPU kernels against NumPy, on sizes that fit no tile."""
 
+import types
+
 import attrs
 import definitions
 import formats
@@ -8,19 +10,26 @@ import numpy as np
 import pytest
 from emulated import on_a_card_and
 from formats import IQ4_NL, MXFP4, Q4_K, Q6_K
+from kernel_checks import in_form, normal, unset
 
 from modelbay.checkpoint.rows import joined_rows
 from modelbay.engine.decoding.sampling import Sampler, Sampling
+from modelbay.manifest.inputs import Adjustments, Draws, TokenMasks
 from modelbay.quantization.formats import (
     BFLOAT16,
     E4M3,
     E5M2,
     FLOAT16,
-    FLOAT32,
     INT4,
+    NORMAL4_BLOCKS,
     Quantized,
+    in_groups,
 )
 from modelbay.runtime import ffi
+from modelbay.runtime.inputs import StepArrays
+from modelbay.runtime.machine import start_machine
+from modelbay.runtime.memory import GpuMemory
+from modelbay.runtime.step import Chunk, Draw, Step
 
 
 @pytest.fixture
@@ -37,65 +46,83 @@ def product(matrix, activation=None, **more):
     return Product(operation=Project(activation, matrix.gated), matrix=matrix, **more)
 
 
-def normal(seed, *shape):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+def allowed_error(kernels, packing, x, weights):
+    """For each sum. Tensor cores round a scale, and then a weight, to bfloat16: each by 2**-8 at
+    most. The errors of a sum's terms are independent, and this is six standard deviations."""
+    share = 1e-5 if kernels.form_for(packing).value == "plain" else 2**-6
+    return share * np.sqrt(x**2 @ (weights**2).swapaxes(-1, -2)) + 1e-5
 
 
-def unset(*shape):
-    return np.full(shape, np.nan, np.float32)
-
-
-def as_multiplied(gpu, format, x, weights):
-    """The operands as tiles round them: not at all, but for tensor cores."""
-    if format == FLOAT32 or not gpu.target.has(80):
-        return x, weights
-    if format.is_float8 and gpu.target.has(89):
-        groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
-        factor = np.float32(448) / np.abs(groups).max(-1, keepdims=True)
-        rounded = (groups * factor).astype(E4M3.dtype).astype(float) / factor
-        return rounded.reshape(len(x), -1)[:, : x.shape[1]], weights
-    dtype = format.dtype if format == BFLOAT16 else np.float16
-    return (each.astype(np.float32).astype(dtype).astype(float) for each in (x, weights))
-
-
-def allowed_error(gpu, rows):
-    """For weights of about unit size, which tensor cores round to 16 bits."""
-    return 0.05 if rows > 16 and gpu.target.has(80) else 2e-4
+def in_float8(x):
+    groups = in_groups(x)
+    factor = np.float32(448) / np.abs(groups).max(-1, keepdims=True)
+    rounded = (groups * factor).astype(E4M3.dtype).astype(float) / factor
+    return rounded.reshape(len(x), -1)[:, : x.shape[1]]
 
 
 @pytest.mark.parametrize("format", [*formats.CORE, *formats.PUBLISHED, *formats.UNUSUAL], ids=str)
 @on_a_card_and("opencl")
-def test_products_and_lookups_in_every_format(gpu, kernels, load, format):
+def test_products_and_lookups_in_every_format(kernels, load, format):
     inputs, outputs = 298, 77
     packing, matrix, exact = formats.random_matrix([(outputs, format)], inputs)
     multiply, look_up = load(
         kernels.matmul(product(packing, residual=True)), kernels.lookup(packing)
     )
-    for rows in (1, 7, 70):
-        x, residual = normal(rows, rows, inputs), normal(1, rows, outputs)
-        got = multiply(x, matrix, residual, unset(rows, outputs))
-        x, weights = as_multiplied(gpu, format, x, exact) if rows > 16 else (x, exact)
-        allowed = 0.02 if rows > 16 and format.is_float8 and gpu.target.has(89) else 2e-4
-        np.testing.assert_allclose(got, x @ weights.T + residual, atol=allowed)
+    for rows in (1, 7, 13, 70):
+        given, x = in_form(normal(rows, rows, inputs), kernels.form_for(packing))
+        residual = normal(1, rows, outputs)
+        got = multiply(given, matrix, residual, unset(rows, outputs))
+        error = np.abs(got - x @ exact.T - residual)
+        np.testing.assert_array_less(error, allowed_error(kernels, packing, x, exact))
     ids = np.array([0, 76, 31, 32, 1, 1, 6, 8, 35], np.int32)
     got = look_up(ids, matrix, unset(9, inputs))
     np.testing.assert_allclose(got, exact[ids], rtol=0, atol=5e-7 * format.minimums)
 
 
+@pytest.mark.parametrize("format", [INT4, NORMAL4_BLOCKS, BFLOAT16], ids=str)
+@on_a_card_and()
+def test_tensor_cores_are_exact_for_weights_that_fit_16_bits(kernels, load, format):
+    """With a gate, and a result in 16 bits too."""
+    from modelbay.compiler.kernels.forms import Form
+
+    stored = formats.in_16_bits(formats.stored((2 * 300, 200), format))
+    (packing, matrix), form = formats.packed(stored, gated=True), Form.BFLOAT16_RECORDS
+    (run,) = load(kernels.matmul(product(packing, "relu", form=form)))
+    for rows in (1, 16, 17, 65):
+        given, x = in_form(normal(0, rows, 200).round(), form)
+        sums = x @ formats.values(stored).T
+        expected = in_form((sums[:, :300].clip(0) * sums[:, 300:]).astype("f4"), form)[0]
+        got = run(given, matrix, np.full_like(expected, 2**32 - 1))
+        got, expected = (each.view(BFLOAT16.dtype).astype(float) for each in (got, expected))
+        np.testing.assert_allclose(got, expected, rtol=0 if format.has_codes else 2**-7, atol=1e-3)
+
+
+@pytest.mark.parametrize("format", [E4M3, E5M2], ids=str)
+@on_a_card_and()
+def test_prompts_are_multiplied_in_fp8_where_the_quantization_says_so(gpu, kernels, load, format):
+    if not gpu.target.has(89):
+        pytest.skip("The card has no FP8.")
+    packing, matrix, exact = formats.random_matrix([(77, format)], 298)
+    (run,) = load(kernels.matmul(product(packing, float8_arithmetic=True)))
+    given, x = in_form(normal(0, 70, 298), kernels.form_for(packing))
+    np.testing.assert_allclose(run(given, matrix, unset(70, 77)), in_float8(x) @ exact.T, atol=0.02)
+
+
 @on_a_card_and("opencl", "webgpu")
-def test_each_range_of_rows_has_its_format(gpu, kernels, load):
-    packing, matrix, exact = formats.random_matrix([(70, Q4_K), (10, Q6_K), (20, MXFP4)], 298)
+def test_each_range_of_rows_has_its_format(kernels, load):
+    packing, matrix, exact = formats.random_matrix([(70, Q4_K), (10, Q6_K), (220, MXFP4)], 298)
     multiply, look_up = load(kernels.matmul(product(packing, biased=True)), kernels.lookup(packing))
     for rows in (1, 7, 20):
-        x, bias = normal(0, rows, 298), normal(1, 100)
-        got = multiply(x, matrix, formats.packed_bias(bias, packing), unset(rows, 100))
-        np.testing.assert_allclose(got, x @ exact.T + bias, atol=allowed_error(gpu, rows))
+        (given, x), bias = in_form(normal(0, rows, 298), kernels.form_for(packing)), normal(1, 300)
+        got = multiply(given, matrix, formats.packed_bias(bias, packing), unset(rows, 300))
+        error = np.abs(got - x @ exact.T - bias)
+        np.testing.assert_array_less(error, allowed_error(kernels, packing, x, exact))
     got = look_up(np.arange(100, dtype="i4"), matrix, unset(100, 298))
-    np.testing.assert_allclose(got, exact, atol=5e-7)
+    np.testing.assert_allclose(got, exact[:100], atol=5e-7)
 
 
 @on_a_card_and("opencl")
-def test_a_product_for_each_head(gpu, kernels, load):
+def test_a_product_for_each_head(kernels, load):
     """With a gate in another format than the value, and rows far beyond the range of float16."""
     gates, values = (formats.stored((3 * 21, 40), format) for format in (IQ4_NL, INT4))
     values = attrs.evolve(values, exponents=np.resize(np.int8([-40, 0, 30, 0]), 63))
@@ -105,13 +132,15 @@ def test_a_product_for_each_head(gpu, kernels, load):
     sizes = np.stack([np.ones((3, 21)), 2.0 ** values.exponents.reshape(3, 21)], axis=1)
     bias = (normal(1, 3, 2, 21) * sizes).astype("f4")
     for rows in (1, 7, 70):
-        x = normal(0, rows, 3, 40)
-        got = run(
-            x.reshape(rows, -1), matrix, formats.packed_bias(bias.ravel(), packing), unset(rows, 63)
-        )
-        sums = np.einsum("rhi,hsoi->rhso", x, whole.whole().reshape(3, 2, 21, 40)) + bias
+        _, x = in_form(normal(0, rows, 120), kernels.form_for(packing))
+        got = run(x, matrix, formats.packed_bias(bias.ravel(), packing), unset(rows, 63))
+        weights = whole.whole().reshape(3, 2, 21, 40)
+        sums = np.einsum("rhi,hsoi->rhso", x.reshape(rows, 3, 40), weights) + bias
         expected, got = (sums / sizes).prod(axis=2), got.reshape(rows, 3, 21) / sizes[:, 1]
-        np.testing.assert_allclose(got, expected, atol=5 * allowed_error(gpu, rows))
+        heads = x.reshape(rows, 3, 1, 1, 40)
+        each = allowed_error(kernels, packing, heads, weights / sizes[..., None])[..., 0, :]
+        allowed = (each * (np.abs(sums / sizes) + each)[:, :, ::-1]).sum(axis=2)
+        np.testing.assert_array_less(np.abs(got - expected), allowed)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")  # Some of the codes are NaN.
@@ -157,10 +186,10 @@ def test_scans_in_ragged_steps(kernels, load, case):
     kernel_checks.scan(kernels, load, case)
 
 
-@pytest.mark.parametrize("case", ["awkward", "one key head", "softcap", "learned", "encoder"])
+@pytest.mark.parametrize("case", [each for each in kernel_checks.ATTENTIONS if each != "no groups"])
 @on_a_card_and("opencl")
 def test_attention_in_ragged_steps(kernels, load, case):
-    kernel_checks.attention(kernels, load, case, length=150)
+    kernel_checks.attention(kernels, load, case, length=290 if case == "large group" else 150)
 
 
 @on_a_card_and("opencl", "webgpu")
@@ -174,42 +203,87 @@ def test_experts_one_by_one_and_in_tiles(kernels, load, gated):
     kernel_checks.experts(kernels, load, gated)
 
 
-@pytest.mark.parametrize("vocabulary", [300, 70001])
+@on_a_card_and()
+def test_experts_on_tensor_cores(kernels, load):
+    kernel_checks.experts(kernels, load, True, FLOAT16)
+
+
+def choose(run, logits, draws):
+    step = Step([Chunk([0] * len(draws), 0, 1, [])], draws=dict(enumerate(draws)))
+    arrays = StepArrays(step, types.SimpleNamespace(windows=[]), None, logits.shape[1], False)
+    tables = [arrays.make(each) for each in (Draws(), Adjustments(), TokenMasks())]
+    return run(logits.copy(), *tables, np.zeros(len(draws), "i4")).tolist()
+
+
+@pytest.mark.parametrize("vocabulary", [300, 20001])
 @on_a_card_and("opencl", "webgpu")
 def test_the_device_chooses_the_token_that_the_host_would(load, vocabulary):
     from modelbay.compiler.kernels.gpu.sampling import choose_tokens
 
     (run,) = load(choose_tokens(vocabulary))
-    logits = normal(0, 40 if vocabulary < 1000 else 6, vocabulary) * 3 - 20
+    logits = normal(0, 24 if vocabulary < 1000 else 6, vocabulary) * 3 - 8
     logits[0, [270, 290]], logits[1, :256], logits[2, -1] = 5, -np.inf, 30
-    settings = Sampling(seed=3)
-    temperatures = np.resize([0, 1, 0.7, 0, 2, 1e-4], len(logits))
-    samplers = [
-        Sampler(attrs.evolve(settings, temperature=t), [], n) for n, t in enumerate(temperatures)
-    ]
-    draws = np.float32([sampler.plan(0) for sampler in samplers])
-    got = run(logits, draws, np.zeros(len(logits), "i4"))
-    assert got.tolist() == [s.choose(row.copy()) for s, row in zip(samplers, logits, strict=True)]
+    likely = np.argsort(-logits)[:, :5]
+    mask = np.random.default_rng(0).random(vocabulary) < 0.2
+    penalties = {"repetition_penalty": 3, "frequency_penalty": 1, "logit_bias": {7: 12.0}}
+    for more in (
+        [{}],
+        [{"min_p": 0.2}, penalties],
+        [{"top_p": 0.6}, {"top_p": 0.0}, {}, {"top_p": 0.99, "min_p": 0.01}, {"top_p": 0.9}],
+        [{"top_k": 3}, {"top_k": 40, "top_p": 0.8} | penalties, {"top_k": 10**6}, {"top_p": 0.5}],
+    ):
+        draws, expected = [], []
+        for row, own in enumerate(logits.copy()):
+            temperature = [0, 1, 0.7, 1e-4, 2, 1.5][row % 6]
+            settings = Sampling(seed=3, temperature=temperature, **more[row % len(more)])
+            sampler = Sampler(settings, likely[row, :2].tolist(), row)
+            for token in likely[row, [1, 2, 2, 4]].tolist():
+                sampler.record(token)
+            masked = len(more) > 1 and row % 3 == 1
+            allowed = np.packbits(mask, bitorder="little") if masked else None
+            draws.append(attrs.evolve(sampler.plan(0), allowed=allowed))
+            expected.append(sampler.choose(np.where(mask | (not masked), own, -np.inf)))
+        assert choose(run, logits, draws) == expected
     logits[0, 7], logits[1, -1], logits[2] = -np.nan, np.inf, -np.inf
-    assert run(logits[:4], draws[:4], np.zeros(4, "i4")).tolist() == [-1, -1, -1, got[3]]
+    for draw in (Draw(), Draw(sharpness=1, top_k=1, top_p=0.5)):
+        assert choose(run, logits[:4], [draw] * 4) == [-1, -1, -1, logits[3].argmax()]
+
+
+@on_a_card_and()
+def test_drawn_tokens_follow_the_exact_distribution(load):
+    from modelbay.compiler.kernels.gpu.sampling import choose_tokens
+
+    (run,) = load(choose_tokens(600))
+    logits, count = normal(0, 600) * 2, 600
+    sampler = Sampler(Sampling(seed=1, temperature=1.5, top_k=40, top_p=0.5), [])
+    drawn = choose(run, np.tile(logits, (count, 1)), [sampler.plan(n) for n in range(count)])
+    order = np.argsort(-logits)[:40]
+    chances = np.exp(logits[order] / 1.5) / np.exp(logits[order] / 1.5).sum()
+    kept = np.cumsum(chances) - chances < 0.5
+    expected, seen = chances[kept] / chances[kept].sum() * count, np.bincount(drawn, minlength=600)
+    assert set(drawn) == set(order[kept]) and 8 < kept.sum() < 16
+    # With 14 degrees of freedom, chi-squared exceeds this once in a thousand times.
+    assert ((seen[order[kept]] - expected) ** 2 / expected).sum() < 36.1
 
 
 @on_a_card_and("opencl", "webgpu")
-def test_operators_that_have_no_kernel_of_ours(gpu, tmp_path):
-    from tvm.relax.frontend import nn
+def test_operators_that_have_no_kernel_of_ours(gpu, compiled):
+    def write(folder):
+        from tvm.relax.frontend import nn
 
-    from modelbay.compiler.library import write_objects
-    from modelbay.runtime.memory import GpuMemory
+        from modelbay.compiler.library import write_objects
 
-    class Raw(nn.Module):
-        def forward(self, x, w):
-            weights = nn.op.softmax(nn.op.matmul(x, w))
-            return nn.op.pad(weights, [0, 0, 1, 2]) - nn.op.sum(x, axis=1, keepdims=True)
+        class Raw(nn.Module):
+            def forward(self, x, w):
+                weights = nn.op.softmax(nn.op.matmul(x, w))
+                return nn.op.pad(weights, [0, 0, 1, 2]) - nn.op.sum(x, axis=1, keepdims=True)
 
-    specs = {"x": nn.spec.Tensor(["rows", 70], "float32"), "w": nn.spec.Tensor([70, 45], "float32")}
-    write_objects(Raw().export_tvm({"forward": specs})[0], gpu.target, tmp_path)
-    machine, memory = ffi.load_library(tmp_path)["vm_load_executable"](), GpuMemory(gpu.device)
-    machine["vm_initialization"](*memory.machine_settings)
+        shapes = {"x": ["rows", 70], "w": [70, 45]}
+        specs = {name: nn.spec.Tensor(shape, "float32") for name, shape in shapes.items()}
+        write_objects(Raw().export_tvm({"forward": specs})[0], gpu.target, folder)
+
+    memory = GpuMemory(gpu.device)
+    machine = start_machine(compiled(write), memory.machine_settings)
     x, w = normal(0, 9, 70), normal(1, 70, 45) / 8
     with ffi.writing(given := memory.copy(0 * x, "float32")) as array:
         array[...] = x

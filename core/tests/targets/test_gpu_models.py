@@ -1,8 +1,10 @@
 """Whole models through the engine on a GPU, against the same on the CPU."""
 
+import ctypes
 import functools
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import emulated
@@ -15,10 +17,20 @@ from PIL import Image
 import modelbay
 from modelbay.quantization.formats import INT4, INT8
 from modelbay.quantization.rounding import round_nearest
-from modelbay.runtime import ffi
+from modelbay.runtime import ffi, graphs
+from modelbay.runtime.runner import LocalRunner
+from modelbay.target import cards
 from modelbay.testing import write_example
 
 PROMPTS = [tiny.random_ids(90), [7, 8, 9] * 6, [1]]
+SAMPLINGS = [
+    {},
+    {"temperature": 0.8, "seed": 5},
+    {"temperature": 0.8, "seed": 5, "top_p": 0.5},
+    {"temperature": 2, "seed": 5, "top_k": 9, "min_p": 0.3, "repetition_penalty": 1.5},
+    {"frequency_penalty": 2, "logit_bias": {"65": 3}},
+    {"temperature": 1, "seed": 5, "ignore_eos": False, "regex": "[a-f]{9}"},
+]
 REFERENCE = Path(__file__).parents[4] / "shared" / "reference" / "check.py"
 
 
@@ -86,9 +98,7 @@ def test_prefill_and_batched_decoding_match_the_cpu(gpu, tiny_llama, example, fa
 @on_a_card_and("opencl")
 def test_sampling_and_speculation_give_the_cpus_replies(gpu, tiny_llama):
     requests = [
-        {"temperature": 0.8, "seed": 5},
-        {"temperature": 0.8, "seed": 5, "top_p": 0.5},
-        {"frequency_penalty": 2},
+        *SAMPLINGS,
         {"temperature": 0.1, "seed": 1, "max_tokens": 12, "prompts": PROMPTS[:1]},
         {"max_tokens": 0},
     ]
@@ -110,14 +120,56 @@ def test_sampling_and_speculation_give_the_cpus_replies(gpu, tiny_llama):
 
 
 @on_a_card_and("opencl")
-def test_a_plain_step_allocates_nothing_and_fetches_only_ids(gpu, tiny_llama, monkeypatch):
+def test_a_plain_step_allocates_nothing_and_fetches_no_logits(gpu, tiny_llama, monkeypatch):
     with modelbay.Engine(tiny_llama, quantization="q0f32", device=gpu.name) as engine:
-        tokens(engine, [[1]])
-        fetched, read = [], ffi.read
-        monkeypatch.setattr(ffi, "read", lambda x: fetched.append(tuple(x.shape)) or read(x))
+        for fields in SAMPLINGS:
+            tokens(engine, [[1]], **fields)
+        submit, steps = LocalRunner.submit, []
+        monkeypatch.setattr(LocalRunner, "submit", lambda *a: steps.append(a[1]) or submit(*a))
         monkeypatch.setattr(ffi, "allocate", None)
-        tokens(engine, [[2]], temperature=1)
-    assert fetched == [(1,)] * 5
+        for fields in SAMPLINGS:
+            tokens(engine, [[2]], **fields)
+    assert len(steps) >= 4 * len(SAMPLINGS) and not any(step.logits for step in steps)
+
+
+@on_a_card_and()
+def test_a_decoding_step_is_one_launch_with_one_copy_each_way(gpu, tiny_llama, monkeypatch):
+    calls, call = [], graphs._Driver._call
+    monkeypatch.setattr(graphs._Driver, "_call", lambda *a: calls.append(a[1]) or call(*a))
+    emulated_card = hasattr(driver := cards.load_driver(), "emulated_counts")
+    with modelbay.Engine(tiny_llama, quantization="q4", device=gpu.name) as engine:
+        for fields in SAMPLINGS[:-1]:
+            first = tokens(engine, [[1]], **fields)
+            calls.clear()
+            if emulated_card:
+                (counts := (ctypes.c_long * 4).in_dll(driver, "emulated_counts"))[:] = [0] * 4
+            assert tokens(engine, [[1]], **fields) == first
+            assert calls == ["cuGraphLaunch", "cuStreamSynchronize"] * 5
+            if emulated_card:  # Graphs, other launches, and the copies.
+                assert list(counts) == [5, 0, 5, 5]
+
+
+@on_a_card_and()
+def test_graphs_keep_their_memory_while_others_use_the_card(gpu, tiny_llama):
+    options = {"quantization": "q4", "device": gpu.name, "gpu_memory_utilization": 0.05}
+    with modelbay.Engine(tiny_llama, **options) as one:
+        alone = tokens(one, [[1]], max_tokens=12)
+        with modelbay.Engine(tiny_llama, **options) as other, ThreadPoolExecutor() as pool:
+            prompts = pool.map(lambda n: tokens(other, [tiny.random_ids(n, n)]), (20, 70, 40))
+            assert [tokens(one, [[1]], max_tokens=12) for _ in range(3)] == [alone] * 3
+            assert len(list(prompts)) == 3
+
+
+@on_a_card_and("opencl")
+def test_keys_beyond_float16_are_an_error(gpu, tmp_path):
+    tensors = tiny.llama_tensors(tiny.LLAMA)
+    tensors["model.layers.1.self_attn.k_proj.weight"] *= 1e6
+    model = tiny.write_llama(tmp_path, tensors)
+    with (
+        modelbay.Engine(model, quantization="q4", device=gpu.name) as engine,
+        pytest.raises(modelbay.ModelbayError, match="keys or values of block 1 exceed"),
+    ):
+        tokens(engine)
 
 
 @pytest.mark.targets

@@ -1,4 +1,4 @@
-"""An NVIDIA card of sm_89, on the CPU, for a child process.
+"""An NVIDIA card of sm_90, on the CPU, for a child process.
 
 TVM's own CUDA runtime and modelbay's CUDA source run unchanged. What nvcc and a card make of that
 source, and anything about speed or about work that overlaps, is not shown by it.

@@ -4,6 +4,7 @@
 #include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <ucontext.h>
 
 #define __global__
@@ -34,6 +35,9 @@ static unsigned current;
 static void (*kernel)(void**);
 static void** arguments;
 static unsigned words[1024][6];
+// An asynchronous copy happens as late as it may, so that a missing wait shows.
+struct Copy { void* to; const void* from; unsigned group; };
+static struct { Copy waiting[64]; unsigned count, groups; } copies[1024];
 
 static void yield() { if (!_setjmp(threads[current].state)) _longjmp(scheduler, 1); }
 static void release(Barrier& b) { if (b.arrived == b.alive) b.arrived = 0, b.round++; }
@@ -43,7 +47,7 @@ static void wait(Barrier& b) {
 }
 static void work() {
   for (;; yield()) {
-    kernel(arguments);
+    copies[current].count = 0, kernel(arguments);
     threads[current].done = true;
     block.alive--, release(block), warps[current / 32].alive--, release(warps[current / 32]);
   }
@@ -92,10 +96,10 @@ template <int E, int M, unsigned TOP> struct Small {
   }
   static unsigned code(float x) {
     if (x != x) return SIGN - 1;
-    float size = min(fabsf(x), value(TOP));
+    float size = min(fabsf(x), BITS == 8 ? value(TOP) : 3.4e38f);  // FP8 saturates.
     int exponent = max(ilogbf(size), 1 - BIAS);
     unsigned steps = rintf(ldexpf(size, M - exponent));
-    return (signbit(x) ? SIGN : 0) | (((exponent + BIAS - 1) << M) + steps);
+    return (signbit(x) ? SIGN : 0) | min(((exponent + BIAS - 1) << M) + steps, TOP + 1);
   }
   static const float* table() {
     static float values[1 << BITS];
@@ -140,6 +144,49 @@ inline float __shfl_down_sync(unsigned, float value, unsigned by, unsigned width
 inline float ptx_low(unsigned pair) { return emulator::f16::table()[pair & 0xFFFF]; }
 inline float ptx_high(unsigned pair) { return emulator::f16::table()[pair >> 16]; }
 inline unsigned ptx_mask_and_set(unsigned a, unsigned b, unsigned c) { return a & b | c; }
+inline float ptx_exp2(float x) { return exp2f(x); }
+inline void ptx_store_half(void* to, int high, unsigned pair) { ((short*)to)[high] = pair; }
+inline unsigned ptx_permute(unsigned low, unsigned high, unsigned choice) {
+  unsigned word = 0;
+  for (int n = 0; n < 4; n++, choice >>= 4) {
+    unsigned byte = (choice & 4 ? high : low) >> choice % 4 * 8 & 255;
+    word |= (choice & 8 ? byte / 128 * 255 : byte) << n * 8;
+  }
+  return word;
+}
+inline unsigned ptx_fma_bf16(unsigned a, unsigned b, unsigned c) {
+  const float* value = emulator::bf16::table();
+  auto half = [&](int at) {
+    auto own = [&](unsigned pair) { return value[pair >> at & 0xFFFF]; };
+    return emulator::bf16::code(fmaf(own(a), own(b), own(c))) << at;
+  };
+  return half(0) | half(16);
+}
+inline void ptx_begin_copy(void* to, const void* from) {
+  auto& own = emulator::copies[emulator::current];
+  own.waiting[own.count++] = {to, from, own.groups};
+}
+inline void ptx_commit_copies() { emulator::copies[emulator::current].groups++; }
+inline void await_copies(unsigned pending) {
+  auto& own = emulator::copies[emulator::current];
+  unsigned left = 0;
+  for (unsigned n = 0; n < own.count; n++) {
+    auto copy = own.waiting[n];
+    if (copy.group + pending < own.groups) *(uint4*)copy.to = *(const uint4*)copy.from;
+    else own.waiting[left++] = copy;
+  }
+  own.count = left;
+}
+#define AWAIT(N) inline void ptx_await_copies_##N() { await_copies(N); }
+AWAIT(0) AWAIT(1) AWAIT(2)
+// They read, so that an address outside the tensor shows.
+inline void ptx_prefetch(const void* from) { *(const volatile char*)from; }
+inline void ptx_prefetch_run(const void* from, int words) {
+  ((const volatile uint4*)from)[words / 4 - 1].w;
+}
+inline void ptx_keep_order() {}
+inline void ptx_start_next_kernel() {}
+inline void ptx_wait_for_earlier_kernels() {}
 #define EXCHANGE(N) \
   inline float ptx_exchange_##N(float x) { return emulator::from_lane(x, emulator::current % 32 ^ N); }
 EXCHANGE(1) EXCHANGE(2) EXCHANGE(4)

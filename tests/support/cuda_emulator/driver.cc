@@ -9,9 +9,11 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
+#include <vector>
 
 namespace {
 long setting(const char* name, long usual) {
@@ -31,6 +33,34 @@ bool on_device(const void* start, size_t size) {
   --next;
   return (char*)start + size <= next->first + next->second;
 }
+
+struct Kernel {
+  bool (*launch)(unsigned*, unsigned*, void**, bool (*)(const void*, size_t));
+  const size_t* sizes;  // Of its parameters, and then 0.
+};
+using Work = std::function<CUresult()>;
+using Graph = std::vector<Work>;
+struct Stream { Graph* capture; };
+}  // namespace
+
+extern "C" {
+// For tests: launches of graphs, those of kernels outside graphs, copies to the card and from it.
+long emulated_counts[4];
+}
+
+namespace {
+CUresult submit(CUstream stream, Work work) {
+  if (stream && ((Stream*)stream)->capture) return ((Stream*)stream)->capture->push_back(work), CUDA_SUCCESS;
+  std::lock_guard<std::mutex> lock(mutex);
+  return work();
+}
+CUresult copy(void* to, const void* from, size_t size, bool up, bool down, CUstream stream) {
+  return submit(stream, [=] {
+    if (on_device(to, size) == down || on_device(from, size) == up) return CUDA_ERROR_INVALID_VALUE;
+    emulated_counts[2] += up, emulated_counts[3] += down;
+    return memcpy(to, from, size), CUDA_SUCCESS;
+  });
+}
 }  // namespace
 
 extern "C" {
@@ -44,7 +74,7 @@ CUresult cuDeviceTotalMem(size_t* size, CUdevice) { return *size = capacity(), C
 CUresult cuDeviceGetName(char* name, int, CUdevice) { return strcpy(name, "Emulated"), CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult, const char** name) { return *name = "EMULATED", CUDA_SUCCESS; }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
-  *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 8 : 9;
+  *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0;
   return CUDA_SUCCESS;
 }
 
@@ -57,19 +87,59 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  *function = (CUfunction)dlsym(module, (std::string("launch_") + name).c_str());
-  return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+  auto find = [&](std::string prefix) { return dlsym(module, (prefix + name).c_str()); };
+  *function = (CUfunction) new Kernel{(decltype(Kernel::launch))find("launch_"), (size_t*)find("sizes_")};
+  return find("launch_") ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments, void**) {
   unsigned grid[] = {c->gridDimX, c->gridDimY, c->gridDimZ};
   unsigned block[] = {c->blockDimX, c->blockDimY, c->blockDimZ};
   unsigned threads = block[0] * block[1] * block[2];
   if (!(grid[0] && grid[1] && grid[2] && threads) || threads > 1024) return CUDA_ERROR_INVALID_VALUE;
-  std::lock_guard<std::mutex> lock(mutex);
-  using Launch = bool(unsigned*, unsigned*, void**, bool (*)(const void*, size_t));
-  bool valid = ((Launch*)function)(grid, block, arguments, on_device);
-  return valid ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_ADDRESS;
+  Kernel kernel = *(Kernel*)function;
+  std::vector<size_t> values;
+  for (int n = 0; kernel.sizes[n]; n++) memcpy(&values.emplace_back(), arguments[n], kernel.sizes[n]);
+  emulated_counts[1] += !c->hStream;
+  return submit(c->hStream, [=]() mutable {
+    std::vector<void*> places;
+    for (auto& value : values) places.push_back(&value);
+    return kernel.launch(grid, block, places.data(), on_device) ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_ADDRESS;
+  });
 }
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) { return *stream = (CUstream) new Stream{}, CUDA_SUCCESS; }
+CUresult cuStreamDestroy(CUstream stream) { return delete (Stream*)stream, CUDA_SUCCESS; }
+CUresult cuStreamSynchronize(CUstream) { return CUDA_SUCCESS; }
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  return ((Stream*)stream)->capture = new Graph, CUDA_SUCCESS;
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  *graph = (CUgraph)((Stream*)stream)->capture;
+  return ((Stream*)stream)->capture = nullptr, CUDA_SUCCESS;
+}
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* made, CUgraph graph, unsigned long long) {
+  return *made = (CUgraphExec) new Graph(*(Graph*)graph), CUDA_SUCCESS;
+}
+CUresult cuGraphDestroy(CUgraph graph) { return delete (Graph*)graph, CUDA_SUCCESS; }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return delete (Graph*)graph, CUDA_SUCCESS; }
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
+  emulated_counts[0]++;
+  for (auto& work : *(Graph*)graph)
+    if (CUresult status = submit(stream, work)) return status;
+  return CUDA_SUCCESS;
+}
+CUresult cuMemAllocHost(void** start, size_t size) { return *start = malloc(size), CUDA_SUCCESS; }
+CUresult cuMemFreeHost(void* start) { return free(start), CUDA_SUCCESS; }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream stream) {
+  return copy((void*)to, from, size, true, false, stream);
+}
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream stream) {
+  return copy(to, (void*)from, size, false, true, stream);
+}
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+  return copy((void*)to, (void*)from, size, false, false, stream);
+}
+
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult result, const char** text) { return cuGetErrorName(result, text); }
 CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*,
@@ -113,11 +183,8 @@ cudaError_t cudaFree(void* start) {
   return cudaSuccess;
 }
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind,
-                            cudaStream_t) {
-  std::lock_guard<std::mutex> lock(mutex);
-  if (on_device(to, size) != (kind != cudaMemcpyDeviceToHost)) return cudaErrorInvalidValue;
-  if (on_device(from, size) != (kind != cudaMemcpyHostToDevice)) return cudaErrorInvalidValue;
-  memcpy(to, from, size);
-  return cudaSuccess;
+                            cudaStream_t stream) {
+  bool up = kind == cudaMemcpyHostToDevice, down = kind == cudaMemcpyDeviceToHost;
+  return copy(to, from, size, up, down, stream) ? cudaErrorInvalidValue : cudaSuccess;
 }
 }

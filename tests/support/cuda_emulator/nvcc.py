@@ -15,7 +15,9 @@ def launcher(name, parameters):
     kinds = [each.replace("__restrict__", "").rsplit(None, 1)[0] for each in parameters.split(",")]
     values = [f"*({kind}*)a[{n}]" for n, kind in enumerate(kinds)]
     pointers = [f"on_device({v}, 1) && " for v, k in zip(values, kinds, strict=True) if "*" in k]
+    sizes = ", ".join([*(f"sizeof({kind})" for kind in kinds), "0"])
     return (
+        f'extern "C" {{ size_t sizes_{name}[] = {{{sizes}}}; }}\n'
         f'extern "C" bool launch_{name}(unsigned* grid, unsigned* size, void** a, '
         f"bool on_device(const void*, size_t)) {{ return {''.join(pointers)}"
         f"emulator::launch([](void** a) {{ {name}({', '.join(values)}); }}, grid, size, a); }}\n"
@@ -31,7 +33,7 @@ def main(out, source):
     if fault := os.environ.get("EMULATED_CUDA_FAULT"):  # As "pattern => replacement".
         text, count = re.subn(*fault.split(" => "), text)
         assert count, fault
-    kernels = re.findall(r"__global__ void (?:__launch_bounds__\(\d+\) )?(\w+)\((.*)\) {", text)
+    kernels = re.findall(r"__global__ void (?:__launch_bounds__\([\d, ]+\) )?(\w+)\((.*)\) {", text)
     text += "".join(launcher(*kernel) for kernel in kernels)
     header = str(Path(__file__).with_name("device.h"))
     command = ["g++", *FLAGS.split(), *CHECKS.split(), "-include", header, "-xc++", "-", "-o", out]

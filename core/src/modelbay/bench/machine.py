@@ -19,9 +19,7 @@ _MEMORY_WORDS = 1 << 19  # For each slice: 512 MiB in all, far more than a cache
 _PRODUCT_STEPS, _CHAINS = 4096, 8
 
 
-def measure_limits(isa: Isa, threads: int) -> dict[str, float]:
-    """The best of several runs. Call it after a model has loaded the thread pool's code."""
-
+def limit_kernels(isa: Isa) -> Path:
     def make(out: Path) -> None:
         try:
             with Child("modelbay.compiler.limits") as compiler:
@@ -30,7 +28,12 @@ def measure_limits(isa: Isa, threads: int) -> dict[str, float]:
             raise ModelbayError(f"The compiler failed: {error}.") from error
 
     folder = cache.entry("limits", cache.key_of(isa, cache.code_digest(_COMPILER)), make)
-    kernels = ffi.load_objects([folder / "limits.o"])
+    return folder / "limits.o"
+
+
+def measure_limits(isa: Isa, threads: int) -> dict[str, float]:
+    """The best of several runs. Call it after a model has loaded the thread pool's code."""
+    kernels = ffi.load_objects([limit_kernels(isa)])
     memory = ffi.tensor(np.broadcast_to(np.int32(1), (SLICES, _MEMORY_WORDS)), "int32")
     values = ffi.tensor(np.ones(_PRODUCT_STEPS), "int32")
     sums = ffi.tensor(np.zeros((SLICES, 16)), "int32")

@@ -15,6 +15,7 @@ class Workload:
     prompt: int
     steps: int
     """With none, the prompt is what is timed."""
+    top_p: float = 1.0
 
 
 @attrs.frozen
@@ -31,6 +32,7 @@ def run_once(engine: Engine, work: Workload, temperature: float) -> Timing:
         prompt=prompts,
         max_tokens=work.steps + 1,
         temperature=temperature,
+        **({"top_p": work.top_p} if work.top_p < 1 else {}),
         ignore_eos=True,
         return_token_ids=True,
         stream=True,

@@ -31,7 +31,7 @@ from modelbay.layers.formula import (
 )
 from modelbay.layers.operations import Rowwise
 from modelbay.manifest import TOKENS, ParameterInfo
-from modelbay.manifest.inputs import Draws, Input, Picks
+from modelbay.manifest.inputs import AdjustmentField, Adjustments, Draws, Input, Picks, TokenMasks
 
 Rows: TypeAlias = tvm.ir.Expr | None
 _LARGEST_ROW = 1 << 16
@@ -80,7 +80,7 @@ class Collective:
 
 @attrs.frozen
 class ChooseTokens:
-    """(logits, draws) -> an int32 token for each row."""
+    """(logits, draws, adjustments, masks) -> an int32 token for each row."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -130,11 +130,19 @@ def choosing_tokens(logits: Graph) -> Graph:
     """The entry point that goes on from the logits to a token for each row."""
     (scores,) = logits.results.values()
     rows = rows_of(scores)
-    draws = relax.Var("draws", relax.TensorType([rows, 3], "float32"))
-    chosen = node(ChooseTokens(), (scores, node(Given(draws, rows), (), (1, 3))), (1,))
+    fields, lines, words = (tirx.Var(name, "int64") for name in ("fields", "lines", "words"))
+    tables = {
+        Draws(): relax.Var("draws", relax.TensorType([rows, fields], "float32")),
+        Adjustments(): relax.Var(
+            "adjustments", relax.TensorType([lines, len(AdjustmentField)], "float32")
+        ),
+        TokenMasks(): relax.Var("masks", relax.TensorType([words], "uint32")),
+    }
+    given = (node(Given(table, rows), (), (1, 1)) for table in tables.values())
+    chosen = node(ChooseTokens(), (scores, *given), (1,))
     inputs = {Picks(TOKENS) if isinstance(k, Picks) else k: v for k, v in logits.inputs.items()}
     return attrs.evolve(
-        logits, name=TOKENS, inputs=inputs | {Draws(): draws}, results={output_of(TOKENS): chosen}
+        logits, name=TOKENS, inputs=inputs | tables, results={output_of(TOKENS): chosen}
     )
 
 

@@ -177,7 +177,8 @@ class _Lowering:
             case ChooseTokens():
                 kernel = self.backend.add(choose_tokens(x.inputs[0].size), "choose_tokens")
                 ty = relax.TensorType([rows_of(x)], "int32")
-                return self._bind(relax.call_tir(kernel, list(map(self.plain, x.inputs)), ty), ty)
+                arguments = [self.plain(x.inputs[0]), *map(self.value, x.inputs[1:])]
+                return self._bind(relax.call_tir(kernel, arguments, ty), ty)
         if residual_sum := self.fusion.residual_sum(x):
             return self._project(residual_sum[0], form, residual_sum[1])
         return self._fused(x, form)
@@ -264,6 +265,7 @@ class _Lowering:
             residual=residual is not None,
             form=form,
             low_rank=low_rank,
+            float8_arithmetic=self.backend.layout.float8_arithmetic,
         )
         name = f"matmul_{parameter.shape[0]}x{packing.inputs}"
         return self._call(self.kernels.matmul(product), name, arguments, x, form)

@@ -10,6 +10,7 @@ from tvm.s_tir.dlight.analysis import normalize_prim_func
 from tvm.s_tir.dlight.base import try_inline
 
 from modelbay.compiler.kernels.builder import LOW
+from modelbay.compiler.kernels.gpu import overlap
 from modelbay.target import SLICES
 
 TIR_PIPELINE, GPU_PIPELINE = "modelbay.cpu", "modelbay.gpu"
@@ -94,9 +95,10 @@ def _pipeline(on_gpu: bool) -> tuple[Any, Any, Any]:
     stock, *final_passes = tirx.get_tir_pipeline("s_tir")
     steps = tirx.transform
     # Flattening would widen a GPU's indices, and take its vector loads apart.
-    flatten = [] if on_gpu else [steps.FlattenBuffer()]
-    short = [steps.ConvertSSA(), *flatten, steps.SplitHostDevice(), steps.MakePackedAPI()]
-    lower = _apart(short, stock)
+    split = [steps.FlattenBuffer(), steps.SplitHostDevice()]
+    if on_gpu:
+        split = [overlap.launch_early, steps.SplitHostDevice(), overlap.add_waits]
+    lower = _apart([steps.ConvertSSA(), *split, steps.MakePackedAPI()], stock)
     if on_gpu:
         return lower, final_passes[0], steps.LowerIntrin
     return tvm.transform.Sequential([lower, _slice_parallel_loops]), *final_passes

@@ -30,6 +30,33 @@ class ChunkField(enum.IntEnum):
     """Where the recurrent state before the chunk lies; -1 at a sequence's start."""
 
 
+class DrawField(enum.IntEnum):
+    """A step's table may end before `GAP`, `TOP_P` or `TOP_K`, which saves their launches."""
+
+    SHARPNESS = 0
+    """1 / temperature, or 0 for the likeliest token."""
+    COARSE = 1
+    FINE = 2
+    """Two random numbers in (0, 1]."""
+    MASK = 3
+    """Its number among the `TokenMasks`, or -1."""
+    GAP = 4
+    """How far a logit may lie below the largest, which is what min-p comes to."""
+    TOP_P = 5
+    TOP_K = 6
+    """Each is 0 if it keeps all."""
+
+
+class AdjustmentField(enum.IntEnum):
+    DRAW = 0
+    """The row among the draws, or -1 for a line that only fills the table."""
+    TOKEN = 1
+    PENALTY = 2
+    """It divides a positive logit, and multiplies a negative one."""
+    BIAS = 3
+    """It is added after that."""
+
+
 @attrs.frozen
 class Stream:
     """float32 [tokens, ...], from an earlier call of the step."""
@@ -87,7 +114,18 @@ class Picks:
 
 @attrs.frozen
 class Draws:
-    """float32 [rows, 3]: how each token is chosen; see `runtime.step.Draw`."""
+    """float32 [rows, DrawField]: how each token is chosen."""
+
+
+@attrs.frozen
+class Adjustments:
+    """float32 [lines, AdjustmentField]: at most one for a draw's token. A lone line is ignored."""
+
+
+@attrs.frozen
+class TokenMasks:
+    """uint32 [words]: for each mask a bit for each token, which is 1 if it is allowed. Each takes
+    whole words. A lone word stands for no mask."""
 
 
 @attrs.frozen
@@ -145,6 +183,8 @@ StepInput = (
     | PictureRows
     | Picks
     | Draws
+    | Adjustments
+    | TokenMasks
     | RowAdapters
 )
 """Made anew for each step."""

@@ -39,15 +39,23 @@ class Device:
         return isinstance(self.target, Gpu)
 
     @property
+    def has_graphs(self) -> bool:
+        return isinstance(self.target, Gpu) and self.target.kind == "cuda"
+
+    @property
     def handle(self) -> Any:
         return ffi.handle(self.target.kind if isinstance(self.target, Gpu) else "cpu", self.number)
+
+    def select(self) -> None:
+        """Make it the one that this thread's calls go to."""
+        ffi.function("__tvm_set_device")(self.handle.dlpack_device_type(), self.number)
 
     def free_memory(self) -> int:
         """What weights and KV pages may take. A GPU cannot swap, so some is left for the steps."""
         if not self.is_gpu:
             return resources.free_memory()
         try:
-            ffi.function("__tvm_set_device")(self.handle.dlpack_device_type(), self.number)
+            self.select()
             ffi.function("vm.builtin.memory_manager.clear")()
             free = self._ask(_FREE_MEMORY)
             free = self._ask(_TOTAL_MEMORY) if free is None else free

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from modelbay.errors import ModelbayError
-from modelbay.imports import unusable_tvm, without_tvm_extras
+from modelbay.imports import RUNTIME_ONLY, has_compiler, unusable_tvm, without_tvm_extras
 
 CPU = 1
 """DLPack's number for it."""
@@ -23,10 +23,10 @@ try:
         import tvm_ffi
         import tvm_ffi_orcjit
 
-    _tvm = importlib.util.find_spec("tvm")
-    _folder = Path(_tvm.origin).parent if _tvm and _tvm.origin else Path("apache-tvm")
+    _tvm = importlib.util.find_spec("tvm" if has_compiler() else RUNTIME_ONLY)
+    _folder = Path(next(iter(_tvm and _tvm.submodule_search_locations or ["apache-tvm"])))
     _suffix = "dylib" if sys.platform == "darwin" else "so"
-    ctypes.CDLL(str(_folder / "lib" / f"libtvm_runtime.{_suffix}"), ctypes.RTLD_GLOBAL)
+    RUNTIME = ctypes.CDLL(str(_folder / "lib" / f"libtvm_runtime.{_suffix}"), ctypes.RTLD_GLOBAL)
 except (ImportError, OSError) as error:
     raise unusable_tvm(error) from error
 
@@ -69,11 +69,9 @@ def array(items: Sequence[Any]) -> Any:
     return tvm_ffi.Array(items)
 
 
-def load_library(folder: Path) -> Any:
-    """A compiled model: the shared library that `compile` linked, or else its object files."""
-    if (shared := folder / "model.so").exists():
-        return tvm_ffi.load_module(str(shared))
-    return load_objects(sorted(folder.glob("model-*.o")))
+def on_stream(device: Any, stream: ctypes.c_void_p) -> Any:
+    """A context in which this thread's kernels go to that stream."""
+    return tvm_ffi.use_raw_stream(device, stream.value)
 
 
 def view(array: np.ndarray) -> Any:

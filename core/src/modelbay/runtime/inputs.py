@@ -1,17 +1,25 @@
 """A step's chunks as the arrays that a library reads. Kernels check no index, so this does."""
 
 import itertools
+import math
+from collections.abc import Collection
 
 import numpy as np
 
 from modelbay.manifest import Manifest, inputs
-from modelbay.manifest.inputs import RowField, StepInput
-from modelbay.runtime.step import NO_PAGE, Capacity, Step
+from modelbay.manifest.inputs import AdjustmentField, DrawField, RowField, StepInput
+from modelbay.runtime.step import NO_PAGE, Capacity, Draw, Step
 from modelbay.target import PAGE
+
+_NO_GAP, _LEAST_TOP_P, _LEAST_TABLE = 1e38, 1e-30, 1024
 
 
 class StepArrays:
-    def __init__(self, step: Step, manifest: Manifest, capacity: Capacity, vocab_size: int) -> None:
+    def __init__(
+        self, step: Step, manifest: Manifest, capacity: Capacity, vocab_size: int, padded: bool
+    ) -> None:
+        """If `padded`, page tables are as wide as a power of two, so that shapes recur."""
+        self._padded = padded
         self._step, self._chunks, self._windows = step, step.chunks, manifest.windows
         self._capacity, self._vocab_size = capacity, vocab_size
         self._counts = [len(chunk.tokens) for chunk in step.chunks]
@@ -45,7 +53,11 @@ class StepArrays:
                 rows = np.repeat(np.array(own, np.int32), self._counts)
                 return rows if entry_point is None else rows[self.make(inputs.Picks(entry_point))]
             case inputs.Draws():
-                return np.array(list(self._step.draws.values()), np.float32)
+                return _draws(self._step.draws.values())
+            case inputs.Adjustments():
+                return _adjustments(self._step.draws.values(), self._vocab_size)
+            case inputs.TokenMasks():
+                return _masks(self._step.draws.values(), self._vocab_size)
 
     def _positions(self) -> np.ndarray:
         if all(chunk.positions is None for chunk in self._chunks):
@@ -75,7 +87,8 @@ class StepArrays:
 
     def _page_table(self, group: int) -> np.ndarray:
         used = [-(-chunk.stop // PAGE) for chunk in self._chunks]
-        table = np.zeros((len(used), max(used)), np.int64)
+        width = _power_of_two(max(used)) if self._padded else max(used)
+        table = np.zeros((len(used), width), np.int64)
         for row, chunk, count in zip(table, self._chunks, used, strict=True):
             if len(chunk.pages[group]) < count:
                 raise IndexError("a chunk has too few pages")
@@ -90,6 +103,44 @@ class StepArrays:
                 own = rows[first + offset :][: len(features)]
                 own[:, 0], own[:, 1:] = 1, features
         return rows
+
+
+def _draws(draws: Collection[Draw]) -> np.ndarray:
+    lines, masks, fields = [], itertools.count(), int(DrawField.GAP)
+    for draw in draws:
+        mask = -1 if draw.allowed is None else next(masks)
+        gap = -math.log(draw.min_p) / draw.sharpness if draw.min_p else _NO_GAP
+        top_p = max(draw.top_p, _LEAST_TOP_P) if draw.top_p < 1 else 0
+        lines.append([draw.sharpness, *draw.shares, mask, min(gap, _NO_GAP), top_p, draw.top_k])
+        used = {DrawField.GAP: draw.min_p, DrawField.TOP_P: top_p, DrawField.TOP_K: draw.top_k}
+        fields = max(fields, *(field + 1 if value else 0 for field, value in used.items()))
+    return np.array([line[:fields] for line in lines], np.float32)
+
+
+def _adjustments(draws: Collection[Draw], vocab_size: int) -> np.ndarray:
+    own = [(n, draw.adjustments) for n, draw in enumerate(draws) if draw.adjustments is not None]
+    count, done = sum(len(lines) for _, lines in own), 0
+    size = max(_power_of_two(count), _LEAST_TABLE) if own else 1
+    table = np.full((size, len(AdjustmentField)), -1, np.float32)
+    for number, lines in own:
+        if len(lines):
+            _within(lines[:, 0], 0, vocab_size, "a token id")
+        part = table[done : (done := done + len(lines))]
+        part[:, AdjustmentField.DRAW], part[:, AdjustmentField.TOKEN :] = number, lines
+    return table
+
+
+def _masks(draws: Collection[Draw], vocab_size: int) -> np.ndarray:
+    if not (own := [draw.allowed for draw in draws if draw.allowed is not None]):
+        return np.zeros(1, np.uint32)
+    table = np.zeros((max(_power_of_two(len(own)), 2), -(-vocab_size // 32)), np.uint32)
+    for words, allowed in zip(table, own, strict=False):
+        words.view(np.uint8)[: len(allowed)] = allowed[: words.nbytes]
+    return table.reshape(-1)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
 
 
 def _within(values: object, least: int, end: int, what: str) -> np.ndarray:

@@ -17,15 +17,19 @@ from modelbay.manifest.inputs import (
     RowField,
     RowTable,
     StateTensor,
-    StepInput,
 )
 from modelbay.manifest.states import PagedState
 from modelbay.runtime import ffi, threads
 from modelbay.runtime.device import Device
+from modelbay.runtime.graphs import Graphs
 from modelbay.runtime.inputs import StepArrays
+from modelbay.runtime.machine import start_machine
 from modelbay.runtime.memory import memory_of
 from modelbay.runtime.step import Capacity, Step, StepResult
 from modelbay.target import FLOAT16_MAX
+
+_GRAPH_ROWS = 128
+"""A larger step takes long enough to hide its launches, and a graph would keep its memory."""
 
 
 class LocalRunner:
@@ -48,9 +52,12 @@ class LocalRunner:
         if device is None or not device.is_gpu:
             threads.install(library / "pool.o")
         self._memory = memory_of(device)
-        self._machine = ffi.load_library(library)["vm_load_executable"]()
-        self._machine["vm_initialization"](*self._memory.machine_settings)
-        self._step, self._weights = self._machine["step"], self._memory.weights(manifest, weights)
+        self._machine = start_machine(library, self._memory.machine_settings)
+        self._graphs, self._watched = None, False
+        # Shards meet on the host, in the middle of a step.
+        if device and device.has_graphs and not any(each.cut for each in manifest.parameters):
+            self._graphs = Graphs(device, library, self._memory.machine_settings)
+        self._weights = self._memory.weights(manifest, weights)
         self._names = {
             w.data_ptr(): m.parameter for w, m in zip(self._weights, manifest.weights, strict=True)
         }
@@ -64,7 +71,8 @@ class LocalRunner:
         bound = {call.number: self._lasting_arguments(call) for call in manifest.calls}
         self._bound = ffi.array([bound.get(number) for number in range(manifest.step.calls)])
         self._plans: dict[frozenset[str], tuple[Any, list[bool]]] = {}
-        self._can_overflow = any(state.dtype == "float16" for state in manifest.states)
+        caches = any(isinstance(state, PagedState) for state in manifest.states)
+        self._overflow_at = manifest.step.inputs.index(RowTable()) if caches else None
         last = manifest.calls[-1].number
         self._passed = {name for name, reader in manifest.step.streams.items() if reader > last}
 
@@ -82,6 +90,7 @@ class LocalRunner:
                 watcher(name, arguments, before)
             return 0
 
+        self._watched = watcher is not None
         self._machine["set_instrument"](hook if watcher else None)
 
     def parameter_of(self, weight: Any) -> str | None:
@@ -96,28 +105,33 @@ class LocalRunner:
         manifest, memory = self._manifest, self._memory
         if manifest.whole_sequences and any(len(c.tokens) < c.length for c in step.chunks):
             raise IndexError("a model that keeps no cache takes whole sequences")
-        arrays = StepArrays(step, manifest, self._capacity, self.vocab_size)
+        arrays = StepArrays(step, manifest, self._capacity, self.vocab_size, bool(self._graphs))
         wanted = step.rows_of if manifest.entry_points else {}
-        memory.expect("step", arrays.rows)
-        for name, rows in wanted.items():
-            memory.expect(name, len(rows))
-        runs, read = self._plan(frozenset(wanted))
-        inputs: dict[StepInput, Any] = dict.fromkeys(manifest.step.inputs)
-        for each, is_read in zip(manifest.step.inputs, read, strict=True):
-            if is_read:
-                inputs[each] = memory.lend(each, array := arrays.make(each), str(array.dtype))
-        given = {name: memory.lend(name, x, "float32") for name, x in step.streams.items()}
+        runs, read = self._plan(kind := frozenset(wanted))
+        inputs = zip(manifest.step.inputs, read, strict=True)
+        given = [arrays.make(each) if is_read else None for each, is_read in inputs]
+        for name in manifest.step.streams:
+            given.append(np.asarray(step.streams[name], "f4") if name in step.streams else None)
 
-        start = time.perf_counter()
-        results = self._step(
-            runs, self._bound, *inputs.values(), *map(given.get, manifest.step.streams)
-        )
-        streams = {
-            name: ffi.read(x)
-            for name, x in zip(manifest.step.streams, results, strict=True)
-            if x is not None and name in self._passed
-        }
-        errors = self._overflows(inputs.get(RowTable()) if self._can_overflow else None)
+        def work(machine: Any, tensors: Sequence[Any]) -> dict[Any, Any]:
+            results = machine["step"](runs, self._bound, *tensors)
+            made = zip(manifest.step.streams, results, strict=True)
+            fetched: dict[Any, Any] = {n: x for n, x in made if x is not None and n in self._passed}
+            if self._overflow_at is not None and tensors[self._overflow_at] is not None:
+                fetched[RowTable] = tensors[self._overflow_at]
+            return fetched
+
+        start, streams = time.perf_counter(), None
+        if self._graphs and arrays.rows <= _GRAPH_ROWS and not self._watched:
+            streams = self._graphs.run(kind, given, work)
+        if streams is None:
+            for name, rows in {"step": range(arrays.rows), **wanted}.items():
+                memory.expect(name, len(rows))
+            tensors = [
+                None if x is None else memory.lend(n, x, str(x.dtype)) for n, x in enumerate(given)
+            ]
+            streams = {name: ffi.read(x) for name, x in work(self._machine, tensors).items()}
+        errors = _overflows(streams.pop(RowTable, None))
         self.library_seconds += time.perf_counter() - start
 
         outputs = {name: streams.pop(manifest.entry_points[name].outputs[0]) for name in wanted}
@@ -164,15 +178,16 @@ class LocalRunner:
             self._plans[wanted] = runs, [each in read for each in manifest.step.inputs]
         return self._plans[wanted]
 
-    def _overflows(self, row_table: Any) -> dict[int, ModelbayError]:
-        if row_table is None or (table := ffi.read(row_table))[:, RowField.OVERFLOW].max() < 0:
-            return {}
-        return {
-            int(row[RowField.CHUNK]): ModelbayError(
-                f"The keys or values of block {row[RowField.OVERFLOW]} exceed {FLOAT16_MAX:,.0f}, "
-                "the most that a float16 KV cache holds. Use the quantization q0f32, whose cache "
-                "is float32."
-            )
-            for row in table[::-1]
-            if row[RowField.OVERFLOW] >= 0
-        }
+
+def _overflows(table: np.ndarray | None) -> dict[int, ModelbayError]:
+    if table is None or table[:, RowField.OVERFLOW].max() < 0:
+        return {}
+    return {
+        int(row[RowField.CHUNK]): ModelbayError(
+            f"The keys or values of block {row[RowField.OVERFLOW]} exceed {FLOAT16_MAX:,.0f}, "
+            "the most that a float16 KV cache holds. Use the quantization q0f32, whose cache "
+            "is float32."
+        )
+        for row in table[::-1]
+        if row[RowField.OVERFLOW] >= 0
+    }

@@ -12,11 +12,25 @@ from modelbay.manifest import LOGITS, TOKENS
 NO_PAGE = -1
 """In a chunk's page table, a page that has been freed behind the window."""
 
-Draw = tuple[float, float, float]
-"""How a token is chosen: 1 / temperature, or 0 for the likeliest; and two numbers in (0, 1]."""
-
 Streams = dict[str, np.ndarray]
 """What one pipeline stage passes to the next. Only the model's library knows the names."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Draw:
+    """How a device chooses a token. The defaults take the likeliest."""
+
+    sharpness: float = 0.0
+    """1 / temperature."""
+    shares: tuple[float, float] = (1.0, 1.0)
+    """Random numbers in (0, 1]."""
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    adjustments: np.ndarray | None = None
+    """[tokens, 3]: a token, its repetition penalty, and what is then added to its logit."""
+    allowed: np.ndarray | None = None
+    """Bytes with a bit for each token of the vocabulary, the lowest first."""
 
 
 @attrs.frozen

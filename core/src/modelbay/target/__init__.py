@@ -1,7 +1,7 @@
 """What libraries are compiled for, and what this machine has. Nothing here imports TVM."""
 
 from modelbay.system.resources import usable_cores
-from modelbay.target.capabilities import cannot_run, check_capabilities, describe
+from modelbay.target.capabilities import cannot_run, check_capabilities, check_compiler, describe
 from modelbay.target.cards import gpu_report
 from modelbay.target.choice import Target, compile_target
 from modelbay.target.cpu import ISAS, Isa, available_isas, choose_isa
@@ -24,6 +24,7 @@ __all__ = [
     "available_isas",
     "cannot_run",
     "check_capabilities",
+    "check_compiler",
     "choose_isa",
     "compile_target",
     "describe",

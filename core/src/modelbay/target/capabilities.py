@@ -21,7 +21,14 @@ def check_capabilities(target: Target, quantization: str, *, float8_arithmetic: 
             f"takes an NVIDIA card of sm_{FLOAT8} or newer (RTX 40, L4, H100).\n"
             "Use the quantization q8, which is as small and runs on every device."
         )
-    if target.kind == "cuda" and (missing := toolkit.missing_compiler()):
+
+
+def check_compiler(target: Target) -> None:
+    if (
+        isinstance(target, Gpu)
+        and target.kind == "cuda"
+        and (missing := toolkit.missing_compiler())
+    ):
         raise ModelbayError(f"Cannot compile for {target.name}: {missing}")
 
 

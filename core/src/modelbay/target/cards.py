@@ -39,7 +39,7 @@ class Card:
         if self.driver < _CUDA_13:
             version = f"{self.driver // 1000}.{self.driver % 1000 // 10}"
             return f"its driver runs CUDA {version}, not 13. Install driver 580 or newer"
-        return toolkit.missing_runtime() or toolkit.missing_compiler()
+        return toolkit.missing_runtime()
 
 
 @attrs.frozen
@@ -148,9 +148,13 @@ def _ask(driver: Any, function: str, *arguments: int, kind: Any = ctypes.c_int) 
     return answer.value
 
 
+def error_name(driver: Any, status: int) -> str:
+    name = ctypes.c_char_p()
+    driver.cuGetErrorName(status, ctypes.pointer(name))
+    return name.value.decode() if name.value else f"error {status}"
+
+
 def _check(driver: Any, status: int) -> None:
     if status:
-        name = ctypes.c_char_p()
-        driver.cuGetErrorName(status, ctypes.pointer(name))
-        cause = name.value.decode() if name.value else f"error {status}"
+        cause = error_name(driver, status)
         raise ModelbayError(f"NVIDIA's driver answers {cause}. See what nvidia-smi says")

@@ -10,6 +10,8 @@ ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 """The NVIDIA architectures that CUDA 13 compiles for."""
 TENSOR_CORES, FLOAT8 = 80, 89
 """The first architectures with the float16 and the FP8 instruction that the kernels use."""
+OVERLAP = 90
+"""The first on which a kernel can begin before the one before it has ended."""
 
 
 @attrs.frozen(kw_only=True)

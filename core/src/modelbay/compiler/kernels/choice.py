@@ -19,6 +19,7 @@ from modelbay.compiler.kernels.gpu import (
     low_rank,
     matmul,
     pages,
+    rows,
     rowwise,
     scan,
 )
@@ -70,15 +71,13 @@ class CpuKernels:
 
 @attrs.frozen
 class GpuKernels:
-    """They read plain rows, so no other form is ever asked of them."""
-
     gpu: Gpu
 
     def form_for(self, matrix: Packing) -> Form:
-        return Form.PLAIN
+        return rows.form_for(self.gpu, matrix)
 
     def page(self, attend: Attend, dtype: str) -> tuple[tuple[int, ...], str]:
-        return pages.page_shape(attend, dtype), pages.PAGE_DTYPE
+        return pages.PageLayout.of(self.gpu, attend, dtype).shape, pages.PAGE_DTYPE
 
     def slot_shape(self, recur: Recur) -> tuple[int, ...]:
         return scan.slot_shape(recur)
@@ -87,22 +86,22 @@ class GpuKernels:
         return lookup.lookup(self.gpu, matrix)
 
     def rowwise(self, program: Program, form: Form) -> tirx.PrimFunc:
-        return rowwise.rowwise(self.gpu, program)
+        return rowwise.rowwise(self.gpu, program, form)
 
     def matmul(self, product: Product) -> tirx.PrimFunc:
         return matmul.matmul(self.gpu, product)
 
     def reduce_rank(self, sizes: LowRank, width: int, form: Form) -> tirx.PrimFunc:
-        return low_rank.reduce_rank(sizes, width)
+        return low_rank.reduce_rank(sizes, width, form)
 
     def attention(self, attend: Attend, program: Program, dtype: str, form: Form) -> tirx.PrimFunc:
-        return attention.attention(self.gpu, attend, program, dtype)
+        return attention.attention(self.gpu, attend, program, dtype, form)
 
     def experts(self, chosen: int, up: Product, down: Product) -> tirx.PrimFunc:
         return experts.experts(self.gpu, chosen, up, down)
 
     def scan(self, recur: Recur, program: Program, form: Form) -> tirx.PrimFunc:
-        return scan.scan(self.gpu, recur, program)
+        return scan.scan(self.gpu, recur, program, form)
 
 
 def kernels_for(target: Target) -> CpuKernels | GpuKernels:

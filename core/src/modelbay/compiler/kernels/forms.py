@@ -20,7 +20,7 @@ def is_centred(format: Format) -> bool:
 
 
 class Form(enum.Enum):
-    """How rows of activations pass between kernels. The records are the CPU's own."""
+    """How rows of activations pass between kernels. Records are for one kind of target."""
 
     PLAIN = "plain"
     """float32 [rows, width]."""
@@ -31,9 +31,13 @@ class Form(enum.Enum):
     -16 times the sums of the codes at 4n and 4n + 1, and at 4n + 2 and 4n + 3."""
     FLOAT_RECORDS = "float"
     """32 float32 values."""
+    BFLOAT16_RECORDS = "bfloat16"
+    FLOAT16_RECORDS = "float16"
+    """32 values for tensor cores, as `gpu/rows.py` orders them."""
 
     @staticmethod
     def read_by(matrix: Packing) -> "Form":
+        """On a CPU."""
         if not all(format.integer_products for format in matrix.formats):
             return Form.FLOAT_RECORDS
         more = any(format.group < GROUP or is_centred(format) for format in matrix.formats)
@@ -45,12 +49,13 @@ class Form(enum.Enum):
 
     @property
     def words(self) -> int:
-        return {Form.INT8_RECORDS: 10, Form.INT8_SUMS: 13}.get(self, GROUP)
+        halves = dict.fromkeys((Form.BFLOAT16_RECORDS, Form.FLOAT16_RECORDS), GROUP // 2)
+        return {Form.INT8_RECORDS: 10, Form.INT8_SUMS: 13, **halves}.get(self, GROUP)
 
     def spec(self, name: str, rows: Value, width: int) -> TensorSpec:
         if self is Form.PLAIN:
             return name, (rows, width), "float32"
-        dtype = "int32" if self.is_int8 else "float32"
+        dtype = "int32" if self.is_int8 else "float32" if self is Form.FLOAT_RECORDS else "uint32"
         return name, (rows, whole_groups(width) * self.words), dtype
 
 
@@ -76,6 +81,7 @@ class Product:
     form: Form = Form.PLAIN
     """Of the result."""
     low_rank: LowRank | None = None
+    float8_arithmetic: bool = False
 
     def matrix_specs(self, name: str = "packed") -> list[TensorSpec | None]:
         """The matrix and its bias, as a kernel's arguments."""

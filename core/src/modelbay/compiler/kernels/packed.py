@@ -58,4 +58,8 @@ class PanelPlace:
         if (records := block_records(section.format)) == 1:
             return let(panel * section.blocks + group), 0
         record = let(group + section.skipped)
-        return let(panel * section.blocks + record // records), let(record % records)
+        if records & records - 1 == 0:  # nvcc cannot tell that the number is not negative.
+            block, record = record >> records.bit_length() - 1, record & records - 1
+        else:
+            block, record = record // records, record % records
+        return let(panel * section.blocks + block), let(record)

@@ -73,8 +73,11 @@ class Job(abc.ABC):
     def read(self, position: int, row: np.ndarray) -> None:
         """Take the model's output at a position. It may add tokens to the sequence."""
 
-    def plan(self, position: int) -> Draw | None:
-        """How a device may choose the token itself. `read_token` then takes the place of `read`."""
+    def plan(self, position: int, guesses: bool) -> Draw | None:
+        """How a device may choose the token itself. `read_token` then takes the place of `read`.
+
+        `guesses` says that the step also has guessed tokens of this job.
+        """
         return None
 
     def read_token(self, token: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from modelbay.engine.batching.job import Job, Scored
 from modelbay.engine.batching.sequence import Sequence
-from modelbay.engine.decoding.grammar import Grammar
+from modelbay.engine.decoding.grammar import Constraint, Grammar
 from modelbay.engine.decoding.reply import Reply
 from modelbay.engine.decoding.sampling import Sampler, Sampling, log_softmax, most_likely
 from modelbay.engine.decoding.steering import Course, Steering
@@ -100,9 +100,12 @@ class Generation(Job):
                 return
             self._bind()
         self._constraint.mask(row)
-        self._chosen = (token := self._sampler.choose(row)), logprobs
+        self._follow(self._constraint, self._sampler.choose(row), logprobs)
+
+    def _follow(self, constraint: Constraint, token: int, logprobs: np.ndarray | None) -> None:
+        self._chosen = token, logprobs
         # Forced text goes through the model in one pass, unless each token's score is wanted.
-        self._constraint.consume(token, jump=self._rules.jump_forward and logprobs is None)
+        constraint.consume(token, jump=self._rules.jump_forward and logprobs is None)
         self.resume()
 
     def resume(self) -> None:
@@ -130,14 +133,24 @@ class Generation(Job):
         if self._constraint:
             self._constraint.close()
 
-    def plan(self, position: int) -> Draw | None:
-        masks = self._constraint or (self._steering and self._steering.bans_opening)
-        if masks or self._rules.top_logprobs is not None:
+    def plan(self, position: int, guesses: bool) -> Draw | None:
+        steered = self._steering and (self._constraint or self._steering.bans_opening)
+        if steered or self._rules.top_logprobs is not None or self._chosen or self._checking:
             return None
-        return self._sampler.plan(position - self.first_wanted)
+        if guesses and (self._constraint or self._sampler.depends_on_reply):
+            return None
+        draw = self._sampler.plan(position - self.first_wanted)
+        if draw is None or self._constraint is None:
+            return draw
+        allowed = self._constraint.allowed()
+        return attrs.evolve(draw, allowed=allowed) if allowed.any() else None  # `read` explains.
 
     def read_token(self, token: int) -> None:
-        if self._goes_on():
+        if not self._goes_on():
+            return
+        if self._constraint:
+            self._follow(self._constraint, self._sampler.accept(token), None)
+        else:
             self._append(self._steered(self._sampler.accept(token)), None)
 
     def _steered(self, token: int) -> int:

@@ -287,13 +287,19 @@ class Constraint:
         """Whether nothing more may follow."""
         return self._place.complete
 
+    def allowed(self) -> np.ndarray:
+        """Bytes with a bit for each token that may come next, the lowest first."""
+        bits = np.frombuffer(base64.b64decode(self._place.mask), np.uint8).copy()
+        for stop in self._grammar.stops if len(bits) else ():
+            bits[stop // 8] &= 255 - (1 << stop % 8)
+            bits[stop // 8] |= self._place.accepting << stop % 8
+        return bits
+
     def mask(self, logits: np.ndarray) -> None:
         place, param = self._place, self._grammar.param
         if place.problem:
             raise RequestError(f"{param} cannot be followed: {_brief(place.problem)}", param=param)
-        bits = np.frombuffer(base64.b64decode(place.mask), np.uint8)
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
-        allowed[self._grammar.stops] = place.accepting
+        allowed = np.unpackbits(self.allowed(), count=len(logits), bitorder="little").view(bool)
         if not allowed.any():
             raise RequestError(f"No token of this model fits {param}.", param=param)
         logits[~allowed] = -np.inf

@@ -40,6 +40,10 @@ class Sampling:
         cutoffs = self.top_k or self.min_p or self.epsilon_cutoff or self.eta_cutoff
         return bool(cutoffs) or self.top_p < 1 or self.typical_p < 1
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty) or self.repetition_penalty != 1
+
     @functools.cached_property
     def bias_arrays(self) -> tuple[np.ndarray, np.ndarray]:
         bias = self.logit_bias
@@ -74,14 +78,23 @@ class Sampler:
     def plan(self, ahead: int) -> Draw | None:
         """How a device can choose the token after so many others; `None` if it cannot."""
         sampling = self._sampling
-        penalties = sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias
-        if penalties or sampling.repetition_penalty != 1 or self._history:
+        rare = sampling.typical_p < 1 or sampling.epsilon_cutoff or sampling.eta_cutoff
+        if self._history or rare:
             return None
         if sampling.temperature < _GREEDY_BELOW:
-            return 0, 1, 1
-        if sampling.truncates:
-            return None
-        return 1 / sampling.temperature, *self._shares(ahead)
+            return Draw(adjustments=self._adjustments())
+        return Draw(
+            sharpness=1 / sampling.temperature,
+            shares=self._shares(ahead),
+            top_k=max(sampling.top_k, 0),
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            adjustments=self._adjustments(),
+        )
+
+    @property
+    def depends_on_reply(self) -> bool:
+        return self._sampling.has_penalties
 
     def accept(self, token: int) -> int:
         """What a device chose by `plan`. A plan that was not accepted uses up no random number."""
@@ -107,22 +120,32 @@ class Sampler:
             return self._draw(weights)
         candidates = np.flatnonzero(weights >= max(self._least_weight(weights), 1e-37))
         candidates = candidates[self._typical_and_cutoffs(weights[candidates])]
-        return int(candidates[self._draw(weights[candidates])])
+        return self._draw(weights[candidates], candidates)
 
-    def _adjust(self, logits: np.ndarray) -> None:
+    def _adjustments(self) -> np.ndarray | None:
+        """As `Draw.adjustments`."""
         sampling = self._sampling
-        if self._history:
-            self._history.add_bias(logits)
-        if (penalty := sampling.repetition_penalty) != 1 and self._seen:
-            seen = np.fromiter(self._seen, np.intp)
-            logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
-        if (sampling.frequency_penalty or sampling.presence_penalty) and self._counts:
+        if not (sampling.has_penalties or sampling.logit_bias):
+            return None
+        seen = np.fromiter(self._seen if sampling.has_penalties else (), np.intp)
+        biased, bias = sampling.bias_arrays
+        tokens = np.union1d(seen, biased)
+        table = np.stack([tokens, np.ones(len(tokens)), np.zeros(len(tokens))], 1, dtype="f4")
+        table[tokens.searchsorted(seen), 1] = sampling.repetition_penalty
+        if sampling.frequency_penalty or sampling.presence_penalty:
             counts = np.fromiter(self._counts.values(), np.float32)
             cost = counts * sampling.frequency_penalty + sampling.presence_penalty
-            logits[np.fromiter(self._counts, np.intp)] -= cost
-        if sampling.logit_bias:
-            tokens, bias = sampling.bias_arrays
-            logits[tokens] += bias
+            table[tokens.searchsorted(np.fromiter(self._counts, np.intp)), 2] -= cost
+        table[tokens.searchsorted(biased), 2] += bias
+        return table
+
+    def _adjust(self, logits: np.ndarray) -> None:
+        if self._history:
+            self._history.add_bias(logits)
+        if (table := self._adjustments()) is not None:
+            tokens, penalties, biases = table[:, 0].astype(np.intp), table[:, 1], table[:, 2]
+            own = logits[tokens]
+            logits[tokens] = own * np.where(own > 0, 1 / penalties, penalties) + biases
         if self._history:
             self._history.ban(logits)
 
@@ -130,8 +153,8 @@ class Sampler:
         """The smallest weight that top-k, then top-p, then min-p leave. The largest is 1."""
         sampling, least = self._sampling, 0.0
         if 0 < sampling.top_k < len(weights):
-            weights = _largest(weights, sampling.top_k)
-            least = weights.min()
+            least = _largest(weights, sampling.top_k).min()
+            weights = weights[weights >= least]
         if sampling.top_p < 1:
             wanted = sampling.top_p * float(weights.sum())
             # Sorting a whole vocabulary is slow, and the few largest weights usually suffice.
@@ -163,13 +186,19 @@ class Sampler:
             kept = kept[chances >= min(eta, math.sqrt(eta) * math.exp(-entropy), chances.max())]
         return kept
 
-    def _draw(self, weights: np.ndarray) -> int:
-        """First a stretch, then a place in it: a running sum over all weights would be slow."""
+    def _draw(self, weights: np.ndarray, tokens: np.ndarray | None = None) -> int:
+        """First a stretch of the vocabulary, then a place in it: a running sum over all weights
+        would be slow. The weights are those of some `tokens` in order, or else of all."""
         coarse, fine = self._shares(0)
         self._upcoming.popleft()
-        masses = np.add.reduceat(weights, np.arange(0, len(weights), STRETCH))
-        first = _pick(masses, coarse) * STRETCH
-        return first + _pick(weights[first : first + STRETCH], fine)
+        if tokens is None:
+            starts = np.arange(0, len(weights), STRETCH)
+        else:
+            starts = np.flatnonzero(np.diff(tokens // STRETCH, prepend=-1))
+        stretch = _pick(np.add.reduceat(weights, starts), coarse)
+        first, end = np.append(starts, len(weights))[stretch : stretch + 2]
+        place = first + _pick(weights[first:end], fine)
+        return int(place if tokens is None else tokens[place])
 
     def _shares(self, ahead: int) -> tuple[float, float]:
         while len(self._upcoming) <= ahead:

@@ -21,7 +21,7 @@ from modelbay.runtime import ffi
 from modelbay.runtime.device import Device
 from modelbay.runtime.reservation import Reservation
 from modelbay.runtime.runner import LocalRunner
-from modelbay.runtime.step import Step, StepResult
+from modelbay.runtime.step import Draw, Step, StepResult
 from modelbay.runtime.threads import ThreadPool
 from modelbay.system import parent
 from modelbay.target import Gpu, usable_cores
@@ -29,11 +29,10 @@ from modelbay.target import Gpu, usable_cores
 ON_GPU = "gpu"
 _STEPS = {
     "reading prompts": [(66, 7, 1)],
-    "decoding": [(1, 1, 1), (1, 1, 1), (4, 0, 1), (1, 0, 0), (0, 1, 0)],
+    "decoding": [(1, 1, 1), (1, 1, 1), (1, 1, 1), (9, 0, 1), (1, 0, 0), (0, 1, 0)],
 }
 """How many tokens each sequence gets in each step. The first crosses a page of the KV cache. A GPU
-has other kernels for many rows, for a few and for one."""
-_GREEDY = (0.0, 1.0, 1.0)
+has other kernels for many rows, for a few and for one, and may capture a step that recurs."""
 
 
 @attrs.frozen
@@ -124,7 +123,7 @@ def _logits(
         if LOGITS not in manifest.entry_points:
             name = next(iter(manifest.entry_points))
             return finished(Step(chunks, outputs={name: rows})).outputs[name]
-        draws = {rows[-1]: _GREEDY} if runner.chooses_tokens else {}
+        draws = {rows[-1]: Draw()} if runner.chooses_tokens else {}
         result = finished(Step(chunks, logits=rows, draws=draws))
         last = result.logits[-1]
         # The head may round one row otherwise than many, so a close second will do.

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import attrs
 
 from modelbay import cache, errors, progress
-from modelbay.imports import tvm_versions
+from modelbay.imports import has_compiler, tvm_versions
 from modelbay.manifest import Manifest, ParameterInfo
 from modelbay.manifest.states import StateSize
 from modelbay.pipeline.library.process import run_job
@@ -22,7 +22,7 @@ from modelbay.registry.family import Family
 from modelbay.registry.guard import fault_in_child, guarded
 from modelbay.system import resources
 from modelbay.system.child import ChildError
-from modelbay.target import Target, check_capabilities, machine
+from modelbay.target import Target, check_capabilities, check_compiler, machine
 
 _CORE = Path(__file__).parents[2]
 _SHAPES_A_LIBRARY = ("compiler", "layers", "plugin", "quantization", "manifest", "target")
@@ -96,6 +96,14 @@ def _identity(source: Architecture) -> tuple[object, ...]:
 
 
 def _run_job(source: Architecture, job: dict[str, Any], out: Path, title: str) -> None:
+    if not has_compiler():
+        raise errors.ModelbayError(
+            f"{source.name} needs the compiler, which this installation lacks. Run `modelbay "
+            "convert` and `modelbay compile` where it is installed, and give this one that folder "
+            "with --model-lib."
+        )
+    if "target" in job:
+        check_compiler(job["target"])
     with guarded(source.family.plugin, "parse_config"):
         config = pickle.dumps(source.config)  # Apart, since reading it imports the plugin.
     names = {"model_type": source.model_type, "plugin": source.family.plugin.name}

@@ -4,6 +4,7 @@ In prefill a block takes several tokens of one sequence through all their pages.
 are too few tokens to fill a GPU, so blocks share each token's pages, and their results are merged.
 """
 
+import functools
 import math
 
 from modelbay.compiler.kernels.builder import (
@@ -13,29 +14,24 @@ from modelbay.compiler.kernels.builder import (
     branch,
     kernel,
     let,
-    maximum,
-    minimum,
     size_variable,
     when,
 )
 from modelbay.compiler.kernels.forms import Form
-from modelbay.compiler.kernels.gpu.functions import exp
+from modelbay.compiler.kernels.gpu import flash
 from modelbay.compiler.kernels.gpu.ir import (
-    Register,
     ceil_div,
-    either,
-    for_each,
     integer,
     launch,
     loop,
     narrow,
-    real,
     scratch,
-    store,
 )
-from modelbay.compiler.kernels.gpu.pages import PAGE_DTYPE, Cache, page_shape
+from modelbay.compiler.kernels.gpu.pages import PAGE_DTYPE, Cache, PageLayout
+from modelbay.compiler.kernels.gpu.rows import Rows
 from modelbay.compiler.kernels.gpu.rowwise import Fused
-from modelbay.compiler.kernels.gpu.softmax import HIDDEN, Scoring, Softmax, Tiling
+from modelbay.compiler.kernels.gpu.softmax import Scoring, Softmax, Tiling
+from modelbay.compiler.kernels.gpu.splits import Splits
 from modelbay.compiler.kernels.program import Program
 from modelbay.layers.operations import Attend
 from modelbay.manifest.inputs import ChunkField, RowField
@@ -43,44 +39,45 @@ from modelbay.target import PAGE, Gpu
 
 FEW_ROWS = 8
 """For each sequence, on average. Up to this many, a step counts as decoding."""
-_BUSY_BLOCKS, _MOST_SPLITS = 2048, 64
+_BUSY_BLOCKS = 2048
 
 
 @kernel
-def attention(gpu: Gpu, attend: Attend, program: Program, dtype: str) -> None:
+def attention(gpu: Gpu, attend: Attend, program: Program, dtype: str, form: Form) -> None:
     size, pages, sequences, width = map(size_variable, ("rows", "pages", "sequences", "width"))
     paged = attend.cache is not None
+    layout = PageLayout.of(gpu, attend, dtype if paged else "float32")
     *sources, places, _, table, stored, block, out = arguments(
         *program.specs(size),
         ("places", (size, len(RowField)), "int32") if attend.batched else None,
         ("chunks", (sequences, len(ChunkField)), "int32") if attend.batched and not paged else None,
         ("table", (sequences, width), "int32") if paged else None,
-        ("stored", (pages, *page_shape(attend, dtype)), PAGE_DTYPE) if paged else None,
+        ("stored", (pages, *layout.shape), PAGE_DTYPE) if paged else None,
         ("block", (1,), "int32") if paged and attend.has_keys else None,
-        Form.PLAIN.spec("out", size, program.output.size),
+        form.spec("out", size, program.output.size),
     )
     rows = narrow(size)
     if paged:
         width = narrow(width)
-    else:  # In float32, since it is not kept.
-        dtype, width = "float32", let(ceil_div(integer(attend.span or rows), PAGE))
+    else:
+        width = let(ceil_div(integer(attend.span or rows), PAGE))
         count = narrow(sequences) if attend.batched else ceil_div(rows, attend.span or rows)
-        stored = scratch((rows // PAGE + count) * math.prod(page_shape(attend, dtype)), PAGE_DTYPE)
-    cache = Cache(gpu, attend, stored, dtype, rows, places, table, width)
+        stored = scratch((rows // PAGE + count) * math.prod(layout.shape), PAGE_DTYPE)
+    cache = Cache(gpu, attend, stored, layout, rows, places, table, width)
     fused, named = Fused(gpu, program, sources, rows), attend.named(program.inputs)
     slopes, bias, sinks = (None if x is None else fused.stage([x], False)[0](0) for x in named[3:])
     scoring = Scoring(slopes, bias, sinks, attend.bias_reach or 0)
     queries = scratch(rows * attend.heads * cache.size)
     cache.append(fused, [x for x in named[:3] if x is not None], queries, block)
-    with fused.result(attend.heads * attend.value_dim, out) as result:
+    with fused.result(attend.heads * attend.value_dim, out, form) as result:
+        operands = cache, scoring, queries, result, rows
+        on_tensor_cores = layout.for_tensor_cores
+        prefill = functools.partial(flash.prefill if on_tensor_cores else _prefill, *operands)
+        decode = functools.partial(flash.decode if on_tensor_cores else _decode, *operands)
         if paged:
-            branch(
-                rows <= narrow(sequences) * FEW_ROWS,
-                lambda: _decode(cache, scoring, queries, result, rows),
-                lambda: _prefill(cache, scoring, queries, result, rows),
-            )
+            branch(rows <= narrow(sequences) * FEW_ROWS, decode, prefill)
         else:
-            _prefill(cache, scoring, queries, result, rows)
+            prefill()
 
 
 def _walk(
@@ -100,58 +97,28 @@ def _walk(
         softmax.add_page(cache.keys_at(row, kv_head, page), let(page * PAGE), row, last)
 
 
-def _prefill(cache: Cache, scoring: Scoring, queries: Buffer, out: Buffer, rows: Value) -> None:
+def _prefill(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: Value) -> None:
     """Every row has a block, but only those at which a tile begins have work."""
     attend, tiling = cache.attend, Tiling.plan(cache, prefill=True)
     with launch(tiling.threads, attend.heads // tiling.heads, rows) as (thread, part, row):
         softmax, head = Softmax(cache, scoring, tiling, thread), let(part * tiling.heads)
-        sequence, offset = let(cache.sequence(row)), let(cache.position(row) % tiling.tokens)
-        with when(either(offset == 0, row == 0, cache.sequence(maximum(row - 1, 0)) != sequence)):
-            count = Register(integer(0))
-            with (
-                loop(minimum(tiling.tokens - offset, rows - row)) as later,
-                when(cache.sequence(row + later) == sequence),
-            ):
-                count.add(1)
-            tokens = let(count.get())
+        with cache.if_tile_begins(row, tiling.tokens) as room:
+            tokens = cache.rows_of_sequence(row, 0, room)
             _walk(cache, softmax, queries, (row, tokens, head))
             with softmax.results() as (query, dim, total), when(query < tokens * tiling.heads):
                 own = let(head + query % tiling.heads)
-                at = ((row + query // tiling.heads) * attend.heads + own) * attend.value_dim + dim
-                store(
-                    out, at, total / scoring.total(softmax.totals[query], softmax.peaks[query], own)
-                )
+                whole = scoring.total(softmax.totals[query], softmax.peaks[query], own)
+                out.store(row + query // tiling.heads, own * attend.value_dim + dim, total / whole)
 
 
-def _decode(cache: Cache, scoring: Scoring, queries: Buffer, out: Buffer, rows: Value) -> None:
-    attend, tiling, size = cache.attend, Tiling.plan(cache, prefill=False), cache.attend.value_dim
+def _decode(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: Value) -> None:
+    attend, tiling = cache.attend, Tiling.plan(cache, prefill=False)
     parts = attend.heads // tiling.heads
-    most = min(_MOST_SPLITS, ceil_div(attend.window, PAGE) + 1 if attend.window else _MOST_SPLITS)
-    splits = let(minimum(minimum(cache.table_width, most), ceil_div(_BUSY_BLOCKS, rows * parts)))
-    # For each row, head and split: the sums, then the peak and the total.
-    stride = size + 2
-    states = scratch(rows * attend.heads * splits * stride)
-    with launch(tiling.threads, rows, parts, splits) as (thread, row, part, split):
+    splits = Splits(cache, rows, 1, ceil_div(_BUSY_BLOCKS, rows * parts))
+    with launch(tiling.threads, rows, parts, splits.count) as (thread, row, part, split):
         softmax, head = Softmax(cache, scoring, tiling, thread), let(part * tiling.heads)
-        _walk(cache, softmax, queries, (row, 1, head), (split, splits))
+        _walk(cache, softmax, queries, (row, 1, head), (split, splits.count))
         with softmax.results() as (query, dim, total), when(query < tiling.heads):
-            at = let(((row * attend.heads + head + query) * splits + split) * stride)
-            store(states, at + dim, total)
-            with when(dim == 0):
-                store(states, at + size, softmax.peaks[query])
-                store(states, at + size + 1, softmax.totals[query])
-
-    with for_each(rows * attend.heads, size) as (query, dim):
-        peak, total, value = Register(real(HIDDEN)), Register(real(0)), Register(real(0))
-        with loop(splits) as split:
-            peak.set(maximum(peak.get(), states[(query * splits + split) * stride + size]))
-        with loop(splits) as split:
-            at = let((query * splits + split) * stride)
-            weight = let(exp(let(states[at + size] - peak.get())))
-            total.add(states[at + size + 1] * weight)
-            value.add(states[at + dim] * weight)
-        store(
-            out,
-            query * size + dim,
-            value.get() / scoring.total(total.get(), peak.get(), query % attend.heads),
-        )
+            state = total, softmax.peaks[query], softmax.totals[query]
+            splits.keep(row, head + query, split, dim, state)
+    splits.merge(scoring, out)

@@ -12,15 +12,22 @@ import numpy as np
 from modelbay.compiler.kernels.builder import Buffer, Value, bits, let
 from modelbay.compiler.kernels.gpu import ptx
 from modelbay.compiler.kernels.gpu.halves import unpack_halves
-from modelbay.compiler.kernels.gpu.ir import integer, load_vector, local, real, store, word
+from modelbay.compiler.kernels.gpu.ir import load_vector, local, real, store, word
 from modelbay.compiler.kernels.packed import PanelPlace, as_words, choose_by_bits
 from modelbay.quantization.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, GROUP, Format
 from modelbay.quantization.panels import Section
-from modelbay.quantization.records import PANEL, block_words, field_dtype, field_word, planes
+from modelbay.quantization.records import (
+    PANEL,
+    block_dtype,
+    block_words,
+    field_dtype,
+    field_word,
+    planes,
+)
 from modelbay.target import Gpu
 
 QUADS, PARTS = 8, 4
-_EACH_BYTE = 0x01010101
+EACH_BYTE = 0x01010101
 
 
 @attrs.frozen(eq=False)
@@ -75,28 +82,50 @@ class Piece:
         self._shared: dict[str, list[Value]] = {}
 
     def run(self, half: Value) -> Run:
-        format, first = self.format, let(integer(half * 16 + self._share.part * 4))
+        format = self.format
         if format.floats:
-            rows = [self._floats(first + step) for step in range(4)]
+            rows = [self._floats(half * 4 + step) for step in range(4)]
             codes = [list(column) for column in zip(*rows, strict=True)]
-            return Run(codes, self._numbers("scales", first) if format.is_float8 else None)
-        words, shift = self._code_words(half)
+            return Run(codes, self.numbers("scales", half) if format.is_float8 else None)
+        words, shift = self.code_words(half)
         if format.table:
             codes = [[self._looked_up(w, shift + 8 * byte) for byte in range(4)] for w in words]
         else:
             offset = 0 if format.zeros else format.offset
             codes = [self._integers(each, format.bits, shift, offset) for each in words]
         if format.zeros:
-            pairs = zip(codes, self._numbers("zeros", first), strict=True)
+            pairs = zip(codes, self.numbers("zeros", half), strict=True)
             codes = [[let(code - zero) for code in own] for own, zero in pairs]
-        run = Run(codes, self._numbers("scales", first))
+        run = Run(codes, self.numbers("scales", half))
         if not format.minimums:
             return run
-        pairs = zip(run.weights(), self._numbers("minimums", first), strict=True)
+        pairs = zip(run.weights(), self.numbers("minimums", half), strict=True)
         return Run([[let(value + least) for value in own] for own, least in pairs], None)
 
-    def _floats(self, row: Value) -> list[Value]:
-        words = self._field("codes", row)
+    def words(self, name: str, number: Value) -> list[Value]:
+        """One of the `loads_of` the format: the quad's values in a row of a field."""
+        format, lanes = self.format, field_dtype(self.format, name).itemsize
+        start = self._block * (block_words(format) // lanes)
+        start += (self._section.start + field_word(format, name)) // lanes
+        row = self._row(name, number)
+        return load_vector(self._share.matrix, start + row * QUADS + self._share.quad, lanes)
+
+    def _row(self, name: str, number: Value) -> Value:
+        format, part = self.format, self._share.part
+        if name.startswith("block_"):
+            return 0
+        if name != "codes":
+            first = number * 16 + part * 4 if format.group % GROUP else 0
+            return (self._record * GROUP + first) // format.group
+        if format.floats:
+            return number // 4 * 16 + part * 4 + number % 4
+        if format.bits == 8:
+            return self._record * 8 + number * 4 + part
+        width, low = planes(format)[number]
+        return self._record * format.bits + low + (part if width == 4 else part % width)
+
+    def _floats(self, number: Value) -> list[Value]:
+        words = self.words("codes", number)
         if self.format == FLOAT32:
             return [bits("float32", each) for each in words]
         if self.format == BFLOAT16:
@@ -116,11 +145,11 @@ class Piece:
         # Only NaN, whose bits are all ones, carries into the fifth bit of the exponent.
         return (pair & sign) << word(8) | (size | (size + word(0x00010001)) & sign) << word(7)
 
-    def _code_words(self, half: Value) -> tuple[list[Value], int]:
+    def code_words(self, half: Value) -> tuple[list[Value], int]:
         """For each output, a word with a code in each byte, and the bit at which codes start."""
         format, step = self.format, half * 4 + self._share.part
         if format.bits == 8:
-            return self._field("codes", self._record * 8 + step), 0
+            return self.words("codes", half), 0
         if format.bits == 4 and isinstance(half, int):
             return self._plane_words[0], 4 * half
         codes: list[Value] = []
@@ -128,16 +157,14 @@ class Piece:
             shift = word(half * 4 if width == 4 else step // width * width)
             parts = [each >> shift for each in words]
             if width < format.bits:
-                parts = [(each & word((2**width - 1) * _EACH_BYTE)) << word(low) for each in parts]
+                parts = [(each & word((2**width - 1) * EACH_BYTE)) << word(low) for each in parts]
             codes = [a | b for a, b in zip(codes, parts, strict=True)] if codes else parts
         return [let(each) for each in codes], 0
 
     @functools.cached_property
     def _plane_words(self) -> list[list[Value]]:
         """Below 8 bits, the same words hold the thread's inputs of both halves."""
-        first, part = self._record * self.format.bits, self._share.part
-        rows = (low + (part if width == 4 else part % width) for width, low in planes(self.format))
-        return [self._field("codes", first + row) for row in rows]
+        return [self.words("codes", plane) for plane in range(len(planes(self.format)))]
 
     def _integers(self, packed: Value, width: int, shift: int, zero: int) -> list[Value]:
         """From each byte of a word, the code of `width` bits at `shift`, less `zero`."""
@@ -167,13 +194,12 @@ class Piece:
         level = self._exactly(four >> ((packed >> word(shift) & word(3)) << word(3)), 8, 0, 128)
         return level if unit == 1 else let(level * bits("float32", _float_bits(unit)))
 
-    def _numbers(self, name: str, first: Value) -> list[Value]:
-        """The quad's `scales`, `zeros` or `minimums` for the group of an input of the record."""
+    def numbers(self, name: str, half: Value) -> list[Value]:
+        """The quad's `scales`, `zeros` or `minimums` for the thread's inputs of a half."""
         format = self.format
         if name in self._shared:
             return self._shared[name]
-        group = (self._record * GROUP + (first if format.group % GROUP else 0)) // format.group
-        values = self._converted(name, group)
+        values = self._converted(name, half if format.group % GROUP else 0)
         if format.block and name != "zeros":
             pairs = zip(values, self._converted(f"block_{name}", 0), strict=True)
             values = [let(inner * outer) for inner, outer in pairs]
@@ -183,14 +209,14 @@ class Piece:
             self._shared[name] = values
         return values
 
-    def _converted(self, name: str, row: Value) -> list[Value]:
-        words, dtype = self._field(name, row), field_dtype(self.format, name).name
+    def _converted(self, name: str, number: Value) -> list[Value]:
+        words, dtype = self.words(name, number), field_dtype(self.format, name).name
         if dtype == "float32":
             return [bits("float32", each) for each in words]
         if dtype == "float16":
             return self._halves(words)
         if dtype == "int8":
-            return self._integers(let(words[0] ^ word(128 * _EACH_BYTE)), 8, 0, 128)
+            return self._integers(let(words[0] ^ word(128 * EACH_BYTE)), 8, 0, 128)
         if self.format.scales != "e8m0":
             return self._integers(words[0], 8, 0, 0)
         exponents = (words[0] >> word(shift) & word(255) for shift in range(0, 32, 8))
@@ -199,12 +225,16 @@ class Piece:
     def _halves(self, words: list[Value]) -> list[Value]:
         return [value for pair in words for value in unpack_halves(self._share.gpu, pair)]
 
-    def _field(self, name: str, row: Value) -> list[Value]:
-        """The words that hold the quad's values in one row of a field."""
-        lanes = field_dtype(self.format, name).itemsize
-        start = self._block * (block_words(self.format) // lanes)
-        start += (self._section.start + field_word(self.format, name)) // lanes
-        return load_vector(self._share.matrix, start + row * QUADS + self._share.quad, lanes)
+
+def loads_of(format: Format) -> list[tuple[str, int]]:
+    """All that a thread reads of a record, as the field and a number within it."""
+    codes = 8 if format.floats else 2 if format.bits == 8 else len(planes(format))
+    halves = 2 if format.group % GROUP else 1
+    return [
+        (name, number)
+        for name in block_dtype(format).names or ()
+        for number in range(codes if name == "codes" else 1 if "block_" in name else halves)
+    ]
 
 
 def _float_bits(value: float) -> Value:

@@ -35,9 +35,9 @@ from modelbay.compiler.kernels.gpu.ir import (
     shared,
     store,
 )
-from modelbay.compiler.kernels.gpu.matvec import matvec
-from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batch, Operands
-from modelbay.compiler.kernels.gpu.tiles import tiles
+from modelbay.compiler.kernels.gpu.matmul import multiply_few, multiply_many
+from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batch, Batches, Operands
+from modelbay.compiler.kernels.gpu.rows import Rows, form_for
 from modelbay.target import Gpu
 
 FEW_SLOTS = 4
@@ -53,29 +53,32 @@ def experts(gpu: Gpu, chosen: int, up: Product, down: Product) -> None:
     rows = narrow(size)
     slots = let(rows * chosen)
     choices, shares = scratch(slots, "int32"), scratch(slots)
-    hidden, results = scratch(slots * down.matrix.inputs), scratch(slots * width)
+    inputs = Rows(x, width).as_form(form_for(gpu, up.matrix), rows)
+    hidden = Rows.scratch(slots, down.matrix.inputs, form_for(gpu, down.matrix))
+    results = Rows.scratch(slots, width)
     # Each product, with the number of slots that share a row of its input.
     steps = (
-        (Operands(up, x, up_matrix, hidden, up_bias), chosen),
+        (Operands(up, inputs, up_matrix, hidden, up_bias), chosen),
         (Operands(down, hidden, down_matrix, results, down_bias), 1),
     )
 
     def one_by_one() -> None:
         for operands, sharing in steps:
-            matvec(gpu, operands, 1, slots, _single_slot(choices, sharing))
+            multiply_few(gpu, operands, 1, Batches(slots, _single_slot(choices, sharing), True))
 
     def by_expert() -> None:
         members, counts = _list_by_expert(count, chosen, choices, rows)
         batches = let(ceil_div(rows, TILE_ROWS) * count)
         for operands, sharing in steps:
-            tiles(gpu, operands, batches, _listed_slots(count, members, counts, rows, sharing))
+            find = _listed_slots(count, members, counts, rows, sharing)
+            multiply_many(gpu, operands, Batches(batches, find, routed=True))
 
     _read_routing(count, chosen, routing, choices, shares, rows)
     branch(slots <= FEW_SLOTS * count, one_by_one, by_expert)
     with for_each(rows, width) as (row, column):
         total = Register(real(0))
         with loop(chosen) as rank, when(choices[slot := row * chosen + rank] >= 0):
-            total.add(results[slot * width + column] * shares[slot])
+            total.add(results.at(slot, column) * shares[slot])
         store(out, row * width + column, total.get())
 
 

@@ -31,20 +31,21 @@ from modelbay.compiler.kernels.gpu.ir import (
     store,
     word,
 )
+from modelbay.compiler.kernels.gpu.rows import Rows
 from modelbay.manifest.low_rank import LINE, RANK_TILE, LowRank
 from modelbay.quantization.formats import whole_groups
 
 
 @kernel
-def reduce_rank(sizes: LowRank, width: int) -> None:
+def reduce_rank(sizes: LowRank, width: int, form: Form) -> None:
     rows, rank, groups = size_variable("rows"), sizes.rank, whole_groups(width)
-    x, adapters, down, out = arguments(*reduction_specs(sizes, rows, width, Form.PLAIN))
+    x, adapters, down, out = arguments(*reduction_specs(sizes, rows, width, form))
     with launch(THREADS, narrow(rows), rank) as (thread, row, step):
         reduce, own = Reducer(thread, THREADS), Register(real(0))
         with _if_chosen(sizes, adapters, row) as adapter, spread(width, thread, THREADS) as at:
             tile = (adapter * rank + step) // RANK_TILE
             line = (tile * groups + at // LINE) * RANK_TILE + step % RANK_TILE
-            own.add(x[row * width + at] * _value(sizes, down, line, at % LINE))
+            own.add(Rows(x, width, form).at(row, at) * _value(sizes, down, line, at % LINE))
         total = reduce(own.get(), operator.add)
         with when(thread == 0):
             store(out, row * rank + step, total)

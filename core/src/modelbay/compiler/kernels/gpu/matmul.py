@@ -1,5 +1,6 @@
 """Rows times a packed matrix, with bias, activation and residual fused in."""
 
+import functools
 from collections.abc import Callable
 
 from modelbay.compiler.kernels.builder import (
@@ -12,31 +13,38 @@ from modelbay.compiler.kernels.builder import (
     size_variable,
 )
 from modelbay.compiler.kernels.forms import Form, Product
+from modelbay.compiler.kernels.gpu.few_rows import few_rows
+from modelbay.compiler.kernels.gpu.fragments import TILE
 from modelbay.compiler.kernels.gpu.ir import ceil_div, narrow
+from modelbay.compiler.kernels.gpu.many_rows import many_rows
 from modelbay.compiler.kernels.gpu.matvec import HEIGHT, matvec
-from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batch, Operands
-from modelbay.compiler.kernels.gpu.tiles import tiles
+from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batch, Batches, Operands
+from modelbay.compiler.kernels.gpu.rows import Rows, form_for
+from modelbay.compiler.kernels.gpu.tiles import multiplies_in_float8, tiles
 from modelbay.target import Gpu
 
 FEW_ROWS = 16
-"""Beyond this many, tiles are used."""
+"""Beyond this many, the kernel for prefill is used."""
 
 
 @kernel
 def matmul(gpu: Gpu, product: Product) -> None:
-    """If the matrix is a stack, it has one for each head, and a row holds every head's inputs."""
+    """If the matrix is a stack, it has one for each head, and a plain row has every head's inputs."""
     size, packing = size_variable("rows"), product.matrix
-    heads = packing.stack
+    heads, form = packing.stack, form_for(gpu, packing)
+    given = Form.PLAIN if heads > 1 else form
     x, matrix, bias, residual, *low_rank, out = arguments(
-        Form.PLAIN.spec("x", size, heads * packing.inputs),
+        given.spec("x", size, heads * packing.inputs),
         *product.matrix_specs(),
         Form.PLAIN.spec("residual", size, heads * packing.outputs) if product.residual else None,
         *product.low_rank_specs(size),
-        Form.PLAIN.spec("out", size, heads * packing.outputs),
+        product.form.spec("out", size, heads * packing.outputs),
     )
-    operands, rows = Operands(product, x, matrix, out, bias, residual, low_rank), narrow(size)
+    rows, results = narrow(size), Rows(out, packing.outputs, product.form)
+    inputs = Rows(x, packing.inputs, given).as_form(form, rows * heads)
+    operands = Operands(product, inputs, matrix, results, bias, residual, low_rank)
 
-    def batches(height: int) -> tuple[Value, Callable[[Value], Batch]]:
+    def batches(height: int) -> Batches:
         def find(number: Value) -> Batch:
             first, head = let(number // heads * height), let(number % heads) if heads > 1 else 0
 
@@ -45,14 +53,29 @@ def matmul(gpu: Gpu, product: Product) -> None:
 
             return Batch(let(minimum(height, rows - first)), place, place, head)
 
-        return let(ceil_div(rows, height) * heads), find
+        return Batches(let(ceil_div(rows, height) * heads), find)
 
+    def few(height: int) -> Callable[[], None]:
+        return lambda: multiply_few(gpu, operands, height, batches(height))
+
+    fewest, more = (1, HEIGHT) if form is Form.PLAIN else (TILE, 2 * TILE)
+    many = lambda: multiply_many(gpu, operands, batches(TILE_ROWS))  # noqa: E731
     branch(
-        rows == 1,
-        lambda: matvec(gpu, operands, 1, *batches(1)),
-        lambda: branch(
-            rows <= FEW_ROWS,
-            lambda: matvec(gpu, operands, HEIGHT, *batches(HEIGHT)),
-            lambda: tiles(gpu, operands, *batches(TILE_ROWS)),
-        ),
+        rows <= fewest, few(fewest), functools.partial(branch, rows <= FEW_ROWS, few(more), many)
     )
+
+
+def multiply_few(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> None:
+    """For batches of up to `height` rows."""
+    if operands.x.form is Form.PLAIN:
+        matvec(gpu, operands, height, batches)
+    else:
+        few_rows(gpu, operands, max(height, TILE), batches)
+
+
+def multiply_many(gpu: Gpu, operands: Operands, batches: Batches) -> None:
+    """For batches of up to `TILE_ROWS`."""
+    if operands.x.form is Form.PLAIN or multiplies_in_float8(operands.product):
+        tiles(gpu, operands, batches)
+    else:
+        many_rows(gpu, operands, batches)

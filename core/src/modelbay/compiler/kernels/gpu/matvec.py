@@ -1,13 +1,12 @@
-"""A matrix times a few rows, as in decoding, where reading the weights is all that takes time.
+"""A matrix times a few rows without tensor cores, as in decoding: reading it is all that counts.
 
 A block has one panel, or a gate's and a value's. Its warps take turns at the records, each weight
 is unpacked in a register and used at once, and the sums meet in shared memory at the end.
 """
 
 import contextlib
-from collections.abc import Callable
 
-from modelbay.compiler.kernels.builder import Buffer, Value, let, when
+from modelbay.compiler.kernels.builder import Buffer, let, when
 from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, Piece, Share
 from modelbay.compiler.kernels.gpu.ir import (
     WARP,
@@ -25,7 +24,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     unrolled,
     zeros,
 )
-from modelbay.compiler.kernels.gpu.operands import Batch, Operands
+from modelbay.compiler.kernels.gpu.operands import Batches, Operands, Output
 from modelbay.quantization.panels import Section
 from modelbay.quantization.records import PANEL
 from modelbay.target import Gpu
@@ -35,18 +34,16 @@ HEIGHT = 4
 _BUSY_WARPS = 4096  # About as many as a large card needs, to keep its memory busy.
 
 
-def matvec(
-    gpu: Gpu, operands: Operands, height: int, batches: Value, find: Callable[[Value], Batch]
-) -> None:
+def matvec(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> None:
     together, groups = operands.packing.sides, operands.packing.groups
     warps, columns = _warps(gpu, operands), operands.panels // together
     threads, ways = warps * WARP, warps // together
     steps = ceil_div(groups, ways)
     # Several records at once give a thread more loads in flight.
     at_once = next(n for n in (4, 2, 1) if steps % n == 0 and n * height <= 4)
-    with launch(threads, columns, batches) as (thread, column, number):
+    with launch(threads, columns, batches.count) as (thread, column, number):
         partial = shared(height * threads * 4)
-        batch, sources, sums = find(number), local(height, "int32"), zeros(height * 4)
+        batch, sources, sums = batches.find(number), local(height, "int32"), zeros(height * 4)
         with unrolled(height) as row:
             store(sources, row, batch.source_of(row))
         quad, part = let(thread % QUADS), let(thread // QUADS % PARTS)
@@ -69,7 +66,7 @@ def matvec(
                 for side, total in enumerate(totals):
                     total.add(partial[((row * warps + side * ways) * PARTS + share) * PANEL + lane])
             sums = [total.get() for total in totals]
-            operands.finish(batch, batch.target(row), column, lane, sums)
+            Output(operands, batch, column, lane).finish(row, lambda _: sums)
 
 
 def _warps(gpu: Gpu, operands: Operands) -> int:
@@ -87,7 +84,7 @@ def _add_piece(
     runs = [piece.run(half) for half in (0, 1)]
     with unrolled(height) as row:
         xs = [
-            operands.inputs(sources[row], share.group, half * PARTS + share.part) for half in (0, 1)
+            operands.x.four(sources[row], share.group, half * PARTS + share.part) for half in (0, 1)
         ]
         for output in range(4):
             total = sums[row * 4 + output]

@@ -1,15 +1,16 @@
-"""What the two matrix kernels share: which rows a block takes, and how they enter and leave."""
+"""What the matrix kernels share: which rows a block takes, and how their results leave."""
 
 from collections.abc import Callable, Sequence
 
 import attrs
 
-from modelbay.compiler.kernels.builder import Buffer, Value, let, minimum, select, when
+from modelbay.compiler.kernels.builder import Buffer, Value, let, minimum, when
 from modelbay.compiler.kernels.forms import Product
 from modelbay.compiler.kernels.gpu.decode import row_factor
 from modelbay.compiler.kernels.gpu.functions import FUNCTIONS, finite
-from modelbay.compiler.kernels.gpu.ir import load_vector, real, store
+from modelbay.compiler.kernels.gpu.ir import both, local, store, unrolled
 from modelbay.compiler.kernels.gpu.low_rank import add_low_rank
+from modelbay.compiler.kernels.gpu.rows import Rows
 from modelbay.compiler.kernels.packed import PanelPlace
 from modelbay.compiler.kernels.program import evaluate
 from modelbay.quantization.formats import GROUP
@@ -38,11 +39,21 @@ class Batch:
 
 
 @attrs.frozen(eq=False)
+class Batches:
+    """All of a launch's."""
+
+    count: Value
+    find: Callable[[Value], Batch]
+    routed: bool = False
+    """Whether `find` reads what an earlier kernel has written."""
+
+
+@attrs.frozen(eq=False)
 class Operands:
     product: Product
-    x: Buffer
+    x: Rows
     matrix: Buffer
-    out: Buffer
+    out: Rows
     bias: Buffer = None
     residual: Buffer = None
     low_rank: Sequence[Buffer] = ()
@@ -61,32 +72,39 @@ class Operands:
             return PanelPlace(self.packing, batch.matrix, let(panel), 0)
         return PanelPlace(self.packing, batch.matrix, let(panel // 2), let(panel % 2))
 
-    def inputs(self, row: Value, group: Value, run: Value) -> list[Value]:
-        """The n-th four values of a group. Padding reads as zero."""
-        width = self.packing.inputs
-        if width % GROUP == 0:
-            return load_vector(self.x, row * (width // 4) + group * RUNS + run)
-        columns = [let(group * GROUP + run * 4 + step) for step in range(4)]
-        return [
-            let(select(at < width, self.x[row * width + minimum(at, width - 1)], real(0)))
-            for at in columns
-        ]
+
+class Output:
+    """One lane of a column of panels. What does not depend on the row is loaded at once."""
+
+    def __init__(self, operands: Operands, batch: Batch, column: Value, lane: Value) -> None:
+        self._operands, self._batch, packing = operands, batch, operands.packing
+        self._number, last = let(column * PANEL + lane), let(minimum(column, packing.columns - 1))
+        places = [PanelPlace(packing, batch.matrix, last, side) for side in range(packing.sides)]
+        self._factors = [let(row_factor(operands.matrix, place, lane)) for place in places]
+        biased = places if operands.product.biased else []
+        self._biases = [let(operands.bias[place.number * PANEL + lane]) for place in biased]
 
     def finish(
-        self, batch: Batch, row: Value, column: Value, lane: Value, sums: Sequence[Value]
+        self, first: Value, sums_of: Callable[[Value], Sequence[Value]], rows: int = 1
     ) -> None:
-        """Store an output of a row among the results, from its sum or its gate's and value's."""
-        product, outputs, output = self.product, self.packing.outputs, let(column * PANEL + lane)
-        with when(output < outputs):
-            totals = []
-            for side, total in enumerate(sums):
-                place = PanelPlace(self.packing, batch.matrix, column, side)
-                total *= row_factor(self.matrix, place, lane)
-                if product.biased:
-                    total += self.bias[place.number * PANEL + lane]
-                totals.append(let(total))
-            if product.low_rank:
-                totals = add_low_rank(product, self.low_rank, row, output, totals)
-            value = evaluate(product.operation.formula, totals, FUNCTIONS, finite)
-            at = let(row * outputs + output)
-            store(self.out, at, value + self.residual[at] if product.residual else value)
+        """Store it for some of the batch's rows, from the n-th's sum, or its gate's and value's.
+
+        All loads come before the stores, so that they are on their way together.
+        """
+        batch, out, values = self._batch, self._operands.out, local(rows)
+        with unrolled(rows) as n:
+            row = let(batch.target(minimum(first + n, batch.count - 1)))
+            store(values, n, self._value(row, sums_of(n)))
+        with unrolled(rows) as n, when(both(first + n < batch.count, self._number < out.padded)):
+            out.store(let(batch.target(first + n)), self._number, values[n])
+
+    def _value(self, row: Value, sums: Sequence[Value]) -> Value:
+        operands, outputs = self._operands, self._operands.packing.outputs
+        product, output = operands.product, let(minimum(self._number, outputs - 1))
+        totals = [let(total * factor) for total, factor in zip(sums, self._factors, strict=True)]
+        if product.biased:
+            totals = [let(total + bias) for total, bias in zip(totals, self._biases, strict=True)]
+        if product.low_rank:
+            totals = add_low_rank(product, operands.low_rank, row, output, totals)
+        value = evaluate(product.operation.formula, totals, FUNCTIONS, finite)
+        return value + operands.residual[row * outputs + output] if product.residual else value

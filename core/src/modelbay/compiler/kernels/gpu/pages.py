@@ -1,12 +1,18 @@
 """The KV cache as the attention kernel sees it, and the writing of new keys and values.
 
 A layer's cache is [page][kv head], in words that are one float32 or two float16. The keys come
-first, as [four words][slot][4], then the values as [slot][word]. So neighbouring threads read
-neighbouring memory, both where each has a slot and where each has a word.
+first, then the values. Both lie so that neighbouring threads read neighbouring memory:
+
+                        keys                                  values
+    for plain cores     [four words][slot][4 words]           [slot][word]
+    for tensor cores    [8 slots][32 dims][slot][32 dims]     [32 slots][dim][32 slots]
+
+The last 32 slots are in the order of `slot_of`.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -20,30 +26,87 @@ from modelbay.compiler.kernels.builder import (
     select,
     when,
 )
+from modelbay.compiler.kernels.gpu import ptx
 from modelbay.compiler.kernels.gpu.formulas import Evaluator
 from modelbay.compiler.kernels.gpu.halves import pack_halves, unpack_halves
-from modelbay.compiler.kernels.gpu.ir import both, ceil_div, integer, real, store
+from modelbay.compiler.kernels.gpu.ir import (
+    Register,
+    both,
+    ceil_div,
+    either,
+    integer,
+    loop,
+    real,
+    store,
+)
+from modelbay.compiler.kernels.gpu.ir import word as as_word
 from modelbay.compiler.kernels.gpu.rowwise import Fused
 from modelbay.layers.formula import Formula
 from modelbay.layers.operations import Attend
 from modelbay.manifest.inputs import RowField
 from modelbay.target import FLOAT16_MAX, PAGE, Gpu
+from modelbay.target.gpu import TENSOR_CORES
 
 PAGE_DTYPE = "uint32"
 
 
-def _in_a_word(dtype: str) -> int:
-    return 2 if dtype == "float16" else 1
+STRIP = 32
+"""Slots that the tensor cores take at a time."""
+_LARGEST_HEAD = 256  # Beyond it, a warp's sums do not fit its registers.
 
 
-def _words(size: int, dtype: str) -> int:
-    return ceil_div(size, 4 * _in_a_word(dtype)) * 4
+def slot_of(part: Value, word: int) -> Value:
+    """The first of two slots of a strip. The n-th four words of a dimension's values are a part."""
+    return word * 8 + part * 2
 
 
-def page_shape(attend: Attend, dtype: str) -> tuple[int, int]:
-    return attend.kv_heads, PAGE * (
-        _words(attend.head_dim, dtype) + _words(attend.value_dim, dtype)
-    )
+@attrs.frozen
+class PageLayout:
+    attend: Attend
+    in_a_word: int
+    for_tensor_cores: bool
+
+    @classmethod
+    def of(cls, gpu: Gpu, attend: Attend, dtype: str) -> "PageLayout":
+        halves, fits = dtype == "float16", max(attend.head_dim, attend.value_dim) <= _LARGEST_HEAD
+        return cls(attend, 2 if halves else 1, halves and fits and gpu.has(TENSOR_CORES))
+
+    @property
+    def key_words(self) -> int:
+        """Of one head at one position."""
+        unit = 16 if self.for_tensor_cores else 4
+        return ceil_div(self.attend.head_dim, unit * self.in_a_word) * unit
+
+    @property
+    def value_words(self) -> int:
+        return ceil_div(self.attend.value_dim, 4 * self.in_a_word) * 4
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.attend.kv_heads, PAGE * (self.key_words + self.value_words)
+
+    def store_key(
+        self, pages: Buffer, start: Value, slot: Value, word: Value, packed: Value
+    ) -> None:
+        at = (word // 4 * PAGE + slot) * 4 + word % 4
+        if self.for_tensor_cores:
+            at = slot // 8 * 8 * self.key_words + (word // 16 * 8 + slot % 8) * 16 + word % 16
+        store(pages, start + at, packed)
+
+    def store_value(
+        self, pages: Buffer, start: Value, slot: Value, word: Value, packed: Value
+    ) -> None:
+        start = let(start + PAGE * self.key_words)
+        if not self.for_tensor_cores:
+            store(pages, start + slot * self.value_words + word, packed)
+            return
+        at = (
+            (slot // STRIP * self.value_words + word) * STRIP
+            + slot % 8 // 2 * 4
+            + slot % STRIP // 8
+        )
+        for offset, half in ((0, packed), (STRIP // 2, packed >> as_word(16))):
+            ptx.store_half(pages, let(start + at + offset), slot % 2, half)
 
 
 @attrs.frozen(eq=False)
@@ -53,7 +116,7 @@ class Cache:
     gpu: Gpu
     attend: Attend
     pages: Buffer
-    dtype: str
+    layout: PageLayout
     rows: Value
     places: Buffer
     table: Buffer
@@ -62,16 +125,15 @@ class Cache:
 
     @property
     def key_words(self) -> int:
-        """Of one head at one position."""
-        return _words(self.attend.head_dim, self.dtype)
+        return self.layout.key_words
 
     @property
     def value_words(self) -> int:
-        return _words(self.attend.value_dim, self.dtype)
+        return self.layout.value_words
 
     @property
     def in_a_word(self) -> int:
-        return _in_a_word(self.dtype)
+        return self.layout.in_a_word
 
     @property
     def size(self) -> int:
@@ -95,13 +157,27 @@ class Cache:
             return integer(0), let(end)
         return let(maximum(position + 1 - window, 0)), let(minimum(end, position + window))
 
+    @contextlib.contextmanager
+    def if_tile_begins(self, row: Value, size: int) -> Iterator[Value]:
+        """Tiles lie at multiples of `size` in a sequence. Gives the rows that this one may have."""
+        offset, other = let(self.position(row) % size), self.sequence(maximum(row - 1, 0))
+        with when(either(offset == 0, row == 0, other != self.sequence(row))):
+            yield let(minimum(size - offset, self.rows - row))
+
+    def rows_of_sequence(self, row: Value, start: Value, stop: Value) -> Value:
+        """How many of the rows from `row + start` to `row + stop` are of the same one as `row`."""
+        count = Register(integer(0))
+        with loop(stop - start) as n, when(self.sequence(row + start + n) == self.sequence(row)):
+            count.add(1)
+        return let(count.get())
+
     def keys_at(self, row: Value, head: Value, page: Value) -> Value:
         """Where a head's keys start in the n-th page of a row's sequence. Its values follow."""
         if self.table is None:
             number = (row - self.position(row)) // PAGE + self.sequence(row) + page
         else:
             number = self.table[self.sequence(row) * self.table_width + page]
-        return let((number * self.attend.kv_heads + head) * page_shape(self.attend, self.dtype)[1])
+        return let((number * self.attend.kv_heads + head) * self.layout.shape[1])
 
     def unpack(self, word: Value) -> list[Value]:
         return unpack_halves(self.gpu, word) if self.in_a_word == 2 else [bits("float32", word)]
@@ -114,7 +190,10 @@ class Cache:
         roots = [q * self.attend.scale, *others]
         words = [self.key_words, self.key_words, self.value_words]
         counts = [x.shape[0] * each for x, each in zip(roots, words, strict=False)]
-        with fused.for_values(roots, sum(counts)) as (row, number, evaluator):
+        with (
+            fused.for_values(roots, sum(counts)) as (row, turns, evaluator),
+            turns.each() as (_, number),
+        ):
             for which, x in enumerate(roots):
                 own = let(number - sum(counts[:which]))
                 with when(both(own >= 0, own < counts[which])):
@@ -139,11 +218,10 @@ class Cache:
     ) -> None:
         position = let(self.position(row))
         start, slot = self.keys_at(row, head, position // PAGE), position % PAGE
-        key = (word // 4 * PAGE + slot) * 4 + word % 4
-        value = PAGE * self.key_words + slot * self.value_words + word
         packed = pack_halves(*values) if len(values) == 2 else bits("uint32", values[0])
-        store(self.pages, start + (key if is_key else value), packed)
-        if self.dtype == "float16":
+        write = self.layout.store_key if is_key else self.layout.store_value
+        write(self.pages, start, let(slot), word, let(packed))
+        if self.in_a_word == 2:
             largest = functools.reduce(maximum, (maximum(x, real(0) - x) for x in values))
             with when(both(largest > real(FLOAT16_MAX), self._field(row, RowField.OVERFLOW) < 0)):
                 store(self.places, row * len(RowField) + int(RowField.OVERFLOW), block[0])

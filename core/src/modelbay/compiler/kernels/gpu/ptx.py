@@ -1,12 +1,22 @@
 """The instructions that only NVIDIA's cards have, each as a function around one line of PTX."""
 
+import math
+from collections.abc import Sequence
+
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 from tvm.tirx.script import builder as T  # noqa: N812
 
 from modelbay.compiler.kernels.builder import Buffer, Value, let
 
+WAIT = "ptx_wait_for_earlier_kernels"
 _TYPES = {"float32": ("float", "f"), "uint32": ("unsigned", "r")}
+
+
+def _call(name: str, result: str, parameters: str, body: str, *operands: Value) -> Value:
+    kind = _TYPES[result][0] if result in _TYPES else "void"
+    source = f"\n__forceinline__ __device__ {kind} {name}({parameters}) {{\n  {body}\n}}\n"
+    return cuda_func_call(name, *operands, source_code=source, return_type=result)
 
 
 def _instruction(name: str, result: str, text: str, *operands: Value) -> Value:
@@ -15,11 +25,12 @@ def _instruction(name: str, result: str, text: str, *operands: Value) -> Value:
     inputs = ", ".join(f'"{letter}"(a{n})' for n, (_, letter) in enumerate(kinds))
     kind, letter = _TYPES[result]
     keyword = "asm volatile" if ".sync" in text else "asm"  # The others may be moved or dropped.
-    source = (
-        f"\n__forceinline__ __device__ {kind} ptx_{name}({parameters}) {{\n"
-        f'  {kind} d;\n  {keyword}("{text}" : "={letter}"(d) : {inputs});\n  return d;\n}}\n'
-    )
-    return let(cuda_func_call(f"ptx_{name}", *operands, source_code=source, return_type=result))
+    body = f'{kind} d;\n  {keyword}("{text}" : "={letter}"(d) : {inputs});\n  return d;'
+    return let(_call(f"ptx_{name}", result, parameters, body, *operands))
+
+
+def _statement(name: str, parameters: str, assembly: str, *operands: Value) -> None:
+    T.evaluate(_call(f"ptx_{name}", "void", parameters, f"asm volatile({assembly});", *operands))
 
 
 def unpack_halves(pair: Value) -> list[Value]:
@@ -28,9 +39,8 @@ def unpack_halves(pair: Value) -> list[Value]:
 
 
 def pack_pair(kind: str, low: Value, high: Value) -> Value:
-    """As two `f16` or `bf16` in a word. What is too large becomes the largest number."""
-    text = f"cvt.rn.satfinite.{kind}x2.f32 %0, %2, %1;"
-    return _instruction(f"pack_{kind}", "uint32", text, low, high)
+    """As two `f16` or `bf16` in a word. What is too large becomes infinity."""
+    return _instruction(f"pack_{kind}", "uint32", f"cvt.rn.{kind}x2.f32 %0, %2, %1;", low, high)
 
 
 def pack_four(kind: str, values: list[Value]) -> Value:
@@ -43,11 +53,34 @@ def pack_four(kind: str, values: list[Value]) -> Value:
     return _instruction(f"pack_{kind}", "uint32", text, *values)
 
 
+def store_half(words: Buffer, at: Value, high: Value, pair: Value) -> None:
+    """The low half of `pair` becomes the low (0) or the high (1) half of a word."""
+    assembly = '"st.global.b16 [%0], %1;" :: "l"((short*)to + high), "h"((short)pair)'
+    address = tirx.address_of(words[at])
+    _statement("store_half", "void* to, int high, unsigned pair", assembly, address, high, pair)
+
+
 def mask_and_set(value: Value, mask: Value, ones: Value) -> Value:
     """`value & mask | ones`, which nvcc would make two instructions of."""
     return _instruction(
         "mask_and_set", "uint32", "lop3.b32 %0, %1, %2, %3, 0xEA;", value, mask, ones
     )
+
+
+def permute(low: Value, high: Value, choice: Value) -> Value:
+    """Four of two words' eight bytes: the n-th is the one that the n-th digit of `choice` names."""
+    choice = tirx.const(choice, "uint32") if isinstance(choice, int) else choice
+    return _instruction("permute", "uint32", "prmt.b32 %0, %1, %2, %3;", low, high, choice)
+
+
+def multiply_add_pairs(a: Value, b: Value, c: Value) -> Value:
+    """`a * b + c`, for words of two bfloat16."""
+    return _instruction("fma_bf16", "uint32", "fma.rn.bf16x2 %0, %1, %2, %3;", a, b, c)
+
+
+def exp(x: Value) -> Value:
+    """To about 22 bits, and 0 in place of a subnormal."""
+    return _instruction("exp2", "float32", "ex2.approx.ftz.f32 %0, %1;", x * math.log2(math.e))
 
 
 def exchange(value: Value, distance: int) -> Value:
@@ -56,23 +89,68 @@ def exchange(value: Value, distance: int) -> Value:
     return _instruction(f"exchange_{distance}", "float32", text, value)
 
 
-def multiply_add(kinds: tuple[str, str], sums: Buffer, at: Value, words: list[Value]) -> None:
+def multiply_add(kinds: tuple[str, str], sums: Buffer, at: Value, words: Sequence[Value]) -> None:
     """A warp adds [16 rows, 8 words] times [8 columns, 8 words] to its sums.
 
     Thread 4g + t gives the words t and t + 4: of rows g and g + 8 in the order (g, t), (g + 8, t),
     (g, t + 4), (g + 8, t + 4), then of column g. From `at` on it has the sums of columns 2t and
     2t + 1, for row g and then for row g + 8.
     """
-    name, depth = f"ptx_mma_{'_'.join(kinds)}", 16 if kinds[0].endswith("16") else 32
-    parameters = ", ".join(f"unsigned a{n}" for n in range(6))
+    depth = 16 if kinds[0].endswith("16") else 32
+    parameters = ", ".join(["float* d", *(f"unsigned a{n}" for n in range(6))])
     outputs = ", ".join(f'"+f"(d[{n}])' for n in range(4))
     inputs = ", ".join(f'"r"(a{n})' for n in range(6))
     text = (
         f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{'.'.join(kinds)}.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
     )
-    source = (
-        f"\n__forceinline__ __device__ void {name}(float* d, {parameters}) {{\n"
-        f'  asm volatile("{text}" : {outputs} : {inputs});\n}}\n'
+    assembly, address = f'"{text}" : {outputs} : {inputs}', tirx.address_of(sums[at])
+    _statement(f"mma_{'_'.join(kinds)}", parameters, assembly, address, *words)
+
+
+def begin_copy(shared: Buffer, to: Value, source: Buffer, start: Value) -> None:
+    """Of four words, which go to shared memory while the thread goes on."""
+    assembly = (
+        '"cp.async.cg.shared.global [%0], [%1], 16;" '
+        ':: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(from) : "memory"'
     )
-    T.evaluate(cuda_func_call(name, tirx.address_of(sums[at]), *words, source_code=source))
+    addresses = tirx.address_of(shared[to]), tirx.address_of(source[start])
+    _statement("begin_copy", "void* to, const void* from", assembly, *addresses)
+
+
+def commit_copies() -> None:
+    """The copies that were begun since the last call become a group."""
+    _statement("commit_copies", "", '"cp.async.commit_group;" ::: "memory"')
+
+
+def await_copies(pending: int) -> None:
+    """Until at most so many of the thread's groups are on their way."""
+    _statement(f"await_copies_{pending}", "", f'"cp.async.wait_group {pending};" ::: "memory"')
+
+
+def keep_order() -> None:
+    """The assembler would move loads down to their first use, to save registers."""
+    _statement("keep_order", "", '"bar.warp.sync -1;" ::: "memory"')
+
+
+def prefetch(buffer: Buffer, at: Value) -> None:
+    """Into the second-level cache."""
+    assembly = '"prefetch.global.L2 [%0];" :: "l"(from)'
+    _statement("prefetch", "const void* from", assembly, tirx.address_of(buffer[at]))
+
+
+def prefetch_run(buffer: Buffer, at: Value, words: Value) -> None:
+    """Of a multiple of four words. It takes sm_90."""
+    assembly = '"cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(4 * words)'
+    address = tirx.address_of(buffer[at])
+    _statement("prefetch_run", "const void* from, int words", assembly, address, words)
+
+
+def start_next_kernel() -> Value:
+    """Lets it begin, up to its own `wait_for_earlier_kernels`."""
+    body = 'asm volatile("griddepcontrol.launch_dependents;");'
+    return _call("ptx_start_next_kernel", "void", "", body)
+
+
+def wait_for_earlier_kernels() -> Value:
+    return _call(WAIT, "void", "", 'asm volatile("griddepcontrol.wait;" ::: "memory");')

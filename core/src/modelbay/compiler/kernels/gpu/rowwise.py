@@ -6,7 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from modelbay.compiler.kernels.builder import Buffer, Value, arguments, kernel, size_variable, when
+from modelbay.compiler.kernels.builder import (
+    Buffer,
+    Value,
+    arguments,
+    kernel,
+    let,
+    minimum,
+    size_variable,
+    when,
+)
 from modelbay.compiler.kernels.forms import Form
 from modelbay.compiler.kernels.gpu.formulas import Evaluator, Reader, stored_steps
 from modelbay.compiler.kernels.gpu.ir import (
@@ -15,23 +24,41 @@ from modelbay.compiler.kernels.gpu.ir import (
     ceil_div,
     for_each,
     launch,
+    loop,
     narrow,
     scratch,
-    spread,
     store,
+    unrolled,
+    zeros,
 )
+from modelbay.compiler.kernels.gpu.rows import Rows
 from modelbay.compiler.kernels.program import RESULT, Program
 from modelbay.layers.formula import Argument, Formula, Reshape, in_order
 from modelbay.target import Gpu
 
+_AT_ONCE = 8
+
+
+@attrs.frozen(eq=False)
+class Turns:
+    """Some of a row's turns, for one thread. The last ones may lie past the row's end."""
+
+    first: Value
+    count: int = 1
+    stride: int = 0
+
+    @contextlib.contextmanager
+    def each(self) -> Iterator[tuple[Value, Value]]:
+        """A loop over them, counted within the thread and within the row."""
+        with unrolled(self.count) as turn:
+            yield turn, let(self.first + turn * self.stride)
+
 
 @kernel
-def rowwise(gpu: Gpu, program: Program) -> None:
-    rows = size_variable("rows")
-    *sources, out = arguments(
-        *program.specs(rows), Form.PLAIN.spec("out", rows, program.output.size)
-    )
-    Fused(gpu, program, sources, narrow(rows)).write([program.output], out)
+def rowwise(gpu: Gpu, program: Program, form: Form) -> None:
+    rows, width = size_variable("rows"), program.output.size
+    *sources, out = arguments(*program.specs(rows), form.spec("out", rows, width))
+    Fused(gpu, program, sources, narrow(rows)).write([program.output], Rows(out, width, form))
 
 
 @attrs.frozen(eq=False)
@@ -46,31 +73,38 @@ class Fused:
     @contextlib.contextmanager
     def for_values(
         self, roots: Sequence[Formula], count: int, result: Buffer = None, rows: Value = None
-    ) -> Iterator[tuple[Value, Value, Evaluator]]:
-        """A launch with `count` turns for each row. Gives the row, the turn, and the values."""
+    ) -> Iterator[tuple[Value, Turns, Evaluator]]:
+        """A launch with `count` turns for each row. Gives the row, a thread's turns, the values."""
         rows = self.rows if rows is None else rows
         if not stored_steps(roots):
             with for_each(rows, count) as (row, number):
-                yield row, number, self._evaluator(roots, row, result)
+                yield row, Turns(number), self._evaluator(roots, row, result)
             return
         widest = max(x.size for x in in_order(roots))
         threads = min(self.gpu.threads, ceil_div(widest, 4 * WARP) * WARP)
+        at_once = min(ceil_div(count, threads), _AT_ONCE)
         with launch(threads, rows) as (thread, row):
             values = self._evaluator(roots, row, result)
             values.run_in_block(self.gpu, roots, thread, threads)
-            with spread(count, thread, threads) as number:
-                yield row, number, values
+            with loop(ceil_div(count, threads * at_once)) as step:
+                yield row, Turns(let(step * at_once * threads + thread), at_once, threads), values
 
     def write(
-        self, roots: Sequence[Formula], out: Buffer, result: Buffer = None, rows: Value = None
+        self, roots: Sequence[Formula], out: Rows, result: Buffer = None, rows: Value = None
     ) -> None:
         """Each row of `out` gets the roots' values, side by side."""
         edges = list(itertools.accumulate((x.size for x in roots), initial=0))
-        with self.for_values(roots, edges[-1], result, rows) as (row, number, values):
-            for x, (start, stop) in zip(roots, itertools.pairwise(edges), strict=True):
-                inside = both(start <= number, number < stop)
-                with when(inside) if len(roots) > 1 else contextlib.nullcontext():
-                    store(out, row * edges[-1] + number, values.at(x, number - start))
+        with self.for_values(roots, out.padded, result, rows) as (row, turns, values):
+            # No store comes between the loads, so they are on their way together.
+            kept = zeros(turns.count)
+            with turns.each() as (turn, number):
+                number = let(minimum(number, out.width - 1))
+                for x, (start, stop) in zip(roots, itertools.pairwise(edges), strict=True):
+                    inside = both(start <= number, number < stop)
+                    with when(inside) if len(roots) > 1 else contextlib.nullcontext():
+                        store(kept, turn, values.at(x, number - start))
+            with turns.each() as (turn, number), when(number < out.padded):
+                out.store(row, number, kept[turn])
 
     def stage(self, roots: Sequence[Formula], per_row: bool) -> list[Callable[[Value], Reader]]:
         """For each root, a reader of any of its rows. All that are no sources share one launch."""
@@ -78,7 +112,7 @@ class Fused:
         *starts, width = itertools.accumulate((x.size for x in computed), initial=0)
         rows = self.rows if per_row else 1
         if computed:
-            self.write(computed, staged := scratch(rows * width), rows=rows)
+            self.write(computed, Rows(staged := scratch(rows * width), width), rows=rows)
 
         def find(x: Formula) -> Callable[[Value], Reader]:
             buffer, start, step = self.source_of(x), 0, x.size
@@ -94,13 +128,14 @@ class Fused:
         return self.sources[op.number] if isinstance(op, Argument) else None
 
     @contextlib.contextmanager
-    def result(self, size: int, out: Buffer) -> Iterator[Buffer]:
+    def result(self, size: int, out: Buffer, form: Form) -> Iterator[Rows]:
         """Where the operation writes its rows of `size`. The epilogue then takes them to `out`."""
-        if not self.program.has_epilogue:
-            yield out
+        final = Rows(out, self.program.output.size, form)
+        if not self.program.has_epilogue and final.padded == size:
+            yield final
             return
-        yield (result := scratch(self.rows * size))
-        self.write([self.program.output], out, result)
+        yield (result := Rows.scratch(self.rows, size))
+        self.write([self.program.output], final, result.buffer)
 
     def _evaluator(self, roots: Sequence[Formula], row: Value, result: Buffer) -> Evaluator:
         readers = {

@@ -18,13 +18,14 @@ from modelbay.compiler.kernels.builder import (
     size_variable,
     when,
 )
-from modelbay.compiler.kernels.gpu.functions import INFINITE, exp, order_of, with_order
+from modelbay.compiler.kernels.gpu.functions import INFINITE, either_value, with_order
 from modelbay.compiler.kernels.gpu.ir import (
     Reducer,
     Register,
     barrier,
     both,
     ceil_div,
+    for_each,
     integer,
     launch,
     loop,
@@ -34,70 +35,102 @@ from modelbay.compiler.kernels.gpu.ir import (
     shared,
     spread,
     store,
+    word,
 )
+from modelbay.compiler.kernels.gpu.truncation import Logits, find_floors
+from modelbay.manifest.inputs import AdjustmentField, DrawField
 from modelbay.target import STRETCH
 
 
 @kernel
 def choose_tokens(vocabulary: int) -> None:
-    """A row of `draws` is 1 / temperature, or 0 for the likeliest token, and two numbers in (0, 1].
+    """`manifest/inputs.py` describes the tables. The logits are overwritten.
 
     A row whose largest logit is not a finite number gives -1.
     """
-    size, stretches = size_variable("rows"), ceil_div(vocabulary, STRETCH)
-    logits, draws, out = arguments(
+    size, fields, changes, words = map(size_variable, ("rows", "fields", "changes", "words"))
+    values, draws, adjustments, masks, out = arguments(
         ("logits", (size, vocabulary), "float32"),
-        ("draws", (size, 3), "float32"),
+        ("draws", (size, fields), "float32"),
+        ("adjustments", (changes, len(AdjustmentField)), "float32"),
+        ("masks", (words,), "uint32"),
         ("out", (size,), "int32"),
     )
-    rows = narrow(size)
+    logits = Logits(values, narrow(size), vocabulary, draws, narrow(fields))
+    rows, stretches = logits.rows, ceil_div(vocabulary, STRETCH)
     tops, bests = scratch(rows * stretches, "int32"), scratch(rows * stretches, "int32")
-    masses = scratch(rows * stretches)
+    masses, floors = scratch(rows * stretches), scratch(rows, "int32")
+    truncates = logits.fields > int(DrawField.GAP)
+    with when(words > 1):
+        _mask(logits, masks)
+    with when(changes > 1):
+        _adjust(logits, adjustments, narrow(changes))
 
-    def order_at(row: Value, token: Value) -> Value:
-        own = order_of(logits[row * vocabulary + minimum(token, vocabulary - 1)])
-        return let(select(token < vocabulary, own, integer(-INFINITE)))
+    def weight(row: Value, order: Value, top: Value, floored: Value) -> Value:
+        floor = Register(integer(-INFINITE))
+        with when(floored):
+            floor.set(floors[row])
+        return let(select(order >= floor.get(), logits.weight(row, order, top), real(0)))
 
-    def weight(row: Value, order: Value, top: Value) -> Value:
-        power = let((with_order(order) - with_order(top)) * draws[row * 3])
-        return let(select(both(order > -INFINITE, power > real(-80)), exp(power), real(0)))
-
-    with launch(STRETCH, rows, stretches) as (thread, row, stretch):
-        compare, add = Reducer(thread, STRETCH, "int32"), Reducer(thread, STRETCH)
-        token = let(stretch * STRETCH + thread)
-        order = order_at(row, token)
-        top = compare(order, maximum)
-        best = compare(select(order == top, token, integer(vocabulary)), minimum)
-        mass = add(weight(row, order, top), operator.add)
-        with when(thread == 0):
-            for buffer, value in ((tops, top), (bests, best), (masses, mass)):
-                store(buffer, row * stretches + stretch, value)
+    with loop(select(truncates, integer(2), integer(1))) as turn:
+        with when(turn == 1):
+            find_floors(logits, tops, floors)
+        with launch(STRETCH, rows, stretches) as (thread, row, stretch):
+            compare, add = Reducer(thread, STRETCH, "int32"), Reducer(thread, STRETCH)
+            token = let(stretch * STRETCH + thread)
+            order = logits.order(row, token)
+            top = compare(order, maximum)
+            best = compare(select(order == top, token, integer(vocabulary)), minimum)
+            mass = add(weight(row, order, top, turn == 1), operator.add)
+            with when(thread == 0):
+                for buffer, value in ((tops, top), (bests, best), (masses, mass)):
+                    store(buffer, row * stretches + stretch, value)
 
     with launch(STRETCH, rows) as (thread, row):
         compare, picked = Reducer(thread, STRETCH, "int32"), shared(1, "int32")
         coarse, fine = shared(stretches), shared(STRETCH)
-        highest, earliest = Register(integer(-INFINITE)), Register(integer(vocabulary))
-        with spread(stretches, thread, STRETCH) as stretch:
-            highest.set(maximum(highest.get(), tops[row * stretches + stretch]))
-        top = compare(highest.get(), maximum)
+        top, earliest = logits.peak(row, tops, thread, compare), Register(integer(vocabulary))
         with spread(stretches, thread, STRETCH) as stretch:
             at = let(row * stretches + stretch)
-            store(coarse, stretch, masses[at] * weight(row, let(tops[at]), top))
+            store(coarse, stretch, masses[at] * logits.weight(row, let(tops[at]), top))
             with when(tops[at] == top):
                 earliest.set(minimum(earliest.get(), bests[at]))
-        best, sampled = compare(earliest.get(), minimum), draws[row * 3] > real(0)
+        best = compare(earliest.get(), minimum)
+        sampled = logits.field(row, DrawField.SHARPNESS) > real(0)
         with when(thread == 0):
-            count = select(sampled, integer(stretches), integer(0))
-            store(picked, 0, _pick(coarse, let(count), draws[row * 3 + 1]) * STRETCH)
+            count = let(select(sampled, integer(stretches), integer(0)))
+            store(picked, 0, _pick(coarse, count, logits.field(row, DrawField.COARSE)) * STRETCH)
         barrier()
-        store(fine, thread, weight(row, order_at(row, let(picked[0] + thread)), top))
+        store(fine, thread, weight(row, logits.order(row, let(picked[0] + thread)), top, truncates))
         barrier()
         with when(thread == 0):
             chosen = Register(best)
             with when(sampled):
-                chosen.set(picked[0] + _pick(fine, STRETCH, draws[row * 3 + 2]))
+                chosen.set(picked[0] + _pick(fine, STRETCH, logits.field(row, DrawField.FINE)))
             finite = both(top > -INFINITE, top < INFINITE)
             store(out, row, select(finite, chosen.get(), integer(-1)))
+
+
+def _mask(logits: Logits, masks: Buffer) -> None:
+    with for_each(logits.rows, logits.vocabulary) as (row, token):
+        number = let(integer(logits.field(row, DrawField.MASK)))
+        with when(number >= 0):
+            allowed = masks[number * ceil_div(logits.vocabulary, 32) + token // 32]
+            with when(allowed >> word(token % 32) & word(1) == word(0)):
+                banned = with_order(let(integer(-INFINITE)))
+                store(logits.values, row * logits.vocabulary + token, banned)
+
+
+def _adjust(logits: Logits, adjustments: Buffer, count: Value) -> None:
+    with for_each(count) as (number,):
+        row, token, penalty, bias = (
+            let(adjustments[number * len(AdjustmentField) + int(n)]) for n in AdjustmentField
+        )
+        with when(row >= real(0)):
+            at = let(integer(row) * logits.vocabulary + integer(token))
+            value = let(logits.values[at])
+            factor = either_value(value > real(0), real(1) / penalty, penalty)
+            store(logits.values, at, value * factor + bias)
 
 
 def _pick(weights: Buffer, count: Value, share: Value) -> Value:
@@ -105,8 +138,8 @@ def _pick(weights: Buffer, count: Value, share: Value) -> Value:
     whole, before, place = Register(real(0)), Register(real(0)), Register(integer(0))
     with loop(count) as at:
         whole.add(weights[at])
+    wanted = let(whole.get() * share)
     with loop(count) as at:
-        with when(both(weights[at] > real(0), before.get() < whole.get() * share)):
-            place.set(at)
+        place.set(select(both(weights[at] > real(0), before.get() < wanted), at, place.get()))
         before.add(weights[at])
     return let(place.get())

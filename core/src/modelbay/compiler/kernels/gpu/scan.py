@@ -35,7 +35,7 @@ def slot_shape(recur: Recur) -> tuple[int, ...]:
 
 
 @kernel
-def scan(gpu: Gpu, recur: Recur, program: Program) -> None:
+def scan(gpu: Gpu, recur: Recur, program: Program, form: Form) -> None:
     rows, sequences, slots = map(size_variable, ("rows", "sequences", "slots"))
     (values, threads), heads, columns = slot_shape(recur), recur.heads or 1, find_columns(recur)
     *sources, places, chunks, stored, out = arguments(
@@ -43,7 +43,7 @@ def scan(gpu: Gpu, recur: Recur, program: Program) -> None:
         ("places", (rows, len(RowField)), "int32"),
         ("chunks", (sequences, len(ChunkField)), "int32"),
         ("stored", (slots, values, threads), "float32"),
-        Form.PLAIN.spec("out", rows, program.output.size),
+        form.spec("out", rows, program.output.size),
     )
     fused, own = (
         Fused(gpu, program, sources, narrow(rows)),
@@ -63,7 +63,7 @@ def scan(gpu: Gpu, recur: Recur, program: Program) -> None:
         return lambda at: read(first + at)
 
     with (
-        fused.result(heads * recur.output.size, out) as result,
+        fused.result(heads * recur.output.size, out, form) as result,
         for_each(narrow(sequences), heads, threads // heads) as (sequence, head, column),
     ):
         state, thread = local(values), let(head * (threads // heads) + column)
@@ -93,7 +93,7 @@ def scan(gpu: Gpu, recur: Recur, program: Program) -> None:
                     outer, _, inner = around(at, own.output.shape, columns.output_axis)
                     place = joined(outer, column, inner, recur.output.shape, columns.output_axis)
                 value = step.at(own.output, at)
-                store(result, (row * heads + head) * recur.output.size + place, value)
+                result.store(row, let(head * recur.output.size + place), value)
             for update, start in zip(own.updates, starts, strict=False):
                 with loop(update.size) as at:
                     store(state, start + at, step.at(update, at))

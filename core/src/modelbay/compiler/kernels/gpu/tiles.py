@@ -1,14 +1,16 @@
-"""A matrix times many rows, as in prefill, where the arithmetic takes the time.
+"""A matrix times many rows in float32 or in FP8, as in prefill, where the arithmetic counts.
 
 A block has 64 rows and two panels. For each group of inputs its threads unpack two records and
 the rows' values into shared memory, and then multiply them there.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from modelbay.compiler.kernels.builder import Value, let, minimum, when
+from modelbay.compiler.kernels.forms import Product
 from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, Run, Share
+from modelbay.compiler.kernels.gpu.float8 import Float8Cores
 from modelbay.compiler.kernels.gpu.ir import (
     THREADS,
     barrier,
@@ -24,21 +26,24 @@ from modelbay.compiler.kernels.gpu.ir import (
     unrolled,
     zeros,
 )
-from modelbay.compiler.kernels.gpu.operands import RUNS, TILE_ROWS, Batch, Operands
-from modelbay.compiler.kernels.gpu.tensor_cores import TensorCores, operand_kinds
-from modelbay.quantization.formats import GROUP
+from modelbay.compiler.kernels.gpu.operands import RUNS, TILE_ROWS, Batches, Operands, Output
+from modelbay.quantization.formats import E4M3, E5M2, GROUP
 from modelbay.quantization.records import PANEL
 from modelbay.target import Gpu
 
 _AT_ONCE = THREADS // RUNS  # Rows whose values the threads fetch together.
 
 
-def tiles(gpu: Gpu, operands: Operands, batches: Value, find: Callable[[Value], Batch]) -> None:
-    product = operands.product
-    kinds = operand_kinds(gpu, product.matrix)
-    with launch(THREADS, ceil_div(operands.panels, 2), batches) as (thread, pair, number):
-        tile = TensorCores(thread, product.matrix, kinds) if kinds else _PlainCores(thread)
-        batch = find(number)
+def multiplies_in_float8(product: Product) -> bool:
+    return product.float8_arithmetic and product.matrix.formats in ([E4M3], [E5M2])
+
+
+def tiles(gpu: Gpu, operands: Operands, batches: Batches) -> None:
+    product, pairs = operands.product, ceil_div(operands.panels, 2)
+    with launch(THREADS, pairs, batches.count) as (thread, pair, number):
+        format, in_float8 = product.matrix.formats[0], multiplies_in_float8(product)
+        tile = Float8Cores(thread, format) if in_float8 else _PlainCores(thread)
+        batch = batches.find(number)
         with when(batch.count > 0):
             sources = local(TILE_ROWS // _AT_ONCE, "int32")
             with unrolled(TILE_ROWS // _AT_ONCE) as turn:
@@ -50,18 +55,17 @@ def tiles(gpu: Gpu, operands: Operands, batches: Value, find: Callable[[Value], 
                 share = Share(gpu, operands.matrix, place, group, quad, let(run % PARTS))
                 tile.put_weights(side, quad, run, share.run(let(run // PARTS)))
                 with unrolled(TILE_ROWS // _AT_ONCE) as turn:
-                    values = operands.inputs(sources[turn], group, thread % RUNS)
+                    values = operands.x.four(sources[turn], group, thread % RUNS)
                     tile.put_inputs(let(turn * _AT_ONCE + thread // RUNS), thread % RUNS, values)
                 barrier()
                 tile.multiply()
                 barrier()
             with tile.results() as (row, lane, sums), when(row < batch.count):
-                target = let(batch.target(row))
                 if product.operation.gated:
-                    operands.finish(batch, target, pair, lane, sums)
+                    Output(operands, batch, pair, lane).finish(row, lambda _: sums)
                 else:
-                    for side, total in enumerate(sums):
-                        operands.finish(batch, target, pair * 2 + side, lane, [total])
+                    Output(operands, batch, pair * 2, lane).finish(row, lambda _: sums[:1])
+                    Output(operands, batch, pair * 2 + 1, lane).finish(row, lambda _: sums[1:])
 
 
 class _PlainCores:

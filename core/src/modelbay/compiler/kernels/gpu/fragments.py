@@ -1,0 +1,219 @@
+"""A warp's products on the tensor cores, which `few_rows` and `many_rows` are made of.
+
+The weights are the left operand. They go from memory to registers, and are unpacked there to 16
+bits. A tile of 8 rows of activations is the right operand. Thread 4g + t has quad g and part t of a
+record, as `decode.py` calls them, and the sums of that quad for the tile's rows 2t and 2t + 1.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from modelbay.compiler.kernels.builder import Value, let, minimum, when
+from modelbay.compiler.kernels.gpu import ptx
+from modelbay.compiler.kernels.gpu.decode import EACH_BYTE, Piece, Share, loads_of
+from modelbay.compiler.kernels.gpu.ir import both, local, real, store, unrolled, word, zeros
+from modelbay.compiler.kernels.gpu.operands import Batch, Operands
+from modelbay.compiler.kernels.packed import as_words
+from modelbay.quantization.formats import BFLOAT16, FLOAT16, Format
+from modelbay.quantization.panels import Section
+from modelbay.quantization.records import field_dtype
+from modelbay.target import Gpu
+
+TILE = 8
+"""Rows of activations in one product."""
+_KINDS = {FLOAT16: "f16", BFLOAT16: "bf16"}
+_BASE = 0x43
+"""Under this high byte, a low byte n of 7 bits is the bfloat16 128 + n."""
+
+
+class Warp:
+    """The sums of some neighbouring panels, for some tiles."""
+
+    def __init__(
+        self, gpu: Gpu, operands: Operands, batch: Batch, lane: Value, shape: tuple[int, int]
+    ) -> None:
+        self.gpu, self.operands, self.batch = gpu, operands, batch
+        self.panels, self.tiles = shape
+        self.quad, self.part = let(lane // 4), let(lane % 4)
+        self.sums = zeros(self.tiles * self.panels * 8)
+
+    def four_sums(self, tile: Value, panel: Value, row: int) -> list[Value]:
+        """The quad's, for the first or the second of the thread's two rows."""
+        return [self.sums[(tile * self.panels + panel) * 8 + 2 * n + row] for n in range(4)]
+
+
+class Weights:
+    """Registers that hold a warp's records of one section, for `depth` groups of inputs."""
+
+    def __init__(self, warp: Warp, section: Section, first_panel: Value, depth: int) -> None:
+        self._warp, self._section, self._first = warp, section, first_panel
+        self._sizes = {
+            key: field_dtype(section.format, key[0]).itemsize for key in loads_of(section.format)
+        }
+        *starts, self._size = itertools.accumulate(self._sizes.values(), initial=0)
+        self._starts = dict(zip(self._sizes, starts, strict=True))
+        self._words = local(depth * warp.panels * self._size, "uint32")
+        self._pairs = local(warp.panels * 16, "uint32")
+
+    def load(self, slot: Value, group: Value) -> None:
+        with self._pieces(slot, group) as (_, share, first):
+            piece = Piece(share, self._section)
+            for key, start in self._starts.items():
+                for number, value in enumerate(piece.words(*key)):
+                    store(self._words, first + start + number, value)
+
+    def unpack(self, slot: Value) -> None:
+        """Make a slot's records the ones that `multiply` takes. The slot is then free."""
+        if len(self._warp.operands.packing.sections) > 1:
+            with unrolled(self._warp.panels * 16) as at:
+                store(self._pairs, at, word(0))
+        with self._pieces(slot, 0) as (panel, share, first):
+            held = {
+                key: [self._words[first + start + n] for n in range(self._sizes[key])]
+                for key, start in self._starts.items()
+            }
+            piece = _HeldPiece(share, self._section, held)
+            for half in (0, 1):
+                pairs = itertools.chain(*piece.pairs(half, self._warp.operands.x.kind))
+                for number, pair in enumerate(pairs):
+                    store(self._pairs, panel * 16 + half * 8 + number, pair)
+
+    def multiply(self, inputs: Callable[[Value], list[Value]]) -> None:
+        """`inputs` gives the four words of a tile's row g that are the thread's part."""
+        warp, kind = self._warp, self._warp.operands.x.kind
+        with unrolled(warp.tiles) as tile:
+            x = inputs(tile)
+            for half in (0, 1):
+                with unrolled(warp.panels) as panel, unrolled(2) as couple:
+                    first = panel * 16 + half * 8 + couple * 4
+                    words = [*(self._pairs[first + n] for n in (0, 2, 1, 3)), *x[2 * half :][:2]]
+                    at = (tile * warp.panels + panel) * 8 + couple * 4
+                    ptx.multiply_add((kind, kind), warp.sums, at, words)
+
+    @contextlib.contextmanager
+    def _pieces(self, slot: Value, group: Value) -> Iterator[tuple[Value, Share, Value]]:
+        """A loop over the panels that lie in the section, with where each one's words are held."""
+        warp, operands = self._warp, self._warp.operands
+        with unrolled(warp.panels) as panel:
+            place = operands.place(warp.batch, minimum(self._first + panel, operands.panels - 1))
+            with place.if_in(self._section):
+                share = Share(warp.gpu, operands.matrix, place, group, warp.quad, warp.part)
+                yield panel, share, (slot * warp.panels + panel) * self._size
+
+
+def if_any_in(
+    operands: Operands, section: Section, first: Value, count: int
+) -> contextlib.AbstractContextManager[None]:
+    """For statements that are to run only if a section has some of `count` panels."""
+    sides, columns = operands.packing.sides, section.columns
+    if len(columns) == operands.packing.columns:
+        return contextlib.nullcontext()
+    return when(both(first < columns.stop * sides, first + count > columns.start * sides))
+
+
+class _HeldPiece(Piece):
+    def __init__(
+        self, share: Share, section: Section, held: dict[tuple[str, int], list[Value]]
+    ) -> None:
+        super().__init__(share, section)
+        self._held = held
+
+    def words(self, name: str, number: Value) -> list[Value]:
+        return self._held[name, number]
+
+    def pairs(self, half: int, kind: str) -> list[list[Value]]:
+        """For each output, its four weights as two words."""
+        if _KINDS.get(self.format) == kind:
+            rows = [self.words("codes", half * 4 + step) for step in range(4)]
+            return [
+                [
+                    ptx.permute(rows[n][output // 2], rows[n + 1][output // 2], choice)
+                    for n in (0, 2)
+                ]
+                for output, choice in enumerate((0x5410, 0x7632) * 2)
+            ]
+        if (zero := _zero_of(self.format)) is not None:
+            return self._small_integers(half, zero)
+        weights = self.run(half).weights()
+        return [[ptx.pack_pair(kind, *four[n : n + 2]) for n in (0, 2)] for four in weights]
+
+    def _small_integers(self, half: int, zero: int) -> list[list[Value]]:
+        """Two at a time, by arithmetic in bfloat16. Only the scale and the product are rounded."""
+        format, base = self.format, word(_BASE * EACH_BYTE)
+        if format.table:
+            codes = [[(each, 0x4240 + 0x0101 * half) for each in two] for two in self._levels]
+        else:
+            words, shift = self.code_words(half)
+            mask = word((2**format.bits - 1) * EACH_BYTE)
+            fours = [let(each >> word(shift) & mask) for each in words]
+            codes = [[(four, 0x4140), (four, 0x4342)] for four in fours]
+        scales, offsets = self._scales_and_offsets(half if format.group % 32 else 0, zero)
+        one, centre = _constant_pair(1), _constant_pair(-128 - zero)
+        return [
+            [
+                ptx.multiply_add_pairs(
+                    ptx.multiply_add_pairs(ptx.permute(source, base, choice), one, centre),
+                    scale,
+                    offset,
+                )
+                for source, choice in own
+            ]
+            for own, scale, offset in zip(codes, scales, offsets, strict=True)
+        ]
+
+    def _scales_and_offsets(self, half: int, zero: int) -> tuple[list[Value], list[Value]]:
+        """As pairs, for codes less `zero`."""
+        format, scales = self.format, self.numbers("scales", half)
+        offsets = [_constant_pair(-0.0)] * 4
+        if format.table and format.table_unit != 1:
+            scales = [let(scale * real(format.table_unit)) for scale in scales]
+        if format.zeros or format.minimums:
+            own = self.numbers("zeros" if format.zeros else "minimums", half)
+            offsets = [
+                _twice((real(zero) - each) * scale if format.zeros else each + real(zero) * scale)
+                for each, scale in zip(own, scales, strict=True)
+            ]
+        return [*map(_twice, scales)], offsets
+
+    @functools.cached_property
+    def _levels(self) -> list[list[Value]]:
+        """For each output, two words with the table's bytes for the codes in the order of their
+        bits: the halves alternate."""
+        levels = _levels_of(self.format)
+        table = [word(each) for each in as_words([level - min(levels) for level in levels])]
+        found = []
+        for codes in self.words("codes", 0):
+            low = let(codes & word(0x77777777))
+            side = ptx.mask_and_set(let(codes >> word(1)), word(0x44444444), word(0x32103210))
+            found.append(
+                [
+                    ptx.permute(ptx.permute(*table[:2], a), ptx.permute(*table[2:], a), b)
+                    for a, b in ((low, side), (let(low >> word(16)), let(side >> word(16))))
+                ]
+            )
+        return found
+
+
+def _levels_of(format: Format) -> list[int]:
+    return [int(value / format.table_unit) for value in format.table] if format.table_unit else []
+
+
+def _zero_of(format: Format) -> int | None:
+    """The code to centre on, if the format's weights are integers of 7 bits times a scale."""
+    if not format.table:
+        return 2 ** (format.bits - 1) if format.bits < 8 else None
+    levels = _levels_of(format)
+    fits = len(levels) == 16 and min(levels) <= 0 <= max(levels) < min(levels) + 128
+    return -min(levels) if fits else None
+
+
+def _twice(value: Value) -> Value:
+    return ptx.pack_pair("bf16", value := let(value), value)
+
+
+def _constant_pair(value: float) -> Value:
+    return word((int(np.float32(value).view(np.uint32)) >> 16) * 0x10001)

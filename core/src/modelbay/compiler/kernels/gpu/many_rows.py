@@ -1,0 +1,190 @@
+"""A matrix times many rows on the tensor cores, as in prefill, where the arithmetic counts.
+
+A block has 64 rows, and two panels for each warp. The rows pass through shared memory, a few
+stages ahead of their use. Where that makes too few blocks, several share the sum along the inputs,
+and a second launch adds their parts.
+"""
+
+from collections.abc import Callable
+
+from modelbay.compiler.kernels.builder import (
+    Buffer,
+    Value,
+    branch,
+    let,
+    maximum,
+    minimum,
+    select,
+    when,
+)
+from modelbay.compiler.kernels.gpu import ptx
+from modelbay.compiler.kernels.gpu.fragments import TILE, Warp, Weights, if_any_in
+from modelbay.compiler.kernels.gpu.ir import (
+    WARP,
+    Register,
+    barrier,
+    ceil_div,
+    for_each,
+    integer,
+    launch,
+    load_vector,
+    local,
+    loop,
+    real,
+    scratch,
+    shared,
+    store,
+    store_vector,
+    unrolled,
+)
+from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batches, Operands, Output
+from modelbay.quantization.panels import Section
+from modelbay.quantization.records import PANEL, block_records, block_words
+from modelbay.target import Gpu
+
+TUNE = {"warps": 4, "records": 2, "stages": 3, "busy": 264, "ahead": 8, "unroll": 1, "fence": 0}
+_LINE = 2 * PANEL + 4  # Words between two rows of results, so that they begin in different banks.
+
+
+def many_rows(gpu: Gpu, operands: Operands, batches: Batches) -> None:
+    warps, records, stages = TUNE["warps"], TUNE["records"], TUNE["stages"]
+    sides, turns = operands.packing.sides, ceil_div(operands.packing.groups, records)
+    blocks, splits = ceil_div(operands.panels, 2 * warps), integer(1)
+    width, may_split = blocks * warps * 2 * PANEL, turns >= 4 and not batches.routed
+    if may_split:
+        splits = let(maximum(minimum(TUNE["busy"] // (blocks * batches.count), turns // 2), 1))
+        parts = scratch(select(splits > 1, splits * batches.count * TILE_ROWS * width, integer(1)))
+
+    with launch(warps * WARP, blocks, batches.count, splits) as (thread, block, number, split):
+        staged = shared(stages * records * TILE_ROWS * 16, "uint32")
+        results = shared(warps * TILE * _LINE)
+        batch, lane, own = batches.find(number), let(thread % WARP), let(thread // WARP)
+        with when(batch.count > 0):
+            warp = Warp(gpu, operands, batch, lane, (2, TILE_ROWS // TILE))
+            first = let((block * warps + own) * 2)
+            span = let(turns * split // splits), let(turns * (split + 1) // splits)
+            for section in operands.packing.sections:
+                with if_any_in(operands, section, block * warps * 2, warps * 2):
+                    _add_section(warp, section, first, thread, staged, span)
+
+            outputs = [Output(operands, batch, first // sides + n, lane) for n in range(2 // sides)]
+            with loop(ceil_div(batch.count, TILE)) as tile:
+                read = _by_output(warp, tile, results, own, lane)
+
+                def finish() -> None:
+                    for n, output in enumerate(outputs):
+                        panels = range(n * sides, (n + 1) * sides)
+                        output.finish(tile * TILE, lambda row: [read(row, p) for p in panels], TILE)  # noqa: B023
+
+                def keep() -> None:
+                    with unrolled(TILE) as row, unrolled(2) as panel:
+                        line = (number * TILE_ROWS + tile * TILE + row) * splits + split
+                        store(
+                            parts, line * width + (first + panel) * PANEL + lane, read(row, panel)
+                        )
+
+                branch(splits == 1, finish, keep) if may_split else finish()
+
+    if may_split:
+        with when(splits > 1):
+            _add_parts(operands, batches, parts, splits, width)
+
+
+def _add_section(
+    warp: Warp,
+    section: Section,
+    first: Value,
+    thread: Value,
+    staged: Buffer,
+    span: tuple[Value, Value],
+) -> None:
+    """`span` is the first turn and the end. A turn takes the records of one stage."""
+    warps, records, stages = TUNE["warps"], TUNE["records"], TUNE["stages"]
+    operands, (begin, end) = warp.operands, span
+    x, groups, at_once = operands.x, operands.packing.groups, warps * WARP // (4 * records)
+    part, record, row = let(thread % 4), let(thread // 4 % records), let(thread // (4 * records))
+    sources = local(TILE_ROWS // at_once, "int32")
+    with unrolled(TILE_ROWS // at_once) as n:
+        store(sources, n, warp.batch.source_of(n * at_once + row))
+
+    def place(turn: Value, record: Value, row: Value, part: Value) -> Value:
+        return ((turn % stages * records + record) * TILE_ROWS + row) * 4 + part
+
+    def stage(turn: Value) -> None:
+        group = let(minimum(turn * records + record, groups - 1))
+        with when(turn < end), unrolled(TILE_ROWS // at_once) as n:
+            to = place(turn, record, n * at_once + row, part)
+            ptx.begin_copy(staged, to * 4, x.buffer, x.part(sources[n], group, part) * 4)
+        ptx.commit_copies()
+
+    weights = Weights(warp, section, first, 1)
+    with unrolled(stages - 1) as ahead:
+        stage(let(begin + ahead))
+    weights.load(0, let(begin * records))
+    with loop(end - begin) as step:
+        turn = let(begin + step)
+        ptx.await_copies(stages - 2)
+        barrier()
+        stage(let(turn + stages - 1))
+        if TUNE["ahead"]:
+            _prefetch(warp, section, first, turn * records + TUNE["ahead"], records, thread % WARP)
+        with (unrolled if TUNE["unroll"] else loop)(records) as n:
+            group = let(turn * records + n)
+            with (
+                when(group < groups) if groups % records else __import__("contextlib").nullcontext()
+            ):
+                weights.unpack(0)
+                weights.load(0, let(minimum(group + 1, groups - 1)))
+                if TUNE["fence"]:
+                    ptx.keep_order()
+                weights.multiply(
+                    lambda tile: load_vector(
+                        staged, place(turn, n, tile * TILE + warp.quad, warp.part)
+                    )
+                )
+    barrier()
+
+
+def _prefetch(
+    warp: Warp, section: Section, first: Value, group: Value, count: int, lane: Value
+) -> None:
+    """About the words of so many records, from a group on. Half of a warp takes each panel."""
+    operands, format = warp.operands, section.format
+    each = block_words(format) // block_records(format)
+    place = operands.place(warp.batch, minimum(first + lane // 16, operands.panels - 1))
+    with place.if_in(section), unrolled(ceil_div(count * each, 16 * 32)) as n:
+        start = section.start + place.record(section, -section.skipped)[0] * block_words(format)
+        word = (
+            minimum((n * 16 + lane % 16) * 32, count * each - 1) + (group + section.skipped) * each
+        )
+        ptx.prefetch(operands.matrix, start + minimum(word, section.panel_words - 1))
+
+
+def _by_output(
+    warp: Warp, tile: Value, results: Buffer, own: Value, lane: Value
+) -> Callable[[Value, Value], Value]:
+    """Hands a tile's sums round, so that a thread has one output of each row and panel."""
+    barrier()
+    # Registers cannot be chosen by a number that is not known when compiling.
+    with unrolled(warp.tiles) as each, when(each == tile), unrolled(2) as panel:
+        for row in (0, 1):
+            at = (own * TILE + warp.part * 2 + row) * (_LINE // 4) + panel * (PANEL // 4)
+            store_vector(results, at + warp.quad, warp.four_sums(each, panel, row))
+    barrier()
+    return lambda row, panel: results[(own * TILE + row) * _LINE + panel * PANEL + lane]
+
+
+def _add_parts(
+    operands: Operands, batches: Batches, parts: Buffer, splits: Value, width: int
+) -> None:
+    packing = operands.packing
+    with for_each(batches.count, TILE_ROWS, packing.columns, PANEL) as (number, row, column, lane):
+        batch = batches.find(number)
+        with when(row < batch.count):
+            totals = [Register(real(0)) for _ in range(packing.sides)]
+            with loop(splits) as split:
+                line = ((number * TILE_ROWS + row) * splits + split) * width
+                for side, total in enumerate(totals):
+                    total.add(parts[line + (column * packing.sides + side) * PANEL + lane])
+            sums = [total.get() for total in totals]
+            Output(operands, batch, column, lane).finish(row, lambda _: sums)
