@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import modelbay
 from modelbay.cli import main, piped
 from modelbay.cli.conversation import Conversation
-from modelbay.system import posix
+from modelbay.system import native
 
 
 def test_a_piped_document_comes_before_the_question(engine, tiny_llama):
@@ -35,7 +35,7 @@ def test_a_slow_pipeline_is_waited_for(monkeypatch):
         monkeypatch.setattr(sys, "stdin", stdin)
         monkeypatch.setattr(piped, "_PATIENCE_SECONDS", 0)
         monkeypatch.setattr(piped, "notice", write_late)
-        assert not posix.held_open_by_caller(reading)
+        assert not native.held_open_by_caller(reading)
         assert piped.read_document() == "late"
 
 

@@ -16,7 +16,7 @@ import traceback
 
 import pytest
 
-from modelbay.system import posix
+from modelbay.system import native
 
 MINUTES = float(os.environ.get("MODELBAY_FUZZ_MINUTES", "0"))
 FIRST_SEED = int(os.environ.get("MODELBAY_FUZZ_SEED", "0"))
@@ -38,7 +38,7 @@ def capped():
     # Native code does not see the alarm.
     faulthandler.dump_traceback_later(2 * CASE_SECONDS, exit=True, file=sys.__stderr__)
     try:
-        with posix.limited(None, CASE_MEMORY):
+        with native.limited(None, CASE_MEMORY):
             yield
     finally:
         faulthandler.cancel_dump_traceback_later()

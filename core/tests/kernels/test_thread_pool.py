@@ -10,7 +10,9 @@ from modelbay.target import SLICES
 
 def test_tasks_cover_every_slice_once_for_any_number_of_threads():
     for threads in range(1, 257):
-        tasks = split_work(threads)
+        ranges = split_work(threads)
+        tasks = [task for own in ranges for task in own]
+        assert len(ranges) == threads and all(0 < len(own) <= 32 for own in ranges)
         covered = [s for n, of in tasks for s in range(n * SLICES // of, (n + 1) * SLICES // of)]
         assert covered == list(range(SLICES))
         assert len(tasks) >= threads

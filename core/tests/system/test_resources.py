@@ -11,7 +11,7 @@ import pytest
 import tiny
 
 from modelbay import CheckpointError, Engine, ModelbayError
-from modelbay.system import cgroups, posix, resources
+from modelbay.system import cgroups, native, resources
 
 MB = 10**6
 UNLIMITED = "9223372036854771712"
@@ -83,7 +83,7 @@ def enter(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
         monkeypatch.setattr(cgroups, "PROCESS", tmp_path)
-        monkeypatch.setattr(posix, "allowed_cores", lambda: 64)
+        monkeypatch.setattr(native, "allowed_cores", lambda: 64)
 
     return write
 

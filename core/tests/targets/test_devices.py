@@ -9,6 +9,8 @@ from click.testing import CliRunner
 import modelbay
 from modelbay.cli import main
 from modelbay.manifest.states import CacheGroup, PagedState
+from modelbay.pipeline.prepare import prepare
+from modelbay.pipeline.source import Source
 from modelbay.runtime import ffi
 from modelbay.runtime.device import Device, open_device
 from modelbay.runtime.memory import GpuMemory
@@ -69,14 +71,10 @@ def test_auto_takes_the_first_usable_card_and_says_so(machine, capsys):
     [
         ({"cards": [61]}, "it is sm_61, and CUDA 13 needs sm_75"),
         ({"cards": [86], "driver": 12040}, "its driver runs CUDA 12.4, not 13"),
-        ({"cards": [86], "bare": True}, "pip install 'modelbay[cuda]'"),
     ],
 )
-def test_a_card_that_cannot_be_used_is_explained(machine, monkeypatch, capsys, change, cause):
+def test_a_card_that_cannot_be_used_is_explained(machine, capsys, change, cause):
     vars(machine).update(change)
-    if "bare" in change:
-        monkeypatch.setattr(toolkit, "missing_compiler", MISSING_COMPILER)
-        monkeypatch.setattr(toolkit, "find_nvcc", lambda: None)
     assert open_device("auto").name == "cpu"
     assert cause in capsys.readouterr().err
     with pytest.raises(modelbay.ModelbayError) as caught:
@@ -86,6 +84,36 @@ def test_a_card_that_cannot_be_used_is_explained(machine, monkeypatch, capsys, c
 
 
 MISSING_COMPILER = toolkit.missing_compiler
+
+
+def test_without_nvcc_auto_says_so_and_takes_the_cpu(machine, monkeypatch, capsys, tiny_llama):
+    machine.cards = [103]
+    monkeypatch.setattr(toolkit, "missing_compiler", MISSING_COMPILER)
+    monkeypatch.setattr(toolkit, "find_nvcc", lambda: None)
+    advice = "pip install 'modelbay[cuda]'"
+    prepared = prepare(Source.open(tiny_llama), "q8", "auto", 1, check_memory=False)
+    assert prepared.device.name == "cpu" and advice in capsys.readouterr().err
+    assert advice in cards.gpu_report()[0]["obstacle"]
+    assert open_device("cuda").name == "cuda:0"  # For a library that was compiled beforehand.
+
+
+def test_auto_names_a_card_that_has_no_driver(machine, monkeypatch, capsys):
+    (folder := machine.bus / "0").mkdir(parents=True)
+    (folder / "class").write_text("0x030000\n")
+    (folder / "vendor").write_text("0x10de\n")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert "card is present, but NVIDIA's driver" in open_device("auto").fallback
+    assert "libcuda.so.1" in capsys.readouterr().err
+
+
+def test_on_a_mac_auto_takes_metal_for_a_trial(machine, monkeypatch, capsys):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    monkeypatch.setattr(ffi, "has_function", lambda name: name == "device_api.metal")
+    monkeypatch.setattr(Device, "_ask", lambda _, which: {0: True, 5: "Apple M2"}.get(which))
+    chosen = open_device("auto")
+    assert (chosen.name, chosen.automatic, chosen.target.triple) == ("metal:0", True, None)
+    assert capsys.readouterr().err == "Using metal:0 (Apple M2).\n"
 
 
 def test_doctor_explains_gpus_without_a_working_driver(machine):

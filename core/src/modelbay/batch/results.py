@@ -16,7 +16,7 @@ from modelbay.batch.lines import Line
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.paths import user_path
 from modelbay.server.failure import HttpError
-from modelbay.system import posix
+from modelbay.system import native
 
 _PREFIX = "batch_req_"
 _START = f'{{"id": "{_PREFIX}'.encode()
@@ -104,10 +104,13 @@ class Results:
                 copy.write(self._file.read(size))
             copy.flush()
             os.fsync(copy.fileno())
+            if not native.REPLACES_OPEN_FILES:  # Then nobody else's open file is replaced either.
+                copy.close()
+                self._file.close()
             partial.replace(self._path)
             on_failure.pop_all()
         self._file.close()
-        self._file = copy
+        self._file = self._open(self._path) if copy.closed else copy
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -121,7 +124,7 @@ class Results:
     def _open(self, path: Path) -> IO[bytes]:
         with self._writing():
             file = path.open("a+b")
-        if not (posix.try_lock(file) and os.path.samestat(os.fstat(file.fileno()), path.stat())):
+        if not (native.try_lock(file) and os.path.samestat(os.fstat(file.fileno()), path.stat())):
             file.close()
             raise RequestError(
                 f"Another batch is writing {self._name}. Wait, or choose another -o."

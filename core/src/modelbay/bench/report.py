@@ -11,7 +11,7 @@ from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.manifest import LOGITS
 from modelbay.progress import notice
-from modelbay.system import posix
+from modelbay.system import native
 from modelbay.target import ISAS
 
 
@@ -28,7 +28,7 @@ def benchmark(
     for name, work in workloads.items():
         if work.sequences > model.options.max_num_sequence:
             raise RequestError(f"{name} needs max_num_sequence={work.sequences} in --overrides.")
-    posix.reset_peak_memory()
+    native.reset_peak_memory()
     run_once(engine, Workload(1, 4, 2), temperature)  # Brings the weights into memory.
     for name, work in workloads.items():
         if work.prompt + work.steps + 1 > model.budget.context:
@@ -43,7 +43,7 @@ def benchmark(
         "instruction_set": model.manifest.target,
         "threads": model.threads,
         "weight_bytes": model.manifest.weight_bytes,
-        "peak_memory_bytes": posix.peak_memory(),
+        "peak_memory_bytes": native.peak_memory(),
         "tests": tests,
     }
     if model.report_workers:

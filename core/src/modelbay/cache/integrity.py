@@ -6,14 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
+from modelbay.system import native
+
 ALWAYS_READ = 16 << 20
 """A larger file is read only if its time has changed, to keep a start quick."""
 
 
 def marks_of(file: Path) -> tuple[int, int, str]:
     """Its size, its time and its checksum, once it is on the disk."""
-    with file.open("rb") as opened:
-        os.fsync(opened.fileno())
+    native.flush_to_disk(file)
     return file.stat().st_size, file.stat().st_mtime_ns, checksum_of(file)
 
 

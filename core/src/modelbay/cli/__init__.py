@@ -23,6 +23,7 @@ from modelbay.cli.serve import serve
 from modelbay.cli.verify import verify
 from modelbay.errors import ModelbayError, describe, was_interrupted
 from modelbay.progress import notice
+from modelbay.system import native
 
 
 def _remember_debug(context: click.Context, _: click.Parameter, value: bool) -> None:
@@ -81,7 +82,7 @@ def main() -> None:
     # transformers would otherwise advise installing torch, which no command here needs.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")
+        sys.stdout.reconfigure(encoding=native.output_encoding(), errors="replace")
 
 
 for _command in (

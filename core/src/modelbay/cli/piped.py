@@ -6,7 +6,7 @@ import sys
 from modelbay.checkpoint.files import decode_text
 from modelbay.errors import RequestError
 from modelbay.progress import notice
-from modelbay.system import posix
+from modelbay.system import native
 
 MAX_BYTES = 64 << 20
 _PATIENCE_SECONDS = 2
@@ -31,8 +31,8 @@ def read_document() -> str:
         descriptor = sys.stdin.fileno()
     except io.UnsupportedOperation:
         return read_input()
-    if not posix.has_input(descriptor, _PATIENCE_SECONDS):
-        if posix.held_open_by_caller(descriptor):
+    if not native.has_input(descriptor, _PATIENCE_SECONDS):
+        if native.held_open_by_caller(descriptor):
             notice(
                 "Nothing came on standard input, so only the prompt is used. To be waited for, "
                 "send the prompt there too."

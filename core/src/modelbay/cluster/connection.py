@@ -13,7 +13,7 @@ from typing import Any
 
 from modelbay.cluster.local import local_address, require, split_address
 from modelbay.errors import ModelbayError, RequestError, describe
-from modelbay.system import posix
+from modelbay.system import native
 
 _PATIENCE_SECONDS = 10
 _lock = threading.Lock()
@@ -73,7 +73,7 @@ def _leave_to_parent() -> None:
         atexit.unregister(sys.modules["ray"].shutdown)
 
 
-posix.after_fork(_leave_to_parent)
+native.after_fork(_leave_to_parent)
 
 
 def _is_connected() -> bool:

@@ -41,6 +41,10 @@ class Deployment:
         self.workers = WorkerGroup(self._parts, placement)
         self._compile_all()
 
+    @property
+    def uses_a_card(self) -> bool:
+        return any(compiled.device.is_gpu for compiled in self._compiled.values())
+
     def rooms(self) -> list[tuple[Manifest, int]]:
         """What each worker runs, and how many bytes it has for pages and slots."""
         return [(each.manifest, self._room(worker)) for worker, each in self._compiled.items()]

@@ -15,7 +15,7 @@ from typing import Any
 
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.progress import notice
-from modelbay.system import child, posix
+from modelbay.system import child, native
 from modelbay.target import usable_cores
 
 PLACE = "modelbay_place"
@@ -35,6 +35,11 @@ _shared: "LocalRay | None" = None
 
 def require(module: str) -> None:
     """`ray` or `torch`. Each comes with the extra of its name."""
+    if not native.CAN_FORK:
+        raise ModelbayError(
+            "Running on several workers needs Linux or macOS. Use WSL, or leave out the options "
+            "for stages, shards and Ray."
+        )
     if importlib.util.find_spec(module) is None:
         raise ModelbayError(
             f"Running on several workers needs {module}, which is not installed. Install the "
@@ -86,7 +91,7 @@ class LocalRay:
                 start_new_session=True,  # It must outlive a Ctrl-C, to clean up.
             )
             atexit.register(self.close)
-            posix.after_fork(lambda: atexit.unregister(self.close))  # It is the parent's to end.
+            native.after_fork(lambda: atexit.unregister(self.close))  # It is the parent's to end.
             assert self._process.stdout is not None
             with self._process.stdout as answer:
                 self.address = answer.readline().decode().strip()
@@ -109,5 +114,5 @@ class LocalRay:
         with contextlib.suppress(OSError, ValueError), self._process.stdin as pipe:
             pipe.write(b"\n")
         if self._process.wait():  # It was killed, and Ray's agents would linger for a minute.
-            posix.kill_group(self._process.pid)
+            native.kill_group(self._process.pid)
         atexit.unregister(self.close)

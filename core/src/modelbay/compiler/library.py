@@ -20,6 +20,7 @@ from tvm.s_tir import dlight
 from modelbay.compiler import nvcc
 from modelbay.compiler.dump import Dump
 from modelbay.compiler.graph import Graph, choosing_tokens
+from modelbay.compiler.kernels import cpu
 from modelbay.compiler.kernels.choice import kernels_for
 from modelbay.compiler.lower import Backend, lower
 from modelbay.compiler.schedule import GPU_PIPELINE, TIR_PIPELINE, PlainSchedule, gpu_schedules
@@ -36,6 +37,7 @@ from modelbay.manifest.states import PagedState
 from modelbay.progress import in_bytes
 from modelbay.quantization.layout import Layout
 from modelbay.target import LARGEST_TENSOR, Gpu, Isa, Target, machine
+from modelbay.target.host import system
 
 SPINS = 2000
 """Turns for which a waiting thread of the pool keeps its core, some tens of microseconds."""
@@ -142,7 +144,7 @@ def write_objects(
         _write_pool(folder / "pool.o", target)
         return
     source = folder / f"kernels.{SOURCE_SUFFIXES[target.kind]}"
-    source.write_text(device_source(executable), encoding="utf-8")
+    source.write_bytes(device_source(executable).encode())
     pack = nvcc.packer(source, target) if target.kind == "cuda" else None
     export("unused", fcompile=keep, fpack_imports=pack)
 
@@ -213,9 +215,14 @@ def _for_an_application(prefix: str) -> Any:
 
 
 def _write_pool(path: Path, isa: Isa) -> None:
-    source = resources.files("modelbay.compiler.kernels.cpu").joinpath("pool.ll").read_text()
-    pause = {"x86_64": "pause", "aarch64": "isb"}.get(isa.machine or machine(), "")
-    text = string.Template(source).substitute(SPINS=SPINS, TURNS=TURNS, PAUSE=pause)
+    on_windows, files = system(triple_of(isa)) == "windows", resources.files(cpu)
+    names = "pool.ll", "pool_windows.ll" if on_windows else "pool_posix.ll"
+    text = string.Template("".join(files.joinpath(name).read_text() for name in names)).substitute(
+        SPINS=SPINS,
+        TURNS=TURNS,
+        PAUSE={"x86_64": "pause", "aarch64": "isb"}.get(isa.machine or machine(), ""),
+        EXPORT="dllexport" if on_windows else "",
+    )
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "pool.ll")
         file.write_text(f'target triple = "{triple_of(isa)}"\n{text}')

@@ -35,6 +35,8 @@ def _compile(folder: str, environment: dict[str, str]) -> None:
     gc.enable()
     with without_tvm_extras(["torch"]):
         job.main(Path(folder))
+    for descriptor in (log, 1, 2):  # On Windows, an open file cannot be deleted.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def _obey(order: str, *arguments: Any) -> None:

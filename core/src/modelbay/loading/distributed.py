@@ -52,4 +52,9 @@ def deploy(
         check_memory=False,
     )
     prepared = with_adapters(prepared, adapters, check_memory=False)
-    return prepared, Deployment(prepared, split, placement, options.ray_address)
+    deployment = Deployment(prepared, split, placement, options.ray_address)
+    if placement.device == "auto" and not deployment.uses_a_card:  # They reserved no cores.
+        deployment.workers.close()
+        placement = Placement.plan(live_nodes(), workers, "cpu", options.threads)
+        deployment = Deployment(prepared, split, placement, options.ray_address)
+    return prepared, deployment

@@ -15,6 +15,7 @@ from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES, Folder
 from modelbay.errors import CheckpointError, ModelbayError, RequestError
 from modelbay.pipeline import origin, shareable
 from modelbay.progress import notice
+from modelbay.system import native
 
 _STAGING, _LOCK = ".modelbay-partial", ".modelbay-lock"
 _WEIGHTS = "weights-*.safetensors"
@@ -150,15 +151,14 @@ class Output:
         return file
 
     def _finish(self, file: Path) -> None:
-        """Give it its mode, no wider than that of the file that it replaces, and flush it."""
+        """Flush it, and give it its mode, no wider than that of the file that it replaces."""
+        native.flush_to_disk(file)
         mode = file.stat().st_mode
         with contextlib.suppress(FileNotFoundError):
             mode &= (self.path / file.relative_to(self.staging)).stat().st_mode | 0o700
         if (mode := mode & self.mode_mask) != file.stat().st_mode & 0o777:
             with contextlib.suppress(PermissionError):  # FAT and some network drives have no modes.
                 file.chmod(mode)
-        with file.open("rb") as opened:
-            os.fsync(opened.fileno())
 
 
 @contextlib.contextmanager

@@ -1,8 +1,11 @@
 """Where a model runs."""
 
+import functools
 import math
+import platform
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -16,6 +19,7 @@ from modelbay.system import resources
 from modelbay.target import GPUS, LARGEST_TENSOR, Gpu, Target, cards, choose_isa
 from modelbay.target.choice import card_number
 from modelbay.target.gpu import not_in_tvm
+from modelbay.target.host import machine, system
 
 _EXISTS, _NAME, _DRIVER, _TOTAL_MEMORY, _FREE_MEMORY = 0, 5, 12, 14, 15  # TVM's DeviceAttrKind.
 _OTHER_GPUS = ("metal", "opencl", "rocm", "vulkan")
@@ -27,8 +31,9 @@ class Device:
     name: str
     target: Target
     number: int = 0
-    identity: str = ""
-    """Of a GPU: its make and its driver's version."""
+    make: str = ""
+    driver: str = ""
+    """Of a GPU, with whatever tells one release from another."""
     automatic: bool = False
     """Whether `auto` chose it, so that the CPU may take its place."""
     fallback: str = ""
@@ -64,6 +69,8 @@ class Device:
                 f"{self.name} does not answer ({ffi.cause_of(error)}). Close other programs that "
                 "use it, or use --device cpu."
             ) from error
+        if self.name.startswith("metal"):  # It shares the CPU's memory, and tells only its share.
+            free = min(free, resources.free_memory())
         return free - min(_WORKING_MEMORY, free // 8)
 
     def memory_limit_hint(self) -> str:
@@ -110,26 +117,35 @@ def open_device(name: str) -> Device:
 
 def _choose() -> Device:
     obstacles = []
-    for card in cards.survey().cards:
+    for open_gpu in _gpus():
         try:
-            device = _open_card(card)
+            device = open_gpu()
         except ModelbayError as error:
             obstacles.append(f" {error}")
         else:
-            notice(f"Using {device.name} ({card.name}).")
+            notice(f"Using {device.name} ({device.make}).")
             return attrs.evolve(device, automatic=True)
     device = Device("cpu", choose_isa())
-    notice(f"Using the CPU ({device.target.name}).{''.join(obstacles[:1])}")
-    return device
+    absence = cards.unusable_without_driver()
+    reason = obstacles[0] if obstacles else f" {absence}" if absence else ""
+    notice(said := f"Using the CPU ({device.target.name}).{reason}")
+    return attrs.evolve(device, fallback=said if reason else "")
+
+
+def _gpus() -> list[Callable[[], Device]]:
+    """What opens each that `auto` tries. A Mac's is tried against the CPU as a card is."""
+    if (system(), machine()) == ("darwin", "aarch64"):
+        return [functools.partial(_open_other, "metal", 0)]
+    return [functools.partial(_open_card, card) for card in cards.survey().cards]
 
 
 def _open_card(card: cards.Card) -> Device:
     name = f"cuda:{card.index}"
-    if obstacle := card.obstacle():
+    if obstacle := card.obstacle(compiling=False):
         raise ModelbayError(f"{name} ({card.name}) cannot be used: {obstacle}")
     ffi.load_backend("cuda")
-    identity = f"{card.name}, sm_{card.architecture}, CUDA {card.driver}, {cards.driver_release()}"
-    return Device(name, card.target, card.index, identity)
+    driver = f"CUDA {card.driver}, {cards.driver_release()}"
+    return Device(name, card.target, card.index, card.name, driver)
 
 
 def _open_other(kind: str, number: int) -> Device:
@@ -140,4 +156,8 @@ def _open_other(kind: str, number: int) -> Device:
     device = Device(f"{kind}:{number}", here, number)
     if not device._ask(_EXISTS):
         raise ModelbayError(f"There is no {device.name}. Check its driver, or use --device cpu.")
-    return attrs.evolve(device, identity=f"{kind}, {device._ask(_NAME)}, {device._ask(_DRIVER)}")
+    return attrs.evolve(
+        device,
+        make=device._ask(_NAME) or kind,
+        driver=f"{device._ask(_DRIVER)}, {platform.release()}",
+    )

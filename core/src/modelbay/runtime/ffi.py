@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import importlib.util
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from modelbay.errors import ModelbayError
 from modelbay.imports import RUNTIME_ONLY, has_compiler, unusable_tvm, without_tvm_extras
+from modelbay.system import native
 
 CPU = 1
 """DLPack's number for it."""
@@ -25,17 +25,17 @@ try:
 
     _tvm = importlib.util.find_spec("tvm" if has_compiler() else RUNTIME_ONLY)
     _folder = Path(next(iter(_tvm and _tvm.submodule_search_locations or ["apache-tvm"])))
-    _suffix = "dylib" if sys.platform == "darwin" else "so"
-    RUNTIME = ctypes.CDLL(str(_folder / "lib" / f"libtvm_runtime.{_suffix}"), ctypes.RTLD_GLOBAL)
+    FFI = native.load_library(Path(tvm_ffi.libinfo.find_libtvm_ffi()))
+    RUNTIME = native.load_library(_folder / "lib" / native.library_file("tvm_runtime"))
 except (ImportError, OSError) as error:
     raise unusable_tvm(error) from error
 
 
 def load_backend(kind: str) -> None:
     """Load TVM's support for a kind of GPU, where that is a file of its own."""
-    if (file := _folder / "lib" / f"libtvm_runtime_{kind}.{_suffix}").exists():
+    if (file := _folder / "lib" / native.library_file(f"tvm_runtime_{kind}")).exists():
         try:
-            ctypes.CDLL(str(file))
+            native.load_library(file)
         except OSError as error:
             raise ModelbayError(
                 f"TVM's support for {kind} cannot be loaded ({error}). Use --device cpu."

@@ -95,7 +95,7 @@ def borrowing_machine(
 
 @contextlib.contextmanager
 def _other_symbol(name: str, function: Any) -> Iterator[None]:
-    register, key = ffi.RUNTIME.TVMFFIEnvModRegisterContextSymbol, f"__{name}".encode()
+    register, key = ffi.FFI.TVMFFIEnvModRegisterContextSymbol, f"__{name}".encode()
     register(key, function)
     try:
         yield

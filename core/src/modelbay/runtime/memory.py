@@ -2,7 +2,6 @@
 
 import collections
 import math
-import mmap
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from modelbay.manifest import Manifest
 from modelbay.progress import in_bytes
 from modelbay.runtime import ffi
 from modelbay.runtime.device import Device
+from modelbay.system import native
 from modelbay.target import LARGEST_TENSOR
 
 _PLAIN, _POOLED = 1, 2
@@ -31,7 +31,7 @@ class HostMemory:
 
     def state(self, shape: Sequence[int], dtype: str) -> Any:
         """Pages or slots. They take memory only where they are written."""
-        memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
+        memory = native.untouched_memory(math.prod(shape) * np.dtype(dtype).itemsize)
         return ffi.view(np.ndarray(shape, dtype, memory))
 
     def copy(self, values: Any, dtype: str) -> Any:

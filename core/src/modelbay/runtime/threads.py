@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import math
+import itertools
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,9 +13,14 @@ import numpy as np
 from modelbay.runtime import ffi
 from modelbay.target import SLICES
 
+_MOST_TASKS = 32
 # Mirrors %Pool in pool.ll.
 _POOL = np.dtype(
-    {"names": ["count", "tasks"], "formats": ["i4", ("i8", (1024, 3))], "offsets": [144, 416]}
+    {
+        "names": ["count", "ranges", "sizes", "tasks"],
+        "formats": ["i4", "i4", ("i4", (SLICES, 32)), ("i8", (SLICES, _MOST_TASKS, 3))],
+        "offsets": [144, 148, 512, 512 + SLICES * 128],
+    }
 )
 _lock = threading.Lock()
 _native: Any = None
@@ -30,17 +35,21 @@ def install(code: Path) -> None:
             _native["install"]()
 
 
-def split_work(threads: int) -> list[tuple[int, int]]:
-    """A loop as tasks (number, out of how many): long runs first, for streams through memory,
-    then ever shorter ones, so that the threads finish together."""
+def split_work(threads: int) -> list[list[tuple[int, int]]]:
+    """For each thread, its range of a loop as tasks (number, out of how many): long runs first, for
+    streams through memory, then ever shorter ones, so that the threads finish together."""
     if threads == 1:
-        return [(0, 1)]
-    tasks, done, smallest = [], 0, max(1, SLICES // 16 >> math.ceil(math.log2(threads)))
-    while done < SLICES:
-        size = max(smallest, 1 << int(math.log2(max(1, (SLICES - done) / (1.5 * threads)))))
-        tasks.append((done // size, SLICES // size))
-        done += size
-    return tasks
+        return [[(0, 1)]]
+    ranges, count = [], min(threads, SLICES)
+    for done, end in itertools.pairwise(SLICES * n // count for n in range(count + 1)):
+        tasks, least = [], max((end - done) // 16, 1)
+        while done < end:
+            wanted = min(max(least, (end - done) // 2), end - done, done & -done or SLICES)
+            size = 1 << wanted.bit_length() - 1  # TVM's tasks are equal parts of a loop.
+            tasks.append((done // size, SLICES // size))
+            done += size
+        ranges.append(tasks)
+    return ranges
 
 
 class ThreadPool:
@@ -50,17 +59,21 @@ class ThreadPool:
     """
 
     def __init__(self, threads: int) -> None:
-        self._native = _native or collections.defaultdict(lambda: lambda _: None)
-        tasks = split_work(threads)
+        self._native = _native or collections.defaultdict(lambda: lambda *_: None)
+        ranges = split_work(threads)
         self._memory = ffi.tensor(np.zeros(_POOL.itemsize), "uint8")
         state = np.from_dlpack(self._memory).view(_POOL)[0]
-        state["count"] = len(tasks)
-        state["tasks"][: len(tasks), ::2] = tasks
+        state["count"], state["ranges"] = sum(map(len, ranges)), len(ranges)
+        for number, tasks in enumerate(ranges):
+            state["sizes"][number, 1] = len(tasks)
+            state["tasks"][number, : len(tasks), ::2] = tasks[::-1]
         self._address = self._memory.data_ptr()
         self._native["initialize"](self._address)
         self._workers = [
-            threading.Thread(target=self._work, name="modelbay-worker", daemon=True)
-            for _ in range(threads - 1)
+            threading.Thread(
+                target=self._work, args=[n % len(ranges)], name="modelbay-worker", daemon=True
+            )
+            for n in range(1, threads)
         ]
         for worker in self._workers:
             worker.start()
@@ -78,5 +91,5 @@ class ThreadPool:
         for worker in self._workers:
             worker.join()
 
-    def _work(self) -> None:
-        self._native["work"](self._address)
+    def _work(self, own_range: int) -> None:
+        self._native["work"](self._address, own_range)

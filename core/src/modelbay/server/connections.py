@@ -18,7 +18,7 @@ from modelbay.errors import ModelbayError
 from modelbay.server.failure import HttpError
 from modelbay.server.logs import log
 from modelbay.server.settings import Settings
-from modelbay.system import posix
+from modelbay.system import native
 
 PATIENCE_SECONDS = 60
 """How long a client may pause in sending its request or in reading its reply."""
@@ -37,7 +37,7 @@ def connection_limit(settings: Settings) -> int:
     workers = 2 * sum(model.replicas for model in settings.models)  # Old and new, in a reload.
     reserved = _FILES_OF_THE_FRONT + _MOST_REFUSALS + _FILES_PER_WORKER * workers
     wanted = settings.max_connections + reserved
-    if (files := posix.raise_open_files_limit()) is None or files >= wanted:
+    if (files := native.raise_open_files_limit()) is None or files >= wanted:
         return settings.max_connections
     cause = f"This process may have only {files} open files"
     advice = f"Raise the limit to {wanted} with `ulimit -n`, or with LimitNOFILE under systemd."

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import ipaddress
 import logging
-import signal
 import socket
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +22,7 @@ from modelbay.server.logs import log
 from modelbay.server.metrics import Metrics
 from modelbay.server.settings import Settings
 from modelbay.server.stored import Store
+from modelbay.system import native
 
 _BACKLOG = 2048
 
@@ -72,10 +72,7 @@ class _Server:
         self._stop_asked, self._reload_asked = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, self._stop_asked.set)
-        loop.add_signal_handler(signal.SIGHUP, self._on_hangup)
+        native.on_signals(asyncio.get_running_loop(), self._stop_asked.set, self._on_hangup)
         serving = asyncio.create_task(self._http.serve(sockets=[]))
         sweeping = asyncio.create_task(self._connections.sweep())
         running = [
@@ -185,7 +182,7 @@ def run_server(settings: Settings, read_settings: Callable[[], Settings]) -> Non
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     # With the protocol named, asyncio turns off Nagle's algorithm, which would delay tokens.
     with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        native.claim_port(listener)
         listener.setblocking(False)
         try:
             listener.bind((settings.host, settings.port))

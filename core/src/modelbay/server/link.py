@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import json
-import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -13,6 +12,7 @@ from typing import Any, Self
 from modelbay.server.failure import HttpError
 from modelbay.server.memory import Claim
 from modelbay.server.wire import Kind, Usage
+from modelbay.system import native
 from modelbay.system.channel import HEADER, frame
 from modelbay.system.child import Child
 
@@ -119,15 +119,15 @@ class Link:
     @classmethod
     async def spawn(cls, source: str, options: Mapping[str, Any], *, to_terminal: bool) -> Self:
         """With `to_terminal` the worker draws its own progress bars, and `printed` has nothing."""
-        ours, theirs = socket.socketpair()
-        with contextlib.ExitStack() as on_failure, theirs:
+        ours, theirs = native.socket_pair()
+        with contextlib.ExitStack() as on_failure, theirs, native.output_to(theirs) as printed:
             output = await asyncio.open_connection(sock=ours)
             on_failure.callback(output[1].close)
             child = Child(
                 "modelbay.server.worker",
                 source,
                 json.dumps(options),
-                output=sys.stderr if to_terminal else theirs.fileno(),
+                output=sys.stderr if to_terminal else printed,
             )
             on_failure.callback(child.stop)
             channel = await asyncio.open_connection(sock=child.channel.socket.dup())

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import sys
 import threading
 from typing import TYPE_CHECKING, Any
@@ -48,9 +47,6 @@ class _Front:
 
 
 def _main(source: str, options: str) -> None:
-    # A service manager may signal every process; this one must see its requests to their end.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
     front = _Front()
     progress.on_notice, progress.on_stage = front.notice, front.stage
     try:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from modelbay.system import posix
+from modelbay.system import native
 
 HEADER = struct.Struct("<BQI")
 """A frame's kind, the number of its request (0 for none), and the length of its payload."""
@@ -57,7 +57,7 @@ class Channel:
 
     def send(self, kind: int, payload: bytes = b"", descriptors: Sequence[int] = ()) -> None:
         self.socket.settimeout(None)
-        posix.send(self.socket, frame(kind, 0, payload), descriptors)
+        native.send(self.socket, frame(kind, 0, payload), descriptors)
 
     def receive(self, timeout: float | None = None) -> Frame:
         """Raises `EOFError` once the other side is gone. After a `TimeoutError` nothing is lost."""
@@ -73,7 +73,7 @@ class Channel:
         while len(self._unread) < size:
             self.socket.settimeout(deadline and max(deadline - time.monotonic(), 0))
             try:
-                data, descriptors = posix.receive(self.socket)
+                data, descriptors = native.receive(self.socket)
             except BlockingIOError:
                 raise TimeoutError from None
             except ConnectionError:

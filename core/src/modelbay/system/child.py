@@ -7,6 +7,7 @@ when this process does, however that ends.
 import abc
 import atexit
 import contextlib
+import functools
 import json
 import math
 import os
@@ -21,9 +22,8 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from modelbay import errors
-from modelbay.system import posix, resources
+from modelbay.system import native, resources
 from modelbay.system.channel import Channel, Frame, Kind
-from modelbay.system.parent import DESCRIPTORS
 
 _SECONDS_TO_EXIT = 2
 _living: "weakref.WeakSet[Process]" = weakref.WeakSet()
@@ -55,7 +55,7 @@ def environment() -> dict[str, str]:
 
 def describe_exit(status: int) -> str:
     """How a child ended, with the limit on memory that may have been the cause."""
-    return posix.describe_exit(status) + resources.memory_limit_hint()
+    return native.describe_exit(status) + resources.memory_limit_hint()
 
 
 class Process(abc.ABC):
@@ -72,6 +72,16 @@ class Process(abc.ABC):
     def call(self, *arguments: Any, **options: Any) -> Any:
         """What its function returns for these arguments. `Call` describes the options."""
         return Call(self, arguments, **options).result()
+
+    def is_idle(self) -> bool:
+        """Between calls: false if it has ended meanwhile."""
+        try:
+            self.channel.receive(0)
+        except TimeoutError:
+            return True
+        except (EOFError, OSError):
+            pass
+        return False
 
     @abc.abstractmethod
     def stop(self, grace: float = 0) -> int:
@@ -110,7 +120,7 @@ class Call:
         self._process, self._on_step, self._on_question = process, on_step, on_question
         self._step: str | None = None
         self._last: Frame | None = None
-        self._set_timeout(timeout)
+        self._set_timeout(timeout or native.clock_limit(cpu_seconds))
         request = json.dumps([arguments, cpu_seconds, memory, process._confirms]).encode()
         with self._stopping_on_error(), contextlib.suppress(ConnectionError):  # `wait` tells why.
             process.channel.send(Kind.CALL, request)
@@ -164,7 +174,7 @@ class Call:
         self._timeout, self._deadline = timeout, time.monotonic() + (timeout or math.inf)
 
     def _ended(self, status: int) -> ChildError:
-        return ChildError(posix.overrun(status) or "crash", describe_exit(status), self._step)
+        return ChildError(native.overrun(status) or "crash", describe_exit(status), self._step)
 
     @contextlib.contextmanager
     def _stopping_on_error(self) -> Iterator[None]:
@@ -193,37 +203,45 @@ class Child(Process):
         site: bool = True,
     ) -> None:
         self.import_path = list(sys.path)
-        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+        self._another = functools.partial(
+            Child, module, *arguments, variables=variables, output=output, site=site
+        )
+        self._prepare: Callable[[Child], object] = lambda _: None
+        with contextlib.ExitStack() as ours:
             try:
-                near, far = socket.socketpair()
+                near, far = native.socket_pair()
                 ours.enter_context(near)
-                theirs.enter_context(far)
-                watched, held = os.pipe()
-                ours.callback(os.close, held)
-                theirs.callback(os.close, watched)
-                passed = {DESCRIPTORS: f"{far.fileno()} {watched}"}
-                self._process = subprocess.Popen(
-                    command(module, *arguments, site=site),
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    env=environment() | dict(variables or {}) | passed,
-                    **posix.spawn_options([far.fileno(), watched]),
-                )
+                with far:
+                    program = command(module, *arguments, site=site)
+                    spawned = native.Spawned(
+                        program, far, environment() | dict(variables or {}), output
+                    )
+                ours.callback(spawned.close)
             except OSError as error:
                 raise _cannot_start(error) from error
+            self._spawned, self._process = spawned, spawned.process
             self.pid, self._forking = self._process.pid, threading.Lock()
             super().__init__(near, ours.pop_all().close)
+
+    def call(self, *arguments: Any, **options: Any) -> Any:
+        if not native.CAN_FORK:
+            self._prepare = lambda copy: Process.call(copy, *arguments, **options)
+        return super().call(*arguments, **options)
 
     @property
     def running(self) -> bool:
         return not self.stopped and self._process.poll() is None
 
-    def fork(self) -> "Copy":
+    def fork(self) -> Process:
         """A copy of the child, with all that it has imported and built. It takes a millisecond.
 
-        Any thread may ask for one, but not during a call to the child itself.
+        Any thread may ask for one, but not during a call to the child itself. Where the system
+        cannot fork, it is a new child that has answered the same last call.
         """
+        if not native.CAN_FORK:
+            with contextlib.suppress(ChildError):  # The copy's first call tells.
+                self._prepare(copy := self._another())
+            return copy
         try:
             near, far = socket.socketpair()
         except OSError as error:
@@ -235,7 +253,7 @@ class Child(Process):
     def kill(self) -> None:
         """End it and its descendants, without waiting."""
         if not self.stopped:
-            posix.kill_group(self.pid)
+            self._spawned.kill()
 
     def stop(self, grace: float = 0) -> int:
         try:
@@ -255,16 +273,6 @@ class Child(Process):
 class Copy(Process):
     """A fork of a child. It ends with that child, or when it finds its channel closed."""
 
-    def is_idle(self) -> bool:
-        """Between calls: false if it has ended meanwhile."""
-        try:
-            self.channel.receive(0)
-        except TimeoutError:
-            return True
-        except (EOFError, OSError):
-            pass
-        return False
-
     def stop(self, grace: float = 0) -> int:
         """If it is busy, it goes on until its call ends. The status is known only to a `Call`."""
         self.stopped = True
@@ -278,7 +286,7 @@ class Pool:
     def __init__(self, module: str, size: int, **options: Any) -> None:
         self._module, self._size, self._options = module, size, options
         self._reset()
-        posix.after_fork(self._reset)
+        native.after_fork(self._reset)
 
     def call(self, *arguments: Any, **options: Any) -> Any:
         """As `Process.call`. It waits while all children are busy."""
@@ -343,5 +351,5 @@ def _disown_all() -> None:
         process._disown()
 
 
-posix.after_fork(_disown_all)
+native.after_fork(_disown_all)
 atexit.register(kill_all)

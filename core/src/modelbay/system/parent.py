@@ -9,11 +9,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from modelbay import errors
-from modelbay.system import posix
+from modelbay.system import native
 from modelbay.system.channel import Channel, Kind
-
-DESCRIPTORS = "MODELBAY_PARENT"
-"""The environment variable with the child's ends of the socket and of the lifeline."""
 
 _channel: Channel | None = None
 _channels: set[Channel] = set()
@@ -23,11 +20,7 @@ def connect() -> Channel:
     """The channel to the parent. From the first call on, this process ends when the parent does."""
     global _channel
     if _channel is None:
-        descriptor, lifeline = map(int, os.environ.pop(DESCRIPTORS).split())
-        posix.end_with_parent(lifeline)
-        posix.forbid_core_dumps()
-        posix.leave_signals_to_parent()
-        _channel = _open(descriptor)
+        _channel = _open(native.join_parent())
     return _channel
 
 
@@ -47,7 +40,7 @@ def ask(question: Any) -> Any:
 
 def serve(function: Callable[..., Any], idle_seconds: float | None = None) -> NoReturn:
     """Answer calls with `function`, until this process and its copies are idle for that long."""
-    channel, forker = connect(), posix.Forker()
+    channel, forker = connect(), native.Forker()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             try:
@@ -57,19 +50,19 @@ def serve(function: Callable[..., Any], idle_seconds: float | None = None) -> No
                     continue
                 break
             if kind == Kind.FORK:
-                _fork(forker, function, _open(channel.descriptors.popleft()))
+                _fork(forker, function, _open(socket.socket(fileno=channel.descriptors.popleft())))
             else:
                 _answer(function, payload)
     os._exit(0)  # A plugin may have started threads that never end.
 
 
-def _open(descriptor: int) -> Channel:
-    os.set_inheritable(descriptor, False)
-    _channels.add(channel := Channel(socket.socket(fileno=descriptor)))
+def _open(end: socket.socket) -> Channel:
+    end.set_inheritable(False)
+    _channels.add(channel := Channel(end))
     return channel
 
 
-def _fork(forker: posix.Forker, function: Callable[..., Any], channel: Channel) -> None:
+def _fork(forker: native.Forker, function: Callable[..., Any], channel: Channel) -> None:
     def work() -> NoReturn:
         global _channel
         _channel = channel
@@ -95,7 +88,7 @@ def _answer(function: Callable[..., Any], request: bytes) -> None:
         arguments, cpu_seconds, memory, confirm = json.loads(request)
         if confirm:
             begin("")
-        with posix.limited(cpu_seconds, memory):
+        with native.limited(cpu_seconds, memory):
             kind, answer = Kind.RESULT, json.dumps(function(*arguments))
     except Exception as error:
         kind, answer = Kind.FAILURE, json.dumps(_report(error))

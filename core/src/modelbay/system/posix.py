@@ -1,8 +1,10 @@
-"""The system calls for processes and their limits, on Linux and macOS."""
+"""The system calls on Linux and macOS."""
 
 import contextlib
+import ctypes
 import fcntl
 import glob
+import mmap
 import os
 import re
 import resource
@@ -10,19 +12,79 @@ import select
 import signal
 import socket
 import stat
+import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, NoReturn
 
+if TYPE_CHECKING:
+    import asyncio
+
+assert sys.platform != "win32"
+
+CAN_FORK = REPLACES_OPEN_FILES = True
+CUDA_DRIVER, CUDA_RUNTIME = "libcuda.so.1", "libcudart.so.13"
+C_COMPILERS, C_COMPILER_ADVICE = ("gcc", "g++"), "Install it, as with: apt install g++"
+"""What nvcc needs beside it."""
+
+_PARENT = "MODELBAY_PARENT"  # Has the child's ends of the socket and of the lifeline.
 _KERNEL_WATCHES_LIFELINE = hasattr(fcntl, "F_SETSIG")
 _MACOS_OPEN_FILES = 10240  # It refuses more, although its hard limit says unlimited.
+_CPUS = Path("/sys/devices/system/cpu")
+
+socket_pair = socket.socketpair
 
 
-def spawn_options(descriptors: Sequence[int]) -> dict[str, Any]:
-    """For `subprocess.Popen`. In a session of its own, the child does not get the terminal's
-    Ctrl-C, and can be ended together with its descendants."""
-    return {"pass_fds": descriptors, "start_new_session": True}
+class Spawned:
+    """A process that gets `end` from `join_parent`. It and its descendants end on `close`, or when
+    this process does. The terminal's Ctrl-C does not reach it."""
+
+    def __init__(
+        self, command: Sequence[str], end: socket.socket, variables: Mapping[str, str], output: Any
+    ) -> None:
+        watched, held = os.pipe()
+        self._lifeline = open(held, "wb", 0)  # noqa: SIM115
+        try:
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={**variables, _PARENT: f"{end.fileno()} {watched}"},
+                pass_fds=[end.fileno(), watched],
+                start_new_session=True,
+            )
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            os.close(watched)
+
+    def kill(self) -> None:
+        kill_group(self.process.pid)
+
+    def close(self) -> None:
+        self._lifeline.close()
+
+
+def join_parent() -> socket.socket:
+    """The child's side of `Spawned`."""
+    descriptor, lifeline = map(int, os.environ.pop(_PARENT).split())
+    _end_with_parent(lifeline)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # A service manager signals every process, but a child must serve until its parent ends.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, programs do not inherit it.
+    os.set_inheritable(descriptor, False)
+    return socket.socket(fileno=descriptor)
+
+
+@contextlib.contextmanager
+def output_to(end: socket.socket) -> Iterator[int]:
+    """What to give a new process as its output, so that it arrives at the socket's other end."""
+    yield end.fileno()
 
 
 def kill_group(leader: int) -> None:
@@ -30,7 +92,7 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def end_with_parent(lifeline: int) -> None:
+def _end_with_parent(lifeline: int) -> None:
     """Kill this process and its descendants when the parent's end of the pipe `lifeline` closes.
 
     On Linux the kernel does it, so it works even while native code holds the interpreter.
@@ -49,16 +111,6 @@ def end_with_parent(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
     with contextlib.suppress(BlockingIOError):
         watch()  # In case the parent has gone already.
-
-
-def leave_signals_to_parent() -> None:
-    """A service manager signals every process, but a child must serve until its parent ends."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, programs do not inherit it.
-
-
-def forbid_core_dumps() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def after_fork(forget: Callable[[], object]) -> None:
@@ -118,6 +170,11 @@ def confine(memory: int, stack: int) -> None:
     _cap_memory(memory)
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")
+
+
+def clock_limit(cpu_seconds: float | None) -> float | None:
+    """The timeout that a parent must keep, where `limited` cannot limit the CPU time."""
+    return None
 
 
 @contextlib.contextmanager
@@ -185,6 +242,11 @@ def peak_memory() -> int:
     )
 
 
+def untouched_memory(size: int) -> mmap.mmap:
+    """Zeros that take memory only where they are written."""
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+
 def address_space_limit() -> int | None:
     return _limit(resource.RLIMIT_AS)
 
@@ -217,10 +279,51 @@ def try_lock(file: IO[bytes]) -> bool:
     return True
 
 
+def flush_to_disk(file: Path) -> None:
+    with file.open("rb") as opened:
+        os.fsync(opened.fileno())
+
+
+def library_file(name: str) -> str:
+    return f"lib{name}.{'dylib' if sys.platform == 'darwin' else 'so'}"
+
+
+def load_library(file: Path) -> ctypes.CDLL:
+    """So that code which is loaded later finds its symbols."""
+    return ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL)
+
+
 def allowed_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def threads_per_core() -> float:
+    """On average, among those that this process may run on."""
+    with contextlib.suppress(OSError, AttributeError):  # Apple's cores have one each.
+        allowed = os.sched_getaffinity(0)
+        cores = {(_CPUS / f"cpu{n}/topology/thread_siblings_list").read_text() for n in allowed}
+        return len(allowed) / len(cores)
+    return 1
+
+
+def on_signals(
+    loop: "asyncio.AbstractEventLoop", stop: Callable[[], object], hang_up: Callable[[], object]
+) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop)
+    loop.add_signal_handler(signal.SIGHUP, hang_up)
+
+
+def claim_port(listener: socket.socket) -> None:
+    """Before it is bound, so that a server can start again at once, but never beside another."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+
+def output_encoding() -> str | None:
+    """For standard output, where Python's choice will not do."""
+    return None
 
 
 def has_input(descriptor: int, seconds: float) -> bool:

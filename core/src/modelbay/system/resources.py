@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from modelbay.errors import ModelbayError, RequestError, causes
 from modelbay.progress import in_bytes
-from modelbay.system import cgroups, posix
+from modelbay.system import cgroups, native
 
 # Native libraries report a lack of memory only in words.
 _OUT_OF_MEMORY = re.compile(
@@ -24,20 +24,20 @@ def prepare_libraries() -> None:
     """Call it before NumPy is imported. Its OpenBLAS starts a thread for each of the machine's
     cores, whatever the limits, and ends the process if it is refused the memory for them."""
     threads = usable_cores()
-    if (size := posix.address_space_limit()) is not None:
+    if (size := native.address_space_limit()) is not None:
         if size < _LEAST_ADDRESS_SPACE:
             raise ModelbayError(
                 f"`ulimit -v` limits this process to {in_bytes(size)}, but modelbay's own code "
                 f"needs {in_bytes(_LEAST_ADDRESS_SPACE)}, and a model more. Raise that limit."
             )
         threads = min(threads, size // (4 * _THREAD_ADDRESS_SPACE))
-    if threads < posix.allowed_cores() and "OMP_NUM_THREADS" not in os.environ:
+    if threads < native.allowed_cores() and "OMP_NUM_THREADS" not in os.environ:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", str(threads))
 
 
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
-    return min(posix.allowed_cores(), math.ceil(cgroups.cores() or 1 << 30))
+    return min(native.allowed_cores(), math.ceil(cgroups.cores() or 1 << 30))
 
 
 def free_memory() -> int:
@@ -82,7 +82,7 @@ def explain_limit(error: BaseException) -> str | None:
     text = "\n".join(f"{type(cause).__name__}: {cause}" for cause in causes(error))
     if "Too many open files" in text:
         return (
-            f"This process may have only {posix.open_files_limit()} open files, which is too few. "
+            f"This process may have only {native.open_files_limit()} open files, which is too few. "
             "Raise the limit with `ulimit -n`, or with LimitNOFILE under systemd."
         )
     if "can't start new thread" in text:
@@ -112,8 +112,8 @@ def limits_explained() -> Iterator[None]:
 def _memory_limits() -> list[tuple[int, str]]:
     """Each limit's free bytes, and its description."""
     limits = []
-    if (size := posix.address_space_limit()) is not None:
-        left = max(size - posix.address_space(), 0)
+    if (size := native.address_space_limit()) is not None:
+        left = max(size - native.address_space(), 0)
         free = left - min(_SPARE_ADDRESS_SPACE + usable_cores() * _THREAD_ADDRESS_SPACE, left // 2)
         limits.append((free, f"`ulimit -v` limits this process to {in_bytes(size)}"))
     if group := cgroups.memory():

@@ -3,12 +3,15 @@
 import contextlib
 import ctypes
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from modelbay.errors import ModelbayError
+from modelbay.imports import has_compiler
+from modelbay.system import native
 from modelbay.target import toolkit
 from modelbay.target.gpu import ARCHITECTURES, Gpu, cuda
 
@@ -32,14 +35,15 @@ class Card:
     def target(self) -> Gpu:
         return cuda(self.architecture)
 
-    def obstacle(self) -> str | None:
-        """Why models cannot run on it, and the way out."""
+    def obstacle(self, *, compiling: bool = True) -> str | None:
+        """Why models cannot run on it, and the way out. A finished library needs no compiler."""
         if self.architecture < ARCHITECTURES[0]:
             return f"it is sm_{self.architecture}, and CUDA 13 needs sm_{ARCHITECTURES[0]} or newer"
         if self.driver < _CUDA_13:
             version = f"{self.driver // 1000}.{self.driver % 1000 // 10}"
             return f"its driver runs CUDA {version}, not 13. Install driver 580 or newer"
-        return toolkit.missing_runtime()
+        needs_nvcc = compiling and has_compiler()
+        return toolkit.missing_runtime() or (toolkit.missing_compiler() if needs_nvcc else None)
 
 
 @attrs.frozen
@@ -50,7 +54,7 @@ class Survey:
 
 
 def load_driver() -> Any:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(native.CUDA_DRIVER)
 
 
 @functools.cache
@@ -59,7 +63,7 @@ def survey() -> Survey:
         driver = load_driver()
     except OSError:
         return Survey(
-            absence="NVIDIA's driver (libcuda.so.1) is missing. Install it, or start the "
+            absence=f"NVIDIA's driver ({native.CUDA_DRIVER}) is missing. Install it, or start the "
             "container with --gpus all"
         )
     try:
@@ -92,6 +96,14 @@ def find_card(index: int) -> Card:
 
 def first_usable_card() -> Card | None:
     return next((card for card in survey().cards if card.obstacle() is None), None)
+
+
+def unusable_without_driver() -> str | None:
+    """If the machine has a card that the driver does not offer, why."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # Whoever set it knows why.
+    if survey().cards or hidden or "NVIDIA" not in _gpu_vendors():
+        return None
+    return f"An NVIDIA card is present, but {survey().absence}."
 
 
 def gpu_report() -> list[dict[str, Any]]:

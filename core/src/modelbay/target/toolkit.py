@@ -7,8 +7,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from modelbay.system import native
+
 INSTALL = "pip install 'modelbay[cuda]'"
-_RUNTIME = "libcudart.so.13"
 
 
 def _roots() -> Iterator[Path]:
@@ -20,22 +21,26 @@ def _roots() -> Iterator[Path]:
 
 
 def find_nvcc() -> Path | None:
-    return next((path for root in _roots() if (path := root / "bin" / "nvcc").is_file()), None)
+    found = (shutil.which("nvcc", path=root / "bin") for root in _roots())
+    return next(map(Path, filter(None, found)), None)
 
 
 def missing_compiler() -> str | None:
     if find_nvcc() is None:
         return f"CUDA's compiler is not installed. Run: {INSTALL}"
-    if not (os.environ.get("NVCC_CCBIN") or (shutil.which("gcc") and shutil.which("g++"))):
-        return "CUDA's compiler needs g++ as its preprocessor. Install it, as with: apt install g++"
+    if not (os.environ.get("NVCC_CCBIN") or all(map(shutil.which, native.C_COMPILERS))):
+        needed = native.C_COMPILERS[-1]
+        return f"CUDA's compiler needs {needed} as its preprocessor. {native.C_COMPILER_ADVICE}"
     return None
 
 
 def missing_runtime() -> str | None:
     """Loads the runtime if there is one, so that TVM's library finds it by name."""
-    files = (root / folder / _RUNTIME for root in _roots() for folder in ("lib", "lib64"))
+    if (name := native.CUDA_RUNTIME) is None:
+        return None
+    files = (root / folder / name for root in _roots() for folder in ("lib", "lib64"))
     try:
-        ctypes.CDLL(str(next(filter(Path.is_file, files), _RUNTIME)))
+        ctypes.CDLL(str(next(filter(Path.is_file, files), name)))
     except OSError:
-        return f"CUDA's runtime ({_RUNTIME}) is not installed. Run: {INSTALL}"
+        return f"CUDA's runtime ({name}) is not installed. Run: {INSTALL}"
     return None

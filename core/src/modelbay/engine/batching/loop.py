@@ -11,7 +11,7 @@ from modelbay.engine.batching.job import Job, Update
 from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.errors import ModelbayError, WorkerLostError, describe
 from modelbay.runtime.threads import ThreadPool
-from modelbay.system import posix, resources
+from modelbay.system import native, resources
 
 _CLOSED = "The engine is closed. Create a new one."
 _FORKED = (
@@ -208,7 +208,7 @@ def _leave_all_to_parent() -> None:
         loop._leave_to_parent()
 
 
-posix.after_fork(_leave_all_to_parent)
+native.after_fork(_leave_all_to_parent)
 
 
 def _explained(error: Exception) -> ModelbayError:

@@ -18,7 +18,7 @@ import numpy as np
 
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.plugin import Vocabulary
-from modelbay.system.child import Call, Child, ChildError, Copy
+from modelbay.system.child import Call, Child, ChildError, Process
 
 COMPILE_SECONDS, TOKEN_SECONDS = 2, 1
 """CPU time for compiling a grammar, and for each token of a reply."""
@@ -157,7 +157,7 @@ class _Matcher:
     """A process with one grammar."""
 
     source: tuple[str, str]
-    process: Copy
+    process: Process
     compiled: bool = False
     reusable: bool = True
     slow: bool = False

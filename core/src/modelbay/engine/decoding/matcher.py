@@ -17,7 +17,7 @@ from typing import Any
 import llguidance
 
 from modelbay.engine.decoding.schemas import checking
-from modelbay.system import parent, posix
+from modelbay.system import native, parent
 
 _LONGEST_QUESTION = 4096
 """Forced text of more bytes is cut here, since the engine's thread would have to tokenize it."""
@@ -79,8 +79,8 @@ class _Matchers:
         gc.freeze()  # So that a fork does not copy these pages.
 
     def compile(self, kind: Any, text: str, memory: int, stack: int) -> dict[str, Any]:
-        posix.confine(memory, stack)
-        self._size_before = posix.address_space()
+        native.confine(memory, stack)
+        self._size_before = native.address_space()
         self._replies: dict[int, Any] = {}
         try:
             grammar = llguidance.grammar_from(kind, text)
@@ -136,7 +136,7 @@ class _Matchers:
         return {
             "mask": base64.b64encode(mask).decode(),
             "accepting": matcher.is_accepting(),
-            "memory": posix.address_space() - self._size_before,
+            "memory": native.address_space() - self._size_before,
         }
 
 

@@ -64,7 +64,7 @@ def _remembered(trial: steps.Trial, model: str, quantization: str) -> str | None
     # The library's files stand for the model's sizes and formats, the compiler's code, and nvcc.
     files = [trial.library.folder / "manifest.json", *sorted(trial.library.folder.glob("*.o"))]
     built = cache.code_digest.__wrapped__(*files)
-    key = cache.key_of(trial.device.identity, built, cache.code_digest(*_CODE))
+    key = cache.key_of(trial.device.make, trial.device.driver, built, cache.code_digest(*_CODE))
     about = {"model": model, "form": f"{quantization} on {trial.device.name}"}
     folder = cache.entry("trials", key, make, about)
     fault: str | None = json.loads((folder / "fault.json").read_bytes())

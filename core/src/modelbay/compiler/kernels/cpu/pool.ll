@@ -1,34 +1,26 @@
 ; The thread pool that runs TVM's parallel loops.
 ;
-; The caller and the workers claim tasks from one counter, so a worker that the operating system
-; has put aside holds nobody up. An idle worker spins, then yields, then sleeps.
-; modelbay/runtime/threads.py owns the memory and the threads.
+; Each thread has a range of a loop's tasks. When it is through, it takes what is left of the others',
+; so a slow core does less, and a worker that the system has put aside holds nobody up. An idle
+; worker spins, then yields, then sleeps. modelbay/runtime/threads.py owns the memory and the threads.
 
 %Task = type { i64, ptr, i64 }  ; its number, then TVM's environment: unused, and the task count
+%Range = type { i32, i32, [30 x i32] }  ; tasks left to claim; how many it has; and padding
 %Pool = type {
-  i32, [15 x i32],              ; 0: tasks left to claim
-  i32, [15 x i32],              ; 2: tasks done
-  ptr, ptr,                     ; 4, 5: the loop's function and its data
-  i32, i32, i32, i32,           ; 6: tasks a launch, 7: one failed, 8: sleepers, 9: stop
+  i32, [31 x i32],              ; 0: tasks done
+  ptr, ptr,                     ; 2, 3: the loop's function and its data
+  i32, i32, i32, i32,           ; 4: tasks a launch, 5: ranges, 6: one failed, 7: sleepers
+  i32, [23 x i32],              ; 8: stop
   [16 x i64], [16 x i64],       ; 10: mutex, 11: condition
-  [1024 x %Task]                ; 12
+  [256 x %Range],               ; 12
+  [256 x [32 x %Task]]          ; 13: each range's, the last first
 }
 
-@current = internal global i64 0  ; the pthread key under which a thread keeps its pool
+@current = internal global i64 0  ; the key under which a thread keeps its pool
 @hook = private constant [27 x i8] c"__TVMBackendParallelLaunch\00"
 @kind = private constant [12 x i8] c"MemoryError\00"
 @text = private constant [16 x i8] c"a kernel failed\00"
 
-declare i32 @pthread_key_create(ptr, ptr)
-declare ptr @pthread_getspecific(i64)
-declare i32 @pthread_setspecific(i64, ptr)
-declare i32 @pthread_mutex_init(ptr, ptr)
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_init(ptr, ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_broadcast(ptr)
-declare i32 @sched_yield()
 declare i32 @TVMBackendParallelLaunch(ptr, ptr, i32)
 declare i32 @TVMFFIEnvModRegisterContextSymbol(ptr, ptr)
 declare void @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
@@ -41,32 +33,33 @@ spin:
   call void asm sideeffect "$PAUSE", ""()
   ret void
 yield:
-  call i32 @sched_yield()
+  call void @yield_core()
   ret void
 }
 
-; Run tasks until none is left to claim. Returns whether it ran any.
-define internal i1 @drain(ptr %pool) {
+; Run tasks until none is left to claim, from a range on.
+define internal void @drain(ptr %pool, i32 %first) {
 entry:
-  %done = getelementptr %Pool, ptr %pool, i32 0, i32 2
-  %function.at = getelementptr %Pool, ptr %pool, i32 0, i32 4
-  %data.at = getelementptr %Pool, ptr %pool, i32 0, i32 5
-  %count.at = getelementptr %Pool, ptr %pool, i32 0, i32 6
-  %failed = getelementptr %Pool, ptr %pool, i32 0, i32 7
+  %function.at = getelementptr %Pool, ptr %pool, i32 0, i32 2
+  %data.at = getelementptr %Pool, ptr %pool, i32 0, i32 3
+  %ranges.at = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %failed = getelementptr %Pool, ptr %pool, i32 0, i32 6
+  %ranges = load i32, ptr %ranges.at
   br label %look
 look:
-  %ran = phi i1 [ false, %entry ], [ true, %finish ]
-  %seen = load atomic i32, ptr %pool monotonic, align 4
+  %which = phi i32 [ %first, %entry ], [ %which, %finish ], [ %next, %pass ]
+  %ran = phi i32 [ 0, %entry ], [ %more, %finish ], [ %ran, %pass ]
+  %range = getelementptr %Pool, ptr %pool, i32 0, i32 12, i32 %which
+  %seen = load atomic i32, ptr %range monotonic, align 4
   %some = icmp sgt i32 %seen, 0
-  br i1 %some, label %claim, label %out
+  br i1 %some, label %claim, label %pass
 claim:
-  %left = atomicrmw sub ptr %pool, i32 1 acquire
+  %left = atomicrmw sub ptr %range, i32 1 acquire
   %mine = icmp sgt i32 %left, 0
-  br i1 %mine, label %run, label %out
+  br i1 %mine, label %run, label %pass
 run:
-  %count = load i32, ptr %count.at
-  %place = sub i32 %count, %left
-  %task = getelementptr %Pool, ptr %pool, i32 0, i32 12, i32 %place
+  %place = sub i32 %left, 1
+  %task = getelementptr %Pool, ptr %pool, i32 0, i32 13, i32 %which, i32 %place
   %number = load i32, ptr %task
   %environment = getelementptr %Task, ptr %task, i32 0, i32 1
   %function = load ptr, ptr %function.at
@@ -78,45 +71,64 @@ fail:
   store atomic i32 1, ptr %failed monotonic, align 4
   br label %finish
 finish:
-  atomicrmw add ptr %done, i32 1 release
+  %more = add i32 %ran, 1
   br label %look
+pass:
+  %after = add i32 %which, 1
+  %wraps = icmp eq i32 %after, %ranges
+  %next = select i1 %wraps, i32 0, i32 %after
+  %around = icmp eq i32 %next, %first
+  br i1 %around, label %out, label %look
 out:
-  ret i1 %ran
+  atomicrmw add ptr %pool, i32 %ran release
+  ret void
 }
 
 define internal void @wake(ptr %pool) {
   %mutex = getelementptr %Pool, ptr %pool, i32 0, i32 10
   %condition = getelementptr %Pool, ptr %pool, i32 0, i32 11
-  %sleepers = getelementptr %Pool, ptr %pool, i32 0, i32 8
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  %sleepers = getelementptr %Pool, ptr %pool, i32 0, i32 7
+  call void @lock(ptr %mutex)
   store atomic i32 0, ptr %sleepers seq_cst, align 4
-  call i32 @pthread_mutex_unlock(ptr %mutex)
-  call i32 @pthread_cond_broadcast(ptr %condition)
+  call void @unlock(ptr %mutex)
+  call void @wake_all(ptr %condition)
   ret void
 }
 
 define internal i32 @launch(ptr %function, ptr %data, i32 %wanted) {
 entry:
   %key = load i64, ptr @current
-  %pool = call ptr @pthread_getspecific(i64 %key)
+  %pool = call ptr @get_own(i64 %key)
   %foreign = icmp eq ptr %pool, null
   br i1 %foreign, label %forward, label %publish
 forward:                        ; some other TVM library in this process
   %result = call i32 @TVMBackendParallelLaunch(ptr %function, ptr %data, i32 %wanted)
   ret i32 %result
 publish:
-  %done = getelementptr %Pool, ptr %pool, i32 0, i32 2
-  %function.at = getelementptr %Pool, ptr %pool, i32 0, i32 4
-  %data.at = getelementptr %Pool, ptr %pool, i32 0, i32 5
-  %count.at = getelementptr %Pool, ptr %pool, i32 0, i32 6
-  %failed = getelementptr %Pool, ptr %pool, i32 0, i32 7
-  %sleepers = getelementptr %Pool, ptr %pool, i32 0, i32 8
+  %function.at = getelementptr %Pool, ptr %pool, i32 0, i32 2
+  %data.at = getelementptr %Pool, ptr %pool, i32 0, i32 3
+  %count.at = getelementptr %Pool, ptr %pool, i32 0, i32 4
+  %ranges.at = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %failed = getelementptr %Pool, ptr %pool, i32 0, i32 6
+  %sleepers = getelementptr %Pool, ptr %pool, i32 0, i32 7
   %count = load i32, ptr %count.at
+  %ranges = load i32, ptr %ranges.at
   store ptr %function, ptr %function.at
   store ptr %data, ptr %data.at
   store atomic i32 0, ptr %failed monotonic, align 4
-  store atomic i32 0, ptr %done monotonic, align 4
-  store atomic i32 %count, ptr %pool seq_cst, align 4
+  store atomic i32 0, ptr %pool monotonic, align 4
+  br label %fill
+fill:
+  %which = phi i32 [ 0, %publish ], [ %following, %fill ]
+  %range = getelementptr %Pool, ptr %pool, i32 0, i32 12, i32 %which
+  %size.at = getelementptr %Range, ptr %range, i32 0, i32 1
+  %size = load i32, ptr %size.at
+  store atomic i32 %size, ptr %range release, align 4
+  %following = add i32 %which, 1
+  %filled = icmp eq i32 %following, %ranges
+  br i1 %filled, label %announce, label %fill
+announce:
+  fence seq_cst
   %asleep = load atomic i32, ptr %sleepers seq_cst, align 4
   %nobody = icmp eq i32 %asleep, 0
   br i1 %nobody, label %work, label %rouse
@@ -124,11 +136,11 @@ rouse:
   call void @wake(ptr %pool)
   br label %work
 work:
-  call i1 @drain(ptr %pool)
+  call void @drain(ptr %pool, i32 0)
   br label %check
 check:
   %turn = phi i32 [ 0, %work ], [ %next, %wait ]
-  %finished = load atomic i32, ptr %done acquire, align 4
+  %finished = load atomic i32, ptr %pool acquire, align 4
   %all = icmp eq i32 %finished, %count
   br i1 %all, label %verdict, label %wait
 wait:
@@ -146,7 +158,7 @@ success:
   ret i32 0
 }
 
-; The functions below follow tvm-ffi's calling convention. Their argument is the pool's address.
+; The functions below follow tvm-ffi's calling convention. Their first argument is the pool's address.
 define internal ptr @argument(ptr %arguments) {
   %value = getelementptr i8, ptr %arguments, i64 8
   %pool = load ptr, ptr %value
@@ -154,69 +166,75 @@ define internal ptr @argument(ptr %arguments) {
 }
 
 ; Once a process: route the parallel loops of libraries loaded from now on through @launch.
-define i32 @__tvm_ffi_install(ptr %self, ptr %arguments, i32 %count, ptr %result) {
-  call i32 @pthread_key_create(ptr @current, ptr null)
+define $EXPORT i32 @__tvm_ffi_install(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+  call void @create_key(ptr @current)
   %status = call i32 @TVMFFIEnvModRegisterContextSymbol(ptr @hook, ptr @launch)
   ret i32 %status
 }
 
-define i32 @__tvm_ffi_initialize(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+define $EXPORT i32 @__tvm_ffi_initialize(ptr %self, ptr %arguments, i32 %count, ptr %result) {
   %pool = call ptr @argument(ptr %arguments)
   %mutex = getelementptr %Pool, ptr %pool, i32 0, i32 10
   %condition = getelementptr %Pool, ptr %pool, i32 0, i32 11
-  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
-  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  call void @create_bed(ptr %mutex, ptr %condition)
   ret i32 0
 }
 
 ; Make this the pool of the calling thread; the address 0 takes it away.
-define i32 @__tvm_ffi_attach(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+define $EXPORT i32 @__tvm_ffi_attach(ptr %self, ptr %arguments, i32 %count, ptr %result) {
   %pool = call ptr @argument(ptr %arguments)
   %key = load i64, ptr @current
-  call i32 @pthread_setspecific(i64 %key, ptr %pool)
+  call void @set_own(i64 %key, ptr %pool)
   ret i32 0
 }
 
-define i32 @__tvm_ffi_stop(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+define $EXPORT i32 @__tvm_ffi_stop(ptr %self, ptr %arguments, i32 %count, ptr %result) {
   %pool = call ptr @argument(ptr %arguments)
-  %stop = getelementptr %Pool, ptr %pool, i32 0, i32 9
+  %stop = getelementptr %Pool, ptr %pool, i32 0, i32 8
   store atomic i32 1, ptr %stop seq_cst, align 4
   call void @wake(ptr %pool)
   ret i32 0
 }
 
-; A worker's whole life.
-define i32 @__tvm_ffi_work(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+; A worker's whole life. Its second argument is the number of its range.
+define $EXPORT i32 @__tvm_ffi_work(ptr %self, ptr %arguments, i32 %count, ptr %result) {
 entry:
   %pool = call ptr @argument(ptr %arguments)
-  %sleepers = getelementptr %Pool, ptr %pool, i32 0, i32 8
-  %stop = getelementptr %Pool, ptr %pool, i32 0, i32 9
+  %sleepers = getelementptr %Pool, ptr %pool, i32 0, i32 7
+  %stop = getelementptr %Pool, ptr %pool, i32 0, i32 8
   %mutex = getelementptr %Pool, ptr %pool, i32 0, i32 10
   %condition = getelementptr %Pool, ptr %pool, i32 0, i32 11
+  %own.at = getelementptr i8, ptr %arguments, i64 24
+  %own = load i32, ptr %own.at
+  %range = getelementptr %Pool, ptr %pool, i32 0, i32 12, i32 %own
   br label %look
 look:
-  %turn = phi i32 [ 0, %entry ], [ 0, %look ], [ %next, %wait ], [ 0, %resume ]
-  %ran = call i1 @drain(ptr %pool)
-  br i1 %ran, label %look, label %wait
+  %turn = phi i32 [ 0, %entry ], [ 0, %work ], [ %next, %wait ], [ 0, %resume ]
+  %seen = load atomic i32, ptr %range monotonic, align 4
+  %some = icmp sgt i32 %seen, 0
+  br i1 %some, label %work, label %wait
+work:
+  call void @drain(ptr %pool, i32 %own)
+  br label %look
 wait:
   call void @idle(i32 %turn)
   %next = add i32 %turn, 1
   %patient = icmp ult i32 %next, $TURNS
   br i1 %patient, label %look, label %tired
 tired:
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @lock(ptr %mutex)
   store atomic i32 1, ptr %sleepers seq_cst, align 4
-  %left = load atomic i32, ptr %pool seq_cst, align 4
+  %left = load atomic i32, ptr %range seq_cst, align 4
   %stopping = load atomic i32, ptr %stop seq_cst, align 4
   %none = icmp sle i32 %left, 0
   %running = icmp eq i32 %stopping, 0
   %rest = and i1 %none, %running
   br i1 %rest, label %sleep, label %unlock
 sleep:
-  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
+  call void @sleep_on(ptr %condition, ptr %mutex)
   br label %unlock
 unlock:
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @unlock(ptr %mutex)
   br i1 %running, label %resume, label %out
 resume:
   br label %look

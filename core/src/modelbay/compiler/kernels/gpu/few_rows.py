@@ -32,7 +32,15 @@ from modelbay.quantization.records import PANEL, block_records, block_words
 from modelbay.target import Gpu
 from modelbay.target.gpu import OVERLAP
 
-TUNE = {"warps": 0, "depth": 0, "ahead": 16 << 20, "together": 0, "busy": 2048, "fence": 1, "roll": 0}
+TUNE = {
+    "warps": 0,
+    "depth": 0,
+    "ahead": 16 << 20,
+    "together": 0,
+    "busy": 2048,
+    "fence": 1,
+    "roll": 0,
+}
 
 
 def few_rows(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> None:
@@ -123,9 +131,13 @@ def _add_section(warp: Warp, section: Section, first: Value, own: Value, warps: 
             each = block_words(section.format) // block_records(section.format) // 4 * 4
             later = let(((step + TUNE["roll"]) * warps + own) * depth)
             with when(both(later + depth <= groups, warp.quad * 4 + warp.part < warp.panels)):
-                place = warp.operands.place(warp.batch, minimum(first + warp.part, warp.operands.panels - 1))
+                place = warp.operands.place(
+                    warp.batch, minimum(first + warp.part, warp.operands.panels - 1)
+                )
                 with place.if_in(section):
-                    start = section.start + place.record(section, -section.skipped)[0] * block_words(section.format)
+                    start = section.start + place.record(section, -section.skipped)[
+                        0
+                    ] * block_words(section.format)
                     ptx.prefetch_run(warp.operands.matrix, start + later * each, depth * each)
         if TUNE["fence"]:
             ptx.keep_order()
