@@ -4,11 +4,13 @@ python benchmarks/cores.py [-q q4] [--threads 1 4 16]
 """
 
 import argparse
+import json
 
 from sizes import LLAMA_1B, compile_ahead, folder_of
 
 import modelbay
 from modelbay.bench.machine import limit_kernels, measure_limits
+from modelbay.bench.profile import profile
 from modelbay.bench.report import work_done
 from modelbay.bench.speed import Workload, measure, run_once
 from modelbay.target import ISAS, choose_isa, usable_cores
@@ -27,6 +29,7 @@ def main():
     counts = sorted({max(1, cores // share) for share in (8, 4, 2, 1)})
     parser.add_argument("--threads", type=int, nargs="+", default=counts)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--profile", action="store_true", help="add each kernel's time")
     parser.add_argument("--compile", action="store_true", help="only compile, for any x86-64")
     given = parser.parse_args()
     if given.compile:
@@ -48,6 +51,8 @@ def main():
                 rates = work_done(engine._model, work, speed)
                 share = max(rates.get("gb_per_s", 0) / reading, rates["gops"] / multiplying)
                 print(f"  {name}: {speed:.1f} tokens/s, {share:.0%} of the limit", flush=True)
+                if given.profile:
+                    print(json.dumps(profile(engine, work, 0)))
     return None
 
 

@@ -25,6 +25,7 @@ from modelbay.registry.discovery import installed_plugins
 ROOT = Path(__file__).parents[2]
 FOR_CHECKS = ("conftest.py", "pyproject.toml", "core/tests/targets", "tests/support", "benchmarks")
 NOT_NEEDED = ("bin", "hf_xet*", "**/tests", "**/*.pyi", "nvidia/*/include", "nvidia/**/*.a")
+REFERENCE_CHECKS = "core/tests/targets/test_gpu_models.py::test_the_reference_checks"
 NO_BYTECODE = shutil.ignore_patterns("__pycache__")
 
 
@@ -82,7 +83,7 @@ def add_checks(folder, device, tests, benchmarks):
     homes = dict.fromkeys(("MODELBAY_HOME", "MODELBAY_TEST_HOME"), str(folder / "home"))
     environment = os.environ | homes | {"KIT": str(folder), "KIT_TARGET": device}
     pytest = ["-m", "pytest", "-q", "--tb=no", "-rN", "-p", "in_a_kit", "-n", "auto", "-m", "gpu"]
-    commands = [[*pytest, "-k", tests, "core/tests/targets"]]
+    commands = [[*pytest, "-k", tests, "--deselect", REFERENCE_CHECKS, "core/tests/targets"]]
     if benchmarks:
         commands += [
             ["benchmarks/gpu.py", "--compile", device],

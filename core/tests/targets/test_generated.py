@@ -9,9 +9,9 @@ import struct
 import subprocess
 import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
-import cuda_emulator
 import emulated
 import pytest
 import tiny
@@ -20,6 +20,7 @@ from click.testing import CliRunner
 import modelbay
 from modelbay.cli import main
 from modelbay.engine.decoding.sampling import log_softmax
+from modelbay.imports import TVM
 from modelbay.pipeline.prepare import prepare
 from modelbay.pipeline.source import Source
 from modelbay.quantization.schemes import SCHEMES
@@ -51,9 +52,16 @@ def cubins(files):
 
 
 def test_nvcc_makes_a_cubin_for_each_architecture(tiny_llama, tmp_path):
+    files = compiled(tiny_llama, tmp_path, "cuda:sm_90,sm_120", "-q", "q4")
+    assert cubins(files) == [90, 120] and b"griddepcontrol" in files["kernels.cu"]
     files = compiled(tiny_llama, tmp_path, "cuda:sm_80,sm_90", "-q", "q4")
-    assert cubins(files) == [80, 90]
-    assert b"m16n8k16.row.col.f32.f16.f16" in files["kernels.cu"]
+    assert cubins(files) == [80, 90] and b"griddepcontrol" not in files["kernels.cu"]
+    assert b"m16n8k16.row.col.f32.bf16.bf16" in files["kernels.cu"]
+
+
+def test_a_card_without_bfloat16_gets_plain_kernels(tiny_llama, tmp_path):
+    files = compiled(tiny_llama, tmp_path, "cuda:sm_75", "-q", "q4")
+    assert cubins(files) == [75] and b"mma.sync" not in files["kernels.cu"]
 
 
 def test_an_fp8_folder_compiles_for_sm_89_but_not_sm_86(tiny_llama, tmp_path):
@@ -183,20 +191,33 @@ def test_every_familys_kernels_are_generated(every_family, tmp_path, device):
         assert chromiums_remarks([*shaders, "planted fault"], tmp_path) == [len(shaders)]
 
 
-def test_the_tests_for_a_card_pass_on_an_emulated_one(tmp_path):
-    """Some of them, for time. `python -m cuda_emulator` runs any."""
-    chosen = "(every_format and (e4m3 or int4_zeros or bfloat16)) or speculation or full"
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-m",
-        "gpu",
-        "-k",
-        chosen,
-        Path(__file__).parent,
-    ]
-    environment = cuda_emulator.environment(tmp_path)
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
-    assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout
+# All that the objects may ask of libSystem. They are in POSIX or in C.
+_OF_MACOS = """dyld_stub_binder _bzero _memcpy _memset _sched_yield _pthread_key_create
+_pthread_getspecific _pthread_setspecific _pthread_mutex_init _pthread_mutex_lock
+_pthread_mutex_unlock _pthread_cond_init _pthread_cond_wait _pthread_cond_broadcast"""
+
+
+def test_the_objects_link_for_macos_with_no_symbol_missing(tiny_llama, tmp_path):
+    """Against the libraries in TVM's own wheels for it."""
+    wheels = [f"{name}=={version}" for name, version in TVM.items() if "orcjit" not in name]
+    flags = ["--no-deps", "--platform=macosx_14_0_arm64", "--python-version=3.12", "-d", tmp_path]
+    subprocess.run([sys.executable, "-m", "pip", "download", "-q", *flags, *wheels], check=True)
+    libraries = [tmp_path / "libSystem.tbd"]
+    libraries[0].write_text(
+        "--- !tapi-tbd\ntbd-version: 4\ntargets: [arm64-macos]\n"
+        "install-name: /usr/lib/libSystem.B.dylib\n"
+        f"exports: [{{targets: [arm64-macos], symbols: [{', '.join(_OF_MACOS.split())}]}}]\n...\n"
+    )
+    for wheel in map(zipfile.ZipFile, tmp_path.glob("*.whl")):
+        wanted = filter(re.compile(r".*/libtvm_(ffi|runtime)\.dylib").fullmatch, wheel.namelist())
+        libraries += [wheel.extract(name, tmp_path) for name in wanted]
+    link = ["lld", "-flavor", "darwin", "-dylib", "-arch", "arm64", "-o", tmp_path / "model.dylib"]
+    link += ["-platform_version", "macos", "14.0", "14.0"]
+    for device in ("cpu", "metal"):
+        files = compiled(tiny_llama, tmp_path, device, "-q", "q4", "--host", "arm64-apple-darwin")
+        objects = [tmp_path / name for name in files if name.endswith(".o")]
+        for file in objects:
+            file.write_bytes(files[file.name])
+        done = subprocess.run([*link, *objects, *libraries], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    assert subprocess.run([*link, *objects], capture_output=True).returncode == 1

@@ -21,6 +21,7 @@ from modelbay.quantization.formats import (
     E5M2,
     FLOAT16,
     INT4,
+    INT5,
     NORMAL4_BLOCKS,
     Quantized,
     in_groups,
@@ -79,17 +80,21 @@ def test_products_and_lookups_in_every_format(kernels, load, format):
     np.testing.assert_allclose(got, exact[ids], rtol=0, atol=5e-7 * format.minimums)
 
 
-@pytest.mark.parametrize("format", [INT4, NORMAL4_BLOCKS, BFLOAT16], ids=str)
+@pytest.mark.parametrize(
+    ("format", "inputs"),
+    [(INT4, 200), (INT5, 96), (NORMAL4_BLOCKS, 1100), (BFLOAT16, 200)],
+    ids=str,
+)
 @on_a_card_and()
-def test_tensor_cores_are_exact_for_weights_that_fit_16_bits(kernels, load, format):
+def test_tensor_cores_are_exact_for_weights_that_fit_16_bits(kernels, load, format, inputs):
     """With a gate, and a result in 16 bits too."""
     from modelbay.compiler.kernels.forms import Form
 
-    stored = formats.in_16_bits(formats.stored((2 * 300, 200), format))
+    stored = formats.in_16_bits(formats.stored((2 * 300, inputs), format))
     (packing, matrix), form = formats.packed(stored, gated=True), Form.BFLOAT16_RECORDS
     (run,) = load(kernels.matmul(product(packing, "relu", form=form)))
     for rows in (1, 16, 17, 65):
-        given, x = in_form(normal(0, rows, 200).round(), form)
+        given, x = in_form(normal(0, rows, inputs).round(), form)
         sums = x @ formats.values(stored).T
         expected = in_form((sums[:, :300].clip(0) * sums[:, 300:]).astype("f4"), form)[0]
         got = run(given, matrix, np.full_like(expected, 2**32 - 1))

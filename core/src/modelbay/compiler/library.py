@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import string
 import tempfile
@@ -26,7 +27,13 @@ from modelbay.compiler.lower import Backend, lower
 from modelbay.compiler.schedule import GPU_PIPELINE, TIR_PIPELINE, PlainSchedule, gpu_schedules
 from modelbay.compiler.sharding import cut_parameters, shard_graph
 from modelbay.compiler.step import emit_step, step_signature
-from modelbay.compiler.targets import SOURCE_SUFFIXES, require_generator, triple_of, tvm_target
+from modelbay.compiler.targets import (
+    SOURCE_SUFFIXES,
+    llvm_target,
+    require_generator,
+    triple_of,
+    tvm_target,
+)
 from modelbay.compiler.trace import Functions, output_of
 from modelbay.errors import ModelbayError
 from modelbay.imports import without_tvm_extras
@@ -225,5 +232,8 @@ def _write_pool(path: Path, isa: Isa) -> None:
     )
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "pool.ll")
-        file.write_text(f'target triple = "{triple_of(isa)}"\n{text}')
+        # Its data layout also says how symbols are spelled, which on macOS is with an underscore.
+        empty = tvm.get_global_func("codegen.LLVMModuleCreate")(str(llvm_target(isa)), "pool")
+        head = re.findall(r"^target .*\n", empty.inspect_source("ll"), re.MULTILINE)
+        file.write_text("".join(head) + text)
         tvm.runtime.load_module(str(file)).write_to_file(str(path))

@@ -14,7 +14,8 @@ from modelbay.pipeline.source import Source
 from modelbay.pipeline.weights.tensors import as_found
 from modelbay.progress import notice
 from modelbay.quantization.schemes import Scheme
-from modelbay.target import Target, describe
+from modelbay.target import Gpu, Target, describe
+from modelbay.target.choice import usual_isa
 
 
 def export_library(
@@ -31,7 +32,10 @@ def export_library(
     if debug_dump is not None:
         dump_stages(source, scheme, target, debug_dump)
     library = compile_library(source, scheme, target)
-    write_package(library, about_library(source, scheme, target, options), path)
+    for_trial = None
+    if isinstance(target, Gpu) and target.kind == "cuda" and target.system_lib_prefix is None:
+        for_trial = compile_library(source, scheme, usual_isa(target.triple))
+    write_package(library, about_library(source, scheme, target, options), path, for_trial)
     return scheme
 
 

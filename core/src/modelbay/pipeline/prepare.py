@@ -86,8 +86,9 @@ def prepare(
     if check_memory:
         _refuse_enormous(source, device, make_room)
     source = source if random else source.as_weights_show()
-    if package and quantization is None:
-        quantization = implied_quantization(package, source)
+    if package:
+        source = attrs.evolve(source, parameters=package.manifest.parameters)
+        quantization = quantization or implied_quantization(package, source)
     scheme = choose_scheme(source, quantization)
     text = calibration_text(source, scheme, dataset)
 
@@ -95,8 +96,7 @@ def prepare(
         nonlocal device
         if package is not None:
             check_compatible(package, each, form, device.target)
-        given = None if package is None else package.library()
-        device, library = proven_library(each, form, device, given=given)
+        device, library = proven_library(each, form, device, package=package)
         return library
 
     # The library needs no weights, so a model that cannot run is refused before they are fetched.

@@ -13,6 +13,7 @@ from modelbay.checkpoint.kinds import locate, open_adapter, open_folder, open_or
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.checkpoint.tied import stores_another_head, untied
 from modelbay.errors import CheckpointError
+from modelbay.manifest import ParameterInfo
 from modelbay.plugin import ModelConfig, Rule
 from modelbay.registry.family import Family
 from modelbay.registry.probe import load_family
@@ -30,6 +31,8 @@ class Source:
     config: ModelConfig
     in_order: bool = False
     """Whether a matrix whose columns are stored in an order of their own must be decoded."""
+    parameters: Sequence[ParameterInfo] = ()
+    """As a finished library lists them, so that the compiler need not be asked."""
 
     @classmethod
     def open(

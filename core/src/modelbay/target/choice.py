@@ -53,6 +53,11 @@ def compile_target(device: str, host: str = "auto", system_lib_prefix: str | Non
     return attrs.evolve(gpu, triple=triple or gpu.triple)
 
 
+def usual_isa(triple: str | None) -> Isa:
+    """The one that nearly every machine of a kind has; without a triple, of this one's kind."""
+    return _cpu(_USUAL_ISA.get(machine(triple), "portable"), triple)
+
+
 def _cpu(name: str | None, triple: str | None) -> Isa:
     if name is not None and name not in ISAS:
         raise RequestError(f"There is no instruction set {name!r}. Choose from {', '.join(ISAS)}.")

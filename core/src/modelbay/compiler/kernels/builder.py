@@ -52,6 +52,11 @@ def kernel(emit: Callable[P, None]) -> Callable[P, tirx.PrimFunc]:
     return make  # type: ignore[return-value]
 
 
+def as_extent(count: Value) -> Value:
+    """TVM would rewrite a loop's (4 - n) // 2 as -n // 2 + 2, which must not be truncated."""
+    return count if isinstance(count, int | tirx.IntImm | tirx.Var) else let(count)
+
+
 def size_variable(name: str) -> tirx.Var:
     return tirx.Var(name, "int64")
 

@@ -12,6 +12,7 @@ from modelbay import cache, progress
 from modelbay.errors import ModelbayError
 from modelbay.pipeline.gpu_trial import steps
 from modelbay.pipeline.library.compile import Architecture, Library, compile_library
+from modelbay.pipeline.library.package import Package
 from modelbay.quantization.schemes import Scheme
 from modelbay.runtime.device import Device, open_device
 from modelbay.system.child import Child, ChildError
@@ -26,17 +27,19 @@ def proven_library(
     device: Device,
     *,
     shard: tuple[int, int] | None = None,
-    given: Library | None = None,
+    package: Package | None = None,
 ) -> tuple[Device, Library]:
     """The device to run on, with its library. If a GPU fails, that is the CPU, or an error.
 
-    `given` is a library for `device` that was compiled beforehand.
+    `package` has a library for `device` that was compiled beforehand.
     """
     build = functools.partial(compile_library, model, scheme, shard=shard)
+    given = package.library() if package else None
     if not device.is_gpu:
         return device, given or build(device.target)
     cpu = open_device("cpu")
-    on_cpu = build(cpu.target)  # First, so that a fault of the plugin is not laid on the GPU.
+    # First, so that a fault of the plugin is not laid on the GPU.
+    on_cpu = (package and package.library_for_trial(cpu.target)) or build(cpu.target)
     try:
         library = given or build(device.target)
         trial = steps.Trial(device, library, on_cpu, model.config.vocab_size, scheme.layout)

@@ -16,6 +16,7 @@ from modelbay.imports import has_compiler, tvm_versions
 from modelbay.manifest import Manifest, ParameterInfo
 from modelbay.manifest.states import StateSize
 from modelbay.pipeline.library.process import run_job
+from modelbay.pipeline.source import Source
 from modelbay.plugin import ModelConfig
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family
@@ -72,6 +73,8 @@ def compile_library(
 
 def list_parameters(source: Architecture) -> list[ParameterInfo]:
     """The model's parameters, from its config alone."""
+    if isinstance(source, Source) and source.parameters:
+        return list(source.parameters)
     return [ParameterInfo(**each) for each in _traced(source, "parameters.json")]
 
 

@@ -25,9 +25,12 @@ from modelbay.paths import user_path
 from modelbay.pipeline.library.compile import Library
 from modelbay.pipeline.output import writing
 from modelbay.plugin import Settings
-from modelbay.target import machine
+from modelbay.target import ISAS, Target, cannot_run, machine
+from modelbay.target import describe as describe_target
+from modelbay.target.host import system
 
 _ABOUT, _SHARED, _MARK = "library.json", "model.so", b"modelbay library"
+_FOR_TRIAL = "trial-"
 _LINKERS = ("cc", "gcc", "clang", "ld.lld", "ld")
 _MOST_BYTES = 1 << 30
 
@@ -41,7 +44,8 @@ def check_output(path: Path, target: Mapping[str, Any]) -> None:
     _refuse_to_replace(path)
     if path.suffix == ".tar":
         return
-    if target["machine"] != machine() or target["kind"] not in ("cpu", "cuda"):
+    foreign = (target["machine"], target["system"]) != (machine(), system())
+    if foreign or system() == "windows" or target["kind"] not in ("cpu", "cuda"):
         raise RequestError(f"A library for {target['name']} cannot be linked here. {instead}.")
     if not any(map(shutil.which, _LINKERS)):
         raise RequestError(
@@ -50,10 +54,13 @@ def check_output(path: Path, target: Mapping[str, Any]) -> None:
         )
 
 
-def write_package(library: Library, about: Mapping[str, Any], path: Path) -> None:
-    own = (cache.ABOUT, cache.SEAL)
-    files = {f.name: f.read_bytes() for f in sorted(library.folder.iterdir()) if f.name not in own}
-    files["manifest.json"] = library.manifest.to_json().encode()
+def write_package(
+    library: Library, about: Mapping[str, Any], path: Path, for_trial: Library | None = None
+) -> None:
+    """`for_trial` is the same model for a CPU, which a card is compared with."""
+    files = _files_of(library)
+    if for_trial:
+        files |= {_FOR_TRIAL + name: data for name, data in _files_of(for_trial).items()}
     if path.suffix != ".tar":
         objects = sorted(library.folder.glob("model-*.o"))
         files = {n: data for n, data in files.items() if library.folder / n not in objects}
@@ -76,6 +83,12 @@ def write_package(library: Library, about: Mapping[str, Any], path: Path) -> Non
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _files_of(library: Library) -> dict[str, bytes]:
+    own = (cache.ABOUT, cache.SEAL)
+    files = {f.name: f.read_bytes() for f in sorted(library.folder.iterdir()) if f.name not in own}
+    return files | {"manifest.json": library.manifest.to_json().encode()}
 
 
 @attrs.frozen
@@ -112,12 +125,27 @@ class Package:
         return Manifest.from_json(self.files["manifest.json"])
 
     def library(self) -> Library:
+        own = {name: data for name, data in self.files.items() if not name.startswith(_FOR_TRIAL)}
+        return self._in_cache(own, "")
+
+    def library_for_trial(self, cpu: Target) -> Library | None:
+        """If it has one that runs on this CPU."""
+        names = [name for name in self.files if name.startswith(_FOR_TRIAL)]
+        files = {name.removeprefix(_FOR_TRIAL): self.files[name] for name in names}
+        if not files:
+            return None
+        built = ISAS.get(Manifest.from_json(files["manifest.json"]).target)
+        runs = built is not None and cannot_run(describe_target(built), cpu) is None
+        return self._in_cache(files, _FOR_TRIAL) if runs else None
+
+    def _in_cache(self, files: Mapping[str, bytes], part: str) -> Library:
         def unpack(folder: Path) -> None:
-            for name, data in self.files.items():
+            for name, data in files.items():
                 (folder / name).write_bytes(data)
 
-        key, about = cache.key_of(self.about.values["files"]), {"model": str(self.path)}
-        return Library(cache.entry("libraries", key, unpack, about), self.manifest)
+        key, about = cache.key_of(self.about.values["files"], part), {"model": str(self.path)}
+        manifest = Manifest.from_json(files["manifest.json"])
+        return Library(cache.entry("libraries", key, unpack, about), manifest)
 
 
 def _unpack(data: bytes) -> dict[str, bytes]:
@@ -154,7 +182,9 @@ def _link(objects: list[Path]) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, _SHARED)
         try:
-            command = [linker, "-shared", "-o", str(out), *map(str, objects)]
+            # TVM's functions are found when it is loaded, which Apple's linker must be told.
+            late = ["-undefined", "dynamic_lookup"] if system() == "darwin" else []
+            command = [linker, "-shared", *late, "-o", str(out), *map(str, objects)]
             subprocess.run(command, capture_output=True, text=True, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             cause = (getattr(error, "stderr", "") or describe(error)).strip().splitlines()[0]

@@ -12,7 +12,7 @@ import tvm
 from tvm import tirx
 from tvm.tirx.script import builder as T  # noqa: N812
 
-from modelbay.compiler.kernels.builder import Buffer, Value, bits, branch, let
+from modelbay.compiler.kernels.builder import Buffer, Value, as_extent, bits, branch, let
 
 
 class Register:
@@ -51,12 +51,12 @@ def index(value: Value) -> Value:
 
 @contextlib.contextmanager
 def loop(count: Value, start: Value = 0) -> Iterator[Value]:
-    with T.serial(index(0), index(count)) as i:
+    with T.serial(index(0), as_extent(index(count))) as i:
         yield i + start
 
 
 def parallel(count: Value) -> Any:
-    return T.parallel(index(0), index(count))
+    return T.parallel(index(0), as_extent(index(count)))
 
 
 def for_each_row(rows: Value, emit_row: Callable[[Value], None]) -> None:

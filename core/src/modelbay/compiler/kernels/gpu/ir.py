@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tvm import tirx
 from tvm.tirx.script import builder as T  # noqa: N812
 
-from modelbay.compiler.kernels.builder import Buffer, Value, let, minimum, when
+from modelbay.compiler.kernels.builder import Buffer, Value, as_extent, let, minimum, when
 
 WARP = 32
 THREADS = 128
@@ -81,7 +81,7 @@ def unravel(number: Value, extents: Sequence[Value]) -> list[Value]:
 
 
 def loop(count: Value) -> Value:
-    return T.serial(integer(0), integer(count))
+    return T.serial(integer(0), as_extent(integer(count)))
 
 
 def unrolled(count: int) -> Value:
