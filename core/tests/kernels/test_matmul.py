@@ -207,7 +207,11 @@ def test_activations_match_their_definitions(build, name):
 
 @pytest.mark.parametrize(
     ("name", "instructions"),
-    [("avx512vnni", ["vpdpbusd", "vpshufb"]), ("dotprod", ["sdot", "tbl"])],
+    [
+        ("avx512vnni", ["vpdpbusd", "vpshufb"]),
+        ("avxvnni", ["vpdpbusd", "vpshufb"]),
+        ("dotprod", ["sdot", "tbl"]),
+    ],
 )
 def test_other_processors_get_their_own_instructions(name, instructions):
     import tvm

@@ -308,6 +308,14 @@ def threads_per_core() -> float:
     return 1
 
 
+def has_avx_vnni() -> bool:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", "rb") as file:
+        return (
+            b"avx_vnni" in next((line for line in file if line.startswith(b"flags")), b"").split()
+        )
+    return False
+
+
 def on_signals(
     loop: "asyncio.AbstractEventLoop", stop: Callable[[], object], hang_up: Callable[[], object]
 ) -> None:

@@ -277,6 +277,11 @@ def threads_per_core() -> float:
     return float(psutil.cpu_count() / (psutil.cpu_count(logical=False) or psutil.cpu_count()))
 
 
+def has_avx_vnni() -> bool:
+    """Windows has no call that tells."""
+    return False
+
+
 def on_signals(
     loop: "asyncio.AbstractEventLoop", stop: Callable[[], object], hang_up: Callable[[], object]
 ) -> None:

@@ -7,6 +7,7 @@ from typing import Literal
 import attrs
 
 from modelbay.errors import RequestError
+from modelbay.system import native
 from modelbay.target.host import machine
 
 
@@ -51,6 +52,16 @@ ISAS = {
             needs=(*_AVX2, "AVX512_SKX", "AVX512VNNI"),
         ),
         Isa(
+            name="avxvnni",
+            lanes=8,
+            accumulators=12,
+            dot="vpdpbusd",
+            machine="x86_64",
+            cpu="x86-64-v3",
+            llvm_features=("+avxvnni",),
+            needs=(*_AVX2, "AVX_VNNI"),
+        ),
+        Isa(
             name="avx2",
             lanes=8,
             accumulators=12,
@@ -77,8 +88,9 @@ ISAS = {
 
 def available_isas() -> list[Isa]:
     # NumPy has asked both the processor and the operating system.
-    from numpy._core._multiarray_umath import __cpu_features__ as features
+    from numpy._core._multiarray_umath import __cpu_features__
 
+    features = __cpu_features__ | {"AVX_VNNI": native.has_avx_vnni()}  # It does not know this one.
     return [
         isa
         for isa in ISAS.values()

@@ -22,11 +22,7 @@ from modelbay.target import Isa
 
 _STEPS = (0, 4, 1, 5, 2, 6, 3, 7)  # Four inputs a step; both halves of an int4 word come together.
 _EACH_BYTE = 0x01010101
-_SHUFFLES = {
-    "vpdpbusd": "x86.avx512.pshuf.b.512",
-    "vpmaddubsw": "x86.avx2.pshuf.b",
-    "sdot": "aarch64.neon.tbl1",
-}
+_SHUFFLES = {16: "x86.avx512.pshuf.b.512", 8: "x86.avx2.pshuf.b", 4: "aarch64.neon.tbl1"}
 UNPACKED_WORDS = GROUP * PANEL
 """The most room that an unpacked record takes."""
 
@@ -283,7 +279,7 @@ def _look_up(isa: Isa, table: Sequence[int], codes: Value) -> Value:
     repeated = bits(
         f"uint8x{count}", tirx.Shuffle(sixteen * (isa.lanes // 4), list(range(isa.lanes)))
     )
-    return bits(words, llvm(f"uint8x{count}", _SHUFFLES[isa.dot], repeated, numbers))
+    return bits(words, llvm(f"uint8x{count}", _SHUFFLES[isa.lanes], repeated, numbers))
 
 
 def _fenced(total: Value) -> Value:
@@ -303,7 +299,7 @@ def add_products(isa: Isa, total: Value | None, codes: Value, four: Value) -> Va
         return products if total is None else _fenced(total + products)
     total = splat(0, lanes, "int32") if total is None else total
     if isa.dot == "vpdpbusd":
-        return llvm(ints, "x86.avx512.vpdpbusd.512", total, *operands)
+        return llvm(ints, f"x86.avx512.vpdpbusd.{32 * lanes}", total, *operands)
     if isa.dot == "sdot":
         return llvm(ints, "aarch64.neon.sdot", total, *operands)
     for shift in range(0, 32, 8):
