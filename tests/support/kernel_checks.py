@@ -237,6 +237,10 @@ ATTENTIONS = {
 }
 
 
+_ATTENTION_ERRORS = {"float32": 2e-5, "float16": 4e-3, "int8": 0.02}
+"""A value of up to 5 is rounded to 1/254 of that in int8."""
+
+
 def _attend(sizes, **more):
     from modelbay.layers.operations import Attend, KVCache
 
@@ -258,9 +262,10 @@ def _unwritten_pages(kernels, attend, dtype, count):
     return pages
 
 
-def attention(kernels, load, case, length):
+def attention(kernels, load, case, length, integers=False):
     """Returns the outputs, as `scan` does."""
     sizes, dtype, more = ATTENTIONS[case]
+    dtype = "int8" if integers else dtype
     attend, shapes, fused = _attend(sizes, **more)
     qkv = [normal(n, 2, length, *shape) for n, shape in enumerate(shapes[:3])]
     learned = [np.abs(normal(n, *shape)) / 4 for n, shape in enumerate(shapes[3:])]
@@ -293,7 +298,7 @@ def attention(kernels, load, case, length):
         in_steps(*cuts if attend.cache else [(length, 0), (0, length)]),
     )
     for got in results:
-        np.testing.assert_allclose(got, expected, atol=2e-5 if dtype == "float32" else 4e-3)
+        np.testing.assert_allclose(got, expected, atol=_ATTENTION_ERRORS[dtype])
     return results
 
 

@@ -38,12 +38,18 @@ def test_a_scan_on_every_instruction_set(on, isa):
 
 
 @pytest.mark.parametrize("case", kernel_checks.ATTENTIONS)
-def test_attention_gives_the_same_bits_however_it_is_cut(on, case):
-    np.testing.assert_array_equal(*kernel_checks.attention(*on(choose_isa()), case, length=600))
+@pytest.mark.parametrize("integers", [False, True])
+def test_attention_gives_the_same_bits_however_it_is_cut(on, case, integers):
+    if integers and (case == "encoder" or "halves" in case):
+        pytest.skip("It has no cache, or is another case again.")
+    results = kernel_checks.attention(*on(choose_isa()), case, length=600, integers=integers)
+    np.testing.assert_array_equal(*results)
 
 
-def test_attention_on_every_instruction_set(on, isa):
-    np.testing.assert_array_equal(*kernel_checks.attention(*on(isa), "awkward", length=600))
+@pytest.mark.parametrize("integers", [False, True])
+def test_attention_on_every_instruction_set(on, isa, integers):
+    results = kernel_checks.attention(*on(isa), "awkward", length=600, integers=integers)
+    np.testing.assert_array_equal(*results)
 
 
 def test_the_cache_rounds_as_numpy_does_and_reports_what_is_too_large(on):

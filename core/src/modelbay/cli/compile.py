@@ -26,6 +26,7 @@ from modelbay.progress import in_bytes
     help='Default options, as "context_window_size=4096".',
 )
 @click.option("--debug-dump", type=click.Path(path_type=Path), help="Keep each stage's IR here.")
+@options.kv_cache_dtype
 @options.plugin
 @options.original_config
 @mlc_flags.model_type
@@ -39,6 +40,7 @@ def compile_model(
     host: str,
     overrides: dict[str, Any],
     debug_dump: Path | None,
+    kv_cache_dtype: str | None,
     plugin: str | None,
     as_json: bool,
     **flags: Any,
@@ -55,7 +57,9 @@ def compile_model(
     source = Source.open(model, plugin, flags.pop("original_config"))
     mlc_flags.check(source, flags | overrides)
     output, saved = user_path(output), to_save(source, overrides)
-    scheme = export_library(source, quantization, target, output, saved, debug_dump)
+    scheme = export_library(
+        source, quantization, target, output, saved, debug_dump, kv_cache_dtype or "auto"
+    )
     size = output.stat().st_size
     if as_json:
         about = {"quantization": scheme.name, "target": target.name, "bytes": size}

@@ -19,6 +19,11 @@ device = click.option("--device", default="auto", show_default=True, help="auto,
 threads = click.option(
     "--threads", type=click.IntRange(1), help="Default: every core, shared among workers."
 )
+kv_cache_dtype = click.option(
+    "--kv-cache-dtype",
+    type=click.Choice(["auto", "int8", "float16", "float32"]),
+    help="Default: int8 on a CPU with integer weights, and else floats.",
+)
 conv_template = click.option(
     "--conv-template", help="Another chat format: a name such as chatml, or a Jinja file."
 )
@@ -98,6 +103,7 @@ engine = together(
     device,
     click.option("--model-lib", help="A library from `compile`. Default: compile one."),
     threads,
+    kv_cache_dtype,
     click.option(
         "--pipeline-parallel-stages",
         type=click.IntRange(1),

@@ -67,6 +67,10 @@ class Backend:
     states: dict[object, PagedState | SlotState] = attrs.field(factory=dict)
     """By their owners: a `KVCache`, or a scan's node."""
 
+    @property
+    def cache_dtype(self) -> str:
+        return self.layout.cache_on(cpu=isinstance(self.kernels, CpuKernels))
+
     def add(self, kernel: tirx.PrimFunc, name: str) -> relax.GlobalVar:
         if kernel not in self.added:
             self.added[kernel] = self.builder.add_func(kernel, name)
@@ -192,8 +196,7 @@ class _Lowering:
         if isinstance(x.op, Attend):
             arguments += self._attention_state(x, x.op)
             attend = attrs.evolve(x.op, cache=x.op.cache and _ANY_CACHE, shares_cache=False)
-            dtype = self.backend.layout.cache_dtype
-            kernel = self.kernels.attention(attend, group.program, dtype, form)
+            kernel = self.kernels.attention(attend, group.program, self.backend.cache_dtype, form)
             return self._call(kernel, "attention", arguments, root, form)
         assert isinstance(x.op, Recur)
         state = SlotState(self.kernels.slot_shape(x.op), "float32")
@@ -211,7 +214,7 @@ class _Lowering:
             self._write_first(attend.cache)
         assert attend.cache.writer is not None
         window = attend.cache.writer.window
-        state = PagedState(*self.kernels.page(attend, self.backend.layout.cache_dtype), window)
+        state = PagedState(*self.kernels.page(attend, self.backend.cache_dtype), window)
         table = self._input(PageTable(window), [self.chunks, tirx.Var("width", "int64")], "int32")
         block = [self._input(BlockNumber(self.block), [1], "int32")] if attend.has_keys else []
         return [self._row_table(x), table, self._state(attend.cache, state), *block]

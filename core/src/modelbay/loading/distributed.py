@@ -48,6 +48,7 @@ def deploy(
         "cpu",
         usable_cores(),
         dataset=options.dataset,
+        kv_cache_dtype=options.kv_cache_dtype,
         random=options.random_weights,
         check_memory=False,
     )

@@ -144,6 +144,7 @@ def _start_here(
         options.device,
         threads,
         dataset=options.dataset,
+        kv_cache_dtype=options.kv_cache_dtype,
         random=options.random_weights,
         package=package,
         make_room=make_room,

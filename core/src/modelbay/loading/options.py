@@ -11,6 +11,7 @@ from modelbay.fields import Fields
 
 Mode = Literal["interactive", "local", "server"]
 PictureSource = Literal["file", "url", "public_url"]
+KvCacheDtype = Literal["auto", "int8", "float16", "float32"]
 PrefixCacheMode = Literal["radix", "disable"]
 SpeculativeMode = Literal["disable", "small_draft", "prompt_lookup"]
 _Path = str | os.PathLike[str]
@@ -52,6 +53,8 @@ class EngineOptions(TypedDict, total=False):
     """The longest prompt plus reply. Default: the model's."""
     max_total_seq_length: int | None
     """Tokens in the KV cache."""
+    kv_cache_dtype: KvCacheDtype | None
+    """Default: `int8` on a CPU with integer weights, and else floats."""
     gpu_memory_utilization: float | None
     """The share of the memory left by the weights that the KV cache may take, on a CPU too."""
     prefill_chunk_size: int | None
@@ -98,6 +101,7 @@ class Options:
     max_num_sequence: int
     context_window_size: int | None
     max_total_seq_length: int | None
+    kv_cache_dtype: str
     prefill_chunk_size: int
     prefix_cache_mode: str
     picture_sources: Collection[str]
@@ -141,6 +145,9 @@ class Options:
             raise fields.error("draft_model", "goes together with speculative_mode small_draft")
         if draft is None and "draft_model_lib" in fields:
             raise fields.error("draft_model_lib", "goes together with draft_model")
+        cache = fields.choice("kv_cache_dtype", get_args(KvCacheDtype), "auto")
+        if cache != "auto" and "model_lib" in fields:
+            raise fields.error("kv_cache_dtype", "is fixed in model_lib; give it to `compile`")
         if (address := fields.text("ray_address")) not in (None, "auto"):
             split_address(address)
         options = cls(
@@ -157,6 +164,7 @@ class Options:
             max_num_sequence=fields.integer("max_num_sequence", MODES[mode], 1, 4096),
             context_window_size=fields.integer("context_window_size", window, 2),
             max_total_seq_length=fields.integer("max_total_seq_length", None, 2),
+            kv_cache_dtype=cache,
             prefill_chunk_size=fields.integer("prefill_chunk_size", 512, 1, 65536),
             prefix_cache_mode=fields.choice(
                 "prefix_cache_mode", get_args(PrefixCacheMode), "radix"

@@ -25,10 +25,11 @@ def export_library(
     path: Path,
     options: Mapping[str, int],
     debug_dump: Path | None = None,
+    kv_cache_dtype: str = "auto",
 ) -> Scheme:
     check_output(path, describe(target))
     source = source.as_weights_show()
-    scheme = as_found(source, choose_scheme(source, quantization))
+    scheme = as_found(source, choose_scheme(source, quantization)).with_cache(kv_cache_dtype)
     if debug_dump is not None:
         dump_stages(source, scheme, target, debug_dump)
     library = compile_library(source, scheme, target)

@@ -71,6 +71,7 @@ def prepare(
     threads: int,
     *,
     dataset: str | os.PathLike[str] | None = None,
+    kv_cache_dtype: str = "auto",
     random: bool = False,
     package: Package | None = None,
     check_memory: bool = True,
@@ -96,7 +97,9 @@ def prepare(
         nonlocal device
         if package is not None:
             check_compatible(package, each, form, device.target)
-        device, library = proven_library(each, form, device, package=package)
+        device, library = proven_library(
+            each, form.with_cache(kv_cache_dtype), device, package=package
+        )
         return library
 
     # The library needs no weights, so a model that cannot run is refused before they are fetched.
@@ -106,7 +109,13 @@ def prepare(
         make_room(device, library.manifest.weight_bytes)
         _check_memory(source, scheme, device, library.manifest.weight_bytes)
     if random:
-        return Prepared(source, scheme, device, library, random_weights(library.manifest))
+        return Prepared(
+            source,
+            scheme.with_cache(kv_cache_dtype),
+            device,
+            library,
+            random_weights(library.manifest),
+        )
     fetched = source.fetched(weights=True)
     if fetched.config != source.config:
         library = library_for(fetched, first)
@@ -116,7 +125,9 @@ def prepare(
         check_formats(package, fetched, exact)
     calibrator = None if text is None else Calibrator.for_text(fetched, exact, text, threads)
     weights = pack_weights(fetched, exact, library.manifest, threads, calibrator)
-    return Prepared(fetched, exact, device, library, weights, has_head(weights))
+    return Prepared(
+        fetched, exact.with_cache(kv_cache_dtype), device, library, weights, has_head(weights)
+    )
 
 
 def with_adapters(

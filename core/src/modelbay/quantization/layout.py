@@ -24,6 +24,7 @@ class Layout:
     embeddings: Format
     """The format of the embedding and the head, where rounding costs the most."""
     cache_dtype: str = "float16"
+    """Of a KV cache of floats."""
     float8_arithmetic: bool = False
     """Whether a GPU multiplies in FP8, which not every one can. A CPU decodes the weights."""
     least: Mapping[Role | str, Precision] = attrs.field(factory=dict)
@@ -36,6 +37,17 @@ class Layout:
     """By name, the matrices with a format for each range of rows. The ranges repeat to the end."""
     low_rank: Mapping[str, LowRank] = attrs.field(factory=dict)
     """By name, the matrices to which live adapters add a term."""
+    chosen_cache: str = "auto"
+    """The user's `kv_cache_dtype`. No stored weights depend on it."""
+
+    def cache_on(self, *, cpu: bool) -> str:
+        """The KV cache's type. Where a CPU rounds activations to integers, it does so here too."""
+        if self.chosen_cache == "int8" and not cpu:
+            raise RequestError("Only the CPU has an int8 KV cache. Leave kv_cache_dtype out.")
+        if self.chosen_cache != "auto":
+            return self.chosen_cache
+        integers = cpu and self.body.integer_products and self.cache_dtype == "float16"
+        return "int8" if integers else self.cache_dtype
 
     def format_of(self, parameter: ParameterInfo) -> Format:
         """Of a parameter that is not `mixed`."""

@@ -35,6 +35,9 @@ class Scheme:
     mixture: Mixture | None = None
     """The layout is whole only once this is applied to a model's parameters."""
 
+    def with_cache(self, kv_cache_dtype: str) -> "Scheme":
+        return attrs.evolve(self, layout=attrs.evolve(self.layout, chosen_cache=kv_cache_dtype))
+
 
 def _mixed(name: str, body: Format, better: Format, share: float) -> Scheme:
     layout = Layout(body, INT6_FINE_BLOCKS)

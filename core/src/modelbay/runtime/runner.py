@@ -185,8 +185,7 @@ def _overflows(table: np.ndarray | None) -> dict[int, ModelbayError]:
     return {
         int(row[RowField.CHUNK]): ModelbayError(
             f"The keys or values of block {row[RowField.OVERFLOW]} exceed {FLOAT16_MAX:,.0f}, "
-            "the most that a float16 KV cache holds. Use the quantization q0f32, whose cache "
-            "is float32."
+            "the most that a float16 KV cache holds. Use --kv-cache-dtype float32."
         )
         for row in table[::-1]
         if row[RowField.OVERFLOW] >= 0

@@ -8,7 +8,6 @@ from modelbay.compiler.kernels.cpu import experts as cpu_experts
 from modelbay.compiler.kernels.cpu import lookup as cpu_lookup
 from modelbay.compiler.kernels.cpu import low_rank as cpu_low_rank
 from modelbay.compiler.kernels.cpu import matmul as cpu_matmul
-from modelbay.compiler.kernels.cpu import pages as cpu_pages
 from modelbay.compiler.kernels.cpu import rowwise as cpu_rowwise
 from modelbay.compiler.kernels.cpu import scan as cpu_scan
 from modelbay.compiler.kernels.forms import Form, Product
@@ -40,7 +39,7 @@ class CpuKernels:
 
     def page(self, attend: Attend, dtype: str) -> tuple[tuple[int, ...], str]:
         """The shape and the type of one page of the KV cache."""
-        return cpu_pages.page_shape(attend), dtype
+        return cpu_attention.page(attend, dtype)
 
     def slot_shape(self, recur: Recur) -> tuple[int, ...]:
         return cpu_scan.slot_shape(recur)

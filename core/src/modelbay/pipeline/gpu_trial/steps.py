@@ -144,7 +144,7 @@ def _limit(trial: Trial) -> float:
     if any(part.format.has_codes for weight in manifest.weights for part in weight.ranges):
         kinds = len({call.function for call in manifest.blocks})
         return min(0.05 * kinds**0.5, 0.1)
-    return 0.001 if layout.cache_dtype == "float32" else 0.02
+    return 0.001 if layout.cache_dtype == layout.cache_on(cpu=False) == "float32" else 0.02
 
 
 def _write_weights(manifest: Manifest, file: Path) -> None:

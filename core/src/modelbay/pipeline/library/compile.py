@@ -23,7 +23,7 @@ from modelbay.registry.family import Family
 from modelbay.registry.guard import fault_in_child, guarded
 from modelbay.system import resources
 from modelbay.system.child import ChildError
-from modelbay.target import Target, check_capabilities, check_compiler, machine
+from modelbay.target import Isa, Target, check_capabilities, check_compiler, machine
 
 _CORE = Path(__file__).parents[2]
 _SHAPES_A_LIBRARY = ("compiler", "layers", "plugin", "quantization", "manifest", "target")
@@ -62,6 +62,7 @@ def compile_library(
     `extras` are for debugging: `ir` keeps each stage, and `taps` the values inside blocks.
     """
     check_capabilities(target, scheme.name, float8_arithmetic=scheme.layout.float8_arithmetic)
+    scheme.layout.cache_on(cpu=isinstance(target, Isa))  # Refuses before the compiler starts.
     job = {"layout": scheme.layout, "target": target, "extras": list(extras), "shard": shard}
     key = cache.key_of(_identity(source), machine(), job)
     about = {"model": source.name, "form": f"{scheme.name} for {target.name}"}

@@ -1,6 +1,7 @@
 """Attention in three steps: append to the cache, attend segment by segment, write the rows."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
@@ -8,6 +9,7 @@ from modelbay.compiler.kernels.builder import (
     Buffer,
     Value,
     arguments,
+    branch,
     kernel,
     let,
     maximum,
@@ -16,8 +18,10 @@ from modelbay.compiler.kernels.builder import (
     size_variable,
     when,
 )
+from modelbay.compiler.kernels.cpu.float_cache import FloatSegment
 from modelbay.compiler.kernels.cpu.formulas import View, read
 from modelbay.compiler.kernels.cpu.functions import exp
+from modelbay.compiler.kernels.cpu.integer_cache import IntegerSegment
 from modelbay.compiler.kernels.cpu.ir import (
     for_each_row,
     heap,
@@ -29,12 +33,13 @@ from modelbay.compiler.kernels.cpu.ir import (
     stack,
     store,
 )
-from modelbay.compiler.kernels.cpu.pages import Cache, padded_size, page_shape
+from modelbay.compiler.kernels.cpu.pages import Cache, padded_size
 from modelbay.compiler.kernels.cpu.rows import Rows
 from modelbay.compiler.kernels.cpu.rowwise import Fused
 from modelbay.compiler.kernels.cpu.segment import (
     SEGMENT,
     STATE_EXTRA,
+    Queries,
     Scoring,
     Segment,
     clear_state,
@@ -51,25 +56,39 @@ TILE_TOKENS = 12
 """Rows of one sequence that a task takes through each segment while it is in the cache."""
 FEW_ROWS = 8
 """Up to this many rows, each segment is a task of its own, so that every thread has work."""
+TOGETHER = 6
+"""Queries that share each key once it is loaded."""
+
+
+def arithmetic(dtype: str) -> type[Segment]:
+    return IntegerSegment if dtype == "int8" else FloatSegment
+
+
+def page(attend: Attend, dtype: str) -> tuple[tuple[int, int], str]:
+    """Its shape, and the type that it is kept as."""
+    shape = attend.kv_heads, arithmetic(dtype).page_size(attend)
+    return shape, "int32" if dtype == "int8" else dtype
 
 
 @kernel
 def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form) -> None:
     rows, pages, sequences, width = map(size_variable, ("rows", "pages", "sequences", "width"))
     paged = attend.cache is not None
+    kind = arithmetic(dtype if paged else "float32")
+    shape, word = page(attend, dtype)
     *sources, places, _, table, stored, block, out = arguments(
         *program.specs(rows),
         ("places", (rows, len(RowField)), "int32") if attend.batched else None,
         ("chunks", (sequences, len(ChunkField)), "int32") if attend.batched and not paged else None,
         ("table", (sequences, width), "int32") if paged else None,
-        ("stored", (pages, *page_shape(attend)), dtype) if paged else None,
+        ("stored", (pages, *shape), word) if paged else None,
         ("block", (1,), "int32") if paged and attend.has_keys else None,
         form.spec("out", rows, program.output.size),
     )
     if paged:
-        cache = Cache(attend, stored, dtype, rows, places, table, width)
+        cache = Cache(attend, stored, dtype, shape[1], rows, places, table, width)
     else:
-        cache = Cache.for_one_step(attend, rows, places, sequences)
+        cache = Cache.for_one_step(attend, kind.page_size(attend), rows, places, sequences)
     fused, (*operands, slopes, bias, sinks) = Fused(program, sources), attend.named(program.inputs)
     scoring = Scoring(
         *(
@@ -78,8 +97,8 @@ def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form
         )
     )
 
-    queries = heap(rows * attend.heads * attend.head_dim)
-    for_each_row(rows, lambda row: _prepare(cache, fused, operands, queries, block, row))
+    queries = heap(rows * attend.heads * kind.query_size(attend))
+    for_each_row(rows, lambda row: _prepare(kind, cache, fused, operands, queries, block, row))
 
     segments = (cache.table_width * PAGE + SEGMENT - 1) // SEGMENT
     splits = let(select(rows <= FEW_ROWS, segments, index(1)))
@@ -90,7 +109,8 @@ def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form
         tile = let(task // splits % tiles)
         first, end = (let(load(starts, tile + offset)) for offset in (0, 1))
         kv_head, split = let(task // (splits * tiles)), let(task % splits)
-        _attend_tile(isa, cache, scoring, queries, states, (first, end), kv_head, (split, splits))
+        segment = functools.partial(kind, isa, cache, scoring)
+        _attend_tile(segment, cache, queries, states, (first, end), kv_head, (split, splits))
 
     out = Rows(out, rows, program.output.size, form)
     for_each_row(
@@ -99,6 +119,7 @@ def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form
 
 
 def _prepare(
+    kind: type[Segment],
     cache: Cache,
     fused: Fused,
     operands: Sequence[Formula | None],
@@ -109,10 +130,11 @@ def _prepare(
     """Run the prologue for a row: keep its scaled queries, and store its keys and values."""
     q, *others = (x for x in operands if x is not None)
     evaluator = fused.evaluator([q := q * cache.attend.scale, *others], row)
-    evaluator.store(q, View.dense(queries, row * q.size, q.shape))
+    size = cache.attend.heads * kind.query_size(cache.attend)
+    kind.keep_queries(cache.attend, evaluator.view(q), queries, let(row * size))
     if others:
         keys, values = map(evaluator.view, others)
-        cache.append(keys, values, block, row)
+        kind.append(cache, keys, values, block, row)
 
 
 def _cut_into_tiles(cache: Cache, rows: Value) -> tuple[Buffer, Value]:
@@ -132,9 +154,8 @@ def _cut_into_tiles(cache: Cache, rows: Value) -> tuple[Buffer, Value]:
 
 
 def _attend_tile(
-    isa: Isa,
+    segment: Callable[[Queries, Value], Segment],
     cache: Cache,
-    scoring: Scoring,
     queries: Buffer,
     states: Buffer,
     tile: tuple[Value, Value],
@@ -143,9 +164,6 @@ def _attend_tile(
 ) -> None:
     attend, (first, end), (split, splits) = cache.attend, tile, share
     group, size = attend.heads // attend.kv_heads, padded_size(attend.value_dim)
-    # Six queries share each loaded key: heads of one token first, then neighbouring tokens.
-    heads = max(n for n in range(1, 8) if group % n == 0)
-    tokens = max(1, 6 // heads)
 
     def state_at(row: Value, head: Value) -> Value:
         return ((row * splits + split) * attend.heads + head) * (size + STATE_EXTRA)
@@ -156,21 +174,16 @@ def _attend_tile(
     low, high = cache.visible(first)[0] // SEGMENT, (cache.visible(end - 1)[1] - 1) // SEGMENT + 1
     low = let(select(splits > 1, maximum(low, split), low))
     high = let(select(splits > 1, minimum(high, split + 1), high))
-    with loop(high - low, start=low) as segment, loop(group // heads) as part:
-        head = let(kv_head * group + part * heads)
+    count = let((end - first) * group)
 
-        def attend_rows(row: Value, count: int) -> None:
-            work = Segment(
-                isa, cache, scoring, queries, row, count, head, heads, kv_head, segment * SEGMENT
-            )
-            work.merge_into(states, [state_at(row + token, head) for token in range(count)])
+    def walk(each: int, decoding: bool) -> None:
+        with loop(high - low, start=low) as number, loop((count + each - 1) // each) as part:
+            valid = let(minimum(count - part * each, each))
+            own = Queries(queries, kv_head, let(first * group + part * each), each, valid, decoding)
+            segment(own, let(number * SEGMENT)).merge_into(states, state_at)
 
-        whole = let((end - first) // tokens)
-        with loop(whole) as step:
-            attend_rows(let(first + step * tokens), tokens)
-        if tokens > 1:
-            with loop(end - first - whole * tokens, start=first + whole * tokens) as row:
-                attend_rows(row, 1)
+    of_one_token = max(n for n in range(1, TOGETHER + 2) if group % n == 0)
+    branch(end - first == 1, lambda: walk(of_one_token, True), lambda: walk(TOGETHER, False))
 
 
 def _merged(attend: Attend, scoring: Scoring, states: Buffer, splits: Value, row: Value) -> View:

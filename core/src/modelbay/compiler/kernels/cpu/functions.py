@@ -13,6 +13,7 @@ from modelbay.compiler.kernels.builder import Value, bits, let, maximum, minimum
 from modelbay.compiler.kernels.cpu.ir import fma, lanes_of, llvm, splat, vector_type
 
 _POWER_OF_TWO = (0.00132647, 0.00967151, 0.05550734, 0.24022242, 0.69314698, 1.0)
+_ROUGH_POWER = (0.05500893, 0.24221097, 0.69328293, 1.0)
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a small float's nearest integer in the low bits.
 
 
@@ -42,6 +43,15 @@ def exp(x: Value, limit: int = 80) -> Value:
     fraction = let(power - whole.astype(floats))
     shifted = whole << splat(23, lanes, "int32")
     return let(bits(floats, bits(ints, _polynomial(fraction, _POWER_OF_TWO)) + shifted))
+
+
+def rough_exp2(x: Value) -> Value:
+    """For x up to 127: 2**x within 1e-4 of itself, or zero below -126.5."""
+    lanes, power = lanes_of(x), let(maximum(x, _like(x, -127)))
+    rounded = let(power + _like(x, _ROUNDER + 127))
+    fraction = let(power - (rounded - _like(x, _ROUNDER + 127)))
+    whole = bits(vector_type("int32", lanes), rounded) << splat(23, lanes, "int32")
+    return let(_polynomial(fraction, _ROUGH_POWER) * bits(vector_type("float32", lanes), whole))
 
 
 def tanh(x: Value) -> Value:

@@ -45,6 +45,12 @@ def heap(size: Value, dtype: str = "float32") -> Buffer:
     return T.alloc_buffer((index(size),), dtype, scope="global")
 
 
+def viewed_as(buffer: Buffer, dtype: str) -> Buffer:
+    """A buffer of words, with its memory taken as another type."""
+    size = buffer.shape[0] * (4 // tvm.DataType(dtype).itemsize)
+    return T.decl_buffer((size,), dtype, data=buffer.data)
+
+
 def index(value: Value) -> Value:
     return tirx.const(value, "int64") if isinstance(value, int) else value.astype("int64")
 
@@ -111,6 +117,12 @@ def llvm(dtype: str | tvm.DataType, name: str, *operands: Value) -> Value:
 
 def fma(a: Value, b: Value, c: Value) -> Value:
     return llvm(c.ty.dtype, "fmuladd", a, b, c)
+
+
+def fenced(total: Value) -> Value:
+    """Keeps LLVM from reordering an AVX2 kernel's integer sums, which makes it spill them."""
+    floats = llvm("float32x8", "arithmetic.fence", bits("float32x8", total))
+    return bits(str(total.ty.dtype), floats)
 
 
 def fold_lanes(value: Value, combine: Callable[[Value, Value], Value] = operator.add) -> Value:

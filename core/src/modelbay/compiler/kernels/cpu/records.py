@@ -12,7 +12,17 @@ from tvm import tirx
 
 from modelbay.compiler.kernels.builder import Buffer, Value, bits, let
 from modelbay.compiler.kernels.cpu.decode import Decoder, Record
-from modelbay.compiler.kernels.cpu.ir import Register, cast, fma, llvm, load, loop, splat, store
+from modelbay.compiler.kernels.cpu.ir import (
+    Register,
+    cast,
+    fenced,
+    fma,
+    llvm,
+    load,
+    loop,
+    splat,
+    store,
+)
 from modelbay.compiler.kernels.cpu.rows import HALF_SUM_WORDS, PAIR_SUMS_WORD, SCALE_WORD, SUM_WORD
 from modelbay.compiler.kernels.forms import Form, is_centred
 from modelbay.compiler.kernels.packed import as_words, choose_by_bits
@@ -202,7 +212,7 @@ class IntegerRecord:
             if self._narrow_steps < len(steps) or (
                 self.format.minimums and self.isa.dot == "vpmaddubsw"
             ):
-                dots = {cell: let(_fenced(dot)) for cell, dot in dots.items()}
+                dots = {cell: let(fenced(dot)) for cell, dot in dots.items()}
         return dots
 
     def _bytes(self, step: int, plane: int, column: int) -> Value:
@@ -282,13 +292,6 @@ def _look_up(isa: Isa, table: Sequence[int], codes: Value) -> Value:
     return bits(words, llvm(f"uint8x{count}", _SHUFFLES[isa.lanes], repeated, numbers))
 
 
-def _fenced(total: Value) -> Value:
-    """Keeps LLVM from reordering an AVX2 kernel's integer sums, which makes it spill them."""
-    return bits(
-        str(total.ty.dtype), llvm("float32x8", "arithmetic.fence", bits("float32x8", total))
-    )
-
-
 def add_products(isa: Isa, total: Value | None, codes: Value, four: Value) -> Value:
     """Add to each lane the products of its four codes with the four bytes of a word."""
     lanes = isa.lanes
@@ -296,7 +299,7 @@ def add_products(isa: Isa, total: Value | None, codes: Value, four: Value) -> Va
     operands = [bits(f"int8x{4 * lanes}", x) for x in (codes, splat(four, lanes))]
     if isa.dot == "vpmaddubsw":
         products = llvm(shorts, "x86.avx2.pmadd.ub.sw", *operands)
-        return products if total is None else _fenced(total + products)
+        return products if total is None else fenced(total + products)
     total = splat(0, lanes, "int32") if total is None else total
     if isa.dot == "vpdpbusd":
         return llvm(ints, f"x86.avx512.vpdpbusd.{32 * lanes}", total, *operands)

@@ -5,12 +5,14 @@ in order, so a row's result is the same whether its segments go to one thread or
 whichever rows go with it.
 """
 
-from collections.abc import Iterator
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
 
 import attrs
 from tvm import tirx
 
-from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, select, when
+from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, when
 from modelbay.compiler.kernels.cpu.formulas import View, read
 from modelbay.compiler.kernels.cpu.functions import exp, tanh
 from modelbay.compiler.kernels.cpu.ir import (
@@ -20,20 +22,23 @@ from modelbay.compiler.kernels.cpu.ir import (
     fma,
     fold_lanes,
     index,
-    llvm,
     load,
     loop,
-    prefetch,
     splat,
     store,
 )
 from modelbay.compiler.kernels.cpu.pages import Cache, padded_size
+from modelbay.layers.operations import Attend
 from modelbay.target import PAGE, Isa
 
-SEGMENT = 4 * PAGE
+SEGMENT = 8 * PAGE
 LOWEST = -1e30
 STATE_EXTRA = 16
 """A softmax state is the weighted values, then the highest score and the sum of the weights."""
+RUN = 32
+"""Scores that a softmax takes at a time."""
+
+Span = tuple[Value, Value]
 
 
 def clear_state(states: Buffer, at: Value, size: int) -> None:
@@ -64,187 +69,173 @@ class Scoring:
 
 
 @attrs.frozen(eq=False)
-class Segment:
-    """`tokens` neighbouring rows times `heads` query heads of one KV head, over one segment."""
+class Queries:
+    """`count` neighbours among the pairs of a row and a head that share a KV head."""
+
+    buffer: Buffer
+    kv_head: Value
+    first: Value
+    """Counted through all rows, with the heads varying fastest."""
+    count: int
+    valid: Value
+    """Beyond so many, the last one is repeated."""
+    decoding: bool
+    """Whether they are one token's, so that their keys and values come from memory."""
+
+
+@attrs.frozen(eq=False)
+class Segment(abc.ABC):
+    """A subclass has the arithmetic of one kind of cache."""
 
     isa: Isa
     cache: Cache
     scoring: Scoring
-    queries: Buffer
-    row: Value
-    tokens: int
-    head: Value
-    heads: int
-    kv_head: Value
+    queries: Queries
     start: Value
 
-    def merge_into(self, states: Buffer, places: list[Value]) -> None:
-        """`places` holds the position of each query's state, token by token."""
-        ranges = [self.cache.visible(self.row + token) for token in range(self.tokens)]
-        ranges = [(let(low - self.start), let(high - self.start)) for low, high in ranges]
-        low, high = let(maximum(ranges[0][0], 0)), let(minimum(ranges[-1][1], SEGMENT))
-        size = padded_size(self.cache.attend.value_dim)
-        stride = size + STATE_EXTRA
-        with when(low < high):
-            pages = (let(low // PAGE), let((high + PAGE - 1) // PAGE))
-            weights, own = aligned_stack(self._count * SEGMENT), aligned_stack(self._count * stride)
-            self._scores(weights, pages, high)
-            for token, visible in enumerate(ranges):
-                with loop(self.heads, start=token * self.heads) as query:
-                    who = self.row + token, self.head + query - token * self.heads
-                    top, total = self._softmax(weights, query * SEGMENT, (low, high), visible, who)
-                    store(own, query * stride + size, top)
-                    store(own, query * stride + size + 1, total)
-            self._values(own, stride, weights, pages, (low, high))
-            for token, place in enumerate(places):
-                with loop(self.heads) as head:
-                    own_at = (token * self.heads + head) * stride
-                    merge_state(states, place + head * stride, own, own_at, size)
+    def merge_into(self, states: Buffer, state_at: Callable[[Value, Value], Value]) -> None:
+        """`state_at` gives the position of a row's and a head's state."""
+        count, size = self.queries.count, padded_size(self.cache.attend.value_dim)
+        low, high = self._visible(self.who(0)[0])[0], self._visible(self.who(count - 1)[0])[1]
+        read, stride = (let(maximum(low, 0)), let(minimum(high, SEGMENT))), size + STATE_EXTRA
+        with when(read[0] < read[1]):
+            pages = (let(read[0] // PAGE), let((read[1] + PAGE - 1) // PAGE))
+            scores, own = aligned_stack((count + 2) * SEGMENT), aligned_stack(count * stride)
+            self.score(scores, pages, let((read[1] + RUN - 1) // RUN * RUN))
+            with loop(count) as query:
+                (row, head), at = self.who(query), query * SEGMENT
+                runs = Runs(scores, at, read, self._visible(row))
+                top = self._top(runs, row, head)
+                store(own, query * stride + size, top)
+                store(own, query * stride + size + 1, self.weigh(runs, top))
+            self.add_values(own, stride, scores, pages, read)
+            with loop(self.queries.valid) as query:
+                merge_state(states, let(state_at(*self.who(query))), own, query * stride, size)
 
-    @property
-    def _count(self) -> int:
-        return self.tokens * self.heads
+    @staticmethod
+    @abc.abstractmethod
+    def page_size(attend: Attend) -> int:
+        """Of one head."""
 
-    def _keys_at(self, page: Value) -> Value:
-        return self.cache.keys_at(self.row, self.kv_head, self.start // PAGE + page)
+    @staticmethod
+    @abc.abstractmethod
+    def query_size(attend: Attend) -> int:
+        """The floats in which one head's is kept."""
 
-    def _scores(self, scores: Buffer, pages: tuple[Value, Value], end: Value) -> None:
-        shape = self.cache.attend
-        queries = [
-            ((self.row + token) * shape.heads + self.head + head) * shape.head_dim
-            for token in range(self.tokens)
-            for head in range(self.heads)
-        ]
-        first_keys = self._keys_at(pages[0])
-        first_values = first_keys + self.cache.values_offset
-        with loop(shape.head_dim) as step:
-            self._prefetch(first_keys + step * PAGE, PAGE)
-        with loop(pages[1] - pages[0], start=pages[0]) as page:
-            keys = self._keys_at(page)
-            upcoming = let(select(page + 1 < pages[1], self._keys_at(page + 1), first_values))
-            width = self._columns_at_once(PAGE)
-            with loop((minimum(end - page * PAGE, PAGE) + width - 1) // width) as part:
-                sums = self._zeros(width)
-                with loop(shape.head_dim) as step:
-                    self._prefetch(upcoming + (part * shape.head_dim + step) * width, width)
-                    factors = [load(self.queries, query + step) for query in queries]
-                    self._accumulate(sums, factors, keys + step * PAGE + part * width)
-                self._write(sums, scores, page * PAGE + part * width, SEGMENT)
+    @staticmethod
+    @abc.abstractmethod
+    def keep_queries(attend: Attend, queries: View, into: Buffer, at: Value) -> None:
+        """A row's, as `score` reads them."""
 
-    def _softmax(
-        self,
-        scores: Buffer,
-        at: Value,
-        read: tuple[Value, Value],
-        visible: tuple[Value, Value],
-        query: tuple[Value, Value],
-    ) -> tuple[Value, Value]:
-        """Turn one query's scores into weights in place; return their reference score and sum.
+    @staticmethod
+    @abc.abstractmethod
+    def append(cache: Cache, keys: View, values: View, block: Buffer, row: Value) -> None:
+        """Store a row's keys and values, [kv head, size]."""
 
-        All that will be `read` gets a weight, which is zero outside what is `visible`. `query` is
-        its row and its head.
+    @abc.abstractmethod
+    def score(self, scores: Buffer, pages: Span, end: Value) -> None:
+        """Write [query][SEGMENT] for some of the segment's pages, at least up to a slot."""
+
+    @abc.abstractmethod
+    def weigh(self, runs: "Runs", top: Value) -> Value:
+        """Turn a query's scores into weights, which are zero where hidden, and return their sum.
+
+        They stay in its row of the scores, after which two more rows are spare.
         """
-        lanes, softcap = 32, self.cache.attend.softcap
-        first = let(read[0] // lanes)
-        count = let((read[1] + lanes - 1) // lanes - first)
-        low, high = (let(bound.astype("int32")) for bound in visible)
-        tops, totals = Register(splat(LOWEST, lanes)), Register(splat(0.0, lanes))
 
-        def hide(part: Value, hidden: float) -> None:
-            start = let((part * lanes).astype("int32"))
-            with when(tirx.any(start < low, start + lanes > high)):
-                slots = tirx.Ramp(start, 1, lanes)
-                values = load(scores, at + part * lanes, lanes)
-                values = select(slots < splat(high, lanes), values, splat(hidden, lanes))
-                values = select(slots < splat(low, lanes), splat(hidden, lanes), values)
-                store(scores, at + part * lanes, values)
+    @abc.abstractmethod
+    def add_values(
+        self, out: Buffer, stride: int, weights: Buffer, pages: Span, read: Span
+    ) -> None: ...
 
-        with loop(count, start=first) as part:
-            here = at + part * lanes
-            if softcap:
-                capped = tanh(load(scores, here, lanes) * splat(1 / softcap, lanes))
-                store(scores, here, capped * splat(softcap, lanes))
-            for bias in self._biases(*query, part * lanes, lanes):
-                store(scores, here, load(scores, here, lanes) + bias)
-            hide(part, LOWEST)
-            tops.set(maximum(tops.get(), load(scores, here, lanes)))
-        top = let(llvm("float32", "vector.reduce.fmax", tops.get()))
-        with loop(count, start=first) as part:
-            here = at + part * lanes
-            store(scores, here, exp(load(scores, here, lanes) - splat(top, lanes)))
-            hide(part, 0.0)
-            totals.set(totals.get() + load(scores, here, lanes))
-        return top, fold_lanes(totals.get())
+    def after_cap(self, scores: Value, runs: "Runs", slot: Value) -> Value:
+        """What `score` adds to a run of scores, unless they are yet to be capped."""
+        return scores
 
-    def _biases(self, row: Value, head: Value, slot: Value, lanes: int) -> Iterator[Value]:
+    def who(self, query: Value) -> tuple[Value, Value]:
+        """A query's row and head."""
+        own, group = self.queries, self.cache.attend.heads // self.cache.attend.kv_heads
+        number = let(own.first + minimum(index(query), own.valid - 1))
+        return let(number // group), let(own.kv_head * group + number % group)
+
+    def query_starts(self, size: int) -> list[Value]:
+        pairs = map(self.who, range(self.queries.count))
+        return [let((row * self.cache.attend.heads + head) * size) for row, head in pairs]
+
+    def keys_at(self, page: Value) -> Value:
+        return self.cache.keys_at(self.who(0)[0], self.queries.kv_head, self.start // PAGE + page)
+
+    def columns_at_once(self, columns: int) -> int:
+        """As many as divide `columns` and fit the registers."""
+        vectors = columns // self.isa.lanes
+        most = max(1, self.isa.accumulators // self.queries.count)
+        return max(n for n in range(1, most + 1) if vectors % n == 0) * self.isa.lanes
+
+    def zeros(self, width: int, dtype: str) -> list[list[Register]]:
+        """[vector of columns][query]"""
+        zero, columns = splat(0, self.isa.lanes, dtype), range(width // self.isa.lanes)
+        return [[Register(zero) for _ in range(self.queries.count)] for _ in columns]
+
+    def _visible(self, row: Value) -> Span:
+        low, high = self.cache.visible(row)
+        return let(low - self.start), let(high - self.start)
+
+    def _top(self, runs: "Runs", row: Value, head: Value) -> Value:
+        """Finish a query's scores, and find the highest."""
+        softcap, tops = self.cache.attend.softcap, Register(splat(LOWEST, RUN))
+        if softcap or self.scoring.slopes is not None or self.scoring.bias is not None:
+            with runs.each() as slot:
+                if softcap:
+                    capped = tanh(runs.get(slot) * splat(1 / softcap, RUN))
+                    runs.put(slot, self.after_cap(capped * splat(softcap, RUN), runs, slot))
+                for bias in self._biases(row, head, slot):
+                    runs.put(slot, runs.get(slot) + bias)
+        runs.hide(LOWEST)
+        with runs.each() as slot:
+            tops.set(maximum(tops.get(), runs.get(slot)))
+        return fold_lanes(tops.get(), maximum)
+
+    def _biases(self, row: Value, head: Value, slot: Value) -> Iterator[Value]:
         """What is added to a query's scores for the keys from a slot on."""
         slopes, table, reach = self.scoring.slopes, self.scoring.bias, self.cache.attend.bias_reach
         if slopes is None and table is None:
             return
         first = let((self.start + slot - self.cache.position(row)).astype("int32"))
-        offsets = let(tirx.Ramp(first, 1, lanes))
+        offsets = let(tirx.Ramp(first, 1, RUN))
         if slopes is not None:
-            distances = cast(maximum(offsets, splat(0, lanes, "int32") - offsets), "float32")
-            yield distances * splat(read(slopes, [head]) * -1.0, lanes)
+            distances = cast(maximum(offsets, splat(0, RUN, "int32") - offsets), "float32")
+            yield distances * splat(read(slopes, [head]) * -1.0, RUN)
         if table is not None and reach is not None:
-            biases = aligned_stack(lanes)
-            with loop(lanes) as lane:
+            biases = aligned_stack(RUN)
+            with loop(RUN) as lane:
                 column = minimum(maximum(index(first) + lane, -reach), reach) + reach
                 store(biases, lane, read(table, [head, column]))
-            yield load(biases, 0, lanes)
+            yield load(biases, 0, RUN)
 
-    def _values(
-        self,
-        out: Buffer,
-        stride: int,
-        weights: Buffer,
-        pages: tuple[Value, Value],
-        visible: tuple[Value, Value],
-    ) -> None:
-        size = padded_size(self.cache.attend.value_dim)
-        width, offset = self._columns_at_once(size), self.cache.values_offset
-        with loop(size // width) as part:
-            sums = self._zeros(width)
-            with loop(pages[1] - pages[0], start=pages[0]) as page:
-                values, following = self._keys_at(page) + offset, self._keys_at(page + 1)
-                upcoming = let(select(page + 1 < pages[1], following + offset, following))
-                # Slots that were never written may hold anything, so they are not even read.
-                first = let(maximum(visible[0] - page * PAGE, 0))
-                with loop(minimum(visible[1] - page * PAGE, PAGE) - first, start=first) as slot:
-                    self._prefetch(upcoming + slot * size + part * width, width)
-                    at = page * PAGE + slot
-                    factors = [load(weights, query * SEGMENT + at) for query in range(self._count)]
-                    self._accumulate(sums, factors, values + slot * size + part * width)
-            self._write(sums, out, part * width, stride)
 
-    def _columns_at_once(self, columns: int) -> int:
-        """As many as divide `columns` and fit the registers."""
-        vectors, most = columns // self.isa.lanes, max(1, self.isa.accumulators // self._count)
-        return max(n for n in range(1, most + 1) if vectors % n == 0) * self.isa.lanes
+class Runs:
+    """One query's scores over all that is `read`. It sees only the `visible` ones."""
 
-    def _zeros(self, width: int) -> list[list[Register]]:
-        zero, columns = splat(0.0, self.isa.lanes), range(width // self.isa.lanes)
-        return [[Register(zero) for _ in range(self._count)] for _ in columns]
+    def __init__(self, scores: Buffer, at: Value, read: Span, visible: Span) -> None:
+        self.scores, self.at, self._first = scores, at, let(read[0] // RUN)
+        self._count = let((read[1] + RUN - 1) // RUN - self._first)
+        self._visible = visible
 
-    def _accumulate(self, sums: list[list[Register]], factors: list[Value], at: Value) -> None:
-        lanes = self.isa.lanes
-        # Whichever operand there is less of stays in registers.
-        cells = [(column, query) for column in range(len(sums)) for query in range(self._count)]
-        if len(sums) <= self._count:
-            cells.sort(key=lambda cell: cell[1])
-        for column, query in cells:
-            cached = cast(load(self.cache.pages, at + column * lanes, lanes), "float32")
-            cell = sums[column][query]
-            cell.set(fma(splat(factors[query], lanes), cached, cell.get()))
+    @contextlib.contextmanager
+    def each(self) -> Iterator[Value]:
+        """A loop over the first slot of each run."""
+        with loop(self._count, start=self._first) as run:
+            yield let(run * RUN)
 
-    def _write(self, sums: list[list[Register]], out: Buffer, at: Value, stride: int) -> None:
-        lanes = self.isa.lanes
-        for column, cells in enumerate(sums):
-            for query, cell in enumerate(cells):
-                store(out, at + query * stride + column * lanes, cell.get())
+    def get(self, slot: Value) -> Value:
+        return load(self.scores, self.at + slot, RUN)
 
-    def _prefetch(self, at: Value, width: int) -> None:
-        """A lone token is being decoded, and its cache comes from memory."""
-        if self.tokens == 1:
-            for line in range(0, width, 32 if self.cache.dtype == "float16" else 16):
-                prefetch(self.cache.pages, at + line)
+    def put(self, slot: Value, values: Value) -> None:
+        store(self.scores, self.at + slot, values)
+
+    def hide(self, hidden: float) -> None:
+        first, end = self._first * RUN, (self._first + self._count) * RUN
+        low = let(minimum(maximum(self._visible[0], first), end))
+        for start, stop in ((first, low), (maximum(self._visible[1], low), end)):
+            with loop(stop - start, start=start) as slot:
+                store(self.scores, self.at + slot, splat(hidden, 1))

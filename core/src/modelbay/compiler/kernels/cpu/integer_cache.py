@@ -1,0 +1,338 @@
+"""A KV cache of integers, and attention's arithmetic over it, in products of 16 bits.
+
+A value has 8 bits and a key's number 12, each with a scale for its token and head. Real keys have a
+few channels that are a hundred times the rest. A Hadamard rotation, which queries get too, spreads
+those over all channels, and the four more bits keep the rest exact enough beside them.
+
+A head's page has, in words:
+
+    keys      [pair of dimensions][slot] as int16, for three quarters of the head. The fourth quarter
+              lies in their low bits: see `_fourth`.
+    values    [pair of slots][dimension][2] as bytes
+    factors   [slot]: the key's scale as a float32, whose low half is, as a bfloat16, what the value
+              was multiplied by
+    logs      [slot]: the logarithm of the value's scale. Added to a score, it puts that scale into
+              the weight, and lets the softmax's own highest score be the weights' scale.
+"""
+
+import math
+
+from tvm import tirx
+
+from modelbay.compiler.kernels.builder import Buffer, Value, bits, let, maximum, minimum
+from modelbay.compiler.kernels.cpu.formulas import View, copy
+from modelbay.compiler.kernels.cpu.functions import rough_exp2
+from modelbay.compiler.kernels.cpu.ir import (
+    Register,
+    aligned_stack,
+    cast,
+    fenced,
+    fma,
+    fold_lanes,
+    index,
+    lanes_of,
+    llvm,
+    load,
+    loop,
+    prefetch,
+    splat,
+    store,
+    viewed_as,
+)
+from modelbay.compiler.kernels.cpu.pages import Cache, padded_size
+from modelbay.compiler.kernels.cpu.segment import RUN, SEGMENT, Runs, Segment, Span
+from modelbay.layers.operations import Attend
+from modelbay.target import PAGE, Isa
+
+_LARGEST_KEY = 2**15 - 24  # With room for what rounding to given low bits adds.
+_LEAST_STEP = 1e-15  # The product of two is no subnormal number.
+_LEAST_VALUE = 1e-12  # So that a scale's logarithm stays well within a softmax's range.
+_WEIGHT_BITS, _LOG2_E = 14.99, math.log2(math.e)
+_LINE = 16
+_PHASES = (0, 0.3, 0.45, 0.62, 1)
+"""About how much of the time has passed before and after each loop over a page."""
+
+
+def _key_size(attend: Attend) -> int:
+    return padded_size(attend.head_dim)
+
+
+def _values_start(attend: Attend) -> int:
+    return PAGE * _key_size(attend) * 3 // 8
+
+
+def _scales_start(attend: Attend) -> int:
+    return _values_start(attend) + PAGE * padded_size(attend.value_dim) // 4
+
+
+class IntegerSegment(Segment):
+    @staticmethod
+    def page_size(attend: Attend) -> int:
+        return _scales_start(attend) + 2 * PAGE
+
+    @staticmethod
+    def query_size(attend: Attend) -> int:
+        """Pairs of int16, and then their scale."""
+        return _key_size(attend) // 2 + 1
+
+    @staticmethod
+    def keep_queries(attend: Attend, queries: View, into: Buffer, at: Value) -> None:
+        size = _key_size(attend)
+        with loop(attend.heads) as head:
+            query = _Head(queries, head, size, rotated=True)
+            top, whole = query.sizes()
+            # No sum of its products with int16 then leaves int32, whatever rounding adds.
+            step = let(maximum(maximum(whole / (2**16 - size), top / (2**15 - 1)), _LEAST_STEP))
+            start = let(at + head * (size // 2 + 1))
+            with loop(size // _LINE) as line:
+                codes = cast(query.rounded(line * _LINE, _LINE, 1.0 / step), "int16")
+                store(into, start + line * (_LINE // 2), bits(f"float32x{_LINE // 2}", codes))
+            store(into, start + size // 2, step / _rotation_size(size))
+
+    @staticmethod
+    def append(cache: Cache, keys: View, values: View, block: Buffer, row: Value) -> None:
+        position, attend, pages = let(cache.position(row)), cache.attend, cache.pages
+        size, value_size, slot = _key_size(attend), padded_size(attend.value_dim), position % PAGE
+        with loop(attend.kv_heads) as head:
+            start = cache.keys_at(row, head, position // PAGE)
+            key, value = _Head(keys, head, size, rotated=True), _Head(values, head, value_size)
+            ratio = bits("uint32", 127.0 / maximum(value.sizes()[0], _LEAST_VALUE)) >> _word(16)
+            least = bits("uint32", maximum(key.sizes()[0] / _LARGEST_KEY, _LEAST_STEP))
+            factors = let((least >> _word(16)) + _word(1) << _word(16) | let(ratio))
+            ratio = let(bits("float32", factors << _word(16)))
+            key_ratio = let(1.0 / bits("float32", factors))
+            with loop(size // _LINE) as four:
+                quarters = [key.rounded(n * size // 4 + four * 4, 4, key_ratio) for n in range(4)]
+                for number, words in enumerate(_packed(quarters)):
+                    store(pages, start + (number * size // 8 + four * 2) * PAGE + slot, words, PAGE)
+            at = (start + _values_start(attend)) * 4 + slot // 2 * 2 * value_size + slot % 2
+            with loop(value_size // _LINE) as line:
+                codes = cast(value.rounded(line * _LINE, _LINE, ratio), "int8")
+                store(viewed_as(pages, "int8"), let(at + line * _LINE * 2), codes, 2)
+            at, log = let(start + _scales_start(attend) + slot), llvm("float32", "log", 1.0 / ratio)
+            store(pages, at, bits("int32", factors))
+            store(pages, at + PAGE, bits("int32", log))
+
+    def score(self, scores: Buffer, pages: Span, end: Value) -> None:
+        attend, lanes = self.cache.attend, self.isa.lanes
+        steps = _key_size(attend) // 8
+        queries, width = self.query_starts(4 * steps + 1), self.columns_at_once(PAGE)
+        with loop(pages[1] - pages[0], start=pages[0]) as page:
+            keys = self.keys_at(page)
+            upcoming = self._upcoming(page)
+            with loop((minimum(end - page * PAGE, PAGE) + width - 1) // width) as part:
+                sums, first = self.zeros(width, "int32"), let(keys + part * width)
+
+                def held(pair: Value, column: int) -> Value:
+                    at = first + pair * PAGE + column * lanes
+                    return bits(f"int16x{2 * lanes}", load(self.cache.pages, at, lanes))
+
+                with loop(3 * steps) as pair:
+                    turn, turns = part * 3 * steps + pair, PAGE // width * 3 * steps
+                    self._prefetch(upcoming, 0, turn, turns)
+                    columns = [held(pair, column) for column in range(len(sums))]
+                    self._accumulate(
+                        sums, columns, self.queries.buffer, [q + pair for q in queries]
+                    )
+                with loop(steps) as pair:
+                    self._prefetch(upcoming, 1, part * steps + pair, PAGE // width * steps)
+                    columns = [
+                        _fourth(*(held(pair + n * steps, column) for n in range(3)))
+                        for column in range(len(sums))
+                    ]
+                    places = [query + 3 * steps + pair for query in queries]
+                    self._accumulate(sums, columns, self.queries.buffer, places)
+                for column, cells in enumerate(sums):
+                    slot = let(page * PAGE + part * width + column * lanes)
+                    at = first + _scales_start(attend) + column * lanes
+                    words, logs = (let(load(self.cache.pages, at + n, lanes)) for n in (0, PAGE))
+                    scales, logs = (bits(f"float32x{lanes}", each) for each in (words, logs))
+                    # A slot that was never written may hold anything. This is never a NaN.
+                    ratios = minimum(
+                        words & splat(0x7FFF, lanes, "int32"), splat(0x7F00, lanes, "int32")
+                    )
+                    ratios = bits(f"float32x{lanes}", ratios << splat(16, lanes, "int32"))
+                    store(scores, self._ratios + slot, ratios)
+                    if attend.softcap:
+                        store(scores, self._ratios + SEGMENT + slot, logs)
+                    for number, (query, cell) in enumerate(zip(queries, cells, strict=True)):
+                        own = splat(load(self.queries.buffer, query + 4 * steps), lanes)
+                        score = cast(cell.get(), "float32") * scales
+                        score = score * own if attend.softcap else fma(score, own, logs)
+                        store(scores, number * SEGMENT + slot, score)
+
+    def after_cap(self, scores: Value, runs: Runs, slot: Value) -> Value:
+        return scores + load(runs.scores, self._ratios + SEGMENT + slot, RUN)
+
+    def weigh(self, runs: Runs, top: Value) -> Value:
+        """The weights become int16, and the highest nearly fills that."""
+        totals = Register(splat(0.0, RUN // 2))
+        power = let(
+            _WEIGHT_BITS - maximum(top, -1e29) * _LOG2_E
+        )  # If all are hidden, all get zero.
+        with runs.each() as first:
+            turn, turns = (
+                (runs.at // SEGMENT * PAGE + first % PAGE) // RUN,
+                self.queries.count * PAGE // RUN,
+            )
+            self._prefetch(self._upcoming(first // PAGE), 2, turn, turns)
+            self._weigh_run(runs, first, power, totals)
+        return fold_lanes(totals.get()) * 2**-_WEIGHT_BITS
+
+    def _weigh_run(self, runs: Runs, first: Value, power: Value, totals: Register) -> None:
+        lanes = RUN // 2
+        with loop(2) as half:
+            slot = let(first + half * lanes)
+            scores = load(runs.scores, runs.at + slot, lanes)
+            weights = rough_exp2(fma(scores, splat(_LOG2_E, lanes), splat(power, lanes)))
+            totals.set(fma(weights, load(runs.scores, self._ratios + slot, lanes), totals.get()))
+            codes = llvm(f"int32x{lanes}", "lrint", weights)
+            ends = (splat(each, lanes, "int32") for each in (2**15 - 1, -(2**15)))
+            codes = cast(maximum(minimum(codes, next(ends)), next(ends)), "int16")
+            store(runs.scores, runs.at + slot // 2, bits(f"float32x{lanes // 2}", codes))
+
+    def add_values(
+        self, out: Buffer, stride: int, weights: Buffer, pages: Span, read: Span
+    ) -> None:
+        attend, lanes, codes = (
+            self.cache.attend,
+            self.isa.lanes,
+            viewed_as(self.cache.pages, "int8"),
+        )
+        size = padded_size(attend.value_dim)
+        width = self.columns_at_once(size)
+        with loop(size // width) as part:
+            sums = self.zeros(width, "int32")
+            with loop(pages[1] - pages[0], start=pages[0]) as page:
+                values = let((self.keys_at(page) + _values_start(attend)) * 4 + part * width * 2)
+                first, upcoming = let(maximum(read[0] - page * PAGE, 0) // 2), self._upcoming(page)
+                with loop((minimum(read[1] - page * PAGE, PAGE) + 1) // 2 - first, first) as pair:
+                    turn = part * (PAGE // 2) + pair
+                    self._prefetch(
+                        upcoming,
+                        3,
+                        turn,
+                        size // width * PAGE // 2,
+                    )
+                    columns = [
+                        cast(
+                            load(codes, values + (pair * size + n * lanes) * 2, 2 * lanes), "int16"
+                        )
+                        for n in range(len(sums))
+                    ]
+                    at = page * (PAGE // 2) + pair
+                    places = [n * SEGMENT + at for n in range(self.queries.count)]
+                    self._accumulate(sums, columns, weights, places)
+            for column, cells in enumerate(sums):
+                for query, cell in enumerate(cells):
+                    step = splat(2**-_WEIGHT_BITS, lanes)
+                    at = query * stride + part * width + column * lanes
+                    store(out, at, cast(cell.get(), "float32") * step)
+
+    @property
+    def _ratios(self) -> int:
+        """Where, after the scores, lies what each value was multiplied by."""
+        return self.queries.count * SEGMENT
+
+    def _accumulate(
+        self, sums: list[list[Register]], columns: list[Value], pairs: Buffer, places: list[Value]
+    ) -> None:
+        columns, lanes = [let(each) for each in columns], self.isa.lanes
+        for query, place in enumerate(places):
+            pair = let(bits(f"int16x{2 * lanes}", splat(load(pairs, place), lanes)))
+            for cells, column in zip(sums, columns, strict=True):
+                cells[query].set(_add_products(self.isa, cells[query].get(), column, pair))
+
+    def _upcoming(self, page: Value) -> Value:
+        """In decoding, the page to ask for meanwhile: the same of the next segment."""
+        return self.keys_at(page + SEGMENT // PAGE) if self.queries.decoding else None
+
+    def _prefetch(self, page: Value, phase: int, turn: Value, turns: int) -> None:
+        """Each of the four loops over a page asks for its share, so that the memory never idles."""
+        start, stop = (int(self.cache.page_size * each) for each in _PHASES[phase : phase + 2])
+        each = -(-(stop - start) // turns)
+        for line in range(0, each if page is not None else 0, _LINE):
+            prefetch(self.cache.pages, page + start + turn * each + line)
+
+
+def _add_products(isa: Isa, total: Value, a: Value, b: Value) -> Value:
+    """To each lane, the products of its two int16."""
+    ints = f"int32x{isa.lanes}"
+    if isa.dot == "vpdpbusd":
+        return llvm(ints, f"x86.avx512.vpdpwssd.{32 * isa.lanes}", total, a, b)
+    if isa.dot == "vpmaddubsw":
+        return fenced(total + llvm(ints, "x86.avx2.pmadd.wd", a, b))
+    products = let(cast(a, "int32") * cast(b, "int32"))
+    even, odd = (tirx.Shuffle([products], list(range(n, 2 * isa.lanes, 2))) for n in (0, 1))
+    return total + even + odd
+
+
+def _fourth(a: Value, b: Value, c: Value) -> Value:
+    """The int16 whose 12 high bits three others hold in their 4 low ones. The others' high bits
+    get in too, which costs no masks, and `_packed` allows for them."""
+    four = splat(4, lanes_of(a), "int16")
+    return ((a << four) + b << four) + c << four
+
+
+def _packed(all_quarters: list[Value]) -> list[Value]:
+    """Four vectors of 16-bit numbers as three of words. Each keeps 12 bits of precision."""
+    *quarters, last = all_quarters
+    size = lanes_of(last)
+
+    def each(number: int) -> Value:
+        return splat(number, size, "int32")
+
+    missing, held = let(last + each(8) >> each(4)), []
+    for own in reversed(quarters):
+        low = let(missing & each(15))
+        held.append(nearest := let((own - low + each(8) & each(-16)) + low))
+        missing = let(missing - nearest >> each(4))
+    return [bits(f"int32x{size // 2}", cast(x, "int16")) for x in reversed(held)]
+
+
+def _rotation_size(size: int) -> int:
+    return size & -size
+
+
+class _Head:
+    """One head's numbers, padded with zeros. The rotation is by Hadamard matrices, which also makes
+    them longer by the root of `_rotation_size`."""
+
+    def __init__(self, heads: View, head: Value, size: int, rotated: bool = False) -> None:
+        self._values, self._lines = aligned_stack(size), size // _LINE
+        store(self._values, size - _LINE, splat(0.0, _LINE))
+        copy(heads.entry(head), View.dense(self._values, 0, heads.shape[1:]))
+        if rotated:
+            self._rotate(_rotation_size(size))
+
+    def sizes(self) -> tuple[Value, Value]:
+        """The largest, and the sum of all."""
+        tops, sums = Register(splat(0.0, _LINE)), Register(splat(0.0, _LINE))
+        with loop(self._lines) as line:
+            own = let(llvm(f"float32x{_LINE}", "fabs", load(self._values, line * _LINE, _LINE)))
+            tops.set(maximum(tops.get(), own))
+            sums.set(sums.get() + own)
+        return fold_lanes(tops.get(), maximum), fold_lanes(sums.get())
+
+    def rounded(self, start: Value, lanes: int, factor: Value) -> Value:
+        scaled = load(self._values, start, lanes) * splat(factor, lanes)
+        return let(llvm(f"int32x{lanes}", "lrint", scaled))
+
+    def _rotate(self, block: int) -> None:
+        with loop(self._lines) as line:
+            x = let(load(self._values, line * _LINE, _LINE))
+            for distance in (1, 2, 4, 8):
+                other = let(tirx.Shuffle([x], [n ^ distance for n in range(_LINE)]))
+                choice = [n + _LINE if n & distance else n for n in range(_LINE)]
+                x = let(tirx.Shuffle([x + other, other - x], choice))
+            store(self._values, line * _LINE, x)
+        with loop(int(math.log2(block // _LINE))) as stage, loop(self._lines // 2) as pair:
+            apart = let(index(1) << stage)
+            first = let(((pair >> stage << stage) + pair) * _LINE)
+            a, b = (let(load(self._values, first + n, _LINE)) for n in (0, apart * _LINE))
+            store(self._values, first, a + b)
+            store(self._values, first + apart * _LINE, a - b)
+
+
+def _word(value: int) -> Value:
+    return splat(value, 1, "uint32")
