@@ -16,7 +16,8 @@ pytestmark = pytest.mark.targets
 ROOT = Path(__file__).parents[1]
 SOME = os.environ.get(
     "MODELBAY_KIT_TESTS",
-    "(every_format and (e4m3 or int4_zeros or normal4)) or (attention and halves) or fp8 or int5-96 or "
+    "(every_format and (e4m3 or int4_zeros or normal4)) or (attention and halves) or fp8 "
+    "or int5-96 or "
     "experts_on or speculation or one_launch or distribution or full",
 )
 """For time. With the variable set to `not mixtral`, all run that need no torch."""

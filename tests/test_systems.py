@@ -69,6 +69,7 @@ def test_a_server_answers_and_leaves_no_process_when_it_is_killed(tiny_llama):
             assert json.load(sent.getresponse())["usage"]["completion_tokens"] == 3
         second = tiny.cli("serve", tiny_llama, *flags, "--port", server.url.rpartition(":")[2])
         assert second.returncode == 1 and "Cannot listen on port" in second.stderr
-        assert (children := psutil.Process(server.process.pid).children(recursive=True))
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        assert children
         server.process.kill()
         wait_for(lambda: not any(map(is_alive, children)))

@@ -45,8 +45,6 @@ def reply_to(prompt, length, spans=()):
 
 
 class FakeRunner:
-    chooses_tokens = False
-
     def __init__(self, budget, vocab_size=VOCABULARY, noise=0, seconds=lambda chunk: 0):
         self.vocab_size, self._noise, self._seconds = vocab_size, noise, seconds
         self._windows = budget.windows

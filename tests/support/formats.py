@@ -7,7 +7,15 @@ from modelbay.checkpoint.rows import joined_rows
 from modelbay.checkpoint.tensors import Coding, StoredTensor
 from modelbay.pipeline.weights.pack import matrix_pieces
 from modelbay.plugin import Format, Quantization, Quantized
-from modelbay.quantization.formats import FORMATS, INT5, INT5_BLOCKS, NORMAL4_BLOCKS, RowRange
+from modelbay.quantization.formats import (
+    FORMATS,
+    INT5,
+    INT5_BLOCKS,
+    INT6,
+    INT6_FINE_BLOCKS,
+    NORMAL4_BLOCKS,
+    RowRange,
+)
 from modelbay.quantization.panels import Packing, padded_places
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -26,7 +34,7 @@ UNUSUAL = [
     Format(name="curve", bits=3, group=48, table=np.sinh(np.linspace(-1.5, 1.4, 8))),
 ]
 """The rest of what a descriptor can say."""
-CORE = [*FORMATS.values(), INT5, INT5_BLOCKS, NORMAL4_BLOCKS]
+CORE = [*FORMATS.values(), INT5, INT6, INT5_BLOCKS, INT6_FINE_BLOCKS, NORMAL4_BLOCKS]
 MIXED = Quantization(
     name="mixed",
     body=Q5_1,

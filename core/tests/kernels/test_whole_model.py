@@ -74,7 +74,9 @@ def assert_close_to_float32(got, folder, quantization):
 def test_only_the_activations_rounding_differs(awkward, tmp_path, monkeypatch, isa, quantization):
     with monkeypatch.context() as patch:
         patch.setenv("MODELBAY_ISA", isa)
-        with modelbay.Engine(awkward, quantization=quantization) as engine:
+        with modelbay.Engine(
+            awkward, quantization=quantization, kv_cache_dtype="float16"
+        ) as engine:
             assert engine._model.manifest.target == isa
             got = tiny.prompt_logprobs(engine, IDS)
     assert_close_to_float32(got, tmp_path, quantization)

@@ -179,17 +179,16 @@ inline void await_copies(unsigned pending) {
 }
 #define AWAIT(N) inline void ptx_await_copies_##N() { await_copies(N); }
 AWAIT(0) AWAIT(1) AWAIT(2)
-// They read, so that an address outside the tensor shows.
+#define LOAD_ONCE(N, T) \
+  inline void ptx_load_once_##N(unsigned* to, const void* from) { T own = *(const T*)from; __builtin_memcpy(to, &own, 4 * N); }
+LOAD_ONCE(1, unsigned) LOAD_ONCE(2, uint2) LOAD_ONCE(4, uint4)
+// It reads, so that an address outside the tensor shows.
 inline void ptx_prefetch(const void* from) { *(const volatile char*)from; }
-inline void ptx_prefetch_run(const void* from, int words) {
-  ((const volatile uint4*)from)[words / 4 - 1].w;
-}
-inline void ptx_keep_order() {}
 inline void ptx_start_next_kernel() {}
 inline void ptx_wait_for_earlier_kernels() {}
 #define EXCHANGE(N) \
   inline float ptx_exchange_##N(float x) { return emulator::from_lane(x, emulator::current % 32 ^ N); }
-EXCHANGE(1) EXCHANGE(2) EXCHANGE(4)
+EXCHANGE(1) EXCHANGE(2) EXCHANGE(4) EXCHANGE(8) EXCHANGE(16)
 #define PACK(T)                                                              \
   template <class... Floats> unsigned ptx_pack_##T(Floats... values) {       \
     unsigned word = 0, place = 0;                                            \

@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from typing import Any
 
 import attrs
 
@@ -28,11 +29,12 @@ class Timing:
 def run_once(engine: Engine, work: Workload, temperature: float) -> Timing:
     ids = range(min(engine._model.vocab_size, 30000))
     prompts = [random.choices(ids, k=work.prompt) for _ in range(work.sequences)]  # Never cached.
+    cut: dict[str, Any] = {"top_p": work.top_p} if work.top_p < 1 else {}
     stream = engine.completions.create(
         prompt=prompts,
         max_tokens=work.steps + 1,
         temperature=temperature,
-        **({"top_p": work.top_p} if work.top_p < 1 else {}),
+        **cut,
         ignore_eos=True,
         return_token_ids=True,
         stream=True,

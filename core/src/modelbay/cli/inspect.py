@@ -61,7 +61,8 @@ def inspect(model: str, plugin: str | None, original_config: str | None, as_json
     rows = report | {"parameters": f"{count:,}"}
     rows |= {f"memory in {name}": in_bytes(size) for name, size in memory.items()}
     if state["kv_cache"]:
-        rows["KV cache of a full context"] = in_bytes(state["kv_cache"])
+        label = f"KV cache of a full context, in {scheme.layout.cache_dtype}"
+        rows[label] = in_bytes(state["kv_cache"])
     if state["recurrent"]:
         rows["recurrent state of a sequence"] = in_bytes(state["recurrent"])
     return options.print_table([(name, "none" if v is None else v) for name, v in rows.items()])

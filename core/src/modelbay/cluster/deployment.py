@@ -52,8 +52,7 @@ class Deployment:
     def start(self, capacity: Capacity) -> RayRunner:
         self._capacity = capacity
         self._load_all()
-        on_cards = all(compiled.device.is_gpu for compiled in self._compiled.values())
-        self._runner = RayRunner(self._prepared, self.workers, capacity, chooses_tokens=on_cards)
+        self._runner = RayRunner(self._prepared, self.workers, capacity)
         return self._runner
 
     def watch(self, on_loss: Callable[[WorkerLostError], None]) -> None:
@@ -75,7 +74,6 @@ class Deployment:
         except BaseException:
             self.workers.close()
             raise
-        self._runner.chooses_tokens = all(each.device.is_gpu for each in self._compiled.values())
         if self._on_loss:
             self.workers.watch(self._on_loss)
 

@@ -18,10 +18,8 @@ class RayRunner:
     would otherwise take a worker's memory twice.
     """
 
-    def __init__(
-        self, prepared: Prepared, workers: WorkerGroup, capacity: Capacity, chooses_tokens: bool
-    ) -> None:
-        self.vocab_size, self.chooses_tokens = prepared.source.config.vocab_size, chooses_tokens
+    def __init__(self, prepared: Prepared, workers: WorkerGroup, capacity: Capacity) -> None:
+        self.vocab_size = prepared.source.config.vocab_size
         whole = prepared.library.manifest
         front = attrs.evolve(whole, blocks=[], entry_points={}, picture=None)
         library = attrs.evolve(prepared.library, manifest=front)

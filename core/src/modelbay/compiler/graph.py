@@ -8,7 +8,7 @@ primitives, and any other is left to TVM.
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 import tvm
@@ -140,7 +140,9 @@ def choosing_tokens(logits: Graph) -> Graph:
     }
     given = (node(Given(table, rows), (), (1, 1)) for table in tables.values())
     chosen = node(ChooseTokens(), (scores, *given), (1,))
-    inputs = {Picks(TOKENS) if isinstance(k, Picks) else k: v for k, v in logits.inputs.items()}
+    inputs: dict[Any, Any] = {
+        Picks(TOKENS) if isinstance(k, Picks) else k: v for k, v in logits.inputs.items()
+    }
     return attrs.evolve(
         logits, name=TOKENS, inputs=inputs | tables, results={output_of(TOKENS): chosen}
     )

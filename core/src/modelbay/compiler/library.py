@@ -68,7 +68,7 @@ def lower_model(
             n: shard_graph(g, *shard, layout.reordered) for n, g in entry_points.items()
         }
         cuts = cut_parameters([*blocks, *entry_points.values(), *filter(None, [model.picture])])
-    if isinstance(target, Gpu) and LOGITS in entry_points:
+    if LOGITS in entry_points:
         entry_points = entry_points | {TOKENS: choosing_tokens(entry_points[LOGITS])}
 
     backend = Backend(kernels_for(target), layout)

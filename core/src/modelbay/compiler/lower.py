@@ -26,7 +26,6 @@ from modelbay.compiler.graph import (
 )
 from modelbay.compiler.kernels.choice import CpuKernels, GpuKernels
 from modelbay.compiler.kernels.forms import Form, Product
-from modelbay.compiler.kernels.gpu.sampling import choose_tokens
 from modelbay.compiler.kernels.program import Program, Source
 from modelbay.errors import CheckpointError
 from modelbay.layers.formula import Formula, Primitive, argument
@@ -179,7 +178,9 @@ class _Lowering:
                     relax.call_dps_packed(function, (self.plain(x.inputs[0]),), ty), ty
                 )
             case ChooseTokens():
-                kernel = self.backend.add(choose_tokens(x.inputs[0].size), "choose_tokens")
+                kernel = self.backend.add(
+                    self.kernels.choose_tokens(x.inputs[0].size), "choose_tokens"
+                )
                 ty = relax.TensorType([rows_of(x)], "int32")
                 arguments = [self.plain(x.inputs[0]), *map(self.value, x.inputs[1:])]
                 return self._bind(relax.call_tir(kernel, arguments, ty), ty)

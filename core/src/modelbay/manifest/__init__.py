@@ -20,7 +20,7 @@ from modelbay.target import PAGE
 SUM_SHARDS, JOIN_SHARDS = "shards.sum", "shards.join"
 """The functions that a shard's library calls, and its worker supplies."""
 LOGITS, STATES, TOKENS = "logits", "states", "tokens"
-"""The entry points that the engine knows. The last chooses from the logits, on a GPU."""
+"""The entry points that the engine knows. The last chooses from the logits."""
 
 
 def share_of(size: int, rank: int, count: int) -> tuple[int, int]:

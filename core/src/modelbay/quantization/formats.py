@@ -24,6 +24,7 @@ INT4 = Format(name="int4", bits=4)
 INT4_ZEROS = Format(name="int4_zeros", bits=4, zeros=True)
 """As AWQ and GPTQ store their weights."""
 INT5 = Format(name="int5", bits=5)
+INT6 = Format(name="int6", bits=6)
 INT8 = Format(name="int8", bits=8)
 NORMAL4_BLOCKS = _in_blocks(
     "normal4", 4, table=(-16, -12, -9, -7, -5, -3, -1, 0, 1, 2, 4, 6, 8, 10, 13, 16)

@@ -1,6 +1,7 @@
 """The quantizations that a user can name."""
 
 import attrs
+import numpy as np
 
 from modelbay.quantization.formats import (
     BFLOAT16,
@@ -11,11 +12,13 @@ from modelbay.quantization.formats import (
     INT3,
     INT4,
     INT5_BLOCKS,
+    INT6,
     INT6_BLOCKS,
     INT6_FINE_BLOCKS,
     INT8,
     NORMAL4_BLOCKS,
     Format,
+    Quantized,
 )
 from modelbay.quantization.layout import Layout
 from modelbay.quantization.mixture import Mixture
@@ -50,6 +53,11 @@ _Q5 = _mixed("q5", INT5_BLOCKS, INT6_BLOCKS, 0.33)
 _Q6 = _mixed("q6", INT6_FINE_BLOCKS, INT8, 0)
 
 
+def _search_the_head(rows: np.ndarray, format: Format) -> Quantized:
+    """Without calibration, a search gains nothing for the body's four bits."""
+    return (round_searched if format == INT6 else round_as_declared)(rows, format)
+
+
 def _mlc(name: str, body: Format, embeddings: Format, dtype: Format = FLOAT16) -> Scheme:
     cache = "float32" if dtype == FLOAT32 else "float16"
     return Scheme(name, Layout(body, embeddings, cache), MlcRounding(dtype))
@@ -63,8 +71,8 @@ SCHEMES = {
         _Q5,
         _Q4_MIXED,
         attrs.evolve(_Q4_MIXED, name="q4_mixed_calibrated", calibrated=True),
-        Scheme("q4", Layout(INT4, INT8)),
-        Scheme("q4_calibrated", Layout(INT4, INT8), calibrated=True),
+        Scheme("q4", Layout(INT4, INT6), _search_the_head),
+        Scheme("q4_calibrated", Layout(INT4, INT6), _search_the_head, calibrated=True),
         Scheme("q0f32", Layout(FLOAT32, FLOAT32, cache_dtype="float32")),
         Scheme("q0f16", Layout(FLOAT16, FLOAT16)),
         Scheme("q0bf16", Layout(BFLOAT16, BFLOAT16)),

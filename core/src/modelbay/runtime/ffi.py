@@ -20,11 +20,11 @@ ALIGNMENT = 64
 
 try:
     with without_tvm_extras():
-        import tvm_ffi
+        import tvm_ffi as tvm_ffi
         import tvm_ffi_orcjit
 
     _tvm = importlib.util.find_spec("tvm" if has_compiler() else RUNTIME_ONLY)
-    _folder = Path(next(iter(_tvm and _tvm.submodule_search_locations or ["apache-tvm"])))
+    _folder = Path(next(iter((_tvm and _tvm.submodule_search_locations) or ["apache-tvm"])))
     FFI = native.load_library(Path(tvm_ffi.libinfo.find_libtvm_ffi()))
     RUNTIME = native.load_library(_folder / "lib" / native.library_file("tvm_runtime"))
 except (ImportError, OSError) as error:

@@ -80,7 +80,7 @@ class Graphs:
                 size, starts, given = self._exchange(forms)
                 loan, places = buffers.take(size), zip(starts, given, strict=True)
                 driver.copy("HtoD", loan.address, given[0].ctypes.data, size)
-                pairs = [(None, None) if each is None else next(places) for each in arrays]
+                pairs = [(0, None) if each is None else next(places) for each in arrays]
                 tensors = [
                     None if x is None else loan.tensor(x.shape, x.dtype, device, at)
                     for at, x in pairs

@@ -47,7 +47,8 @@ class Loan:
         memory = _Described(self, self.address + offset, tuple(shape), np.dtype(dtype))
         capsule = np.asarray(memory).__dlpack__()
         after_data = _capsule_address(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
-        (ctypes.c_int32 * 2).from_address(after_data)[:] = device.dlpack_device_type(), device.index
+        place = (ctypes.c_int32 * 2).from_address(after_data)
+        place[:] = [device.dlpack_device_type(), device.index]
         return tvm_ffi.from_dlpack(capsule)
 
 

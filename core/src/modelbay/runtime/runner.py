@@ -46,7 +46,6 @@ class LocalRunner:
         factors: Iterable[tuple[Factor, np.ndarray]] = (),
     ) -> None:
         self._manifest, self._capacity, self.vocab_size = manifest, capacity, vocab_size
-        self.chooses_tokens = TOKENS in manifest.entry_points
         self.library_seconds = 0.0
         """Time spent inside the library so far."""
         if device is None or not device.is_gpu:

@@ -83,7 +83,7 @@ class Step:
     outputs: Mapping[str, Sequence[int]] = attrs.field(factory=dict)
     """The rows that are wanted of other entry points, such as "states"."""
     draws: Mapping[int, Draw] = attrs.field(factory=dict)
-    """The rows for which the device chooses a token. Only if the runner `chooses_tokens`."""
+    """The rows for which the device chooses a token."""
     streams: Streams = attrs.field(factory=dict)
     """For a later stage of a pipeline, what the one before has made of the chunks."""
 
@@ -123,10 +123,6 @@ class Runner(Protocol):
 
     @property
     def vocab_size(self) -> int: ...
-
-    @property
-    def chooses_tokens(self) -> bool:
-        """Whether a step may have `draws`."""
 
     def is_long(self, length: int) -> bool:
         """Whether a sequence of this length is rotated by longrope's long factors."""

@@ -32,7 +32,6 @@ C_COMPILERS, C_COMPILER_ADVICE = ("gcc", "g++"), "Install it, as with: apt insta
 _PARENT = "MODELBAY_PARENT"  # Has the child's ends of the socket and of the lifeline.
 _KERNEL_WATCHES_LIFELINE = hasattr(fcntl, "F_SETSIG")
 _MACOS_OPEN_FILES = 10240  # It refuses more, although its hard limit says unlimited.
-_CPUS = Path("/sys/devices/system/cpu")
 
 socket_pair = socket.socketpair
 
@@ -297,15 +296,6 @@ def allowed_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def threads_per_core() -> float:
-    """On average, among those that this process may run on."""
-    with contextlib.suppress(OSError, AttributeError):  # Apple's cores have one each.
-        allowed = os.sched_getaffinity(0)
-        cores = {(_CPUS / f"cpu{n}/topology/thread_siblings_list").read_text() for n in allowed}
-        return len(allowed) / len(cores)
-    return 1
 
 
 def has_avx_vnni() -> bool:

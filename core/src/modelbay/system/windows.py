@@ -271,12 +271,6 @@ def allowed_cores() -> int:
     return len(psutil.Process().cpu_affinity())
 
 
-def threads_per_core() -> float:
-    import psutil
-
-    return float(psutil.cpu_count() / (psutil.cpu_count(logical=False) or psutil.cpu_count()))
-
-
 def has_avx_vnni() -> bool:
     """Windows has no call that tells."""
     return False

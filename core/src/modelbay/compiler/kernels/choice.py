@@ -9,6 +9,7 @@ from modelbay.compiler.kernels.cpu import lookup as cpu_lookup
 from modelbay.compiler.kernels.cpu import low_rank as cpu_low_rank
 from modelbay.compiler.kernels.cpu import matmul as cpu_matmul
 from modelbay.compiler.kernels.cpu import rowwise as cpu_rowwise
+from modelbay.compiler.kernels.cpu import sampling as cpu_sampling
 from modelbay.compiler.kernels.cpu import scan as cpu_scan
 from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.compiler.kernels.gpu import (
@@ -20,6 +21,7 @@ from modelbay.compiler.kernels.gpu import (
     pages,
     rows,
     rowwise,
+    sampling,
     scan,
 )
 from modelbay.compiler.kernels.program import Program
@@ -67,6 +69,9 @@ class CpuKernels:
     def scan(self, recur: Recur, program: Program, form: Form) -> tirx.PrimFunc:
         return cpu_scan.scan(recur, program, form)
 
+    def choose_tokens(self, vocabulary: int) -> tirx.PrimFunc:
+        return cpu_sampling.choose_tokens(vocabulary)
+
 
 @attrs.frozen
 class GpuKernels:
@@ -101,6 +106,9 @@ class GpuKernels:
 
     def scan(self, recur: Recur, program: Program, form: Form) -> tirx.PrimFunc:
         return scan.scan(self.gpu, recur, program, form)
+
+    def choose_tokens(self, vocabulary: int) -> tirx.PrimFunc:
+        return sampling.choose_tokens(vocabulary)
 
 
 def kernels_for(target: Target) -> CpuKernels | GpuKernels:

@@ -6,17 +6,21 @@ import attrs
 
 from modelbay.compiler.kernels.builder import TensorSpec, Value
 from modelbay.layers.operations import Project
+from modelbay.manifest.inputs import AdjustmentField
 from modelbay.manifest.low_rank import LowRank
 from modelbay.quantization.formats import GROUP, Format, whole_groups
 from modelbay.quantization.panels import Packing
 
 
-def is_centred(format: Format) -> bool:
-    """Whether its integers run from -16 to at most 16, in groups of whole records."""
-    if format.zeros or format.group < GROUP or not format.integer_products:
-        return False
+def centred_steps(format: Format) -> int:
+    """How many steps of four inputs a sum of 16 bits holds, if it starts without the offset's
+    share: eight for integers from -16 to 16, and four for those from -32 to 32. Else 0."""
+    if format.zeros or not format.integer_products:
+        return 0
     levels = [value / (format.table_unit or 1) for value in format.table] or format.code_range
-    return min(levels) == -16 and max(levels) <= 16
+    if max(levels) > -min(levels) or (min(levels) == -16 and format.group < GROUP):
+        return 0
+    return {-16: 8, -32: 4}.get(int(min(levels)), 0)
 
 
 class Form(enum.Enum):
@@ -28,7 +32,8 @@ class Form(enum.Enum):
     """32 int8 codes; -8 times the values' sum, which undoes the weights' offset; their scale."""
     INT8_SUMS = "int8 sums"
     """The same; such a sum for each half, for weights in groups of 16; and two int16, which are
-    -16 times the sums of the codes at 4n and 4n + 1, and at 4n + 2 and 4n + 3."""
+    -16 times the sums of the codes at 4n and 4n + 1, and at 4n + 2 and 4n + 3; and such a
+    pair for each half, with -32."""
     FLOAT_RECORDS = "float"
     """32 float32 values."""
     BFLOAT16_RECORDS = "bfloat16"
@@ -40,7 +45,7 @@ class Form(enum.Enum):
         """On a CPU."""
         if not all(format.integer_products for format in matrix.formats):
             return Form.FLOAT_RECORDS
-        more = any(format.group < GROUP or is_centred(format) for format in matrix.formats)
+        more = any(format.group < GROUP or centred_steps(format) for format in matrix.formats)
         return Form.INT8_SUMS if more else Form.INT8_RECORDS
 
     @property
@@ -50,7 +55,7 @@ class Form(enum.Enum):
     @property
     def words(self) -> int:
         halves = dict.fromkeys((Form.BFLOAT16_RECORDS, Form.FLOAT16_RECORDS), GROUP // 2)
-        return {Form.INT8_RECORDS: 10, Form.INT8_SUMS: 13, **halves}.get(self, GROUP)
+        return {Form.INT8_RECORDS: 10, Form.INT8_SUMS: 15, **halves}.get(self, GROUP)
 
     def spec(self, name: str, rows: Value, width: int) -> TensorSpec:
         if self is Form.PLAIN:
@@ -104,3 +109,17 @@ def expert_specs(rows: Value, chosen: int, up: Product, down: Product) -> list[T
     matrices, biases = zip(up.matrix_specs("up"), down.matrix_specs("down"), strict=True)
     x, out = (Form.PLAIN.spec(name, rows, up.matrix.inputs) for name in ("x", "out"))
     return [x, Form.PLAIN.spec("routing", rows, 2 * chosen), *matrices, *biases, out]
+
+
+def sampling_specs(
+    rows: Value, vocabulary: int, fields: Value, changes: Value, words: Value
+) -> list[TensorSpec]:
+    """Of a kernel that chooses tokens; `manifest/inputs.py` describes the tables. It may overwrite
+    the logits. A row whose largest logit is not a finite number gives -1."""
+    return [
+        ("logits", (rows, vocabulary), "float32"),
+        ("draws", (rows, fields), "float32"),
+        ("adjustments", (changes, len(AdjustmentField)), "float32"),
+        ("masks", (words,), "uint32"),
+        ("out", (rows,), "int32"),
+    ]

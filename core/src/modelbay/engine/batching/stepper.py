@@ -82,7 +82,7 @@ class Stepper:
             for number, position in enumerate(positions, row + positions.start - each.start):
                 if job.entry_point != LOGITS:
                     pending.outputs.setdefault(job.entry_point, {})[number] = each, position
-                elif self.runner.chooses_tokens and (draw := job.plan(position, each.drafted > 0)):
+                elif draw := job.plan(position, each.drafted > 0):
                     pending.draws[number], draws[number] = (each, position), draw
                 else:
                     pending.logits[number] = each, position

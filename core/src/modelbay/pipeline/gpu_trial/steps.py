@@ -123,12 +123,12 @@ def _logits(
         if LOGITS not in manifest.entry_points:
             name = next(iter(manifest.entry_points))
             return finished(Step(chunks, outputs={name: rows})).outputs[name]
-        draws = {rows[-1]: Draw()} if runner.chooses_tokens else {}
+        draws = {rows[-1]: Draw()}
         result = finished(Step(chunks, logits=rows, draws=draws))
         last = result.logits[-1]
         # The head may round one row otherwise than many, so a close second will do.
         likeliest = np.flatnonzero(last >= last.max() - _limit(trial) * 10 * last.std())
-        if draws and np.isfinite(last).all() and result.tokens[0] not in likeliest:
+        if np.isfinite(last).all() and result.tokens[0] not in likeliest:
             raise _WrongTokenError
         return result.logits
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError, PluginError, describe
-from modelbay.manifest import LOGITS, STATES, Manifest
+from modelbay.manifest import LOGITS, STATES, TOKENS, Manifest
 from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
@@ -107,7 +107,7 @@ class ExampleChecks:
         return f"all {len(tensors)} from {origin} are claimed"
 
     def runs(self) -> str:
-        for entry_point in self._manifest.entry_points:
+        for entry_point in self._manifest.entry_points.keys() - {TOKENS}:
             self._outputs(entry_point)
         return f"{sum(_LENGTHS)} tokens give finite {self.entry_points[0]}"
 
@@ -115,7 +115,7 @@ class ExampleChecks:
     def entry_points(self) -> list[str]:
         """Those to compare with a reference, the main one first. Logits vouch for the states."""
         names = dict.fromkeys([main_entry_point(self._manifest), *self._manifest.entry_points])
-        return [name for name in names if name != STATES or LOGITS not in names]
+        return [name for name in names if name not in (STATES, TOKENS) or LOGITS not in names]
 
     @functools.cached_property
     def state(self) -> StateChecks | StepChecks:

@@ -6,7 +6,7 @@ those over all channels, and the four more bits keep the rest exact enough besid
 
 A head's page has, in words:
 
-    keys      [pair of dimensions][slot] as int16, for three quarters of the head. The fourth quarter
+    keys      [pair of dimensions][slot] as int16, for three quarters of the head. The fourth
               lies in their low bits: see `_fourth`.
     values    [pair of slots][dimension][2] as bytes
     factors   [slot]: the key's scale as a float32, whose low half is, as a bfloat16, what the value

@@ -125,6 +125,12 @@ def fenced(total: Value) -> Value:
     return bits(str(total.ty.dtype), floats)
 
 
+def opaque(number: int) -> Value:
+    """A small number that LLVM does not know, so that it cannot unroll a loop of so many turns."""
+    unknown = llvm("float32", "arithmetic.fence", bits("float32", splat(number, 1, "int32")))
+    return index(let(bits("int32", unknown)))
+
+
 def fold_lanes(value: Value, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
     """Add up a vector of 2**n floats by halving; LLVM's own sum is sequential."""
     lanes = lanes_of(value)

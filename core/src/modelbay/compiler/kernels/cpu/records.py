@@ -20,11 +20,12 @@ from modelbay.compiler.kernels.cpu.ir import (
     llvm,
     load,
     loop,
+    opaque,
     splat,
     store,
 )
-from modelbay.compiler.kernels.cpu.rows import HALF_SUM_WORDS, PAIR_SUMS_WORD, SCALE_WORD, SUM_WORD
-from modelbay.compiler.kernels.forms import Form, is_centred
+from modelbay.compiler.kernels.cpu.rows import HALF_SUM_WORDS, PAIR_SUMS_WORDS, SCALE_WORD, SUM_WORD
+from modelbay.compiler.kernels.forms import Form, centred_steps
 from modelbay.compiler.kernels.packed import as_words, choose_by_bits
 from modelbay.quantization.formats import FLOAT32, GROUP
 from modelbay.quantization.records import PANEL, planes
@@ -35,6 +36,8 @@ _EACH_BYTE = 0x01010101
 _SHUFFLES = {16: "x86.avx512.pshuf.b.512", 8: "x86.avx2.pshuf.b", 4: "aarch64.neon.tbl1"}
 UNPACKED_WORDS = GROUP * PANEL
 """The most room that an unpacked record takes."""
+_Sums = dict[tuple[int, int, int], Value]
+"""By row, column and plane."""
 
 
 @attrs.frozen(eq=False)
@@ -119,17 +122,21 @@ class IntegerRecord:
         # vpmaddubsw sums in 16 bits. Those hold eight steps of 4-bit weights, fewer steps of wider
         # ones, and not even one of 8-bit weights, which therefore go in two halves.
         self.planes, self._narrow_steps = 1, len(_STEPS)
-        # Eight steps also fit where the weights less their offset do. The sums then start from
-        # minus the offset's share, and may wrap around on the way.
-        self._centred = isa.dot == "vpmaddubsw" and is_centred(format)
+        # More fit where the weights less their offset do. The sums then start from minus the
+        # offset's share, and may wrap around on the way.
+        self._centred = isa.dot == "vpmaddubsw" and centred_steps(format) > 0
         self.sums_by_block = self._centred and format.block > 0
         """Whether `multiply` leaves the block's scale to its caller. Widening the sums then takes
         in the group's integer scale, which saves a multiplication."""
         if isa.dot == "vpmaddubsw" and largest > 127:
             self.planes = 2
-        elif isa.dot == "vpmaddubsw" and not self._centred:
+        elif self._centred:
+            self._narrow_steps = centred_steps(format)
+        elif isa.dot == "vpmaddubsw":
             self._narrow_steps = next(n for n in (8, 4, 2, 1) if n * 2 * largest * 127 < 2**15)
-        self._groups = [_Group(0, _STEPS, SUM_WORD)]
+        self._groups = [
+            _Group(0, range(8) if self._centred and self._narrow_steps < 8 else _STEPS, SUM_WORD)
+        ]
         if format.group < GROUP:
             halves = enumerate(HALF_SUM_WORDS)
             self._groups = [_Group(16 * n, range(4 * n, 4 * n + 4), word) for n, word in halves]
@@ -155,9 +162,11 @@ class IntegerRecord:
         return [range(at, min(at + size, PANEL), lanes) for at in range(0, PANEL, size)]
 
     def multiply(self, tile: Tile, columns: range) -> None:
+        dots: dict[tuple[int, int], Value] = {}
         for group in self._groups:
-            dots = self._dots(tile, columns, group.steps)
-            for row in range(tile.count):
+            # Integer scales are in the sums already, so the groups' can be added as they are.
+            dots = self._dots(tile, columns, group, dots if self.sums_by_block else {})
+            for row in range(0 if self.sums_by_block and group != self._groups[-1] else tile.count):
                 self._add_row(tile, row, group, {column: dots[row, column] for column in columns})
 
     def _add_row(self, tile: Tile, row: int, group: _Group, dots: dict[int, Value]) -> None:
@@ -182,40 +191,65 @@ class IntegerRecord:
                 value = fma(total, self._numbers("minimums", group, column), value)
             store(tile.sums, at, value)
 
-    def _place(self, step: int, plane: int, column: int) -> int:
+    def _place(self, step: Value, plane: int, column: int) -> int:
         return (len(self._number_rows) + step * self.planes + plane) * PANEL + column
 
     def _dots(
-        self, tile: Tile, columns: range, steps: Sequence[int]
+        self, tile: Tile, columns: range, group: _Group, dots: dict[tuple[int, int], Value]
     ) -> dict[tuple[int, int], Value]:
-        """The exact dot product of each row with each vector of outputs' bytes."""
-        dots: dict[tuple[int, int], Value] = {}
+        """Adds the exact dot product of each row with each vector of outputs' bytes."""
+        steps = group.steps
         for first in range(0, len(steps), self._narrow_steps):
-            sums: dict[tuple[int, int, int], Value] = {}
+            sums: _Sums = {}
             for row in range(tile.count if self._centred else 0):
-                word = load(tile.activations, tile.at + row * self.form.words + PAIR_SUMS_WORD)
+                own = PAIR_SUMS_WORDS[0 if self._narrow_steps == 8 else 1 + steps[first] // 4]
+                word = load(tile.activations, tile.at + row * self.form.words + own)
                 start = let(bits("int16x16", splat(word, self.isa.lanes)))
                 sums |= {(row, column, 0): start for column in columns}
-            for step in steps[first : first + self._narrow_steps]:
-                fours = [
-                    let(load(tile.activations, tile.at + row * self.form.words + step))
-                    for row in range(tile.count)
-                ]
-                for column, plane in itertools.product(columns, range(self.planes)):
-                    codes = let(self._bytes(step, plane, column))
-                    for row, four in enumerate(fours):
-                        key = (row, column, plane)
-                        sums[key] = let(add_products(self.isa, sums.get(key), codes, four))
+            if self._takes_steps_in_a_loop(tile.count):
+                sums = self._add_in_a_loop(tile, columns, sums)
+            else:
+                for step in steps[first : first + self._narrow_steps]:
+                    self._add_step(tile, columns, step, sums)
             for (row, column, plane), total in sums.items():
-                wide, earlier = self._widen(total, plane, column), dots.get((row, column))
+                wide, earlier = self._widen(total, plane, group, column), dots.get((row, column))
                 dots[row, column] = wide if earlier is None else earlier + wide
-            if self._narrow_steps < len(steps) or (
+            if self._narrow_steps < len(_STEPS) or (
                 self.format.minimums and self.isa.dot == "vpmaddubsw"
             ):
                 dots = {cell: let(fenced(dot)) for cell, dot in dots.items()}
         return dots
 
-    def _bytes(self, step: int, plane: int, column: int) -> Value:
+    def _takes_steps_in_a_loop(self, rows: int) -> bool:
+        """Unrolled, LLVM would finish one row after another, and spill the weights for the next."""
+        whole = self._narrow_steps == len(_STEPS) and len(self._groups) == self.planes == 1
+        return self.isa.dot == "vpmaddubsw" and rows > 1 and whole
+
+    def _add_in_a_loop(self, tile: Tile, columns: range, sums: _Sums) -> _Sums:
+        first = 0 if sums else 1  # Sums that start from nothing save their first additions.
+        for half in (0, 1)[: 2 * first]:
+            self._add_step(tile, columns, 4 * half, sums)
+        kept = {key: Register(total) for key, total in sums.items()}
+        with loop(opaque(4 - first), start=first) as quarter:
+            sums = {key: each.get() for key, each in kept.items()}
+            for half in (0, 1):
+                self._add_step(tile, columns, quarter + 4 * half, sums)
+            for key, total in sums.items():
+                kept[key].set(total)
+        return {key: let(each.get()) for key, each in kept.items()}
+
+    def _add_step(self, tile: Tile, columns: range, step: Value, sums: _Sums) -> None:
+        at = tile.at + step
+        fours = [
+            let(load(tile.activations, at + row * self.form.words)) for row in range(tile.count)
+        ]
+        for column, plane in itertools.product(columns, range(self.planes)):
+            codes = let(self._bytes(step, plane, column))
+            for row, four in enumerate(fours):
+                key = (row, column, plane)
+                sums[key] = let(add_products(self.isa, sums.get(key), codes, four))
+
+    def _bytes(self, step: Value, plane: int, column: int) -> Value:
         """For each output, a word with the bytes of four inputs."""
         lanes, each = self.isa.lanes, self.record.each
         if self._unpacked is not None:
@@ -248,7 +282,7 @@ class IntegerRecord:
                 self._unpacked, self._number_rows.index((name, group)) * PANEL + column, lanes
             )
         if self.sums_by_block:  # The integer, in both halves of a word.
-            scales = self.record.field(name, self.record.group_of(0), column)
+            scales = self.record.field(name, self.record.group_of(group.first), column)
             low = bits("uint32x8", cast(scales, "int32")) & self.record.each(0xFFFF)
             return bits("float32x8", low | low << self.record.each(16))
         values = self.record.numbers(name, self.record.group_of(group.first), column)
@@ -259,12 +293,12 @@ class IntegerRecord:
             return values * splat(-1 / 8, lanes)
         return self._in_table_units(values)
 
-    def _widen(self, total: Value, plane: int, column: int) -> Value:
+    def _widen(self, total: Value, plane: int, group: _Group, column: int) -> Value:
         if self.isa.dot != "vpmaddubsw":
             return total
         factors = splat(16**plane, 16, "int16")
         if self.sums_by_block:
-            factors = bits("int16x16", self._numbers("scales", self._groups[0], column))
+            factors = bits("int16x16", self._numbers("scales", group, column))
         return llvm("int32x8", "x86.avx2.pmadd.wd", total, factors)
 
     def block_scales(self, column: int) -> Value:

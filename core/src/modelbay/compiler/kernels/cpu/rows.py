@@ -14,7 +14,7 @@ from modelbay.compiler.kernels.forms import Form
 from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import ROW_BLOCK
 
-SUM_WORD, SCALE_WORD, HALF_SUM_WORDS, PAIR_SUMS_WORD = 8, 9, (10, 11), 12
+SUM_WORD, SCALE_WORD, HALF_SUM_WORDS, PAIR_SUMS_WORDS = 8, 9, (10, 11), (12, 13, 14)
 
 
 @attrs.frozen(eq=False)
@@ -73,18 +73,24 @@ class Rows:
         store(self.buffer, at, bits("int32x8", cast(codes, "int8")))
         scale, summed = let(top * (1 / 127)), {SUM_WORD: codes}
         if self.form is Form.INT8_SUMS:
-            pairs = ([n for n in range(GROUP) if n // 2 % 2 == odd] for odd in (0, 1))
-            low, high = (
-                llvm("int32", "vector.reduce.add", tirx.Shuffle([codes], each)) * -16
-                for each in pairs
-            )
-            store(self.buffer, at + PAIR_SUMS_WORD, low & 0xFFFF | high << 16)
+            self._put_pair_sums(at, codes)
             for word, start in zip(HALF_SUM_WORDS, (0, GROUP // 2), strict=True):
                 summed[word] = tirx.Shuffle([codes], list(range(start, start + GROUP // 2)))
         for word, part in summed.items():
             total = llvm("int32", "vector.reduce.add", part)
             store(self.buffer, at + word, bits("int32", cast(total * -8, "float32") * scale))
         return store(self.buffer, at + SCALE_WORD, bits("int32", scale))
+
+    def _put_pair_sums(self, at: Value, codes: Value) -> None:
+        def total(half: int, odd: int) -> Value:
+            own = [n for n in range(GROUP) if (n // 16, n // 2 % 2) == (half, odd)]
+            return let(llvm("int32", "vector.reduce.add", tirx.Shuffle([codes], own)))
+
+        halves = [[total(half, odd) for odd in (0, 1)] for half in (0, 1)]
+        pairs = [[(a + b) * -16 for a, b in zip(*halves, strict=True)]]
+        pairs += [[each * -32 for each in half] for half in halves]
+        for word, (low, high) in zip(PAIR_SUMS_WORDS, pairs, strict=True):
+            store(self.buffer, at + word, low & 0xFFFF | high << 16)
 
     def _put_plain(self, row: Value, group: Value, values: Value) -> None:
         at, tail = row * self.width + group * GROUP, self.width % GROUP

@@ -103,7 +103,7 @@ def _prefill(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: V
     with launch(tiling.threads, attend.heads // tiling.heads, rows) as (thread, part, row):
         softmax, head = Softmax(cache, scoring, tiling, thread), let(part * tiling.heads)
         with cache.if_tile_begins(row, tiling.tokens) as room:
-            tokens = cache.rows_of_sequence(row, 0, room)
+            tokens = cache.rows_of_sequence(row, room)
             _walk(cache, softmax, queries, (row, tokens, head))
             with softmax.results() as (query, dim, total), when(query < tokens * tiling.heads):
                 own = let(head + query % tiling.heads)

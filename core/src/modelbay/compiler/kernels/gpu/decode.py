@@ -19,6 +19,7 @@ from modelbay.quantization.panels import Section
 from modelbay.quantization.records import (
     PANEL,
     block_dtype,
+    block_records,
     block_words,
     field_dtype,
     field_word,
@@ -56,6 +57,8 @@ class Share:
     group: Value
     quad: Value
     part: Value
+    later: Value = 0
+    """So many groups after `group`. They must lie in its block, or have blocks of their own."""
 
     def run(self, half: Value) -> Run:
         """From whichever sections have the panel."""
@@ -79,6 +82,10 @@ class Piece:
     def __init__(self, share: Share, section: Section) -> None:
         self._share, self._section, self.format = share, section, section.format
         self._block, self._record = share.place.record(section, share.group)
+        if block_records(section.format) == 1:
+            self._block += share.later
+        else:
+            self._record += share.later
         self._shared: dict[str, list[Value]] = {}
 
     def run(self, half: Value) -> Run:
@@ -104,17 +111,22 @@ class Piece:
 
     def words(self, name: str, number: Value) -> list[Value]:
         """One of the `loads_of` the format: the quad's values in a row of a field."""
+        return load_vector(self._share.matrix, *self.place_of(name, number))
+
+    def place_of(self, name: str, number: Value) -> tuple[Value, int]:
+        """Which run of how many words those are."""
         format, lanes = self.format, field_dtype(self.format, name).itemsize
         start = self._block * (block_words(format) // lanes)
         start += (self._section.start + field_word(format, name)) // lanes
-        row = self._row(name, number)
-        return load_vector(self._share.matrix, start + row * QUADS + self._share.quad, lanes)
+        return start + self._row(name, number) * QUADS + self._share.quad, lanes
 
     def _row(self, name: str, number: Value) -> Value:
         format, part = self.format, self._share.part
         if name.startswith("block_"):
             return 0
         if name != "codes":
+            if format.group in (GROUP, GROUP // 2):
+                return self._record * (GROUP // format.group) + number
             first = number * 16 + part * 4 if format.group % GROUP else 0
             return (self._record * GROUP + first) // format.group
         if format.floats:

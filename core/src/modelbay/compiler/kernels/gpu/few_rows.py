@@ -1,17 +1,16 @@
-"""A matrix times up to 16 rows on the tensor cores, as in decoding: reading it is all that counts.
+"""A matrix times 8 or 16 rows on the tensor cores, as in decoding, where reading it counts most.
 
 A block has one panel, or a gate's and a value's. Its warps share the sum along the inputs, and
 their parts meet in shared memory at the end.
 """
 
 from modelbay.compiler.kernels.builder import Value, let, minimum, select, when
-from modelbay.compiler.kernels.gpu import ptx
+from modelbay.compiler.kernels.gpu.decode import QUADS
 from modelbay.compiler.kernels.gpu.fragments import TILE, Warp, Weights, if_any_in
 from modelbay.compiler.kernels.gpu.ir import (
     WARP,
     Register,
     barrier,
-    both,
     ceil_div,
     launch,
     load_vector,
@@ -25,124 +24,98 @@ from modelbay.compiler.kernels.gpu.ir import (
     unrolled,
     word,
 )
-from modelbay.compiler.kernels.gpu.operands import Batch, Batches, Operands, Output
+from modelbay.compiler.kernels.gpu.operands import Batches, Operands, Output
 from modelbay.compiler.kernels.gpu.overlap import wait_for_inputs
 from modelbay.quantization.panels import Section
-from modelbay.quantization.records import PANEL, block_records, block_words
+from modelbay.quantization.records import PANEL, block_records
 from modelbay.target import Gpu
-from modelbay.target.gpu import OVERLAP
 
-TUNE = {
-    "warps": 0,
-    "depth": 0,
-    "ahead": 16 << 20,
-    "together": 0,
-    "busy": 2048,
-    "fence": 1,
-    "roll": 0,
-}
+_BUSY_WARPS = 2048
+"""With fewer in a launch, a large card waits for memory."""
+_HELD_WORDS = 8
+"""Of codes, that a thread loads in a step, while it multiplies those of the step before."""
 
 
 def few_rows(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> None:
-    sides = operands.packing.sides
-    together = max(sides, TUNE["together"])
-    warps, width = _warps(gpu, operands, together, height), together * PANEL
-    extents = ceil_div(operands.panels, together), batches.count
-    with launch(warps * WARP, *extents) as (thread, block, number):
-        partial = shared(warps * height * width)
+    sides, warps = operands.packing.sides, _warps(gpu, operands, height)
+    with launch(warps * WARP, operands.packing.columns, batches.count) as (thread, column, number):
+        partial = shared(warps * height * sides * PANEL)
         if batches.routed:
             wait_for_inputs(gpu)
         batch, lane, own = batches.find(number), let(thread % WARP), let(thread // WARP)
-        first = let(block * together)
-        outputs = [
-            Output(operands, batch, first // sides + n, lane) for n in range(together // sides)
-        ]
-        if gpu.has(OVERLAP) and TUNE["ahead"]:
-            with when(thread < together):
-                _prefetch(operands, batch, minimum(first + thread, operands.panels - 1))
-        if not batches.routed:
-            wait_for_inputs(gpu)
-        warp = Warp(gpu, operands, batch, lane, (together, height // TILE))
+        output = Output(operands, batch, column, lane)
+        warp = Warp(gpu, operands, batch, lane, (sides, height // TILE))
         for section in operands.packing.sections:
-            with if_any_in(operands, section, first, together):
-                _add_section(warp, section, first, own, warps)
-        with unrolled(warp.tiles) as tile, unrolled(together) as panel:
+            with if_any_in(operands, section, column * sides, sides):
+                _add_section(warp, section, let(column * sides), own, warps)
+        with unrolled(warp.tiles) as tile, unrolled(sides) as side:
             for row in (0, 1):
-                line = (own * height + tile * TILE + warp.part * 2 + row) * together + panel
-                store_vector(
-                    partial, line * (PANEL // 4) + warp.quad, warp.four_sums(tile, panel, row)
-                )
+                line = (own * height + tile * TILE + warp.part * 2 + row) * sides + side
+                store_vector(partial, line * QUADS + warp.quad, warp.four_sums(tile, side, row))
         barrier()
 
-        def total(row: Value, panel: int) -> Value:
-            whole = Register(real(0))
-            with unrolled(warps) as other:
-                whole.add(partial[(other * height + row) * width + panel * PANEL + lane])
-            return let(whole.get())
-
         with spread(height, own, warps) as row, when(row < batch.count):
-            for n, output in enumerate(outputs):
-                totals = [total(row, n * sides + side) for side in range(sides)]
-                output.finish(row, lambda _: totals)  # noqa: B023
+            totals = [Register(real(0)) for _ in range(sides)]
+            with unrolled(warps) as other:
+                for side, total in enumerate(totals):
+                    total.add(partial[((other * height + row) * sides + side) * PANEL + lane])
+            output.finish(row, lambda _: [total.get() for total in totals])
 
 
-def _warps(gpu: Gpu, operands: Operands, together: int, height: int) -> int:
-    """Few panels need many warps each."""
-    most = min(gpu.threads // WARP, gpu.shared_bytes // (height * together * PANEL * 4))
-    useful = min(
-        most,
-        operands.packing.groups,
-        TUNE["warps"] or max(4, TUNE["busy"] * together // operands.panels),
-    )
+def _warps(gpu: Gpu, operands: Operands, height: int) -> int:
+    """Few columns need many warps each."""
+    packing = operands.packing
+    most = min(gpu.threads // WARP, gpu.shared_bytes // (height * packing.sides * PANEL * 4))
+    useful = min(most, packing.groups, max(4, _BUSY_WARPS // packing.columns))
     return 1 << useful.bit_length() - 1
 
 
-def _prefetch(operands: Operands, batch: Batch, panel: Value) -> None:
-    """As much of a panel as the cache holds for each."""
-    place = operands.place(batch, panel)
-    for section in operands.packing.sections:
-        words = min(section.panel_words, TUNE["ahead"] // 4 // operands.panels) // 4 * 4
-        with place.if_in(section):
-            start = section.start + place.record(section, -section.skipped)[0] * block_words(
-                section.format
-            )
-            ptx.prefetch_run(operands.matrix, start, max(words, 4))
-
-
 def _add_section(warp: Warp, section: Section, first: Value, own: Value, warps: int) -> None:
-    x, groups = warp.operands.x, warp.operands.packing.groups
-    depth = TUNE["depth"] or max(1, 16 // (section.format.bits * warp.panels))
-    depth = min(depth, ceil_div(groups, warps))
-    weights, inputs = Weights(warp, section, first, depth), local(depth * warp.tiles * 4, "uint32")
-    sources = local(warp.tiles, "int32")
+    x, groups, format = warp.operands.x, warp.operands.packing.groups, section.format
+    records, words = block_records(format), min(format.bits, max(format.bits // 4, 1) * 4)
+    depth = max(1, _HELD_WORDS // (words * warp.panels))
+    depth = 1 << min(depth, ceil_div(groups, warps)).bit_length() - 1
+    # Records that lie in one block share their address, and the block's scales.
+    aligned = groups % depth == 0 and (
+        records == 1 or records % depth == section.skipped % depth == 0
+    )
+    weights = Weights(warp, section, first, 2 * depth, scale_sums=True)
+    sources, inputs = local(warp.tiles, "int32"), local(2 * depth * warp.tiles * 4, "uint32")
+    steps = let(ceil_div(groups - own * depth, warps * depth))
+
+    def load_weights(step: Value, into: Value) -> None:
+        start = let((step * warps + own) * depth)
+        with unrolled(depth) as n:
+            if aligned:
+                weights.load(into * depth + n, start, n)
+            else:
+                weights.load(into * depth + n, let(minimum(start + n, groups - 1)))
+
+    def load_inputs(step: Value, into: Value) -> None:
+        with unrolled(depth) as n, unrolled(warp.tiles) as tile:
+            group = (step * warps + own) * depth + n
+            at = x.part(
+                sources[tile], minimum(group, groups - 1) if groups % depth else group, warp.part
+            )
+            for k, each in enumerate(load_vector(x.buffer, at)):
+                each = select(group < groups, each, word(0)) if groups % depth else each
+                store(inputs, ((into * depth + n) * warp.tiles + tile) * 4 + k, each)
+
+    with when(steps > 0):
+        load_weights(0, 0)
+    wait_for_inputs(warp.gpu)
     with unrolled(warp.tiles) as tile:
         store(sources, tile, warp.batch.source_of(tile * TILE + warp.quad))
-    with loop(ceil_div(groups - own * depth, warps * depth)) as step:
-        with unrolled(depth) as slot:
-            wanted = let((step * warps + own) * depth + slot)
-            group = let(minimum(wanted, groups - 1)) if groups % depth else wanted
-            weights.load(slot, group)
-            with unrolled(warp.tiles) as tile:
-                words = load_vector(x.buffer, x.part(sources[tile], group, warp.part))
-                for n, each in enumerate(words):
-                    each = select(wanted < groups, each, word(0)) if groups % depth else each
-                    store(inputs, (slot * warp.tiles + tile) * 4 + n, each)
-        if TUNE["roll"]:
-            each = block_words(section.format) // block_records(section.format) // 4 * 4
-            later = let(((step + TUNE["roll"]) * warps + own) * depth)
-            with when(both(later + depth <= groups, warp.quad * 4 + warp.part < warp.panels)):
-                place = warp.operands.place(
-                    warp.batch, minimum(first + warp.part, warp.operands.panels - 1)
-                )
-                with place.if_in(section):
-                    start = section.start + place.record(section, -section.skipped)[
-                        0
-                    ] * block_words(section.format)
-                    ptx.prefetch_run(warp.operands.matrix, start + later * each, depth * each)
-        if TUNE["fence"]:
-            ptx.keep_order()
-        with unrolled(depth) as slot:
+    with when(steps > 0):
+        load_inputs(0, 0)
+    with loop(ceil_div(steps, 2)) as turn, unrolled(2) as held:
+        step = let(turn * 2 + held)
+        with when(step + 1 < steps):
+            load_weights(step + 1, 1 - held)
+            load_inputs(step + 1, 1 - held)
+        with when(step < steps), unrolled(depth) as n:
+            slot = held * depth + n
             weights.unpack(slot)
             weights.multiply(
-                lambda tile: [inputs[(slot * warp.tiles + tile) * 4 + n] for n in range(4)]
+                lambda tile: [inputs[(slot * warp.tiles + tile) * 4 + k] for k in range(4)]
             )

@@ -8,7 +8,7 @@ them, so keys and values go straight to registers. Thread 4g + t has the queries
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from modelbay.compiler.kernels.builder import (
     Buffer,
@@ -23,6 +23,7 @@ from modelbay.compiler.kernels.builder import (
 from modelbay.compiler.kernels.gpu import ptx
 from modelbay.compiler.kernels.gpu.functions import tanh
 from modelbay.compiler.kernels.gpu.ir import (
+    BUSY_BLOCKS,
     WARP,
     Register,
     barrier,
@@ -40,6 +41,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     word,
     zeros,
 )
+from modelbay.compiler.kernels.gpu.overlap import wait_for_inputs
 from modelbay.compiler.kernels.gpu.pages import STRIP, Cache, slot_of
 from modelbay.compiler.kernels.gpu.rows import Rows
 from modelbay.compiler.kernels.gpu.softmax import HIDDEN, Scoring
@@ -48,46 +50,78 @@ from modelbay.target import PAGE
 
 _QUERIES = 16
 _HALVES = "f16", "f16"
-TUNE = {"prefill": 4, "decode": 8, "busy": 264, "prefetch": 1}
+_WARPS, _STAGES = 4, 2
+_SPLIT_PAGES = 4
+"""In decoding, a block takes at least so many."""
 
 
 def prefill(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: Value) -> None:
     """Every row has a block, but only those at which a tile begins have work."""
-    attend, heads, warps = cache.attend, _heads(cache), TUNE["prefill"]
-    each = _QUERIES // heads
+    attend, heads, warps = cache.attend, _heads(cache), _WARPS
+    each, words = _QUERIES // heads, STRIP * (cache.key_words + cache.value_words)
+    stages = min(_STAGES, cache.gpu.shared_bytes // (4 * words))
     with launch(warps * WARP, rows, attend.heads // heads) as (thread, number, part):
-        row, skipped = let(rows - 1 - number), let(thread // WARP * each)  # The longest first.
+        staged = shared(stages * words, "uint32")
+        row = let(rows - 1 - number)  # The longest first.
         with cache.if_tile_begins(row, warps * each) as room:
-            tokens = cache.rows_of_sequence(row, skipped, minimum(skipped + each, room))
-            with when(tokens > 0):
-                softmax = _Softmax(
-                    cache, scoring, thread, (let(row + skipped), tokens, part * heads)
-                )
-                softmax.walk(queries, 0, 1)
-                for query in softmax.queries:
-                    whole = scoring.total(query.total.get(), query.peak.get(), query.head)
-                    factor = let(real(1) / whole)
-                    with (
-                        when(query.number < tokens * heads),
-                        softmax.results(query) as (dim, value),
+            tokens, skipped = cache.rows_of_sequence(row, room), let(thread // WARP * each)
+            first = let(row + minimum(skipped, tokens - 1))
+            own = let(maximum(minimum(tokens - skipped, each), 1))
+            softmax = _Softmax(cache, scoring, thread, (first, own, part * heads))
+            softmax.load(queries)
+            strips = _Strips(cache, row, tokens, part * heads)
+
+            def stage(step: Value) -> None:
+                with when(step < strips.count):
+                    to = step % stages * words
+                    for start, size in zip(
+                        strips.places(step), (cache.key_words, cache.value_words), strict=True
                     ):
-                        out.store(
-                            query.row, let(query.head * attend.value_dim + dim), value * factor
-                        )
+                        with spread(size * STRIP // 4, thread, warps * WARP) as four:
+                            ptx.begin_copy(staged, to + four * 4, cache.pages, start + four * 4)
+                        to += size * STRIP
+                ptx.commit_copies()
+
+            with unrolled(stages - 1) as step:
+                stage(step)
+            with loop(strips.count) as step:
+                if stages == 1:
+                    barrier()
+                    stage(step)
+                ptx.await_copies(max(stages - 2, 0))
+                barrier()
+                if stages > 1:
+                    stage(let(step + stages - 1))
+                keys = let(step % stages * words)
+                softmax.add(staged, (keys, keys + STRIP * cache.key_words), strips, step)
+            softmax.finish()
+            for query in softmax.queries:
+                whole = scoring.total(query.total.get(), query.peak.get(), query.head)
+                factor, wanted = let(real(1) / whole), query.number < (tokens - skipped) * heads
+                with (
+                    when(both(wanted, query.number < each * heads)),
+                    softmax.results(query) as (dim, value),
+                ):
+                    out.store(query.row, let(query.head * attend.value_dim + dim), value * factor)
 
 
 def decode(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: Value) -> None:
     """A block's warps share a token's strips, and so do several blocks if there are many."""
     attend, heads, size = cache.attend, _heads(cache), cache.attend.value_dim
     parts, stride = attend.heads // heads, size + 2
-    warps = min(TUNE["decode"], cache.gpu.shared_bytes // (4 * heads * stride) // 2 * 2)
-    splits = Splits(cache, rows, warps * STRIP // PAGE, maximum(TUNE["busy"] // (rows * parts), 1))
+    warps = min(_WARPS, cache.gpu.shared_bytes // (4 * heads * stride) // 2 * 2)
+    splits = Splits(cache, rows, _SPLIT_PAGES, maximum(BUSY_BLOCKS // (rows * parts), 1))
     with launch(warps * WARP, rows, parts, splits.count) as (thread, row, part, split):
         states, own = shared(warps * heads * stride), let(thread // WARP)
         softmax = _Softmax(cache, scoring, thread, (row, 1, part * heads))
-        softmax.walk(
-            queries, split * warps + own, splits.count * warps, prefetch=bool(TUNE["prefetch"])
-        )
+        strips = _Strips(cache, row, 1, part * heads, (split * warps + own, splits.count * warps))
+        strips.prefetch(0, thread % WARP)
+        wait_for_inputs(cache.gpu)
+        softmax.load(queries)
+        with loop(strips.count) as step:
+            strips.prefetch(step + 1, thread % WARP)
+            softmax.add(cache.pages, strips.places(step), strips, step)
+        softmax.finish()
         for query in softmax.queries[: ceil_div(heads, 8)]:
             with when(query.number < heads):
                 at = let((own * heads + query.number) * stride)
@@ -118,6 +152,41 @@ def _heads(cache: Cache) -> int:
     return max(n for n in range(1, _QUERIES + 1) if group % n == 0)
 
 
+class _Strips:
+    """The n-th of every so many of those that some rows see."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        row: Value,
+        tokens: Value,
+        head: Value,
+        share: tuple[Value, Value] = (0, 1),
+    ) -> None:
+        self._cache, self._row, self._stride = cache, row, share[1]
+        self._kv_head = let(head // (cache.attend.heads // cache.attend.kv_heads))
+        self._first = let(cache.visible(row)[0] // STRIP + share[0])
+        self.end = cache.visible(row + tokens - 1)[1]
+        self.count = let(ceil_div(ceil_div(self.end, STRIP) - self._first, self._stride))
+
+    def start(self, step: Value) -> Value:
+        return let((self._first + step * self._stride) * STRIP)
+
+    def places(self, step: Value) -> tuple[Value, Value]:
+        """Of its keys and its values."""
+        cache, start = self._cache, self.start(step)
+        page, slot = cache.keys_at(self._row, self._kv_head, start // PAGE), start % PAGE
+        values = page + PAGE * cache.key_words + slot * cache.value_words
+        return let(page + slot * cache.key_words), let(values)
+
+    def prefetch(self, step: Value, lane: Value) -> None:
+        with when(step < self.count):
+            sizes = self._cache.key_words, self._cache.value_words
+            for start, lines in zip(self.places(step), sizes, strict=True):
+                with spread(lines, lane, WARP) as line:
+                    ptx.prefetch(self._cache.pages, start + line * STRIP)
+
+
 class _Query:
     """One of a thread's two. Spare places repeat the last token's."""
 
@@ -135,30 +204,20 @@ class _Softmax:
         self, cache: Cache, scoring: Scoring, thread: Value, tile: tuple[Value, Value, Value]
     ) -> None:
         """`tile` is the first row, the number of tokens, and the first head."""
-        self._cache, self._scoring, self._tile = cache, scoring, tile
+        self._cache, self._scoring = cache, scoring
         self._lane, self._t = let(thread % WARP), let(thread % 4)
         self.queries = [_Query(cache, tile, self._lane // 4, side) for side in (0, 1)]
         self._runs, self._eights = cache.key_words // 16, cache.value_words // 4
         self._q, self._sums = local(self._runs * 8, "uint32"), zeros(self._eights * 4)
 
-    def walk(self, queries: Buffer, first: Value, stride: Value, prefetch: bool = False) -> None:
-        """Through the n-th of every so many strips that the tile sees."""
-        cache, (row, tokens, head) = self._cache, self._tile
-        self._load(queries)
-        kv_head = let(head // (cache.attend.heads // cache.attend.kv_heads))
-        low, end = let(cache.visible(row)[0] // STRIP + first), cache.visible(row + tokens - 1)[1]
-        with loop(let(ceil_div(ceil_div(end, STRIP) - low, stride))) as step:
-            start = let((low + step * stride) * STRIP)
-            page, slot = cache.keys_at(row, kv_head, start // PAGE), start % PAGE
-            keys = let(page + slot * cache.key_words)
-            values = let(page + PAGE * cache.key_words + slot * cache.value_words)
-            if prefetch:
-                with spread(cache.value_words, self._lane, WARP) as line:
-                    ptx.prefetch(cache.pages, values + line * STRIP)
-            scores = self._score(keys)
-            for query in self.queries:
-                self._weigh(query, scores, start)
-            self._add_values(scores, values, let(end - start))
+    def add(self, source: Buffer, places: Sequence[Value], strips: _Strips, step: Value) -> None:
+        """A strip, whose keys and values lie at those places."""
+        scores, start = self._score(source, places[0]), strips.start(step)
+        for query in self.queries:
+            self._weigh(query, scores, start)
+        self._add_values(scores, source, places[1], let(strips.end - start))
+
+    def finish(self) -> None:
         for query in self.queries:
             query.total.set(_across(query.total.get(), operator.add))
 
@@ -170,7 +229,7 @@ class _Softmax:
             with when(dim < self._cache.attend.value_dim):
                 yield dim, self._sums[eight * 4 + query.side * 2 + n]
 
-    def _load(self, queries: Buffer) -> None:
+    def load(self, queries: Buffer) -> None:
         cache = self._cache
         for query in self.queries:
             first = let((query.row * cache.attend.heads + query.head) * (cache.size // 4))
@@ -180,12 +239,12 @@ class _Softmax:
                     pair = ptx.pack_pair("f16", *four[2 * n :][:2])
                     store(self._q, (run * 2 + half) * 4 + n * 2 + query.side, pair)
 
-    def _score(self, keys: Value) -> Buffer:
+    def _score(self, source: Buffer, keys: Value) -> Buffer:
         """[8 slots][query][2]"""
         scores = zeros(STRIP // 2)
         with unrolled(self._runs) as run, unrolled(STRIP // 8) as eight:
             at = keys // 4 + (eight * self._runs + run) * WARP + self._lane
-            key = load_vector(self._cache.pages, at)
+            key = load_vector(source, at)
             for half in (0, 1):
                 q = [self._q[(run * 2 + half) * 4 + n] for n in range(4)]
                 ptx.multiply_add(_HALVES, scores, eight * 4, [*q, *key[2 * half :][:2]])
@@ -212,7 +271,7 @@ class _Softmax:
             at = eight * 4 + query.side * 2 + n
             store(self._sums, at, self._sums[at] * fade)
 
-    def _add_values(self, weights: Buffer, values: Value, written: Value) -> None:
+    def _add_values(self, weights: Buffer, source: Buffer, values: Value, written: Value) -> None:
         pairs = [ptx.pack_pair("f16", weights[n], weights[n + 1]) for n in range(0, STRIP // 2, 2)]
         # A slot that was never written may hold a NaN, which no weight of zero would undo.
         left = [let(written - slot_of(self._t, n)) for n in range(4)]
@@ -220,7 +279,7 @@ class _Softmax:
             let(select(n > 1, word(2**32 - 1), select(n > 0, word(0xFFFF), word(0)))) for n in left
         ]
         with unrolled(self._eights) as eight:
-            words = load_vector(self._cache.pages, values // 4 + eight * WARP + self._lane)
+            words = load_vector(source, values // 4 + eight * WARP + self._lane)
             for half in (0, 1):
                 value = [words[n] & masks[n] for n in (2 * half, 2 * half + 1)]
                 ptx.multiply_add(_HALVES, self._sums, eight * 4, [*pairs[4 * half :][:4], *value])

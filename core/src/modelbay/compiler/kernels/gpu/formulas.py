@@ -85,7 +85,7 @@ class Evaluator:
                 f"The sums within one token's row take {floats} values, more than the shared "
                 f"memory of {gpu.name} holds. Use --device cpu."
             )
-        reducer = Reducer(thread, threads)
+        reducer = Reducer(thread, threads, in_warps=gpu.kind == "cuda")
         for x in steps:
             result = shared(x.size)
             if isinstance(x.op, Reduce) and x.size <= _FEW_SUMS:

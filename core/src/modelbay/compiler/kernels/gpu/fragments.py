@@ -12,13 +12,22 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from modelbay.compiler.kernels.builder import Value, let, minimum, when
+from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, when
 from modelbay.compiler.kernels.gpu import ptx
 from modelbay.compiler.kernels.gpu.decode import EACH_BYTE, Piece, Share, loads_of
-from modelbay.compiler.kernels.gpu.ir import both, local, real, store, unrolled, word, zeros
+from modelbay.compiler.kernels.gpu.ir import (
+    both,
+    load_vector,
+    local,
+    real,
+    store,
+    unrolled,
+    word,
+    zeros,
+)
 from modelbay.compiler.kernels.gpu.operands import Batch, Operands
-from modelbay.compiler.kernels.packed import as_words
-from modelbay.quantization.formats import BFLOAT16, FLOAT16, Format
+from modelbay.compiler.kernels.packed import PanelPlace, as_words
+from modelbay.quantization.formats import BFLOAT16, FLOAT16, GROUP, Format
 from modelbay.quantization.panels import Section
 from modelbay.quantization.records import field_dtype
 from modelbay.target import Gpu
@@ -38,6 +47,8 @@ class Warp:
     ) -> None:
         self.gpu, self.operands, self.batch = gpu, operands, batch
         self.panels, self.tiles = shape
+        self.few = self.tiles <= 2
+        """Then a block has one column, and no other block reads its weights."""
         self.quad, self.part = let(lane // 4), let(lane % 4)
         self.sums = zeros(self.tiles * self.panels * 8)
 
@@ -47,23 +58,35 @@ class Warp:
 
 
 class Weights:
-    """Registers that hold a warp's records of one section, for `depth` groups of inputs."""
+    """Registers that hold a warp's records of one section, for `depth` groups of inputs.
 
-    def __init__(self, warp: Warp, section: Section, first_panel: Value, depth: int) -> None:
-        self._warp, self._section, self._first = warp, section, first_panel
-        self._sizes = {
-            key: field_dtype(section.format, key[0]).itemsize for key in loads_of(section.format)
-        }
+    With `scale_sums`, the tensor cores take the bare codes where they can, and each group's sums
+    are scaled. That takes fewer instructions for a few tiles, and more for many.
+    """
+
+    def __init__(
+        self, warp: Warp, section: Section, first_panel: Value, depth: int, scale_sums: bool = False
+    ) -> None:
+        self._warp, self._section, self._first, format = warp, section, first_panel, section.format
+        self._sizes = {key: field_dtype(format, key[0]).itemsize for key in loads_of(format)}
         *starts, self._size = itertools.accumulate(self._sizes.values(), initial=0)
         self._starts = dict(zip(self._sizes, starts, strict=True))
         self._words = local(depth * warp.panels * self._size, "uint32")
         self._pairs = local(warp.panels * 16, "uint32")
+        plain = not (format.zeros or format.minimums or format.group % GROUP)
+        self._zero = _zero_of(format) if scale_sums and plain else None
+        self._scales = local(warp.panels * 4)
 
-    def load(self, slot: Value, group: Value) -> None:
-        with self._pieces(slot, group) as (_, share, first):
+    def load(self, slot: Value, group: Value, later: Value = 0) -> None:
+        """The records of the group `group + later`, as `Share` has them."""
+        with self._pieces(slot, group, later) as (_, share, first):
             piece = Piece(share, self._section)
             for key, start in self._starts.items():
-                for number, value in enumerate(piece.words(*key)):
+                run, words = piece.place_of(*key)
+                if self._warp.few and not key[0].startswith("block_"):
+                    ptx.load_once(self._words, first + start, share.matrix, run * words, words)
+                    continue
+                for number, value in enumerate(load_vector(share.matrix, run, words)):
                     store(self._words, first + start + number, value)
 
     def unpack(self, slot: Value) -> None:
@@ -71,37 +94,68 @@ class Weights:
         if len(self._warp.operands.packing.sections) > 1:
             with unrolled(self._warp.panels * 16) as at:
                 store(self._pairs, at, word(0))
+                store(self._scales, at // 4, real(0))
         with self._pieces(slot, 0) as (panel, share, first):
             held = {
                 key: [self._words[first + start + n] for n in range(self._sizes[key])]
                 for key, start in self._starts.items()
             }
-            piece = _HeldPiece(share, self._section, held)
+            piece, kind = _HeldPiece(share, self._section, held), self._warp.operands.x.kind
             for half in (0, 1):
-                pairs = itertools.chain(*piece.pairs(half, self._warp.operands.x.kind))
-                for number, pair in enumerate(pairs):
+                pairs = piece.pairs(half, kind) if self._zero is None else piece.codes(half)
+                for number, pair in enumerate(itertools.chain(*pairs)):
                     store(self._pairs, panel * 16 + half * 8 + number, pair)
+            for number, scale in enumerate(() if self._zero is None else piece.scales(0)):
+                store(self._scales, panel * 4 + number, scale)
 
     def multiply(self, inputs: Callable[[Value], list[Value]]) -> None:
         """`inputs` gives the four words of a tile's row g that are the thread's part."""
-        warp, kind = self._warp, self._warp.operands.x.kind
+        warp, kinds = self._warp, (self._warp.operands.x.kind,) * 2
+
+        def add(sums: Buffer, at: Value, first: Value, half: int, x: list[Value]) -> None:
+            pairs = [self._pairs[first + half * 8 + n] for n in (0, 2, 1, 3)]
+            ptx.multiply_add(kinds, sums, at, [*pairs, *x[2 * half :][:2]])
+
         with unrolled(warp.tiles) as tile:
-            x = inputs(tile)
+            x, start = inputs(tile), tile * warp.panels * 8
+            if self._zero is None:
+                for half in (0, 1):
+                    with unrolled(warp.panels * 2) as n:
+                        add(warp.sums, start + n * 4, n // 2 * 16 + n % 2 * 4, half, x)
+                return
+            # The codes are too large by a constant, whose share each sum starts without.
+            excess, less = zeros(4), [_constant_pair(-128 - self._zero)] * 4
             for half in (0, 1):
-                with unrolled(warp.panels) as panel, unrolled(2) as couple:
-                    first = panel * 16 + half * 8 + couple * 4
-                    words = [*(self._pairs[first + n] for n in (0, 2, 1, 3)), *x[2 * half :][:2]]
-                    at = (tile * warp.panels + panel) * 8 + couple * 4
-                    ptx.multiply_add((kind, kind), warp.sums, at, words)
+                ptx.multiply_add(kinds, excess, 0, [*less, *x[2 * half :][:2]])
+            with unrolled(warp.panels * 2) as n:
+                own = local(4)
+                for k in range(4):
+                    store(own, k, excess[k])
+                for half in (0, 1):
+                    add(own, 0, n // 2 * 16 + n % 2 * 4, half, x)
+                for k in range(4):
+                    at = start + n * 4 + k
+                    store(warp.sums, at, warp.sums[at] + own[k] * self._scales[n * 2 + k // 2])
 
     @contextlib.contextmanager
-    def _pieces(self, slot: Value, group: Value) -> Iterator[tuple[Value, Share, Value]]:
+    def _pieces(
+        self, slot: Value, group: Value, later: Value = 0
+    ) -> Iterator[tuple[Value, Share, Value]]:
         """A loop over the panels that lie in the section, with where each one's words are held."""
-        warp, operands = self._warp, self._warp.operands
+        warp, operands, section = self._warp, self._warp.operands, self._section
+        packing, columns = operands.packing, section.columns
         with unrolled(warp.panels) as panel:
-            place = operands.place(warp.batch, minimum(self._first + panel, operands.panels - 1))
-            with place.if_in(self._section):
-                share = Share(warp.gpu, operands.matrix, place, group, warp.quad, warp.part)
+            if warp.panels == packing.sides:
+                column, side = self._first // packing.sides, panel
+            else:
+                column, side = self._first + panel, 0
+            # Outside the section it takes the nearest column, so that no address is out of bounds.
+            nearest = let(minimum(maximum(column, columns.start), columns.stop - 1))
+            place = PanelPlace(packing, warp.batch.matrix, nearest, side)
+            tests = [side == section.sides.start] if len(section.sides) < packing.sides else []
+            tests += [nearest == column] if len(columns) < packing.columns and not warp.few else []
+            with when(both(*tests)) if tests else contextlib.nullcontext():
+                share = Share(warp.gpu, operands.matrix, place, group, warp.quad, warp.part, later)
                 yield panel, share, (slot * warp.panels + panel) * self._size
 
 
@@ -141,36 +195,36 @@ class _HeldPiece(Piece):
         weights = self.run(half).weights()
         return [[ptx.pack_pair(kind, *four[n : n + 2]) for n in (0, 2)] for four in weights]
 
-    def _small_integers(self, half: int, zero: int) -> list[list[Value]]:
-        """Two at a time, by arithmetic in bfloat16. Only the scale and the product are rounded."""
+    def codes(self, half: int) -> list[list[Value]]:
+        """As `pairs`, of 128 plus each code, for a format that has a `_zero_of`."""
         format, base = self.format, word(_BASE * EACH_BYTE)
         if format.table:
-            codes = [[(each, 0x4240 + 0x0101 * half) for each in two] for two in self._levels]
-        else:
-            words, shift = self.code_words(half)
-            mask = word((2**format.bits - 1) * EACH_BYTE)
-            fours = [let(each >> word(shift) & mask) for each in words]
-            codes = [[(four, 0x4140), (four, 0x4342)] for four in fours]
-        scales, offsets = self._scales_and_offsets(half if format.group % 32 else 0, zero)
-        one, centre = _constant_pair(1), _constant_pair(-128 - zero)
+            choice = 0x4240 + 0x0101 * half
+            return [[ptx.permute(each, base, choice) for each in two] for two in self._levels]
+        words, shift = self.code_words(half)
+        fours = [
+            let(each >> word(shift) & word((2**format.bits - 1) * EACH_BYTE)) for each in words
+        ]
+        return [[ptx.permute(four, base, choice) for choice in (0x4140, 0x4342)] for four in fours]
+
+    def scales(self, half: int) -> list[Value]:
+        """Of those codes."""
+        unit = (self.format.table and self.format.table_unit) or 1
+        scales = self.numbers("scales", half)
+        return scales if unit == 1 else [let(scale * real(unit)) for scale in scales]
+
+    def _small_integers(self, half: int, zero: int) -> list[list[Value]]:
+        """Two at a time, by arithmetic in bfloat16. Only the scale and the product are rounded."""
+        scales, offsets = self._scales_and_offsets(half if self.format.group % GROUP else 0, zero)
+        one, centre, fma = _constant_pair(1), _constant_pair(-128 - zero), ptx.multiply_add_pairs
         return [
-            [
-                ptx.multiply_add_pairs(
-                    ptx.multiply_add_pairs(ptx.permute(source, base, choice), one, centre),
-                    scale,
-                    offset,
-                )
-                for source, choice in own
-            ]
-            for own, scale, offset in zip(codes, scales, offsets, strict=True)
+            [fma(fma(pair, one, centre), scale, offset) for pair in own]
+            for own, scale, offset in zip(self.codes(half), scales, offsets, strict=True)
         ]
 
     def _scales_and_offsets(self, half: int, zero: int) -> tuple[list[Value], list[Value]]:
         """As pairs, for codes less `zero`."""
-        format, scales = self.format, self.numbers("scales", half)
-        offsets = [_constant_pair(-0.0)] * 4
-        if format.table and format.table_unit != 1:
-            scales = [let(scale * real(format.table_unit)) for scale in scales]
+        format, scales, offsets = self.format, self.scales(half), [_constant_pair(-0.0)] * 4
         if format.zeros or format.minimums:
             own = self.numbers("zeros" if format.zeros else "minimums", half)
             offsets = [
@@ -184,14 +238,14 @@ class _HeldPiece(Piece):
         """For each output, two words with the table's bytes for the codes in the order of their
         bits: the halves alternate."""
         levels = _levels_of(self.format)
-        table = [word(each) for each in as_words([level - min(levels) for level in levels])]
+        t0, t1, t2, t3 = map(word, as_words([level - min(levels) for level in levels]))
         found = []
         for codes in self.words("codes", 0):
             low = let(codes & word(0x77777777))
             side = ptx.mask_and_set(let(codes >> word(1)), word(0x44444444), word(0x32103210))
             found.append(
                 [
-                    ptx.permute(ptx.permute(*table[:2], a), ptx.permute(*table[2:], a), b)
+                    ptx.permute(ptx.permute(t0, t1, a), ptx.permute(t2, t3, a), b)
                     for a, b in ((low, side), (let(low >> word(16)), let(side >> word(16))))
                 ]
             )

@@ -13,8 +13,11 @@ from tvm import tirx
 from tvm.tirx.script import builder as T  # noqa: N812
 
 from modelbay.compiler.kernels.builder import Buffer, Value, as_extent, let, minimum, when
+from modelbay.compiler.kernels.gpu import ptx
 
 WARP = 32
+BUSY_BLOCKS = 264
+"""Two for each multiprocessor of a large card. A launch with fewer splits its sums."""
 THREADS = 128
 """In a block, where nothing speaks for another number."""
 both, either = tirx.all, tirx.any
@@ -177,8 +180,11 @@ class Reducer:
 
     _WAYS = 16
 
-    def __init__(self, thread: Value, threads: int, dtype: str = "float32") -> None:
-        self._thread, self._threads = thread, threads
+    def __init__(
+        self, thread: Value, threads: int, dtype: str = "float32", in_warps: bool = False
+    ) -> None:
+        """`in_warps` is for floats on NVIDIA's cards."""
+        self._thread, self._threads, self._in_warps = thread, threads, in_warps
         self._values, self._parts = shared(threads, dtype), shared(self._WAYS, dtype)
 
     def __call__(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -188,6 +194,14 @@ class Reducer:
                 result.set(combine(result.get(), buffer[first + (step + 1) * stride]))
             return let(result.get())
 
+        if self._in_warps:
+            for distance in (16, 8, 4, 2, 1):
+                value = let(combine(value, ptx.exchange(let(value), distance)))
+            store(self._values, self._thread, value)
+            barrier()
+            total = fold(self._values, 0, self._threads // WARP, WARP)
+            barrier()
+            return total
         store(self._values, self._thread, value)
         barrier()
         with when(self._thread < self._WAYS):

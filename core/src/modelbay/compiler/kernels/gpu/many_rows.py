@@ -5,6 +5,8 @@ stages ahead of their use. Where that makes too few blocks, several share the su
 and a second launch adds their parts.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable
 
 from modelbay.compiler.kernels.builder import (
@@ -20,6 +22,7 @@ from modelbay.compiler.kernels.builder import (
 from modelbay.compiler.kernels.gpu import ptx
 from modelbay.compiler.kernels.gpu.fragments import TILE, Warp, Weights, if_any_in
 from modelbay.compiler.kernels.gpu.ir import (
+    BUSY_BLOCKS,
     WARP,
     Register,
     barrier,
@@ -42,42 +45,50 @@ from modelbay.quantization.panels import Section
 from modelbay.quantization.records import PANEL, block_records, block_words
 from modelbay.target import Gpu
 
-TUNE = {"warps": 4, "records": 2, "stages": 3, "busy": 264, "ahead": 8, "unroll": 1, "fence": 0}
-_LINE = 2 * PANEL + 4  # Words between two rows of results, so that they begin in different banks.
+_WARPS, _PANELS = 4, 2
+_RECORDS, _STAGES = 2, 3
+"""A stage of shared memory has so many records of each row."""
+_AHEAD = 8
+"""Records of weights that are asked into the cache before their turn."""
+_LINE = _WARPS * _PANELS * PANEL + 4
+"""Words between two rows of results, so that they begin in different banks."""
 
 
 def many_rows(gpu: Gpu, operands: Operands, batches: Batches) -> None:
-    warps, records, stages = TUNE["warps"], TUNE["records"], TUNE["stages"]
-    sides, turns = operands.packing.sides, ceil_div(operands.packing.groups, records)
-    blocks, splits = ceil_div(operands.panels, 2 * warps), integer(1)
-    width, may_split = blocks * warps * 2 * PANEL, turns >= 4 and not batches.routed
+    sides, turns = operands.packing.sides, ceil_div(operands.packing.groups, _RECORDS)
+    blocks, splits = ceil_div(operands.panels, _WARPS * _PANELS), integer(1)
+    width, may_split = blocks * _WARPS * _PANELS * PANEL, turns >= 4 and not batches.routed
     if may_split:
-        splits = let(maximum(minimum(TUNE["busy"] // (blocks * batches.count), turns // 2), 1))
+        splits = let(maximum(minimum(BUSY_BLOCKS // (blocks * batches.count), turns // 2), 1))
         parts = scratch(select(splits > 1, splits * batches.count * TILE_ROWS * width, integer(1)))
 
-    with launch(warps * WARP, blocks, batches.count, splits) as (thread, block, number, split):
-        staged = shared(stages * records * TILE_ROWS * 16, "uint32")
-        results = shared(warps * TILE * _LINE)
+    with launch(_WARPS * WARP, blocks, batches.count, splits) as (thread, block, number, split):
+        staged = shared(_STAGES * _RECORDS * TILE_ROWS * 16, "uint32")
+        results = shared(TILE * _LINE)
         batch, lane, own = batches.find(number), let(thread % WARP), let(thread // WARP)
         with when(batch.count > 0):
-            warp = Warp(gpu, operands, batch, lane, (2, TILE_ROWS // TILE))
-            first = let((block * warps + own) * 2)
+            warp = Warp(gpu, operands, batch, lane, (_PANELS, TILE_ROWS // TILE))
+            first = let((block * _WARPS + own) * _PANELS)
             span = let(turns * split // splits), let(turns * (split + 1) // splits)
             for section in operands.packing.sections:
-                with if_any_in(operands, section, block * warps * 2, warps * 2):
+                with if_any_in(operands, section, block * _WARPS * _PANELS, _WARPS * _PANELS):
                     _add_section(warp, section, first, thread, staged, span)
 
-            outputs = [Output(operands, batch, first // sides + n, lane) for n in range(2 // sides)]
+            outputs = [
+                Output(operands, batch, first // sides + n, lane) for n in range(_PANELS // sides)
+            ]
             with loop(ceil_div(batch.count, TILE)) as tile:
                 read = _by_output(warp, tile, results, own, lane)
 
+                def sums(column: int, row: Value) -> list[Value]:
+                    return [read(row, column * sides + side) for side in range(sides)]
+
                 def finish() -> None:
-                    for n, output in enumerate(outputs):
-                        panels = range(n * sides, (n + 1) * sides)
-                        output.finish(tile * TILE, lambda row: [read(row, p) for p in panels], TILE)  # noqa: B023
+                    for column, output in enumerate(outputs):
+                        output.finish(tile * TILE, functools.partial(sums, column), TILE)
 
                 def keep() -> None:
-                    with unrolled(TILE) as row, unrolled(2) as panel:
+                    with unrolled(TILE) as row, unrolled(_PANELS) as panel:
                         line = (number * TILE_ROWS + tile * TILE + row) * splits + split
                         store(
                             parts, line * width + (first + panel) * PANEL + lane, read(row, panel)
@@ -99,44 +110,38 @@ def _add_section(
     span: tuple[Value, Value],
 ) -> None:
     """`span` is the first turn and the end. A turn takes the records of one stage."""
-    warps, records, stages = TUNE["warps"], TUNE["records"], TUNE["stages"]
     operands, (begin, end) = warp.operands, span
-    x, groups, at_once = operands.x, operands.packing.groups, warps * WARP // (4 * records)
-    part, record, row = let(thread % 4), let(thread // 4 % records), let(thread // (4 * records))
+    x, groups, at_once = operands.x, operands.packing.groups, _WARPS * WARP // (4 * _RECORDS)
+    part, record, row = let(thread % 4), let(thread // 4 % _RECORDS), let(thread // (4 * _RECORDS))
     sources = local(TILE_ROWS // at_once, "int32")
     with unrolled(TILE_ROWS // at_once) as n:
         store(sources, n, warp.batch.source_of(n * at_once + row))
 
     def place(turn: Value, record: Value, row: Value, part: Value) -> Value:
-        return ((turn % stages * records + record) * TILE_ROWS + row) * 4 + part
+        return ((turn % _STAGES * _RECORDS + record) * TILE_ROWS + row) * 4 + part
 
     def stage(turn: Value) -> None:
-        group = let(minimum(turn * records + record, groups - 1))
+        group = let(minimum(turn * _RECORDS + record, groups - 1))
         with when(turn < end), unrolled(TILE_ROWS // at_once) as n:
             to = place(turn, record, n * at_once + row, part)
             ptx.begin_copy(staged, to * 4, x.buffer, x.part(sources[n], group, part) * 4)
         ptx.commit_copies()
 
     weights = Weights(warp, section, first, 1)
-    with unrolled(stages - 1) as ahead:
+    with unrolled(_STAGES - 1) as ahead:
         stage(let(begin + ahead))
-    weights.load(0, let(begin * records))
+    weights.load(0, let(begin * _RECORDS))
     with loop(end - begin) as step:
         turn = let(begin + step)
-        ptx.await_copies(stages - 2)
+        ptx.await_copies(_STAGES - 2)
         barrier()
-        stage(let(turn + stages - 1))
-        if TUNE["ahead"]:
-            _prefetch(warp, section, first, turn * records + TUNE["ahead"], records, thread % WARP)
-        with (unrolled if TUNE["unroll"] else loop)(records) as n:
-            group = let(turn * records + n)
-            with (
-                when(group < groups) if groups % records else __import__("contextlib").nullcontext()
-            ):
+        stage(let(turn + _STAGES - 1))
+        _prefetch(warp, section, first, turn * _RECORDS + _AHEAD, _RECORDS, thread % WARP)
+        with unrolled(_RECORDS) as n:
+            group = let(turn * _RECORDS + n)
+            with when(group < groups) if groups % _RECORDS else contextlib.nullcontext():
                 weights.unpack(0)
                 weights.load(0, let(minimum(group + 1, groups - 1)))
-                if TUNE["fence"]:
-                    ptx.keep_order()
                 weights.multiply(
                     lambda tile: load_vector(
                         staged, place(turn, n, tile * TILE + warp.quad, warp.part)
@@ -151,7 +156,9 @@ def _prefetch(
     """About the words of so many records, from a group on. Half of a warp takes each panel."""
     operands, format = warp.operands, section.format
     each = block_words(format) // block_records(format)
-    place = operands.place(warp.batch, minimum(first + lane // 16, operands.panels - 1))
+    place = operands.place(
+        warp.batch, minimum(first + lane // 16 % warp.panels, operands.panels - 1)
+    )
     with place.if_in(section), unrolled(ceil_div(count * each, 16 * 32)) as n:
         start = section.start + place.record(section, -section.skipped)[0] * block_words(format)
         word = (
@@ -166,12 +173,12 @@ def _by_output(
     """Hands a tile's sums round, so that a thread has one output of each row and panel."""
     barrier()
     # Registers cannot be chosen by a number that is not known when compiling.
-    with unrolled(warp.tiles) as each, when(each == tile), unrolled(2) as panel:
+    with unrolled(warp.tiles) as each, when(each == tile), unrolled(warp.panels) as panel:
         for row in (0, 1):
-            at = (own * TILE + warp.part * 2 + row) * (_LINE // 4) + panel * (PANEL // 4)
+            at = (warp.part * 2 + row) * (_LINE // 4) + (own * warp.panels + panel) * (PANEL // 4)
             store_vector(results, at + warp.quad, warp.four_sums(each, panel, row))
     barrier()
-    return lambda row, panel: results[(own * TILE + row) * _LINE + panel * PANEL + lane]
+    return lambda row, panel: results[row * _LINE + (own * warp.panels + panel) * PANEL + lane]
 
 
 def _add_parts(

@@ -23,13 +23,13 @@ from modelbay.compiler.kernels.gpu.rows import Rows, form_for
 from modelbay.compiler.kernels.gpu.tiles import multiplies_in_float8, tiles
 from modelbay.target import Gpu
 
-FEW_ROWS = 16
+FEW_ROWS = 32
 """Beyond this many, the kernel for prefill is used."""
 
 
 @kernel
 def matmul(gpu: Gpu, product: Product) -> None:
-    """If the matrix is a stack, it has one for each head, and a plain row has every head's inputs."""
+    """A stack has a matrix for each head, and then a plain row has every head's inputs."""
     size, packing = size_variable("rows"), product.matrix
     heads, form = packing.stack, form_for(gpu, packing)
     given = Form.PLAIN if heads > 1 else form
@@ -59,7 +59,10 @@ def matmul(gpu: Gpu, product: Product) -> None:
         return lambda: multiply_few(gpu, operands, height, batches(height))
 
     fewest, more = (1, HEIGHT) if form is Form.PLAIN else (TILE, 2 * TILE)
-    many = lambda: multiply_many(gpu, operands, batches(TILE_ROWS))  # noqa: E731
+
+    def many() -> None:
+        multiply_many(gpu, operands, batches(TILE_ROWS))
+
     branch(
         rows <= fewest, few(fewest), functools.partial(branch, rows <= FEW_ROWS, few(more), many)
     )

@@ -164,11 +164,11 @@ class Cache:
         with when(either(offset == 0, row == 0, other != self.sequence(row))):
             yield let(minimum(size - offset, self.rows - row))
 
-    def rows_of_sequence(self, row: Value, start: Value, stop: Value) -> Value:
-        """How many of the rows from `row + start` to `row + stop` are of the same one as `row`."""
+    def rows_of_sequence(self, row: Value, most: Value) -> Value:
+        """How many from `row` on are of the same one."""
         count = Register(integer(0))
-        with loop(stop - start) as n, when(self.sequence(row + start + n) == self.sequence(row)):
-            count.add(1)
+        with loop(most) as n:
+            count.add(select(self.sequence(row + n) == self.sequence(row), integer(1), integer(0)))
         return let(count.get())
 
     def keys_at(self, row: Value, head: Value, page: Value) -> Value:

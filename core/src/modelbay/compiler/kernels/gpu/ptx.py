@@ -128,22 +128,20 @@ def await_copies(pending: int) -> None:
     _statement(f"await_copies_{pending}", "", f'"cp.async.wait_group {pending};" ::: "memory"')
 
 
-def keep_order() -> None:
-    """The assembler would move loads down to their first use, to save registers."""
-    _statement("keep_order", "", '"bar.warp.sync -1;" ::: "memory"')
+def load_once(into: Buffer, to: Value, source: Buffer, start: Value, words: int) -> None:
+    """Of 1, 2 or 4 words that no kernel writes. They are the first to leave the caches."""
+    registers = ", ".join(f"%{n}" for n in range(words))
+    kind = f"v{words}.b32 {{{registers}}}" if words > 1 else "b32 %0"
+    outputs = ", ".join(f'"=r"(to[{n}])' for n in range(words))
+    assembly = f'"ld.global.cs.{kind}, [%{words}];" : {outputs} : "l"(from)'
+    addresses = tirx.address_of(into[to]), tirx.address_of(source[start])
+    _statement(f"load_once_{words}", "unsigned* to, const void* from", assembly, *addresses)
 
 
 def prefetch(buffer: Buffer, at: Value) -> None:
     """Into the second-level cache."""
     assembly = '"prefetch.global.L2 [%0];" :: "l"(from)'
     _statement("prefetch", "const void* from", assembly, tirx.address_of(buffer[at]))
-
-
-def prefetch_run(buffer: Buffer, at: Value, words: Value) -> None:
-    """Of a multiple of four words. It takes sm_90."""
-    assembly = '"cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(4 * words)'
-    address = tirx.address_of(buffer[at])
-    _statement("prefetch_run", "const void* from, int words", assembly, address, words)
 
 
 def start_next_kernel() -> Value:

@@ -17,6 +17,7 @@ from modelbay.compiler.kernels.builder import (
     when,
 )
 from modelbay.compiler.kernels.forms import Form
+from modelbay.compiler.kernels.gpu import ptx
 from modelbay.compiler.kernels.gpu.formulas import Evaluator, Reader, stored_steps
 from modelbay.compiler.kernels.gpu.ir import (
     WARP,
@@ -31,12 +32,14 @@ from modelbay.compiler.kernels.gpu.ir import (
     unrolled,
     zeros,
 )
+from modelbay.compiler.kernels.gpu.overlap import wait_for_inputs
 from modelbay.compiler.kernels.gpu.rows import Rows
 from modelbay.compiler.kernels.program import RESULT, Program
 from modelbay.layers.formula import Argument, Formula, Reshape, in_order
 from modelbay.target import Gpu
+from modelbay.target.gpu import OVERLAP
 
-_AT_ONCE = 8
+_AT_ONCE, _LINE = 8, 32
 
 
 @attrs.frozen(eq=False)
@@ -84,6 +87,7 @@ class Fused:
         threads = min(self.gpu.threads, ceil_div(widest, 4 * WARP) * WARP)
         at_once = min(ceil_div(count, threads), _AT_ONCE)
         with launch(threads, rows) as (thread, row):
+            self._prefetch_weights(thread)
             values = self._evaluator(roots, row, result)
             values.run_in_block(self.gpu, roots, thread, threads)
             with loop(ceil_div(count, threads * at_once)) as step:
@@ -136,6 +140,15 @@ class Fused:
             return
         yield (result := Rows.scratch(self.rows, size))
         self.write([self.program.output], final, result.buffer)
+
+    def _prefetch_weights(self, thread: Value) -> None:
+        """A norm's gains are read only after its sum, and come from memory."""
+        if self.gpu.has(OVERLAP):
+            for source, buffer in zip(self.program.sources, self.sources, strict=True):
+                if not source.per_row:
+                    with when(thread * _LINE < source.size):
+                        ptx.prefetch(buffer, thread * _LINE)
+            wait_for_inputs(self.gpu)
 
     def _evaluator(self, roots: Sequence[Formula], row: Value, result: Buffer) -> Evaluator:
         readers = {

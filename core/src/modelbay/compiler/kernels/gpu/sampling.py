@@ -18,6 +18,7 @@ from modelbay.compiler.kernels.builder import (
     size_variable,
     when,
 )
+from modelbay.compiler.kernels.forms import sampling_specs
 from modelbay.compiler.kernels.gpu.functions import INFINITE, either_value, with_order
 from modelbay.compiler.kernels.gpu.ir import (
     Reducer,
@@ -44,17 +45,9 @@ from modelbay.target import STRETCH
 
 @kernel
 def choose_tokens(vocabulary: int) -> None:
-    """`manifest/inputs.py` describes the tables. The logits are overwritten.
-
-    A row whose largest logit is not a finite number gives -1.
-    """
     size, fields, changes, words = map(size_variable, ("rows", "fields", "changes", "words"))
     values, draws, adjustments, masks, out = arguments(
-        ("logits", (size, vocabulary), "float32"),
-        ("draws", (size, fields), "float32"),
-        ("adjustments", (changes, len(AdjustmentField)), "float32"),
-        ("masks", (words,), "uint32"),
-        ("out", (size,), "int32"),
+        *sampling_specs(size, vocabulary, fields, changes, words)
     )
     logits = Logits(values, narrow(size), vocabulary, draws, narrow(fields))
     rows, stretches = logits.rows, ceil_div(vocabulary, STRETCH)

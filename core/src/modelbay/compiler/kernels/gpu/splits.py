@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 
 from modelbay.compiler.kernels.builder import Value, let, maximum, minimum, when
-from modelbay.compiler.kernels.gpu.functions import exp
+from modelbay.compiler.kernels.gpu.functions import either_value, exp
 from modelbay.compiler.kernels.gpu.ir import (
     Register,
     ceil_div,
     for_each,
+    local,
     loop,
     real,
     scratch,
     store,
+    unrolled,
 )
 from modelbay.compiler.kernels.gpu.pages import Cache
 from modelbay.compiler.kernels.gpu.rows import Rows
@@ -20,18 +22,27 @@ from modelbay.target import PAGE
 
 State = Sequence[Value]
 """Of a softmax over some positions: one dimension's sum, the peak, and the weights' total."""
-_MOST = 64
+_MOST, _AT_ONCE = 64, 16
 
 
 def merged(count: Value, state_of: Callable[[Value], State]) -> State:
+    """Several states are loaded at once, since each load takes long."""
     value, peak, total = Register(real(0)), Register(real(HIDDEN)), Register(real(0))
-    with loop(count) as n:
-        peak.set(maximum(peak.get(), state_of(n)[1]))
-    with loop(count) as n:
-        own_value, own_peak, own_total = state_of(n)
-        weight = let(exp(let(own_peak - peak.get())))
-        value.add(own_value * weight)
-        total.add(own_total * weight)
+    at_once = count if isinstance(count, int) else _AT_ONCE
+    with loop(ceil_div(count, at_once)) as step:
+        states, before = local(3 * at_once), let(peak.get())
+        with unrolled(at_once) as n:
+            for field, each in enumerate(state_of(minimum(step * at_once + n, count - 1))):
+                store(states, 3 * n + field, each)
+            peak.set(maximum(peak.get(), states[3 * n + 1]))
+        fade = let(exp(let(before - peak.get())))
+        value.set(value.get() * fade)
+        total.set(total.get() * fade)
+        with unrolled(at_once) as n:
+            weight = exp(let(states[3 * n + 1] - peak.get()))
+            weight = let(either_value(step * at_once + n < count, weight, real(0)))
+            value.add(states[3 * n] * weight)
+            total.add(states[3 * n + 2] * weight)
     return value.get(), peak.get(), total.get()
 
 

@@ -1,0 +1,219 @@
+"""A token for each row of logits, as the engine's sampler would choose it, but for rounding.
+
+Top-k and top-p each come down to a least weight, whose bits are found by bisection.
+"""
+
+from collections.abc import Callable
+
+from tvm import tirx
+
+from modelbay.compiler.kernels.builder import (
+    Buffer,
+    Value,
+    arguments,
+    bits,
+    branch,
+    kernel,
+    let,
+    maximum,
+    select,
+    size_variable,
+    when,
+)
+from modelbay.compiler.kernels.cpu.functions import exp
+from modelbay.compiler.kernels.cpu.ir import (
+    Register,
+    fold_lanes,
+    heap,
+    index,
+    llvm,
+    load,
+    loop,
+    parallel,
+    splat,
+    store,
+)
+from modelbay.compiler.kernels.forms import sampling_specs
+from modelbay.manifest.inputs import AdjustmentField, DrawField
+from modelbay.target import STRETCH
+
+_LANES = 32
+_HIDDEN = float("-inf")
+
+
+@kernel
+def choose_tokens(vocabulary: int) -> None:
+    rows, fields, changes, words = map(size_variable, ("rows", "fields", "changes", "words"))
+    logits, draws, adjustments, masks, out = arguments(
+        *sampling_specs(rows, vocabulary, fields, changes, words)
+    )
+    stretches = -(-vocabulary // STRETCH)
+    scratch = heap(rows * stretches * (STRETCH + 1))
+    _adjust(logits, vocabulary, adjustments, changes)
+    with parallel(rows) as number:
+
+        def field(which: DrawField) -> Value:
+            own = load(draws, number * fields + tirx.min(index(int(which)), fields - 1))
+            return let(select(fields > int(which), own, splat(0.0, 1)))
+
+        row = _Row(scratch, let(number * stretches * (STRETCH + 1)), stretches)
+        top = row.fill(logits, number * vocabulary, vocabulary, masks, field(DrawField.MASK))
+        store(out, number, splat(-1, 1, "int32"))
+        with when(llvm("float32", "fabs", top) <= splat(3.4e38, 1)):
+            branch(
+                field(DrawField.SHARPNESS) > 0.0,
+                lambda: store(out, number, row.draw(top, field, fields).astype("int32")),
+                lambda: store(out, number, row.find(top).astype("int32")),
+            )
+
+
+def _adjust(logits: Buffer, vocabulary: int, table: Buffer, lines: Value) -> None:
+    with loop(lines) as line:
+        row, token, penalty, bias = (
+            let(load(table, line * len(AdjustmentField) + int(n))) for n in AdjustmentField
+        )
+        with when(row >= 0.0):
+            at = let(index(row) * vocabulary + index(token))
+            value = let(load(logits, at))
+            store(logits, at, value * tirx.if_then_else(value > 0.0, 1.0 / penalty, penalty) + bias)
+
+
+class _Row:
+    """Its logits in whole stretches, and then its weights; and one number for each stretch."""
+
+    def __init__(self, scratch: Buffer, start: Value, stretches: int) -> None:
+        self._scratch, self._start, self._stretches = scratch, start, stretches
+        self._own = let(start + stretches * STRETCH)
+
+    def fill(self, logits: Buffer, at: Value, count: int, masks: Buffer, mask: Value) -> Value:
+        """Returns the highest logit, or NaN if there is one. A stretch's number is its highest."""
+        store(self._scratch, self._own - STRETCH, splat(_HIDDEN, STRETCH))
+        with loop(count // _LANES) as run:
+            self._put(run * _LANES, load(logits, at + run * _LANES, _LANES))
+        if rest := count % _LANES:
+            self._put(count - rest, load(logits, at + count - rest, rest))
+        with when(mask >= 0.0), loop(words := -(-count // _LANES)) as run:
+            word = splat(bits("int32", load(masks, index(mask) * words + run)), _LANES)
+            allowed = word << tirx.Ramp(31, -1, _LANES) < splat(0, _LANES, "int32")
+            self._put(
+                run * _LANES, select(allowed, self._get(run * _LANES), splat(_HIDDEN, _LANES))
+            )
+        top = Register(splat(_HIDDEN, 1))
+        with loop(self._stretches) as stretch:
+            highest = self._over(stretch, _HIDDEN, _higher, lambda x: x)
+            store(self._scratch, self._own + stretch, highest)
+            top.set(_higher(top.get(), highest))
+        return let(top.get())
+
+    def find(self, logit: Value) -> Value:
+        """The first token that has it."""
+        stretch = _first(self._stretches, lambda n: self._of(n) == logit)
+        return stretch * STRETCH + _first(STRETCH, lambda n: self._one(stretch, n) == logit)
+
+    def draw(self, top: Value, field: Callable[[DrawField], Value], fields: Value) -> Value:
+        sharpness, gap = field(DrawField.SHARPNESS), field(DrawField.GAP)
+        with loop(self._stretches * STRETCH // _LANES) as run:
+            power = let((self._get(run * _LANES) - splat(top, _LANES)) * splat(sharpness, _LANES))
+            likely = power > splat(-80.0, _LANES)
+            self._put(run * _LANES, select(likely, exp(power, 120), splat(0.0, _LANES)))
+        with loop(self._stretches) as stretch:
+            store(
+                self._scratch, self._own + stretch, self._over(stretch, 0.0, maximum, lambda x: x)
+            )
+        least, count, share = (
+            Register(splat(0.0, 1)),
+            field(DrawField.TOP_K),
+            field(DrawField.TOP_P),
+        )
+        with when(count > 0.0):
+            least.set(self._least(count, counting=True))
+        with when(share > 0.0):
+            wanted = let(share * self._total(let(least.get()), counting=False))
+            least.set(maximum(least.get(), self._least(wanted, counting=False)))
+        with when(fields > int(DrawField.GAP)):
+            least.set(maximum(least.get(), exp(splat(0.0, 1) - gap * sharpness, 120)))
+        floor = let(least.get())
+        with loop(self._stretches) as stretch, when(self._of(stretch) > 0.0):
+            mass = Register(splat(0.0, 1))
+            with when(self._of(stretch) >= floor):
+                mass.set(self._sum(stretch, floor, counting=False))
+            store(self._scratch, self._own + stretch, mass.get())
+        stretch = _pick(self._stretches, self._of, field(DrawField.COARSE))
+
+        def weight(n: Value) -> Value:
+            return self._one(stretch, n) * (self._one(stretch, n) >= floor).astype("float32")
+
+        return stretch * STRETCH + _pick(STRETCH, weight, field(DrawField.FINE))
+
+    def _least(self, wanted: Value, counting: bool) -> Value:
+        """The highest weight from which on the tokens' weight, or number, is as much as wanted."""
+        found = Register(splat(0, 1, "int32"))
+        with loop(30) as step:  # No weight is above 1, whose highest bit is the 29th.
+            tried = let(found.get() | splat(1 << 29, 1, "int32") >> step.astype("int32"))
+            with when(self._total(bits("float32", tried), counting) >= wanted):
+                found.set(tried)
+        return let(bits("float32", found.get()))
+
+    def _total(self, floor: Value, counting: bool) -> Value:
+        total, floor = Register(splat(0.0, 1)), let(floor)
+        with loop(self._stretches) as stretch, when(self._of(stretch) >= floor):
+            total.set(total.get() + self._sum(stretch, floor, counting))
+        return let(total.get())
+
+    def _sum(self, stretch: Value, floor: Value, counting: bool) -> Value:
+        def term(x: Value) -> Value:
+            own = splat(1.0, _LANES) if counting else x
+            return select(x < splat(floor, _LANES), splat(0.0, _LANES), own)
+
+        return self._over(stretch, 0.0, lambda a, b: a + b, term)
+
+    def _over(
+        self,
+        stretch: Value,
+        start: float,
+        combine: Callable[[Value, Value], Value],
+        term: Callable[[Value], Value],
+    ) -> Value:
+        result = Register(splat(start, _LANES))
+        with loop(STRETCH // _LANES) as run:
+            result.set(
+                combine(result.get(), term(let(self._get(stretch * STRETCH + run * _LANES))))
+            )
+        return fold_lanes(result.get(), combine)
+
+    def _of(self, stretch: Value) -> Value:
+        return load(self._scratch, self._own + stretch)
+
+    def _one(self, stretch: Value, place: Value) -> Value:
+        return load(self._scratch, self._start + stretch * STRETCH + place)
+
+    def _get(self, at: Value) -> Value:
+        return load(self._scratch, self._start + at, _LANES)
+
+    def _put(self, at: Value, values: Value) -> None:
+        store(self._scratch, self._start + at, values)
+
+
+def _higher(a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    return llvm(a.ty.dtype, "maximum", a, b)
+
+
+def _first(count: int, holds: Callable[[Value], Value]) -> Value:
+    place = Register(index(0))
+    with loop(count) as step, when(holds(count - 1 - step)):
+        place.set(count - 1 - step)
+    return let(place.get())
+
+
+def _pick(count: int, weight: Callable[[Value], Value], share: Value) -> Value:
+    """Where the running sum reaches a share of the whole. It is never at a weight of zero."""
+    whole, before = (Register(splat(0.0, 1, "float64")) for _ in range(2))
+    with loop(count) as at:
+        whole.set(whole.get() + weight(at).astype("float64"))
+    wanted, place = let(whole.get() * share.astype("float64")), Register(index(0))
+    with loop(count) as at:
+        with when(tirx.all(weight(at) > 0.0, before.get() < wanted)):
+            place.set(at)
+        before.set(before.get() + weight(at).astype("float64"))
+    return let(place.get())
