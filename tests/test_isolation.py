@@ -86,7 +86,7 @@ def install(folder, wheels):
 
 def source_of(family):
     package = PLUGINS / family / "src" / f"modelbay_{family}"
-    files = [*package.glob("*.py"), *package.glob("examples/*/*")]
+    files = [*package.glob("*.py"), *package.glob("examples/[!_]*/*")]
     return {str(file.relative_to(package)): file.read_text() for file in files}
 
 

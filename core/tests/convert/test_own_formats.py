@@ -28,8 +28,8 @@ def offer(patch, *own):
     patch.setattr(modelbay_llama, "quantizations", hookimpl(quantizations), raising=False)
 
 
-def scores(model, quantization=None):
-    with modelbay.Engine(model, quantization=quantization, threads=1) as engine:
+def scores(model, quantization=None, **options):
+    with modelbay.Engine(model, quantization=quantization, threads=1, **options) as engine:
         return tiny.prompt_logprobs(engine, IDS)
 
 
@@ -57,7 +57,7 @@ def test_a_folder_in_a_plugins_formats_runs_without_the_plugin(mixed_folder, tmp
         assert np.linalg.norm(decoded[QKV][rows] - exact) < error * np.linalg.norm(exact)
     # Only the rounding of the activations to int8 differs.
     in_floats = scores(tiny.write_llama(tmp_path, decoded), "q0f32")
-    assert np.abs(np.subtract(expected, in_floats)).mean() < 0.025
+    assert np.abs(scores(folder, kv_cache_dtype="float16") - in_floats).mean() < 0.025
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def assert_close_to_float32(got, folder, quantization):
         if values.ndim == 2 and format == FLOAT16:
             tensors[name] = values.astype(np.float16).astype(np.float32)
         elif values.ndim == 2:
-            tensors[name] = round_nearest(values, format).values().copy()
+            tensors[name] = SCHEMES[quantization].rounding(values, format).values().copy()
     with modelbay.Engine(tiny.write_llama(folder, tensors, **AWKWARD), quantization="q0f32") as e:
         exact = tiny.prompt_logprobs(e, IDS)
     allowed = 0.001  # For the float16 cache.

@@ -148,8 +148,10 @@ def test_a_plugins_own_reference_is_held_against_it(tmp_path, old, new, failed, 
 def test_the_published_size_is_compiled_and_its_state_counted():
     done = check("llama", "--example", "llama", "-q", "q0f32")
     assert done.exit_code == 0
-    # 16 layers of 8 keys and values of 64, in float16.
-    seen = r"Llama-3.2-1B, 1.24B parameters: compiled for q4 in .*state 1.0 GB for .* 32,000 tokens"
+    # 16 layers of 8 keys and values of 64, in 168 bytes a pair.
+    seen = (
+        r"Llama-3.2-1B, 1.24B parameters: compiled for q4 in .*state 688.1 MB for .* 32,000 tokens"
+    )
     assert re.search(seen, done.stdout), done.stdout
 
 

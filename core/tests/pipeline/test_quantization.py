@@ -95,7 +95,8 @@ def test_a_plugins_map_only_ever_raises_the_precision():
 
     assert formats("layers.0.up.weight", "body") == [4, 32]
     assert formats("layers.0.o_proj.weight", "body") == [16, 32]
-    assert formats("tower.fc.weight", "vision") == formats("lm_head.weight", "head") == [8, 32]
+    assert formats("tower.fc.weight", "vision") == [8, 32]
+    assert formats("lm_head.weight", "head") == [6, 32]
     assert [default_scheme(count).name for count in (999_999_999, 10**9)] == ["q8", "q4_mixed"]
 
 

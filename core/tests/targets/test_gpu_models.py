@@ -15,8 +15,9 @@ from emulated import on_a_card_and
 from PIL import Image
 
 import modelbay
-from modelbay.quantization.formats import INT4, INT8
+from modelbay.quantization.formats import INT4, INT6
 from modelbay.quantization.rounding import round_nearest
+from modelbay.quantization.search import round_searched
 from modelbay.runtime import ffi, graphs
 from modelbay.runtime.runner import LocalRunner
 from modelbay.target import cards
@@ -195,8 +196,10 @@ def test_four_bits_as_wgsl_are_exact_for_the_rounded_weights(tiny_llama, tmp_pat
     tensors = tiny.llama_tensors(tiny.LLAMA)
     for name, values in tensors.items():
         if values.ndim == 2:
-            format = INT4 if "layers" in name else INT8
-            tensors[name] = round_nearest(values, format).values().copy()
+            rounded = (
+                round_nearest(values, INT4) if "layers" in name else round_searched(values, INT6)
+            )
+            tensors[name] = rounded.values().copy()
 
     def scores(model, **options):
         with modelbay.Engine(model, **options) as engine:
