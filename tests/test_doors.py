@@ -180,8 +180,6 @@ def test_keys_beyond_float16_fail_only_their_own_request(tmp_path, quantization)
             assert np.isfinite(tiny.prompt_logprobs(engine, [1, 7, 2])).all()
             return
         other = engine.completions.create(prompt=[1, 2], max_tokens=1, stream=True)
-        with pytest.raises(
-            modelbay.ModelbayError, match=r"values of block 0 exceed 65,504.*float32"
-        ):
+        with pytest.raises(modelbay.ModelbayError, match=r"block 0 exceed 65,504.*dtype float32"):
             engine.completions.create(prompt=[1, 7, 2], max_tokens=1)
         assert list(other)[-1].choices[0].finish_reason == "length"

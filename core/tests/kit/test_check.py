@@ -149,9 +149,7 @@ def test_the_published_size_is_compiled_and_its_state_counted():
     done = check("llama", "--example", "llama", "-q", "q0f32")
     assert done.exit_code == 0
     # 16 layers of 8 keys and values of 64, in 168 bytes a pair.
-    seen = (
-        r"Llama-3.2-1B, 1.24B parameters: compiled for q4 in .*state 688.1 MB for .* 32,000 tokens"
-    )
+    seen = r"Llama-3.2-1B, 1.24B parameters: compiled for q4 in .*state 688.1 MB .* 32,000 tokens"
     assert re.search(seen, done.stdout), done.stdout
 
 

@@ -131,7 +131,7 @@ def choosing_tokens(logits: Graph) -> Graph:
     (scores,) = logits.results.values()
     rows = rows_of(scores)
     fields, lines, words = (tirx.Var(name, "int64") for name in ("fields", "lines", "words"))
-    tables = {
+    tables: dict[Any, Any] = {
         Draws(): relax.Var("draws", relax.TensorType([rows, fields], "float32")),
         Adjustments(): relax.Var(
             "adjustments", relax.TensorType([lines, len(AdjustmentField)], "float32")
@@ -140,9 +140,7 @@ def choosing_tokens(logits: Graph) -> Graph:
     }
     given = (node(Given(table, rows), (), (1, 1)) for table in tables.values())
     chosen = node(ChooseTokens(), (scores, *given), (1,))
-    inputs: dict[Any, Any] = {
-        Picks(TOKENS) if isinstance(k, Picks) else k: v for k, v in logits.inputs.items()
-    }
+    inputs = {Picks(TOKENS) if isinstance(k, Picks) else k: v for k, v in logits.inputs.items()}
     return attrs.evolve(
         logits, name=TOKENS, inputs=inputs | tables, results={output_of(TOKENS): chosen}
     )
