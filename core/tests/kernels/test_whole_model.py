@@ -106,10 +106,10 @@ np.save(out, np.concatenate(rows))
 
 
 @pytest.mark.arm
-@pytest.mark.parametrize("quantization", ["q4", "q8"])
-def test_arm_kernels_under_qemu(awkward, tmp_path, quantization):
+@pytest.mark.parametrize(("quantization", "cache"), [("q4", "int8"), ("q8", "float16")])
+def test_arm_kernels_under_qemu(awkward, tmp_path, quantization, cache):
     source, root = Source.open(awkward), Path(os.environ["MODELBAY_ARM_ROOT"])
-    library = compile_library(source, SCHEMES[quantization], ISAS["dotprod"])
+    library = compile_library(source, SCHEMES[quantization].with_cache(cache), ISAS["dotprod"])
     weights = pack_weights(source, SCHEMES[quantization], library.manifest, 1)
     out = tmp_path / "logits.npy"
     path = f"PYTHONPATH={root / 'site'}{os.pathsep}{Path(modelbay.__file__).parent.parent}"

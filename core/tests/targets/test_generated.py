@@ -192,7 +192,7 @@ def test_every_familys_kernels_are_generated(every_family, tmp_path, device):
 
 
 # All that the objects may ask of libSystem. They are in POSIX or in C.
-_OF_MACOS = """dyld_stub_binder _bzero _memcpy _memset _sched_yield _pthread_key_create
+_OF_MACOS = """dyld_stub_binder _bzero _logf _memcpy _memset _sched_yield _pthread_key_create
 _pthread_getspecific _pthread_setspecific _pthread_mutex_init _pthread_mutex_lock
 _pthread_mutex_unlock _pthread_cond_init _pthread_cond_wait _pthread_cond_broadcast"""
 
