@@ -72,7 +72,7 @@ SCHEMES = {
         _Q4_MIXED,
         attrs.evolve(_Q4_MIXED, name="q4_mixed_calibrated", calibrated=True),
         Scheme("q4", Layout(INT4, INT6), _search_the_head),
-        Scheme("q4_calibrated", Layout(INT4, INT6), _search_the_head, calibrated=True),
+        Scheme("q4_calibrated", Layout(INT4, INT8), calibrated=True),
         Scheme("q0f32", Layout(FLOAT32, FLOAT32, cache_dtype="float32")),
         Scheme("q0f16", Layout(FLOAT16, FLOAT16)),
         Scheme("q0bf16", Layout(BFLOAT16, BFLOAT16)),
