@@ -18,7 +18,7 @@ from modelbay.engine.decoding.structure import Structure
 from modelbay.errors import RequestError
 from modelbay.loading.model import Draft, LoadedModel
 from modelbay.loading.options import Options
-from modelbay.manifest import LOGITS, TOKENS
+from modelbay.manifest import LOGITS
 from modelbay.plugin import PictureInput, Placement
 from modelbay.runtime.step import Runner
 from modelbay.system import resources
@@ -126,7 +126,7 @@ class RunningModel:
         return self.source.family.place_tokens(self.source.config, len(tokens), placed)
 
     def width_of(self, entry_point: str, purpose: str) -> int:
-        if entry_point not in self.manifest.entry_points or entry_point == TOKENS:
+        if entry_point not in self.manifest.entry_points:
             raise RequestError(f"{self.name} cannot make {purpose}. Choose another model.")
         return self.manifest.widths[entry_point]
 

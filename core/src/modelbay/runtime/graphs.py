@@ -19,6 +19,7 @@ import numpy as np
 from modelbay.errors import ModelbayError
 from modelbay.runtime import ffi
 from modelbay.runtime.device import Device
+from modelbay.runtime.inputs import power_of_two
 from modelbay.runtime.machine import Loan, borrowing_machine
 from modelbay.target import cards
 
@@ -109,7 +110,7 @@ class Graphs:
 
 
 def _size_class(size: int) -> int:
-    return 1 << max(size - 1, 4095).bit_length()
+    return power_of_two(max(size, 4096))
 
 
 class _Buffers:

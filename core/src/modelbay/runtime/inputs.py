@@ -87,7 +87,7 @@ class StepArrays:
 
     def _page_table(self, group: int) -> np.ndarray:
         used = [-(-chunk.stop // PAGE) for chunk in self._chunks]
-        width = _power_of_two(max(used)) if self._padded else max(used)
+        width = power_of_two(max(used)) if self._padded else max(used)
         table = np.zeros((len(used), width), np.int64)
         for row, chunk, count in zip(table, self._chunks, used, strict=True):
             if len(chunk.pages[group]) < count:
@@ -120,7 +120,7 @@ def _draws(draws: Collection[Draw]) -> np.ndarray:
 def _adjustments(draws: Collection[Draw], vocab_size: int) -> np.ndarray:
     own = [(n, draw.adjustments) for n, draw in enumerate(draws) if draw.adjustments is not None]
     count, done = sum(len(lines) for _, lines in own), 0
-    size = max(_power_of_two(count), _LEAST_TABLE) if own else 1
+    size = max(power_of_two(count), _LEAST_TABLE) if own else 1
     table = np.full((size, len(AdjustmentField)), -1, np.float32)
     for number, lines in own:
         if len(lines):
@@ -133,13 +133,13 @@ def _adjustments(draws: Collection[Draw], vocab_size: int) -> np.ndarray:
 def _masks(draws: Collection[Draw], vocab_size: int) -> np.ndarray:
     if not (own := [draw.allowed for draw in draws if draw.allowed is not None]):
         return np.zeros(1, np.uint32)
-    table = np.zeros((max(_power_of_two(len(own)), 2), -(-vocab_size // 32)), np.uint32)
+    table = np.zeros((max(power_of_two(len(own)), 2), -(-vocab_size // 32)), np.uint32)
     for words, allowed in zip(table, own, strict=False):
         words.view(np.uint8)[: len(allowed)] = allowed[: words.nbytes]
     return table.reshape(-1)
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 

@@ -76,7 +76,6 @@ def join_parent() -> socket.socket:
     # A service manager signals every process, but a child must serve until its parent ends.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, programs do not inherit it.
-    os.set_inheritable(descriptor, False)
     return socket.socket(fileno=descriptor)
 
 

@@ -167,14 +167,11 @@ class IntegerSegment(Segment):
     def weigh(self, runs: Runs, top: Value) -> Value:
         """The weights become int16, and the highest nearly fills that."""
         totals = Register(splat(0.0, RUN // 2))
-        power = let(
-            _WEIGHT_BITS - maximum(top, -1e29) * _LOG2_E
-        )  # If all are hidden, all get zero.
+        # If all are hidden, all get zero.
+        power = let(_WEIGHT_BITS - maximum(top, -1e29) * _LOG2_E)
         with runs.each() as first:
-            turn, turns = (
-                (runs.at // SEGMENT * PAGE + first % PAGE) // RUN,
-                self.queries.count * PAGE // RUN,
-            )
+            turn = (runs.at // SEGMENT * PAGE + first % PAGE) // RUN
+            turns = self.queries.count * PAGE // RUN
             self._prefetch(self._upcoming(first // PAGE), 2, turn, turns)
             self._weigh_run(runs, first, power, totals)
         return fold_lanes(totals.get()) * 2**-_WEIGHT_BITS
@@ -187,18 +184,15 @@ class IntegerSegment(Segment):
             weights = rough_exp2(fma(scores, splat(_LOG2_E, lanes), splat(power, lanes)))
             totals.set(fma(weights, load(runs.scores, self._ratios + slot, lanes), totals.get()))
             codes = llvm(f"int32x{lanes}", "lrint", weights)
-            ends = (splat(each, lanes, "int32") for each in (2**15 - 1, -(2**15)))
-            codes = cast(maximum(minimum(codes, next(ends)), next(ends)), "int16")
+            least, most = (splat(each, lanes, "int32") for each in (-(2**15), 2**15 - 1))
+            codes = cast(maximum(minimum(codes, most), least), "int16")
             store(runs.scores, runs.at + slot // 2, bits(f"float32x{lanes // 2}", codes))
 
     def add_values(
         self, out: Buffer, stride: int, weights: Buffer, pages: Span, read: Span
     ) -> None:
-        attend, lanes, codes = (
-            self.cache.attend,
-            self.isa.lanes,
-            viewed_as(self.cache.pages, "int8"),
-        )
+        attend, lanes = self.cache.attend, self.isa.lanes
+        codes = viewed_as(self.cache.pages, "int8")
         size = padded_size(attend.value_dim)
         width = self.columns_at_once(size)
         with loop(size // width) as part:
@@ -208,12 +202,7 @@ class IntegerSegment(Segment):
                 first, upcoming = let(maximum(read[0] - page * PAGE, 0) // 2), self._upcoming(page)
                 with loop((minimum(read[1] - page * PAGE, PAGE) + 1) // 2 - first, first) as pair:
                     turn = part * (PAGE // 2) + pair
-                    self._prefetch(
-                        upcoming,
-                        3,
-                        turn,
-                        size // width * PAGE // 2,
-                    )
+                    self._prefetch(upcoming, 3, turn, size // width * PAGE // 2)
                     columns = [
                         cast(
                             load(codes, values + (pair * size + n * lanes) * 2, 2 * lanes), "int16"

@@ -2,7 +2,7 @@
 
 A decoding step has hundreds of kernels that take a few microseconds each, so the memory would idle
 between them. Each therefore lets the next one start at once, and itself waits before it touches
-anything but weights. A matrix kernel uses that time to fetch its weights into the cache.
+anything but weights. A matrix kernel uses that time to load its first weights.
 """
 
 from typing import Any
