@@ -284,6 +284,8 @@ def attention(kernels, load, case, length, integers=False):
         for sequences, positions, chunks in steps(counts):
             places = row_table(sequences, positions, ends[positions])
             state = [table, pages, np.int32([0])] if attend.cache else [chunks]
+            if attend.cache and hasattr(kernels, "isa"):
+                state.append(np.full(len(places), -1, np.int32))  # No row's result is skipped.
             rows, out = (
                 [flat(x[sequences, positions]) for x in qkv],
                 unset(len(places), got.shape[2]),

@@ -22,7 +22,7 @@ from modelbay.layers.formula import (
     node,
     substitute,
 )
-from modelbay.layers.operations import Attend, Project, Recur
+from modelbay.layers.operations import Attend, ExpertProduct, Project, Recur
 
 
 @attrs.frozen
@@ -58,7 +58,7 @@ class Fusion:
         ]
 
     def residual_sum(self, x: Formula) -> tuple[Formula, Formula] | None:
-        """The product and the residual, if `x` is `residual + linear(...)`."""
+        """The product and the residual, if `x` is `residual + linear(...)`, or experts'."""
         if x.op != Elementwise("add") or any(
             each.shape != x.shape or rows_of(each) is None for each in x.inputs
         ):
@@ -66,7 +66,7 @@ class Fusion:
         for term, residual in (x.inputs[::-1], x.inputs):
             product = unshaped(term)
             plain = isinstance(product.op, Project) and product.op.heads == 1
-            if plain and self.readers(product) == [x]:
+            if (plain or isinstance(product.op, ExpertProduct)) and self.readers(product) == [x]:
                 return product, residual
         return None
 

@@ -70,6 +70,13 @@ class Regrouped:
     rows: Rows
 
 
+@attrs.frozen(eq=False)
+class Taken:
+    """(x, numbers) -> those rows of `x`."""
+
+    rows: Rows
+
+
 @attrs.frozen
 class Collective:
     """A sum or a join of every shard's part. Shards run them in the order of their numbers."""
@@ -97,7 +104,7 @@ class Graph:
 
 @functools.cache
 def rows_of(x: Formula) -> Rows:
-    if isinstance(x.op, Given | Foreign | Regrouped):
+    if isinstance(x.op, Given | Foreign | Regrouped | Taken):
         return x.op.rows
     return next((rows for rows in map(rows_of, x.inputs) if rows is not None), None)
 

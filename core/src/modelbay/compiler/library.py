@@ -24,6 +24,7 @@ from modelbay.compiler.graph import Graph, choosing_tokens
 from modelbay.compiler.kernels import cpu
 from modelbay.compiler.kernels.choice import kernels_for
 from modelbay.compiler.lower import Backend, lower
+from modelbay.compiler.pruning import prune
 from modelbay.compiler.schedule import GPU_PIPELINE, TIR_PIPELINE, PlainSchedule, gpu_schedules
 from modelbay.compiler.sharding import cut_parameters, shard_graph
 from modelbay.compiler.step import emit_step, step_signature
@@ -40,6 +41,7 @@ from modelbay.imports import without_tvm_extras
 from modelbay.layers.formula import in_order
 from modelbay.layers.operations import Attend
 from modelbay.manifest import LOGITS, TOKENS, Call, Manifest, Weight
+from modelbay.manifest.inputs import Input, Kept, RowAdapters, RowInput
 from modelbay.manifest.states import PagedState
 from modelbay.progress import in_bytes
 from modelbay.quantization.layout import Layout
@@ -70,6 +72,10 @@ def lower_model(
         cuts = cut_parameters([*blocks, *entry_points.values(), *filter(None, [model.picture])])
     if LOGITS in entry_points:
         entry_points = entry_points | {TOKENS: choosing_tokens(entry_points[LOGITS])}
+    # A GPU's attention takes runs of neighbouring tokens, and each further launch costs it time.
+    pruned = prune(blocks, entry_points.values()) if isinstance(target, Isa) else None
+    if pruned:
+        blocks = [*blocks[: pruned.number], pruned.graph, *blocks[pruned.number + 1 :]]
 
     backend = Backend(kernels_for(target), layout)
     functions: dict[str, relax.Function] = {}
@@ -85,9 +91,10 @@ def lower_model(
                 weights.append(weight)
             elif weight.input_words is not None:  # A tied head, whose lookup came first.
                 weights[weights.index(weight)] = weight
+        only_kept_rows = pruned is not None and number - 1 > pruned.number
         return Call(
             function=name,
-            inputs=lowered.inputs,
+            inputs=list(map(_for_kept_rows, lowered.inputs)) if only_kept_rows else lowered.inputs,
             weights=[weights.index(weight) for weight in lowered.weights],
             outputs=list(graph.results),
             number=number,
@@ -107,6 +114,7 @@ def lower_model(
         whole_sequences=any(
             isinstance(op, Attend) and op.batched and op.cache is None for op in operations
         ),
+        skipping_block=pruned.number if pruned and pruned.skips_attention else -1,
         step=step_signature(calls),
         embed=calls[0],
         blocks=calls[1 : 1 + len(blocks)],
@@ -120,6 +128,11 @@ def lower_model(
     for name, function in functions.items():
         module[name] = relax.utils.copy_with_new_vars(function).with_attr("global_symbol", name)
     return module, manifest
+
+
+def _for_kept_rows(source: Input) -> Input:
+    of_picks = isinstance(source, RowAdapters) and source.entry_point is not None
+    return Kept(source) if isinstance(source, RowInput) and not of_picks else source
 
 
 def _check_indices(manifest: Manifest) -> None:

@@ -39,11 +39,12 @@ def multiply(isa: Isa) -> None:
     with ir.parallel(SLICES) as part:
         codes = [let(ir.load(values, n * lanes, lanes)) for n in range(CHAINS)]
         codes = [bits(f"uint32x{lanes}", each) for each in codes]
-        sums = [ir.Register(add_products(isa, None, each, ir.load(values, part))) for each in codes]
+        starts = (add_products(isa, [None], each, [ir.load(values, part)]) for each in codes)
+        sums = [ir.Register(start) for (start,) in starts]
         with ir.loop(count) as step:
             four = let(ir.load(values, step))
             for total, each in zip(sums, codes, strict=True):
-                total.set(add_products(isa, total.get(), each, four))
+                total.set(*add_products(isa, [total.get()], each, [four]))
         for number, total in enumerate(sums):
             ir.store(out, (part * CHAINS + number) * lanes, bits(f"int32x{lanes}", total.get()))
 

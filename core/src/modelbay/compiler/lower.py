@@ -21,6 +21,7 @@ from modelbay.compiler.graph import (
     Graph,
     Regrouped,
     Stored,
+    Taken,
     info_of,
     rows_of,
 )
@@ -37,11 +38,14 @@ from modelbay.manifest.inputs import (
     ChunkTable,
     Factor,
     Input,
+    Kept,
+    KeptRows,
     PageTable,
     Picks,
     RowAdapters,
     RowField,
     RowTable,
+    SkippedAttention,
     StateTensor,
 )
 from modelbay.manifest.low_rank import LowRank
@@ -145,10 +149,13 @@ class _Lowering:
         if isinstance(x.op, Project):
             able = x.op.heads == 1 or x.size // x.op.heads % PANEL == 0
         else:
-            able = isinstance(x.op, Primitive | Attend | Recur)
+            able = isinstance(x.op, Primitive | Attend | Recur | Taken)
         return able and all(self._form_read_by(each) is form for each in self.fusion.readers(x))
 
     def _form_read_by(self, x: Formula | None) -> Form:
+        if x is not None and isinstance(x.op, Taken):
+            forms = set(map(self._form_read_by, self.fusion.readers(x)))
+            return forms.pop() if len(forms) == 1 else Form.PLAIN
         if x is None or not isinstance(x.op, Project) or x.op.heads > 1 or self._is_reordered(x):
             return Form.PLAIN
         return self.kernels.form_for(self._packing(x.inputs[1], x.op.gated))
@@ -161,12 +168,18 @@ class _Lowering:
                 return self._weight(x, layout="plain", shape=info.shape, dtype="float32")
             case Regrouped():
                 return self.value(x.inputs[0])
+            case Taken():
+                assert isinstance(self.kernels, CpuKernels)
+                whole, numbers = x.inputs
+                source = self.plain(whole) if form is Form.PLAIN else self.value(whole, form)
+                kernel = self.kernels.take_rows(x.size, form)
+                return self._call(kernel, "take_rows", [source, self.value(numbers)], x, form)
             case Foreign():
                 return self._foreign(x.op, x.inputs)
             case Project():
                 return self._project(x, form)
             case ExpertProduct():
-                return self._experts(x, x.op)
+                return self._experts(x)
             case Lookup():
                 packing = self._packing(x.inputs[1], gated=False)
                 ids = self.typed(x.inputs[0], [rows_of(x)], "int32")
@@ -185,7 +198,10 @@ class _Lowering:
                 arguments = [self.plain(x.inputs[0]), *map(self.value, x.inputs[1:])]
                 return self._bind(relax.call_tir(kernel, arguments, ty), ty)
         if residual_sum := self.fusion.residual_sum(x):
-            return self._project(residual_sum[0], form, residual_sum[1])
+            product, residual = residual_sum
+            if isinstance(product.op, Project):
+                return self._project(product, form, residual)
+            return self._reformed(self._experts(product, residual), x, form)
         return self._fused(x, form)
 
     def _fused(self, root: Formula, form: Form) -> relax.Var:
@@ -217,8 +233,12 @@ class _Lowering:
         window = attend.cache.writer.window
         state = PagedState(*self.kernels.page(attend, self.backend.cache_dtype), window)
         table = self._input(PageTable(window), [self.chunks, tirx.Var("width", "int64")], "int32")
-        block = [self._input(BlockNumber(self.block), [1], "int32")] if attend.has_keys else []
-        return [self._row_table(x), table, self._state(attend.cache, state), *block]
+        arguments = [self._row_table(x), table, self._state(attend.cache, state)]
+        if attend.has_keys:
+            arguments.append(self._input(BlockNumber(self.block), [1], "int32"))
+        if attend.has_keys and isinstance(self.kernels, CpuKernels):
+            arguments.append(self._input(SkippedAttention(), [self.graph.tokens], "int32"))
+        return arguments
 
     def _write_first(self, cache: KVCache) -> None:
         """No value leads from a cache's writer to its readers, so nothing else orders them."""
@@ -296,6 +316,8 @@ class _Lowering:
         if rows is not None and rows is self.graph.tokens:
             return self._input(RowAdapters(None), [rows], "int32")
         for source, var in self.graph.inputs.items():
+            if isinstance(source, KeptRows) and var.ty.shape[0].same_as(rows):
+                return self._input(Kept(RowAdapters(None)), [rows], "int32")
             if isinstance(source, Picks) and var.ty.shape[0].same_as(rows):
                 return self._input(RowAdapters(source.entry_point), [rows], "int32")
         raise CheckpointError(
@@ -318,7 +340,9 @@ class _Lowering:
         copy = Program(sources=(Source((like.size,), True),), output=argument(0, [like.size]))
         return self._call(self.kernels.rowwise(copy, form), "reform", [plain], like, form)
 
-    def _experts(self, x: Formula, experts: ExpertProduct) -> relax.Var:
+    def _experts(self, x: Formula, residual: Formula | None = None) -> relax.Var:
+        experts = x.op
+        assert isinstance(experts, ExpertProduct)
         source, routing, *parameters = x.inputs
         up = self._packing(parameters[0], experts.up.gated, experts.count)
         down = self._packing(parameters[1], False, experts.count)
@@ -330,9 +354,16 @@ class _Lowering:
         ]
         for bias, packing in zip(parameters[2:], (up, down), strict=False):
             arguments.append(self._bias(bias, packing, experts.chosen))
+        if residual is not None:
+            arguments.append(self.plain(residual))
         products = (
             Product(operation=experts.up, matrix=up, biased=len(parameters) > 2),
-            Product(operation=Project(None, False), matrix=down, biased=len(parameters) > 3),
+            Product(
+                operation=Project(None, False),
+                matrix=down,
+                biased=len(parameters) > 3,
+                residual=residual is not None,
+            ),
         )
         return self._call(self.kernels.experts(experts.chosen, *products), "experts", arguments, x)
 

@@ -10,6 +10,7 @@ from tvm.s_tir.dlight.analysis import normalize_prim_func
 from tvm.s_tir.dlight.base import try_inline
 
 from modelbay.compiler.kernels.builder import LOW
+from modelbay.compiler.kernels.cpu.ir import FENCE_SOURCE
 from modelbay.compiler.kernels.gpu import overlap
 from modelbay.target import SLICES
 
@@ -64,7 +65,8 @@ def _slice_parallel_loops(func: tirx.PrimFunc, module: tvm.IRModule, context: An
         share = tirx.For(step, zero, end - start, tirx.ForKind.SERIAL, body)
         return tirx.For(piece, zero, tirx.const(SLICES, "int64"), tirx.ForKind.PARALLEL, share)
 
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, rewrite)))
+    body = tvm_ffi.structural_map(func.body, (tirx.For, rewrite))
+    return func.with_body(tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(FENCE_SOURCE), body))
 
 
 def gpu_schedules() -> list[dlight.ScheduleRule]:

@@ -8,7 +8,7 @@ import attrs
 from cattrs.preconf.json import make_converter
 from cattrs.strategies import configure_tagged_union
 
-from modelbay.manifest.inputs import Angles, Factor, Input, StateTensor, StepInput
+from modelbay.manifest.inputs import Angles, Factor, Input, Kept, RowInput, StateTensor, StepInput
 from modelbay.manifest.rope import Rope
 from modelbay.manifest.states import CacheGroup, PagedState, SlotState
 from modelbay.manifest.weights import CUT_UNIT as CUT_UNIT
@@ -75,6 +75,8 @@ class Manifest:
     """Of each cache group, also where this part of the model has no layer in it."""
     whole_sequences: bool = False
     """Whether a layer keeps no cache, so that a sequence must be one chunk."""
+    skipping_block: int = -1
+    """The block that attends only for the `KeptRows`, if there is one."""
     step: StepSignature
     embed: Call | None
     """A stage of a pipeline may lack it, or the entry points."""
@@ -92,7 +94,8 @@ class Manifest:
 
     @property
     def ropes(self) -> list[Rope]:
-        return [each.rope for each in self.step.inputs if isinstance(each, Angles)]
+        inputs = (each.of if isinstance(each, Kept) else each for each in self.step.inputs)
+        return [each.rope for each in inputs if isinstance(each, Angles)]
 
     @property
     def weight_offsets(self) -> list[int]:
@@ -175,5 +178,5 @@ class Manifest:
 
 
 _JSON = make_converter(prefer_attrib_converters=True)
-for _union in (StepInput, Input, PagedState | SlotState):
+for _union in (RowInput, StepInput, Input, PagedState | SlotState):
     configure_tagged_union(_union, _JSON, tag_name="kind")

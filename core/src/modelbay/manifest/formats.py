@@ -127,8 +127,7 @@ class Format:
     @property
     def integer_products(self) -> bool:
         """Whether a CPU multiplies the codes by int8 activations, and not floats by floats."""
-        whole = not self.floats and (not self.table or self.table_unit is not None)
-        return whole and (self.group == 16 or self.group % 32 == 0)
+        return not self.floats and (not self.table or self.table_unit is not None)
 
     @property
     def dtype(self) -> np.dtype:

@@ -136,6 +136,26 @@ class RowAdapters:
 
 
 @attrs.frozen
+class KeptRows:
+    """int32 [kept], ascending: the rows that any entry point reads, and at least one."""
+
+
+@attrs.frozen
+class SkippedAttention:
+    """int32 [tokens]: the block that has only to store a token's keys and values, or -1."""
+
+
+RowInput = Positions | Angles | RowTable | RowAdapters | Picks
+
+
+@attrs.frozen
+class Kept:
+    """An input of a call that gets only the `KeptRows`. Picks then count among those."""
+
+    of: RowInput
+
+
+@attrs.frozen
 class Factor:
     """uint32 [words]: `up` or `down` of every adapter, for one matrix."""
 
@@ -186,6 +206,9 @@ StepInput = (
     | Adjustments
     | TokenMasks
     | RowAdapters
+    | KeptRows
+    | SkippedAttention
+    | Kept
 )
 """Made anew for each step."""
 Input = StepInput | Stream | PictureArray | BlockNumber | StateTensor | Factor

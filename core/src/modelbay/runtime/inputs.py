@@ -1,5 +1,6 @@
 """A step's chunks as the arrays that a library reads. Kernels check no index, so this does."""
 
+import functools
 import itertools
 import math
 from collections.abc import Collection
@@ -22,6 +23,7 @@ class StepArrays:
         self._padded = padded
         self._step, self._chunks, self._windows = step, step.chunks, manifest.windows
         self._capacity, self._vocab_size = capacity, vocab_size
+        self._skipping_block = manifest.skipping_block
         self._counts = [len(chunk.tokens) for chunk in step.chunks]
         *self._firsts, self.rows = itertools.accumulate(self._counts, initial=0)
         self._indices = np.concatenate([np.arange(c.start, c.stop) for c in step.chunks])
@@ -52,12 +54,27 @@ class StepArrays:
                 own = [-1 if chunk.adapter is None else chunk.adapter for chunk in self._chunks]
                 rows = np.repeat(np.array(own, np.int32), self._counts)
                 return rows if entry_point is None else rows[self.make(inputs.Picks(entry_point))]
+            case inputs.KeptRows():
+                return self._kept
+            case inputs.SkippedAttention():
+                blocks = np.full(self.rows, self._skipping_block, np.int32)
+                blocks[self._kept] = -1
+                return blocks
+            case inputs.Kept(inputs.Picks() as picks):
+                return self._kept.searchsorted(self.make(picks)).astype(np.int32)
+            case inputs.Kept(whole):
+                return self.make(whole)[self._kept]
             case inputs.Draws():
                 return _draws(self._step.draws.values())
             case inputs.Adjustments():
                 return _adjustments(self._step.draws.values(), self._vocab_size)
             case inputs.TokenMasks():
                 return _masks(self._step.draws.values(), self._vocab_size)
+
+    @functools.cached_property
+    def _kept(self) -> np.ndarray:
+        read = set(itertools.chain.from_iterable(self._step.rows_of.values()))
+        return _within(sorted(read) or [0], 0, self.rows, "a row")
 
     def _positions(self) -> np.ndarray:
         if all(chunk.positions is None for chunk in self._chunks):

@@ -49,6 +49,9 @@ class CpuKernels:
     def lookup(self, matrix: Packing) -> tirx.PrimFunc:
         return cpu_lookup.lookup(matrix)
 
+    def take_rows(self, width: int, form: Form) -> tirx.PrimFunc:
+        return cpu_rowwise.take_rows(width, form)
+
     def rowwise(self, program: Program, form: Form) -> tirx.PrimFunc:
         return cpu_rowwise.rowwise(program, form)
 

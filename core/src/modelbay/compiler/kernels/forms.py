@@ -12,10 +12,14 @@ from modelbay.quantization.formats import GROUP, Format, whole_groups
 from modelbay.quantization.panels import Packing
 
 
+def _has_odd_groups(format: Format) -> bool:
+    return format.group != GROUP // 2 and format.group % GROUP > 0
+
+
 def centred_steps(format: Format) -> int:
     """How many steps of four inputs a sum of 16 bits holds, if it starts without the offset's
     share: eight for integers from -16 to 16, and four for those from -32 to 32. Else 0."""
-    if format.zeros or not format.integer_products:
+    if format.zeros or not format.integer_products or _has_odd_groups(format):
         return 0
     levels = [value / (format.table_unit or 1) for value in format.table] or format.code_range
     if max(levels) > -min(levels) or (min(levels) == -16 and format.group < GROUP):
@@ -34,6 +38,8 @@ class Form(enum.Enum):
     """The same; such a sum for each half, for weights in groups of 16; and two int16, which are
     -16 times the sums of the codes at 4n and 4n + 1, and at 4n + 2 and 4n + 3; and such a
     pair for each half, with -32."""
+    INT8_QUARTERS = "int8 quarters"
+    """The first; then such a sum for each quarter, for weights whose groups may end after any."""
     FLOAT_RECORDS = "float"
     """32 float32 values."""
     BFLOAT16_RECORDS = "bfloat16"
@@ -45,17 +51,20 @@ class Form(enum.Enum):
         """On a CPU."""
         if not all(format.integer_products for format in matrix.formats):
             return Form.FLOAT_RECORDS
+        if any(map(_has_odd_groups, matrix.formats)):
+            return Form.FLOAT_RECORDS if len(matrix.formats) > 1 else Form.INT8_QUARTERS
         more = any(format.group < GROUP or centred_steps(format) for format in matrix.formats)
         return Form.INT8_SUMS if more else Form.INT8_RECORDS
 
     @property
     def is_int8(self) -> bool:
-        return self in (Form.INT8_RECORDS, Form.INT8_SUMS)
+        return self in (Form.INT8_RECORDS, Form.INT8_SUMS, Form.INT8_QUARTERS)
 
     @property
     def words(self) -> int:
         halves = dict.fromkeys((Form.BFLOAT16_RECORDS, Form.FLOAT16_RECORDS), GROUP // 2)
-        return {Form.INT8_RECORDS: 10, Form.INT8_SUMS: 15, **halves}.get(self, GROUP)
+        int8 = {Form.INT8_RECORDS: 10, Form.INT8_SUMS: 15, Form.INT8_QUARTERS: 14}
+        return (int8 | halves).get(self, GROUP)
 
     def spec(self, name: str, rows: Value, width: int) -> TensorSpec:
         if self is Form.PLAIN:
@@ -107,8 +116,9 @@ class Product:
 def expert_specs(rows: Value, chosen: int, up: Product, down: Product) -> list[TensorSpec | None]:
     """The arguments of a kernel for `ExpertProduct`, and its result."""
     matrices, biases = zip(up.matrix_specs("up"), down.matrix_specs("down"), strict=True)
-    x, out = (Form.PLAIN.spec(name, rows, up.matrix.inputs) for name in ("x", "out"))
-    return [x, Form.PLAIN.spec("routing", rows, 2 * chosen), *matrices, *biases, out]
+    x, residual, out = (Form.PLAIN.spec(n, rows, up.matrix.inputs) for n in ("x", "residual", "out"))
+    routing = Form.PLAIN.spec("routing", rows, 2 * chosen)
+    return [x, routing, *matrices, *biases, residual if down.residual else None, out]
 
 
 def sampling_specs(

@@ -23,6 +23,7 @@ from modelbay.compiler.kernels.cpu.formulas import View, read
 from modelbay.compiler.kernels.cpu.functions import exp
 from modelbay.compiler.kernels.cpu.integer_cache import IntegerSegment
 from modelbay.compiler.kernels.cpu.ir import (
+    Register,
     for_each_row,
     heap,
     index,
@@ -76,13 +77,14 @@ def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form
     paged = attend.cache is not None
     kind = arithmetic(dtype if paged else "float32")
     shape, word = page(attend, dtype)
-    *sources, places, _, table, stored, block, out = arguments(
+    *sources, places, _, table, stored, block, skipped, out = arguments(
         *program.specs(rows),
         ("places", (rows, len(RowField)), "int32") if attend.batched else None,
         ("chunks", (sequences, len(ChunkField)), "int32") if attend.batched and not paged else None,
         ("table", (sequences, width), "int32") if paged else None,
         ("stored", (pages, *shape), word) if paged else None,
         ("block", (1,), "int32") if paged and attend.has_keys else None,
+        ("skipped", (rows,), "int32") if paged and attend.has_keys else None,
         form.spec("out", rows, program.output.size),
     )
     if paged:
@@ -110,7 +112,8 @@ def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form
         first, end = (let(load(starts, tile + offset)) for offset in (0, 1))
         kv_head, split = let(task // (splits * tiles)), let(task % splits)
         segment = functools.partial(kind, isa, cache, scoring)
-        _attend_tile(segment, cache, queries, states, (first, end), kv_head, (split, splits))
+        share, wanted = (split, splits), _is_wanted(skipped, block, first, end)
+        _attend_tile(segment, cache, queries, states, (first, end, wanted), kv_head, share)
 
     out = Rows(out, rows, program.output.size, form)
     for_each_row(
@@ -153,16 +156,26 @@ def _cut_into_tiles(cache: Cache, rows: Value) -> tuple[Buffer, Value]:
     return starts, let(load(count, 0))
 
 
+def _is_wanted(skipped: Buffer, block: Buffer, first: Value, end: Value) -> Value:
+    """1 if the result of any of these rows is read, and else 0."""
+    if skipped is None:
+        return 1
+    wanted = Register(index(0))
+    with loop(end - first, start=first) as row, when(load(skipped, row) != load(block, 0)):
+        wanted.set(index(1))
+    return let(wanted.get())
+
+
 def _attend_tile(
     segment: Callable[[Queries, Value], Segment],
     cache: Cache,
     queries: Buffer,
     states: Buffer,
-    tile: tuple[Value, Value],
+    tile: tuple[Value, Value, Value],
     kv_head: Value,
     share: tuple[Value, Value],
 ) -> None:
-    attend, (first, end), (split, splits) = cache.attend, tile, share
+    attend, (first, end, wanted), (split, splits) = cache.attend, tile, share
     group, size = attend.heads // attend.kv_heads, padded_size(attend.value_dim)
 
     def state_at(row: Value, head: Value) -> Value:
@@ -174,7 +187,7 @@ def _attend_tile(
     low, high = cache.visible(first)[0] // SEGMENT, (cache.visible(end - 1)[1] - 1) // SEGMENT + 1
     low = let(select(splits > 1, maximum(low, split), low))
     high = let(select(splits > 1, minimum(high, split + 1), high))
-    count = let((end - first) * group)
+    count = let((end - first) * group * wanted)
 
     def walk(each: int, decoding: bool) -> None:
         with loop(high - low, start=low) as number, loop((count + each - 1) // each) as part:

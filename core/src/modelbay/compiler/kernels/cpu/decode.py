@@ -4,6 +4,7 @@ from typing import Self
 
 import attrs
 import numpy as np
+from tvm import tirx
 
 from modelbay.compiler.kernels.builder import Buffer, Value, bits, let, minimum, select
 from modelbay.compiler.kernels.cpu.ir import cast, index, load, splat
@@ -123,18 +124,22 @@ class Decoder:
 
     def _float8(self, step: Value) -> Value:
         """Through float16, whose subnormals line up. TVM's own cast gets them and zero wrong."""
-        lanes = self._record.lanes
-        code = let(cast(self._record.field("codes", step, self._column), "uint16"))
+        record, column = self._record, self._column
+        # A whole panel is widened at once, in full vectors. LLVM shares that between the columns.
+        if whole := isinstance(column, int):
+            record, column = attrs.evolve(record, lanes=PANEL), 0
+        code = bits(f"int8x{record.lanes}", record.field("codes", step, column))
 
         def each(number: int) -> Value:
-            return splat(number, lanes, "uint16")
+            return splat(number, record.lanes, "int16")
 
-        half = code << each(8)
-        if self._record.format == E4M3:
-            size = let(code & each(0x7F))
-            # Only NaN, whose bits are all ones, carries into the fifth bit of the exponent.
-            half = (half & each(0x8000)) | (size | ((size + each(1)) & each(0x80))) << each(7)
-        return cast(bits(f"float16x{lanes}", half), "float32")
+        half = let(cast(code, "int16") << each(7 if record.format == E4M3 else 8))
+        if record.format == E4M3:
+            # The exponent's fifth bit is now the sign. Only NaN, all ones, carries into it.
+            half = let(half ^ (half + each(0x80) & each(0x4000)))
+        if whole:
+            half = tirx.Shuffle([half], list(range(self._column, self._column + self._record.lanes)))
+        return cast(bits(f"float16x{self._record.lanes}", half), "float32")
 
 
 def row_factors(

@@ -20,6 +20,7 @@ from modelbay.compiler.kernels.builder import (
 from modelbay.compiler.kernels.cpu.formulas import as_index
 from modelbay.compiler.kernels.cpu.ir import (
     Register,
+    aligned_stack,
     fma,
     for_each_row,
     heap,
@@ -41,7 +42,7 @@ from modelbay.target import ROW_BLOCK, Isa
 @kernel
 def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
     rows, width, count = size_variable("rows"), up.matrix.inputs, up.matrix.stack
-    x, routing, up_matrix, down_matrix, up_bias, down_bias, out = arguments(
+    x, routing, up_matrix, down_matrix, up_bias, down_bias, residual, out = arguments(
         *expert_specs(rows, chosen, up, down)
     )
     slots = let(rows * chosen)
@@ -54,13 +55,19 @@ def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
         _, (_, words), dtype = form.spec("scratch", slots, columns)
         return Rows(heap(slots * words, dtype), slots, columns, form)
 
-    inputs, results = scratch(Form.read_by(up.matrix), width), scratch(Form.PLAIN, width)
+    inputs, results = scratch(Form.read_by(up.matrix), width), scratch(Form.FLOAT_RECORDS, width)
     hidden = scratch(Form.read_by(down.matrix), down.matrix.inputs)
 
-    def gather(slot: Value) -> None:
-        block, place = plan.block(load(plan.blocks_of, slot))[1:], let(load(plan.places, slot))
+    def scatter(row: Value) -> None:
+        """Round a token once, and copy it to its slots."""
+        _, (_, words), dtype = inputs.form.spec("rounded", 1, width)
+        rounded = Rows(stack(words, dtype), index(1), width, inputs.form)
         with loop(whole_groups(width)) as group:
-            inputs.put(place, group, Rows(x, rows, width).get(slot // chosen, group), block)
+            rounded.put(index(0), group, Rows(x, rows, width).get(row, group))
+        with loop(chosen, start=row * chosen) as slot:
+            place, block = plan.slot(slot)
+            with loop(whole_groups(width)) as group:
+                inputs.put_stored(place, group, rounded.get_stored(index(0), group), block)
 
     def multiply(source: Rows, product: Product, matrix: Buffer, bias: Buffer, into: Rows) -> None:
         columns = product.matrix.columns
@@ -74,15 +81,22 @@ def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
             multiply_block(isa, product.matrix, operands, (expert, column), (first, count), put)
 
     def add_up(row: Value) -> None:
+        totals = aligned_stack(whole_groups(width) * GROUP)
         with loop(whole_groups(width)) as group:
-            total = Register(splat(0.0, GROUP))
-            with loop(chosen, start=row * chosen) as slot:
-                result = results.get(let(load(plan.places, slot)), group)
-                weight = load(routing, slot + (row + 1) * chosen)
-                total.set(fma(result, splat(weight, GROUP), total.get()))
-            Rows(out, rows, width).put(row, group, total.get())
+            store(totals, group * GROUP, splat(0.0, GROUP))
+        with loop(chosen, start=row * chosen) as slot:
+            place, block = plan.slot(slot)
+            weight = let(splat(load(routing, slot + (row + 1) * chosen), GROUP))
+            with loop(whole_groups(width)) as group:
+                total = load(totals, group * GROUP, GROUP)
+                store(totals, group * GROUP, fma(results.get(place, group, block), weight, total))
+        with loop(whole_groups(width)) as group:
+            total = load(totals, group * GROUP, GROUP)
+            if down.residual:
+                total += Rows(residual, rows, width).get(row, group)
+            Rows(out, rows, width).put(row, group, total)
 
-    for_each_row(slots, gather)
+    for_each_row(rows, scatter)
     multiply(inputs, up, up_matrix, up_bias, hidden)
     multiply(hidden, down, down_matrix, down_bias, results)
     for_each_row(rows, add_up)
@@ -100,6 +114,10 @@ class _Plan:
         """Its expert, its first row and its number of rows."""
         expert, first, count = (let(load(self.blocks, number * 3 + field)) for field in range(3))
         return expert, first, count
+
+    def slot(self, number: Value) -> tuple[Value, tuple[Value, Value]]:
+        """Its row, and the first row and the size of that row's block."""
+        return let(load(self.places, number)), self.block(load(self.blocks_of, number))[1:]
 
 
 def _sort(experts: int, choices: Buffer, slots: Value) -> _Plan:

@@ -229,8 +229,9 @@ class IntegerSegment(Segment):
         columns, lanes = [let(each) for each in columns], self.isa.lanes
         for query, place in enumerate(places):
             pair = let(bits(f"int16x{2 * lanes}", splat(load(pairs, place), lanes)))
-            for cells, column in zip(sums, columns, strict=True):
-                cells[query].set(_add_products(self.isa, cells[query].get(), column, pair))
+            totals = _add_products(self.isa, [cells[query].get() for cells in sums], columns, pair)
+            for cells, total in zip(sums, totals, strict=True):
+                cells[query].set(total)
 
     def _upcoming(self, page: Value) -> Value:
         """In decoding, the page to ask for meanwhile: the same of the next segment."""
@@ -244,13 +245,21 @@ class IntegerSegment(Segment):
             prefetch(self.cache.pages, page + start + turn * each + line)
 
 
-def _add_products(isa: Isa, total: Value, a: Value, b: Value) -> Value:
-    """To each lane, the products of its two int16."""
+def _add_products(isa: Isa, totals: list[Value], columns: list[Value], pair: Value) -> list[Value]:
+    """To each lane of each total, the products of its column's two int16 with the pair."""
+    if isa.dot != "vpmaddubsw":
+        return [_dot(isa, t, column, pair) for t, column in zip(totals, columns, strict=True)]
+    sums = []
+    for n in range(0, len(totals), 2):  # Two multiplications and then two additions run fastest.
+        products = [fenced(llvm("int32x8", "x86.avx2.pmadd.wd", c, pair)) for c in columns[n:][:2]]
+        sums += [fenced(t + p) for t, p in zip(totals[n:], products, strict=False)]
+    return sums
+
+
+def _dot(isa: Isa, total: Value, a: Value, b: Value) -> Value:
     ints = f"int32x{isa.lanes}"
     if isa.dot == "vpdpbusd":
         return llvm(ints, f"x86.avx512.vpdpwssd.{32 * isa.lanes}", total, a, b)
-    if isa.dot == "vpmaddubsw":
-        return fenced(total + llvm(ints, "x86.avx2.pmadd.wd", a, b))
     products = let(cast(a, "int32") * cast(b, "int32"))
     even, odd = (tirx.Shuffle([products], list(range(n, 2 * isa.lanes, 2))) for n in (0, 1))
     return total + even + odd

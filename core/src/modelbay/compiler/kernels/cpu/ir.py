@@ -14,6 +14,16 @@ from tvm.tirx.script import builder as T  # noqa: N812
 
 from modelbay.compiler.kernels.builder import Buffer, Value, as_extent, bits, branch, let
 
+_FENCE = "modelbay_fence"
+FENCE_SOURCE = f"""
+define <8 x i32> @{_FENCE}(<8 x i32> %given) {{
+  %same = call <8 x i32> asm sideeffect "", "=x,0"(<8 x i32> %given)
+      nounwind memory(inaccessiblemem: readwrite)
+  ret <8 x i32> %same
+}}
+"""
+"""For `fenced`: an empty statement of assembly, which LLVM inlines but cannot move or see into."""
+
 
 class Register:
     """A value that a loop updates. LLVM may take a `stack` buffer apart lane by lane instead."""
@@ -120,15 +130,10 @@ def fma(a: Value, b: Value, c: Value) -> Value:
 
 
 def fenced(total: Value) -> Value:
-    """Keeps LLVM from reordering an AVX2 kernel's integer sums, which makes it spill them."""
-    floats = llvm("float32x8", "arithmetic.fence", bits("float32x8", total))
-    return bits(str(total.ty.dtype), floats)
-
-
-def opaque(number: int) -> Value:
-    """A small number that LLVM does not know, so that it cannot unroll a loop of so many turns."""
-    unknown = llvm("float32", "arithmetic.fence", bits("float32", splat(number, 1, "int32")))
-    return index(let(bits("int32", unknown)))
+    """An AVX2 vector that is computed here, after the fenced ones before it. Left to itself, LLVM
+    finishes a tile's sums one after another, and spills the operands that they share."""
+    words = tirx.call_extern("int32x8", _FENCE, bits("int32x8", total))
+    return let(bits(str(total.ty.dtype), words))
 
 
 def fold_lanes(value: Value, combine: Callable[[Value, Value], Value] = operator.add) -> Value:

@@ -197,17 +197,18 @@ class _Panel:
             at = of_block
             with when(group == 0), loop(count) as row:
                 store(sums, at + row * PANEL, splat(0.0, PANEL))
-        record.unpack(sums)
-        x_at, size = let(self._x_at(group, count)), record.tile_rows
+        x_at, size, first = let(self._x_at(group, count)), record.tile_rows, record.first_rows
+
+        def tile(row: Value, rows: int) -> Tile:
+            return Tile(self.x, x_at + row * self._form.words, sums, at + row * PANEL, rows)
 
         def multiply(rows: int, tiles: Value, start: Value) -> None:
             for columns in record.passes(rows):
                 with loop(tiles) as number:
-                    row = start + number * rows
-                    tile = Tile(self.x, x_at + row * self._form.words, sums, at + row * PANEL, rows)
-                    record.multiply(tile, columns)
+                    record.multiply(tile(start + number * rows, rows), columns)
 
-        multiply(size, count // size, 0)
+        record.unpack(sums, tile(0, first))
+        multiply(size, count // size - first // size, first)
         if size > 1:
             multiply(1, count % size, count // size * size)
         self._end_block(record, group, count, (sums, of_block), (sums, total))

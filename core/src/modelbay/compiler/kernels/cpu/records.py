@@ -20,11 +20,10 @@ from modelbay.compiler.kernels.cpu.ir import (
     llvm,
     load,
     loop,
-    opaque,
     splat,
     store,
 )
-from modelbay.compiler.kernels.cpu.rows import HALF_SUM_WORDS, PAIR_SUMS_WORDS, SCALE_WORD, SUM_WORD
+from modelbay.compiler.kernels.cpu.rows import PAIR_SUMS_WORDS, PART_SUM_WORDS, SCALE_WORD, SUM_WORD
 from modelbay.compiler.kernels.forms import Form, centred_steps
 from modelbay.compiler.kernels.packed import as_words, choose_by_bits
 from modelbay.quantization.formats import FLOAT32, GROUP
@@ -59,16 +58,24 @@ class FloatRecord:
     def __init__(self, isa: Isa, record: Record) -> None:
         self.isa, self.format = isa, record.format
         self.tile_rows = max(1, isa.accumulators * isa.lanes // PANEL)
+        self.first_rows = 0
+        """So many are multiplied while the record is unpacked, which hides its stores."""
+        if isa.lanes == 8 and isa.machine:
+            self.tile_rows = self.first_rows = 2
         self._decoders = {column: Decoder(record, column) for column in range(0, PANEL, isa.lanes)}
         self._unpacked: Buffer = None
+        self._is_unpacking = False
 
-    def unpack(self, scratch: Buffer) -> None:
+    def unpack(self, scratch: Buffer, first: Tile) -> None:
         """Decode the record once, for many rows to use, into the start of `scratch`."""
-        if self.format != FLOAT32:
+        self._unpacked, self._is_unpacking = None if self.format == FLOAT32 else scratch, True
+        if first.count:
+            self.multiply(first, *self.passes(first.count))
+        elif self._unpacked is not None:
             with loop(GROUP) as step:
-                for column in range(0, PANEL, self.isa.lanes):
-                    store(scratch, step * PANEL + column, self._weights(step, column))
-            self._unpacked = scratch
+                for column in self._decoders:
+                    self._weights(step, column)
+        self._is_unpacking = False
 
     def passes(self, rows: int) -> list[range]:
         return [range(0, PANEL, self.isa.lanes)]
@@ -87,14 +94,17 @@ class FloatRecord:
             store(tile.sums, places[cell], sums[cell].get())
 
     def _weights(self, step: Value, column: int) -> Value:
-        if self._unpacked is not None:
+        if self._unpacked is not None and not self._is_unpacking:
             return load(self._unpacked, step * PANEL + column, self.isa.lanes)
-        return self._decoders[column].weights(step)
+        weights = let(self._decoders[column].weights(step))
+        if self._unpacked is not None:
+            store(self._unpacked, step * PANEL + column, weights)
+        return weights
 
 
 @attrs.frozen
 class _Group:
-    """The inputs of a record that share a scale: all, or a half."""
+    """The inputs of a record that share a scale: all, a half or a quarter."""
 
     first: int
     steps: Sequence[int]
@@ -137,23 +147,34 @@ class IntegerRecord:
         self._groups = [
             _Group(0, range(8) if self._centred and self._narrow_steps < 8 else _STEPS, SUM_WORD)
         ]
-        if format.group < GROUP:
-            halves = enumerate(HALF_SUM_WORDS)
-            self._groups = [_Group(16 * n, range(4 * n, 4 * n + 4), word) for n, word in halves]
+        if format.group % GROUP:
+            parts = PART_SUM_WORDS[form]
+            size = len(_STEPS) // len(parts)
+            self._groups = [
+                _Group(4 * size * n, range(size * n, size * n + size), word)
+                for n, word in enumerate(parts)
+            ]
         names = ["scales", *["zeros"] * format.zeros, *["minimums"] * format.minimums]
         self._number_rows = list(itertools.product(names, self._groups))
+        self.first_rows = 2 if isa.dot == "vpmaddubsw" else 0
+        """So many are multiplied while the record is unpacked, which hides its stores."""
         self._unpacked: Buffer = None
+        self._is_unpacking = False
 
-    def unpack(self, scratch: Buffer) -> None:
+    def unpack(self, scratch: Buffer, first: Tile) -> None:
         """Decode the record once, for many rows to use, into the start of `scratch`."""
         lanes = self.isa.lanes
         for column in range(0, PANEL, lanes):
             for row, (name, group) in enumerate(self._number_rows):
                 store(scratch, row * PANEL + column, self._numbers(name, group, column))
-            for step, plane in itertools.product(_STEPS, range(self.planes)):
-                codes = bits(f"float32x{lanes}", self._bytes(step, plane, column))
-                store(scratch, self._place(step, plane, column), codes)
-        self._unpacked = scratch
+        self._unpacked, self._is_unpacking = scratch, True
+        if first.count:
+            for columns in self.passes(first.count):
+                self.multiply(first, columns)
+        else:
+            for each in itertools.product(_STEPS, range(self.planes), range(0, PANEL, lanes)):
+                self._bytes(*each)
+        self._is_unpacking = False
 
     def passes(self, rows: int) -> list[range]:
         """The outputs, in parts whose sums for so many rows fit the registers."""
@@ -206,56 +227,39 @@ class IntegerRecord:
                 word = load(tile.activations, tile.at + row * self.form.words + own)
                 start = let(bits("int16x16", splat(word, self.isa.lanes)))
                 sums |= {(row, column, 0): start for column in columns}
-            if self._takes_steps_in_a_loop(tile.count):
-                sums = self._add_in_a_loop(tile, columns, sums)
-            else:
-                for step in steps[first : first + self._narrow_steps]:
-                    self._add_step(tile, columns, step, sums)
+            for step in steps[first : first + self._narrow_steps]:
+                self._add_step(tile, columns, step, sums)
             for (row, column, plane), total in sums.items():
                 wide, earlier = self._widen(total, plane, group, column), dots.get((row, column))
                 dots[row, column] = wide if earlier is None else earlier + wide
-            if self._narrow_steps < len(_STEPS) or (
-                self.format.minimums and self.isa.dot == "vpmaddubsw"
-            ):
-                dots = {cell: let(fenced(dot)) for cell, dot in dots.items()}
+            if self.isa.dot == "vpmaddubsw":
+                dots = {cell: fenced(dot) for cell, dot in dots.items()}
         return dots
 
-    def _takes_steps_in_a_loop(self, rows: int) -> bool:
-        """Unrolled, LLVM would finish one row after another, and spill the weights for the next."""
-        whole = self._narrow_steps == len(_STEPS) and len(self._groups) == self.planes == 1
-        return self.isa.dot == "vpmaddubsw" and rows > 1 and whole
-
-    def _add_in_a_loop(self, tile: Tile, columns: range, sums: _Sums) -> _Sums:
-        first = 0 if sums else 1  # Sums that start from nothing save their first additions.
-        for half in (0, 1)[: 2 * first]:
-            self._add_step(tile, columns, 4 * half, sums)
-        kept = {key: Register(total) for key, total in sums.items()}
-        with loop(opaque(4 - first), start=first) as quarter:
-            sums = {key: each.get() for key, each in kept.items()}
-            for half in (0, 1):
-                self._add_step(tile, columns, quarter + 4 * half, sums)
-            for key, total in sums.items():
-                kept[key].set(total)
-        return {key: let(each.get()) for key, each in kept.items()}
-
-    def _add_step(self, tile: Tile, columns: range, step: Value, sums: _Sums) -> None:
+    def _add_step(self, tile: Tile, columns: range, step: int, sums: _Sums) -> None:
         at = tile.at + step
         fours = [
             let(load(tile.activations, at + row * self.form.words)) for row in range(tile.count)
         ]
         for column, plane in itertools.product(columns, range(self.planes)):
             codes = let(self._bytes(step, plane, column))
-            for row, four in enumerate(fours):
-                key = (row, column, plane)
-                sums[key] = let(add_products(self.isa, sums.get(key), codes, four))
+            totals = [sums.get((row, column, plane)) for row in range(tile.count)]
+            for row, total in enumerate(add_products(self.isa, totals, codes, fours)):
+                sums[row, column, plane] = total
 
     def _bytes(self, step: Value, plane: int, column: int) -> Value:
         """For each output, a word with the bytes of four inputs."""
-        lanes, each = self.isa.lanes, self.record.each
-        if self._unpacked is not None:
-            codes = load(self._unpacked, self._place(step, plane, column), lanes)
-            return bits(f"uint32x{lanes}", codes)
-        codes = self._codes(step, column)
+        if self._unpacked is None:
+            return self._decoded(step, plane, column)
+        lanes, place = self.isa.lanes, self._place(step, plane, column)
+        if not self._is_unpacking:
+            return bits(f"uint32x{lanes}", load(self._unpacked, place, lanes))
+        codes = let(self._decoded(step, plane, column))
+        store(self._unpacked, place, bits(f"float32x{lanes}", codes))
+        return codes
+
+    def _decoded(self, step: int, plane: int, column: int) -> Value:
+        codes, each = self._codes(step, column), self.record.each
         if self._table:
             table = [value + self.offset for value in self._table]
             table = [value >> 4 * plane & 15 for value in table] if self.planes == 2 else table
@@ -326,19 +330,31 @@ def _look_up(isa: Isa, table: Sequence[int], codes: Value) -> Value:
     return bits(words, llvm(f"uint8x{count}", _SHUFFLES[isa.lanes], repeated, numbers))
 
 
-def add_products(isa: Isa, total: Value | None, codes: Value, four: Value) -> Value:
-    """Add to each lane the products of its four codes with the four bytes of a word."""
-    lanes = isa.lanes
-    ints, shorts = f"int32x{lanes}", f"int16x{2 * lanes}"
-    operands = [bits(f"int8x{4 * lanes}", x) for x in (codes, splat(four, lanes))]
-    if isa.dot == "vpmaddubsw":
-        products = llvm(shorts, "x86.avx2.pmadd.ub.sw", *operands)
-        return products if total is None else fenced(total + products)
+def add_products(
+    isa: Isa, totals: Sequence[Value | None], codes: Value, fours: Sequence[Value]
+) -> list[Value]:
+    """Add to each lane of a row's total the products of its four codes with the row's four bytes."""
+    if isa.dot != "vpmaddubsw":
+        return [let(_dot(isa, t, codes, four)) for t, four in zip(totals, fours, strict=True)]
+    # The multiplications first and then the additions keeps the most of the four pipes busy.
+    products = [
+        fenced(llvm("int16x16", "x86.avx2.pmadd.ub.sw", *_as_bytes(isa, codes, four)))
+        for four in fours
+    ]
+    return [p if t is None else fenced(t + p) for t, p in zip(totals, products, strict=True)]
+
+
+def _as_bytes(isa: Isa, codes: Value, four: Value) -> list[Value]:
+    return [bits(f"int8x{4 * isa.lanes}", x) for x in (codes, splat(four, isa.lanes))]
+
+
+def _dot(isa: Isa, total: Value | None, codes: Value, four: Value) -> Value:
+    lanes, ints = isa.lanes, f"int32x{isa.lanes}"
     total = splat(0, lanes, "int32") if total is None else total
     if isa.dot == "vpdpbusd":
-        return llvm(ints, f"x86.avx512.vpdpbusd.{32 * lanes}", total, *operands)
+        return llvm(ints, f"x86.avx512.vpdpbusd.{32 * lanes}", total, *_as_bytes(isa, codes, four))
     if isa.dot == "sdot":
-        return llvm(ints, "aarch64.neon.sdot", total, *operands)
+        return llvm(ints, "aarch64.neon.sdot", total, *_as_bytes(isa, codes, four))
     for shift in range(0, 32, 8):
         code = codes >> splat(shift, lanes, "uint32") & splat(255, lanes, "uint32")
         total += bits(ints, code) * splat(four << 24 - shift >> 24, lanes)

@@ -14,7 +14,8 @@ from modelbay.compiler.kernels.forms import Form
 from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import ROW_BLOCK
 
-SUM_WORD, SCALE_WORD, HALF_SUM_WORDS, PAIR_SUMS_WORDS = 8, 9, (10, 11), (12, 13, 14)
+SUM_WORD, SCALE_WORD, PAIR_SUMS_WORDS = 8, 9, (12, 13, 14)
+PART_SUM_WORDS = {Form.INT8_SUMS: (10, 11), Form.INT8_QUARTERS: (10, 11, 12, 13)}
 
 
 @attrs.frozen(eq=False)
@@ -26,14 +27,27 @@ class Rows:
     width: int
     form: Form = Form.PLAIN
 
-    def get(self, row: Value, group: Value) -> Value:
+    def get(self, row: Value, group: Value, block: tuple[Value, Value] | None = None) -> Value:
         if self.form is Form.PLAIN:
             return self._get_plain(row, group)
-        at = self._record_at(row, group)
+        at = self._record_at(row, group, block)
         if self.form is Form.FLOAT_RECORDS:
             return let(load(self.buffer, at, GROUP))
         codes = cast(bits("int8x32", load(self.buffer, at, GROUP // 4)), "float32")
         return let(codes * splat(bits("float32", load(self.buffer, at + SCALE_WORD)), GROUP))
+
+    def get_stored(self, row: Value, group: Value) -> Value:
+        """A group as it is kept, for `put_stored` of the same form, which rounds nothing again."""
+        if not self.form.is_int8:
+            return self.get(row, group)
+        return let(load(self.buffer, self._record_at(row, group), self.form.words))
+
+    def put_stored(
+        self, row: Value, group: Value, stored: Value, block: tuple[Value, Value] | None = None
+    ) -> None:
+        if not self.form.is_int8:
+            return self.put(row, group, stored, block)
+        return store(self.buffer, self._record_at(row, group, block), stored)
 
     def _record_at(
         self, row: Value, group: Value, block: tuple[Value, Value] | None = None
@@ -74,8 +88,9 @@ class Rows:
         scale, summed = let(top * (1 / 127)), {SUM_WORD: codes}
         if self.form is Form.INT8_SUMS:
             self._put_pair_sums(at, codes)
-            for word, start in zip(HALF_SUM_WORDS, (0, GROUP // 2), strict=True):
-                summed[word] = tirx.Shuffle([codes], list(range(start, start + GROUP // 2)))
+        for number, word in enumerate(parts := PART_SUM_WORDS.get(self.form, ())):
+            size = GROUP // len(parts)
+            summed[word] = tirx.Shuffle([codes], list(range(number * size, number * size + size)))
         for word, part in summed.items():
             total = llvm("int32", "vector.reduce.add", part)
             store(self.buffer, at + word, bits("int32", cast(total * -8, "float32") * scale))

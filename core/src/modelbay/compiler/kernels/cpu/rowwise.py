@@ -16,12 +16,12 @@ from modelbay.compiler.kernels.builder import (
     when,
 )
 from modelbay.compiler.kernels.cpu.formulas import Evaluator, View, read, reshaped
-from modelbay.compiler.kernels.cpu.ir import for_each_row, heap, index, loop, parallel, splat, store
+from modelbay.compiler.kernels.cpu.ir import for_each_row, heap, index, load, loop, parallel, splat, store
 from modelbay.compiler.kernels.cpu.rows import Rows
 from modelbay.compiler.kernels.forms import Form
 from modelbay.compiler.kernels.program import RESULT, Program
 from modelbay.layers.formula import Argument, Elementwise, Formula, Number, Reshape, Slice, in_order
-from modelbay.quantization.formats import GROUP
+from modelbay.quantization.formats import GROUP, whole_groups
 
 _WIDE = 1 << 14
 """From this width on, as for logits, threads share even one row."""
@@ -40,6 +40,21 @@ def rowwise(program: Program, form: Form) -> None:
             fused.write(result, let(task // parts), share=(let(task % parts), parts))
     else:
         for_each_row(rows, lambda row: fused.write(result, row))
+
+
+@kernel
+def take_rows(width: int, form: Form) -> None:
+    rows, kept = size_variable("rows"), size_variable("kept")
+    x, numbers, out = arguments(
+        form.spec("x", rows, width), ("numbers", (kept,), "int32"), form.spec("out", kept, width)
+    )
+    source, result = Rows(x, rows, width, form), Rows(out, kept, width, form)
+
+    def take(row: Value) -> None:
+        with loop(whole_groups(width)) as group:
+            result.put_stored(row, group, source.get_stored(index(load(numbers, row)), group))
+
+    for_each_row(kept, take)
 
 
 @attrs.frozen(eq=False)

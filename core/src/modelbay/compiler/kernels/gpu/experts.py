@@ -6,6 +6,8 @@ first listed by expert, so that tiles of them share the weights.
 
 from collections.abc import Callable
 
+import attrs
+
 from modelbay.compiler.kernels.builder import (
     Buffer,
     Value,
@@ -47,7 +49,7 @@ FEW_SLOTS = 4
 @kernel
 def experts(gpu: Gpu, chosen: int, up: Product, down: Product) -> None:
     size, width, count = size_variable("rows"), up.matrix.inputs, up.matrix.stack
-    x, routing, up_matrix, down_matrix, up_bias, down_bias, out = arguments(
+    x, routing, up_matrix, down_matrix, up_bias, down_bias, residual, out = arguments(
         *expert_specs(size, chosen, up, down)
     )
     rows = narrow(size)
@@ -59,7 +61,7 @@ def experts(gpu: Gpu, chosen: int, up: Product, down: Product) -> None:
     # Each product, with the number of slots that share a row of its input.
     steps = (
         (Operands(up, inputs, up_matrix, hidden, up_bias), chosen),
-        (Operands(down, hidden, down_matrix, results, down_bias), 1),
+        (Operands(attrs.evolve(down, residual=False), hidden, down_matrix, results, down_bias), 1),
     )
 
     def one_by_one() -> None:
@@ -79,6 +81,8 @@ def experts(gpu: Gpu, chosen: int, up: Product, down: Product) -> None:
         total = Register(real(0))
         with loop(chosen) as rank, when(choices[slot := row * chosen + rank] >= 0):
             total.add(results.at(slot, column) * shares[slot])
+        if down.residual:
+            total.add(residual[row * width + column])
         store(out, row * width + column, total.get())
 
 
