@@ -320,8 +320,14 @@ def float16_cache(kernels, load):
     assert places[:, RowField.OVERFLOW].tolist() == [-1] * 25 + [5, 5]
 
 
+def float_records(x):
+    padded = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)])
+    blocks = np.split(padded.reshape(len(x), -1, 32), range(64, len(x), 64))
+    return np.concatenate([block.swapaxes(0, 1).ravel() for block in blocks]).reshape(padded.shape)
+
+
 def experts(kernels, load, gated, format=None):
-    from modelbay.compiler.kernels.forms import Product
+    from modelbay.compiler.kernels.forms import Form, Product
     from modelbay.layers.formula import argument
     from modelbay.layers.operations import Project
     from modelbay.quantization.panels import padded_places
@@ -334,7 +340,8 @@ def experts(kernels, load, gated, format=None):
     for operation, weights in zip(operations, (ups, downs), strict=True):
         stored = Quantized(format, weights.astype(format.dtype)) if format else weights
         packing, matrix = formats.packed(stored, operation.gated, count)
-        products.append(Product(operation=operation, matrix=packing, biased=True))
+        last = weights is downs
+        products.append(Product(operation=operation, matrix=packing, biased=True, residual=last))
         matrices.append(matrix)
         biases.append(normal(2, len(weights)))
         padded.append(np.zeros(packing.padded_rows, "f4"))
@@ -351,7 +358,8 @@ def experts(kernels, load, gated, format=None):
         expected = np.einsum("rco,rc->ro", each[np.arange(rows)[:, None], ids], weights)
         routing = np.concatenate([ids, weights], 1).astype("f4")
         routing[1, :3] = np.nan, -3, 1e9  # They must spoil only their own row.
-        got = run(x, routing, *matrices, *padded, unset(rows, width))
+        given = x if kernels.experts_read is Form.PLAIN else float_records(x)
+        got = run(given, routing, *matrices, *padded, x, unset(rows, width)) - x
         got, expected = np.delete(got, 1, 0), np.delete(expected, 1, 0)
         allowed = 2e-3 * np.abs(expected).max() if format else 1e-4
         np.testing.assert_allclose(got, expected, atol=allowed)

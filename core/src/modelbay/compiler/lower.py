@@ -144,17 +144,25 @@ class _Lowering:
         rows = rows_of(x)
         return self.typed(x, x.shape if rows is None else [rows, x.size], "float32")
 
+    def _in_form(self, x: Formula, form: Form) -> relax.Var:
+        return self.plain(x) if form is Form.PLAIN else self.value(x, form)
+
     def _can_write(self, x: Formula, form: Form) -> bool:
         """Whether the kernel that makes `x` can write this form, and no reader wants another."""
         if isinstance(x.op, Project):
             able = x.op.heads == 1 or x.size // x.op.heads % PANEL == 0
         else:
             able = isinstance(x.op, Primitive | Attend | Recur | Taken)
-        return able and all(self._form_read_by(each) is form for each in self.fusion.readers(x))
+        return able and self._forms_read(x) == {form}
 
-    def _form_read_by(self, x: Formula | None) -> Form:
+    def _forms_read(self, x: Formula) -> set[Form]:
+        return {self._form_read_by(reader, x) for reader in self.fusion.readers(x)}
+
+    def _form_read_by(self, x: Formula | None, source: Formula) -> Form:
+        if x is not None and isinstance(x.op, ExpertProduct) and unshaped(x.inputs[0]) is source:
+            return self.kernels.experts_read
         if x is not None and isinstance(x.op, Taken):
-            forms = set(map(self._form_read_by, self.fusion.readers(x)))
+            forms = self._forms_read(x)
             return forms.pop() if len(forms) == 1 else Form.PLAIN
         if x is None or not isinstance(x.op, Project) or x.op.heads > 1 or self._is_reordered(x):
             return Form.PLAIN
@@ -171,7 +179,7 @@ class _Lowering:
             case Taken():
                 assert isinstance(self.kernels, CpuKernels)
                 whole, numbers = x.inputs
-                source = self.plain(whole) if form is Form.PLAIN else self.value(whole, form)
+                source = self._in_form(whole, form)
                 kernel = self.kernels.take_rows(x.size, form)
                 return self._call(kernel, "take_rows", [source, self.value(numbers)], x, form)
             case Foreign():
@@ -274,7 +282,7 @@ class _Lowering:
         if self._is_reordered(x):
             first = self._reformed(self._reordered(source, parameter), source, read)
         else:
-            first = self.plain(source) if read is Form.PLAIN else self.value(source, read)
+            first = self._in_form(source, read)
         arguments = [first, self._matrix(parameter, packing, read, x.op.heads)]
         arguments += [self._bias(bias, packing, x.op.heads) for bias in biases]
         if residual is not None:
@@ -347,7 +355,7 @@ class _Lowering:
         up = self._packing(parameters[0], experts.up.gated, experts.count)
         down = self._packing(parameters[1], False, experts.count)
         arguments = [
-            self.plain(source),
+            self._in_form(source, self.kernels.experts_read),
             self.plain(routing),
             self._matrix(parameters[0], up, Form.PLAIN, experts.chosen),
             self._matrix(parameters[1], down, None, experts.chosen),

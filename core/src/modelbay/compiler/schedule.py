@@ -66,7 +66,9 @@ def _slice_parallel_loops(func: tirx.PrimFunc, module: tvm.IRModule, context: An
         return tirx.For(piece, zero, tirx.const(SLICES, "int64"), tirx.ForKind.PARALLEL, share)
 
     body = tvm_ffi.structural_map(func.body, (tirx.For, rewrite))
-    return func.with_body(tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(FENCE_SOURCE), body))
+    return func.with_body(
+        tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(FENCE_SOURCE), body)
+    )
 
 
 def gpu_schedules() -> list[dlight.ScheduleRule]:

@@ -43,6 +43,7 @@ class Budget:
     """For each cache group. Like `slot_bytes`, it is over all processes."""
     slot_bytes: int
     hidden_size: int
+    has_experts: bool = False
 
     @property
     def bytes(self) -> int:
@@ -90,6 +91,7 @@ class Budget:
             page_bytes=planner.page_bytes,
             slot_bytes=planner.slot_bytes,
             hidden_size=config.hidden_size,
+            has_experts=any(w.chosen < w.stack for part, _ in rooms for w in part.weights),
         )
 
 

@@ -1,5 +1,6 @@
 """Rotary position embedding as a value. The host computes the angles; kernels only rotate."""
 
+import functools
 import math
 from typing import Literal
 
@@ -54,8 +55,13 @@ class Rope:
         sequence, on which longrope depends.
         """
         places = positions[:, None] if positions.ndim == 1 else positions[:, list(self.axes or [0])]
-        turn = places * self._frequencies(places, lengths[:, None])
+        varies = self.scaling in ("dynamic", "longrope")
+        turn = places * (self._frequencies(places, lengths[:, None]) if varies else self._fixed)
         return (np.concatenate([np.cos(turn), np.sin(turn)], 1) * self.magnitude).astype(np.float32)
+
+    @functools.cached_property
+    def _fixed(self) -> np.ndarray:
+        return self._frequencies(np.zeros(1), np.zeros(1))
 
     def _frequencies(self, positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         exponents = np.arange(0, -self.dims, -2) / self.dims

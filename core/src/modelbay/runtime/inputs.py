@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class StepArrays:
             case inputs.Positions():
                 return self._indices.astype(np.int32)
             case inputs.Angles(rope):
-                lengths = np.repeat([chunk.length for chunk in self._chunks], self._counts)
+                lengths = np.array([chunk.length for chunk in self._chunks]).repeat(self._counts)
                 return rope.angles(self._positions(), lengths)
             case inputs.RowTable():
                 return self._row_table()
@@ -57,9 +57,10 @@ class StepArrays:
             case inputs.KeptRows():
                 return self._kept
             case inputs.SkippedAttention():
-                blocks = np.full(self.rows, self._skipping_block, np.int32)
-                blocks[self._kept] = -1
-                return blocks
+                blocks = [self._skipping_block] * self.rows
+                for row in self._kept.tolist():
+                    blocks[row] = -1
+                return np.array(blocks, np.int32)
             case inputs.Kept(inputs.Picks() as picks):
                 return self._kept.searchsorted(self.make(picks)).astype(np.int32)
             case inputs.Kept(whole):
@@ -88,7 +89,7 @@ class StepArrays:
     def _row_table(self) -> np.ndarray:
         table = np.full((self.rows, len(RowField)), -1, np.int32)
         table[:, RowField.INDEX] = self._indices
-        table[:, RowField.CHUNK] = np.repeat(np.arange(len(self._chunks)), self._counts)
+        table[:, RowField.CHUNK] = np.arange(len(self._chunks)).repeat(self._counts)
         table[:, RowField.SPAN_END] = self._indices + 1
         for chunk, first in zip(self._chunks, self._firsts, strict=True):
             shift = first - chunk.start
@@ -105,13 +106,14 @@ class StepArrays:
     def _page_table(self, group: int) -> np.ndarray:
         used = [-(-chunk.stop // PAGE) for chunk in self._chunks]
         width = power_of_two(max(used)) if self._padded else max(used)
-        table = np.zeros((len(used), width), np.int64)
-        for row, chunk, count in zip(table, self._chunks, used, strict=True):
+        pages: list[int] = []
+        for chunk, count in zip(self._chunks, used, strict=True):
             if len(chunk.pages[group]) < count:
                 raise IndexError("a chunk has too few pages")
-            row[:count] = chunk.pages[group][:count]
+            pages += [*chunk.pages[group][:count], *[0] * (width - count)]
+        table = _within(pages, NO_PAGE, self._capacity.pages[group], "a page")
         # No kernel uses a freed page, but one may fetch it ahead.
-        return _within(table, NO_PAGE, self._capacity.pages[group], "a page").clip(0)
+        return np.maximum(table, 0).reshape(-1, width)
 
     def _picture_rows(self, width: int) -> np.ndarray:
         rows = np.zeros((self.rows, 1 + width), np.float32)
@@ -141,7 +143,7 @@ def _adjustments(draws: Collection[Draw], vocab_size: int) -> np.ndarray:
     table = np.full((size, len(AdjustmentField)), -1, np.float32)
     for number, lines in own:
         if len(lines):
-            _within(lines[:, 0], 0, vocab_size, "a token id")
+            _within(lines[:, 0].tolist(), 0, vocab_size, "a token id")
         part = table[done : (done := done + len(lines))]
         part[:, AdjustmentField.DRAW], part[:, AdjustmentField.TOKEN :] = number, lines
     return table
@@ -160,8 +162,8 @@ def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
-def _within(values: object, least: int, end: int, what: str) -> np.ndarray:
-    array = np.asarray(values, np.int64)
-    if not least <= array.min() <= array.max() < end:
+def _within(values: Sequence[int], least: int, end: int, what: str) -> np.ndarray:
+    """Python's own `min` and `max` take less time than NumPy's for a step's few values."""
+    if not least <= min(values) <= max(values) < end:
         raise IndexError(f"{what} is out of range")
-    return array.astype(np.int32)
+    return np.array(values, np.int32)

@@ -26,6 +26,9 @@ class HostMemory:
     machine_settings: Sequence[int] = (ffi.CPU, 0, _PLAIN)
     """For TVM's virtual machine: the kind, number and allocator of each device."""
 
+    def __init__(self) -> None:
+        self._lent: dict[Hashable, Any] = {}
+
     def weights(self, manifest: Manifest, file: Path) -> list[Any]:
         return [ffi.view(array) for array in _mapped(manifest, file)]
 
@@ -37,9 +40,15 @@ class HostMemory:
     def copy(self, values: Any, dtype: str) -> Any:
         return ffi.tensor(values, dtype)
 
-    def lend(self, purpose: Hashable, values: Any, dtype: str) -> Any:
+    def lend(self, purpose: Hashable, values: np.ndarray) -> Any:
         """A copy that lasts until the next one for the same purpose."""
-        return self.copy(values, dtype)
+        tensor, memory = self._lent.get(purpose, (None, None))
+        if memory is None or memory.shape != values.shape:
+            tensor = self.copy(values, str(values.dtype))
+            self._lent[purpose] = tensor, np.from_dlpack(tensor)
+        else:
+            memory[...] = values
+        return tensor
 
     def expect(self, call: str, rows: int) -> None:
         """A call with so many rows is about to be made."""
@@ -55,10 +64,10 @@ class GpuMemory(HostMemory):
     """Allocating stalls a GPU, so a step that is like an earlier one allocates nothing."""
 
     def __init__(self, device: Device) -> None:
+        super().__init__()
         self._name, self._handle = device.name, device.handle
         kind = self._handle.dlpack_device_type()
         self.machine_settings = (kind, device.number, _POOLED, ffi.CPU, 0, _PLAIN)
-        self._lent: dict[Hashable, Any] = {}
         self._pooled: dict[str, set[int]] = collections.defaultdict(set)
 
     def weights(self, manifest: Manifest, file: Path) -> list[Any]:
@@ -79,12 +88,11 @@ class GpuMemory(HostMemory):
         ffi.write(tensor, array)
         return tensor
 
-    def lend(self, purpose: Hashable, values: Any, dtype: str) -> Any:
-        array = np.asarray(values, dtype)
-        if purpose not in self._lent or self._lent[purpose].shape[0] < array.size:
-            self._lent[purpose] = self._allocate([max(2 * array.size, 1024)], dtype)
-        tensor = ffi.part_of(self._lent[purpose], array.shape)
-        ffi.write(tensor, array)
+    def lend(self, purpose: Hashable, values: np.ndarray) -> Any:
+        if purpose not in self._lent or self._lent[purpose].shape[0] < values.size:
+            self._lent[purpose] = self._allocate([max(2 * values.size, 1024)], str(values.dtype))
+        tensor = ffi.part_of(self._lent[purpose], values.shape)
+        ffi.write(tensor, values)
         return tensor
 
     def expect(self, call: str, rows: int) -> None:

@@ -70,8 +70,10 @@ class LocalRunner:
         bound = {call.number: self._lasting_arguments(call) for call in manifest.calls}
         self._bound = ffi.array([bound.get(number) for number in range(manifest.step.calls)])
         self._plans: dict[frozenset[str], tuple[Any, list[bool]]] = {}
-        caches = any(isinstance(state, PagedState) for state in manifest.states)
-        self._overflow_at = manifest.step.inputs.index(RowTable()) if caches else None
+        caches = {state.dtype for state in manifest.states if isinstance(state, PagedState)}
+        # A GPU keeps float16 in words. A CPU's integers and float32 cannot overflow.
+        may_overflow = caches if device and device.is_gpu else "float16" in caches
+        self._overflow_at = manifest.step.inputs.index(RowTable()) if may_overflow else None
         last = manifest.calls[-1].number
         self._passed = {name for name, reader in manifest.step.streams.items() if reader > last}
 
@@ -126,9 +128,7 @@ class LocalRunner:
         if streams is None:
             for name, rows in {"step": range(arrays.rows), **wanted}.items():
                 memory.expect(name, len(rows))
-            tensors = [
-                None if x is None else memory.lend(n, x, str(x.dtype)) for n, x in enumerate(given)
-            ]
+            tensors = [None if x is None else memory.lend(n, x) for n, x in enumerate(given)]
             streams = {name: ffi.read(x) for name, x in work(self._machine, tensors).items()}
         errors = _overflows(streams.pop(RowTable, None))
         self.library_seconds += time.perf_counter() - start
@@ -139,7 +139,8 @@ class LocalRunner:
             tokens=outputs.pop(TOKENS).tolist() if TOKENS in outputs else (),
             outputs=outputs,
             errors=errors,
-            streams=streams,
+            # One that was only passed on still lies where the next step's will.
+            streams={name: x.copy() if name in step.streams else x for name, x in streams.items()},
         )
 
     def embed_picture(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -42,7 +42,7 @@ def split_work(threads: int) -> list[list[tuple[int, int]]]:
         return [[(0, 1)]]
     ranges, count = [], min(threads, SLICES)
     for done, end in itertools.pairwise(SLICES * n // count for n in range(count + 1)):
-        tasks, least = [], max((end - done) // 16, 1)
+        tasks, least = [], max((end - done) // 64, 1)
         while done < end:
             wanted = min(max(least, (end - done) // 2), end - done, done & -done or SLICES)
             size = 1 << wanted.bit_length() - 1  # TVM's tasks are equal parts of a loop.

@@ -34,6 +34,7 @@ from modelbay.target import Gpu, Isa, Target
 @attrs.frozen
 class CpuKernels:
     isa: Isa
+    experts_read = cpu_experts.INPUT_FORM
 
     def form_for(self, matrix: Packing) -> Form:
         """The form in which a matrix wants its input."""
@@ -79,6 +80,7 @@ class CpuKernels:
 @attrs.frozen
 class GpuKernels:
     gpu: Gpu
+    experts_read = Form.PLAIN
 
     def form_for(self, matrix: Packing) -> Form:
         return rows.form_for(self.gpu, matrix)

@@ -113,11 +113,16 @@ class Product:
         ]
 
 
-def expert_specs(rows: Value, chosen: int, up: Product, down: Product) -> list[TensorSpec | None]:
-    """The arguments of a kernel for `ExpertProduct`, and its result."""
+def expert_specs(
+    rows: Value, chosen: int, up: Product, down: Product, form: Form = Form.PLAIN
+) -> list[TensorSpec | None]:
+    """The arguments of a kernel for `ExpertProduct`, and its result. `form` is the input's."""
     matrices, biases = zip(up.matrix_specs("up"), down.matrix_specs("down"), strict=True)
-    x, residual, out = (Form.PLAIN.spec(n, rows, up.matrix.inputs) for n in ("x", "residual", "out"))
-    routing = Form.PLAIN.spec("routing", rows, 2 * chosen)
+    residual, out = (Form.PLAIN.spec(name, rows, up.matrix.inputs) for name in ("residual", "out"))
+    x, routing = (
+        form.spec("x", rows, up.matrix.inputs),
+        Form.PLAIN.spec("routing", rows, 2 * chosen),
+    )
     return [x, routing, *matrices, *biases, residual if down.residual else None, out]
 
 

@@ -22,6 +22,8 @@ _DOUBLING_DEPTH = 2.5
 class Pacer:
     def __init__(self, budget: Budget, hidden_size: int, chunk_size: int) -> None:
         self._chunk_size = chunk_size
+        # Each expert sees only a part of a chunk, and its weights are unpacked for so few rows.
+        self._least_alone = chunk_size if budget.has_experts else chunk_size / 2
         total = max(sum(budget.page_bytes), 1) * _DOUBLING_DEPTH * hidden_size
         self._attention = [
             (window or math.inf, size / total)
@@ -46,7 +48,7 @@ class Pacer:
         if self._seconds is None:
             return math.inf
         seconds = SHARED_SECONDS if shared else ALONE_SECONDS
-        least = _LEAST_SHARED if shared else max(_LEAST_SHARED, self._chunk_size / 2)
+        least = _LEAST_SHARED if shared else max(_LEAST_SHARED, self._least_alone)
         return max(seconds / self._seconds - decoding, decoding, least)
 
     def observe(self, cost: float, seconds: float) -> None:

@@ -53,7 +53,7 @@ from modelbay.layers.operations import Attend
 from modelbay.manifest.inputs import ChunkField, RowField
 from modelbay.target import PAGE, Isa
 
-TILE_TOKENS = 12
+TILE_TOKENS = 24
 """Rows of one sequence that a task takes through each segment while it is in the cache."""
 FEW_ROWS = 8
 """Up to this many rows, each segment is a task of its own, so that every thread has work."""
@@ -192,11 +192,23 @@ def _attend_tile(
     def walk(each: int, decoding: bool) -> None:
         with loop(high - low, start=low) as number, loop((count + each - 1) // each) as part:
             valid = let(minimum(count - part * each, each))
-            own = Queries(queries, kv_head, let(first * group + part * each), each, valid, decoding)
+            following = _following(cache, first, kv_head, number) if decoding else None
+            own = Queries(
+                queries, kv_head, let(first * group + part * each), each, valid, following
+            )
             segment(own, let(number * SEGMENT)).merge_into(states, state_at)
 
     of_one_token = max(n for n in range(1, TOGETHER + 2) if group % n == 0)
     branch(end - first == 1, lambda: walk(of_one_token, True), lambda: walk(TOGETHER, False))
+
+
+def _following(cache: Cache, row: Value, head: Value, segment: Value) -> tuple[Value, Value, Value]:
+    """As `Queries.following`. Tasks go through the segments, then the rows, then the heads."""
+    goes_on, is_last = (segment + 1) * SEGMENT < cache.visible(row)[1], row + 1 == cache.rows
+    row = let(select(goes_on, row, select(is_last, index(0), row + 1)))
+    head = let(select(tirx.all(is_last, ~goes_on), (head + 1) % cache.attend.kv_heads, head))
+    segment = select(goes_on, segment + 1, cache.visible(row)[0] // SEGMENT)
+    return row, head, let(segment * (SEGMENT // PAGE))
 
 
 def _merged(attend: Attend, scoring: Scoring, states: Buffer, splits: Value, row: Value) -> View:

@@ -138,7 +138,9 @@ class Decoder:
             # The exponent's fifth bit is now the sign. Only NaN, all ones, carries into it.
             half = let(half ^ (half + each(0x80) & each(0x4000)))
         if whole:
-            half = tirx.Shuffle([half], list(range(self._column, self._column + self._record.lanes)))
+            half = tirx.Shuffle(
+                [half], list(range(self._column, self._column + self._record.lanes))
+            )
         return cast(bits(f"float16x{self._record.lanes}", half), "float32")
 
 

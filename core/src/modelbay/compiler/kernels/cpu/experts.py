@@ -38,12 +38,15 @@ from modelbay.compiler.kernels.forms import Form, Product, expert_specs
 from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import ROW_BLOCK, Isa
 
+INPUT_FORM = Form.FLOAT_RECORDS
+"""The router reads the same, so the norm before both writes it once."""
+
 
 @kernel
 def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
     rows, width, count = size_variable("rows"), up.matrix.inputs, up.matrix.stack
     x, routing, up_matrix, down_matrix, up_bias, down_bias, residual, out = arguments(
-        *expert_specs(rows, chosen, up, down)
+        *expert_specs(rows, chosen, up, down, INPUT_FORM)
     )
     slots = let(rows * chosen)
     choices = heap(slots, "int64")
@@ -63,7 +66,7 @@ def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
         _, (_, words), dtype = inputs.form.spec("rounded", 1, width)
         rounded = Rows(stack(words, dtype), index(1), width, inputs.form)
         with loop(whole_groups(width)) as group:
-            rounded.put(index(0), group, Rows(x, rows, width).get(row, group))
+            rounded.put(index(0), group, Rows(x, rows, width, INPUT_FORM).get(row, group))
         with loop(chosen, start=row * chosen) as slot:
             place, block = plan.slot(slot)
             with loop(whole_groups(width)) as group:

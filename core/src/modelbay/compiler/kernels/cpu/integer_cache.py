@@ -19,7 +19,7 @@ import math
 
 from tvm import tirx
 
-from modelbay.compiler.kernels.builder import Buffer, Value, bits, let, maximum, minimum
+from modelbay.compiler.kernels.builder import Buffer, Value, bits, let, maximum, minimum, select
 from modelbay.compiler.kernels.cpu.formulas import View, copy
 from modelbay.compiler.kernels.cpu.functions import rough_exp2
 from modelbay.compiler.kernels.cpu.ir import (
@@ -118,7 +118,7 @@ class IntegerSegment(Segment):
         steps = _key_size(attend) // 8
         queries, width = self.query_starts(4 * steps + 1), self.columns_at_once(PAGE)
         with loop(pages[1] - pages[0], start=pages[0]) as page:
-            keys = self.keys_at(page)
+            keys, next_keys = self.keys_at(page), self.keys_at(page + 1)
             upcoming = self._upcoming(page)
             with loop((minimum(end - page * PAGE, PAGE) + width - 1) // width) as part:
                 sums, first = self.zeros(width, "int32"), let(keys + part * width)
@@ -127,21 +127,26 @@ class IntegerSegment(Segment):
                     at = first + pair * PAGE + column * lanes
                     return bits(f"int16x{2 * lanes}", load(self.cache.pages, at, lanes))
 
-                with loop(3 * steps) as pair:
-                    turn, turns = part * 3 * steps + pair, PAGE // width * 3 * steps
-                    self._prefetch(upcoming, 0, turn, turns)
-                    columns = [held(pair, column) for column in range(len(sums))]
-                    self._accumulate(
-                        sums, columns, self.queries.buffer, [q + pair for q in queries]
-                    )
-                with loop(steps) as pair:
-                    self._prefetch(upcoming, 1, part * steps + pair, PAGE // width * steps)
-                    columns = [
-                        _fourth(*(held(pair + n * steps, column) for n in range(3)))
-                        for column in range(len(sums))
-                    ]
-                    places = [query + 3 * steps + pair for query in queries]
-                    self._accumulate(sums, columns, self.queries.buffer, places)
+                parts, step = PAGE // width, self._unrolled
+                ahead = let(select(part == parts - 1, next_keys, first + width))
+                with loop(3 * steps // step) as turn:
+                    turns = 3 * steps // step
+                    self._prefetch(upcoming, 0, part * turns + turn, parts * turns)
+                    for pair in (turn * step + n for n in range(step)):
+                        self._prefetch_near(ahead + pair * PAGE, width)
+                        columns = [held(pair, column) for column in range(len(sums))]
+                        places = [query + pair for query in queries]
+                        self._accumulate(sums, columns, self.queries.buffer, places)
+                with loop(steps // step) as turn:
+                    turns = steps // step
+                    self._prefetch(upcoming, 1, part * turns + turn, parts * turns)
+                    for pair in (turn * step + n for n in range(step)):
+                        columns = [
+                            _fourth(*(held(pair + n * steps, column) for n in range(3)))
+                            for column in range(len(sums))
+                        ]
+                        places = [query + 3 * steps + pair for query in queries]
+                        self._accumulate(sums, columns, self.queries.buffer, places)
                 for column, cells in enumerate(sums):
                     slot = let(page * PAGE + part * width + column * lanes)
                     at = first + _scales_start(attend) + column * lanes
@@ -199,24 +204,31 @@ class IntegerSegment(Segment):
             sums = self.zeros(width, "int32")
             with loop(pages[1] - pages[0], start=pages[0]) as page:
                 values = let((self.keys_at(page) + _values_start(attend)) * 4 + part * width * 2)
-                first, upcoming = let(maximum(read[0] - page * PAGE, 0) // 2), self._upcoming(page)
-                with loop((minimum(read[1] - page * PAGE, PAGE) + 1) // 2 - first, first) as pair:
-                    turn = part * (PAGE // 2) + pair
-                    self._prefetch(upcoming, 3, turn, size // width * PAGE // 2)
-                    columns = [
-                        cast(
-                            load(codes, values + (pair * size + n * lanes) * 2, 2 * lanes), "int16"
-                        )
-                        for n in range(len(sums))
-                    ]
-                    at = page * (PAGE // 2) + pair
-                    places = [n * SEGMENT + at for n in range(self.queries.count)]
-                    self._accumulate(sums, columns, weights, places)
+                ahead = let(self.keys_at(page + 1) + _values_start(attend) + part * width // 2)
+                # Slots beside those that are read weigh nothing, to the ends of their runs.
+                slots, upcoming = 2 * self._unrolled, self._upcoming(page)
+                first = let(maximum(read[0] - page * PAGE, 0) // slots)
+                end = (minimum(read[1] - page * PAGE, PAGE) + slots - 1) // slots
+                with loop(end - first, first) as turn:
+                    turns = PAGE // slots
+                    self._prefetch(upcoming, 3, part * turns + turn, size // width * turns)
+                    for pair in (turn * self._unrolled + n for n in range(self._unrolled)):
+                        self._prefetch_near(ahead + pair * (size // 2), width // 2)
+                        starts = (values + (pair * size + n * lanes) * 2 for n in range(len(sums)))
+                        columns = [cast(load(codes, at, 2 * lanes), "int16") for at in starts]
+                        at = page * (PAGE // 2) + pair
+                        places = [n * SEGMENT + at for n in range(self.queries.count)]
+                        self._accumulate(sums, columns, weights, places)
             for column, cells in enumerate(sums):
                 for query, cell in enumerate(cells):
                     step = splat(2**-_WEIGHT_BITS, lanes)
                     at = query * stride + part * width + column * lanes
                     store(out, at, cast(cell.get(), "float32") * step)
+
+    @property
+    def _unrolled(self) -> int:
+        """Steps in one turn of a loop. Decoding's tiles are too small to repay a turn each."""
+        return 2 if self.queries.decoding else 1
 
     @property
     def _ratios(self) -> int:
@@ -233,16 +245,24 @@ class IntegerSegment(Segment):
             for cells, total in zip(sums, totals, strict=True):
                 cells[query].set(total)
 
+    def _prefetch_near(self, at: Value, words: int) -> None:
+        """In a prompt, a segment is in the second-level cache, but too large for the first."""
+        for line in range(0, 0 if self.queries.decoding else words, _LINE):
+            prefetch(self.cache.pages, at + line)
+
     def _upcoming(self, page: Value) -> Value:
         """In decoding, the page to ask for meanwhile: the same of the next segment."""
-        return self.keys_at(page + SEGMENT // PAGE) if self.queries.decoding else None
+        if self.queries.following is None:
+            return None
+        row, head, first = self.queries.following
+        return self.cache.keys_at(row, head, first + page)
 
     def _prefetch(self, page: Value, phase: int, turn: Value, turns: int) -> None:
         """Each of the four loops over a page asks for its share, so that the memory never idles."""
         start, stop = (int(self.cache.page_size * each) for each in _PHASES[phase : phase + 2])
         each = -(-(stop - start) // turns)
         for line in range(0, each if page is not None else 0, _LINE):
-            prefetch(self.cache.pages, page + start + turn * each + line)
+            prefetch(self.cache.pages, page + start + turn * each + line, level=2)
 
 
 def _add_products(isa: Isa, totals: list[Value], columns: list[Value], pair: Value) -> list[Value]:

@@ -115,10 +115,10 @@ def store(buffer: Buffer, start: Value, value: Value, stride: int = 1) -> None:
     T.buffer_store(buffer, value, [_span(start, lanes_of(value), stride)])
 
 
-def prefetch(buffer: Buffer, at: Value) -> None:
-    """Ask for a cache line. An address outside the buffer does no harm."""
+def prefetch(buffer: Buffer, at: Value, level: int = 1) -> None:
+    """Ask for a line, into a level of the cache. An address outside the buffer does no harm."""
     address = tirx.address_of(buffer[index(at)])
-    T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 3, 1))
+    T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1))
 
 
 def llvm(dtype: str | tvm.DataType, name: str, *operands: Value) -> Value:

@@ -16,7 +16,16 @@ from modelbay.compiler.kernels.builder import (
     when,
 )
 from modelbay.compiler.kernels.cpu.formulas import Evaluator, View, read, reshaped
-from modelbay.compiler.kernels.cpu.ir import for_each_row, heap, index, load, loop, parallel, splat, store
+from modelbay.compiler.kernels.cpu.ir import (
+    for_each_row,
+    heap,
+    index,
+    load,
+    loop,
+    parallel,
+    splat,
+    store,
+)
 from modelbay.compiler.kernels.cpu.rows import Rows
 from modelbay.compiler.kernels.forms import Form
 from modelbay.compiler.kernels.program import RESULT, Program

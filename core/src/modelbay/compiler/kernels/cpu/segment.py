@@ -79,8 +79,13 @@ class Queries:
     count: int
     valid: Value
     """Beyond so many, the last one is repeated."""
-    decoding: bool
-    """Whether they are one token's, so that their keys and values come from memory."""
+    following: tuple[Value, Value, Value] | None
+    """In decoding, where keys and values come from memory: the row, the KV head and the first
+    page of the segment that is read next."""
+
+    @property
+    def decoding(self) -> bool:
+        return self.following is not None
 
 
 @attrs.frozen(eq=False)
@@ -168,7 +173,8 @@ class Segment(abc.ABC):
     def columns_at_once(self, columns: int) -> int:
         """As many as divide `columns` and fit the registers."""
         vectors = columns // self.isa.lanes
-        most = max(1, self.isa.accumulators // self.queries.count)
+        # The columns themselves take registers too.
+        most = max(1, (self.isa.accumulators + 2) // (self.queries.count + 1))
         return max(n for n in range(1, most + 1) if vectors % n == 0) * self.isa.lanes
 
     def zeros(self, width: int, dtype: str) -> list[list[Register]]:
