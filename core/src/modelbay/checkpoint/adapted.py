@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from modelbay.checkpoint.folder import ADAPTER_CONFIG, SMALL_FILES, Folder, SavedTemplate
+from modelbay.checkpoint.folder import ADAPTER_CONFIG, SMALL_FILES, TEKKEN, Folder, SavedTemplate
 from modelbay.checkpoint.lora import Adapter
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.checkpoint.tied import untied
 from modelbay.plugin import ModelConfig, Rule
 from modelbay.registry.family import Family
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", TEKKEN, "vocab.json", "vocab.txt")
 _TOKEN_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 

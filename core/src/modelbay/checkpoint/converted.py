@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+from packaging.version import InvalidVersion, Version
 
 from modelbay.checkpoint.checksums import VOCABULARIES, CheckedFile, damaged, small_checksum
 from modelbay.checkpoint.converted_arrays import EXPONENTS, Entry, with_exponents
@@ -81,8 +82,15 @@ class ConvertedFolder(Folder):
         return SavedTemplate(name=saved.name, is_fallback=False)
 
     def rules(self, family: Family, config: ModelConfig) -> Sequence[Rule]:
-        """None: the tensors have the parameters' own names."""
-        return ()
+        """The tensors have the names that the parameters had when the folder was converted."""
+        plugin = self.manifest.section("plugin")
+        if plugin.text("name") != family.plugin.name:
+            return ()
+        try:
+            version = Version(plugin.text("version"))
+        except InvalidVersion as error:
+            raise plugin.error("version", "that is no version") from error
+        return family.migrate_parameters(config, (*version.release, 0, 0)[:3])
 
     def mismatch_advice(self, family: Family) -> str:
         plugin = self.manifest.section("plugin")

@@ -6,7 +6,10 @@ those that differ, and `kinds.open_folder` learns to recognize it.
 
 import contextlib
 import copy
+import fnmatch
+import json
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -29,6 +32,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 CHAT_CONFIG = "mlc-chat-config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 """In order of preference. Each may be split into shards, which `<name>.index.json` lists."""
+TEKKEN = "tekken.json"
+TOKEN_LISTS = "*vocab*.txt"
+_LITERAL = re.compile(r"""(\d+ )?b?(['"]).+\2( \d+)?\s""")
 SMALL_FILES = {
     "1_Pooling/config.json",
     "added_tokens.json",
@@ -42,6 +48,7 @@ SMALL_FILES = {
     "preprocessor_config.json",
     "processor_config.json",
     "special_tokens_map.json",
+    TEKKEN,
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -181,6 +188,14 @@ class Folder:
     def mismatch_advice(self, family: Family) -> str:
         """Lines to add to the error if the tensors are not the model's parameters."""
         return ""
+
+    def token_list(self) -> str | None:
+        """The name of a file that lists a vocabulary as Python's literals."""
+        for name in sorted(fnmatch.filter(self.file_names(), TOKEN_LISTS)):
+            start = self.read_bytes(name, 256)
+            if _LITERAL.match(start.decode(json.detect_encoding(start), "replace")):
+                return name
+        return None
 
     def stored_scheme(self) -> Scheme | None:
         """The quantization that the weights already have, judged without reading them."""

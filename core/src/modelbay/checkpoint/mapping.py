@@ -130,7 +130,7 @@ def _apply(rule: Rule, tensors: Tensors) -> Tensors:
         case Regroup():
             return _each(rule, tensors, lambda tensor: _regrouped(tensor, rule.rows))
         case Transpose():
-            return _each(rule, tensors, _transposed)
+            return _each(rule, tensors, lambda tensor: _transposed(tensor, rule.matrices))
         case Reshape():
             return _each(rule, tensors, lambda tensor: _reshaped(tensor, rule.shape))
         case Split():
@@ -238,8 +238,8 @@ def _split(rule: Split, name: str, tensor: StoredTensor) -> Iterator[tuple[str, 
 
 
 def _reordered(tensor: StoredTensor, rule: Reorder) -> StoredTensor:
-    _check_size(tensor, int(rule.columns), len(rule.order))
-    order = np.array(rule.order)
+    _check_size(tensor, int(rule.columns), len(rule.order) * rule.repeats)
+    order = np.add.outer(np.arange(rule.repeats) * len(rule.order), rule.order).ravel()
     if np.array_equal(order, np.arange(len(order))):
         return tensor
     return (with_columns if rule.columns else with_rows)(tensor, order)
@@ -261,9 +261,16 @@ def _log_of_size(values: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(np.abs(values), np.finfo(np.float32).tiny))
 
 
-def _transposed(tensor: StoredTensor) -> StoredTensor:
-    if len(tensor.shape) != 2 or tensor.outputs_first:
+def _transposed(tensor: StoredTensor, matrices: int) -> StoredTensor:
+    if len(tensor.shape) == 3:
+        return _transposed(_reshaped(tensor, (-1, tensor.shape[2])), tensor.shape[0])
+    if len(tensor.shape) != 2 or (tensor.outputs_first and matrices == 1):
         return tensor
+    if matrices > 1:
+        _check_size(tensor, 0, (size := tensor.shape[0] // matrices) * matrices)
+        parts = (from_runs(tensor, [(tensor, n * size, size)]) for n in range(matrices))
+        turned = [_transposed(attrs.evolve(part, outputs_first=False), 1) for part in parts]
+        return from_runs(turned[0], [(part, 0, part.shape[0]) for part in turned])
     rows, step = tensor.shape[0], max(1, (1 << 22) // max(1, tensor.shape[1]))
 
     def read(start: int, stop: int) -> np.ndarray:

@@ -17,7 +17,9 @@ def state_size(graphs: Iterable[Graph]) -> StateSize:
     for x in in_order(x for graph in graphs for x in graph.results.values()):
         op = x.op
         if isinstance(op, Attend) and op.cache is not None and op.has_keys:
-            per_token[op.window] += op.kv_heads * (op.head_dim + op.value_dim)
+            per_token[op.window] += op.kv_heads * (
+                op.head_dim + op.value_dim * (not op.values_in_keys)
+            )
         elif isinstance(op, Recur):
             for update, dtype in zip(op.updates, op.dtypes, strict=True):
                 slot_bytes += (op.heads or 1) * update.size * tvm.DataType(dtype).itemsize

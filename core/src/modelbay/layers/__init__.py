@@ -12,14 +12,16 @@ from tvm.relax.frontend.nn import Module, ModuleList, Parameter, Tensor, op, spe
 from modelbay.layers.attention import Attention, attend
 from modelbay.layers.batch import Batch
 from modelbay.layers.clip import ClipTower
-from modelbay.layers.experts import ExpertMLPs, Experts
+from modelbay.layers.experts import ExpertMLPs, Experts, GroupedRouter
 from modelbay.layers.formula import Formula
+from modelbay.layers.latent_attention import LatentAttention
 from modelbay.layers.linear import Embedding, Head, Linear
 from modelbay.layers.mlp import MLP, GatedMLP
 from modelbay.layers.model import LanguageModel
 from modelbay.layers.norm import LayerNorm, RMSNorm
 from modelbay.layers.operations import KVCache
 from modelbay.layers.scan import CausalConv, Channel, Recurrence, Scan, State
+from modelbay.layers.state_space import StateSpace
 from modelbay.layers.tuning import tuned
 from modelbay.layers.within_row import gather, rotate, rowwise, top_k
 
@@ -35,9 +37,11 @@ __all__ = [
     "Experts",
     "Formula",
     "GatedMLP",
+    "GroupedRouter",
     "Head",
     "KVCache",
     "LanguageModel",
+    "LatentAttention",
     "LayerNorm",
     "Linear",
     "Module",
@@ -47,6 +51,7 @@ __all__ = [
     "Recurrence",
     "Scan",
     "State",
+    "StateSpace",
     "Tensor",
     "attend",
     "gather",

@@ -5,14 +5,14 @@ from tvm.relax.frontend.nn import Module, Tensor, op
 from modelbay.layers.batch import Batch
 from modelbay.layers.linear import Linear
 from modelbay.layers.operations import Attend, KVCache, emit, fixed_shape, has_rows_of
-from modelbay.layers.within_row import rotate
+from modelbay.layers.within_row import rotate, rowwise
 from modelbay.plugin import Rope
 
 
 def attend(
     q: Tensor,
     k: Tensor | None,
-    v: Tensor | None,
+    v: Tensor | int | None,
     batch: Batch | None,
     *,
     scale: float | None = None,
@@ -29,6 +29,7 @@ def attend(
 
     `q` is [tokens, heads, size], `k` is [tokens, kv_heads, size] and `v` is
     [tokens, kv_heads, value size]. Each key head serves `heads / kv_heads` neighbouring queries.
+    If `v` is a number, the values are the keys' first so many numbers, which are cached only once.
 
     Args:
         batch: `None` in a picture tower, where each run of `span` rows, by default all of them,
@@ -48,10 +49,16 @@ def attend(
         raise ValueError(f"attend takes queries of [tokens, heads, size], but got {q}")
     heads, size = fixed_shape(q, skip=True)
     kept = None if batch is None or cache is False else KVCache() if cache is True else cache
-    if k is None or v is None:
+    values_in_keys = isinstance(v, int)
+    if isinstance(size_of_values := v, int) and k is not None:
+        if not 0 < size_of_values <= k.shape[-1]:
+            raise ValueError(f"attend cannot take {v} values from keys of {k.shape[-1]}")
+        v = rowwise(lambda keys: keys[..., :size_of_values], k)
+    if k is None or not isinstance(v, Tensor):
         if kept is None or kept.writer is None or k is not v:
             raise ValueError("attend needs keys and values, or a KVCache that has been written")
         kv_heads, key_size, value_size = kept.writer.kv_shape
+        values_in_keys = kept.writer.values_in_keys
         if kept.writer.window and (window is None or window > kept.writer.window):
             raise ValueError(f"this KVCache keeps only a window of {kept.writer.window} tokens")
     else:
@@ -80,6 +87,7 @@ def attend(
         window=window,
         softcap=softcap,
         has_keys=k is not None,
+        values_in_keys=values_in_keys,
         has_slopes=slopes is not None,
         bias_reach=None if bias is None else bias.shape[1] // 2,
         has_sinks=sinks is not None,

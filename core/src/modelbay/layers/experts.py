@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tvm.relax.frontend.nn import Module, Tensor, op
+from tvm.relax.frontend.nn import Module, Parameter, Tensor, op
 
 from modelbay.layers.formula import (
     Argument,
@@ -16,7 +16,7 @@ from modelbay.layers.formula import (
 from modelbay.layers.linear import Linear
 from modelbay.layers.operations import ExpertProduct, Project, check_rows, emit, has_rows_of
 from modelbay.layers.within_row import gather, rowwise, top_k
-from modelbay.plugin import Role
+from modelbay.plugin import Role, Routing
 
 
 class ExpertMLPs(Module):
@@ -61,6 +61,37 @@ class ExpertMLPs(Module):
         routing = rowwise(lambda *parts: Formula.concat(parts), ids, weights)
         inputs = [x, routing, up.weight, down.weight, up.bias, down.bias]
         return emit(ExpertProduct(self.count, chosen, self.inner, self._up), inputs, x.shape)
+
+
+class GroupedRouter(Linear):
+    """Chooses experts as a `Routing` says: [tokens, width] to the ids and weights of `ExpertMLPs`.
+
+    With sigmoid scores, `e_score_correction_bias` counts in the choice but not in the weights.
+    """
+
+    def __init__(self, width: int, routing: Routing) -> None:
+        super().__init__(width, routing.count, role=Role.ROUTER)
+        self.routing = routing
+        if routing.sigmoid:
+            self.e_score_correction_bias = Parameter((routing.count,), "float32")
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        routing, logits = self.routing, super().forward(x)
+        scores = op.sigmoid(logits) if routing.sigmoid else op.softmax(logits)
+        ranked = scores + self.e_score_correction_bias if routing.sigmoid else scores
+        if routing.chosen_groups < routing.groups:
+            ranked = rowwise(self._within_best_groups, ranked)
+        ids = top_k(ranked, routing.chosen)
+        weights = gather(scores, ids)
+        if routing.renormalize:
+            weights = weights / (op.sum(weights, axis=1, keepdims=True) + 1e-20)
+        return ids, weights * routing.scale
+
+    def _within_best_groups(self, scores: Formula) -> Formula:
+        routing, groups = self.routing, scores.reshape(self.routing.groups, -1)
+        merits = groups.gather(groups.top_k(2)).sum() if routing.sigmoid else groups.max()
+        last = merits.gather(merits.top_k(routing.chosen_groups))[-1]
+        return (merits >= last)[:, None].where(groups, -1e30).reshape(-1)
 
 
 class Experts(Module):

@@ -86,6 +86,8 @@ class Attend(Operation):
     window: int | None = None
     softcap: float | None = None
     has_keys: bool = True
+    values_in_keys: bool = False
+    """Whether the values are the keys' first numbers, and so need no room in the cache."""
     has_slopes: bool = False
     bias_reach: int | None = None
     has_sinks: bool = False

@@ -30,6 +30,9 @@ def small_files(folder: Folder) -> dict[str, bytes]:
                 values = folder.settings(name).values
                 if (kept := without_paths(values)) != values:
                     files[name] = as_json(kept)
+    if listed := folder.token_list():  # It is known by its content, so one name does for all.
+        refuse_outside_link(folder.owner_of(listed).path, listed)
+        files["vocab.txt"] = folder.read_bytes(listed)
     # MLC's folders have these in their chat config. Ours pass on their chat config itself.
     if not folder.saved_options().values and (generation := folder.settings(GENERATION).values):
         files[GENERATION] = as_json(without_paths(generation))

@@ -52,7 +52,7 @@ class Source:
         path, remote = locate(name := os.fspath(model), update=update)
         folder = open_folder(path)
         folder.is_private = remote.is_private if remote else None
-        family = load_family(folder.model_type(), plugin or folder.plugin_name())
+        family = load_family(folder.model_type(), plugin or folder.plugin_name(), name)
         original = None if original_config is None else open_original(os.fspath(original_config))
         folder = folder.read_by(family, original)
         if not tokenizer_only:

@@ -36,12 +36,14 @@ from modelbay.plugin.mapping import (
     Stack,
     Transpose,
     clip_rules,
+    expert_rules,
 )
 from modelbay.plugin.mlc import MlcImport
 from modelbay.plugin.pictures import PictureInput, Placement
 from modelbay.plugin.precision import Precision, Role
 from modelbay.plugin.quantization import Quantization
 from modelbay.plugin.rope_config import read_rope
+from modelbay.plugin.sizes import Latent, Routing, StateSpaceSizes, read_step_limits
 from modelbay.plugin.tokenizer import TokenizerReaders, Vocabulary
 
 __all__ = [
@@ -56,6 +58,7 @@ __all__ = [
     "GgufImport",
     "Ignore",
     "Infill",
+    "Latent",
     "Logarithm",
     "Message",
     "MlcImport",
@@ -74,11 +77,13 @@ __all__ = [
     "Reshape",
     "Role",
     "Rope",
+    "Routing",
     "Rule",
     "Settings",
     "Shift",
     "Split",
     "Stack",
+    "StateSpaceSizes",
     "Thinking",
     "TokenizerReaders",
     "Tool",
@@ -86,7 +91,9 @@ __all__ = [
     "Transpose",
     "Vocabulary",
     "clip_rules",
+    "expert_rules",
     "hookimpl",
     "read_rope",
+    "read_step_limits",
     "unpair_rotary_rows",
 ]

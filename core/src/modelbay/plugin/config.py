@@ -64,6 +64,10 @@ class Settings:
             raise self.error(key, f"the limit is {most:,}")
         return int(number)
 
+    def count(self, key: str, default: int = _REQUIRED) -> int:
+        """As `size`, but it may be zero."""
+        return self.size(key, default) if self.number(key, default) else 0
+
     def optional_size(self, key: str, default: int | None = None) -> int | None:
         """A size that null switches off; only an absent key takes the default."""
         if key not in self.values:

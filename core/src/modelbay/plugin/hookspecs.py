@@ -64,6 +64,16 @@ def parameter_map(config: ModelConfig) -> Sequence[Rule] | None:
 
 
 @hookspec(firstresult=True)
+def migrate_parameters(config: ModelConfig, version: tuple[int, ...]) -> Sequence[Rule] | None:
+    """The rules that turn the parameters of an earlier `version` of this plugin into today's.
+
+    Called for a folder that the plugin converted, with that version's numbers, such as (0, 1, 0).
+    List the rules of every change since, the oldest first. Rules that move whole rows keep a
+    matrix's codes. Default: no parameter was renamed or rearranged.
+    """
+
+
+@hookspec(firstresult=True)
 def quantization_map(
     config: ModelConfig, quantization: str
 ) -> Mapping[Role | str, Precision] | None:

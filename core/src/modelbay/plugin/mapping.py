@@ -54,9 +54,14 @@ class Stack:
 
 @attrs.frozen
 class Transpose:
-    """Swap the two axes of each matching matrix. Vectors, such as a bias, are left alone."""
+    """Swap the two axes of each matching matrix. Vectors, such as a bias, are left alone.
+
+    With `matrices`, so many lie one after another, as a head's each, and each is turned by itself.
+    So is each of a tensor with three axes, which then has their rows one after another.
+    """
 
     pattern: str
+    matrices: int = 1
 
 
 @attrs.frozen
@@ -78,11 +83,15 @@ class Split:
 
 @attrs.frozen
 class Reorder:
-    """Take as row n the stored row `order[n]`, or with `columns` do so for the columns."""
+    """Take as row n the stored row `order[n]`, or with `columns` do so for the columns.
+
+    With `repeats`, the order holds within each of so many equal runs, such as an expert's rows.
+    """
 
     pattern: str
     order: tuple[int, ...] = attrs.field(converter=as_tuple)
     columns: bool = False
+    repeats: int = 1
 
     @order.validator
     def _has_each_once(self, _: object, order: tuple[int, ...]) -> None:
@@ -126,6 +135,20 @@ Rule = (
     | Logarithm
     | Ignore
 )
+
+
+def expert_rules(*, width: int, inner: int, first: str = "gate_up_proj") -> list[Rule]:
+    """Map the `experts` of an `ExpertMLPs`, stored one by one or as two tensors of three axes.
+
+    `first` is "up_proj" if they are not gated. Put these rules after a `Fuse` of gate and up.
+    """
+    stacked = {f"experts.{first}": width, "experts.down_proj": inner}
+    return [
+        *(Reshape(name, (-1, columns)) for name, columns in stacked.items()),
+        *(Rename(f"{name}.weight", name) for name in stacked),
+        *(Rename(name, f"{name}.weight") for name in stacked),
+        Stack("experts"),
+    ]
 
 
 def clip_rules(source: str, tower: str, *, width: int, layers: int) -> list[Rule]:

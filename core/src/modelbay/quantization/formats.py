@@ -34,6 +34,8 @@ in 16 bits. The two halves differ, so a scale of the other sign is a second chan
 INT5_BLOCKS = _in_blocks("int5", 5)
 INT6_BLOCKS = _in_blocks("int6", 6)
 INT6_FINE_BLOCKS = _in_blocks("int6_fine", 6, group=16)
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+MXFP4 = Format(name="mxfp4", bits=4, scales="e8m0", table=(*_E2M1, *(-x for x in _E2M1)))
 E4M3 = Format(name="float8_e4m3fn", bits=8, scales="float32", floats=True)
 E5M2 = Format(name="float8_e5m2", bits=8, scales="float32", floats=True)
 FLOAT16 = Format(name="float16", bits=16, scales="float32", floats=True)

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+import shlex
 from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
@@ -79,12 +80,13 @@ def installed_plugins() -> list[PluginInfo]:
     return sorted(found.values(), key=lambda plugin: plugin.name)
 
 
-def find_plugin(model_type: str, choice: str | None = None) -> PluginInfo:
-    """The one plugin that claims `model_type`, or the one named by `choice`."""
+def find_plugin(model_type: str, choice: str | None = None, model: str = "MODEL") -> PluginInfo:
+    """The one plugin that claims `model_type`, or the one named by `choice`. `model` is what the
+    user called the checkpoint, for the advice if there is none."""
     plugins = installed_plugins()
     claims = [plugin for plugin in plugins if model_type in plugin.modules]
     if not claims:
-        raise PluginError(_unclaimed(model_type, plugins))
+        raise PluginError(_unclaimed(model_type, plugins, model))
     if choice is not None:
         for plugin in claims:
             if plugin.is_named(choice):
@@ -129,7 +131,15 @@ def _catalogue() -> dict[str, dict[str, Any]]:
     return json.loads(Path(__file__).with_name("catalogue.json").read_bytes())
 
 
-def _unclaimed(model_type: str, plugins: list[PluginInfo]) -> str:
+def transformers_types() -> set[str]:
+    """Read from its source, since importing it imports torch, which takes seconds."""
+    spec = importlib.util.find_spec("transformers")
+    auto = Path(spec.origin or "").parent / "models" / "auto" if spec else Path()
+    text = "".join(file.read_text(encoding="utf-8") for file in auto.glob("*.py"))
+    return set(re.findall(r'\(\s*"([\w-]+)",\s*"\w+Config"', text))
+
+
+def _unclaimed(model_type: str, plugins: list[PluginInfo], model: str) -> str:
     for name, types in catalogue().items():
         if model_type in types:
             return (
@@ -138,9 +148,18 @@ def _unclaimed(model_type: str, plugins: list[PluginInfo]) -> str:
                 f"pip install ./plugins/{name.removeprefix('modelbay-').replace('-', '_')}"
             )
     known = ", ".join(sorted({name for plugin in plugins for name in plugin.modules})) or "none"
+    reference = (
+        "transformers has a reference for it, against which a new plugin is checked"
+        if model_type in transformers_types()
+        else "transformers has no reference for it, so a new plugin must bring its own"
+    )
+    words = re.search(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", model_type.lower()[:80])
+    command = shlex.join(
+        ["modelbay", "plugin", "new", words[0] if words else "NAME", "--from", model]
+    )
     return (
         f"No installed plugin runs the model type {model_type!r:.80} (installed types: {known}). "
-        "Install a plugin for it, or write one: see docs/plugins.md."
+        f"{reference}. Install a plugin for it, or start one (see docs/plugins.md):\n  {command}"
     )
 
 

@@ -93,6 +93,12 @@ class Family:
         self._expect_rules("parameter_map", rules)
         return rules
 
+    def migrate_parameters(self, config: ModelConfig, version: tuple[int, ...]) -> Sequence[Rule]:
+        hook = "migrate_parameters"
+        rules = self._call(hook, list | tuple | None, config=config, version=version) or ()
+        self._expect_rules(hook, rules)
+        return rules
+
     def quantization_map(self, config: ModelConfig, name: str) -> Mapping[Role | str, Precision]:
         least = self._call("quantization_map", Mapping | None, config=config, quantization=name)
         for pair in (least or {}).items():

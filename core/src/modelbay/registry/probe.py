@@ -12,8 +12,8 @@ from modelbay.system import parent
 from modelbay.system.child import Child, ChildError
 
 
-def load_family(model_type: str, choice: str | None = None) -> Family:
-    plugin = find_plugin(model_type, choice)
+def load_family(model_type: str, choice: str | None = None, model: str = "MODEL") -> Family:
+    plugin = find_plugin(model_type, choice, model)
     if reason := plugin.incompatibility():
         raise PluginError(reason)
     # Only the verdict that it is safe is kept: a failure may be the environment's, and pass.

@@ -16,7 +16,15 @@ Stamps = dict[str, object]
 
 _LARGEST_HASHED = 16 << 20
 _MODEL_FILES = (
-    *("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "1_Pooling/*.json"),
+    *(
+        "*.json",
+        "*.jinja",
+        "*.model",
+        "*.tiktoken",
+        "merges.txt",
+        "*vocab*.txt",
+        "1_Pooling/*.json",
+    ),
     *("*.safetensors", "*.bin", "*.gguf"),
 )
 

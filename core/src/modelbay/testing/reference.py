@@ -9,7 +9,6 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -17,6 +16,7 @@ import numpy as np
 
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError, ModelbayError, describe
+from modelbay.registry.discovery import transformers_types
 
 OVERRIDES = "transformers.json"
 """Keys that transformers is given in place of those in `config.json`."""
@@ -29,7 +29,7 @@ def versions() -> list[str]:
 
 
 def knows(folder: Folder) -> bool:
-    return _settings(folder).get("model_type") in _known_types()
+    return _settings(folder).get("model_type") in transformers_types()
 
 
 def obstacle(folder: Folder) -> str | None:
@@ -203,14 +203,6 @@ def _rows(value: Any, tokens: int) -> np.ndarray | None:
 
 
 @functools.cache
-def _known_types() -> set[str]:
-    """Read from its source, since importing it imports torch, which takes seconds."""
-    spec = importlib.util.find_spec("transformers")
-    auto = Path(spec.origin or "").parent / "models" / "auto" if spec else Path()
-    text = "".join(file.read_text(encoding="utf-8") for file in auto.glob("*.py"))
-    return set(re.findall(r'\(\s*"([\w-]+)",\s*"\w+Config"', text))
-
-
 def _settings(folder: Folder) -> dict[str, Any]:
     values = {**folder.settings("config.json").values, **folder.settings(OVERRIDES).values}
     return copy.deepcopy({key: value for key, value in values.items() if key != "auto_map"})

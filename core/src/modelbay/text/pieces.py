@@ -1,8 +1,9 @@
 """SentencePiece and tiktoken files. Neither holds all of a model's control tokens."""
 
 import abc
-import base64
-from collections.abc import Sequence
+import collections
+import functools
+from collections.abc import Mapping, Sequence
 
 from modelbay.errors import CheckpointError
 from modelbay.text.added import StretchEncoder, library_errors
@@ -119,48 +120,77 @@ class SentencePieceVocabulary(_SplitVocabulary):
         return token if self._model.id_to_piece(token) == name else None
 
 
-class TiktokenVocabulary(_SplitVocabulary):
+class _ByteVocabulary(_SplitVocabulary):
+    """Each token is some bytes, and each byte has a token."""
+
+    def __init__(
+        self, tokens: Mapping[int, bytes], added: Sequence[AddedToken], prefix: Sequence[str]
+    ) -> None:
+        self._tokens, self._ids = tokens, {piece: token for token, piece in tokens.items()}
+        count = max(tokens, default=-1) + 1
+        known = tokens.keys() | {token.id for token in added}
+        after = min((token.id for token in added if token.id >= count), default=count)
+        # Such a file has no end mark, so only the ids around it show that lines are missing.
+        if (
+            sum(1 <= token < count for token in known) < count - 1
+            or (after > count and 0 in tokens)
+            or not all(bytes([byte]) in self._ids for byte in range(256))
+        ):
+            raise CheckpointError(
+                f"The tokenizer's file holds {len(tokens)} tokens, and some are missing. Download "
+                "it again."
+            )
+        super().__init__(count, added, prefix)
+
+    def spell(self, token: int) -> list[int]:
+        return [self._ids[bytes([byte])] for byte in self._tokens[token]]
+
+    def _piece_bytes(self, token: int) -> bytes:
+        return self._tokens.get(token, b"")
+
+    def _piece_id(self, name: str) -> int | None:
+        return self._ids.get(name.encode())
+
+
+class TiktokenVocabulary(_ByteVocabulary):
+    """Byte pairs, of which the one with the lowest id merges first."""
+
     def __init__(
         self,
-        lines: str,
+        tokens: Mapping[int, bytes],
         pattern: str,
-        settings: TokenizerSettings,
         added: Sequence[AddedToken],
-        prefix: Sequence[str] | None,
+        prefix: Sequence[str],
     ) -> None:
         import tiktoken
 
-        pairs = (line.split() for line in lines.splitlines() if line.strip())
-        self._ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in pairs}
-        self._tokens = {rank: token for token, rank in self._ranks.items()}
-        count = len(self._ranks)
-        first_added = min((token.id for token in added), default=count)
-        # Such a file has no end mark, so only the ids around it show that lines are missing.
-        if (
-            self._tokens.keys() != set(range(count))
-            or first_added > count
-            or not all(bytes([byte]) in self._ranks for byte in range(256))
-        ):
-            raise CheckpointError(
-                f"tokenizer.model holds {count} ranks, and some are missing. Download it again."
-            )
+        super().__init__(tokens, added, prefix)
         self._encoding = tiktoken.Encoding(
-            "checkpoint", pat_str=pattern, mergeable_ranks=self._ranks, special_tokens={}
+            "checkpoint", pat_str=pattern, mergeable_ranks=self._ids, special_tokens={}
         )
-        if prefix is None:
-            wanted = settings.config.flag("add_bos_token", False)
-            prefix = [settings.named_tokens().get("bos_token", "")] if wanted else []
-        super().__init__(count, added, prefix)
 
     def encode_stretch(self, text: str, first: bool) -> list[int]:
         with library_errors():
             return self._encoding.encode_ordinary(text)
 
-    def spell(self, token: int) -> list[int]:
-        return [self._ranks[bytes([byte])] for byte in self._tokens[token]]
 
-    def _piece_bytes(self, token: int) -> bytes:
-        return self._tokens[token]
+class LongestMatchVocabulary(_ByteVocabulary):
+    """It always takes the longest token that the rest of the text begins with."""
 
-    def _piece_id(self, name: str) -> int | None:
-        return self._ranks.get(name.encode())
+    @functools.cached_property
+    def _lengths(self) -> dict[bytes, list[int]]:
+        """Of the tokens that begin with each pair of bytes, the longest first."""
+        lengths = collections.defaultdict(set)
+        for token, piece in self._tokens.items():
+            if token not in self._by_id:
+                lengths[piece[:2]].add(len(piece))
+        return {start: sorted(each, reverse=True) for start, each in lengths.items()}
+
+    def encode_stretch(self, text: str, first: bool) -> list[int]:
+        data, at, ids = text.encode(), 0, []
+        while at < len(data):
+            pieces = (data[at : at + n] for n in (*self._lengths.get(data[at : at + 2], ()), 1))
+            piece = next(piece for piece in pieces if piece in self._ids)
+            ids.append(self._ids[piece])
+            at += len(piece)
+        return ids

@@ -1,20 +1,27 @@
 """Chooses a tokenizer's reader by what its files hold, never by their names alone."""
 
+import ast
+import base64
 import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-from modelbay.checkpoint.folder import Folder
+from modelbay.checkpoint import limits
+from modelbay.checkpoint.folder import TEKKEN, Folder
 from modelbay.errors import CheckpointError, ModelbayError, describe
 from modelbay.plugin import Vocabulary
 from modelbay.text.fast import FastVocabulary
-from modelbay.text.pieces import SentencePieceVocabulary, TiktokenVocabulary
+from modelbay.text.pieces import LongestMatchVocabulary, SentencePieceVocabulary, TiktokenVocabulary
 from modelbay.text.settings import AddedToken, TokenizerSettings
 
 _MODEL = "tokenizer.model"
 _RANK_LINE = re.compile(r"[A-Za-z0-9+/]+=* \d+\r?\n")
+
+
+def _base64(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
 
 
 class Readers:
@@ -46,10 +53,14 @@ class Readers:
                     "split a text, and this family's plugin does not either. Add the "
                     "publisher's tokenizer.json to the folder."
                 )
+        if self._folder.has_file(TEKKEN):
+            return self._tekken()
+        if name := self._folder.token_list():
+            return self._longest_match(name)
         if not any(map(self._folder.has_file, ("vocab.json", "vocab.txt"))):
             raise CheckpointError(
-                f"{self._folder.path} has no tokenizer: expected tokenizer.json, {_MODEL}, or "
-                "vocab.json with merges.txt. Download the tokenizer's files too."
+                f"{self._folder.path} has no tokenizer: expected tokenizer.json, {_MODEL}, "
+                f"{TEKKEN}, or vocab.json with merges.txt. Download the tokenizer's files too."
             )
         with self._reading("the tokenizer's files"):
             return FastVocabulary.from_transformers(self._folder, self._settings)
@@ -69,8 +80,44 @@ class Readers:
         prefix: Sequence[str] | None = None,
     ) -> Vocabulary:
         with self._reading(_MODEL):
-            ranks = self._folder.read_text(_MODEL)
-            return TiktokenVocabulary(ranks, pattern, self._settings, self._added(special), prefix)
+            lines = map(str.split, self._folder.read_text(_MODEL).strip().splitlines())
+            tokens = {int(rank): _base64(token) for token, rank in filter(None, lines)}
+            prefix = self._prefix(False) if prefix is None else prefix
+            return TiktokenVocabulary(tokens, pattern, self._added(special), prefix)
+
+    def _tekken(self) -> Vocabulary:
+        """tiktoken's ranks, which follow a fixed number of control tokens."""
+        file = self._folder.settings(TEKKEN)
+        config = file.section("config")
+        first, size = config.size("default_num_special_tokens"), config.size("default_vocab_size")
+        if "special_tokens" not in file:
+            raise CheckpointError(
+                f"{self._folder.path / TEKKEN} is of an early version, which does not name its "
+                "control tokens. Add the publisher's tokenizer.json to the folder."
+            )
+        if first > limits.ADDED_TOKENS:
+            raise limits.exceeded("The tokenizer", limits.ADDED_TOKENS, "added tokens")
+        with self._reading(TEKKEN):
+            names = {each["rank"]: each["token_str"] for each in file.values["special_tokens"]}
+            added = [AddedToken(names.get(n, f"<SPECIAL_{n}>"), n) for n in range(first)]
+            ranks = enumerate(file.values["vocab"][: size - first], first)
+            tokens = {token: _base64(each["token_bytes"]) for token, each in ranks}
+            return TiktokenVocabulary(tokens, config.text("pattern"), added, self._prefix(True))
+
+    def _longest_match(self, name: str) -> Vocabulary:
+        """A line is a Python literal, alone or between the token's id and its length."""
+        with self._reading(name):
+            tokens = {}
+            for number, line in enumerate(re.split(r"\r?\n", self._folder.read_text(name).strip())):
+                numbered = re.fullmatch(r"(\d{1,9}) (.*) \d+", line)
+                piece = ast.literal_eval(numbered[2] if numbered else line)
+                piece = piece if isinstance(piece, bytes) else piece.encode()
+                tokens[int(numbered[1]) if numbered else number] = piece
+            return LongestMatchVocabulary(tokens, self._added(None), self._prefix(False))
+
+    def _prefix(self, usual: bool) -> list[str]:
+        wanted = self._settings.config.flag("add_bos_token", usual)
+        return [self._settings.named_tokens().get("bos_token", "")] if wanted else []
 
     def _added(self, special: Mapping[str, int] | None) -> list[AddedToken]:
         if special is None:

@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from modelbay.checkpoint import limits
-from modelbay.checkpoint.folder import Folder
+from modelbay.checkpoint.folder import TEKKEN, Folder
 from modelbay.errors import CheckpointError
 
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -39,6 +39,8 @@ class TokenizerSettings:
     def named_tokens(self) -> dict[str, str]:
         """`bos_token`, `eos_token` and the like, for those that the tokenizer has."""
         values = self._special_tokens()
+        if self.folder.has_file(TEKKEN):  # Its own reader knows these without being told.
+            values = {"bos_token": "<s>", "eos_token": "</s>"} | values
         return {key: name for key in _NAMED if (name := _token_name(values.get(key)))}
 
     def added_tokens(self) -> list[AddedToken]:

@@ -43,7 +43,7 @@ def parameter_map(config: GraniteConfig) -> list[Rule]:
         Rename("shared_mlp.output_linear", "mlp.down_proj"),
     ]
     if mamba := config.mamba:
-        rules += [Reshape("conv1d.weight", (-1, mamba.conv_size)), Transpose("conv1d.weight")]
+        rules += [Reshape("conv1d.weight", (-1, mamba.sizes.conv_size)), Transpose("conv1d.weight")]
     if mixture := config.mixture:
         rules += [
             Rename("block_sparse_moe", "moe"),

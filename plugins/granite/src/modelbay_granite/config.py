@@ -1,11 +1,10 @@
 """The keys of a Granite `config.json`."""
 
-import math
 from typing import Self
 
 import attrs
 
-from modelbay.plugin import ModelConfig, Settings, read_rope
+from modelbay.plugin import ModelConfig, Settings, StateSpaceSizes, read_rope, read_step_limits
 
 # transformers 5 writes the second name of each.
 _MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attention")
@@ -15,13 +14,7 @@ _MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attentio
 class Mamba:
     layers: tuple[int, ...]
     """The others have attention."""
-    heads: int
-    head_size: int
-    groups: int
-    state_size: int
-    conv_size: int
-    conv_bias: bool
-    bias: bool
+    sizes: StateSpaceSizes
 
     @classmethod
     def read(cls, settings: Settings, layers: int) -> Self | None:
@@ -30,22 +23,21 @@ class Mamba:
             kinds = settings.choices("layer_types", _MAMBA + _ATTENTION, layers)
         if not (own := tuple(layer for layer, kind in enumerate(kinds) if kind in _MAMBA)):
             return None
-        settings.require("time_step_limit", [0, math.inf], [0, {"__float__": "Infinity"}])
-        heads, groups = settings.size("mamba_n_heads", 128), settings.size("mamba_n_groups", 1)
-        if heads % groups:
-            raise settings.error("mamba_n_groups", f"it must divide the {heads} heads")
+        heads = settings.size("mamba_n_heads", 128)
         inner = settings.size("mamba_expand", 2) * settings.size("hidden_size")
         given = settings.values.get("mamba_d_head") != "auto"
-        return cls(
-            layers=own,
+        sizes = StateSpaceSizes(
             heads=heads,
             head_size=settings.size("mamba_d_head", inner // heads) if given else inner // heads,
-            groups=groups,
+            groups=settings.size("mamba_n_groups", 1),
             state_size=settings.size("mamba_d_state", 256),
             conv_size=settings.size("mamba_d_conv", 4),
+            activation=settings.activation("hidden_act", "silu"),
             conv_bias=settings.flag("mamba_conv_bias", True),
             bias=settings.flag("mamba_proj_bias", False),
+            step_limits=read_step_limits(settings),
         )
+        return cls(layers=own, sizes=sizes)
 
 
 @attrs.frozen(kw_only=True)

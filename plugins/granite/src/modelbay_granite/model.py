@@ -11,10 +11,10 @@ from modelbay.layers import (
     Module,
     ModuleList,
     RMSNorm,
+    StateSpace,
     Tensor,
 )
 from modelbay_granite.config import GraniteConfig
-from modelbay_granite.mamba import Mamba2
 
 
 class Block(Module):
@@ -23,7 +23,7 @@ class Block(Module):
         self.input_layernorm = RMSNorm(width, config.norm_eps)
         self.mamba = self.self_attn = self.mlp = self.moe = None
         if config.mamba and layer in config.mamba.layers:
-            self.mamba = Mamba2(config, config.mamba)
+            self.mamba = StateSpace(width, config.mamba.sizes, config.norm_eps)
         else:
             self.self_attn = Attention(
                 width,

@@ -1,9 +1,21 @@
-"""RWKV-4 for modelbay."""
+"""RWKV 4 to 7 for modelbay."""
 
 from typing import TYPE_CHECKING
 
-from modelbay.plugin import ChatFormat, Rename, Reshape, Rule, Settings, hookimpl
+from modelbay.plugin import (
+    ChatFormat,
+    ChatTemplate,
+    Conversation,
+    GgufImport,
+    Rule,
+    Settings,
+    Vocabulary,
+    hookimpl,
+)
 from modelbay_rwkv.config import RWKVConfig
+from modelbay_rwkv.gguf import read_gguf
+from modelbay_rwkv.names import rules_for
+from modelbay_rwkv.prompt import END_OF_TURN, render
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -22,17 +34,17 @@ def build_model(config: RWKVConfig) -> "LanguageModel":
 
 
 @hookimpl
-def parameter_map() -> list[Rule]:
-    return [
-        Rename("^rwkv", ""),
-        Rename("^embeddings", "embed_tokens"),
-        # Moved out of the first block, so that all blocks are alike.
-        Rename("^blocks.0.pre_ln", "pre_ln"),
-        Rename("^blocks", "layers"),
-        *(Reshape(f"time_mix_{name}", (-1,)) for name in ("key", "value", "receptance")),
-        Rename("^ln_out", "norm"),
-        Rename("^head", "lm_head"),
-    ]
+def parameter_map(config: RWKVConfig) -> list[Rule]:
+    return rules_for(config)
+
+
+@hookimpl
+def conversation_template(
+    config: RWKVConfig, vocabulary: Vocabulary, template: ChatTemplate | None
+) -> Conversation | None:
+    if config.version == 4 or vocabulary.token_id(END_OF_TURN) is None:
+        return None
+    return Conversation(render=template or render, stop_tokens=(END_OF_TURN,), reply_prefix=" ")
 
 
 @hookimpl
@@ -47,3 +59,8 @@ def chat_formats() -> dict[str, ChatFormat]:
         stops=["\n\n"],
     )
     return {"rwkv_world": world}
+
+
+@hookimpl
+def import_gguf(settings: Settings) -> GgufImport:
+    return read_gguf(settings)

@@ -1,105 +1,51 @@
-"""RWKV-4: each channel keeps a decaying average of the past, in place of attention."""
+"""RWKV: blocks that mix over time and then over channels. Each version has its own two."""
 
 from modelbay.layers import (
     Batch,
-    Channel,
     Embedding,
     Head,
     LanguageModel,
     LayerNorm,
-    Linear,
     Module,
     ModuleList,
-    Parameter,
-    Recurrence,
     Tensor,
-    op,
 )
+from modelbay_rwkv import v4, v6, v7
 from modelbay_rwkv.config import RWKVConfig
 
-State = tuple[Channel, ...]
 
-
-def _wkv(
-    state: State, key: Channel, value: Channel, decay: Channel, bonus: Channel
-) -> tuple[Channel, State]:
-    """The average of the values, weighted by exp(key). The sums are kept over exp(peak)."""
-    numerator, denominator, peak = state
-
-    def add(old_exponent: Channel, new_exponent: Channel) -> State:
-        top = old_exponent.maximum(new_exponent)
-        old, new = (old_exponent - top).exp(), (new_exponent - top).exp()
-        return old * numerator + new * value, old * denominator + new, top
-
-    above, below, _ = add(peak, key + bonus)
-    return above / below, add(peak - decay.exp(), key)
-
-
-def _token_shift() -> Recurrence:
-    return Recurrence(lambda state, x: (state[0], (x,)), initial=[0.0])
-
-
-def _mix(x: Tensor, previous: Tensor, share: Tensor) -> Tensor:
-    return previous + (x - previous) * share
-
-
-class TimeMixing(Module):
-    def __init__(self, width: int, inner: int) -> None:
-        self.shift = _token_shift()
-        self.time_mix_key = Parameter((width,), "float32")
-        self.time_mix_value = Parameter((width,), "float32")
-        self.time_mix_receptance = Parameter((width,), "float32")
-        self.key = Linear(width, inner)
-        self.value = Linear(width, inner)
-        self.receptance = Linear(width, inner)
-        self.time_decay = Parameter((inner,), "float32")
-        self.time_first = Parameter((inner,), "float32")
-        self.wkv = Recurrence(_wkv, initial=[0.0, 0.0, -1e38])
-        self.output = Linear(inner, width)
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        previous = self.shift(batch, x)
-        key = self.key(_mix(x, previous, self.time_mix_key))
-        value = self.value(_mix(x, previous, self.time_mix_value))
-        receptance = self.receptance(_mix(x, previous, self.time_mix_receptance))
-        average = self.wkv(batch, key, value, self.time_decay, self.time_first)
-        return self.output(op.sigmoid(receptance) * average)
-
-
-class ChannelMixing(Module):
-    def __init__(self, width: int, inner: int) -> None:
-        self.shift = _token_shift()
-        self.time_mix_key = Parameter((width,), "float32")
-        self.time_mix_receptance = Parameter((width,), "float32")
-        self.key = Linear(width, inner, activation="relu2")
-        self.value = Linear(inner, width)
-        self.receptance = Linear(width, width)
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        previous = self.shift(batch, x)
-        key = self.key(_mix(x, previous, self.time_mix_key))
-        receptance = self.receptance(_mix(x, previous, self.time_mix_receptance))
-        return op.sigmoid(receptance) * self.value(key)
+def mixers(config: RWKVConfig, layer: int) -> tuple[Module, Module]:
+    sizes = config.hidden_size, config.intermediate_size
+    match config.version:
+        case 4:
+            return v4.TimeMixing(config.hidden_size, config.attention_size), v4.ChannelMixing(
+                *sizes
+            )
+        case 5:
+            return v6.FixedTimeMixing(config), v4.ChannelMixing(*sizes)
+        case 6:
+            return v6.TimeMixing(config), v6.ChannelMixing(*sizes)
+    return v7.TimeMixing(config, first=layer == 0), v7.ChannelMixing(*sizes)
 
 
 class Block(Module):
-    def __init__(self, config: RWKVConfig) -> None:
-        width = config.hidden_size
-        self.ln1 = LayerNorm(width, config.norm_eps)
-        self.attention = TimeMixing(width, config.attention_size)
-        self.ln2 = LayerNorm(width, config.norm_eps)
-        self.feed_forward = ChannelMixing(width, config.intermediate_size)
+    def __init__(self, config: RWKVConfig, layer: int) -> None:
+        self.ln1, self.ln2 = (LayerNorm(config.hidden_size, config.norm_eps) for _ in range(2))
+        self.attention, self.feed_forward = mixers(config, layer)
+        self.gain = 2.0 ** (layer // config.halved_every) if config.halved_every else 1.0
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        x = x + self.attention(self.ln1(x), batch)
-        return x + self.feed_forward(self.ln2(x), batch)
+        for norm, mixer in ((self.ln1, self.attention), (self.ln2, self.feed_forward)):
+            y = mixer(norm(x), batch)
+            x = x + (y if self.gain == 1 else y * self.gain)
+        return x
 
 
 class RWKV(LanguageModel):
     def __init__(self, config: RWKVConfig) -> None:
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.pre_ln = LayerNorm(config.hidden_size, config.norm_eps)
-        self.layers = ModuleList([Block(config) for _ in range(config.layers)])
+        self.layers = ModuleList([Block(config, layer) for layer in range(config.layers)])
         self.norm = LayerNorm(config.hidden_size, config.norm_eps)
         tied_to = self.embed_tokens if config.tied else None
         self.lm_head = Head(config.hidden_size, config.vocab_size, tied_to=tied_to)

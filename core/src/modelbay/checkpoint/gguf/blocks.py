@@ -6,10 +6,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from modelbay.quantization.formats import INT4, INT5, INT8, Format, Quantized
+from modelbay.quantization.formats import INT4, INT5, INT8, MXFP4, Format, Quantized
 from modelbay.quantization.records import from_e8m0
 
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _Arrays = dict[str, np.ndarray]
 
@@ -148,7 +147,7 @@ BLOCK_TYPES = {
         _iq4_xs,
     ),
     "MXFP4": BlockType(
-        Format(name="mxfp4", bits=4, scales="e8m0", table=(*_E2M1, *(-x for x in _E2M1))),
+        MXFP4,
         _fields(exponent=1, low=16),
         lambda b: {"codes": _bits(b["low"], 4, 16), "scales": from_e8m0(b["exponent"])},
     ),

@@ -36,6 +36,7 @@ _YARN_KEYS = {
     "yarn_beta_slow": "beta_slow",
     "yarn_truncate": "truncate",
 }
+_KV_HEADS = "attention.head_count_kv"
 _SCALING = "rope.scaling."
 _READ = {
     *_KEYS,
@@ -69,16 +70,23 @@ def usual_config(keys: Settings, tensors: Mapping[str, StoredTensor]) -> dict[st
     }
     if keys.number("attention.head_count", 0):
         config |= _heads(keys)
-        if max(config["num_attention_heads"], config["num_key_value_heads"]) > (
-            widest // config["head_dim"]
-        ):
+        # Keys of a latent's size, which all heads share, are no measure of the queries' matrix.
+        shared = config["num_key_value_heads"] == 1
+        size = keys.size("rope.dimension_count", 1) if shared else config["head_dim"]
+        if max(config["num_attention_heads"], config["num_key_value_heads"]) > widest // size:
             raise keys.error("attention.head_count", _NO_SUCH_TENSOR)
         config |= _rope(keys, config["head_dim"], tensors)
     return config
 
 
 def unread(keys: Settings) -> list[str]:
-    return sorted(keys.values.keys() - _READ)
+    """With those that have a value for which the usual config has no place."""
+    size, unusual = keys.values.get("attention.key_length"), []
+    if size and keys.values.get("attention.value_length", size) != size:
+        unusual.append("attention.value_length")
+    if isinstance(counts := keys.values.get(_KV_HEADS), list) and len(set(counts) - {0}) > 1:
+        unusual.append(_KV_HEADS)
+    return [*sorted(keys.values.keys() - _READ), *unusual]
 
 
 def _check_sizes(keys: Settings, most: int) -> None:
@@ -91,17 +99,16 @@ def _check_sizes(keys: Settings, most: int) -> None:
 
 
 def _heads(keys: Settings) -> dict[str, Any]:
-    heads, key = keys.size("attention.head_count"), "attention.head_count_kv"
+    heads, key = keys.size("attention.head_count"), _KV_HEADS
     size = keys.size("attention.key_length", keys.size("embedding_length") // heads)
-    keys.require("attention.value_length", size)
+    if "attention.key_length" not in keys:
+        keys.require("attention.value_length", size)
     if not isinstance(keys.values.get(key), list):
         return {"head_dim": size, "num_key_value_heads": keys.size(key, heads)}
     each = keys.numbers(key)[: layers_of(keys)]
-    if len(counts := set(each) - {0}) > 1:
-        raise keys.error(key, "the layers with attention must all have as many")
     return {
         "head_dim": size,
-        "num_key_value_heads": int(max(counts, default=heads)),
+        "num_key_value_heads": int(max(each, default=0)) or heads,
         "attention_layers": [layer for layer, count in enumerate(each) if count],
     }
 

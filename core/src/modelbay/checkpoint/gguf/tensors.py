@@ -49,7 +49,7 @@ _IN_BLOCK = {
 
 def named_tensors(infos: Iterable[TensorInfo], layers: int) -> dict[str, StoredTensor]:
     """A name that has no usual form stays. Blocks past `layers` are a draft head, and left out.
-    The rows of a layer's experts follow one another."""
+    The rows of a layer's experts follow one another, as do those of any stack with codes."""
     tensors: dict[str, StoredTensor] = {}
     for info in infos:
         block = re.fullmatch(r"blk\.(\d{1,9})\.(.*)", info.name)
@@ -58,7 +58,8 @@ def named_tensors(infos: Iterable[TensorInfo], layers: int) -> dict[str, StoredT
         stem, dot, rest = (block[2] if block else info.name).partition(".")
         usual = _IN_BLOCK if block else _NAMES
         name = (f"model.layers.{block[1]}." if block else "") + usual.get(stem, stem) + dot + rest
-        if stem.endswith(_EXPERTS):
+        is_coded_stack = len(info.shape) == 3 and info.kind.name not in FLOAT_DTYPES
+        if stem.endswith(_EXPERTS) or is_coded_stack:
             info = attrs.evolve(info, shape=(math.prod(info.shape[:2]), *info.shape[2:]))
         tensors[name] = attrs.evolve(opened(info), outputs_first=stem in usual)
     return tensors

@@ -22,6 +22,11 @@ def _known() -> dict[str, Any]:
     return dict(json.loads(Path(__file__).with_name("tokenizers.json").read_bytes()))
 
 
+def _quoted(text: str) -> str:
+    """As `repr` chose: double quotes only around a single one that it did not escape."""
+    return f'"{text}"' if "'" in text and '"' not in text else f"'{text}'"
+
+
 class Vocabulary:
     def __init__(self, keys: Settings, imported: GgufImport) -> None:
         own = {k.removeprefix(_PREFIX): v for k, v in keys.values.items() if k.startswith(_PREFIX)}
@@ -33,11 +38,13 @@ class Vocabulary:
 
     def files(self) -> dict[str, Callable[[], bytes]]:
         """Each is made when it is wanted."""
-        pieces = self._kind == "sentencepiece"
+        name, make = {
+            "sentencepiece": ("tokenizer.model", self._pieces),
+            "bpe": ("tokenizer.json", self._bpe),
+            "longest match": ("vocab.txt", self._literals),
+        }[self._kind]
         return {
-            "tokenizer.model" if pieces else "tokenizer.json": self._pieces
-            if pieces
-            else self._bpe,
+            name: make,
             "tokenizer_config.json": lambda: json.dumps(self._config()).encode(),
             "generation_config.json": lambda: json.dumps(self._generation()).encode(),
         }
@@ -49,10 +56,12 @@ class Vocabulary:
             for theirs, ours in _NAMED.items()
             if (token := self._id(theirs)) is not None
         }
-        config["add_bos_token"] = keys.flag("add_bos_token", pieces or "bos" in self._splitting)
+        usual = pieces or (self._kind == "bpe" and "bos" in self._splitting)
+        config["add_bos_token"] = keys.flag("add_bos_token", usual)
         config["add_eos_token"] = keys.flag("add_eos_token", False)
         if pieces:
             config["legacy"] = self._imported.space_after_control
+        if self._kind != "bpe":
             config["added_tokens_decoder"] = {each.pop("id"): each for each in self._added()}
         templates = [
             {"name": key.removeprefix(_TEMPLATE)[1:] or "default", "template": self._all.text(key)}
@@ -123,6 +132,12 @@ class Vocabulary:
         normalizer.add_dummy_prefix = self._keys.flag("add_space_prefix", True)
         normalizer.remove_extra_whitespaces = self._keys.flag("remove_extra_whitespaces", False)
         return bytes(model.SerializeToString())
+
+    def _literals(self) -> bytes:
+        """The file has what stands between the quotes of each token's literal."""
+        kinds = enumerate(zip(self._tokens, self._types, strict=True))
+        named = ((token, name) for token, (name, kind) in kinds if kind == TokenType.NORMAL)
+        return "".join(f"{token} b{_quoted(name)} 0\n" for token, name in named).encode()
 
     def _bpe(self) -> bytes:
         used = max((n for n, kind in enumerate(self._types) if kind != TokenType.UNUSED), default=0)

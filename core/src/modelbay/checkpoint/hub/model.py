@@ -4,6 +4,7 @@ A model stays at the commit that the cache has for its revision. Once its files 
 needs no network.
 """
 
+import fnmatch
 import functools
 import json
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from modelbay import cache, progress
 from modelbay.checkpoint import lora
 from modelbay.checkpoint.converted import MANIFEST, SHAPES, TEMPLATE, ConvertedFolder
 from modelbay.checkpoint.files import inside
-from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES, Folder
+from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES, TOKEN_LISTS, Folder
 from modelbay.checkpoint.gguf import names as gguf_names
 from modelbay.checkpoint.hub.failures import explained
 from modelbay.checkpoint.hub.names import HubName
@@ -76,7 +77,7 @@ class HubModel:
     def fetch_small_files(self) -> None:
         """The tokenizer, the template and the other settings."""
         if self._gguf is None:
-            self._fetch([*sorted(SMALL_FILES), TEMPLATE])
+            self._fetch([*sorted(SMALL_FILES), TEMPLATE, *fnmatch.filter(self._files, TOKEN_LISTS)])
         elif towers := gguf_names.towers_among(self._files):
             gguf_names.mention_unused(towers[0])
 

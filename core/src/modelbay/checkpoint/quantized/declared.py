@@ -14,6 +14,7 @@ from modelbay.quantization.formats import (
     INT4,
     INT4_ZEROS,
     INT8,
+    MXFP4,
     Format,
 )
 from modelbay.quantization.layout import Layout
@@ -28,7 +29,7 @@ _INTEGER_LAYOUTS = ("pack-quantized", "int-quantized", "naive-quantized")
 
 @attrs.frozen(kw_only=True)
 class Declared:
-    method: Literal["awq", "gptq", "fp8", "compressed"]
+    method: Literal["awq", "gptq", "fp8", "mxfp4", "compressed"]
     name: str
     body: Format
     group: int = 0
@@ -53,7 +54,7 @@ FLOAT8 = Declared(method="fp8", name="fp8", body=E4M3)
 def unsupported(form: str) -> CheckpointError:
     return CheckpointError(
         f"The checkpoint is already quantized as {form}, which modelbay does not read. Use the "
-        "original float16 or bfloat16 checkpoint, or one in GGUF, AWQ, GPTQ or FP8."
+        "original float16 or bfloat16 checkpoint, or one in GGUF, AWQ, GPTQ, FP8 or MXFP4."
     )
 
 
@@ -94,6 +95,8 @@ def read_declared(folder: Checkpoint) -> Declared | None:
             return _float8(settings, "weight_block_size")
         case "modelopt" if settings.text("quant_algo", "") == "FP8":
             return FLOAT8
+        case "mxfp4":
+            return Declared(method="mxfp4", name="mxfp4", body=MXFP4)
         case "compressed-tensors":
             return _compressed(settings)
     raise unsupported(_SPELLINGS.get(method, method[:40]) or 'something with no "quant_method"')

@@ -6,6 +6,7 @@ from modelbay.checkpoint.quantized.compressed import join_compressed
 from modelbay.checkpoint.quantized.declared import Declared, unsupported
 from modelbay.checkpoint.quantized.float8 import join_float8
 from modelbay.checkpoint.quantized.integers import join_integers
+from modelbay.checkpoint.quantized.microscaled import join_microscaled
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError
 
@@ -33,6 +34,8 @@ def join_quantized(
             raise unsupported(form)
     if declared is not None and declared.method == "compressed":
         join_compressed(tensors)
+    elif declared is not None and declared.method == "mxfp4":
+        join_microscaled(tensors)
     elif declared is not None and declared.method != "fp8":
         join_integers(tensors, declared)
     for ending, form in ((".qweight", "GPTQ or AWQ"), (".weight_packed", "compressed-tensors")):

@@ -25,6 +25,7 @@ from modelbay.testing.subject import opened
 _FILES = {
     "pyproject.toml": "pyproject.toml",
     "README.md": "README.md",
+    "check.yml": ".github/workflows/check.yml",
     "hooks.py": "src/{package}/__init__.py",
     "config.py": "src/{package}/config.py",
     "model.py": "src/{package}/model.py",

@@ -34,6 +34,7 @@ from modelbay.compiler.kernels.cpu.ir import (
     stack,
     store,
 )
+from modelbay.compiler.kernels.cpu.latent_cache import LatentSegment
 from modelbay.compiler.kernels.cpu.pages import Cache, padded_size
 from modelbay.compiler.kernels.cpu.rows import Rows
 from modelbay.compiler.kernels.cpu.rowwise import Fused
@@ -61,21 +62,24 @@ TOGETHER = 6
 """Queries that share each key once it is loaded."""
 
 
-def arithmetic(dtype: str) -> type[Segment]:
-    return IntegerSegment if dtype == "int8" else FloatSegment
+def arithmetic(attend: Attend, dtype: str) -> tuple[type[Segment], str]:
+    """And the type that it keeps. Rotated integers could not serve as values too."""
+    if attend.values_in_keys:
+        return LatentSegment, "float16" if dtype == "int8" else dtype
+    return IntegerSegment if dtype == "int8" else FloatSegment, dtype
 
 
 def page(attend: Attend, dtype: str) -> tuple[tuple[int, int], str]:
     """Its shape, and the type that it is kept as."""
-    shape = attend.kv_heads, arithmetic(dtype).page_size(attend)
-    return shape, "int32" if dtype == "int8" else dtype
+    kind, dtype = arithmetic(attend, dtype)
+    return (attend.kv_heads, kind.page_size(attend)), "int32" if dtype == "int8" else dtype
 
 
 @kernel
 def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form) -> None:
     rows, pages, sequences, width = map(size_variable, ("rows", "pages", "sequences", "width"))
     paged = attend.cache is not None
-    kind = arithmetic(dtype if paged else "float32")
+    kind, dtype = arithmetic(attend, dtype if paged else "float32")
     shape, word = page(attend, dtype)
     *sources, places, _, table, stored, block, skipped, out = arguments(
         *program.specs(rows),

@@ -45,7 +45,8 @@ class FloatSegment(Segment):
         position, attend = let(cache.position(row)), cache.attend
         start, slot = cache.keys_at(row, 0, position // PAGE), let(position % PAGE)
         first_value = start + PAGE * attend.head_dim + slot * padded_size(attend.value_dim)
-        for source, at, step in ((keys, start + slot, PAGE), (values, first_value, 1)):
+        parts = [(keys, start + slot, PAGE), (values, first_value, 1)]
+        for source, at, step in parts[: 1 if attend.values_in_keys else 2]:
             into = View(cache.pages, let(at), source.shape, (cache.page_size, step))
             copy(source, into, lambda x: cast(x, cache.dtype))
         if cache.dtype == "float16":

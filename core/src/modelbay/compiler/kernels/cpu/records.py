@@ -333,7 +333,7 @@ def _look_up(isa: Isa, table: Sequence[int], codes: Value) -> Value:
 def add_products(
     isa: Isa, totals: Sequence[Value | None], codes: Value, fours: Sequence[Value]
 ) -> list[Value]:
-    """Add to each lane of a row's total the products of its four codes with the row's four bytes."""
+    """Add to each lane of each row's total the products of its codes with that row's word."""
     if isa.dot != "vpmaddubsw":
         return [let(_dot(isa, t, codes, four)) for t, four in zip(totals, fours, strict=True)]
     # The multiplications first and then the additions keeps the most of the four pipes busy.

@@ -69,6 +69,7 @@ class PageLayout:
     @classmethod
     def of(cls, gpu: Gpu, attend: Attend, dtype: str) -> "PageLayout":
         halves, fits = dtype == "float16", max(attend.head_dim, attend.value_dim) <= _LARGEST_HEAD
+        fits = fits and not attend.values_in_keys  # Tensor cores read the two in different orders.
         return cls(attend, 2 if halves else 1, halves and fits and gpu.has(TENSOR_CORES))
 
     @property
@@ -83,7 +84,14 @@ class PageLayout:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.attend.kv_heads, PAGE * (self.key_words + self.value_words)
+        own_values = 0 if self.attend.values_in_keys else self.value_words
+        return self.attend.kv_heads, PAGE * (self.key_words + own_values)
+
+    def value_at(self, slot: Value, word: Value) -> Value:
+        """Within a head's page, unless that is for tensor cores."""
+        if self.attend.values_in_keys:
+            return (word // 4 * PAGE + slot) * 4 + word % 4
+        return PAGE * self.key_words + slot * self.value_words + word
 
     def store_key(
         self, pages: Buffer, start: Value, slot: Value, word: Value, packed: Value
@@ -96,10 +104,10 @@ class PageLayout:
     def store_value(
         self, pages: Buffer, start: Value, slot: Value, word: Value, packed: Value
     ) -> None:
-        start = let(start + PAGE * self.key_words)
         if not self.for_tensor_cores:
-            store(pages, start + slot * self.value_words + word, packed)
+            store(pages, start + self.value_at(slot, word), packed)
             return
+        start = let(start + PAGE * self.key_words)
         at = (
             (slot // STRIP * self.value_words + word) * STRIP
             + slot % 8 // 2 * 4
@@ -187,7 +195,7 @@ class Cache:
     ) -> None:
         """Run the prologue: keep the rows' scaled queries, and store their keys and values."""
         q, *others = operands
-        roots = [q * self.attend.scale, *others]
+        roots = [q * self.attend.scale, *others[: 1 if self.attend.values_in_keys else 2]]
         words = [self.key_words, self.key_words, self.value_words]
         counts = [x.shape[0] * each for x, each in zip(roots, words, strict=False)]
         with (

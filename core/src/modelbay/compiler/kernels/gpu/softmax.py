@@ -143,7 +143,7 @@ class Softmax:
                 total.add(functools.reduce(operator.add, weights))
             store(self.totals, self._thread, total.get())
         written = let(minimum(self._cache.visible(last)[1] - start, PAGE))
-        self._add_values(let(keys + PAGE * self._cache.key_words), written)
+        self._add_values(keys, written)
         barrier()
 
     @contextlib.contextmanager
@@ -181,18 +181,17 @@ class Softmax:
             at = (self._first + n) * _STRIDE + self._lane
             store(self._scores, at, select(seen, score, real(HIDDEN)))
 
-    def _add_values(self, values: Value, written: Value) -> None:
+    def _add_values(self, page: Value, written: Value) -> None:
         cache, each, in_a_word = self._cache, self._tiling.each, self._cache.in_a_word
         with unrolled(each) as n, unrolled(self._turns * in_a_word) as k:
             at = n * self._turns * in_a_word + k
             store(self._sums, at, self._sums[at] * self._fades[self._first + n])
         with loop(ceil_div(written, 4)) as step, unrolled(self._turns) as turn:
-            word = let(values + minimum(turn * PAGE + self._lane, cache.value_words - 1))
+            word = let(minimum(turn * PAGE + self._lane, cache.value_words - 1))
             # A slot that was never written may hold a NaN, which no weight of zero would undo.
             slots = (minimum(step * 4 + k, written - 1) for k in range(4))
-            four = [
-                cache.unpack(let(cache.pages[word + slot * cache.value_words])) for slot in slots
-            ]
+            places = (page + cache.layout.value_at(slot, word) for slot in slots)
+            four = [cache.unpack(let(cache.pages[at])) for at in places]
             with unrolled(each) as n:
                 weights = load_vector(self._scores, (self._first + n) * (_STRIDE // 4) + step)
                 for k, column in enumerate(zip(*four, strict=True)):

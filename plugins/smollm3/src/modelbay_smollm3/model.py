@@ -1,0 +1,48 @@
+"""SmolLM3: Llama's decoder, without rope in some layers."""
+
+from modelbay.layers import (
+    Attention,
+    Batch,
+    Embedding,
+    GatedMLP,
+    Head,
+    LanguageModel,
+    Module,
+    ModuleList,
+    RMSNorm,
+    Tensor,
+)
+from modelbay_smollm3.config import SmolLM3Config
+
+
+class Block(Module):
+    def __init__(self, config: SmolLM3Config, layer: int) -> None:
+        width = config.hidden_size
+        self.input_layernorm = RMSNorm(width, config.norm_eps)
+        self.self_attn = Attention(
+            width,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            rope=config.rope if config.rotates[layer] else None,
+            window=config.windows[layer],
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+        )
+        self.post_attention_layernorm = RMSNorm(width, config.norm_eps)
+        self.mlp = GatedMLP(
+            width, config.intermediate_size, config.activation, bias=config.mlp_bias
+        )
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), batch)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class SmolLM3(LanguageModel):
+    def __init__(self, config: SmolLM3Config) -> None:
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = ModuleList([Block(config, layer) for layer in range(config.layers)])
+        self.norm = RMSNorm(config.hidden_size, config.norm_eps)
+        tied_to = self.embed_tokens if config.tied else None
+        self.lm_head = Head(config.hidden_size, config.vocab_size, tied_to=tied_to)
