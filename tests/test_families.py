@@ -124,3 +124,37 @@ def test_a_pictures_tag_in_a_message_is_text(tmp_path, plugin, tag):
     parts, _ = chat.encode(tokenizer, None, Limit(1000, "messages"))
     assert [part for part in parts if not isinstance(part, int)] == [PictureSlot(0)]
     assert f"What is {tag}?" in tokenizer._as_text(parts)
+
+
+def test_a_latent_cache_takes_only_the_latents_size(tmp_path):
+    model = write_example("modelbay-deepseek", tmp_path / "model", "deepseek-v3")
+    with modelbay.Engine(model, quantization="q4") as engine:
+        (group,) = engine._model.manifest.cache_groups
+    assert group.page_bytes / 64 == 2 * (32 + 8) * 2  # Layers, latent and rope key, float16.
+
+
+def test_after_the_last_keys_a_prompt_goes_on_with_one_row(tmp_path):
+    """The last two of the four layers read the keys of the first two."""
+    model, rows = write_example("modelbay-gemma4", tmp_path / "model", "gemma4"), []
+
+    def count(kernel, arguments, before):
+        if before and kernel.startswith("attention"):
+            rows.append(arguments[-1].shape[0])
+
+    with modelbay.Engine(model, quantization="q4", prefix_cache_mode="disable") as engine:
+        engine._model.runner.watch(count)
+        fields = {"max_tokens": 1, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+        alone, with_all = (
+            engine.completions.create(prompt=PROMPTS[0], echo=echo, **fields).choices[0].logprobs
+            for echo in (False, True)
+        )
+    assert rows == [150, 150, 1, 1, 150, 150, 150, 150]
+    assert alone.token_logprobs == with_all.token_logprobs[-1:]
+
+
+@pytest.mark.parametrize(("kind", "has"), [("jamba", "has a reference"), ("acme", "has no ref")])
+def test_an_unknown_type_is_told_how_to_start_a_plugin(command, tmp_path, kind, has):
+    model = tiny.write_llama(tmp_path / "my model", model_type=kind)
+    output = command("run", model, "Hi", status=1)
+    assert f"transformers {has}" in output
+    assert f"modelbay plugin new {kind} --from '{model}'" in output

@@ -233,6 +233,7 @@ ATTENTIONS = {
         "float16",
         {"has_slopes": True, "bias_reach": 5, "has_sinks": True, "both_ways": True, "window": 50},
     ),
+    "latent": ((5, 1, 44, 36), "float16", {"values_in_keys": True}),
     "encoder": ((2, 2, 32, 32), "float32", {"both_ways": True, "window": 65, "cache": None}),
 }
 
@@ -262,12 +263,19 @@ def _unwritten_pages(kernels, attend, dtype, count):
     return pages
 
 
+def block(kernels, number, places):
+    """Its number; and on a CPU, that no row's attention is skipped."""
+    return [np.int32([number]), *[np.full(len(places), -1, np.int32)] * hasattr(kernels, "isa")]
+
+
 def attention(kernels, load, case, length, integers=False):
     """Returns the outputs, as `scan` does."""
     sizes, dtype, more = ATTENTIONS[case]
     dtype = "int8" if integers else dtype
     attend, shapes, fused = _attend(sizes, **more)
     qkv = [normal(n, 2, length, *shape) for n, shape in enumerate(shapes[:3])]
+    if attend.values_in_keys:
+        qkv[2] = qkv[1][..., : attend.value_dim].copy()
     learned = [np.abs(normal(n, *shape)) / 4 for n, shape in enumerate(shapes[3:])]
     ends = np.arange(length) + 1
     if attend.both_ways:
@@ -283,9 +291,7 @@ def attention(kernels, load, case, length, integers=False):
         pages, got = _unwritten_pages(kernels, attend, dtype, 2 * each), unset(*np.shape(expected))
         for sequences, positions, chunks in steps(counts):
             places = row_table(sequences, positions, ends[positions])
-            state = [table, pages, np.int32([0])] if attend.cache else [chunks]
-            if attend.cache and hasattr(kernels, "isa"):
-                state.append(np.full(len(places), -1, np.int32))  # No row's result is skipped.
+            state = [table, pages, *block(kernels, 0, places)] if attend.cache else [chunks]
             rows, out = (
                 [flat(x[sequences, positions]) for x in qkv],
                 unset(len(places), got.shape[2]),
@@ -315,7 +321,9 @@ def float16_cache(kernels, load):
     # Each row is a sequence of its own, so it attends to its own value alone.
     places, table = row_table(np.arange(27), np.zeros(27)), np.arange(27, dtype="i4")[:, None]
     pages = _unwritten_pages(kernels, attend, "float16", 27)
-    got = run(0 * values, keys, values, places, table, pages, np.int32([5]), unset(27, 128))
+    got = run(
+        0 * values, keys, values, places, table, pages, *block(kernels, 5, places), unset(27, 128)
+    )
     np.testing.assert_array_equal(got[:25], values[:25].astype("f2").astype("f4"))
     assert places[:, RowField.OVERFLOW].tolist() == [-1] * 25 + [5, 5]
 

@@ -7,7 +7,7 @@ from formats import Q4_K, Q5_1
 
 import modelbay
 from modelbay.checkpoint.mapping import apply_rules
-from modelbay.plugin import Logarithm, Reorder, Shift, Split
+from modelbay.plugin import Logarithm, Reorder, Reshape, Shift, Split, Transpose
 
 
 def coded(format):
@@ -53,3 +53,18 @@ def test_values_are_computed():
 def test_another_size_is_refused(rule):
     with pytest.raises(modelbay.CheckpointError, match="implies 11 rows"):
         apply_rules({"a": coded(Q5_1)}, [rule])
+
+
+def test_an_order_can_repeat_for_each_expert():
+    tensor = coded(Q4_K)
+    moved = apply_rules({"a": tensor}, [Reorder("a", [0, 2, 1, 3], repeats=3)])["a"]
+    expected = tensor.whole().reshape(3, 2, 2, -1).swapaxes(1, 2).reshape(12, -1)
+    np.testing.assert_allclose(from_codes(moved, 3, 11), expected[3:11], atol=1e-6)
+
+
+def test_each_matrix_of_a_stack_is_transposed_by_itself():
+    tensor = coded(Q4_K)
+    expected = tensor.whole().reshape(3, 4, 512).swapaxes(1, 2).reshape(-1, 4)
+    for rules in ([Transpose("a", matrices=3)], [Reshape("a", (3, 4, 512)), Transpose("a")]):
+        turned = apply_rules({"a": tensor}, rules)["a"]
+        np.testing.assert_array_equal(turned.read(500, 1100), expected[500:1100])

@@ -24,3 +24,12 @@ def test_defaults():
 def test_refuses_by_name(key, value):
     with pytest.raises(CheckpointError, match=key):
         read(**{key: value})
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("attn", {"layers": [1]}), ("head_dim", 48), ("value_dim", [64, 128])]
+)
+def test_refuses_the_variants_of_the_seventh_by_name(key, value):
+    values = {"model_type": "rwkv7", "hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 320}
+    with pytest.raises(CheckpointError, match=key):
+        parse_config(Settings(values | {key: value}))

@@ -52,7 +52,7 @@ def run(job: dict[str, Any], out: Path) -> None:
         graphs, str(family.plugin), job["layout"], job["target"], job["shard"]
     )
     parent.begin("generate")
-    library.write_objects(module, job["target"], out, manifest, stages)
+    library.write_objects(module, job["target"], out, manifest, stages, job["kept"])
     (out / "manifest.json").write_text(manifest.to_json())
 
 

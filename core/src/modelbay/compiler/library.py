@@ -6,6 +6,7 @@ import re
 import shutil
 import string
 import tempfile
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,9 @@ from tvm.s_tir import dlight
 from modelbay.compiler import nvcc
 from modelbay.compiler.dump import Dump
 from modelbay.compiler.graph import Graph, choosing_tokens
+from modelbay.compiler.kept_kernels import write_kernel
 from modelbay.compiler.kernels import cpu
+from modelbay.compiler.kernels.builder import LOW
 from modelbay.compiler.kernels.choice import kernels_for
 from modelbay.compiler.lower import Backend, lower
 from modelbay.compiler.pruning import prune
@@ -150,14 +153,22 @@ def write_objects(
     folder: Path,
     manifest: Manifest | None = None,
     dump: Dump | None = None,
+    kept: Path | None = None,
 ) -> None:
-    """Write `model-*.o`, and a CPU's thread pool or a GPU's source. No linker is needed."""
+    """Write `model-*.o`, and a CPU's thread pool or a GPU's source. No linker is needed.
+
+    With the folder `kept`, each of our kernels gets an object file of its own, and a copy there.
+    """
+
+    def write_apart(name: str, kernel: tvm.tirx.PrimFunc) -> None:
+        assert kept is not None
+        write_kernel(kernel, tvm_target(target), kept, folder / f"model-{name}.o")
 
     def keep(_: str, files: list[str]) -> None:
         for number, file in enumerate(files):
             shutil.copyfile(file, folder / f"model-{number}.o")
 
-    executable = build(module, target, manifest, dump)
+    executable = build(module, target, manifest, dump, write_apart if kept and not dump else None)
     export = without_tvm_extras()(executable.export_library)
     if isinstance(target, Isa):
         export("unused", fcompile=keep)
@@ -174,9 +185,13 @@ def device_source(executable: Any) -> str:
 
 
 def build(
-    module: tvm.IRModule, device: Target, manifest: Manifest | None = None, dump: Dump | None = None
+    module: tvm.IRModule,
+    device: Target,
+    manifest: Manifest | None = None,
+    dump: Dump | None = None,
+    apart: Callable[[str, tvm.tirx.PrimFunc], None] | None = None,
 ) -> Any:
-    """With a manifest, it also has the function `step`."""
+    """With a manifest, it also has the function `step`. Our kernels go to `apart`, if given."""
     target, on_gpu = tvm_target(device), isinstance(device, Gpu)
     passes = [
         relax.transform.CanonicalizeBindings(),
@@ -206,10 +221,15 @@ def build(
         module = vm_build._vmcodegen(code, module)
         if manifest:
             emit_step(code, manifest)
+        kernels = vm_build._filter_tir(module)
+        for name, kernel in list(kernels.functions_items()):
+            if apart and LOW in kernel.attrs:
+                apart(name.name_hint, kernel)
+                del kernels[name]
         executable = vm_build._vmlink(
             code,
             target,
-            vm_build._filter_tir(module),
+            kernels,
             tir_pipeline=GPU_PIPELINE if on_gpu else TIR_PIPELINE,
             system_lib=False,  # The prefix decides, and TVM fails if it has to look that up.
         )

@@ -65,10 +65,13 @@ def _slice_parallel_loops(func: tirx.PrimFunc, module: tvm.IRModule, context: An
         share = tirx.For(step, zero, end - start, tirx.ForKind.SERIAL, body)
         return tirx.For(piece, zero, tirx.const(SLICES, "int64"), tirx.ForKind.PARALLEL, share)
 
-    body = tvm_ffi.structural_map(func.body, (tirx.For, rewrite))
-    return func.with_body(
-        tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(FENCE_SOURCE), body)
-    )
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, rewrite)))
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _define_fence(func: tirx.PrimFunc, module: tvm.IRModule, context: Any) -> tirx.PrimFunc:
+    source = tvm.ir.StringImm(FENCE_SOURCE)
+    return func.with_body(tirx.AttrStmt(0, "pragma_import_llvm", source, func.body))
 
 
 def gpu_schedules() -> list[dlight.ScheduleRule]:
@@ -105,7 +108,7 @@ def _pipeline(on_gpu: bool) -> tuple[Any, Any, Any]:
     lower = _apart([steps.ConvertSSA(), *split, steps.MakePackedAPI()], stock)
     if on_gpu:
         return lower, final_passes[0], steps.LowerIntrin
-    return tvm.transform.Sequential([lower, _slice_parallel_loops]), *final_passes
+    return tvm.transform.Sequential([lower, _slice_parallel_loops, _define_fence]), *final_passes
 
 
 tirx.register_tir_pipeline(TIR_PIPELINE, lambda: _pipeline(on_gpu=False))

@@ -21,9 +21,8 @@ class StepArrays:
     ) -> None:
         """If `padded`, page tables are as wide as a power of two, so that shapes recur."""
         self._padded = padded
-        self._step, self._chunks, self._windows = step, step.chunks, manifest.windows
+        self._step, self._chunks, self._manifest = step, step.chunks, manifest
         self._capacity, self._vocab_size = capacity, vocab_size
-        self._skipping_block = manifest.skipping_block
         self._counts = [len(chunk.tokens) for chunk in step.chunks]
         *self._firsts, self.rows = itertools.accumulate(self._counts, initial=0)
         self._indices = np.concatenate([np.arange(c.start, c.stop) for c in step.chunks])
@@ -45,7 +44,7 @@ class StepArrays:
                 slots_at = _within(slots, -1, self._capacity.slots, "a slot")
                 return np.array([self._firsts, self._counts, slots_at], np.int32).T
             case inputs.PageTable(window):
-                return self._page_table(self._windows.index(window))
+                return self._page_table(self._manifest.windows.index(window))
             case inputs.PictureRows(width):
                 return self._picture_rows(width)
             case inputs.Picks(entry_point):
@@ -57,7 +56,7 @@ class StepArrays:
             case inputs.KeptRows():
                 return self._kept
             case inputs.SkippedAttention():
-                blocks = [self._skipping_block] * self.rows
+                blocks = [self._manifest.skipping_block] * self.rows
                 for row in self._kept.tolist():
                     blocks[row] = -1
                 return np.array(blocks, np.int32)

@@ -10,10 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from modelbay.checkpoint.folder import Folder
-from modelbay.plugin import ModelConfig
+from modelbay.plugin import ModelConfig, Settings
+from modelbay.plugin.mapping import find
 from modelbay.text.settings import TokenizerSettings
 
 Shapes = Mapping[str, tuple[int, ...]]
+SPREADS = "spreads.json"
+"""The mean and the standard deviation of some tensors, by patterns of their names."""
 
 _SPECIAL = ("<s>", "<|im_start|>", "<|im_end|>")
 _TEMPLATE = (
@@ -32,13 +35,20 @@ _ADDS_TO_STATE = re.compile(
 def write_weights(folder: Path, shapes: Shapes, config: ModelConfig) -> None:
     from safetensors.numpy import save_file
 
-    tensors = {name: _values(name, shape, config) for name, shape in shapes.items()}
+    spreads = Folder(folder).settings(SPREADS)
+    tensors = {name: _values(name, shape, config, spreads) for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def _values(name: str, shape: tuple[int, ...], config: ModelConfig) -> np.ndarray:
+def _values(
+    name: str, shape: tuple[int, ...], config: ModelConfig, spreads: Settings
+) -> np.ndarray:
     sizes = [size for size in shape if size > 1]
-    if _EMBEDDING.search(name):
+    if pattern := next((each for each in spreads.values if find(each, name)), None):
+        if len(own := spreads.numbers(pattern)) != 2 or own[1] < 0:
+            raise spreads.error(pattern, "it must be a mean and a standard deviation")
+        mean, std = own
+    elif _EMBEDDING.search(name):
         mean, std = 0.0, _SMALL
     elif len(sizes) > 1:
         # Some families store a matrix transposed; its inputs are mostly the hidden state.

@@ -6,7 +6,7 @@ import attrs
 
 from modelbay.plugin import Latent, ModelConfig, Routing, Settings, read_rope
 
-_ROUTING = {
+_ROUTING: dict[str, dict[str, float]] = {
     "glm4_moe": {"n_routed_experts": 128, "num_experts_per_tok": 8},
     "glm4_moe_lite": {
         "n_routed_experts": 64,

@@ -67,9 +67,21 @@ def compile_library(
     key = cache.key_of(_identity(source), machine(), job)
     about = {"model": source.name, "form": f"{scheme.name} for {target.name}"}
     title = f"Compiling for {target.name}"
-    folder = cache.entry("libraries", key, lambda out: _run_job(source, job, out, title), about)
+
+    def make(out: Path) -> None:
+        _run_job(source, job | {"kept": _kept_kernels(target)}, out, title)
+
+    folder = cache.entry("libraries", key, make, about)
     manifest = Manifest.from_json((folder / "manifest.json").read_bytes())
     return Library(folder, attrs.evolve(manifest, quantization=scheme.name))
+
+
+def _kept_kernels(target: Target) -> Path | None:
+    """A GPU's kernels are compiled together, by its own tools."""
+    if not isinstance(target, Isa):
+        return None
+    key = cache.key_of(cache.code_digest(_CORE / "compiler"), tvm_versions(), machine(), target)
+    return cache.entry("kernels", key, lambda _: None, {"form": f"for {target.name}"})
 
 
 def list_parameters(source: Architecture) -> list[ParameterInfo]:

@@ -56,7 +56,9 @@ class LatentSegment(FloatSegment):
             past_end = tirx.Ramp((slot - end).astype("int32"), 1, lanes)
             written, values = let(past_end >> splat(31, lanes, "int32")), []
             for dimension in range(len(sums)):
-                held = cast(load(self.cache.pages, keys + dimension * PAGE + slot, lanes), "float32")
+                held = cast(
+                    load(self.cache.pages, keys + dimension * PAGE + slot, lanes), "float32"
+                )
                 values.append(let(bits(f"float32x{lanes}", bits(f"int32x{lanes}", held) & written)))
             for query in range(self.queries.count):
                 weight = let(load(scores, query * SEGMENT + start + slot, lanes))
