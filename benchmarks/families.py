@@ -65,6 +65,8 @@ SHAPES = {
         "v_low_rank_dim": 32,
     },
 }  # fmt: skip
+SMALL_LLAMA = shape("llama", 576, 1536, 30, 9, 3, 49152, tie_word_embeddings=True)
+"""SmolLM2-135M's shape, to tell a small model's fixed costs from a family's own."""
 SHARD_BYTES = 1 << 30
 
 
@@ -128,7 +130,7 @@ def main():
     parser.add_argument("names", nargs="*", default=list(SHAPES), metavar="SHAPE")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    with start(LLAMA) as llama:
+    with start(LLAMA) as llama, start(SMALL_LLAMA) as small:
         for name in arguments.names:
             quantization = "mxfp4" if "quantization_config" in SHAPES[name] else "q4"
             with tempfile.TemporaryDirectory() as scratch:
@@ -139,11 +141,11 @@ def main():
                 os.sync()
                 with modelbay.Engine(folder, quantization=quantization) as own:
                     turns = range(arguments.rounds + 2)
-                    rounds = [(gigabytes_a_second(own), gigabytes_a_second(llama)) for _ in turns]
-            ours, theirs = map(statistics.median, zip(*rounds[2:], strict=True))
+                    rounds = [[*map(gigabytes_a_second, (own, llama, small))] for _ in turns]
+            ours, theirs, least = map(statistics.median, zip(*rounds[2:], strict=True))
             print(
                 f"{name}: converted in {seconds:.0f} s and {peak / 1e6:.0f} MB; {ours:.1f} GB/s, "
-                f"Llama {theirs:.1f}; x{ours / theirs:.2f}",
+                f"Llama {theirs:.1f}; x{ours / theirs:.2f}; the small Llama x{least / theirs:.2f}",
                 flush=True,
             )
 

@@ -34,6 +34,16 @@ SHAPES = {
     "InternLM2-7B": shape("internlm2", 4096, 14336, 32, 32, 8, 92544, bias=False),
     "Qwen2.5-1.5B": shape("qwen2", 1536, 8960, 28, 12, 2, 151936, tie_word_embeddings=True),
     "Gemma-2-2B": shape("gemma2", 2304, 9216, 26, 8, 4, 256000, head_dim=256),
+    "Mamba-1.4B": shape("mamba", 2048, 4096, 48, 0, 0, 50280),
+    "RWKV-7-1.5B": shape(
+        "rwkv7", 2048, 8192, 24, 0, 0, 65536, decay_low_rank_dim=96, a_low_rank_dim=96,
+        v_low_rank_dim=64, gate_low_rank_dim=256,
+    ),
+    "Granite-4.0-H-1B": shape(
+        "granitemoehybrid", 1536, 4096, 40, 12, 4, 100352, num_local_experts=0, mamba_n_heads=48,
+        shared_intermediate_size=4096, mamba_d_state=128, tie_word_embeddings=True,
+        layer_types=["attention" if n % 10 == 5 else "mamba" for n in range(40)],
+    ),
     "Qwen1.5-MoE-A2.7B": shape(
         "qwen2_moe", 2048, 5632, 24, 16, 16, 151936, num_experts=60, num_experts_per_tok=4,
         moe_intermediate_size=1408, shared_expert_intermediate_size=5632,

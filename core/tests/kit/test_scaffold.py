@@ -26,6 +26,9 @@ def test_a_generated_plugin_passes_as_it_is(tmp_path):
     (report,) = check_plugins([tmp_path])
     assert report.plugin == "modelbay-my-acme 0.1.0"
     assert [result.status for result in report.results] == ["passed"] * 13
+    workflow = (tmp_path / ".github/workflows/check.yml").read_text()
+    assert "- run: modelbay plugin check modelbay-my-acme\n" in workflow
+    assert "MODELBAY_GIT_URL: ${{ vars.MODELBAY_GIT_URL }}\n" in workflow
 
 
 def test_it_fills_in_what_it_recognises_and_lists_the_rest(tmp_path):

@@ -24,7 +24,9 @@ def _step(
 class StateSpace(Module):
     """A convolution, a matrix state in each head, a gate and a norm: keeps [tokens, width].
 
-    `in_proj` holds the rows of the gate, x, B, C and the step sizes. `conv1d` is a `CausalConv`.
+    `in_proj` holds the rows of the gate, x, B, C and the step sizes. `conv1d` is a `CausalConv`,
+    and `dt_bias`, `A_log` and `D` have a value for each head. The gate comes before `norm`. For
+    any other order, or with multipliers, write the layer around a `Scan`.
     """
 
     def __init__(self, width: int, sizes: StateSpaceSizes, eps: float) -> None:

@@ -1,5 +1,6 @@
 """What is installed, read from the distributions' metadata alone."""
 
+import functools
 import importlib.util
 import json
 import re
@@ -131,6 +132,7 @@ def _catalogue() -> dict[str, dict[str, Any]]:
     return json.loads(Path(__file__).with_name("catalogue.json").read_bytes())
 
 
+@functools.cache
 def transformers_types() -> set[str]:
     """Read from its source, since importing it imports torch, which takes seconds."""
     spec = importlib.util.find_spec("transformers")

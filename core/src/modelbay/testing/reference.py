@@ -202,7 +202,6 @@ def _rows(value: Any, tokens: int) -> np.ndarray | None:
     return value.movedim(axes[0][1], 0).reshape(tokens, -1).numpy().copy()
 
 
-@functools.cache
 def _settings(folder: Folder) -> dict[str, Any]:
     values = {**folder.settings("config.json").values, **folder.settings(OVERRIDES).values}
     return copy.deepcopy({key: value for key, value in values.items() if key != "auto_map"})

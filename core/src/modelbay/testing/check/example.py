@@ -89,6 +89,10 @@ class ExampleChecks:
                     f"{reference.obstacle(self.source.folder)} parameter_map needs the tensors "
                     f"that a checkpoint has: list their names and shapes in {TENSORS}."
                 ]
+            elif origin == TENSORS:
+                problems.append(
+                    f"The tensors' names and shapes are those in the example's {TENSORS}."
+                )
             raise PluginError("\n".join(problems))
         for name in SCHEMES:
             with contextlib.suppress(CheckpointError):

@@ -80,7 +80,12 @@ class Survey:
         seen = [(layout.names_in_block(n), "".join(types[n : n + 1])) for n in range(layers)]
         kinds = LayerKinds(settings.values, layers, seen)
         tiny = keys.shrunk(kinds)
-        real = {k: v for k, v in settings.values.items() if k in tiny and tiny[k] != v}
+        # With every size, so that it stays true when the author shrinks more of the example.
+        real = {
+            key: value
+            for key, value in settings.values.items()
+            if key in tiny and (tiny[key] != value or type(value) is int)
+        }
         real = {"_name_or_path": str(remote.name) if remote else path.resolve().name} | real
         example: dict[str, Mapping[str, Any]] = {"config.json": tiny, PUBLISHED: real}
         if any(re.search(r"query_key_value|wqkv", name) for name in shapes):
@@ -93,6 +98,10 @@ class Survey:
             if shapes:
                 sizes = dict(zip(_sizes(keys), _sizes(Keys(tiny)), strict=True))
                 example[TENSORS] = _shrunk_shapes(shapes, layout.blocks, kinds.kept, sizes)
+                notes.append(
+                    f"In the example's {TENSORS}, a size that the config does not explain is only "
+                    "a guess. Hold each shape against the example's config."
+                )
         return cls(model_type, keys, layout, example, notes, settings.values, shapes)
 
 
