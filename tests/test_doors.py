@@ -164,7 +164,7 @@ def test_a_block_is_few_kernels(tmp_path, kind, each):
     with running(prepare(source, "q8", "cpu", 1, random=True), 1) as run:
         run.runner.watch(lambda name, _, before: called.append(name) if before else None)
         run.step([1], 0, 1)
-    kernels = [name for name in called if not name.startswith("shape_func")]
+    kernels = [name for name in called if not name.startswith(("shape_func", "take_rows"))]
     from_first_norm = kernels[next(n for n, name in enumerate(kernels) if "matmul" in name) - 1 :]
     assert len(from_first_norm) == 2 * each, kernels
 

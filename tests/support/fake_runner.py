@@ -158,7 +158,7 @@ def plan(groups, slot_bytes=0, free=1 << 40, context=32768, hidden_size=1024, **
     """`groups` maps each window to its page's bytes."""
     options = Options.read(given)
     cache_groups = [types.SimpleNamespace(window=w, page_bytes=size) for w, size in groups.items()]
-    manifest = types.SimpleNamespace(cache_groups=cache_groups, slot_bytes=slot_bytes)
+    manifest = types.SimpleNamespace(cache_groups=cache_groups, slot_bytes=slot_bytes, weights=[])
     config = types.SimpleNamespace(context_length=context, rope=None, hidden_size=hidden_size)
     return options, Budget.plan(options, config, [(manifest, free)])
 

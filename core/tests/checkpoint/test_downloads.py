@@ -300,7 +300,7 @@ def test_what_other_tools_fetched_runs_without_the_hub(
         assert engine.completions.create(prompt="Hi", max_tokens=1).usage.completion_tokens == 1
     assert sorted(Store(name).path.rglob("*")) == before
     large = {entry.kind for entry in inventory.entries() if entry.bytes > 20_000}
-    assert large == {"weights", "libraries"}
+    assert large == {"weights", "libraries", "kernels"}
     (hub.snapshot(name) / WEIGHTS).unlink()
     with pytest.raises(modelbay.CheckpointError, match=cause):
         quantizers.parameters(name)

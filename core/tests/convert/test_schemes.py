@@ -59,7 +59,7 @@ def test_the_codes_are_mlcs(name, dtype, largest, group):
         ("e5m2_e5m2_f16", "float8_e5m2", "float16"),
     ],
 )
-def test_a_decoded_format_answers_as_float32_does_with_its_values(
+def test_a_format_keeps_its_values_and_answers_as_float32_does(
     command, tiny_llama, tmp_path, name, body, embeddings
 ):
     command("convert", tiny_llama, "-q", name, "-o", tmp_path / "converted")
@@ -76,6 +76,8 @@ def test_a_decoded_format_answers_as_float32_does_with_its_values(
     assert (
         error < {"bfloat16": 0.002, "int3": 0.25, "float8_e4m3fn": 0.03, "float8_e5m2": 0.06}[body]
     )
+    if stored["layers.0.mlp.down_proj.weight"].format.integer_products:
+        return  # Its activations are rounded too: test_whole_model.py has the oracle for that.
     with (
         modelbay.Engine(tmp_path / "converted") as ours,
         modelbay.Engine(

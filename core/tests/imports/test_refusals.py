@@ -26,7 +26,7 @@ def refusal(model):
 FORMS = {
     "bitsandbytes": declared(load_in_4bit=True),
     "as hqq": declared(quant_method="hqq"),
-    "as mxfp4": declared(quant_method="mxfp4"),
+    "as nvfp4": declared(quant_method="nvfp4"),
     "as modelopt": declared(quant_method="modelopt", quant_algo="NVFP4"),
     "EXL2": declared(quant_method="exl2"),
     "MLX": {"quantization": {"group_size": 64, "bits": 4}, **declared(group_size=64, bits=4)},

@@ -70,7 +70,7 @@ def assert_close_to_float32(got, folder, quantization):
 
 
 @pytest.mark.parametrize("isa", [isa.name for isa in available_isas()])
-@pytest.mark.parametrize("quantization", ["q4", "q8", "q0f16"])
+@pytest.mark.parametrize("quantization", ["q3f16_1", "q4", "q8", "q0f16"])
 def test_only_the_activations_rounding_differs(awkward, tmp_path, monkeypatch, isa, quantization):
     with monkeypatch.context() as patch:
         patch.setenv("MODELBAY_ISA", isa)

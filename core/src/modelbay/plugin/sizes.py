@@ -1,5 +1,6 @@
 """The settings of layers that several families have, as their configs spell them alike."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import ClassVar, Self
@@ -138,10 +139,10 @@ class StateSpaceSizes:
 
 def read_step_limits(settings: Settings, key: str = "time_step_limit") -> tuple[float, float]:
     """Of a state-space layer. transformers writes an infinity in two ways."""
-    match settings.values.get(key) or [0, math.inf]:
-        case [int() | float() as least, {"__float__": "Infinity"}] if 0 <= least < math.inf:
-            return least, math.inf
-        case [int() | float() as least, int() | float() as most] if 0 <= least < most:
+    given = settings.values.get(key) or [0, math.inf]
+    with contextlib.suppress(TypeError, ValueError, KeyError):
+        least, most = (float(x["__float__"] if isinstance(x, dict) else x) for x in given)
+        if isinstance(given, list) and 0 <= least < most:
             return least, most
     raise settings.error(key, "it must be the least and the greatest step")
 

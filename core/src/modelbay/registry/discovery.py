@@ -87,7 +87,7 @@ def find_plugin(model_type: str, choice: str | None = None, model: str = "MODEL"
     plugins = installed_plugins()
     claims = [plugin for plugin in plugins if model_type in plugin.modules]
     if not claims:
-        raise PluginError(_unclaimed(model_type, plugins, model))
+        raise PluginError(_unclaimed(model_type, model))
     if choice is not None:
         for plugin in claims:
             if plugin.is_named(choice):
@@ -141,7 +141,7 @@ def transformers_types() -> set[str]:
     return set(re.findall(r'\(\s*"([\w-]+)",\s*"\w+Config"', text))
 
 
-def _unclaimed(model_type: str, plugins: list[PluginInfo], model: str) -> str:
+def _unclaimed(model_type: str, model: str) -> str:
     for name, types in catalogue().items():
         if model_type in types:
             return (
@@ -149,7 +149,6 @@ def _unclaimed(model_type: str, plugins: list[PluginInfo], model: str) -> str:
                 "In a clone of the repository, and in the environment that holds modelbay, run: "
                 f"pip install ./plugins/{name.removeprefix('modelbay-').replace('-', '_')}"
             )
-    known = ", ".join(sorted({name for plugin in plugins for name in plugin.modules})) or "none"
     reference = (
         "transformers has a reference for it, against which a new plugin is checked"
         if model_type in transformers_types()
@@ -160,7 +159,7 @@ def _unclaimed(model_type: str, plugins: list[PluginInfo], model: str) -> str:
         ["modelbay", "plugin", "new", words[0] if words else "NAME", "--from", model]
     )
     return (
-        f"No installed plugin runs the model type {model_type!r:.80} (installed types: {known}). "
+        f"No installed plugin runs the model type {model_type!r:.80}. "
         f"{reference}. Install a plugin for it, or start one (see docs/plugins.md):\n  {command}"
     )
 

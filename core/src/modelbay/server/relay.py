@@ -177,7 +177,8 @@ async def _record_usage(exchange: Exchange, record: Record, submitted: float) ->
             await exchange.settled.wait()
     record.usage = exchange.usage
     if (seconds := exchange.usage.first_token_seconds) is not None:
-        record.first_token_seconds = submitted + seconds
+        # The worker may have started its clock before this process noted the submission.
+        record.first_token_seconds = min(submitted + seconds, record.seconds)
 
 
 async def _disconnect(receive: Receive) -> HttpError:
