@@ -167,11 +167,12 @@ def families() -> str:
             if isinstance(node, ast.FunctionDef) and node.decorator_list
         }
         points = project["entry-points"]
+        gguf = dict.fromkeys(name.partition("+")[0] for name in points.get("modelbay.gguf", ()))
         cells = [
             f"[{folder.name}](../plugins/{folder.name}/README.md)",
             project["description"].removesuffix(".").removesuffix(" for modelbay"),
             ", ".join(f"`{name}`" for name in points["modelbay.architectures"]),
-            ", ".join(f"`{name.partition('+')[0]}`" for name in points.get("modelbay.gguf", ())),
+            ", ".join(f"`{name}`" for name in gguf),
             ", ".join(about for hook, about in own.items() if hook in hooks),
         ]
         rows.append(f"| {' | '.join(cells)} |")

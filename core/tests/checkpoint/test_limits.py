@@ -106,7 +106,7 @@ def test_past_a_limit(folder, damage, message):
 
 def test_a_long_name_does_not_flood_the_message(folder):
     tiny.edit_json(folder / "config.json", model_type="x" * 5000, note="😀")
-    with pytest.raises(modelbay.PluginError, match=r"type 'x{79} \(installed"):
+    with pytest.raises(modelbay.PluginError, match=r"type 'x{79}\. transformers"):
         Source.open(folder)
 
 

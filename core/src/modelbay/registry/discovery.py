@@ -136,8 +136,8 @@ def _catalogue() -> dict[str, dict[str, Any]]:
 def transformers_types() -> set[str]:
     """Read from its source, since importing it imports torch, which takes seconds."""
     spec = importlib.util.find_spec("transformers")
-    auto = Path(spec.origin or "").parent / "models" / "auto" if spec else Path()
-    text = "".join(file.read_text(encoding="utf-8") for file in auto.glob("*.py"))
+    files = Path(spec.origin).parent.glob("models/auto/*.py") if spec and spec.origin else ()
+    text = "".join(file.read_text(encoding="utf-8") for file in files)
     return set(re.findall(r'\(\s*"([\w-]+)",\s*"\w+Config"', text))
 
 
