@@ -24,7 +24,7 @@ from modelbay.imports import TVM
 from modelbay.pipeline.prepare import prepare
 from modelbay.pipeline.source import Source
 from modelbay.quantization.schemes import SCHEMES
-from modelbay.target import compile_target, machine
+from modelbay.target import ISAS, compile_target, machine
 
 pytestmark = pytest.mark.targets
 ROOT = Path(__file__).parents[3]
@@ -153,12 +153,25 @@ def every_family():
     from modelbay.compiler.trace import trace_model
     from modelbay.layers import LanguageModel
 
+    sys.setrecursionlimit(20000)  # As the compiler's own process does.
     plugins = sorted(ROOT.glob("plugins/*/src"))
     sources = [Source.open(max(each.glob("*/examples/*/config.json")).parent) for each in plugins]
     models = [trace_model(s.family.build_model(s.config, LanguageModel), s.config) for s in sources]
     return [
         model.map(functools.partial(build_graph, parameters=model.parameters)) for model in models
     ]
+
+
+def test_a_cpu_and_a_gpu_read_the_same_weights_in_the_same_order(every_family):
+    from modelbay.compiler.library import lower_model
+
+    for model in every_family:
+        on_cpu, on_gpu = (
+            lower_model(model, "any", SCHEMES["q4"].layout, target)[1]
+            for target in (ISAS["avx2"], compile_target("opencl"))
+        )
+        assert on_cpu.weights == on_gpu.weights
+        assert [call.weights for call in on_cpu.calls] == [call.weights for call in on_gpu.calls]
 
 
 @pytest.mark.parametrize("device", ENTRIES)

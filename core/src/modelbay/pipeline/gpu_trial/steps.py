@@ -46,7 +46,7 @@ class Trial:
 
 def compare(trial: Trial, scratch: Path, begin: Callable[[str], object]) -> str | None:
     """What is wrong with the GPU's results, if anything."""
-    manifest, weights = one_block_of_each_kind(trial.library.manifest), scratch / "weights.bin"
+    manifest, weights = _shortened(trial, trial.library), scratch / "weights.bin"
     _write_weights(manifest, weights)
     expected = _logits(trial, trial.on_cpu, weights, None)
     if not all(np.isfinite(rows).all() for rows in expected.values()):
@@ -78,14 +78,21 @@ def compare(trial: Trial, scratch: Path, begin: Callable[[str], object]) -> str 
     return None
 
 
-def one_block_of_each_kind(manifest: Manifest) -> Manifest:
+def _shortened(trial: Trial, library: Library) -> Manifest:
+    """Both devices run the same blocks. On a CPU, the one that drops rows is a kind of its own."""
+    blocks = one_block_of_each_kind(trial.library.manifest)
+    blocks |= one_block_of_each_kind(trial.on_cpu.manifest)
+    return library.manifest.keeping(sorted(blocks), embed=True, entry_points=True)
+
+
+def one_block_of_each_kind(manifest: Manifest) -> set[int]:
     kinds: dict[object, int] = {}
     writers: dict[int, int] = {}
     for number, call in enumerate(manifest.blocks):
         kinds.setdefault((call.function, *call.outputs), number)
         writers |= {state: number for state in call.states if state not in writers}
     needed = {writers[state] for n in kinds.values() for state in manifest.blocks[n].states}
-    return manifest.keeping(sorted({*kinds.values(), *needed}), embed=True, entry_points=True)
+    return {*kinds.values(), *needed}
 
 
 class _WrongTokenError(Exception):
@@ -98,7 +105,7 @@ def _logits(
     lengths = np.sum([counts for steps in _STEPS.values() for counts in steps], axis=0)
     random = np.random.default_rng(0)
     ids = [random.integers(0, trial.vocab_size, length).tolist() for length in lengths]
-    manifest, done = one_block_of_each_kind(library.manifest), [0] * len(ids)
+    manifest, done = _shortened(trial, library), [0] * len(ids)
     room = Reservation(manifest, len(ids), int(max(lengths)))
     factors = [(each, _random_factor(each)) for each in manifest.factors]
     runner = LocalRunner(
