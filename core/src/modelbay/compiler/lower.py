@@ -29,7 +29,7 @@ from modelbay.compiler.kernels.choice import CpuKernels, GpuKernels
 from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.compiler.kernels.program import Program, Source
 from modelbay.errors import CheckpointError
-from modelbay.layers.formula import Formula, Primitive, argument, in_order
+from modelbay.layers.formula import Formula, Primitive, argument
 from modelbay.layers.operations import Attend, ExpertProduct, KVCache, Lookup, Project, Recur
 from modelbay.manifest import Weight
 from modelbay.manifest.inputs import (
@@ -113,7 +113,7 @@ class _Lowering:
         result = relax.Var("results", relax.TupleType([var.ty for var in results]))
         self.bindings.append(relax.VarBinding(result, relax.Tuple(results)))
         # Every target reads one file of weights, so their order must not depend on what is fused.
-        stored = (x for x in in_order(self.graph.results.values()) if isinstance(x.op, Stored))
+        stored = (x for x in self.fusion.order if isinstance(x.op, Stored))
         places = {info_of(x).names[0]: place for place, x in enumerate(stored)}
         self.weights.sort(key=lambda pair: places.get(pair[0].parameter, len(places)))
         function = relax.Function(
