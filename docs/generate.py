@@ -156,6 +156,7 @@ def families() -> str:
         "conversation_template": "chat format",
         "load_tokenizer": "tokenizer",
         "quantization_map": "precisions",
+        "default_quantization": "default quantization",
     }
     rows = []
     for file in sorted(DOCS.parent.glob("plugins/*/pyproject.toml")):

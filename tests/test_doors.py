@@ -134,9 +134,11 @@ def test_an_encoder_keeps_no_cache_and_offers_only_embeddings(example, device):
         with pytest.raises(modelbay.ModelbayError, match="is an embedding model"):
             engine.completions.create(prompt="Hi")
     for ids, *got in zip(texts, *vectors, strict=True):
-        last = model.oracle.encoder(model.tensors, model.oracle.embeddings(model.tensors, ids))[-1]
+        mean = model.oracle.encoder(
+            model.tensors, model.oracle.embeddings(model.tensors, ids)
+        ).mean(0)
         for each in got:
-            np.testing.assert_allclose(each.embedding, last / np.linalg.norm(last), atol=1e-5)
+            np.testing.assert_allclose(each.embedding, mean / np.linalg.norm(mean), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["matrix", "doors"])

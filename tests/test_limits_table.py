@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from modelbay.batch import lines
+from modelbay.batch import line_file, lines
 from modelbay.checkpoint import factors
 from modelbay.checkpoint import limits as files
 from modelbay.cli import main, piped
@@ -41,7 +41,7 @@ NUMBERS = {
     "a picture": [pictures.MAX_BYTES, pictures.MAX_PIXELS],
     "decoding a picture": [pictures.DECODE_SECONDS, pictures.DECODE_MEMORY],
     "input that is piped": [piped.MAX_BYTES],
-    "a batch's file": [lines.MAX_LINES, lines.MAX_ID_CHARACTERS],
+    "a batch's file": [line_file.MAX_LINES, lines.MAX_ID_CHARACTERS],
     "unfinished work": [in_flight.MAX_SEQUENCES, in_flight.MAX_PROMPT_TOKENS],
     "a body": [body.MAX_BODY_MIB << 20, body.MAX_TEXT_MIB << 20],
     "arrays and objects": [body.MAX_CONTAINERS],

@@ -27,7 +27,8 @@ def attention(attend, q, k, v, slopes=None, bias=None, sinks=None, ends=None):
     if bias is not None:
         scores += bias[:, ahead.clip(-attend.bias_reach, attend.bias_reach) + attend.bias_reach]
     seen = places < (places + 1 if ends is None else ends)[:, None]
-    weights = np.exp(scores) * (seen & (np.abs(ahead) < (attend.window or len(q))))
+    distance = np.abs(ahead) if attend.cache is None else -ahead
+    weights = np.exp(scores) * (seen & (distance < (attend.window or len(q))))
     totals = weights.sum(-1) + (0 if sinks is None else np.exp(sinks)[:, None])
     return np.einsum("hqk,khd->qhd", weights / totals[..., None], v).reshape(len(q), -1)
 

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from modelbay.engine.batching.job import Job
+from modelbay.engine.batching.pictures import PictureEncoder
 from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.engine.batching.speculation import DraftModel, PromptLookup
 from modelbay.engine.batching.stepper import Stepper
@@ -171,7 +172,10 @@ def scheduler_for(options, budget, **runner_options):
         size = options.prefill_chunk_size
         draft = FakeRunner(budget, noise=3)
         proposer = DraftModel(draft, budget, vocab_size=VOCABULARY, chunk_size=size)
-    return Scheduler(Stepper(runner, "fake"), options, budget, proposer, lambda: runner.now), runner
+    pictures = PictureEncoder(runner, "fake", budget.caches_prefixes)
+    return Scheduler(
+        Stepper(runner), options, budget, proposer, pictures, lambda: runner.now
+    ), runner
 
 
 def run(scheduler, *requests, until=None):

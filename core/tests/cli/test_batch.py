@@ -11,7 +11,7 @@ import tiny
 from click.testing import CliRunner
 from served import wait_for
 
-from modelbay.batch import lines
+from modelbay.batch import line_file
 from modelbay.cli import main
 from modelbay.engine.api import in_flight
 
@@ -173,10 +173,10 @@ def test_a_corrected_line_is_answered_and_no_reply_is_ever_dropped(batch, tmp_pa
 
 def test_limits(batch, monkeypatch):
     monkeypatch.setattr(in_flight, "MAX_SEQUENCES", 2)
-    monkeypatch.setattr(lines, "_LONGEST", 20)
+    monkeypatch.setattr(line_file, "_LONGEST", 20)
     assert batch([*"abc", "x" * 50, *"def"]).exit_code == 0
     assert [bool(result["error"]) for result in batch.results] == [n == 3 for n in range(7)]
-    monkeypatch.setattr(lines, "MAX_LINES", 2)
+    monkeypatch.setattr(line_file, "MAX_LINES", 2)
     assert "over 2 lines" in batch(list("abc")).stderr
 
 

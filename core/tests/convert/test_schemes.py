@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 
 import modelbay
 from modelbay.pipeline.library.compile import list_parameters
+from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.weights.tensors import quantized_tensors
 from modelbay.plugin import CheckpointError, Quantization, hookimpl
@@ -146,6 +147,19 @@ def test_a_faulty_scheme_is_its_plugins_fault(
     add_hook(monkeypatch, quantizations)
     said = command("convert", tiny_llama, "-q", "own", "-o", tmp_path, status=1)
     assert "modelbay-llama 0.1.0 failed in quantizations" in said and expected in said
+
+
+def test_a_family_can_name_its_default(command, tiny_llama, monkeypatch):
+    names = []
+
+    def default_quantization():
+        return names[-1]
+
+    add_hook(monkeypatch, default_quantization)
+    names.append("q0f32")
+    assert choose_scheme(Source.open(tiny_llama), None).name == "q0f32"
+    names.append("q7")
+    assert "failed in default_quantization" in command("run", tiny_llama, "Hi", status=1)
 
 
 def test_a_quantization_that_the_family_lacks_names_those_it_has(command, tiny_llama, monkeypatch):

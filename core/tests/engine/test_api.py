@@ -188,9 +188,6 @@ def test_embeddings_of_a_headless_checkpoint_match_transformers(tiny_llama, tmp_
     (tmp_path / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
     with modelbay.Engine(tmp_path, quantization="q0f32", prefill_chunk_size=30) as engine:
         reply = engine.embeddings.create(input=ids, encoding_format="base64", dimensions=10)
-        tiny.write_json(tmp_path / "modules.json", [{"type": "sentence_transformers.models.Dense"}])
-        with pytest.raises(modelbay.CheckpointError, match="a Dense layer"):
-            engine.embeddings.create(input=ids)
     mean = np.frombuffer(base64.b64decode(reply.data[0].embedding), "<f4")
     for got, vector in ((last, states[-1]), (mean, states.mean(0)[:10])):
         np.testing.assert_allclose(got, vector / np.linalg.norm(vector), atol=1e-5)

@@ -201,7 +201,7 @@ def test_positions_go_on_from_the_highest_and_close_up_when_tokens_are_dropped()
 
     def positions(start):
         tokens = sequence.tokens[start:]
-        return sequence.chunk(start, tokens, ChunkState([], None, {}), None).positions.tolist()
+        return sequence.chunk(start, tokens, ChunkState([], None, {})).positions.tolist()
 
     assert positions(2) == [[1, 1, 2], [3, 3, 3], [4, 4, 4]]
     sequence.drop(1, 3)

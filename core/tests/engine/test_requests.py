@@ -7,8 +7,7 @@ import tiny
 from safetensors.numpy import save_file
 
 import modelbay
-from modelbay.engine.api import embeddings, in_flight
-from modelbay.plugin import Settings
+from modelbay.engine.api import in_flight
 
 
 def test_the_prefix_cache_is_kept_apart_by_user_and_salt(engine):
@@ -55,12 +54,6 @@ def test_waiting_work_is_bounded(engine, monkeypatch, limit):
         engine.completions.create(**fields)
     list(streams[0])
     assert len(list(engine.completions.create(**fields))) == 4
-
-
-def test_several_poolings_in_one_vector_are_refused():
-    modes = {"pooling_mode_mean_tokens": True, "pooling_mode_lasttoken": True}
-    with pytest.raises(modelbay.CheckpointError, match="several poolings"):
-        embeddings._pooling(Settings(modes))
 
 
 def test_outputs_that_are_not_numbers_are_an_error(tiny_llama, tmp_path):

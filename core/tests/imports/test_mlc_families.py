@@ -120,6 +120,8 @@ def test_the_weights_and_the_config_are_the_checkpoints(tmp_path, family, exampl
     plain = write_example(f"modelbay-{family}", tmp_path / "plain", example)
     config = json.loads((plain / "config.json").read_bytes())
     tensors = {n: t.astype(np.float32) for n, t in load_file(plain / "model.safetensors").items()}
+    # MLC converts only the text model of Gemma 3.
+    tensors = {name: t for name, t in tensors.items() if not re.search("vision|multi_modal", name)}
     if config.get("qk_layernorm"):  # MLC cannot convert those.
         tensors = {name: t for name, t in tensors.items() if not re.search("[qk]_layernorm", name)}
         (plain / "config.json").write_text(json.dumps(config := config | {"qk_layernorm": False}))

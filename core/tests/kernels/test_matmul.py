@@ -23,8 +23,20 @@ from modelbay.compiler.kernels.program import Program, Source
 from modelbay.compiler.targets import llvm_target
 from modelbay.layers.formula import argument
 from modelbay.layers.operations import ACTIVATIONS, Project
+from modelbay.manifest.formats import rotate_groups
 from modelbay.pipeline.weights.tensors import decoded, in_formats
-from modelbay.quantization.formats import E4M3, E5M2, FLOAT16, INT3, INT4, INT8, Quantized, RowRange
+from modelbay.quantization.formats import (
+    E4M3,
+    E5M2,
+    FLOAT16,
+    INT3,
+    INT4,
+    INT8,
+    INT8_COARSE,
+    INT8_ROTATED,
+    Quantized,
+    RowRange,
+)
 from modelbay.quantization.low_rank import pack_down, pack_up
 from modelbay.quantization.records import read_activations
 from modelbay.quantization.rounding import round_nearest
@@ -76,6 +88,33 @@ def test_products_in_formats_from_outside_the_core(build, format):
 @pytest.mark.parametrize("format", [*formats.PUBLISHED, *formats.UNUSUAL], ids=str)
 def test_all_that_a_descriptor_can_say_on_every_instruction_set(build, isa, format):
     check_products(build, isa, format)
+
+
+@pytest.mark.parametrize("format", [INT8_ROTATED, INT8_COARSE], ids=str)
+def test_rotated_products_are_exact_at_the_extremes_and_tame_outliers(build, isa, format):
+    codes = np.random.default_rng(0).integers(-128, 128, (OUTPUTS, 320)).astype(np.int8)
+    codes[0], codes[1] = -128, 127
+    stored = Quantized(format, codes, np.full((OUTPUTS, 10), 2**-7, np.float16))
+    packing, matrix = formats.packed(stored)
+    multiply, form = (
+        build(matmul(isa, Product(operation=PLAIN, matrix=packing)), isa),
+        Form.read_by(packing),
+    )
+    x = normal(0, 70, 320)
+    # Once rotated: all alike, a pair alone, and a lane's eight alone, which overflow first.
+    for row, places in enumerate((slice(None), [0, 1], [0, 1, 4, 5, 8, 9, 12, 13])):
+        x[row] = 0
+        x[row, places] = 1
+    x[:3] = rotate_groups(x[:3])
+    x[3, 7] = 100
+    given, _ = records(build, isa, x, packing)
+    got = multiply(given, matrix, np.zeros((70, OUTPUTS), "f4"))
+    rounded = read_activations(given, form.words)
+    np.testing.assert_allclose(got, rounded @ (codes / 128).T, atol=2e-4)
+    np.testing.assert_allclose(rotate_groups(rounded), x, atol=0.7)
+    # Unrotated, the outlier's neighbours would be rounded in steps of 100 / 127.
+    errors = (rotate_groups(rounded) - x)[3, :32]
+    assert errors.std() < 100 / 127 / 12**0.5 / (1 if format.coarse_inputs else 3)
 
 
 def test_published_formats_take_the_int8_path():

@@ -12,6 +12,7 @@ from formats import IQ4_NL, MXFP4, Q4_K, Q6_K
 from kernel_checks import in_form, normal, unset
 
 from modelbay.checkpoint.rows import joined_rows
+from modelbay.manifest.formats import rotate_groups
 from modelbay.quantization.formats import (
     BFLOAT16,
     E4M3,
@@ -24,7 +25,7 @@ from modelbay.quantization.formats import (
     in_groups,
 )
 from modelbay.runtime import ffi
-from modelbay.runtime.machine import start_machine
+from modelbay.runtime.machine import load_library, start_machine
 from modelbay.runtime.memory import GpuMemory
 
 
@@ -95,6 +96,14 @@ def test_tensor_cores_are_exact_for_weights_that_fit_16_bits(kernels, load, form
         got = run(given, matrix, np.full_like(expected, 2**32 - 1))
         got, expected = (each.view(BFLOAT16.dtype).astype(float) for each in (got, expected))
         np.testing.assert_allclose(got, expected, rtol=0 if format.has_codes else 2**-7, atol=1e-3)
+
+
+@on_a_card_and("opencl")
+def test_the_input_of_a_rotated_matrix(kernels, load):
+    from modelbay.compiler.kernels.forms import Form
+
+    (rotate,), x = load(kernels.rotate(75, Form.PLAIN)), normal(0, 5, 75)
+    np.testing.assert_allclose(rotate(x, unset(5, 75)), rotate_groups(x), atol=1e-5)
 
 
 @pytest.mark.parametrize("format", [E4M3, E5M2], ids=str)
@@ -236,7 +245,7 @@ def test_operators_that_have_no_kernel_of_ours(gpu, compiled):
         write_objects(Raw().export_tvm({"forward": specs})[0], gpu.target, folder)
 
     memory = GpuMemory(gpu.device)
-    machine = start_machine(compiled(write), memory.machine_settings)
+    machine = start_machine(load_library(compiled(write)), memory.machine_settings)
     x, w = normal(0, 9, 70), normal(1, 70, 45) / 8
     with ffi.writing(given := memory.copy(0 * x, "float32")) as array:
         array[...] = x

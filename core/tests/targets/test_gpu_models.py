@@ -97,6 +97,17 @@ def test_prefill_and_batched_decoding_match_the_cpu(gpu, tiny_llama, example, fa
 
 
 @on_a_card_and("opencl")
+def test_an_encoder_in_rotated_weights_gives_the_cpus_vectors(gpu, example):
+    vectors = []
+    for device in (gpu.name, "cpu"):
+        with modelbay.Engine(example("mpnet"), quantization="q8_rotated", device=device) as engine:
+            vectors.append(
+                [each.embedding for each in engine.embeddings.create(input=PROMPTS).data]
+            )
+    assert np.multiply(*vectors).sum(1).min() > 0.999
+
+
+@on_a_card_and("opencl")
 def test_sampling_and_speculation_give_the_cpus_replies(gpu, tiny_llama):
     requests = [
         *SAMPLINGS,

@@ -1,17 +1,21 @@
 import json
 from importlib import resources
+from types import SimpleNamespace
 
+import attrs
 import pytest
 
 from modelbay.plugin import CheckpointError, Settings
 from modelbay_gemma import parse_config
+
+WHOLE = SimpleNamespace(lacks=lambda pattern: False)
 
 
 def read(example="gemma2", without=(), **changes):
     file = resources.files("modelbay_gemma") / "examples" / example / "config.json"
     values = json.loads(file.read_text()) | changes
     values = {key: value for key, value in values.items() if key not in without}
-    return parse_config(Settings(values))
+    return parse_config(Settings(values), WHOLE)
 
 
 def test_gemma_1_means_the_tanh_form_of_gelu():
@@ -43,7 +47,7 @@ def test_both_spellings_of_gemma_3_agree():
         rope_local_base_freq=500,
         rope_scaling={"rope_type": "linear", "factor": 8},
     )
-    assert old == read("gemma3")
+    assert old == attrs.evolve(read("gemma3"), tower=None)
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,18 @@
 import json
 from importlib import resources
+from types import SimpleNamespace
 
 import pytest
 
 from modelbay.plugin import CheckpointError, Settings
 from modelbay_gemma4 import parse_config
 
+WHOLE = SimpleNamespace(lacks=lambda pattern: False)
+
 
 def read(example="gemma4-moe", **changes):
     file = resources.files("modelbay_gemma4") / "examples" / example / "config.json"
-    return parse_config(Settings(json.loads(file.read_text()) | changes))
+    return parse_config(Settings(json.loads(file.read_text()) | changes), WHOLE)
 
 
 def test_both_spellings_of_the_full_layers_heads():

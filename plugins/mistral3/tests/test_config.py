@@ -1,15 +1,18 @@
 import json
 from importlib import resources
+from types import SimpleNamespace
 
 import pytest
 
 from modelbay.plugin import CheckpointError, Settings
 from modelbay_mistral3 import parse_config
 
+WHOLE = SimpleNamespace(lacks=lambda pattern: False)
+
 
 def read(example="ministral3", **changes):
     file = resources.files("modelbay_mistral3") / "examples" / example / "config.json"
-    return parse_config(Settings(json.loads(file.read_text()) | changes))
+    return parse_config(Settings(json.loads(file.read_text()) | changes), WHOLE)
 
 
 def test_the_text_model_of_mistral_small():

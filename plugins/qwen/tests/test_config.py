@@ -1,17 +1,20 @@
 import json
 from importlib import resources
+from types import SimpleNamespace
 
 import pytest
 
 from modelbay.plugin import CheckpointError, Settings
 from modelbay_qwen import parse_config
 
+WHOLE = SimpleNamespace(lacks=lambda pattern: False)
+
 
 def read(example="qwen2", without=(), **changes):
     file = resources.files("modelbay_qwen") / "examples" / example / "config.json"
     values = json.loads(file.read_text()) | changes
     values = {key: value for key, value in values.items() if key not in without}
-    return parse_config(Settings(values))
+    return parse_config(Settings(values), WHOLE)
 
 
 @pytest.mark.parametrize(

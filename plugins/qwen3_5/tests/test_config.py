@@ -1,10 +1,14 @@
 import json
 from importlib import resources
+from types import SimpleNamespace
 
+import attrs
 import pytest
 
 from modelbay.plugin import CheckpointError, Rope, Settings
 from modelbay_qwen3_5 import parse_config
+
+WHOLE = SimpleNamespace(lacks=lambda pattern: False)
 
 
 def values_of(example):
@@ -13,7 +17,7 @@ def values_of(example):
 
 
 def read(example="qwen3-next", **changes):
-    return parse_config(Settings(values_of(example) | changes))
+    return parse_config(Settings(values_of(example) | changes), WHOLE)
 
 
 @pytest.mark.parametrize(
@@ -36,15 +40,15 @@ def test_which_layers_have_experts():
 
 def test_the_text_model_is_the_same_alone_and_beside_a_tower():
     text = values_of("qwen3.5")["text_config"] | {"tie_word_embeddings": True}
-    assert parse_config(Settings(text)) == read("qwen3.5")
+    assert parse_config(Settings(text), WHOLE) == attrs.evolve(read("qwen3.5"), tower=None)
     inside = {"model_type": "qwen3_5_moe", "text_config": values_of("qwen3.5-moe")}
-    assert parse_config(Settings(inside)) == read("qwen3.5-moe")
+    assert parse_config(Settings(inside), WHOLE) == read("qwen3.5-moe")
 
 
 @pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
-def test_three_axes_are_an_ordinary_partial_rope(key):
+def test_three_axes_share_a_partial_rope(key):
     rope = {"mrope_section": [2, 1, 1], "mrope_interleaved": True, "rope_theta": 1e7}
-    assert read("qwen3.5-moe", **{key: rope}).rope == Rope(dims=8, theta=1e7)
+    assert read("qwen3.5-moe", **{key: rope}).rope == Rope(dims=8, theta=1e7, axes=(0, 1, 2, 0))
     yarn = rope | {"rope_type": "yarn", "factor": 4}
     assert read("qwen3.5-moe", **{key: yarn}).rope.factor == 4
 

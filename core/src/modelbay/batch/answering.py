@@ -132,7 +132,7 @@ class _Batch:
             if chats:
                 turns = (("system", defaults.system), ("user", body.pop("prompt")))
                 body["messages"] = [{"role": r, "content": t} for r, t in turns if t is not None]
-        usual = {} if call == "embeddings" else dict(defaults.sampling)
+        usual = {} if call in ("embeddings", "rerank") else dict(defaults.sampling)
         if call == "chat":
             usual["allow_control_tokens"] = defaults.allow_control_tokens
         given = {name: value for name, value in body.items() if value is not None}

@@ -16,6 +16,7 @@ from modelbay.checkpoint.rows import joined_rows
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError, RequestError
 from modelbay.plugin import ModelConfig, Rule, Settings
+from modelbay.plugin.mapping import find
 from modelbay.quantization.formats import FORMATS, Format, RowRange
 from modelbay.quantization.layout import Layout
 from modelbay.quantization.schemes import Scheme
@@ -191,6 +192,11 @@ class ConvertedFolder(Folder):
         """Those of the original checkpoint, which a plugin may read sizes from."""
         shapes = self.settings(SHAPES)
         return {name: tuple(map(int, shapes.numbers(name))) for name in shapes.values}
+
+    def lacks(self, pattern: str) -> bool:
+        """Among its own parameters: the plugin that converted it may have left some out."""
+        names = self.manifest.section("parameters").values
+        return bool(names) and not any(find(pattern, name) for name in names)
 
     def weights_stamp(self) -> list[Any]:
         return [*super().weights_stamp(), self.manifest.values.get("parameters")]

@@ -25,6 +25,7 @@ from modelbay.checkpoint.quantized.joined import join_quantized
 from modelbay.checkpoint.tensors import StoredTensor, open_safetensors
 from modelbay.errors import CheckpointError, RequestError
 from modelbay.plugin import ModelConfig, Rule, Settings
+from modelbay.plugin.mapping import find
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family
 
@@ -35,18 +36,23 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 TEKKEN = "tekken.json"
 TOKEN_LISTS = "*vocab*.txt"
 _LITERAL = re.compile(r"""(\d+ )?b?(['"]).+\2( \d+)?\s""")
+DENSE_FOLDERS = ("2_Dense", "3_Dense", "4_Dense")
+"""Where sentence-transformers saves the layers after the pooling."""
 SMALL_FILES = {
     "1_Pooling/config.json",
+    *(f"{folder}/{name}" for folder in DENSE_FOLDERS for name in ("config.json", *WEIGHT_FILES)),
     "added_tokens.json",
     "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
     "chat_template.json",
     "config.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
     "merges.txt",
     "modules.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "sentence_bert_config.json",
     "special_tokens_map.json",
     TEKKEN,
     "tokenizer.json",
@@ -284,6 +290,9 @@ class Folder:
         with contextlib.suppress(CheckpointError):  # A form that cannot run can be inspected.
             tensors = join_quantized(tensors, read_declared(self))
         return {name: tensor.shape for name, tensor in tensors.items()}
+
+    def lacks(self, pattern: str) -> bool:
+        return self.weights_are_here() and not any(find(pattern, n) for n in self.tensor_shapes())
 
     def original_shapes(self) -> Mapping[str, tuple[int, ...]]:
         """Of the tensors that an adapter was trained against, by their names then."""

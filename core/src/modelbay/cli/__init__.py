@@ -13,6 +13,7 @@ from modelbay.cli.cache import cache
 from modelbay.cli.chat import chat
 from modelbay.cli.compile import compile_model
 from modelbay.cli.convert import convert, convert_weight, gen_config
+from modelbay.cli.embed import embed
 from modelbay.cli.inspect import inspect
 from modelbay.cli.plugin import plugin
 from modelbay.cli.plugins import doctor, list_plugins
@@ -86,7 +87,7 @@ def main() -> None:
 
 
 for _command in (
-    *(run, chat, batch, serve, pull, ps),
+    *(run, chat, batch, embed, serve, pull, ps),
     *(bench, inspect, list_plugins, doctor, cache, plugin, verify),
     *(convert, convert_weight, gen_config, compile_model),
 ):

@@ -38,7 +38,7 @@ def _devices(_: str) -> list[str]:
 
 
 _OFFERS: dict[str, Callable[[str], Iterable[str]]] = {
-    **dict.fromkeys(("model", "embedding_model", "lora_adapter"), _models),
+    **dict.fromkeys(("model", "embedding_model", "rerank_model", "lora_adapter"), _models),
     **dict.fromkeys(("plugin", "plugins"), _plugins),
     **dict.fromkeys(("quantization", "quantizations"), _quantizations),
     "device": _devices,

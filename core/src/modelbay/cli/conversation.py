@@ -36,8 +36,8 @@ COMMANDS = {
 }
 
 
-def user_message(text: str, pictures: Sequence[Any]) -> dict[str, Any]:
-    parts = [{"type": "image", "image": picture} for picture in pictures]
+def user_message(text: str, pictures: Sequence[Any], detail: str = "auto") -> dict[str, Any]:
+    parts = [{"type": "image", "image": picture, "detail": detail} for picture in pictures]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 

@@ -19,15 +19,14 @@ _USUAL_TOKENS, _SHARE_OF_MEMORY = 8192, 0.85
 def inspect(model: str, plugin: str | None, original_config: str | None, as_json: bool) -> None:
     """Describe MODEL from its config.json alone."""
     from modelbay.pipeline.library.compile import list_parameters, state_size
-    from modelbay.pipeline.schemes import best_that_fits, weight_sizes
+    from modelbay.pipeline.schemes import best_that_fits, default_of, weight_sizes
     from modelbay.pipeline.source import Source
-    from modelbay.quantization.schemes import default_scheme
     from modelbay.runtime.device import open_device
 
     source = Source.open(model, plugin, original_config)
     config, count = source.config, sum(parameter.size for parameter in list_parameters(source))
     memory, default = weight_sizes(source), None
-    scheme = default_scheme(count)
+    scheme = default_of(source)
     try:
         stored = source.folder.stored_scheme()
         scheme = stored or scheme

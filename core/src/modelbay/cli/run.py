@@ -13,6 +13,12 @@ from modelbay.progress import notice
 @options.model()
 @click.argument("prompt", required=False)
 @click.option("--image", "images", multiple=True, help="A picture's path or URL; repeatable.")
+@click.option(
+    "--detail",
+    type=click.Choice(["auto", "low", "high"]),
+    default="auto",
+    help="How closely a picture is looked at; low is the fastest.",
+)
 @options.sampling
 @options.engine
 @options.as_json
@@ -20,6 +26,7 @@ def run(
     model: str,
     prompt: str | None,
     images: tuple[str, ...],
+    detail: str,
     system: str | None,
     as_json: bool,
     allow_control_tokens: bool,
@@ -47,7 +54,7 @@ def run(
         chatting = engine.tokenizer.has_chat_template or system is not None or images
         if chatting:
             messages = [{"role": "system", "content": system}] if system is not None else []
-            messages.append(user_message(prompt, pictures))
+            messages.append(user_message(prompt, pictures, detail))
             request["allow_control_tokens"] = allow_control_tokens
             reply = engine.chat.completions.create(messages=messages, **request)
         else:

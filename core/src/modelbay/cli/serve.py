@@ -119,6 +119,7 @@ def _read_keep_alive(_: click.Context, __: click.Parameter, seconds: float) -> f
 )
 @click.option("--embedding-model", metavar="MODEL", help="The model for /v1/embeddings.")
 @click.option("--embedding-model-lib", metavar="LIB", help="Its library from `compile`.")
+@click.option("--rerank-model", metavar="MODEL", help="The cross-encoder for /v1/rerank.")
 @click.option(
     "--speculative-mode",
     metavar="MODE",
@@ -248,6 +249,7 @@ def _models(
     additional_models: tuple[str, ...],
     embedding_model: str | None,
     embedding_model_lib: str | None,
+    rerank_model: str | None,
     allow_picture_urls: bool,
     allow_private_picture_urls: bool,
     replicas: int,
@@ -273,7 +275,7 @@ def _models(
     others = mlc_names.take_draft_model(first, [(name, lib or None) for name, _, lib in additional])
     # The share of memory is the whole server's, as in MLC.
     read, generating = Options.read(first), (model is not None) + len(others)
-    count = generating + (embedding_model is not None) + on_demand
+    count = generating + (embedding_model is not None) + (rerank_model is not None) + on_demand
     first["gpu_memory_utilization"] = read.gpu_memory_utilization / count
     first["ray_engines"] = (
         read.ray_engines * replicas * (generating + on_demand * max_loaded_models)
@@ -285,8 +287,11 @@ def _models(
     models += [
         ServedModel(name, shared | {"model_lib": lib}, **replication) for name, lib in others
     ]
+    general = {name: value for name, value in first.items() if name in _OF_ANY_MODEL}
+    general["picture_sources"] = []
     if embedding_model is not None:
-        general = {name: value for name, value in first.items() if name in _OF_ANY_MODEL}
-        own: dict[str, Any] = {"picture_sources": [], "model_lib": embedding_model_lib}
-        models.append(ServedModel(embedding_model, general | own, for_embeddings=True))
+        own = general | {"model_lib": embedding_model_lib}
+        models.append(ServedModel(embedding_model, own, purpose="embeddings"))
+    if rerank_model is not None:
+        models.append(ServedModel(rerank_model, general, purpose="rerank"))
     return models, ServedModel("", shared, on_demand=True, **replication) if on_demand else None

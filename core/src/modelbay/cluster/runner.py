@@ -1,6 +1,10 @@
 """The driver's side of a model whose blocks run on workers."""
 
+import functools
+import secrets
+import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError, Future
 from typing import Any
 
 import attrs
@@ -9,6 +13,9 @@ import numpy as np
 from modelbay.cluster.worker_group import RemoteCall, WorkerGroup
 from modelbay.pipeline.prepare import Prepared
 from modelbay.runtime.step import Capacity, Step, StepResult
+from modelbay.runtime.tower import in_background
+
+_POLL_SECONDS = 0.02
 
 
 class RayRunner:
@@ -46,8 +53,18 @@ class RayRunner:
             calls += others  # Streams between stages are not fetched; a failure travels with them.
         return _Future(self._workers, [before, *calls])
 
-    def embed_picture(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        return np.array(self._workers.ask(self._stages[0][0], "embed_picture", dict(arrays)))
+    def embed_picture(self, arrays: Mapping[str, np.ndarray], tiles: int = 1) -> Future[np.ndarray]:
+        ask, key = functools.partial(self._workers.ask, self._stages[0][0]), secrets.token_hex()
+
+        def fetch(future: Future[np.ndarray]) -> np.ndarray:
+            ask("begin_picture", key, dict(arrays), tiles)
+            while (features := ask("poll_picture", key, wanted := not future.cancelled())) is None:
+                if not wanted:
+                    raise CancelledError
+                time.sleep(_POLL_SECONDS)
+            return np.array(features)
+
+        return in_background(fetch)[0]
 
     def close(self) -> None:
         self._closed = True

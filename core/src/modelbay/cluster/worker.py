@@ -3,6 +3,7 @@
 import pickle
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future
 
 import attrs
 import numpy as np
@@ -106,6 +107,7 @@ class Worker:
             factors,
         )
         self._pool = ThreadPool(self._order.threads)
+        self._pictures: dict[str, Future[np.ndarray]] = {}
 
     def run(self, step: Step, before: StepResult) -> StepResult:
         """Carry a step on from the stage `before`. Every shard takes part, but one answers."""
@@ -115,9 +117,16 @@ class Worker:
             return StepResult(errors=result.errors)
         return attrs.evolve(result, errors={**result.errors, **before.errors})
 
-    def embed_picture(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    def begin_picture(self, key: str, arrays: Mapping[str, np.ndarray], tiles: int) -> None:
         with self._pool.attached():
-            return self._runner.embed_picture(arrays)
+            self._pictures[key] = self._runner.embed_picture(arrays, tiles)
+
+    def poll_picture(self, key: str, wanted: bool) -> np.ndarray | None:
+        """Its features, once they are there. Waiting here would hold up the steps."""
+        if wanted and not self._pictures[key].done():
+            return None
+        future = self._pictures.pop(key)
+        return None if future.cancel() else future.result()
 
     def report(self) -> dict[str, float]:
         return {

@@ -97,7 +97,7 @@ class Graph:
     results: dict[str, Formula]
     """By the names of the streams that they become."""
     tokens: Rows
-    """The step's; a tower has none."""
+    """The step's, or a tower's patches if it has a batch of them."""
     kernels: dict[relax.GlobalVar, tirx.PrimFunc]
     """The plugin's own."""
 

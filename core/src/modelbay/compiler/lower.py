@@ -28,7 +28,8 @@ from modelbay.compiler.graph import (
 from modelbay.compiler.kernels.choice import CpuKernels, GpuKernels
 from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.compiler.kernels.program import Program, Source
-from modelbay.errors import CheckpointError
+from modelbay.compiler.trace import TOWER
+from modelbay.errors import CheckpointError, RequestError
 from modelbay.layers.formula import Formula, Primitive, argument
 from modelbay.layers.operations import Attend, ExpertProduct, KVCache, Lookup, Project, Recur
 from modelbay.manifest import Weight
@@ -168,7 +169,7 @@ class _Lowering:
         if x is not None and isinstance(x.op, Taken):
             forms = self._forms_read(x)
             return forms.pop() if len(forms) == 1 else Form.PLAIN
-        if x is None or not isinstance(x.op, Project) or x.op.heads > 1 or self._is_reordered(x):
+        if x is None or not isinstance(x.op, Project) or x.op.heads > 1 or self._is_prepared(x):
             return Form.PLAIN
         return self.kernels.form_for(self._packing(x.inputs[1], x.op.gated))
 
@@ -193,6 +194,7 @@ class _Lowering:
             case ExpertProduct():
                 return self._experts(x)
             case Lookup():
+                _refuse_rotated(self.backend.layout, x.inputs[1:], "an embedding")
                 packing = self._packing(x.inputs[1], gated=False)
                 ids = self.typed(x.inputs[0], [rows_of(x)], "int32")
                 arguments = [ids, self._matrix(x.inputs[1], packing)]
@@ -225,7 +227,10 @@ class _Lowering:
         if isinstance(x.op, Attend):
             arguments += self._attention_state(x, x.op)
             attend = attrs.evolve(x.op, cache=x.op.cache and _ANY_CACHE, shares_cache=False)
-            kernel = self.kernels.attention(attend, group.program, self.backend.cache_dtype, form)
+            # Rounding keys and values does not repay an encoder's short texts.
+            rounded = attend.cache is not None or self.graph.name == TOWER
+            dtype = self.backend.cache_dtype if rounded else "float32"
+            kernel = self.kernels.attention(attend, group.program, dtype, form)
             return self._call(kernel, "attention", arguments, root, form)
         assert isinstance(x.op, Recur)
         state = SlotState(self.kernels.slot_shape(x.op), "float32")
@@ -285,6 +290,9 @@ class _Lowering:
         read = Form.PLAIN if x.op.heads > 1 else self.kernels.form_for(packing)
         if self._is_reordered(x):
             first = self._reformed(self._reordered(source, parameter), source, read)
+        elif isinstance(self.kernels, GpuKernels) and packing.rotated:
+            kernel = self.kernels.rotate(source.size, read)
+            first = self._call(kernel, "rotate", [self.plain(source)], source, read)
         else:
             first = self._in_form(source, read)
         arguments = [first, self._matrix(parameter, packing, read, x.op.heads)]
@@ -292,7 +300,7 @@ class _Lowering:
         if residual is not None:
             arguments.append(self.plain(residual))
         if low_rank := self._low_rank(parameter, packing):
-            given = (self.plain(source), Form.PLAIN) if self._is_reordered(x) else (first, read)
+            given = (self.plain(source), Form.PLAIN) if self._is_prepared(x) else (first, read)
             arguments += self._low_rank_operands(x, low_rank, *given)
         product = Product(
             operation=x.op,
@@ -337,6 +345,12 @@ class _Lowering:
             "it instead, with `modelbay convert --lora-adapter`."
         )
 
+    def _is_prepared(self, x: Formula) -> bool:
+        """Whether a kernel of its own rearranges a product's input. A CPU's forms rotate it."""
+        on_gpu = isinstance(self.kernels, GpuKernels)
+        rotated = self._packing(x.inputs[1], gated=False).rotated
+        return self._is_reordered(x) or (on_gpu and rotated)
+
     def _is_reordered(self, x: Formula) -> bool:
         return info_of(x.inputs[1]).names[0] in self.backend.layout.reordered
 
@@ -356,6 +370,8 @@ class _Lowering:
         experts = x.op
         assert isinstance(experts, ExpertProduct)
         source, routing, *parameters = x.inputs
+        if isinstance(self.kernels, GpuKernels):
+            _refuse_rotated(self.backend.layout, parameters[:2], "experts on a GPU")
         up = self._packing(parameters[0], experts.up.gated, experts.count)
         down = self._packing(parameters[1], False, experts.count)
         arguments = [
@@ -439,6 +455,11 @@ class _Lowering:
     def _bind(self, value: tvm.ir.Expr, ty: relax.Type, name: str = "value") -> relax.Var:
         self.bindings.append(relax.VarBinding(var := relax.DataflowVar(name, ty), value))
         return var
+
+
+def _refuse_rotated(layout: Layout, parameters: Sequence[Formula], reader: str) -> None:
+    if any(format.rotated for x in parameters for format in layout.formats_of(info_of(x))):
+        raise RequestError(f"Rotated weights cannot serve {reader}. Choose the quantization q8.")
 
 
 def _dtype(x: Formula) -> str:

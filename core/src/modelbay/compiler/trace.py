@@ -8,7 +8,7 @@ import attrs
 from tvm import relax, tirx
 from tvm.relax.frontend import nn
 
-from modelbay.layers import Batch, LanguageModel
+from modelbay.layers import Batch, LanguageModel, Patches
 from modelbay.layers.formula import Shape
 from modelbay.layers.operations import fixed_shape, has_rows_of
 from modelbay.manifest import LOGITS, TOKENS, ParameterInfo
@@ -23,6 +23,7 @@ from modelbay.manifest.inputs import (
 )
 from modelbay.plugin import ModelConfig
 
+TOWER = "embed_picture"
 Tensors = dict[str, nn.Tensor]
 F = TypeVar("F")
 G = TypeVar("G")
@@ -103,17 +104,23 @@ class _Tracer:
 
     def picture(self) -> Traced:
         size = functools.cache(lambda each: tirx.Var(each, "int64"))
-        arrays = {
-            PictureArray(name, str(spec.dtype)): nn.Tensor.placeholder(
-                [size(each) if isinstance(each, str) else each for each in spec.shape],
-                spec.dtype,
-                name,
-            )
-            for name, spec in self._model.picture_inputs().items()
-        }
+        inputs: dict[Input, nn.Tensor] = {}
+        arguments: dict[str, nn.Tensor | Batch] = {}
+        units: list[tirx.Var] = []
+        for name, spec in self._model.picture_inputs().items():
+            if isinstance(spec, Patches):
+                if units:
+                    raise ValueError("picture_inputs can have only one Patches")
+                arguments[name] = batch = Batch(size(spec.count), {})
+                batch._inputs, units = inputs, [batch.tokens]
+                batch._input(PictureArray(name, "int32", places=True), (3,), "int32")
+            else:
+                shape = [size(each) if isinstance(each, str) else each for each in spec.shape]
+                array = nn.Tensor.placeholder(shape, spec.dtype, name)
+                arguments[name] = inputs[PictureArray(name, str(spec.dtype))] = array
 
         def forward() -> Tensors:
-            made = self._model.embed_picture(**{key.name: x for key, x in arrays.items()})
+            made = self._model.embed_picture(**arguments)
             others = dict(made) if isinstance(made, Mapping) else {HIDDEN: made}
             first = _checked("embed_picture", others.pop(HIDDEN, None), self._config.hidden_size)
             features = {HIDDEN: first}
@@ -122,7 +129,7 @@ class _Tracer:
             self._features = {name: x.shape[1] for name, x in features.items()}
             return {HIDDEN: nn.op.concat(list(features.values()), 1) if others else first}
 
-        return _trace("embed_picture", forward, arrays, [])
+        return _trace(TOWER, forward, inputs, units)
 
     def embed(self) -> Traced:
         def forward(batch: Batch) -> nn.Tensor:
@@ -134,8 +141,9 @@ class _Tracer:
             cuts = [sum(sizes[:end]) for end in range(1, len(sizes))]
             is_picture, features, *others = nn.op.split(rows, cuts, axis=1)
             batch.streams.update(zip(list(self._features)[1:], others, strict=True))
+            batch._pictures = is_picture, features
             words = _checked("embed", self._model.embed(ids, batch), width, batch.tokens)
-            return nn.op.where(is_picture > 0.0, features, words)
+            return batch.with_pictures(words)
 
         return self._in_step("embed", forward)
 

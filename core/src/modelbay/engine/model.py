@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import functools
 import math
 import weakref
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
+from modelbay.checkpoint.sentence_files import Recipe, read_recipe
 from modelbay.engine.batching.loop import Loop
+from modelbay.engine.batching.pictures import PictureEncoder
 from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.engine.batching.sequence import Picture
 from modelbay.engine.batching.speculation import DraftModel, PromptLookup, Proposer
@@ -18,8 +21,8 @@ from modelbay.engine.decoding.structure import Structure
 from modelbay.errors import RequestError
 from modelbay.loading.model import Draft, LoadedModel
 from modelbay.loading.options import Options
-from modelbay.manifest import LOGITS
-from modelbay.plugin import PictureInput, Placement
+from modelbay.manifest import LOGITS, SCORES
+from modelbay.plugin import Placement
 from modelbay.runtime.step import Runner
 from modelbay.system import resources
 from modelbay.text.tokenizer import Tokenizer
@@ -42,7 +45,7 @@ class RunningModel:
         self.name, self.vocab_size = self.source.name, self.source.config.vocab_size
         self.threads, self.report_workers = backend.threads, backend.report_workers
         has_logits = LOGITS in self.manifest.entry_points and backend.prepared.has_head
-        self._generates = has_logits and not self.manifest.whole_sequences
+        self.generates = has_logits and not self.manifest.whole_sequences
         self.adapter: int | None = None
         self._base: Self | None = None
         """An adapter keeps its base from being collected, which would close the loop."""
@@ -60,9 +63,12 @@ class RunningModel:
                 name: _Adapter(number, own, read_generation_config(source.folder), grammars[own])
                 for number, (name, (source, own)) in enumerate(loaded.adapters.items())
             }
-            stepper = Stepper(backend.runner, self.manifest.plugin)
+            stepper = Stepper(backend.runner)
+            pictures = PictureEncoder(
+                backend.runner, self.manifest.plugin, self.budget.caches_prefixes
+            )
             proposer = _proposer(self.options, backend.draft)
-            scheduler = Scheduler(stepper, self.options, self.budget, proposer)
+            scheduler = Scheduler(stepper, self.options, self.budget, proposer, pictures)
             self.loop = Loop(scheduler, backend.local_threads, backend.restart)
             cleanup.callback(self.loop.close)
             backend.watch(self.loop.lose)
@@ -99,6 +105,16 @@ class RunningModel:
         return self.loop.live_scheduler().stepper.runner
 
     @property
+    def purpose(self) -> str:
+        if self.generates:
+            return "generation"
+        return "rerank" if self.reranks else "embeddings"
+
+    @property
+    def reranks(self) -> bool:
+        return self.manifest.widths.get(SCORES) == 1
+
+    @property
     def takes_pictures(self) -> bool:
         return self.manifest.picture is not None
 
@@ -106,6 +122,17 @@ class RunningModel:
     def longest(self) -> float:
         """How many tokens a prompt and its reply may have together."""
         return self.budget.context if self.options.attention_sink_size is None else math.inf
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        """How texts become vectors."""
+        return read_recipe(self.source.folder, is_encoder=self.manifest.whole_sequences)
+
+    @property
+    def longest_text(self) -> int:
+        """To embed or to score. A context that the user chose overrules the checkpoint's limit."""
+        stated = None if self.options.context_window_size else self.recipe.longest
+        return min(stated or self.budget.context, self.budget.context)
 
     def constraint(self, structure: Structure | None) -> Grammar | None:
         if structure is None:
@@ -119,9 +146,7 @@ class RunningModel:
         if not firsts:
             return Placement()
         placed = {
-            index: PictureInput(firsts[token].arrays, firsts[token].count)
-            for index, token in enumerate(tokens)
-            if token in firsts
+            index: firsts[token].given for index, token in enumerate(tokens) if token in firsts
         }
         return self.source.family.place_tokens(self.source.config, len(tokens), placed)
 
@@ -131,10 +156,13 @@ class RunningModel:
         return self.manifest.widths[entry_point]
 
     def check_generates(self) -> None:
-        if not self._generates:
-            raise RequestError(
-                f"{self.name} is an embedding model: it has no output layer. Use it for embeddings."
-            )
+        if not self.generates:
+            kinds = {
+                "rerank": ("a reranker", "reranking"),
+                "embeddings": ("an embedding model", "embeddings"),
+            }
+            kind, use = kinds[self.purpose]
+            raise RequestError(f"{self.name} is {kind}: it has no output layer. Use it for {use}.")
 
     def check_takes_pictures(self) -> None:
         if not self.takes_pictures:

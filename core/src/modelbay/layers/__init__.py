@@ -10,8 +10,7 @@ Importing this package imports TVM: do it from `build_model`.
 from tvm.relax.frontend.nn import Module, ModuleList, Parameter, Tensor, op, spec
 
 from modelbay.layers.attention import Attention, attend
-from modelbay.layers.batch import Batch
-from modelbay.layers.clip import ClipTower
+from modelbay.layers.batch import Batch, Patches
 from modelbay.layers.experts import ExpertMLPs, Experts, GroupedRouter
 from modelbay.layers.formula import Formula
 from modelbay.layers.latent_attention import LatentAttention
@@ -22,6 +21,7 @@ from modelbay.layers.norm import LayerNorm, RMSNorm
 from modelbay.layers.operations import KVCache
 from modelbay.layers.scan import CausalConv, Channel, Recurrence, Scan, State
 from modelbay.layers.state_space import StateSpace
+from modelbay.layers.towers import ClipTower, GridTower, SiglipTower, TowerLayer
 from modelbay.layers.tuning import tuned
 from modelbay.layers.within_row import gather, rotate, rowwise, top_k
 
@@ -37,6 +37,7 @@ __all__ = [
     "Experts",
     "Formula",
     "GatedMLP",
+    "GridTower",
     "GroupedRouter",
     "Head",
     "KVCache",
@@ -47,12 +48,15 @@ __all__ = [
     "Module",
     "ModuleList",
     "Parameter",
+    "Patches",
     "RMSNorm",
     "Recurrence",
     "Scan",
+    "SiglipTower",
     "State",
     "StateSpace",
     "Tensor",
+    "TowerLayer",
     "attend",
     "gather",
     "op",

@@ -1,5 +1,7 @@
 """Attention: the operation, and the usual layer around it."""
 
+import functools
+
 from tvm.relax.frontend.nn import Module, Tensor, op
 
 from modelbay.layers.batch import Batch
@@ -32,10 +34,11 @@ def attend(
     If `v` is a number, the values are the keys' first so many numbers, which are cached only once.
 
     Args:
-        batch: `None` in a picture tower, where each run of `span` rows, by default all of them,
-            sees the whole of itself.
+        batch: may be `None` in a picture tower, where each run of `span` rows, by default all of
+            them, then sees the whole of itself.
         scale: multiplies the scores; `size ** -0.5` by default.
-        window: a token sees those that are fewer than so many places away.
+        window: a token sees those that are fewer than so many places away. With a cache, it
+            limits only how far back a token sees.
         softcap: bounds the scaled scores as `softcap * tanh(score / softcap)`.
         slopes: [heads]. A score falls by its head's slope for each place of distance (ALiBi).
         bias: [heads, 2 * reach + 1], added to the scores by the key's place less the query's, from
@@ -103,13 +106,13 @@ def attend(
 
 
 class Attention(Module):
-    """Causal self-attention: `forward(x, batch)` keeps the shape [tokens, width].
+    """Self-attention: `forward(x, batch)` keeps the shape [tokens, width].
 
     `qkv_proj` holds the rows of all queries, then all keys, then all values. For anything else,
     write a layer around `rotate` and `attend`, as this one is.
 
     Args:
-        window, scale, softcap: as for `attend`.
+        window, scale, softcap, both_ways, cache: as for `attend`.
         q_norm, k_norm: applied to [tokens * heads, head_dim] of the queries and keys, before rope.
     """
 
@@ -128,6 +131,8 @@ class Attention(Module):
         softcap: float | None = None,
         q_norm: Module | None = None,
         k_norm: Module | None = None,
+        both_ways: bool = False,
+        cache: bool = True,
     ) -> None:
         if heads % kv_heads or (rope and rope.dims > head_dim):
             raise ValueError("Attention needs kv_heads to divide heads, and rope to fit a head")
@@ -135,14 +140,19 @@ class Attention(Module):
         self.o_proj = Linear(heads * head_dim, width, bias=output_bias)
         self.q_norm, self.k_norm, self.rope = q_norm, k_norm, rope
         self._heads, self._kv_heads, self._head_dim = heads, kv_heads, head_dim
-        self._window, self._scale, self._softcap = window, scale, softcap
+        self._attend = functools.partial(
+            attend, window=window, scale=scale, softcap=softcap, both_ways=both_ways, cache=cache
+        )
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(
+        self, x: Tensor, batch: Batch, *, bias: Tensor | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
+        """`bias` and `sinks` are as for `attend`."""
         qkv = self.qkv_proj(x).reshape(x.shape[0], -1, self._head_dim)
         q, k, v = op.split(qkv, [self._heads, self._heads + self._kv_heads], axis=1)
         q = rotate(_each_head(self.q_norm, q), self.rope, batch)
         k = rotate(_each_head(self.k_norm, k), self.rope, batch)
-        y = attend(q, k, v, batch, scale=self._scale, window=self._window, softcap=self._softcap)
+        y = self._attend(q, k, v, batch, bias=bias, sinks=sinks)
         return self.o_proj(y.reshape(x.shape[0], -1))
 
 

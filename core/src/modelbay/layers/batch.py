@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
+import attrs
 from tvm import tirx
 from tvm.relax.frontend.nn import Tensor, op
 
 from modelbay.layers.operations import fixed_shape, has_rows_of
-from modelbay.manifest.inputs import HIDDEN, Angles, Input, Positions, Stream
+from modelbay.manifest.inputs import HIDDEN, Angles, Input, Positions, Stream, TokenTypes
 from modelbay.plugin import Rope
 
 
@@ -23,6 +24,7 @@ class Batch:
         self._step_tokens, self._pick = tokens, pick
         self._inputs: dict[Input, Tensor] = {}
         self._streams = _Streams(self, streams)
+        self._pictures: tuple[Tensor, Tensor] | None = None
 
     @property
     def tokens(self) -> tirx.Var:
@@ -33,6 +35,15 @@ class Batch:
     def positions(self) -> Tensor:
         """int32 [tokens]: each row's index in its own sequence."""
         return self._input(Positions(), (), "int32")
+
+    def positions_without(self, padding: int) -> Tensor:
+        """In an encoder: as `positions`, but tokens with this id are not counted, and have -1."""
+        return self._input(Positions(padding), (), "int32")
+
+    @property
+    def token_types(self) -> Tensor:
+        """int32 [tokens]: 1 where the tokenizer marks the second text of a pair, and else 0."""
+        return self._input(TokenTypes(), (), "int32")
 
     @property
     def streams(self) -> MutableMapping[str, Tensor]:
@@ -46,6 +57,16 @@ class Batch:
         """float32 [tokens, rope.dims]: the cosines of each row's position, then the sines."""
         return self._input(Angles(rope), (rope.dims,), "float32")
 
+    def with_pictures(self, words: Tensor) -> Tensor:
+        """In `embed`: [tokens, hidden_size], with a picture's features in the rows of its tokens.
+
+        The core does this to the result of `embed`. Call it for what must see them before that.
+        """
+        if self._pictures is None:
+            return words
+        is_picture, features = self._pictures
+        return op.where(is_picture > 0.0, features, words)
+
     def _input(self, source: Input, shape: tuple[int, ...], dtype: str) -> Tensor:
         """Each thing that a layer asks for becomes an argument of the compiled function."""
         if source not in self._inputs:
@@ -53,6 +74,18 @@ class Batch:
             self._inputs[source] = Tensor.placeholder([self._step_tokens, *shape], dtype, name)
         given = self._inputs[source]
         return given if self._pick is None else op.take(given, self._pick, axis=0)
+
+
+@attrs.frozen
+class Patches:
+    """In `picture_inputs`: an argument that the tower gets as a `Batch` of so many patches.
+
+    Its array is int [patches, 3]: each one's row and column, which are a rope's axes 0 and 1, and
+    the number of its window. A window's patches lie together, and are a sequence of the batch.
+    """
+
+    count: str
+    """The name of the size that counts the patches in the other arrays."""
 
 
 class _Streams(MutableMapping[str, Tensor]):

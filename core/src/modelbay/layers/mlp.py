@@ -12,9 +12,13 @@ class GatedMLP(Module):
     `gate_up_proj` holds the gate's rows, then up's.
     """
 
-    def __init__(self, width: int, inner: int, activation: str, *, bias: bool = False) -> None:
-        self.gate_up_proj = Linear(width, inner, bias=bias, activation=activation, gated=True)
-        self.down_proj = Linear(inner, width, bias=bias)
+    def __init__(
+        self, width: int, inner: int, activation: str, *, bias: bool = False, role: Role = Role.BODY
+    ) -> None:
+        self.gate_up_proj = Linear(
+            width, inner, bias=bias, activation=activation, gated=True, role=role
+        )
+        self.down_proj = Linear(inner, width, bias=bias, role=role)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.gate_up_proj(x))

@@ -1,14 +1,15 @@
 """The shape of a model, as the core drives it."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from tvm.relax.frontend.nn import Module, Tensor, spec
 
-from modelbay.layers.batch import Batch
+from modelbay.layers.batch import Batch, Patches
 
 
 class LanguageModel(Module):
-    """A decoder: `embed`, then each block, then `finish` and `head`.
+    """A decoder or an encoder: `embed`, then each block, then `finish` and `head`.
 
     The core traces these one at a time. The defaults read the attributes `embed_tokens`, `layers`,
     `norm` and `lm_head`; override a method where a family differs. A parameter's name is its path
@@ -35,18 +36,19 @@ class LanguageModel(Module):
         """What a step can be asked for: functions from some rows of the last block's output,
         [rows, hidden_size], to float32 [rows, any width]. The batch holds the same rows.
 
-        The engine generates text if there is "logits", and makes embeddings from "states".
+        The engine generates text if there is "logits", and makes embeddings from "states". It
+        reranks by "scores", a logit of width 1 that it reads at the first token of a pair of texts.
         """
         return {
             "states": lambda x, batch: self.finish(x),
             "logits": lambda x, batch: self.head(self.finish(x)),
         }
 
-    def picture_inputs(self) -> Mapping[str, spec.Tensor]:
+    def picture_inputs(self) -> Mapping[str, spec.Tensor | Patches]:
         """The arguments of `embed_picture`. A size given as a name may differ between pictures."""
         return {}
 
-    def embed_picture(self, **arrays: Tensor) -> Tensor | Mapping[str, Tensor]:
+    def embed_picture(self, **arrays: Any) -> Tensor | Mapping[str, Tensor]:
         """What `preprocess_image` made of one picture, to [its tokens, hidden_size].
 
         For features at several depths, return that as "hidden" in a mapping. The other tensors,

@@ -86,7 +86,8 @@ class Budget:
             context=context,
             capacity=planner.capacity(least, load, cap),
             idle=planner.idle(context),
-            caches_prefixes=options.prefix_cache_mode != "disable",
+            caches_prefixes=options.prefix_cache_mode != "disable"
+            and bool(any(planner.page_bytes) or planner.slot_bytes),
             windows=planner.windows,
             page_bytes=planner.page_bytes,
             slot_bytes=planner.slot_bytes,

@@ -19,7 +19,7 @@ from modelbay.target import PAGE
 
 SUM_SHARDS, JOIN_SHARDS = "shards.sum", "shards.join"
 """The functions that a shard's library calls, and its worker supplies."""
-LOGITS, STATES, TOKENS = "logits", "states", "tokens"
+LOGITS, STATES, SCORES, TOKENS = "logits", "states", "scores", "tokens"
 """The entry points that the engine knows. The last chooses from the logits."""
 
 

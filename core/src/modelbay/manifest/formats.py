@@ -11,10 +11,18 @@ import numpy as np
 
 _FLOATS = {"float8_e4m3fn": 8, "float8_e5m2": 8, "float16": 16, "bfloat16": 16, "float32": 32}
 _MOST_IN_BLOCK = 1024
+_HADAMARD = (functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 5) / 32**0.5).astype("f4")
 
 
 def _numbers(values: Iterable[float]) -> tuple[float, ...]:
     return tuple(float(np.float32(value)) for value in values)
+
+
+def rotate_groups(rows: np.ndarray) -> np.ndarray:
+    """Each whole group of 32 columns times the orthonormal Hadamard matrix, its own inverse."""
+    whole, result = rows.shape[1] // 32 * 32, rows.astype(np.float32)
+    result[:, :whole] = (result[:, :whole].reshape(-1, 32) @ _HADAMARD).reshape(len(rows), whole)
+    return result
 
 
 @attrs.frozen(kw_only=True)
@@ -45,6 +53,12 @@ class Format:
     scale_bits: int = 0
     signed_scales: bool = False
     """Whether the integer scales are signed. Integer minimums never are."""
+    rotated: bool = False
+    """For 8 bits in groups of 32: whether the codes stand for each whole group times a Hadamard
+    matrix. The inputs get the same, which spreads their outliers before they are rounded."""
+    coarse_inputs: bool = False
+    """With `rotated`: whether a CPU leaves most of a bit unused in the inputs, so that eight
+    products fit a sum of 16 bits. AVX2 then needs little more than half the instructions."""
     floats: bool = False
     """Whether the codes are floats of the type that `name` names. The core has all five."""
     rounding: "Callable[[np.ndarray, Format], Quantized] | None" = attrs.field(
@@ -58,7 +72,8 @@ class Format:
 
     def _faults(self) -> Iterator[str]:
         sizes = (self.bits, self.group, self.block, self.scale_bits)
-        flags = (self.zeros, self.minimums, self.signed_scales, self.floats)
+        flags = [self.zeros, self.minimums, self.signed_scales, self.floats]
+        flags += [self.rotated, self.coarse_inputs]
         if any(type(n) is not int for n in sizes) or any(type(f) is not bool for f in flags):
             yield "sizes must be integers, and flags true or false"
         if not isinstance(self.name, str) or not re.fullmatch(r"\w{1,40}", self.name, re.ASCII):
@@ -80,6 +95,11 @@ class Format:
             yield "a table has a value for each code of 2 to 4 bits"
         if self.table and not 2**-6 <= float(np.abs(self.table).max()) <= 2**8:
             yield "a table holds numbers, the largest of a size from 1/64 to 256"
+        simple = not (self.floats or self.zeros or self.minimums or self.block)
+        if self.rotated and not (simple and (self.bits, self.group) == (8, 32)):
+            yield "only signed integers of 8 bits, with one scale for 32, can be rotated"
+        if self.coarse_inputs and not self.rotated:
+            yield "only a rotated format can have coarse inputs"
         if self.scales == "e8m0" and (self.minimums or self.block):
             yield "e8m0 scales go with neither minimums nor blocks"
         if self.block or self.scale_bits or self.signed_scales:
@@ -176,6 +196,7 @@ class Quantized:
             values *= per_weight(self.scales, self.block_scales)
         if self.minimums is not None:
             values += per_weight(self.minimums, self.block_minimums)
+        values = rotate_groups(values) if format.rotated else values
         return values if self.exponents is None else np.ldexp(values, self.exponents[:, None])
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -73,6 +73,14 @@ class TokenIds:
 class Positions:
     """int32 [tokens]: each token's index in its sequence."""
 
+    padding: int | None = None
+    """An id that is not counted, and whose own position is -1."""
+
+
+@attrs.frozen
+class TokenTypes:
+    """int32 [tokens]: 1 in the second text of a pair, and else 0."""
+
 
 @attrs.frozen
 class Angles:
@@ -145,7 +153,7 @@ class SkippedAttention:
     """int32 [tokens]: the block that has only to store a token's keys and values, or -1."""
 
 
-RowInput = Positions | Angles | RowTable | RowAdapters | Picks
+RowInput = Positions | TokenTypes | Angles | RowTable | RowAdapters | Picks
 
 
 @attrs.frozen
@@ -177,6 +185,9 @@ class PictureArray:
 
     name: str
     dtype: str
+    places: bool = False
+    """Whether it holds each patch's row, column and window. The tower's other inputs, which are a
+    step's, are made from it."""
 
 
 @attrs.frozen
@@ -196,6 +207,7 @@ class StateTensor:
 StepInput = (
     TokenIds
     | Positions
+    | TokenTypes
     | Angles
     | RowTable
     | ChunkTable

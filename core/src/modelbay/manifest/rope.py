@@ -35,9 +35,16 @@ class Rope:
     """yarn: round the ends of the ramp between those two to whole pairs."""
     short_factors: tuple[float, ...] = attrs.field(default=(), converter=as_tuple)
     long_factors: tuple[float, ...] = attrs.field(default=(), converter=as_tuple)
+    frequencies: tuple[float, ...] = attrs.field(default=(), converter=as_tuple)
+    """For each pair, its angle at position 1, in place of the power of `theta`."""
     axes: tuple[int, ...] = attrs.field(default=(), converter=as_tuple)
     """For each pair, which of a position's three axes (0, 1 or 2) turns it. Default: the first.
-    The axes differ only where the hook `place_tokens` says so."""
+    The axes differ only where the hook `place_tokens` says so, and in a tower."""
+
+    @frequencies.validator
+    def _has_one_for_each_pair(self, _: object, frequencies: tuple[float, ...]) -> None:
+        if len(frequencies) not in (0, self.dims // 2):
+            raise ValueError(f"a rope has a frequency for each of its {self.dims // 2} pairs")
 
     @axes.validator
     def _has_an_axis_for_each_pair(self, _: object, axes: tuple[int, ...]) -> None:
@@ -65,7 +72,7 @@ class Rope:
 
     def _frequencies(self, positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         exponents = np.arange(0, -self.dims, -2) / self.dims
-        plain = self.theta**exponents
+        plain = np.array(self.frequencies) if self.frequencies else self.theta**exponents
         match self.scaling:
             case "default":
                 return plain

@@ -9,7 +9,7 @@ import numpy as np
 from modelbay.errors import CheckpointError, RequestError
 from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
-from modelbay.plugin import Quantization
+from modelbay.plugin import Quantization, Role
 from modelbay.plugin.mapping import find
 from modelbay.plugin.quantization import Storage
 from modelbay.progress import notice
@@ -39,8 +39,8 @@ def choose_scheme(source: Source, name: str | None) -> Scheme:
     if stored is not None and source.folder.keeps_quantization(name):
         return _with_map(source, stored, refusable=False)
     if name is None:
-        name = default_scheme(sum(parameter.size for parameter in list_parameters(source))).name
-        notice(f"Quantization: {name}, the default for this size; -q chooses another.")
+        name = default_of(source).name
+        notice(f"Quantization: {name}, the default for this model; -q chooses another.")
     offered = _offered(source)
     if name not in offered:
         raise RequestError(f"There is no quantization {name!r}. {_choices(source)}")
@@ -51,6 +51,22 @@ def choose_scheme(source: Source, name: str | None) -> Scheme:
     if stored is not None and stored.layout.body.has_codes and scheme.layout.body.has_codes:
         notice(f"The weights are in {stored.name}; {name} rounds them again. Without -q they stay.")
     return scheme
+
+
+def default_of(source: Source) -> Scheme:
+    if (name := source.family.default_quantization(source.config)) is not None:
+        if name not in (offered := _offered(source)):
+            reason = f"there is no quantization {name!r}"
+            raise fault(source.family.plugin, "default_quantization", reason)
+        return offered[name]
+    parameters = list_parameters(source)
+    # A head that is tied has the role of the embedding, and a second name.
+    has_head = any(
+        each.role == Role.HEAD.value or (each.role == Role.EMBEDDING.value and each.names[1:])
+        for each in parameters
+    )
+    size = sum(each.size for each in parameters)
+    return default_scheme(size, generates=has_head and not source.is_bare)
 
 
 def accepted_schemes(source: Source) -> dict[str, Scheme]:
@@ -145,7 +161,7 @@ class _PluginRounding:
 
     def __call__(self, rows: np.ndarray, format: Format) -> Quantized:
         with guarded(self._plugin, _HOOK):
-            if rounding := self._formats[format.name].rounding:
+            if rounding := self._formats.get(format.name, format).rounding:
                 rounded = rounding(rows, format)
             elif self._own.rounding and format in (INT4, INT8):
                 codes, scales = self._own.rounding(in_groups(rows).reshape(-1, GROUP), format.bits)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from modelbay.checkpoint.converted import TEMPLATE
-from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES, Folder
+from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES, WEIGHT_FILES, Folder
 from modelbay.checkpoint.links import refuse_outside_link
 from modelbay.errors import CheckpointError, ModelbayError
 from modelbay.pipeline.source import Source
@@ -23,7 +23,8 @@ def small_files(folder: Folder) -> dict[str, bytes]:
     """The tokenizer, the template and the settings. `config` gives the one that is left out."""
     files = {}
     for name in sorted(SMALL_FILES - {CONFIG}):
-        if folder.has_file(name):
+        needless = name.endswith(".bin") and folder.has_file(name.replace(*WEIGHT_FILES[::-1]))
+        if folder.has_file(name) and not needless:
             refuse_outside_link(folder.owner_of(name).path, name)
             files[name] = folder.read_bytes(name)
             if name.endswith("_config.json"):

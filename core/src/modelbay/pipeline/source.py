@@ -87,6 +87,14 @@ class Source:
         opened, base = open_adapter(adapter), self.fetched(weights=True)
         return base._with_folder(adapted(base.folder, opened, base.family, base.config))
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether the checkpoint says that it was saved without a head, as embedding models are."""
+        match self.folder.settings("config.json").values.get("architectures"):
+            case [str(name)] if name.endswith("Model") and not name.endswith("HeadModel"):
+                return True
+        return self.folder.has_file("1_Pooling/config.json")
+
     def tensors(self) -> Mapping[str, StoredTensor]:
         return self.folder.tensors()
 

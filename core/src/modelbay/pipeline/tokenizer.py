@@ -122,7 +122,8 @@ def _replaced(
     else:
         template = FormatTemplate(choice)
         prefix = prefix_ids(choice, vocabulary, tokens.get("bos_token"))
-    if source.family.implements("preprocess_image"):  # Only the plugin can place pictures.
+    if source.family.implements("preprocess_image") and own.picture_tag is None:
+        # Only the plugin can place pictures.
         return source.family.conversation_template(source.config, vocabulary, template)
     return Conversation(
         render=lambda messages, tools: [*prefix, template(messages, tools)],
@@ -130,4 +131,5 @@ def _replaced(
         tool_syntax=own.tool_syntax,
         thinking=own.thinking,
         infill=own.infill,
+        picture_tag=own.picture_tag,
     )

@@ -15,12 +15,14 @@ from modelbay.plugin.conversation import (
     Infill,
     Message,
     PictureSlot,
+    PictureTag,
     Prompt,
     Thinking,
     Tool,
     ToolSyntax,
 )
 from modelbay.plugin.gguf import GgufImport, unpair_rotary_rows
+from modelbay.plugin.grid_tower import GridSizes
 from modelbay.plugin.hookspecs import hookimpl
 from modelbay.plugin.mapping import (
     Fuse,
@@ -35,16 +37,23 @@ from modelbay.plugin.mapping import (
     Split,
     Stack,
     Transpose,
-    clip_rules,
     expert_rules,
 )
 from modelbay.plugin.mlc import MlcImport
-from modelbay.plugin.pictures import PictureInput, Placement
+from modelbay.plugin.pictures import PictureInput, Placement, spans_of
+from modelbay.plugin.pixels import Pixels, cut_patches, image_settings, patch_places
 from modelbay.plugin.precision import Precision, Role
 from modelbay.plugin.quantization import Quantization
-from modelbay.plugin.rope_config import read_rope
-from modelbay.plugin.sizes import Latent, Routing, StateSpaceSizes, read_step_limits
+from modelbay.plugin.rope_config import read_rope, read_rope_of_three_axes
+from modelbay.plugin.sizes import (
+    Latent,
+    Routing,
+    StateSpaceSizes,
+    is_cross_encoder,
+    read_step_limits,
+)
 from modelbay.plugin.tokenizer import TokenizerReaders, Vocabulary
+from modelbay.plugin.towers import TowerSizes, axial_rope, clip_rules, siglip_rules
 
 __all__ = [
     "Channels",
@@ -56,6 +65,7 @@ __all__ = [
     "Format",
     "Fuse",
     "GgufImport",
+    "GridSizes",
     "Ignore",
     "Infill",
     "Latent",
@@ -65,6 +75,8 @@ __all__ = [
     "ModelConfig",
     "PictureInput",
     "PictureSlot",
+    "PictureTag",
+    "Pixels",
     "Placement",
     "Precision",
     "Prompt",
@@ -88,12 +100,21 @@ __all__ = [
     "TokenizerReaders",
     "Tool",
     "ToolSyntax",
+    "TowerSizes",
     "Transpose",
     "Vocabulary",
+    "axial_rope",
     "clip_rules",
+    "cut_patches",
     "expert_rules",
     "hookimpl",
+    "image_settings",
+    "is_cross_encoder",
+    "patch_places",
     "read_rope",
+    "read_rope_of_three_axes",
     "read_step_limits",
+    "siglip_rules",
+    "spans_of",
     "unpair_rotary_rows",
 ]

@@ -179,6 +179,12 @@ class Checkpoint(Protocol):
     def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
         """Every tensor's shape by its name in the checkpoint; empty where there are no weights."""
 
+    def lacks(self, pattern: str) -> bool:
+        """Whether there are weights, and no tensor among them matches a pattern as rules have it.
+
+        It tells that a tower was left out, so name the tower's parameters as the checkpoint does.
+        """
+
 
 _ACTIVATIONS = {
     "silu": "silu",

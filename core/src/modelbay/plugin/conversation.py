@@ -24,6 +24,16 @@ class PictureSlot:
     index: int
 
 
+@attrs.frozen
+class PictureTag:
+    """What a chat template writes for a picture. The core puts `before`, the picture's slot and
+    `after` in its place. For a template that knows no pictures, it writes the tag itself."""
+
+    text: str
+    before: str = ""
+    after: str = ""
+
+
 Prompt = str | Sequence[str | int | PictureSlot]
 """Text, or a run of texts, token ids and pictures. Each text is encoded on its own, with control
 tokens recognised by name and none added. A prompt ends where the assistant's reply begins.
@@ -148,6 +158,8 @@ class Conversation:
     """Default: what the template shows, or else the tokenizer. `Channels` cover calls too."""
     infill: Infill | None = attrs.field(default=None, validator=_none_or(Infill))
     """For a completion's `suffix`. Default: the tokenizer's marks, if they are usual ones."""
+    picture_tag: PictureTag | None = attrs.field(default=None, validator=_none_or(PictureTag))
+    """With it, `render` need not place a `PictureSlot`."""
     placeholders: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
     """Texts that are no tokens but that `render` looks for, such as the start of a picture's tag.
 

@@ -96,6 +96,13 @@ def quantizations(config: ModelConfig) -> Sequence[Quantization] | None:
 
 
 @hookspec(firstresult=True)
+def default_quantization(config: ModelConfig) -> str | None:
+    """The name of the quantization for a user who chooses none, where the core's choice harms
+    this family. Weights that are quantized already stay as they are. Default: the core's choice.
+    """
+
+
+@hookspec(firstresult=True)
 def conversation_template(
     config: ModelConfig, vocabulary: Vocabulary, template: ChatTemplate | None
 ) -> Conversation | None:
@@ -111,19 +118,21 @@ def chat_formats() -> Mapping[str, ChatFormat | None] | None:
     """The formats that `--conv-template` can name. `None` stands for the model's own.
 
     Called when a name is given. The model's plugin comes first, then the core; only for a name
-    that neither has are the other plugins asked, and one that fails is skipped. If the model takes
-    pictures, the format reaches `conversation_template` as its `template`. Default: none.
+    that neither has are the other plugins asked, and one that fails is skipped. If the plugin
+    places pictures without a `picture_tag`, the format reaches `conversation_template` as its
+    `template`. Default: none.
     """
 
 
 @hookspec(firstresult=True)
 def preprocess_image(
-    config: ModelConfig, checkpoint: Checkpoint, image: Image
+    config: ModelConfig, checkpoint: Checkpoint, image: Image, detail: str
 ) -> PictureInput | None:
     """Turn one picture into the arguments of the model's `embed_picture`, and count its tokens.
 
     Called for each picture of each request, with an upright RGB image that is within the core's
-    limits. Default: the model takes no pictures.
+    limits. `detail` is the request's: "auto", "low" for few tokens, or "high" for all that the
+    checkpoint allows. Default: the model takes no pictures.
     """
 
 
@@ -133,7 +142,7 @@ def place_tokens(
 ) -> Placement | None:
     """The positions of a prompt's `length` tokens, and the spans that see themselves both ways.
 
-    Called for each prompt that has pictures, which are given in order by their first token's index.
+    Called for each prompt that has pictures, given in order by the index of their first row.
     Default: a token's position is its index, and it sees those before it.
     """
 

@@ -15,8 +15,6 @@ import attrs
 
 from modelbay.manifest.converters import as_tuple
 
-_DEEPEST_TOWER = 64
-
 
 @attrs.frozen
 class Rename:
@@ -148,27 +146,6 @@ def expert_rules(*, width: int, inner: int, first: str = "gate_up_proj") -> list
         *(Rename(f"{name}.weight", name) for name in stacked),
         *(Rename(name, f"{name}.weight") for name in stacked),
         Stack("experts"),
-    ]
-
-
-def clip_rules(source: str, tower: str, *, width: int, layers: int) -> list[Rule]:
-    """Map transformers' CLIP vision model, under `source`, to a `ClipTower` named `tower`.
-
-    `layers` is the tower's; later layers in the checkpoint are left out. Put these rules first.
-    """
-    unused = "the features come from an earlier layer"
-    return [
-        Rename(source, tower),
-        Rename(f"{tower}.vision_model", tower),
-        Rename(f"{tower}.encoder", tower),
-        Rename(f"{tower}.embeddings", tower),
-        Rename(f"{tower}.pre_layrnorm", f"{tower}.pre_norm"),
-        Rename(f"{tower}.position_embedding.weight", f"{tower}.position_embedding"),
-        Reshape(f"{tower}.patch_embedding.weight", (width, -1)),
-        Ignore(f"{tower}.position_ids", because="they only count upward"),
-        Ignore(f"{tower}.post_layernorm", because=unused),
-        *(Ignore(f"{tower}.layers.{n}", because=unused) for n in range(layers, _DEEPEST_TOWER)),
-        Fuse(f"{tower}.layers.*.self_attn.qkv_proj", parts=("q_proj", "k_proj", "v_proj")),
     ]
 
 

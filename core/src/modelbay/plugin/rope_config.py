@@ -1,7 +1,8 @@
 """Reading rope from a config, in the spellings of transformers 4 and 5."""
 
 import math
-from typing import get_args
+from collections.abc import Sequence
+from typing import Any, get_args
 
 import attrs
 
@@ -51,6 +52,37 @@ def read_rope(
             rope = attrs.evolve(plain, original_context=original)
             return _longrope(rope, section, context_length)
     return plain
+
+
+def read_rope_of_three_axes(
+    settings: Settings, sections: Sequence[int], *, in_turn: bool, **others: Any
+) -> Rope:
+    """As `read_rope`, which takes the `others`, with the pairs shared out by `mrope_section`.
+
+    `sections` is its default. The axes take runs of pairs, or `in_turn` one pair each.
+    """
+    values = dict(settings.values)
+    for name in ("rope_parameters", "rope_scaling"):
+        section = settings.section(name)
+        section.require("mrope_interleaved", in_turn)
+        sections = [int(size) for size in section.numbers("mrope_section", sections)]
+        values[name] = {
+            key: "default" if value == "mrope" else value
+            for key, value in section.values.items()
+            if not key.startswith("mrope_")
+        }
+    rope = read_rope(Settings(values, settings.source), **others)
+    pairs = rope.dims // 2
+    if len(sections) != 3 or min(sections) < 0 or not (in_turn or sum(sections) == pairs):
+        raise CheckpointError(
+            f'{settings.source} has the "mrope_section" {sections}, but it must share {pairs} '
+            "pairs among three axes. Restore the publisher's file."
+        )
+    if in_turn:
+        axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs)]
+    else:
+        axes = [axis for axis, count in enumerate(sections) for _ in range(count)]
+    return attrs.evolve(rope, axes=axes)
 
 
 _FRACTION = "partial_rotary_factor"

@@ -137,6 +137,14 @@ class StateSpaceSizes:
             )
 
 
+def is_cross_encoder(settings: Settings) -> bool:
+    """Whether config.json describes a classifier with one label, as a reranker is."""
+    match settings.values.get("architectures"):
+        case [str(name)] if name.endswith("ForSequenceClassification"):
+            return settings.size("num_labels", len(settings.section("id2label").values) or 2) == 1
+    return False
+
+
 def read_step_limits(settings: Settings, key: str = "time_step_limit") -> tuple[float, float]:
     """Of a state-space layer. transformers writes an infinity in two ways."""
     given = settings.values.get(key) or [0, math.inf]

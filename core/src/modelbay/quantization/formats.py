@@ -7,6 +7,7 @@ import numpy as np
 from modelbay.manifest.formats import Format as Format
 from modelbay.manifest.formats import Quantized as Quantized
 from modelbay.manifest.formats import RowRange as RowRange
+from modelbay.manifest.formats import rotate_groups as rotate_groups
 
 GROUP = 32
 """Neighbouring weights of a row that the kernels take together."""
@@ -26,6 +27,8 @@ INT4_ZEROS = Format(name="int4_zeros", bits=4, zeros=True)
 INT5 = Format(name="int5", bits=5)
 INT6 = Format(name="int6", bits=6)
 INT8 = Format(name="int8", bits=8)
+INT8_ROTATED = Format(name="int8_rotated", bits=8, rotated=True)
+INT8_COARSE = Format(name="int8_coarse", bits=8, rotated=True, coarse_inputs=True)
 NORMAL4_BLOCKS = _in_blocks(
     "normal4", 4, table=(-16, -12, -9, -7, -5, -3, -1, 0, 1, 2, 4, 6, 8, 10, 13, 16)
 )

@@ -11,7 +11,15 @@ from modelbay.manifest import ParameterInfo
 from modelbay.manifest.low_rank import LowRank
 from modelbay.plugin import Precision, Role
 from modelbay.plugin.mapping import find
-from modelbay.quantization.formats import FLOAT16, FLOAT32, GROUP, INT8, Format, RowRange
+from modelbay.quantization.formats import (
+    FLOAT16,
+    FLOAT32,
+    GROUP,
+    INT8,
+    INT8_COARSE,
+    Format,
+    RowRange,
+)
 from modelbay.quantization.panels import Packing, locate_rows
 from modelbay.quantization.records import PANEL, block_records, block_words
 
@@ -66,7 +74,8 @@ class Layout:
             named = isinstance(key, str) and any(find(key, name) for name in parameter.names)
             if (named or key is role) and bits > chosen.bits:
                 chosen = _RAISED[bits]
-        return chosen
+        # A tower's time is all arithmetic, and its activations have outliers.
+        return INT8_COARSE if role is Role.VISION and chosen == INT8 else chosen
 
     def ranges_of(self, parameter: ParameterInfo) -> tuple[RowRange, ...]:
         """Of any whole parameter. They repeat to the end."""

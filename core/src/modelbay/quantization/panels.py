@@ -21,6 +21,7 @@ from typing import Self
 import attrs
 import numpy as np
 
+from modelbay.errors import RequestError
 from modelbay.manifest import Weight
 from modelbay.quantization.formats import GROUP, Format, RowRange, whole_groups
 from modelbay.quantization.records import PANEL, block_records, block_words
@@ -78,6 +79,14 @@ class Packing:
     @property
     def formats(self) -> list[Format]:
         return list(dict.fromkeys(each.format for each in self.ranges))
+
+    @property
+    def rotated(self) -> bool:
+        if len({(each.rotated, each.coarse_inputs) for each in self.formats}) > 1:
+            raise RequestError(
+                "A matrix cannot mix a rotated format with another. Choose one kind."
+            )
+        return self.formats[0].rotated
 
     @property
     def sides(self) -> int:

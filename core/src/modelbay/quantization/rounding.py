@@ -5,7 +5,14 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
-from modelbay.quantization.formats import E4M3, FLOAT16, INT8, Format, Quantized, in_groups
+from modelbay.quantization.formats import (
+    E4M3,
+    FLOAT16,
+    Format,
+    Quantized,
+    in_groups,
+    rotate_groups,
+)
 
 Rounding = Callable[[np.ndarray, Format], Quantized]
 
@@ -95,7 +102,7 @@ class MlcRounding:
     dtype: Format
 
     def __call__(self, rows: np.ndarray, format: Format) -> Quantized:
-        if format == INT8:  # A plugin asked for it; MLC has no such form.
+        if format.bits == 8:  # A plugin asked for it; MLC has no such form.
             return round_nearest(rows, format)
         largest = 2 ** (format.bits - 1) - 1
         groups = self._narrow(columns_first(rows, format))
@@ -129,6 +136,8 @@ def round_float8(rows: np.ndarray, format: Format, scale: float) -> Quantized:
 
 
 def columns_first(rows: np.ndarray, format: Format) -> np.ndarray:
+    """[place in the group, row, group], as the codes stand for them."""
+    rows = rotate_groups(rows) if format.rotated else rows
     # NumPy reduces along the first axis many times faster than along a short last one.
     return np.ascontiguousarray(in_groups(rows, format.group).transpose(2, 0, 1))
 

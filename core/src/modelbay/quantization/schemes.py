@@ -16,6 +16,7 @@ from modelbay.quantization.formats import (
     INT6_BLOCKS,
     INT6_FINE_BLOCKS,
     INT8,
+    INT8_ROTATED,
     NORMAL4_BLOCKS,
     Format,
     Quantized,
@@ -67,6 +68,7 @@ SCHEMES = {
     scheme.name: scheme
     for scheme in (
         Scheme("q8", Layout(INT8, INT8)),
+        Scheme("q8_rotated", Layout(INT8_ROTATED, FLOAT16), round_searched),
         _Q6,
         _Q5,
         _Q4_MIXED,
@@ -88,6 +90,9 @@ SCHEMES = {
 }
 
 
-def default_scheme(parameters: int) -> Scheme:
-    """Four bits cost a small model much of its quality, and a large one little."""
+def default_scheme(parameters: int, *, generates: bool = True) -> Scheme:
+    """Four bits cost a small model much of its quality, and a large one little. A vector is stored
+    and compared with those of other programs, so it must stay close to the floats' at any size."""
+    if not generates:
+        return SCHEMES["q8_rotated"]
     return SCHEMES["q8" if parameters < 1e9 else "q4_mixed"]

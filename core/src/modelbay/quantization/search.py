@@ -14,20 +14,23 @@ from modelbay.quantization.rounding import as_rows, columns_first, largest_of, r
 _MISSES = np.linspace(-0.8, 0.8, 5, dtype=np.float32)
 _MISSES_OF_FEW = np.linspace(-3, 0.5, 12, dtype=np.float32)
 """In a small group with fine levels, a coarser scale often happens to fit better."""
+_MISSES_OF_BYTES = np.linspace(-8, 0.4, 16, dtype=np.float32)
 
 
 def round_searched(rows: np.ndarray, format: Format, inputs: np.ndarray | None = None) -> Quantized:
     """`inputs` is the mean square of each column's. Without it a weight counts by its own size,
     since large ones tend to meet large inputs."""
-    if format.bits == 8:
+    if format.bits == 8 and not format.rotated:
         return round_nearest(rows, format)
     groups = columns_first(rows, format)
-    if inputs is None:
+    misses = _MISSES_OF_FEW if format.group < GROUP else _MISSES
+    if format.rotated:
+        importance, misses = np.ones(1, np.float32), _MISSES_OF_BYTES
+    elif inputs is None:
         importance = np.abs(groups)
         importance += importance.mean(0)
     else:
         importance = columns_first(inputs[None], format)
-    misses = _MISSES_OF_FEW if format.group < GROUP else _MISSES
     block_scales, units = scale_units(groups, format, misses)
     scales, steps = best_scales(groups, importance, units, format, misses)
     levels = nearest_levels(groups / np.where(steps == 0, 1, steps), format)

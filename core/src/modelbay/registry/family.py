@@ -113,6 +113,10 @@ class Family:
             self._expect(hook, isinstance(own, Quantization), own, "a list of Quantization")
         return offered
 
+    def default_quantization(self, config: ModelConfig) -> str | None:
+        name: str | None = self._call("default_quantization", str | None, config=config)
+        return name
+
     def load_tokenizer(
         self, config: ModelConfig, checkpoint: Checkpoint, readers: TokenizerReaders
     ) -> Vocabulary:
@@ -184,18 +188,24 @@ class Family:
             return attrs.evolve(made, config=config, keys=keys)
 
     def preprocess_image(
-        self, config: ModelConfig, checkpoint: Checkpoint, image: Image
+        self, config: ModelConfig, checkpoint: Checkpoint, image: Image, detail: str = "auto"
     ) -> PictureInput | None:
         hook = "preprocess_image"
-        made = self._call(
-            hook, PictureInput | None, config=config, checkpoint=checkpoint, image=image
-        )
+        arguments = {"config": config, "checkpoint": checkpoint, "image": image, "detail": detail}
+        made = self._call(hook, PictureInput | None, **arguments)
         if made is not None:
             counted = isinstance(made.tokens, int | np.integer) and int(made.tokens) > 0
             self._expect(hook, counted, made.tokens, "a token count above 0")
             arrays = made.arrays.values() if isinstance(made.arrays, Mapping) else [made.arrays]
             for array in arrays:
                 self._expect(hook, isinstance(array, np.ndarray), array, "NumPy arrays by name")
+                whole = type(made.tiles) is int and made.tiles > 0
+                whole = whole and (made.tiles == 1 or len(array) % made.tiles == 0)
+                self._expect(hook, whole, made.tiles, "tiles that divide each array")
+            counts = [part for part in made.layout or [made.tokens] if not isinstance(part, str)]
+            fits = all(isinstance(n, int | np.integer) and n > 0 for n in counts)
+            fits = fits and sum(counts) == made.tokens
+            self._expect(hook, fits, made.layout, "a layout of texts and counts of all its tokens")
         return made
 
     def place_tokens(

@@ -32,8 +32,11 @@ class StepArrays:
             case inputs.TokenIds():
                 ids = list(itertools.chain.from_iterable(chunk.tokens for chunk in self._chunks))
                 return _within(ids, 0, self._vocab_size, "a token id")
-            case inputs.Positions():
-                return self._indices.astype(np.int32)
+            case inputs.Positions(padding):
+                return (self._indices if padding is None else self._without(padding)).astype("i4")
+            case inputs.TokenTypes():
+                seconds = np.array([chunk.second_text or chunk.stop for chunk in self._chunks])
+                return (self._indices >= seconds.repeat(self._counts)).astype(np.int32)
             case inputs.Angles(rope):
                 lengths = np.array([chunk.length for chunk in self._chunks]).repeat(self._counts)
                 return rope.angles(self._positions(), lengths)
@@ -75,6 +78,13 @@ class StepArrays:
     def _kept(self) -> np.ndarray:
         read = set(itertools.chain.from_iterable(self._step.rows_of.values()))
         return _within(sorted(read) or [0], 0, self.rows, "a row")
+
+    def _without(self, padding: int) -> np.ndarray:
+        if any(chunk.start for chunk in self._chunks):
+            raise IndexError("only a whole sequence has positions without its padding")
+        counted = self.make(inputs.TokenIds()) != padding
+        before = counted.cumsum() - counted
+        return np.where(counted, before - before[self._firsts].repeat(self._counts), -1)
 
     def _positions(self) -> np.ndarray:
         if all(chunk.positions is None for chunk in self._chunks):

@@ -24,13 +24,17 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def start_machine(folder: Path, settings: Sequence[int]) -> Any:
-    """From the shared library that `compile` linked, or else from the object files."""
+def load_library(folder: Path) -> Any:
+    """The shared library that `compile` linked, or else the object files."""
     with _loading:
         if (shared := folder / _SHARED).exists():
-            library = tvm_ffi.load_module(str(shared))
-        else:
-            library = ffi.load_objects(sorted(folder.glob("model-*.o")))
+            return tvm_ffi.load_module(str(shared))
+        return ffi.load_objects(sorted(folder.glob("model-*.o")))
+
+
+def start_machine(library: Any, settings: Sequence[int]) -> Any:
+    """One thread at a time may call it."""
+    with _loading:
         machine = library["vm_load_executable"]()
         machine["vm_initialization"](*settings)
     return machine
@@ -91,7 +95,7 @@ def borrowing_machine(
         if (folder / _SHARED).exists():  # The system would give the same copy again.
             scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=folder.parent))
             folder = Path(shutil.copy(folder / _SHARED, scratch)).parent
-        return start_machine(folder, settings)
+        return start_machine(load_library(folder), settings)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ from modelbay.manifest import LOGITS, TOKENS, Call, Manifest
 from modelbay.manifest.inputs import (
     BlockNumber,
     Factor,
-    PictureArray,
     RowField,
     RowTable,
     StateTensor,
@@ -23,9 +22,10 @@ from modelbay.runtime import ffi, threads
 from modelbay.runtime.device import Device
 from modelbay.runtime.graphs import Graphs
 from modelbay.runtime.inputs import StepArrays
-from modelbay.runtime.machine import start_machine
+from modelbay.runtime.machine import load_library, start_machine
 from modelbay.runtime.memory import memory_of
 from modelbay.runtime.step import Capacity, Step, StepResult
+from modelbay.runtime.tower import Tower
 from modelbay.target import FLOAT16_MAX
 
 _GRAPH_ROWS = 128
@@ -51,7 +51,8 @@ class LocalRunner:
         if device is None or not device.is_gpu:
             threads.install(library / "pool.o")
         self._memory = memory_of(device)
-        self._machine = start_machine(library, self._memory.machine_settings)
+        loaded = load_library(library)
+        self._machine = start_machine(loaded, self._memory.machine_settings)
         self._graphs, self._watched = None, False
         # Shards meet on the host, in the middle of a step.
         if device and device.has_graphs and not any(each.cut for each in manifest.parameters):
@@ -69,6 +70,10 @@ class LocalRunner:
             self._states[number] = self._memory.state([count, *state.shape], state.dtype)
         bound = {call.number: self._lasting_arguments(call) for call in manifest.calls}
         self._bound = ffi.array([bound.get(number) for number in range(manifest.step.calls)])
+        self._tower: Tower | None = None
+        if manifest.picture is not None:
+            arguments = self._lasting_arguments(manifest.picture)
+            self._tower = Tower(manifest, loaded, self._memory, arguments)
         self._plans: dict[frozenset[str], tuple[Any, list[bool]]] = {}
         caches = {state.dtype for state in manifest.states if isinstance(state, PagedState)}
         # A GPU keeps float16 in words. A CPU's integers and float32 cannot overflow.
@@ -143,18 +148,13 @@ class LocalRunner:
             streams={name: x.copy() if name in step.streams else x for name, x in streams.items()},
         )
 
-    def embed_picture(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        call = self._manifest.picture
-        assert call is not None
-        given = [each for each in call.inputs if isinstance(each, PictureArray)]
-        inputs = [self._memory.copy(arrays[each.name], each.dtype) for each in given]
-        (features,) = self._machine[call.function](*inputs, *self._lasting_arguments(call))
-        features = ffi.read(features)
-        self._memory.tidy()
-        return features
+    def embed_picture(self, arrays: Mapping[str, np.ndarray], tiles: int = 1) -> Future[np.ndarray]:
+        assert self._tower is not None
+        return self._tower.embed(arrays, tiles)
 
     def close(self) -> None:
-        """No result is ever waited for."""
+        if self._tower is not None:
+            self._tower.close()
 
     def _lasting_arguments(self, call: Call) -> Any:
         arguments = []

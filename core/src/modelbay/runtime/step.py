@@ -1,6 +1,7 @@
 """What the engine asks of a model in one step, and what it gets back, wherever the model runs."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 import attrs
@@ -65,6 +66,8 @@ class Chunk:
     spans: Sequence[tuple[int, int]] = ()
     """Ranges (start, stop) of the sequence's tokens that see themselves both ways. Each lies
     within the chunk."""
+    second_text: int | None = None
+    """In a pair of texts, the index of the first token whose type is 1."""
     adapter: int | None = None
     """The number of its LoRA adapter. A model without any, such as a draft, ignores it."""
 
@@ -130,7 +133,8 @@ class Runner(Protocol):
     def submit(self, step: Step) -> StepFuture:
         """The caller may change the step's lists once this has returned."""
 
-    def embed_picture(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray: ...
+    def embed_picture(self, arrays: Mapping[str, np.ndarray], tiles: int = 1) -> Future[np.ndarray]:
+        """Steps may go on meanwhile. Cancelling the future stops the work soon."""
 
     def close(self) -> None:
         """Any thread may call it, to end a wait for a result."""

@@ -24,6 +24,7 @@ _POOL = np.dtype(
 )
 _lock = threading.Lock()
 _native: Any = None
+_attached = threading.local()
 
 
 def install(code: Path) -> None:
@@ -33,6 +34,11 @@ def install(code: Path) -> None:
         if _native is None:
             _native = ffi.load_objects([code])
             _native["install"]()
+
+
+def attached_threads() -> int:
+    """The size of the pool that this thread was last attached to."""
+    return getattr(_attached, "threads", 1)
 
 
 def split_work(threads: int) -> list[list[tuple[int, int]]]:
@@ -81,6 +87,7 @@ class ThreadPool:
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         self._native["attach"](self._address)
+        _attached.threads = len(self._workers) + 1
         try:
             yield
         finally:

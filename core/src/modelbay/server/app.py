@@ -28,6 +28,7 @@ _OPENAI = {
     "/v1/chat/completions": ("chat", "chat"),
     "/v1/completions": ("completions", "completions"),
     "/v1/embeddings": ("embeddings", "embeddings"),
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), ("rerank", "rerank")),
     "/tokenize": ("tokenize", "tokenize"),
     "/detokenize": ("detokenize", "detokenize"),
 }

@@ -11,7 +11,7 @@ from modelbay.server.failure import HttpError
 from modelbay.server.memory import Quota
 from modelbay.server.offers import Offer, models_on_demand, offers_of
 from modelbay.server.replicas import Replicas
-from modelbay.server.settings import ServedModel, Settings
+from modelbay.server.settings import Purpose, ServedModel, Settings
 
 _MOST_LISTED = 20
 
@@ -56,14 +56,14 @@ class Catalog:
 
     @contextlib.asynccontextmanager
     async def use(
-        self, name: Any, *, for_embeddings: bool = False, keep_alive: float | None = None
+        self, name: Any, *, purpose: Purpose = "generation", keep_alive: float | None = None
     ) -> AsyncIterator[tuple[Replicas, str]]:
         """The model for a request whose `model` is `name`, and the id that the reply carries.
 
         It is loaded first if need be, and stays for as long as the block or its requests last.
         One that was loaded on demand then stays for `keep_alive` seconds.
         """
-        served = await self._choose(name, for_embeddings)
+        served = await self._choose(name, purpose)
         served.check_queue(served.waiting)
         if served.model.on_demand and keep_alive is not None:
             served.keep_alive = keep_alive
@@ -119,25 +119,26 @@ class Catalog:
         stops = [served.stop() for served in (*self.pinned, *self._retiring)]
         await asyncio.gather(self._demand.stop(), *stops)
 
-    async def _choose(self, name: Any, for_embeddings: bool) -> Replicas:
+    async def _choose(self, name: Any, purpose: Purpose) -> Replicas:
         if name is not None and not isinstance(name, str):
             raise HttpError(400, "model must be a string.", param="model")
-        if served := self._running(name, for_embeddings):
+        if served := self._running(name, purpose):
             return served
         offered = await self._offered()
-        if served := self._running(name, for_embeddings):  # A reload may have come between.
+        if served := self._running(name, purpose):  # A reload may have come between.
             return served
         if not name and len(offered) != 1:
             raise HttpError(400, f"Name a model. {self._choices(offered)}", param="model")
         return self._demand.take(self._named(name, offered) if name else offered[0])
 
-    def _running(self, name: str | None, for_embeddings: bool) -> Replicas | None:
-        meant = [served for served in self.pinned if served.model.for_embeddings == for_embeddings]
+    def _running(self, name: str | None, purpose: Purpose) -> Replicas | None:
+        meant = [served for served in self.pinned if served.model.purpose == purpose]
         if not name:
             return next(iter(meant or self.pinned), None)
         if found := next((served for served in self.models if served.model.answers_to(name)), None):
             return found
-        if len(meant) == 1 and not for_embeddings and self._is_placeholder(name):
+        # Another model's vectors would spoil a store, so that name is never a placeholder.
+        if len(meant) == 1 and purpose != "embeddings" and self._is_placeholder(name):
             return meant[0]
         return None
 

@@ -248,7 +248,8 @@ def _usage(request: _Request) -> Usage:
 def _abilities(model: RunningModel) -> dict[str, Any]:
     return {
         "plugin": model.manifest.plugin,
-        "max_model_len": model.budget.context,
+        "purpose": model.purpose,
+        "max_model_len": model.budget.context if model.generates else model.longest_text,
         "has_chat_template": model.tokenizer.has_chat_template,
         "takes_pictures": model.takes_pictures,
         "thinks": model.tokenizer.thinks,

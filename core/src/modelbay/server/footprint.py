@@ -26,7 +26,7 @@ class Footprint:
         pictures = {id(p): p for job in jobs for p in job.sequence.pictures.values()}.values()
         per_token = _PROMPT_TOKEN_BYTES + (scores if request.get("echo") else 0)
         self.prompts = held + sum(_JOB_BYTES + per_token * job.prompt_tokens for job in jobs)
-        self.prompts += sum(array.nbytes for p in pictures for array in p.arrays.values())
+        self.prompts += sum(array.nbytes for p in pictures for array in p.given.arrays.values())
         self._per_generated = _GENERATED_TOKEN_BYTES + scores
 
     def reply(self) -> int:

@@ -30,6 +30,12 @@ class Offer:
     quantization: str | None = None
     context_length: int | None = None
 
+    @property
+    def purpose(self) -> str:
+        """What its flag says, or else what the loaded model can do."""
+        known = self.served.abilities if self.served and self.model.purpose == "generation" else {}
+        return str(known.get("purpose", self.model.purpose))
+
 
 def offers_of(model: ServedModel, served: Replicas | None) -> list[Offer]:
     """The model, and then its adapters. It reads files, so call it in a thread."""

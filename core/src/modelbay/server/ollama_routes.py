@@ -20,6 +20,7 @@ from modelbay.server.memory import Claim
 from modelbay.server.offers import Offer
 from modelbay.server.relay import Errand, Relay
 from modelbay.server.replicas import Replicas
+from modelbay.server.settings import purpose_of
 
 API_VERSION = "0.14.0"
 """Clients read a version of Ollama to learn which routes and fields they may use."""
@@ -57,7 +58,7 @@ class OllamaRelay(Relay):
         else:
             async with self._catalog.use(
                 errand.model,
-                for_embeddings=self._work == "embeddings",
+                purpose=purpose_of(self._work),
                 keep_alive=errand.keep_alive,
             ) as (served, record.model):
                 served.check_ready()
@@ -169,8 +170,8 @@ def _shown(offer: Offer) -> dict[str, Any]:
 
 def _capabilities(offer: Offer) -> list[str]:
     """Of a model that is not loaded, only what nearly every one can do is known."""
-    if offer.model.for_embeddings:
-        return ["embedding"]
+    if offer.purpose != "generation":
+        return ["embedding"] if offer.purpose == "embeddings" else []
     known = offer.served.abilities if offer.served else {}
     can = {
         "completion": True,

@@ -18,7 +18,7 @@ from modelbay.server.link import Exchange, Link
 from modelbay.server.memory import Claim
 from modelbay.server.metrics import Metrics
 from modelbay.server.names import hide_paths
-from modelbay.server.settings import ServedModel
+from modelbay.server.settings import ServedModel, purpose_of
 from modelbay.server.wire import Envelope, Kind
 
 NOTICE_HEADER = "x-modelbay-notice"
@@ -77,7 +77,7 @@ class Relay:
                     return await errand.instead()
                 async with self._catalog.use(
                     errand.model,
-                    for_embeddings=self._work == "embeddings",
+                    purpose=purpose_of(self._work),
                     keep_alive=errand.keep_alive,
                 ) as (served, record.model):
                     # Parsed again: while a request waits, the quota counts only its bytes.

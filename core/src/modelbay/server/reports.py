@@ -46,8 +46,9 @@ def _describe(offer: Offer) -> dict[str, Any]:
         "owned_by": "modelbay",
         "parent": offer.parent,
         "status": served.status if served else "unloaded",
-        "for_embeddings": offer.model.for_embeddings,
         **(served.abilities if served else {}),
+        "purpose": offer.purpose,
+        "for_embeddings": offer.purpose == "embeddings",
     }
 
 

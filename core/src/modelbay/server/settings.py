@@ -1,9 +1,16 @@
 """How a server is set up."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
+
+Purpose = Literal["generation", "embeddings", "rerank"]
+
+
+def purpose_of(call: str) -> Purpose:
+    """Of one of the engine's calls."""
+    return "embeddings" if call == "embeddings" else "rerank" if call == "rerank" else "generation"
 
 
 @attrs.frozen
@@ -12,7 +19,8 @@ class ServedModel:
     """The folder or hub id, as it was typed. Clients are never shown a folder's path."""
     options: Mapping[str, Any]
     """The engine's."""
-    for_embeddings: bool = False
+    purpose: Purpose = "generation"
+    """Requests of this kind that name no model go to it."""
     replicas: int = 1
     uses_local_ray: bool = False
     on_demand: bool = False

@@ -9,7 +9,7 @@ from modelbay.server.access import Record
 from modelbay.server.dialects import error_response
 from modelbay.server.failure import HttpError
 
-_APIS = ("/v1/", "/api/", "/tokenize", "/detokenize")
+_APIS = ("/v1/", "/v2/", "/api/", "/rerank", "/tokenize", "/detokenize")
 _MANAGING = {f"/api/{name}" for name in ("pull", "push", "create", "copy", "delete")}
 
 

@@ -16,9 +16,10 @@ import numpy as np
 from modelbay import cache
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError, PluginError, describe
-from modelbay.manifest import LOGITS, STATES
+from modelbay.manifest import LOGITS, SCORES, STATES
+from modelbay.plugin import is_cross_encoder
 from modelbay.testing import reference
-from modelbay.testing.results import UnavailableError
+from modelbay.testing.results import NotApplicableError, UnavailableError
 
 OWN = "reference.py"
 
@@ -38,9 +39,15 @@ class Oracle:
     def name(self) -> str:
         return OWN if self.is_own else "transformers"
 
+    @property
+    def reads_pairs(self) -> bool:
+        """Whether transformers gives one score for a sequence, as a pair of its two halves."""
+        return not self.is_own and is_cross_encoder(self._folder.settings("config.json"))
+
     def name_for(self, entry_point: str) -> str:
         """Only the plugin knows what an entry point of its own should give."""
-        return self.name if entry_point in (LOGITS, STATES) else OWN
+        known = (LOGITS, STATES, SCORES) if self.reads_pairs else (LOGITS, STATES)
+        return self.name if entry_point in known else OWN
 
     @property
     def overrides(self) -> str:
@@ -52,7 +59,7 @@ class Oracle:
         if self.name_for(entry_point) == OWN:
             return [self._ask_own(entry_point, list(ids)) for ids in sequences]
         self._require_transformers(f"{entry_point}(config, tensors, ids)")
-        compute = self.transformers.logits if entry_point == LOGITS else self.transformers.states
+        compute = getattr(self.transformers, entry_point)
 
         def make(out: Path) -> None:
             np.savez(out / "rows.npz", *map(compute, sequences))
@@ -72,6 +79,15 @@ class Oracle:
             return self.transformers.picture_embeddings(image), "transformers"
         except CheckpointError as error:
             raise UnavailableError(f"{error} Or write {wanted} in examples/{OWN}.") from error
+
+    def logits_with_pictures(self, ids: Sequence[int], images: Sequence[Any]) -> np.ndarray:
+        if self.is_own:
+            raise NotApplicableError("Only transformers can run a whole prompt with pictures.")
+        self._require_transformers("picture_embeddings(config, tensors, image)")
+        try:
+            return self.transformers.logits_with_pictures(ids, images)
+        except CheckpointError as error:
+            raise UnavailableError(str(error)) from error
 
     def _require_transformers(self, function: str) -> None:
         if (obstacle := reference.obstacle(self._folder)) == reference.NEEDS_TORCH:

@@ -5,6 +5,7 @@ import copy
 import functools
 import hashlib
 import importlib.util
+import inspect
 import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
@@ -16,6 +17,7 @@ import numpy as np
 
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError, ModelbayError, describe
+from modelbay.plugin import Settings, is_cross_encoder
 from modelbay.registry.discovery import transformers_types
 
 OVERRIDES = "transformers.json"
@@ -114,15 +116,40 @@ class Reference:
     def states(self, ids: Sequence[int]) -> np.ndarray:
         return _run(self._model.base_model, ids, "last_hidden_state")
 
+    def scores(self, ids: Sequence[int]) -> np.ndarray:
+        """[1, 1], for a pair of texts that are the two halves of `ids`."""
+        types = [int(place >= len(ids) // 2) for place in range(len(ids))]
+        typed = getattr(self._model.config, "type_vocab_size", 0) > 1
+        return _run(self._model, ids, "logits", **({"token_type_ids": types} if typed else {}))[
+            None
+        ]
+
     def picture_embeddings(self, image: Any) -> np.ndarray:
         model = self._model
-        with _transformers("embed a picture with") as transformers:
+        with _transformers("embed a picture with"):
+            features = model.get_image_features(**self._pixels([image]))
+            rows = getattr(features, "pooler_output", features)[0]
+            return rows.reshape(-1, rows.shape[-1]).numpy()
+
+    def logits_with_pictures(self, ids: Sequence[int], images: Sequence[Any]) -> np.ndarray:
+        """A picture's rows are the negative `ids`."""
+        model, marks = self._model, [int(token < 0) for token in ids]
+        with _transformers("run a prompt with pictures through"):
+            ids = [model.config.image_token_id if token < 0 else token for token in ids]
+            taken = inspect.signature(model.forward).parameters
+            types = {
+                name: marks for name in ("token_type_ids", "mm_token_type_ids") if name in taken
+            }
+            return _run(model, ids, "logits", **types, **self._pixels(images))
+
+    def _pixels(self, images: Sequence[Any]) -> dict[str, Any]:
+        """What its image processor gives for one prompt, less what only counts tokens."""
+        with _transformers("prepare a picture with") as transformers:
             processor = transformers.AutoImageProcessor.from_pretrained(
                 self._folder.path, trust_remote_code=False, backend="pil"
             )
-            features = model.get_image_features(**processor(images=[image], return_tensors="pt"))
-            rows = getattr(features, "pooler_output", features)[0]
-            return rows.reshape(-1, rows.shape[-1]).numpy()
+            made = processor(images=[list(images)], return_tensors="pt")
+        return {name: value for name, value in made.items() if not name.startswith("num_")}
 
     def block_names(self, count: int) -> list[str]:
         """The decoder's blocks; none if no list in the model has `count` of them."""
@@ -183,11 +210,14 @@ class Reference:
         return list(seen.values())
 
 
-def _run(model: Any, ids: Sequence[int], field: str) -> np.ndarray:
+def _run(model: Any, ids: Sequence[int], field: str, **others: Any) -> np.ndarray:
+    """Lists among the `others` have an entry for each token."""
     with _transformers("run"):
         import torch
 
-        return getattr(model(input_ids=torch.tensor([ids]), use_cache=False), field)[0].numpy()
+        given = {"input_ids": list(ids), **others}
+        tensors = {k: torch.tensor([x]) if isinstance(x, list) else x for k, x in given.items()}
+        return getattr(model(**tensors, use_cache=False), field)[0].numpy()
 
 
 def _rows(value: Any, tokens: int) -> np.ndarray | None:
@@ -215,6 +245,9 @@ def _config(transformers: Any, folder: Folder) -> Any:
 def _auto_class(transformers: Any, config: Any) -> Any:
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:  # An encoder.
+        scores = is_cross_encoder(Settings(config.to_dict()))
+        return transformers.AutoModelForSequenceClassification if scores else transformers.AutoModel
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM
     return transformers.AutoModel

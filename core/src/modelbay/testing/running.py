@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import numpy as np
 
-from modelbay.manifest import LOGITS, Manifest
+from modelbay.engine.batching.sequence import ChunkState
+from modelbay.engine.batching.sequence import Sequence as Tokens
+from modelbay.manifest import LOGITS, SCORES, Manifest
 from modelbay.pipeline.prepare import Prepared
 from modelbay.runtime.reservation import Reservation
 from modelbay.runtime.runner import LocalRunner
@@ -54,6 +57,17 @@ class Running:
         )
         chunks = (self._room.chunk(0, ids, start, stop) for start, stop in ranges)
         return np.concatenate([self._all_rows([chunk], entry_point) for chunk in chunks])
+
+    def score(self, ids: Sequence[int], second_text: int) -> np.ndarray:
+        """[1, 1], of a pair of texts."""
+        chunk = attrs.evolve(self._room.chunk(0, ids, 0, len(ids)), second_text=second_text)
+        return self._all_rows([chunk], SCORES)[:1]
+
+    def prompt(self, sequence: Tokens) -> np.ndarray:
+        """The logits after each token of a prompt with pictures."""
+        own = self._room.chunk(0, ids := sequence.tokens, 0, len(ids))
+        state = ChunkState([list(pages) for pages in own.pages], None, dict(own.saves))
+        return self._all_rows([sequence.chunk(0, ids, state)], LOGITS)
 
     def together(self, sequences: Sequence[Sequence[int]]) -> np.ndarray:
         """The main entry point's rows for whole sequences that share one step."""

@@ -5,6 +5,8 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
+import attrs
+
 from modelbay.errors import RequestError, describe
 from modelbay.text.names import Names
 from modelbay.text.settings import AddedToken
@@ -29,6 +31,25 @@ class Splitter:
             yield rest
 
 
+@attrs.frozen
+class PairFrame:
+    """The tokens around a pair of texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    typed_from: int | None
+    """How many of `between` are still of the type 0. `None` if no token is of another."""
+
+    def __len__(self) -> int:
+        return len(self.before) + len(self.between) + len(self.after)
+
+    def around(self, first: list[int], second: list[int]) -> tuple[list[int], int | None]:
+        """All tokens, and the index of the first whose type is 1."""
+        start = None if self.typed_from is None else len(self.before + first) + self.typed_from
+        return self.before + first + self.between + second + self.after, start
+
+
 class StretchEncoder(abc.ABC):
     """A vocabulary that can encode a stretch of text without looking for added tokens in it."""
 
@@ -45,6 +66,12 @@ class StretchEncoder(abc.ABC):
     @abc.abstractmethod
     def spell(self, token: int) -> list[int]:
         """Other tokens with this one's text, for when the vocabulary holds that as one piece."""
+
+    def pair_frame(self) -> PairFrame:
+        raise RequestError(
+            "This model's tokenizer does not say how a pair of texts is joined. Give it the "
+            "publisher's tokenizer.json."
+        )
 
     def piece_name(self, token: int) -> str | None:
         """The text that becomes this token inside a stretch, if an added name hides it."""

@@ -13,7 +13,7 @@ from typing import Any, Self
 from modelbay.checkpoint import limits
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError
-from modelbay.text.added import StretchEncoder, frame_like, library_errors
+from modelbay.text.added import PairFrame, StretchEncoder, frame_like, library_errors
 from modelbay.text.settings import AddedToken, TokenizerSettings
 
 _HARMLESS = re.compile(r"\w+_tokens?|added_tokens_decoder|tokenizer_class")
@@ -142,6 +142,17 @@ class FastVocabulary(StretchEncoder):
 
     def framed(self, ids: list[int]) -> list[int]:
         return frame_like(self.encode("a", add_special_tokens=True), self._anchor, ids)
+
+    def pair_frame(self) -> PairFrame:
+        with library_errors():
+            pair = self._tokenizer.encode("a", "a")
+        ids, size = pair.ids, len(self._anchor)
+        first, second = [n for n, added in enumerate(pair.special_tokens_mask) if not added][::size]
+        between = ids[first + size : second]
+        if not between:  # Nothing would tell the model where the query ends.
+            return super().pair_frame()
+        typed = pair.type_ids.index(1) - first - size if 1 in pair.type_ids else None
+        return PairFrame(ids[:first], between, ids[second + size :], typed)
 
     def spell(self, token: int) -> list[int]:
         name, model = self._tokenizer.id_to_token(token), self._tokenizer.model

@@ -3,13 +3,22 @@
 import contextlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelbay.errors import RequestError
 from modelbay.plugin import Message
 
 MAX_MESSAGES = 1 << 16
 _THINKING = ("reasoning_content", "reasoning", "thinking")
+
+
+_DETAILS = {"auto": "auto", "low": "low", "high": "high", "original": "high"}
+
+
+class GivenPicture(NamedTuple):
+    source: Any
+    """A URL, a path, bytes or an image."""
+    detail: str
 
 
 def check_text(text: object, what: str) -> str:
@@ -26,7 +35,7 @@ def check_text(text: object, what: str) -> str:
     return text
 
 
-def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
+def read_messages(messages: Any) -> tuple[list[Message], list[GivenPicture]]:
     """The messages as `modelbay.plugin.Message` describes them, and their pictures in order."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError('messages must be a list such as [{"role": "user", "content": "Hi"}].')
@@ -36,11 +45,11 @@ def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
             param="messages",
             code="context_length_exceeded",
         )
-    pictures: list[Any] = []
+    pictures: list[GivenPicture] = []
     return [_message(m, f"messages[{i}]", pictures) for i, m in enumerate(messages)], pictures
 
 
-def _message(given: Any, where: str, pictures: list[Any]) -> Message:
+def _message(given: Any, where: str, pictures: list[GivenPicture]) -> Message:
     if hasattr(given, "model_dump"):  # A reply's message, appended to the chat as it is.
         given = given.model_dump()
     if not isinstance(given, Mapping):
@@ -70,7 +79,7 @@ def _message(given: Any, where: str, pictures: list[Any]) -> Message:
     return message
 
 
-def _part(part: Any, where: str, pictures: list[Any]) -> dict[str, Any]:
+def _part(part: Any, where: str, pictures: list[GivenPicture]) -> dict[str, Any]:
     match part:
         case {"type": "text", "text": text} | {"type": "refusal", "refusal": text} | str(text):
             return {"type": "text", "text": check_text(text, f"{where}.text")}
@@ -81,7 +90,11 @@ def _part(part: Any, where: str, pictures: list[Any]) -> dict[str, Any]:
             | {"type": "image_url", "image_url": picture}
             | {"type": "image", "image": picture}
         ):
-            pictures.append(picture)
+            address = part.get("image_url")
+            detail = (address if isinstance(address, Mapping) else part).get("detail") or "auto"
+            if not isinstance(detail, str) or detail not in _DETAILS:
+                raise RequestError(f"The detail of {where} must be auto, low or high.")
+            pictures.append(GivenPicture(picture, _DETAILS[detail]))
             return {"type": "image"}
     raise RequestError(f'{where} must be a part of the type "text" or "image_url".')
 

@@ -14,6 +14,7 @@ from modelbay.text.encoding import Limit, PromptVocabulary, encoding, is_escaped
 from modelbay.text.escaping import Controls, is_tag, unmarked
 from modelbay.text.infill import usual_infill
 from modelbay.text.messages import check_text, read_messages
+from modelbay.text.picture_tags import placing_pictures
 from modelbay.text.reassembly import Parts, ReassemblyCheck
 from modelbay.text.reply.inference import Habits
 
@@ -35,6 +36,7 @@ class Tokenizer:
         self._encoder = (
             cast(PromptVocabulary, vocabulary) if wrapped else PromptVocabulary(vocabulary)
         )
+        conversation = placing_pictures(conversation)
         self._vocabulary, self._conversation = self._encoder.inner, conversation
         self._stop_texts = stop_texts
         tokens = (*stops, *conversation.stop_tokens)
@@ -151,6 +153,12 @@ class Tokenizer:
 
         stops = [*filter(None, (self.decode([t]) for t in self.stop_token_ids)), *self._stop_texts]
         return Habits(render, self._conversation, self._vocabulary, stops)
+
+    @functools.cached_property
+    def _closing(self) -> list[int]:
+        """The tokens that end every text, such as an encoder's separator."""
+        framed = self._encoder.stretches.framed([-1])
+        return framed[framed.index(-1) + 1 :]
 
     @functools.cached_property
     def _infill(self) -> Infill | None:

@@ -1,10 +1,11 @@
 """The keys of a Gemma 1, 2 or 3 `config.json`."""
 
+import math
 from typing import Any, Self
 
 import attrs
 
-from modelbay.plugin import ModelConfig, Rope, Settings, read_rope
+from modelbay.plugin import Checkpoint, ModelConfig, Rope, Settings, TowerSizes, read_rope
 
 _GEMMA2 = {
     "num_hidden_layers": 26,
@@ -21,6 +22,14 @@ _DEFAULTS: dict[int, dict[str, Any]] = {
     1: {"num_key_value_heads": 16, "max_position_embeddings": 8192},
     2: _GEMMA2 | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30},
     3: _GEMMA2 | {"vocab_size": 262208, "max_position_embeddings": 131072},
+}
+_SIGLIP = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "image_size": 224,
+    "patch_size": 16,
 }
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 
@@ -40,9 +49,10 @@ class GemmaConfig(ModelConfig):
     window: int | None
     local_rope: Rope
     tied: bool
+    tower: TowerSizes | None
 
     @classmethod
-    def read(cls, outer: Settings) -> Self:
+    def read(cls, outer: Settings, checkpoint: Checkpoint) -> Self:
         model_type = outer.text("model_type")
         generation = {"gemma": 1, "gemma2": 2}.get(model_type, 3)
         own = outer.section("text_config") if model_type == "gemma3" else outer
@@ -76,7 +86,22 @@ class GemmaConfig(ModelConfig):
             window=settings.optional_size("sliding_window"),
             local_rope=local_rope,
             tied=outer.flag("tie_word_embeddings", settings.flag("tie_word_embeddings", True)),
+            tower=None
+            if "vision_config" not in outer or checkpoint.lacks("vision_tower")
+            else _tower(outer),
         )
+
+
+def _tower(outer: Settings) -> TowerSizes:
+    settings = outer.section("vision_config")
+    settings.require("model_type", "siglip_vision_model")
+    tower = TowerSizes.read(settings, _SIGLIP)
+    tokens = outer.size("mm_tokens_per_image", 256)
+    if (side := math.isqrt(tokens)) ** 2 != tokens or tower.side % side:
+        raise outer.error(
+            "mm_tokens_per_image", f"it must be a square that tiles {tower.side} patches a side"
+        )
+    return attrs.evolve(tower, merge=tower.side // side)
 
 
 def _softcap(settings: Settings, key: str) -> float | None:

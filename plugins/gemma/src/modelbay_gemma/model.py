@@ -1,7 +1,7 @@
 """Gemma: a decoder with scaled embeddings, GeGLU, and norms that store their gain less one.
 
 Gemma 2 adds a norm after each branch, local layers and softcaps. Gemma 3 normalizes the queries and
-keys instead of capping their scores.
+keys instead of capping their scores, and may have a tower, whose tokens see each other both ways.
 """
 
 from modelbay.layers import (
@@ -11,12 +11,17 @@ from modelbay.layers import (
     GatedMLP,
     Head,
     LanguageModel,
+    Linear,
     Module,
     ModuleList,
     RMSNorm,
+    SiglipTower,
     Tensor,
     op,
+    rowwise,
+    spec,
 )
+from modelbay.plugin import Role
 from modelbay_gemma.config import GemmaConfig
 
 
@@ -41,6 +46,7 @@ class Block(Module):
             output_bias=config.attention_bias,
             q_norm=_norm(config, config.head_dim) if head_norms else None,
             k_norm=_norm(config, config.head_dim) if head_norms else None,
+            both_ways=config.tower is not None,
         )
         self.post_attention_layernorm = _norm(config)
         self.mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.activation)
@@ -70,6 +76,18 @@ class Gemma(LanguageModel):
         tied_to = self.embed_tokens if config.tied else None
         self.lm_head = Head(config.hidden_size, config.vocab_size, tied_to=tied_to)
         self.embedding_scale, self.softcap = config.hidden_size**0.5, config.logit_softcap
+        self.vision_tower = SiglipTower(config.tower) if config.tower else None
+        if tower := config.tower:
+            self.picture_norm = RMSNorm(tower.width, tower.norm_eps, offset=1.0)
+            self.picture_projection = Linear(tower.width, config.hidden_size, role=Role.VISION)
+
+    def picture_inputs(self) -> dict[str, spec.Tensor]:
+        return self.vision_tower.inputs() if self.vision_tower else {}
+
+    def embed_picture(self, **arrays: Tensor) -> Tensor:
+        assert self.vision_tower is not None
+        pooled = rowwise(lambda patches: patches.mean(0), self.vision_tower(**arrays))
+        return self.picture_projection(self.picture_norm(pooled))
 
     def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
         return self.embed_tokens(tokens) * self.embedding_scale

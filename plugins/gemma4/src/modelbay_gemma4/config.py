@@ -4,14 +4,14 @@ from typing import Self
 
 import attrs
 
-from modelbay.plugin import ModelConfig, Rope, Settings, read_rope
+from modelbay.plugin import Checkpoint, ModelConfig, Rope, Settings, read_rope
+from modelbay_gemma4.tower import Tower
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
-_STANDING = 1e30
 
 
 @attrs.frozen(kw_only=True)
@@ -46,9 +46,12 @@ class Gemma4Config(ModelConfig):
     attention_bias: bool
     logit_cap: float
     tied: bool
+    tower: Tower | None
+    pictures_see_both_ways: bool
+    """In the layers with a window."""
 
     @classmethod
-    def read(cls, outer: Settings) -> Self:
+    def read(cls, outer: Settings, checkpoint: Checkpoint) -> Self:
         settings = outer.section("text_config") if outer.text("model_type") == "gemma4" else outer
         settings.require("use_bidirectional_attention", "vision", False)
         settings.require("is_causal", True)
@@ -63,6 +66,12 @@ class Gemma4Config(ModelConfig):
         experts, chosen, expert_size = (settings.size(key) if sparse else 0 for key in keys)
         if chosen > experts:
             raise settings.error("top_k_experts", f"there are only {experts} experts")
+        tower = None
+        if "vision_config" in outer and not checkpoint.lacks("vision_tower"):
+            settings.require(
+                "pad_token_id", 0
+            )  # A picture's tokens look up the embeddings of that id.
+            tower = Tower.read(outer.section("vision_config"))
         return cls(
             layers=len(each),
             hidden_size=settings.size("hidden_size"),
@@ -83,6 +92,9 @@ class Gemma4Config(ModelConfig):
             attention_bias=settings.flag("attention_bias", False),
             logit_cap=settings.number("final_logit_softcapping", 0),
             tied=outer.flag("tie_word_embeddings", settings.flag("tie_word_embeddings", True)),
+            tower=tower,
+            pictures_see_both_ways=tower is not None
+            and settings.values.get("use_bidirectional_attention") == "vision",
         )
 
 
@@ -142,15 +154,8 @@ def _read_rope(settings: Settings, kind: str, head_dim: int, context: int) -> Ro
     if own.text("rope_type", "default") != "proportional":
         alone = Settings({"rope_parameters": own.values}, own.source)
         return read_rope(alone, head_dim=head_dim, context_length=context)
-    # It pairs the two halves of the whole head, but only the first pairs turn. A rope with a
-    # factor for each pair says that.
+    # It pairs the two halves of the whole head, but only the first pairs turn.
     pairs, turning = head_dim // 2, int(own.positive("partial_rotary_factor", 1) * head_dim // 2)
-    factors = [own.positive("factor", 1) if n < turning else _STANDING for n in range(pairs)]
-    return Rope(
-        dims=2 * pairs,
-        theta=own.positive("rope_theta"),
-        scaling="longrope",
-        original_context=context,
-        short_factors=factors,
-        long_factors=factors,
-    )
+    theta, factor = own.positive("rope_theta"), own.positive("factor", 1)
+    speeds = [theta ** (-n / pairs) / factor if n < turning else 0.0 for n in range(pairs)]
+    return Rope(dims=2 * pairs, theta=theta, frequencies=speeds)

@@ -1,5 +1,7 @@
 """Gemma 4: layers that differ in their heads, share keys, and get an embedding each."""
 
+from typing import Any
+
 from modelbay.layers import (
     Batch,
     Embedding,
@@ -13,6 +15,7 @@ from modelbay.layers import (
     Module,
     ModuleList,
     Parameter,
+    Patches,
     RMSNorm,
     Tensor,
     attend,
@@ -20,10 +23,12 @@ from modelbay.layers import (
     op,
     rotate,
     rowwise,
+    spec,
     top_k,
 )
 from modelbay.plugin import Role
 from modelbay_gemma4.config import Gemma4Config, Layer
+from modelbay_gemma4.vision import VisionTower
 
 PER_LAYER = "per_layer_inputs"
 """The stream of every layer's embedding, side by side, with the next layer's first."""
@@ -32,6 +37,7 @@ PER_LAYER = "per_layer_inputs"
 class Attention(Module):
     def __init__(self, config: Gemma4Config, layer: Layer, cache: KVCache | bool) -> None:
         self.heads, self.layer, self.cache = config.heads, layer, cache
+        self.both_ways = config.pictures_see_both_ways and layer.window is not None
         width, size, bias = config.hidden_size, layer.head_dim, config.attention_bias
         heads = config.heads + (layer.projections - 1) * layer.kv_heads
         self.qkv_proj = Linear(width, heads * size, bias=bias)
@@ -49,7 +55,16 @@ class Attention(Module):
             k, v = (kv, kv) if layer.keys_as_values else op.split(kv, 2, axis=1)
             k, v = rotate(self.k_norm(k), layer.rope, batch), self.v_norm(v)
         q = rotate(self.q_norm(q), layer.rope, batch)
-        y = attend(q, k, v, batch, scale=1.0, window=layer.window, cache=self.cache)
+        y = attend(
+            q,
+            k,
+            v,
+            batch,
+            scale=1.0,
+            window=layer.window,
+            both_ways=self.both_ways,
+            cache=self.cache,
+        )
         return self.o_proj(y.reshape(batch.tokens, -1))
 
 
@@ -132,15 +147,25 @@ class Gemma4(LanguageModel):
         self.norm = RMSNorm(width, config.norm_eps)
         tied_to = self.embed_tokens if config.tied else None
         self.lm_head = Head(width, config.vocab_size, tied_to=tied_to)
+        self.vision_tower = VisionTower(config.tower, width) if config.tower else None
+
+    def picture_inputs(self) -> dict[str, spec.Tensor | Patches]:
+        return self.vision_tower.inputs() if self.vision_tower else {}
+
+    def embed_picture(self, **arrays: Any) -> Tensor:
+        assert self.vision_tower is not None
+        return self.vision_tower(**arrays)
 
     def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
-        x, size = self.embed_tokens(tokens), self.config.per_layer_size
+        scale, size = self.config.hidden_size**0.5, self.config.per_layer_size
+        x = self.embed_tokens(tokens) * scale
         if size:
-            projected = self.per_layer_model_projection(x).reshape(batch.tokens, -1, size)
+            projected = self.per_layer_model_projection(batch.with_pictures(x) / scale)
+            projected = projected.reshape(batch.tokens, -1, size)
             projected = self.per_layer_projection_norm(projected).reshape(batch.tokens, -1)
             own = self.embed_tokens_per_layer(tokens) * size**0.5
             batch.streams[PER_LAYER] = (projected + own) * 0.5**0.5
-        return x * self.config.hidden_size**0.5
+        return x
 
     def head(self, x: Tensor) -> Tensor:
         logits, cap = self.lm_head(x), self.config.logit_cap

@@ -1,6 +1,7 @@
 """gpt-oss: attention with sinks, and experts whose activation is clamped."""
 
 from modelbay.layers import (
+    Attention,
     Batch,
     Embedding,
     ExpertMLPs,
@@ -13,31 +14,27 @@ from modelbay.layers import (
     Parameter,
     RMSNorm,
     Tensor,
-    attend,
     gather,
     op,
-    rotate,
     top_k,
 )
 from modelbay.plugin import Role
 from modelbay_gpt_oss.config import GptOssConfig
 
 
-class Attention(Module):
+class AttentionWithSinks(Attention):
     def __init__(self, config: GptOssConfig, window: int | None) -> None:
-        self.config, self.window = config, window
-        width, size, bias = config.hidden_size, config.head_dim, config.attention_bias
-        self.qkv_proj = Linear(width, (config.heads + 2 * config.kv_heads) * size, bias=bias)
+        super().__init__(
+            config.hidden_size,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            head_dim=config.head_dim,
+            rope=config.rope,
+            window=window,
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+        )
         self.sinks = Parameter((config.heads,), "float32")
-        self.o_proj = Linear(config.heads * size, width, bias=bias)
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        config = self.config
-        qkv = self.qkv_proj(x).reshape(batch.tokens, -1, config.head_dim)
-        q, k, v = op.split(qkv, [config.heads, config.heads + config.kv_heads], axis=1)
-        q, k = rotate(q, config.rope, batch), rotate(k, config.rope, batch)
-        y = attend(q, k, v, batch, window=self.window, sinks=self.sinks)
-        return self.o_proj(y.reshape(batch.tokens, -1))
 
 
 class SparseMLP(Module):
@@ -61,12 +58,12 @@ class SparseMLP(Module):
 class Block(Module):
     def __init__(self, config: GptOssConfig, layer: int) -> None:
         self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.self_attn = Attention(config, config.windows[layer])
+        self.self_attn = AttentionWithSinks(config, config.windows[layer])
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps)
         self.mlp = SparseMLP(config)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), batch)
+        x = x + self.self_attn(self.input_layernorm(x), batch, sinks=self.self_attn.sinks)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 

@@ -18,6 +18,7 @@ from modelbay.plugin import (
     Vocabulary,
     clip_rules,
     hookimpl,
+    image_settings,
 )
 from modelbay_llava.config import LlavaConfig
 from modelbay_llava.prompt import TAG, Renderer
@@ -70,7 +71,7 @@ def conversation_template(vocabulary: Vocabulary, template: ChatTemplate | None)
 def preprocess_image(config: LlavaConfig, checkpoint: Checkpoint, image: "Image") -> PictureInput:
     from modelbay_llava.pictures import prepare
 
-    return prepare(image, checkpoint.settings("preprocessor_config.json"), config.tower)
+    return prepare(image, image_settings(checkpoint), config.tower)
 
 
 @hookimpl

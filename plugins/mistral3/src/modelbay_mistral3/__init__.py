@@ -1,30 +1,37 @@
-"""Ministral 3 and the text of Mistral Small 3 for modelbay."""
+"""Ministral 3 and Mistral Small 3 for modelbay."""
 
 from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
     ChatTemplate,
+    Checkpoint,
     Conversation,
     Fuse,
     GgufImport,
     Ignore,
+    PictureInput,
+    Precision,
     Rename,
+    Role,
     Rule,
     Settings,
     Vocabulary,
     hookimpl,
+    image_settings,
 )
 from modelbay_mistral3.config import Mistral3Config
 from modelbay_mistral3.gguf import read_gguf
-from modelbay_mistral3.prompt import own_format
+from modelbay_mistral3.prompt import PICTURE, own_format
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from modelbay.layers import LanguageModel
 
 
 @hookimpl
-def parse_config(settings: Settings) -> Mistral3Config:
-    return Mistral3Config.read(settings)
+def parse_config(settings: Settings, checkpoint: Checkpoint) -> Mistral3Config:
+    return Mistral3Config.read(settings, checkpoint)
 
 
 @hookimpl
@@ -35,10 +42,13 @@ def build_model(config: Mistral3Config) -> "LanguageModel":
 
 
 @hookimpl
-def parameter_map() -> list[Rule]:
+def parameter_map(config: Mistral3Config) -> list[Rule]:
+    unused = [
+        Ignore(name, because="the config has no tower")
+        for name in ("vision_tower", "multi_modal_projector")
+    ]
     return [
-        Ignore("vision_tower", because="only the text model is run"),
-        Ignore("multi_modal_projector", because="only the text model is run"),
+        *(config.tower.rules() if config.tower else unused),
         # transformers 4 puts language_model first, and transformers 5 second.
         Rename("^model", ""),
         Rename("^language_model", ""),
@@ -49,8 +59,22 @@ def parameter_map() -> list[Rule]:
 
 
 @hookimpl
+def quantization_map() -> dict[Role, Precision]:
+    return {Role.VISION: Precision.AT_LEAST_8_BITS}
+
+
+@hookimpl
+def preprocess_image(
+    config: Mistral3Config, checkpoint: Checkpoint, image: "Image", detail: str
+) -> PictureInput | None:
+    return config.tower.prepare(image, image_settings(checkpoint), detail) if config.tower else None
+
+
+@hookimpl
 def conversation_template(vocabulary: Vocabulary, template: ChatTemplate | None) -> Conversation:
-    return Conversation(render=template) if template else own_format(vocabulary)
+    return (
+        Conversation(render=template, picture_tag=PICTURE) if template else own_format(vocabulary)
+    )
 
 
 @hookimpl

@@ -4,7 +4,8 @@ from typing import Self
 
 import attrs
 
-from modelbay.plugin import ModelConfig, Settings, read_rope
+from modelbay.plugin import Checkpoint, ModelConfig, Settings, read_rope
+from modelbay_mistral3.tower import Tower
 
 GROWTH = "llama_4_scaling_beta"
 _ORIGINAL = "original_max_position_embeddings"
@@ -29,9 +30,10 @@ class Mistral3Config(ModelConfig):
     growth_period: int
     """Queries are multiplied by `1 + query_growth * log(1 + position // growth_period)`."""
     tied: bool
+    tower: Tower | None
 
     @classmethod
-    def read(cls, outer: Settings) -> Self:
+    def read(cls, outer: Settings, checkpoint: Checkpoint) -> Self:
         nested = outer.text("model_type") == "mistral3"
         settings = outer.section("text_config") if nested else outer
         older = settings.choice("model_type", ("ministral3", "mistral"), "mistral") == "mistral"
@@ -61,6 +63,9 @@ class Mistral3Config(ModelConfig):
             query_growth=rope.number(GROWTH, 0),
             growth_period=rope.size(_ORIGINAL, context),
             tied=_is_tied(outer, settings),
+            tower=None
+            if "vision_config" not in outer or checkpoint.lacks("vision_tower")
+            else Tower.read(outer),
         )
 
 

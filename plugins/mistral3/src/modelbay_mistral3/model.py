@@ -1,6 +1,9 @@
-"""Ministral 3: Llama's decoder, with queries that grow along the text."""
+"""Ministral 3: Llama's decoder, with queries that grow along the text, and Pixtral's tower."""
+
+from typing import Any
 
 from modelbay.layers import (
+    MLP,
     Batch,
     Embedding,
     Formula,
@@ -10,14 +13,19 @@ from modelbay.layers import (
     Linear,
     Module,
     ModuleList,
+    Patches,
     RMSNorm,
     Tensor,
+    TowerLayer,
     attend,
     op,
     rotate,
     rowwise,
+    spec,
 )
+from modelbay.plugin import Role
 from modelbay_mistral3.config import Mistral3Config
+from modelbay_mistral3.tower import Tower
 
 
 class Attention(Module):
@@ -54,6 +62,35 @@ class Block(Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
+class Pixtral(Module):
+    def __init__(self, tower: Tower, config: Mistral3Config) -> None:
+        sizes, width = tower.sizes, tower.sizes.width
+        self.patch_conv = Linear(3 * sizes.patch_size**2, width, role=Role.VISION)
+        self.ln_pre = RMSNorm(width, sizes.norm_eps)
+        self.layers = ModuleList(
+            [
+                TowerLayer(sizes, gated=True, bias=False, rope=tower.rope)
+                for _ in range(sizes.layers)
+            ]
+        )
+        self.norm = RMSNorm(width, config.norm_eps)
+        self.merger = Linear(sizes.merge**2 * width, width, role=Role.VISION)
+        self.projector = MLP(
+            width,
+            config.hidden_size,
+            tower.projector_activation,
+            bias=tower.projector_bias,
+            outputs=config.hidden_size,
+            role=Role.VISION,
+        )
+
+    def forward(self, pixels: Tensor, patches: Batch) -> Tensor:
+        x = self.ln_pre(self.patch_conv(pixels))
+        for layer in self.layers:
+            x = layer(x, patches)
+        return self.projector(self.merger(self.norm(x).reshape(-1, self.merger.inputs)))
+
+
 class Mistral3(LanguageModel):
     def __init__(self, config: Mistral3Config) -> None:
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
@@ -61,3 +98,14 @@ class Mistral3(LanguageModel):
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
         tied_to = self.embed_tokens if config.tied else None
         self.lm_head = Head(config.hidden_size, config.vocab_size, tied_to=tied_to)
+        self.vision_tower = Pixtral(config.tower, config) if config.tower else None
+
+    def picture_inputs(self) -> dict[str, spec.Tensor | Patches]:
+        if self.vision_tower is None:
+            return {}
+        pixels = spec.Tensor(["patches", self.vision_tower.patch_conv.inputs], "float32")
+        return {"pixels": pixels, "patches": Patches("patches")}
+
+    def embed_picture(self, **arrays: Any) -> Tensor:
+        assert self.vision_tower is not None
+        return self.vision_tower(**arrays)

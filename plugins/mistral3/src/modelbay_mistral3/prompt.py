@@ -3,8 +3,17 @@
 import json
 from collections.abc import Sequence
 
-from modelbay.plugin import Conversation, Message, RequestError, Thinking, Tool, Vocabulary
+from modelbay.plugin import (
+    Conversation,
+    Message,
+    PictureTag,
+    RequestError,
+    Thinking,
+    Tool,
+    Vocabulary,
+)
 
+PICTURE = PictureTag("[IMG]")
 _TURNS = {
     "system": "[SYSTEM_PROMPT]{}[/SYSTEM_PROMPT]",
     "user": "[INST]{}[/INST]",
@@ -29,11 +38,15 @@ def own_format(vocabulary: Vocabulary) -> Conversation:
             if role != "system":
                 text, offer = text + offer, ""
             calls = [call["function"] for call in message.get("tool_calls") or ()]
-            text += _TURNS[role].format((message["content"] or "") + _calls(calls, has("[ARGS]")))
+            if not isinstance(content := message["content"] or "", str):
+                content = "".join(part.get("text", PICTURE.text) for part in content)
+            text += _TURNS[role].format(content + _calls(calls, has("[ARGS]")))
         return text
 
     thinking = Thinking(start="[THINK]", end="[/THINK]") if has("[THINK]") else None
-    return Conversation(render=render, stop_tokens=("</s>",), thinking=thinking)
+    return Conversation(
+        render=render, stop_tokens=("</s>",), thinking=thinking, picture_tag=PICTURE
+    )
 
 
 def _calls(calls: Sequence[Message], apart: bool) -> str:

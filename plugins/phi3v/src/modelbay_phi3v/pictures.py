@@ -5,11 +5,9 @@ import math
 import numpy as np
 from PIL import Image
 
-from modelbay.plugin import PictureInput, RequestError, Settings
+from modelbay.plugin import PictureInput, Pixels, RequestError, Settings
 from modelbay_phi3v.config import CROP, GRID
 
-_CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
-_CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 _MOST_CROPS = 256
 _ROW_END, _TILES_END, _FIRST_FEATURE = 0, 1, 2
 
@@ -18,20 +16,14 @@ def prepare(image: Image.Image, settings: Settings) -> PictureInput:
     crops = settings.size("num_crops", 1)
     if crops > _MOST_CROPS:
         raise settings.error("num_crops", f"it may be at most {_MOST_CROPS}")
-    mean, std = settings.numbers("image_mean", _CLIP_MEAN), settings.numbers("image_std", _CLIP_STD)
-    if len(mean) != 3:
-        raise settings.error("image_mean", "it must hold three numbers")
-    if len(std) != 3 or min(std) <= 0:
-        raise settings.error("image_std", "it must hold three numbers above 0")
-
-    whole = _fit_to_tiles(image, crops).astype(np.float32) / 255
-    whole = ((whole - np.array(mean, np.float32)) / np.array(std, np.float32)).transpose(2, 0, 1)
+    pixels = Pixels.read(settings, "bilinear", *Pixels.CLIP)
+    whole = pixels.values(Image.fromarray(_fit_to_tiles(image, crops)))
     rows, columns = whole.shape[1] // CROP, whole.shape[2] // CROP
     tiles = whole.reshape(3, rows, CROP, columns, CROP).transpose(1, 3, 0, 2, 4)
     view = _squeeze(_squeeze(whole, axis=1), axis=2)
-    pixels = np.concatenate([view[None], tiles.reshape(-1, 3, CROP, CROP)])
+    views = np.concatenate([view[None], tiles.reshape(-1, 3, CROP, CROP)])
     order = _token_order(rows, columns)
-    return PictureInput({"pixels": np.ascontiguousarray(pixels), "order": order}, len(order))
+    return PictureInput({"pixels": np.ascontiguousarray(views), "order": order}, len(order))
 
 
 def _fit_to_tiles(image: Image.Image, crops: int) -> np.ndarray:

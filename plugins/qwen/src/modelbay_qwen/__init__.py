@@ -1,32 +1,46 @@
-"""Qwen2, Qwen3 and their mixtures of experts for modelbay."""
+"""Qwen2, Qwen3, their mixtures of experts and their picture models for modelbay."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
     ChatFormat,
     ChatTemplate,
+    Checkpoint,
     Conversation,
     Fuse,
     GgufImport,
     MlcImport,
+    PictureInput,
+    PictureTag,
+    Placement,
+    Precision,
     Rename,
     Reshape,
+    Role,
     Rule,
     Settings,
     Stack,
     hookimpl,
+    image_settings,
 )
 from modelbay_qwen.config import QwenConfig
 from modelbay_qwen.formats import FORMATS
 from modelbay_qwen.mlc import read_mlc
+from modelbay_qwen.towers import tower_rules
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from modelbay.layers import LanguageModel
+
+_START, _END = "<|vision_start|>", "<|vision_end|>"
+_PICTURE = PictureTag(f"{_START}<|image_pad|>{_END}", before=_START, after=_END)
 
 
 @hookimpl
-def parse_config(settings: Settings) -> QwenConfig:
-    return QwenConfig.read(settings)
+def parse_config(settings: Settings, checkpoint: Checkpoint) -> QwenConfig:
+    return QwenConfig.read(settings, checkpoint)
 
 
 @hookimpl
@@ -40,6 +54,8 @@ def build_model(config: QwenConfig) -> "LanguageModel":
 def parameter_map(config: QwenConfig) -> list[Rule]:
     rules: list[Rule] = [
         Rename("^model", ""),
+        Rename("^language_model", ""),
+        *(tower_rules(config.tower) if config.tower else ()),
         Fuse("self_attn.qkv_proj", parts=("q_proj", "k_proj", "v_proj")),
         Fuse("gate_up_proj", parts=("gate_proj", "up_proj")),
     ]
@@ -56,9 +72,28 @@ def parameter_map(config: QwenConfig) -> list[Rule]:
 
 
 @hookimpl
+def quantization_map() -> dict[Role, Precision]:
+    return {Role.VISION: Precision.AT_LEAST_8_BITS}
+
+
+@hookimpl
+def preprocess_image(
+    config: QwenConfig, checkpoint: Checkpoint, image: "Image", detail: str
+) -> PictureInput | None:
+    return config.tower.prepare(image, image_settings(checkpoint), detail) if config.tower else None
+
+
+@hookimpl
+def place_tokens(
+    config: QwenConfig, length: int, pictures: Mapping[int, PictureInput]
+) -> Placement | None:
+    return config.tower.place(length, pictures) if config.tower else None
+
+
+@hookimpl
 def conversation_template(template: ChatTemplate | None) -> Conversation:
     # Base models have the chat template too, but do not list the token that ends its turns.
-    return Conversation(render=template, stop_tokens=("<|im_end|>",))
+    return Conversation(render=template, stop_tokens=("<|im_end|>",), picture_tag=_PICTURE)
 
 
 @hookimpl

@@ -1,11 +1,22 @@
-"""The keys of a Qwen2, Qwen2-MoE, Qwen3 or Qwen3-MoE `config.json`."""
+"""The keys of a Qwen2 or Qwen3 `config.json`: dense, with experts, or with a picture tower."""
 
-from typing import Self
+from typing import Any, Self
 
 import attrs
 
-from modelbay.plugin import ModelConfig, Rope, Settings, read_rope
+from modelbay.plugin import (
+    Checkpoint,
+    GridSizes,
+    ModelConfig,
+    Rope,
+    Settings,
+    read_rope,
+    read_rope_of_three_axes,
+)
+from modelbay_qwen.towers import read_tower
 
+_DECODERS = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3"}
+"""By the type of a picture model."""
 _KV_HEADS = {"qwen2": 32, "qwen2_moe": 16, "qwen3": 32, "qwen3_moe": 4}
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 
@@ -55,16 +66,27 @@ class QwenConfig(ModelConfig):
     windows: tuple[int | None, ...]
     mixture: Mixture | None
     tied: bool
+    tower: GridSizes | None
 
     @classmethod
-    def read(cls, settings: Settings) -> Self:
-        kind = settings.choice("model_type", _KV_HEADS)
+    def read(cls, outer: Settings, checkpoint: Checkpoint) -> Self:
+        model_type = outer.choice("model_type", [*_KV_HEADS, *_DECODERS])
+        kind, sees = _DECODERS.get(model_type, model_type), model_type in _DECODERS
+        settings = _text_settings(outer, kind) if sees else outer
         qwen3 = kind.startswith("qwen3")
         layers = settings.size("num_hidden_layers")
         hidden_size, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
         head_dim = settings.size("head_dim", 128 if kind == "qwen3" else hidden_size // heads)
         context = settings.size("max_position_embeddings", 32768)
-        rope = read_rope(settings, head_dim=head_dim, context_length=context)
+        sizes: dict[str, Any] = {"head_dim": head_dim, "context_length": context}
+        if not sees:
+            rope = read_rope(settings, **sizes)
+        elif qwen3:
+            rope = read_rope_of_three_axes(settings, (24, 20, 20), in_turn=True, theta=5e5, **sizes)
+        else:
+            rope = read_rope_of_three_axes(
+                settings, (16, 24, 24), in_turn=False, theta=1e6, **sizes
+            )
         output_bias = qwen3 and settings.flag("attention_bias", False)
         qwen2_bias = kind == "qwen2" or settings.flag("qkv_bias", True)
         return cls(
@@ -84,8 +106,17 @@ class QwenConfig(ModelConfig):
             head_norms=qwen3,
             windows=_windows(settings, kind, layers),
             mixture=Mixture.read(settings, layers, qwen3) if kind.endswith("moe") else None,
-            tied=settings.flag("tie_word_embeddings", False),
+            tied=any(each.flag("tie_word_embeddings", False) for each in (outer, settings)),
+            tower=read_tower(outer) if sees and not checkpoint.lacks("visual") else None,
         )
+
+
+def _text_settings(outer: Settings, kind: str) -> Settings:
+    """Of a picture model. transformers 4 has them beside the tower's section."""
+    own = outer.section("text_config") if "text_config" in outer else outer
+    older = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "max_window_layers": 80}
+    defaults = older if kind == "qwen2" else {"max_position_embeddings": 128000}
+    return Settings({**defaults, **own.values}, own.source)
 
 
 def _plain_context(settings: Settings, context: int, rope: Rope) -> int:

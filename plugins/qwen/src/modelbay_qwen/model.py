@@ -1,19 +1,25 @@
 """Qwen: Llama's decoder with biased (2) or normalized (3) queries and keys, and perhaps experts."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from modelbay.layers import (
     Attention,
     Batch,
     Embedding,
     Experts,
     GatedMLP,
+    GridTower,
     Head,
     LanguageModel,
     Linear,
     Module,
     ModuleList,
+    Patches,
     RMSNorm,
     Tensor,
     op,
+    spec,
 )
 from modelbay.plugin import Role
 from modelbay_qwen.config import Mixture, QwenConfig
@@ -60,6 +66,8 @@ class Block(Module):
             k_norm=RMSNorm(config.head_dim, eps) if config.head_norms else None,
         )
         self.post_attention_layernorm = RMSNorm(width, eps)
+        has_features = config.tower is not None and layer < len(config.tower.deep_layers)
+        self.features = f"deep_{layer}" if has_features else None
         self.mlp: Module
         if config.mixture and layer in config.mixture.layers:
             self.mlp = SparseMLP(width, config.activation, config.mixture)
@@ -68,7 +76,8 @@ class Block(Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), batch)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        x = x + self.mlp(self.post_attention_layernorm(x))
+        return x + batch.streams[self.features] if self.features else x
 
 
 class Qwen(LanguageModel):
@@ -78,3 +87,11 @@ class Qwen(LanguageModel):
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
         tied_to = self.embed_tokens if config.tied else None
         self.lm_head = Head(config.hidden_size, config.vocab_size, tied_to=tied_to)
+        self.visual = GridTower(config.tower, config.hidden_size) if config.tower else None
+
+    def picture_inputs(self) -> Mapping[str, spec.Tensor | Patches]:
+        return self.visual.inputs() if self.visual else {}
+
+    def embed_picture(self, **arrays: Any) -> Mapping[str, Tensor]:
+        assert self.visual is not None
+        return self.visual(**arrays)

@@ -1,32 +1,45 @@
 """Qwen3.5 and Qwen3-Next for modelbay."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
     ChatTemplate,
+    Checkpoint,
     Conversation,
     Fuse,
     GgufImport,
     Ignore,
+    PictureInput,
+    PictureTag,
+    Placement,
+    Precision,
     Regroup,
     Rename,
     Reshape,
+    Role,
     Rule,
     Settings,
     Stack,
     Transpose,
     hookimpl,
+    image_settings,
 )
 from modelbay_qwen3_5.config import Qwen35Config
 from modelbay_qwen3_5.gguf import read_gguf
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from modelbay.layers import LanguageModel
+
+_START, _END = "<|vision_start|>", "<|vision_end|>"
+_PICTURE = PictureTag(f"{_START}<|image_pad|>{_END}", before=_START, after=_END)
 
 
 @hookimpl
-def parse_config(settings: Settings) -> Qwen35Config:
-    return Qwen35Config.read(settings)
+def parse_config(settings: Settings, checkpoint: Checkpoint) -> Qwen35Config:
+    return Qwen35Config.read(settings, checkpoint)
 
 
 @hookimpl
@@ -42,11 +55,15 @@ def parameter_map(config: Qwen35Config) -> list[Rule]:
     group = delta.value_heads // delta.key_heads
     key, values = delta.key_size, group * delta.value_size
     rules: list[Rule] = [
-        Ignore("visual", because="only the text model is run"),
         Ignore("mtp", because="the draft head is not run"),
         # Not MLX's `language_model.model`: those files hold other values for the norms.
         Rename("^model", ""),
         Rename("^language_model", ""),
+        *(
+            config.tower.rules("visual")
+            if config.tower
+            else [Ignore("visual", because="the config has no tower")]
+        ),
         # Qwen3-Next stores these two key head by key head. Qwen3.5 stores their parts.
         Regroup("in_proj_qkvz", rows=(key, key, values, values)),
         Regroup("in_proj_ba", rows=(group, group)),
@@ -74,9 +91,28 @@ def parameter_map(config: Qwen35Config) -> list[Rule]:
 
 
 @hookimpl
+def quantization_map() -> dict[Role, Precision]:
+    return {Role.VISION: Precision.AT_LEAST_8_BITS}
+
+
+@hookimpl
+def preprocess_image(
+    config: Qwen35Config, checkpoint: Checkpoint, image: "Image", detail: str
+) -> PictureInput | None:
+    return config.tower.prepare(image, image_settings(checkpoint), detail) if config.tower else None
+
+
+@hookimpl
+def place_tokens(
+    config: Qwen35Config, length: int, pictures: Mapping[int, PictureInput]
+) -> Placement | None:
+    return config.tower.place(length, pictures) if config.tower else None
+
+
+@hookimpl
 def conversation_template(template: ChatTemplate | None) -> Conversation:
     # A config may list only <|endoftext|>, with which the template never ends a turn.
-    return Conversation(render=template, stop_tokens=("<|im_end|>",))
+    return Conversation(render=template, stop_tokens=("<|im_end|>",), picture_tag=_PICTURE)
 
 
 @hookimpl

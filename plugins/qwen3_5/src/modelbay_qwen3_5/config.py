@@ -4,7 +4,13 @@ from typing import Self
 
 import attrs
 
-from modelbay.plugin import ModelConfig, Rope, Settings, read_rope
+from modelbay.plugin import (
+    Checkpoint,
+    GridSizes,
+    ModelConfig,
+    Settings,
+    read_rope_of_three_axes,
+)
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
 
@@ -79,9 +85,10 @@ class Qwen35Config(ModelConfig):
     activation: str
     norm_eps: float
     tied: bool
+    tower: GridSizes | None
 
     @classmethod
-    def read(cls, outer: Settings) -> Self:
+    def read(cls, outer: Settings, checkpoint: Checkpoint) -> Self:
         kind = outer.text("model_type")
         settings = outer.section("text_config") if kind in ("qwen3_5", "qwen3_5_moe") else outer
         settings.require("attn_output_gate", True)
@@ -101,7 +108,14 @@ class Qwen35Config(ModelConfig):
             head_dim=head_dim,
             vocab_size=settings.size("vocab_size"),
             context_length=context,
-            rope=_text_rope(settings, head_dim, context),
+            rope=read_rope_of_three_axes(
+                settings,
+                (11, 11, 10),
+                in_turn=True,
+                head_dim=head_dim,
+                context_length=context,
+                fraction=0.25,
+            ),
             attention_layers=_attention_layers(settings, layers),
             attention_bias=settings.flag("attention_bias", False),
             delta=Delta.read(settings),
@@ -110,6 +124,9 @@ class Qwen35Config(ModelConfig):
             activation=settings.activation("hidden_act", "silu"),
             norm_eps=settings.positive("rms_norm_eps", 1e-6),
             tied=outer.flag("tie_word_embeddings", settings.flag("tie_word_embeddings", False)),
+            tower=None
+            if "vision_config" not in outer or checkpoint.lacks("visual")
+            else _tower(outer.section("vision_config")),
         )
 
 
@@ -121,11 +138,7 @@ def _attention_layers(settings: Settings, layers: int) -> tuple[int, ...]:
     return tuple(range(interval - 1, layers, interval))
 
 
-def _text_rope(settings: Settings, head_dim: int, context: int) -> Rope:
-    """A text's position is the same on all three axes, so how they share a head has no effect."""
-    values = dict(settings.values)
-    for name in ("rope_parameters", "rope_scaling"):
-        given = settings.section(name).values
-        values[name] = {key: value for key, value in given.items() if not key.startswith("mrope_")}
-    plain = Settings(values, settings.source)
-    return read_rope(plain, head_dim=head_dim, context_length=context, fraction=0.25)
+def _tower(settings: Settings) -> GridSizes:
+    settings.require("deepstack_visual_indexes", [])
+    defaults = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
+    return GridSizes.read(settings, defaults | {"num_position_embeddings": 2304})

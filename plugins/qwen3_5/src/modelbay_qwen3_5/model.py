@@ -1,20 +1,26 @@
 """Qwen3.5: mostly gated delta layers, with gated attention in every few, and perhaps experts."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from modelbay.layers import (
     Batch,
     Embedding,
     Experts,
     GatedMLP,
+    GridTower,
     Head,
     LanguageModel,
     Linear,
     Module,
     ModuleList,
+    Patches,
     RMSNorm,
     Tensor,
     attend,
     op,
     rotate,
+    spec,
 )
 from modelbay.plugin import Role
 from modelbay_qwen3_5.config import Mixture, Qwen35Config
@@ -94,3 +100,11 @@ class Qwen35(LanguageModel):
         self.norm = zero_centred_norm(config.hidden_size, config)
         tied_to = self.embed_tokens if config.tied else None
         self.lm_head = Head(config.hidden_size, config.vocab_size, tied_to=tied_to)
+        self.visual = GridTower(config.tower, config.hidden_size) if config.tower else None
+
+    def picture_inputs(self) -> Mapping[str, spec.Tensor | Patches]:
+        return self.visual.inputs() if self.visual else {}
+
+    def embed_picture(self, **arrays: Any) -> Mapping[str, Tensor]:
+        assert self.visual is not None
+        return self.visual(**arrays)

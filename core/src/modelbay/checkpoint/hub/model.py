@@ -24,7 +24,16 @@ from modelbay.checkpoint.mlc import LISTINGS
 from modelbay.checkpoint.quantized.declared import SIDE_FILES
 from modelbay.errors import CheckpointError
 
-_CONFIGS = ("config.json", MANIFEST, SHAPES, CHAT_CONFIG, *LISTINGS, *SIDE_FILES, lora.CONFIG)
+_CONFIGS = (
+    "config.json",
+    "1_Pooling/config.json",
+    MANIFEST,
+    SHAPES,
+    CHAT_CONFIG,
+    lora.CONFIG,
+    *LISTINGS,
+    *SIDE_FILES,
+)
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt")
 _LISTING = "listing.json"
 

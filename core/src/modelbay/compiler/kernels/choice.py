@@ -19,6 +19,7 @@ from modelbay.compiler.kernels.gpu import (
     low_rank,
     matmul,
     pages,
+    rotation,
     rows,
     rowwise,
     sampling,
@@ -96,6 +97,9 @@ class GpuKernels:
 
     def rowwise(self, program: Program, form: Form) -> tirx.PrimFunc:
         return rowwise.rowwise(self.gpu, program, form)
+
+    def rotate(self, width: int, form: Form) -> tirx.PrimFunc:
+        return rotation.rotate(width, form)
 
     def matmul(self, product: Product) -> tirx.PrimFunc:
         return matmul.matmul(self.gpu, product)

@@ -18,7 +18,10 @@ def _has_odd_groups(format: Format) -> bool:
 
 def centred_steps(format: Format) -> int:
     """How many steps of four inputs a sum of 16 bits holds, if it starts without the offset's
-    share: eight for integers from -16 to 16, and four for those from -32 to 32. Else 0."""
+    share: eight for integers from -16 to 16, four for those from -32 to 32 or with coarse
+    inputs, and else 0."""
+    if format.coarse_inputs:
+        return 4
     if format.zeros or not format.integer_products or _has_odd_groups(format):
         return 0
     levels = [value / (format.table_unit or 1) for value in format.table] or format.code_range
@@ -40,6 +43,11 @@ class Form(enum.Enum):
     pair for each half, with -32."""
     INT8_QUARTERS = "int8 quarters"
     """The first; then such a sum for each quarter, for weights whose groups may end after any."""
+    INT8_ROTATED = "int8 rotated"
+    """As the first, of the values times a Hadamard matrix; see `Format.rotated`."""
+    INT8_COARSE = "int8 coarse"
+    """The same, with a scale that leaves the headroom of `Format.coarse_inputs`; and for each half
+    a pair of int16 as in `INT8_SUMS`, with -128."""
     FLOAT_RECORDS = "float"
     """32 float32 values."""
     BFLOAT16_RECORDS = "bfloat16"
@@ -49,6 +57,8 @@ class Form(enum.Enum):
     @staticmethod
     def read_by(matrix: Packing) -> "Form":
         """On a CPU."""
+        if matrix.rotated:
+            return Form.INT8_COARSE if matrix.formats[0].coarse_inputs else Form.INT8_ROTATED
         if not all(format.integer_products for format in matrix.formats):
             return Form.FLOAT_RECORDS
         if any(map(_has_odd_groups, matrix.formats)):
@@ -58,12 +68,13 @@ class Form(enum.Enum):
 
     @property
     def is_int8(self) -> bool:
-        return self in (Form.INT8_RECORDS, Form.INT8_SUMS, Form.INT8_QUARTERS)
+        return self.value.startswith("int8")
 
     @property
     def words(self) -> int:
         halves = dict.fromkeys((Form.BFLOAT16_RECORDS, Form.FLOAT16_RECORDS), GROUP // 2)
         int8 = {Form.INT8_RECORDS: 10, Form.INT8_SUMS: 15, Form.INT8_QUARTERS: 14}
+        int8 |= {Form.INT8_ROTATED: 10, Form.INT8_COARSE: 12}
         return (int8 | halves).get(self, GROUP)
 
     def spec(self, name: str, rows: Value, width: int) -> TensorSpec:

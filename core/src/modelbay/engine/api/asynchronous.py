@@ -25,6 +25,7 @@ class AsyncEngine:
         self.chat = types.SimpleNamespace(completions=self._endpoint("chat"))
         self.completions = self._endpoint("completions")
         self.embeddings = self._endpoint("embeddings")
+        self.rerank = self._endpoint("rerank")
 
     def metrics(self) -> dict[str, int]:
         """Counters since the start, and the present state of the queue and the KV cache."""

@@ -20,7 +20,7 @@ from modelbay.plugin import Message, PictureSlot, Tool
 from modelbay.registry.guard import fault
 from modelbay.text.encoding import Limit, encoding
 from modelbay.text.folding import fold, without_system_messages
-from modelbay.text.messages import read_messages
+from modelbay.text.messages import GivenPicture, read_messages
 from modelbay.text.tokenizer import Tokenizer
 from modelbay.text.variables import template_variables
 
@@ -32,8 +32,7 @@ class Chat:
     """The messages of a request."""
 
     messages: Sequence[Message]
-    pictures: list[Any]
-    """As they were given."""
+    pictures: list[GivenPicture]
     allow_control_tokens: bool = False
     rendering: Rendering = attrs.field(factory=Rendering)
 
@@ -151,20 +150,22 @@ def chat_prompt(
         )
     tokens: list[int] = []
     pictures: list[Picture] = []
-    start, kept = time.monotonic(), system
+    start, kept, extents = time.monotonic(), system, []
     for index, part in enumerate(parts):
         if isinstance(part, int):
             tokens.append(part)
             continue
         pictures.append(_prepare(model, chat.pictures[part.index], part.index, start))
-        tokens += pictures[-1].tokens()
-        kept += pictures[-1].count - 1 if index < system else 0
+        own = laid_out(pictures[-1], model.tokenizer)
+        model.check_ids([token for token in own if token >= 0], "messages")
+        extents.append(range(len(tokens), len(tokens) + len(own)))
+        tokens += own
+        kept += len(own) - 1 if index < system else 0
         if most is None:  # Before more are decoded.
             model.check_length(len(tokens), "messages", reply=True)
     if most is not None and (excess := len(tokens) - most) > 0:
-        firsts = {picture.tokens()[0] for picture in pictures}
-        while excess < len(tokens) and tokens[excess] < 0 and tokens[excess] not in firsts:
-            excess += 1  # A picture stays whole, or goes.
+        # A picture stays whole, or goes.
+        excess = next((each.stop for each in extents if excess in each[1:]), excess)
         tokens, kept = tokens[excess:], max(kept - excess, 0)
     model.check_length(len(tokens), "messages", reply=True)
     if len(tokens) > limit.tokens:
@@ -172,19 +173,30 @@ def chat_prompt(
     return ChatPrompt(tokens, pictures, kept)
 
 
+def laid_out(picture: Picture, tokenizer: Tokenizer) -> list[int]:
+    """The tokens that stand in a picture's slot."""
+    rows, tokens = iter(picture.tokens()), list[int]()
+    for part in picture.given.layout or [picture.given.tokens]:
+        if isinstance(part, str):
+            tokens += tokenizer.encode(part, add_special_tokens=False)
+        else:
+            tokens += itertools.islice(rows, part)
+    return tokens
+
+
 def _shared(one: Sequence[object], other: Sequence[object]) -> int:
     pairs = zip(one, other, strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _prepare(model: RunningModel, given: Any, index: int, start: float) -> Picture:
+def _prepare(model: RunningModel, given: GivenPicture, index: int, start: float) -> Picture:
     from modelbay.engine.api.pictures import read_picture
 
-    image = read_picture(given, f"Picture {index + 1}", model.options.picture_sources, start)
+    image = read_picture(given.source, f"Picture {index + 1}", model.options.picture_sources, start)
     source = model.source
-    made = source.family.preprocess_image(source.config, source.folder, image)
+    made = source.family.preprocess_image(source.config, source.folder, image, given.detail)
     if made is None:
         raise fault(
             source.family.plugin, "preprocess_image", "its model takes pictures, but it gave None"
         )
-    return Picture(made.arrays, int(made.tokens))
+    return Picture(made)

@@ -155,3 +155,25 @@ class Embeddings(Reply):
     data: list[Embedding]
     usage: EmbeddingUsage
     object: str = "list"
+
+
+@attrs.define
+class Document(Reply):
+    text: str
+
+
+@attrs.define
+class RerankResult(Reply):
+    index: int
+    relevance_score: float
+    document: Document | None
+
+
+@attrs.define
+class Reranking(Reply):
+    """Shaped like Cohere's and Jina's replies."""
+
+    id: str
+    model: str
+    results: list[RerankResult]
+    usage: EmbeddingUsage

@@ -11,6 +11,7 @@ from modelbay.engine.api.chat import ChatCall
 from modelbay.engine.api.completions import TextCall
 from modelbay.engine.api.embeddings import EmbeddingCall
 from modelbay.engine.api.in_flight import InFlight
+from modelbay.engine.api.rerank import RerankCall
 from modelbay.engine.batching.job import Update
 from modelbay.engine.batching.loop import Event, Ticket, cancel
 from modelbay.engine.model import RunningModel
@@ -22,6 +23,7 @@ CALLS: dict[str, Callable[[RunningModel, Fields], Call]] = {
     "chat": ChatCall,
     "completions": TextCall,
     "embeddings": EmbeddingCall,
+    "rerank": RerankCall,
 }
 
 
@@ -39,6 +41,7 @@ class Engine:
         self.chat = types.SimpleNamespace(completions=Endpoint(self, "chat"))
         self.completions = Endpoint(self, "completions")
         self.embeddings = Endpoint(self, "embeddings")
+        self.rerank = Endpoint(self, "rerank")
 
     def abort(self, request_id: str) -> None:
         """End the request that was given this `request_id`; its caller gets an error."""

@@ -1,6 +1,7 @@
 """What the scheduler runs: a sequence, and something to do with the model's output for it."""
 
 import abc
+import sys
 import time
 from collections.abc import Callable
 
@@ -42,6 +43,8 @@ class Update:
 class Job(abc.ABC):
     entry_point = LOGITS
     """Whose rows `read` takes."""
+    wanted_until = sys.maxsize
+    """No output is needed from this position on."""
 
     def __init__(self, index: int, sequence: Sequence) -> None:
         self.index, self.sequence = index, sequence
@@ -71,7 +74,10 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def read(self, position: int, row: np.ndarray) -> None:
-        """Take the model's output at a position. It may add tokens to the sequence."""
+        """Take the model's output at a position. It may add tokens to the sequence.
+
+        Of another entry point than the logits, it gets all of a step's rows from there on at once.
+        """
 
     def plan(self, position: int, guesses: bool) -> Draw | None:
         """How a device may choose the token itself. `read_token` then takes the place of `read`.

@@ -21,6 +21,7 @@ from modelbay.engine.batching.admission import Admission, too_large
 from modelbay.engine.batching.job import Job
 from modelbay.engine.batching.kv_cache import KVCache
 from modelbay.engine.batching.pacing import Pacer
+from modelbay.engine.batching.pictures import PictureEncoder
 from modelbay.engine.batching.queue import Request
 from modelbay.engine.batching.speculation import Proposer
 from modelbay.engine.batching.stepper import PendingStep, ScheduledChunk, Stepper
@@ -86,11 +87,12 @@ class Scheduler:
         options: Options,
         budget: Budget,
         proposer: Proposer | None,
+        pictures: PictureEncoder,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.stepper, self._options, self._proposer = stepper, options, proposer
         self._cache, self._clock = KVCache(budget), clock
-        self._batches = _Batches(proposer)
+        self._batches, self._pictures = _Batches(proposer), pictures
         self._in_flight = self._batches.in_flight
         self._jobs = Admission(
             self._cache, options, budget.context, stepper.runner.is_long, self._batches.drop
@@ -115,6 +117,7 @@ class Scheduler:
             "sequences_running": len(self._jobs.running),
             "sequences_waiting": len(self._jobs.waiting),
             **self._cache.metrics(),
+            **self._pictures.metrics(),
         }
 
     def add(self, jobs: Sequence[Job]) -> None:
@@ -128,6 +131,7 @@ class Scheduler:
     def step(self) -> None:
         """Begin as many steps as may be in flight, and finish the oldest."""
         self._resume()
+        self._pictures.collect()
         self._retire_failed()
         while len(self._in_flight) < self._depth and (batch := self._schedule()).chunks:
             self._counters["steps"] += 1
@@ -137,9 +141,12 @@ class Scheduler:
         if self._in_flight:
             _attempt(self._finish, batch := self._in_flight.popleft())
             self._retire(batch.chunks)
+        elif self._pictures.are_awaited_by(self._jobs.running):
+            self._pictures.wait()
         elif self._jobs.running:  # Each of them waits for something that `resume` polls.
             time.sleep(_POLL_SECONDS)
         self._retire_failed()
+        self._pictures.collect()
 
     def reset(self) -> None:
         """The runner has lost its state. Every job must have ended before this."""
@@ -197,7 +204,9 @@ class Scheduler:
                 jobs.restart(job)
             elif stop - start > (longest if job.generated else 1):
                 prefilling.append(request)
-            elif len(batch.chunks) < most and self._reserve(batch, job, stop):
+            elif len(batch.chunks) >= most or not self._pictures.are_ready(job):
+                continue
+            elif self._reserve(batch, job, stop):
                 batch.chunks[job] = ScheduledChunk(job, start, sequence.tokens[start:])
                 batch.decode_cost += self._pacer.cost(start, stop - start)
         return prefilling
@@ -223,7 +232,7 @@ class Scheduler:
                 return
             if (job := running.pop() if running else self._jobs.admit(request)) is None:
                 return
-            if job in self._jobs.running and not job.finished:
+            if job in self._jobs.running and not job.finished and self._pictures.are_ready(job):
                 request.served += self._extend(batch, job, tokens, cost)
 
     def _allowance(self, batch: _Batch) -> float:

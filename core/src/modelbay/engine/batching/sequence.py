@@ -2,12 +2,13 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import attrs
 import numpy as np
 
+from modelbay.plugin import PictureInput
 from modelbay.runtime.step import Chunk
 from modelbay.target import PAGE
 
@@ -19,20 +20,19 @@ class Picture:
     """Its tokens are negative numbers made from its content, so the prefix cache tells pictures
     apart as it does words."""
 
-    arrays: Mapping[str, np.ndarray]
-    count: int
+    given: PictureInput
     embeddings: np.ndarray | None = None
     number: int = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
         digest = hashlib.sha256()
-        for name, array in self.arrays.items():
+        for name, array in self.given.arrays.items():
             digest.update(repr((name, array.shape, array.dtype)).encode())
             digest.update(np.ascontiguousarray(array).data)
         self.number = int.from_bytes(digest.digest()[:16])
 
     def tokens(self) -> list[int]:
-        return [~(self.number << _ROW_BITS | row) for row in range(self.count)]
+        return [~(self.number << _ROW_BITS | row) for row in range(self.given.tokens)]
 
 
 class ChunkState(NamedTuple):
@@ -54,6 +54,7 @@ class Sequence:
         kept: int = 0,
         positions: np.ndarray | None = None,
         spans: Iterable[tuple[int, int]] = (),
+        second_text: int | None = None,
     ) -> None:
         self.tokens = list(tokens)
         self.salt = salt
@@ -67,6 +68,8 @@ class Sequence:
         tokens go on from the highest, on all axes."""
         self.spans = sorted(spans)
         """Disjoint ranges (start, stop) of tokens that see themselves both ways."""
+        self.second_text = second_text
+        """In a pair of texts, the index of the first token whose type is 1."""
         self.pictures = {picture.number: picture for picture in pictures}
         self.computed = 0
         """How many tokens have their state in the KV cache."""
@@ -118,14 +121,14 @@ class Sequence:
         self.spans = [(moved(a), moved(b)) for a, b in self.spans if moved(a) < moved(b)]
         del self.tokens[start:stop], self.page_keys[:]
 
-    def chunk(
-        self,
-        start: int,
-        tokens: list[int],
-        state: ChunkState,
-        embed: Callable[[Picture], np.ndarray],
-    ) -> Chunk:
-        """The `tokens` from `start` on, as the runner takes them."""
+    def pictures_ahead(self) -> list[Picture]:
+        """Those with tokens that are yet to be computed, in order."""
+        ahead = self.tokens[self.computed :] if self.pictures else ()
+        numbers = dict.fromkeys(~token >> _ROW_BITS for token in ahead if token < 0)
+        return [self.pictures[number] for number in numbers]
+
+    def chunk(self, start: int, tokens: list[int], state: ChunkState) -> Chunk:
+        """The `tokens` from `start` on, as the runner takes them. Their pictures are embedded."""
         embedded = []
         if self.pictures:
             # Within one picture's rows the token falls by one at each step.
@@ -133,7 +136,9 @@ class Sequence:
                 offset, token = (run := list(group))[0]
                 if token < 0:
                     number, row = divmod(~token, 1 << _ROW_BITS)
-                    embedded.append((offset, embed(self.pictures[number])[row : row + len(run)]))
+                    embeddings = self.pictures[number].embeddings
+                    assert embeddings is not None
+                    embedded.append((offset, embeddings[row : row + len(run)]))
             tokens = [max(token, 0) for token in tokens]
         stop = start + len(tokens)
         return Chunk(
@@ -146,11 +151,12 @@ class Sequence:
             state.saves,
             positions=self._positions_of(start, stop),
             spans=self._spans_in(start, stop),
+            second_text=self.second_text,
             adapter=self.adapter,
         )
 
     def _first_key(self) -> bytes:
-        return _hash(repr((self.long, self.adapter, self.salt)).encode())
+        return _hash(repr((self.long, self.adapter, self.salt, self.second_text)).encode())
 
     def _spans_in(self, start: int, stop: int) -> list[tuple[int, int]]:
         return [span for span in self.spans if span[0] < stop and start < span[1]]

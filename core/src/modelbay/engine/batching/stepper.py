@@ -1,16 +1,15 @@
 """From the scheduler's chunks to a runner's step, and from its output rows back to the jobs."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import attrs
-import numpy as np
 
 from modelbay.engine.batching.job import Job
-from modelbay.engine.batching.sequence import ChunkState, Picture
-from modelbay.errors import ModelbayError, describe
+from modelbay.engine.batching.sequence import ChunkState
+from modelbay.errors import ModelbayError
 from modelbay.manifest import LOGITS
-from modelbay.registry.guard import fault
 from modelbay.runtime.step import Chunk, Draw, Runner, Step, StepFuture
 
 
@@ -55,7 +54,8 @@ class PendingStep:
 
     chunks: list[ScheduledChunk] = attrs.field(factory=list)
     logits: _Readers = attrs.field(factory=dict)
-    outputs: dict[str, _Readers] = attrs.field(factory=dict)
+    outputs: dict[str, list[tuple[ScheduledChunk, range]]] = attrs.field(factory=dict)
+    """For each other entry point, who wants which of its positions."""
     draws: _Readers = attrs.field(factory=dict)
     future: StepFuture | None = None
     """`None` if no job came that far."""
@@ -64,33 +64,35 @@ class PendingStep:
 @attrs.frozen
 class Stepper:
     runner: Runner
-    plugin: str
 
     def begin(self, scheduled: list[ScheduledChunk]) -> PendingStep:
         """A fault in one job fails only that job."""
         pending, row = PendingStep(), 0
         chunks: list[Chunk] = []
         draws: dict[int, Draw] = {}
+        outputs: dict[str, list[int]] = {}
         for each in scheduled:
             job = each.job
             try:
-                chunks.append(job.sequence.chunk(each.start, each.tokens, each.state, self._embed))
+                chunks.append(job.sequence.chunk(each.start, each.tokens, each.state))
             except Exception as error:
                 job.fail(error)
                 continue
-            positions = range(max(job.first_wanted, each.start), each.stop)
-            for number, position in enumerate(positions, row + positions.start - each.start):
-                if job.entry_point != LOGITS:
-                    pending.outputs.setdefault(job.entry_point, {})[number] = each, position
-                elif draw := job.plan(position, each.drafted > 0):
-                    pending.draws[number], draws[number] = (each, position), draw
-                else:
-                    pending.logits[number] = each, position
+            positions = range(max(job.first_wanted, each.start), min(job.wanted_until, each.stop))
+            numbers = range(first := row + positions.start - each.start, first + len(positions))
+            if job.entry_point == LOGITS:
+                for number, position in zip(numbers, positions, strict=True):
+                    if draw := job.plan(position, each.drafted > 0):
+                        pending.draws[number], draws[number] = (each, position), draw
+                    else:
+                        pending.logits[number] = each, position
+            elif positions:
+                pending.outputs.setdefault(job.entry_point, []).append((each, positions))
+                outputs.setdefault(job.entry_point, []).extend(numbers)
             each.valid, each.last_read = True, positions.start - 1
             pending.chunks.append(each)
             row += len(each.tokens)
         if chunks:
-            outputs = {name: list(rows) for name, rows in pending.outputs.items()}
             step = Step(chunks, list(pending.logits), outputs, draws)
             pending.future = self.runner.submit(step)
         return pending
@@ -102,27 +104,16 @@ class Stepper:
         for index, error in result.errors.items():
             if (failed := pending.chunks[index]).valid:
                 failed.job.fail(error)
-        _deliver(result.logits, pending.logits)
+        _deliver(result.logits, pending.logits.values())
         for name, readers in pending.outputs.items():
-            _deliver(result.outputs[name], readers)
-        _deliver(result.tokens, pending.draws)
-
-    def _embed(self, picture: Picture) -> np.ndarray:
-        if picture.embeddings is None:
-            try:
-                embeddings = self.runner.embed_picture(picture.arrays)
-            except (KeyError, TypeError, ValueError, RuntimeError) as error:
-                cause = f"its arrays do not fit the model's picture_inputs ({describe(error)})"
-                raise fault(self.plugin, "preprocess_image", cause) from error
-            if len(embeddings) != picture.count:
-                cause = f"it counted {picture.count} tokens, but the model made {len(embeddings)}"
-                raise fault(self.plugin, "preprocess_image", cause)
-            picture.embeddings = embeddings
-        return picture.embeddings
+            ends = itertools.accumulate((len(positions) for _, positions in readers), initial=0)
+            blocks = (result.outputs[name][start:end] for start, end in itertools.pairwise(ends))
+            _deliver(blocks, ((chunk, positions.start) for chunk, positions in readers))
+        _deliver(result.tokens, pending.draws.values())
 
 
-def _deliver(rows: Iterable[Any], readers: _Readers) -> None:
-    for (chunk, position), row in zip(readers.values(), rows, strict=True):
+def _deliver(rows: Iterable[Any], readers: Iterable[tuple[ScheduledChunk, int]]) -> None:
+    for (chunk, position), row in zip(readers, rows, strict=True):
         if chunk.holds_at(position):
             chunk.last_read = position
             try:

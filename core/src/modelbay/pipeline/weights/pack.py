@@ -20,7 +20,6 @@ from modelbay.pipeline.weights.tensors import (
     READ_VALUES,
     Calibrator,
     decoded,
-    is_bare_decoder,
     is_stored_in,
     rounded_tensors,
 )
@@ -69,7 +68,7 @@ def _packed(
 ) -> Path:
     key = cache.key_of(
         source.weights_stamp(),
-        is_bare_decoder(source),
+        source.is_bare,
         getattr(scheme.rounding, "__name__", scheme.rounding),  # A function's repr is its address.
         calibrator and calibrator.key,
         decode and scheme.layout,

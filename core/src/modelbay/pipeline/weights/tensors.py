@@ -52,7 +52,7 @@ def parameter_tensors(
     source: Source, scheme: Scheme, parameters: Sequence[ParameterInfo]
 ) -> dict[str, StoredTensor]:
     """As the folder has them, by each parameter's first name. Codes stay only under their name."""
-    optional = _head_parameters(parameters) if is_bare_decoder(source) else []
+    optional = _head_parameters(parameters) if source.is_bare else []
     tensors = source.tensors()
     try:
         tensors = match_parameters(tensors, source.rules(), parameters, optional)
@@ -180,16 +180,6 @@ def decoded(tensor: StoredTensor, formats: Sequence[Format]) -> StoredTensor:
         return rows.values() if order is None else rows.values()[:, np.argsort(order)]
 
     return StoredTensor(tensor.name, tensor.shape, "F32", read)
-
-
-def is_bare_decoder(source: Source) -> bool:
-    """Whether the checkpoint says that it was saved without a head, as embedding models are."""
-    match source.folder.settings("config.json").values.get("architectures"):
-        case [str(name)]:
-            bare = name.endswith("Model") and not name.endswith("HeadModel")
-        case _:
-            bare = False
-    return bare or source.folder.has_file("1_Pooling/config.json")
 
 
 def _head_parameters(parameters: Sequence[ParameterInfo]) -> list[str]:

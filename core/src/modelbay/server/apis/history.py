@@ -77,8 +77,8 @@ def text_part(text: str) -> Part:
     return {"type": "text", "text": text}
 
 
-def picture_part(url: str) -> Part:
-    return {"type": "image_url", "image_url": {"url": url}}
+def picture_part(url: str, detail: str | None = None) -> Part:
+    return {"type": "image_url", "image_url": {"url": url} | ({"detail": detail} if detail else {})}
 
 
 def base64_picture_part(data: str) -> Part:

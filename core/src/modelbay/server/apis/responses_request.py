@@ -222,7 +222,7 @@ def _part(part: Fields) -> Part:
         case "input_image" if "file_id" in part:
             raise part.error("file_id", "is not supported; send a data URI as image_url")
         case "input_image":
-            return picture_part(required_text(part, "image_url"))
+            return picture_part(required_text(part, "image_url"), part.text("detail"))
     raise part.error("type", "must be input_text, output_text or input_image; send a file's text")
 
 

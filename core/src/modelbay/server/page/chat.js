@@ -63,7 +63,7 @@ async function* chunksOf(response) {
 
 async function loadModels() {
   try {
-    models = (await (await request("v1/models")).json()).data.filter((m) => !m.for_embeddings);
+    models = (await (await request("v1/models")).json()).data.filter((m) => m.purpose === "generation");
   } catch (error) {
     if (error.code === "model_unavailable") setTimeout(loadModels, 1000);
     return complain(explain(error));

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from modelbay.checkpoint.folder import Folder
-from modelbay.errors import CheckpointError, PluginError, describe
-from modelbay.manifest import LOGITS, STATES, TOKENS, Manifest
+from modelbay.errors import CheckpointError, PluginError
+from modelbay.manifest import LOGITS, SCORES, STATES, TOKENS, Manifest
 from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of
-from modelbay.plugin import PictureSlot
 from modelbay.plugin.mapping import find
 from modelbay.quantization.schemes import SCHEMES
 from modelbay.testing import reference
+from modelbay.testing.check.pictures import PictureChecks
 from modelbay.testing.check.state import StateChecks, StepChecks
 from modelbay.testing.check.tensors import tensor_problems
 from modelbay.testing.divergence import find_divergence
@@ -30,11 +30,9 @@ from modelbay.testing.oracle import OWN, Oracle
 from modelbay.testing.results import EXACT, NotApplicableError, UnavailableError, within
 from modelbay.testing.rounding import QuantizedRun, describe_costs
 from modelbay.testing.running import PROSE, Running, error_of, main_entry_point, running
-from modelbay.text.messages import read_messages
 from modelbay.text.tokenizer import Tokenizer
 
 _LENGTHS = (75, 11)  # One sequence crosses a page of the KV cache; one is short for longrope.
-_PICTURE_SIZES = ((90, 60), (37, 150), (1, 1))
 _CHAT = [
     {"role": "user", "content": "First question"},
     {"role": "assistant", "content": "First answer"},
@@ -136,7 +134,7 @@ class ExampleChecks:
         expected = oracle.outputs(entry_point, self._sequences)
         errors = list(map(error_of, self._outputs(entry_point), expected))
         advice = f"The {entry_point} differ from those of {name}."
-        if max(errors) > EXACT and name != OWN:
+        if max(errors) > EXACT and name != OWN and entry_point != SCORES:
             ids = self._sequences[int(np.argmax(errors))]
             advice += f" {find_divergence(self.source, oracle.transformers, ids) or ''}"
         return within(max(errors), advice.rstrip()) + oracle.overrides
@@ -162,44 +160,9 @@ class ExampleChecks:
             raise PluginError("No token ends a reply. Name one in the Conversation's stop_tokens.")
         return f"a chat is {len(ids)} tokens"
 
-    def takes_pictures(self) -> bool:
-        has_tower = self._manifest.picture is not None
-        return has_tower or self.source.family.implements("preprocess_image")
-
-    def pictures(self) -> str:
-        source, counts = self.source, []
-        has_tower = self._manifest.picture is not None
-        for size in _PICTURE_SIZES:
-            made = source.family.preprocess_image(source.config, source.folder, _picture(size))
-            if made is None and not has_tower:
-                raise NotApplicableError("This example takes no pictures.")
-            if made is None or not has_tower:
-                raise PluginError(
-                    "A model that takes pictures needs all three of the preprocess_image hook, "
-                    "`picture_inputs` and `embed_picture`. Add what is missing."
-                )
-            rows = self._embedded(made.arrays)
-            if len(rows) != made.tokens or not np.isfinite(rows).all():
-                raise PluginError(
-                    f"For a picture of {size[0]}×{size[1]}, preprocess_image counts {made.tokens} "
-                    f"tokens, and embed_picture gives {np.isfinite(rows).all(1).sum()} finite "
-                    f"rows of {len(rows)}. Make the two agree."
-                )
-            counts.append(len(rows))
-        with contextlib.suppress(NotApplicableError):
-            self._check_picture_slots(self._tokenizer())
-        return f"{', '.join(map(str, counts))} tokens, as counted"
-
-    def picture_values(self) -> str:
-        source, image = self.source, _picture(_PICTURE_SIZES[0])
-        if (made := source.family.preprocess_image(source.config, source.folder, image)) is None:
-            raise NotApplicableError("This example takes no pictures.")
-        expected, name = self.oracle.picture_embeddings(image)
-        return within(
-            error_of(self._embedded(made.arrays), expected),
-            f"A picture's embeddings differ from those of {name}. Check the resizing, crop "
-            "and normalization in preprocess_image, then which layer of the tower is used.",
-        )
+    @functools.cached_property
+    def pictures(self) -> PictureChecks:
+        return PictureChecks(self._float32, self.oracle, self._tokenizer)
 
     def quantization(self, name: str) -> str:
         try:
@@ -230,7 +193,10 @@ class ExampleChecks:
 
     def _outputs(self, entry_point: str) -> list[np.ndarray]:
         with self._running(self._float32) as run:
-            outputs = [run.outputs(ids, entry_point=entry_point) for ids in self._sequences]
+            if entry_point == SCORES and self.oracle.reads_pairs:
+                outputs = [run.score(ids, len(ids) // 2) for ids in self._sequences]
+            else:
+                outputs = [run.outputs(ids, entry_point=entry_point) for ids in self._sequences]
         if not all(np.isfinite(rows).all() for rows in outputs):
             raise PluginError(
                 f"The {entry_point} hold NaN or infinity. Look for a division, a root or an "
@@ -258,32 +224,3 @@ class ExampleChecks:
                 "into the example, or list its control tokens as additional_special_tokens in a "
                 "tokenizer_config.json there."
             ) from error
-
-    def _embedded(self, arrays: Any) -> np.ndarray:
-        with self._running(self._float32) as run:
-            try:
-                return run.runner.embed_picture(arrays).copy()
-            except (KeyError, TypeError, ValueError, RuntimeError) as error:
-                shapes = {name: list(array.shape) for name, array in arrays.items()}
-                raise PluginError(
-                    f"preprocess_image gives {shapes}, which embed_picture does not take "
-                    f"({describe(error)}). Give the names and shapes of `picture_inputs`."
-                ) from error
-
-    def _check_picture_slots(self, tokenizer: Tokenizer) -> None:
-        picture = {"type": "image", "image": None}
-        content = [picture, picture, {"type": "text", "text": "Compare"}]
-        messages, _ = read_messages([{"role": "user", "content": content}])
-        parts = tokenizer._render(messages, None)
-        slots = [part.index for part in parts if isinstance(part, PictureSlot)]
-        if slots != [0, 1]:
-            raise PluginError(
-                f"A message with two pictures gives a prompt with the slots {slots}. The `render` "
-                "of conversation_template must put PictureSlot(0) and PictureSlot(1) in it."
-            )
-
-
-def _picture(size: tuple[int, int]) -> Any:
-    from PIL import Image
-
-    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))

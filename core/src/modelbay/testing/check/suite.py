@@ -140,10 +140,11 @@ class _Suite:
         yield _result("after a snapshot", lambda: checks.state.after_snapshot())
         yield _result("after a wrong guess", lambda: checks.state.after_wrong_guess())
         yield _result("template", checks.template)
-        if checks.takes_pictures():
-            yield (result := _result("pictures", checks.pictures))
+        if checks.pictures.apply:
+            yield (result := _result("pictures", checks.pictures.counts))
             if result.status == "passed":
-                yield _result("picture embeddings", checks.picture_values)
+                yield _result("picture embeddings", checks.pictures.embeddings)
+                yield _result("a prompt with pictures", checks.pictures.prompt)
         for name in self._quantizations_of(checks):
             yield _result(name, functools.partial(checks.quantization, name))
         if checks in self._published:

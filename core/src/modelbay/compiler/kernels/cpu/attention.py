@@ -79,7 +79,7 @@ def page(attend: Attend, dtype: str) -> tuple[tuple[int, int], str]:
 def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form) -> None:
     rows, pages, sequences, width = map(size_variable, ("rows", "pages", "sequences", "width"))
     paged = attend.cache is not None
-    kind, dtype = arithmetic(attend, dtype if paged else "float32")
+    kind, dtype = arithmetic(attend, dtype if paged or dtype == "int8" else "float32")
     shape, word = page(attend, dtype)
     *sources, places, _, table, stored, block, skipped, out = arguments(
         *program.specs(rows),
@@ -94,7 +94,7 @@ def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form
     if paged:
         cache = Cache(attend, stored, dtype, shape[1], rows, places, table, width)
     else:
-        cache = Cache.for_one_step(attend, kind.page_size(attend), rows, places, sequences)
+        cache = Cache.for_one_step(attend, dtype, shape[1], rows, places, sequences)
     fused, (*operands, slopes, bias, sinks) = Fused(program, sources), attend.named(program.inputs)
     scoring = Scoring(
         *(

@@ -29,6 +29,7 @@ from modelbay.compiler.kernels.cpu.ir import (
     fenced,
     fma,
     fold_lanes,
+    hadamard,
     index,
     lanes_of,
     llvm,
@@ -338,12 +339,7 @@ class _Head:
 
     def _rotate(self, block: int) -> None:
         with loop(self._lines) as line:
-            x = let(load(self._values, line * _LINE, _LINE))
-            for distance in (1, 2, 4, 8):
-                other = let(tirx.Shuffle([x], [n ^ distance for n in range(_LINE)]))
-                choice = [n + _LINE if n & distance else n for n in range(_LINE)]
-                x = let(tirx.Shuffle([x + other, other - x], choice))
-            store(self._values, line * _LINE, x)
+            store(self._values, line * _LINE, hadamard(load(self._values, line * _LINE, _LINE)))
         with loop(int(math.log2(block // _LINE))) as stage, loop(self._lines // 2) as pair:
             apart = let(index(1) << stage)
             first = let(((pair >> stage << stage) + pair) * _LINE)

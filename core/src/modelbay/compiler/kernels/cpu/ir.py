@@ -136,6 +136,17 @@ def fenced(total: Value) -> Value:
     return let(bits(str(total.ty.dtype), words))
 
 
+def hadamard(x: Value) -> Value:
+    """2**n floats times Sylvester's matrix of 1 and -1."""
+    lanes, x = lanes_of(x), let(x)
+    for distance in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        other = tirx.Shuffle([x], [n ^ distance for n in range(lanes)])
+        choice = [n + lanes if n & distance else n for n in range(lanes)]
+        signs = tirx.Shuffle([splat(1.0, lanes), splat(-1.0, lanes)], choice)
+        x = let(fma(x, signs, other))
+    return x
+
+
 def fold_lanes(value: Value, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
     """Add up a vector of 2**n floats by halving; LLVM's own sum is sequential."""
     lanes = lanes_of(value)

@@ -61,7 +61,13 @@ def matmul(isa: Isa, product: Product) -> None:
     )
     with parallel((rows + ROW_BLOCK - 1) // ROW_BLOCK * columns) as task:
         first, column = let(task // columns * ROW_BLOCK), let(task % columns)
-        count = let(minimum(ROW_BLOCK, rows - first))
+        count, result = (
+            let(minimum(ROW_BLOCK, rows - first)),
+            Rows(out, rows, outputs, product.form),
+        )
+        # The rounding has a loop of its own: with the activation, the chain of steps that wait for
+        # each other is too long for the processor to overlap the rows.
+        unrounded = aligned_stack(ROW_BLOCK * PANEL) if product.form.is_int8 else None
 
         def put(row: Value, sums: Sequence[Value]) -> None:
             if product.low_rank:
@@ -69,11 +75,17 @@ def matmul(isa: Isa, product: Product) -> None:
             values = activated(product.operation, sums)
             if product.residual:
                 values += Rows(residual, rows, outputs).get(row, column)
-            Rows(out, rows, outputs, product.form).put(row, column, values)
+            if unrounded is None:
+                result.put(row, column, values)
+            else:
+                store(unrounded, (row - first) * PANEL, values)
 
         if product.low_rank:
             prefetch_low_rank(product, low_rank, (first, count), column)
         multiply_block(isa, packing, (x, matrix, bias), (0, column), (first, count), put)
+        if unrounded is not None:
+            with loop(count) as row:
+                result.put(first + row, column, load(unrounded, row * PANEL, PANEL), (first, count))
 
 
 @kernel

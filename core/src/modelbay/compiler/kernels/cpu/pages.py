@@ -32,14 +32,13 @@ class Cache:
 
     @classmethod
     def for_one_step(
-        cls, attend: Attend, size: int, rows: Value, places: Buffer, sequences: Value
+        cls, attend: Attend, dtype: str, size: int, rows: Value, places: Buffer, sequences: Value
     ) -> Self:
-        """In float32, since it is not kept."""
-        longest = index(attend.span or rows)
+        longest, word = index(attend.span or rows), "int32" if dtype == "int8" else dtype
         sequences = sequences if attend.batched else (rows + longest - 1) // longest
-        pages = heap((rows // PAGE + sequences) * attend.kv_heads * size)
+        pages = heap((rows // PAGE + sequences) * attend.kv_heads * size, word)
         return cls(
-            attend, pages, "float32", size, rows, places, None, let((longest + PAGE - 1) // PAGE)
+            attend, pages, dtype, size, rows, places, None, let((longest + PAGE - 1) // PAGE)
         )
 
     def position(self, row: Value) -> Value:
@@ -57,7 +56,8 @@ class Cache:
             end = self._field(row, RowField.SPAN_END) if self.attend.both_ways else position + 1
         if not window:
             return index(0), let(end)
-        return let(maximum(position + 1 - window, 0)), let(minimum(end, position + window))
+        end = minimum(end, position + window) if self.attend.cache is None else end
+        return let(maximum(position + 1 - window, 0)), let(end)
 
     def keys_at(self, row: Value, head: Value, page: Value) -> Value:
         """Where a head's keys start in the n-th page of a row's sequence, or else in its last."""

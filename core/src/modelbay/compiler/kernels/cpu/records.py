@@ -23,7 +23,13 @@ from modelbay.compiler.kernels.cpu.ir import (
     splat,
     store,
 )
-from modelbay.compiler.kernels.cpu.rows import PAIR_SUMS_WORDS, PART_SUM_WORDS, SCALE_WORD, SUM_WORD
+from modelbay.compiler.kernels.cpu.rows import (
+    HALF_PAIR_SUMS_WORD,
+    PAIR_SUMS_WORD,
+    PART_SUM_WORDS,
+    SCALE_WORD,
+    SUM_WORD,
+)
 from modelbay.compiler.kernels.forms import Form, centred_steps
 from modelbay.compiler.kernels.packed import as_words, choose_by_bits
 from modelbay.quantization.formats import FLOAT32, GROUP
@@ -138,10 +144,10 @@ class IntegerRecord:
         self.sums_by_block = self._centred and format.block > 0
         """Whether `multiply` leaves the block's scale to its caller. Widening the sums then takes
         in the group's integer scale, which saves a multiplication."""
-        if isa.dot == "vpmaddubsw" and largest > 127:
-            self.planes = 2
-        elif self._centred:
+        if self._centred:
             self._narrow_steps = centred_steps(format)
+        elif isa.dot == "vpmaddubsw" and largest > 127:
+            self.planes = 2
         elif isa.dot == "vpmaddubsw":
             self._narrow_steps = next(n for n in (8, 4, 2, 1) if n * 2 * largest * 127 < 2**15)
         self._groups = [
@@ -223,7 +229,8 @@ class IntegerRecord:
         for first in range(0, len(steps), self._narrow_steps):
             sums: _Sums = {}
             for row in range(tile.count if self._centred else 0):
-                own = PAIR_SUMS_WORDS[0 if self._narrow_steps == 8 else 1 + steps[first] // 4]
+                half = HALF_PAIR_SUMS_WORD[self.form] + steps[first] // 4
+                own = PAIR_SUMS_WORD if self._narrow_steps == 8 else half
                 word = load(tile.activations, tile.at + row * self.form.words + own)
                 start = let(bits("int16x16", splat(word, self.isa.lanes)))
                 sums |= {(row, column, 0): start for column in columns}

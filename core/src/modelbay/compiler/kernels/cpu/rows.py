@@ -5,16 +5,39 @@ that the rows which share one weight record lie together. Every kernel can write
 is how norms, attention and activations fuse with the rounding to int8.
 """
 
+import operator
+
 import attrs
 from tvm import tirx
 
-from modelbay.compiler.kernels.builder import Buffer, Value, bits, branch, let, maximum, minimum
-from modelbay.compiler.kernels.cpu.ir import cast, llvm, load, splat, stack, store
+from modelbay.compiler.kernels.builder import (
+    Buffer,
+    Value,
+    bits,
+    branch,
+    let,
+    maximum,
+    minimum,
+    select,
+)
+from modelbay.compiler.kernels.cpu.ir import (
+    cast,
+    hadamard,
+    lanes_of,
+    llvm,
+    load,
+    splat,
+    stack,
+    store,
+    vector_type,
+)
 from modelbay.compiler.kernels.forms import Form
 from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import ROW_BLOCK
 
-SUM_WORD, SCALE_WORD, PAIR_SUMS_WORDS = 8, 9, (12, 13, 14)
+SUM_WORD, SCALE_WORD, PAIR_SUMS_WORD = 8, 9, 12
+HALF_PAIR_SUMS_WORD = {Form.INT8_SUMS: 13, Form.INT8_COARSE: 10}
+"""The first half's. The second's follows."""
 PART_SUM_WORDS = {Form.INT8_SUMS: (10, 11), Form.INT8_QUARTERS: (10, 11, 12, 13)}
 
 
@@ -34,7 +57,17 @@ class Rows:
         if self.form is Form.FLOAT_RECORDS:
             return let(load(self.buffer, at, GROUP))
         codes = cast(bits("int8x32", load(self.buffer, at, GROUP // 4)), "float32")
-        return let(codes * splat(bits("float32", load(self.buffer, at + SCALE_WORD)), GROUP))
+        scale = splat(bits("float32", load(self.buffer, at + SCALE_WORD)), GROUP)
+        return self._rotated(let(codes * scale), group)
+
+    def _rotated(self, values: Value, group: Value) -> Value:
+        """If the form asks for it. Doing it again undoes it."""
+        if self.form not in (Form.INT8_ROTATED, Form.INT8_COARSE):
+            return values
+        rotated = hadamard(values) * splat(GROUP**-0.5, GROUP)
+        if self.width % GROUP:
+            rotated = select(group < self.width // GROUP, rotated, values)
+        return let(rotated)
 
     def get_stored(self, row: Value, group: Value) -> Value:
         """A group as it is kept, for `put_stored` of the same form, which rounds nothing again."""
@@ -80,14 +113,17 @@ class Rows:
         at = self._record_at(row, group, block)
         if self.form is Form.FLOAT_RECORDS:
             return store(self.buffer, at, values)
+        values = self._rotated(values, group)
         sizes = bits("int32x32", values) & splat(0x7FFFFFFF, GROUP, "int32")
+        if self.form is Form.INT8_COARSE:
+            sizes = _with_headroom(bits("float32x32", sizes))
         top = let(bits("float32", llvm("int32", "vector.reduce.smax", sizes)))
         scaled = values * splat(127.0 / maximum(top, 1e-30), GROUP)
         codes = let(cast(llvm("float32x32", "rint", scaled), "int32"))
         store(self.buffer, at, bits("int32x8", cast(codes, "int8")))
         scale, summed = let(top * (1 / 127)), {SUM_WORD: codes}
-        if self.form is Form.INT8_SUMS:
-            self._put_pair_sums(at, codes)
+        if self.form in HALF_PAIR_SUMS_WORD:
+            summed[SUM_WORD] = self._put_pair_sums(at, codes)
         for number, word in enumerate(parts := PART_SUM_WORDS.get(self.form, ())):
             size = GROUP // len(parts)
             summed[word] = tirx.Shuffle([codes], list(range(number * size, number * size + size)))
@@ -96,16 +132,19 @@ class Rows:
             store(self.buffer, at + word, bits("int32", cast(total * -8, "float32") * scale))
         return store(self.buffer, at + SCALE_WORD, bits("int32", scale))
 
-    def _put_pair_sums(self, at: Value, codes: Value) -> None:
-        def total(half: int, odd: int) -> Value:
-            own = [n for n in range(GROUP) if (n // 16, n // 2 % 2) == (half, odd)]
-            return let(llvm("int32", "vector.reduce.add", tirx.Shuffle([codes], own)))
+    def _put_pair_sums(self, at: Value, codes: Value) -> Value:
+        """Returns the four sums."""
 
-        halves = [[total(half, odd) for odd in (0, 1)] for half in (0, 1)]
-        pairs = [[(a + b) * -16 for a, b in zip(*halves, strict=True)]]
-        pairs += [[each * -32 for each in half] for half in halves]
-        for word, (low, high) in zip(PAIR_SUMS_WORDS, pairs, strict=True):
-            store(self.buffer, at + word, low & 0xFFFF | high << 16)
+        def put(word: int, sums: Value) -> None:
+            pairs = bits(vector_type("int32", lanes_of(sums) // 2), cast(sums, "int16"))
+            store(self.buffer, at + word, pairs)
+
+        _, sums = _lane_sums(codes)
+        offset = 32 if self.form is Form.INT8_SUMS else 128
+        put(HALF_PAIR_SUMS_WORD[self.form], sums * splat(-offset, 4, "int32"))
+        if self.form is Form.INT8_SUMS:
+            put(PAIR_SUMS_WORD, _added_at(sums, 2) * splat(-16, 2, "int32"))
+        return sums
 
     def _put_plain(self, row: Value, group: Value, values: Value) -> None:
         at, tail = row * self.width + group * GROUP, self.width % GROUP
@@ -118,3 +157,28 @@ class Rows:
             lambda: store(self.buffer, at, values),
             lambda: store(self.buffer, at, load(whole, 0, tail)),
         )
+
+
+def _added_at(values: Value, distance: int) -> Value:
+    """Half as many: each with the one so many lanes further."""
+    firsts = [lane for lane in range(lanes_of(values)) if not lane & distance]
+    parts = (tirx.Shuffle([values], [lane + each for lane in firsts]) for each in (0, distance))
+    return let(operator.add(*parts))
+
+
+def _lane_sums(values: Value) -> tuple[Value, Value]:
+    """A group's inputs as AVX2 adds their products in a lane of 16 bits: the 16 pairs, and for each
+    half of the group its even pairs and its odd ones."""
+    pairs = _added_at(let(values), 1)
+    return pairs, _added_at(_added_at(pairs, 2), 2)
+
+
+def _with_headroom(sizes: Value) -> Value:
+    """As bits of floats, the numbers that must become no more than 127.
+
+    A pair's codes then add up to 128 at most, for bytes up to 255; and a lane's eight to 255, for
+    weights down to -128. Both allow for what rounding adds.
+    """
+    pairs, lanes = _lane_sums(sizes)
+    lanes = tirx.Shuffle([let(lanes * splat(127 / 251, 4))] * 4, list(range(16)))
+    return maximum(bits("int32x16", pairs), bits("int32x16", lanes))

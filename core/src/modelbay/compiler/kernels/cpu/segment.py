@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import attrs
 from tvm import tirx
 
-from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, when
+from modelbay.compiler.kernels.builder import Buffer, Value, branch, let, maximum, minimum, when
 from modelbay.compiler.kernels.cpu.formulas import View, read
 from modelbay.compiler.kernels.cpu.functions import exp, tanh
 from modelbay.compiler.kernels.cpu.ir import (
@@ -213,9 +213,17 @@ class Segment(abc.ABC):
             yield distances * splat(read(slopes, [head]) * -1.0, RUN)
         if table is not None and reach is not None:
             biases = aligned_stack(RUN)
-            with loop(RUN) as lane:
-                column = minimum(maximum(index(first) + lane, -reach), reach) + reach
-                store(biases, lane, read(table, [head, column]))
+
+            def one_by_one() -> None:
+                with loop(RUN) as lane:
+                    column = minimum(maximum(index(first) + lane, -reach), reach) + reach
+                    store(biases, lane, read(table, [head, column]))
+
+            branch(
+                tirx.all(first >= -reach, first + RUN <= reach + 1),
+                lambda: store(biases, 0, read(table, [head, index(first) + reach], -1, RUN)),
+                one_by_one,
+            )
             yield load(biases, 0, RUN)
 
 

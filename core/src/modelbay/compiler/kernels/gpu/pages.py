@@ -163,7 +163,8 @@ class Cache:
             end = self._field(row, RowField.SPAN_END) if self.attend.both_ways else position + 1
         if not window:
             return integer(0), let(end)
-        return let(maximum(position + 1 - window, 0)), let(minimum(end, position + window))
+        end = minimum(end, position + window) if self.attend.cache is None else end
+        return let(maximum(position + 1 - window, 0)), let(end)
 
     @contextlib.contextmanager
     def if_tile_begins(self, row: Value, size: int) -> Iterator[Value]:

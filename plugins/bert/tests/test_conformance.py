@@ -1,0 +1,8 @@
+import pytest
+
+from modelbay.testing import assert_conforms, example_names
+
+
+@pytest.mark.parametrize("example", example_names("modelbay-bert"))
+def test_conforms(example):
+    assert_conforms("modelbay-bert", example)
