@@ -14,6 +14,16 @@ from modelbay.compiler.kernels.cpu.ir import fma, lanes_of, llvm, splat, vector_
 
 _POWER_OF_TWO = (0.00132647, 0.00967151, 0.05550734, 0.24022242, 0.69314698, 1.0)
 _ROUGH_POWER = (0.05500893, 0.24221097, 0.69328293, 1.0)
+_LOG2_TAIL = (
+    2.83348101e-05,
+    -0.000727023372,
+    0.00793997054,
+    -0.0531906291,
+    -0.458939305,
+    -1.15114583,
+    -0.99999886,
+)
+"""Fitted to the normal distribution's tail from 0 to 6."""
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a small float's nearest integer in the low bits.
 
 
@@ -33,12 +43,15 @@ def exp(x: Value, limit: int = 80) -> Value:
 
     The default keeps products of the result clear of subnormal numbers, which are slow.
     """
-    lanes = lanes_of(x)
+    power = minimum(maximum(x * _like(x, math.log2(math.e)), _like(x, -limit)), _like(x, limit))
+    return _exp2(let(power))
+
+
+def _exp2(power: Value) -> Value:
+    """For powers within 127 of zero."""
+    lanes = lanes_of(power)
     floats, ints = vector_type("float32", lanes), vector_type("int32", lanes)
-    power = let(
-        minimum(maximum(x * _like(x, math.log2(math.e)), _like(x, -limit)), _like(x, limit))
-    )
-    rounded = let(bits(ints, power + _like(x, _ROUNDER)))
+    rounded = let(bits(ints, power + _like(power, _ROUNDER)))
     whole = let(rounded - splat(0x4B400000, lanes, "int32"))
     fraction = let(power - whole.astype(floats))
     shifted = whole << splat(23, lanes, "int32")
@@ -63,12 +76,11 @@ def _times_sigmoid(x: Value, argument: Value) -> Value:
 
 
 def _gelu(x: Value) -> Value:
-    """Abramowitz and Stegun's formula 7.1.26 gives the normal distribution's tail."""
-    size = let(maximum(x, x * _like(x, -1)))
-    t = let(_like(x, 1) / fma(size, _like(x, 0.3275911 / math.sqrt(2)), _like(x, 1)))
-    series = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-    tail = let(_polynomial(t, series) * t * exp(x * x * _like(x, -0.5)))
-    return fma(size * _like(x, -0.5), tail, _relu(x))
+    """ReLU, less |x| times the normal distribution's tail beyond it."""
+    whole = let(llvm(x.ty.dtype, "fabs", x))
+    size = let(minimum(whole, _like(x, 6)))
+    relu = fma(x, _like(x, 0.5), whole * _like(x, 0.5))  # Unlike a maximum, it keeps a NaN.
+    return fma(size * _like(x, -1), _exp2(let(_polynomial(size, _LOG2_TAIL))), relu)
 
 
 def _gelu_tanh(x: Value) -> Value:
