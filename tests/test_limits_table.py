@@ -29,6 +29,7 @@ NUMBERS = {
     "messages": [messages.MAX_MESSAGES],
     "`n`": [call.MAX_N],
     "prompts times": [limits.MAX_SEQUENCES],
+    "texts to embed": [limits.MAX_SEQUENCES, limits.MAX_PROMPT_TOKENS],
     "all prompts": [limits.MAX_REQUEST_TOKENS],
     "`stop`": [call.MAX_STOPS, call.MAX_STOP_LENGTH],
     "top log": [call.MAX_TOP_LOGPROBS],
