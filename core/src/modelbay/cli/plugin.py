@@ -64,12 +64,14 @@ def new(name: str, model: str | None, output: Path | None, as_json: bool) -> Non
     multiple=True,
     help="Only this quantization besides q0f32; may be repeated. Default: all.",
 )
+@click.option("--no-published-size", is_flag=True, help="Compile no model at its real size.")
 @options.as_json
 def check(
     plugins: tuple[str, ...],
     every: bool,
     example: str | None,
     quantizations: tuple[str, ...],
+    no_published_size: bool,
     as_json: bool,
 ) -> None:
     """Check plugins on tiny models with seeded weights.
@@ -99,7 +101,11 @@ def check(
 
     chosen = [name for name in quantizations if name != "q0f32"] if quantizations else None
     reports = check_plugins(
-        plugins, example=example, quantizations=chosen, published=True, on_result=show
+        plugins,
+        example=example,
+        quantizations=chosen,
+        published=not no_published_size,
+        on_result=show,
     )
     passed = all(report.passed for report in reports)
     if as_json:
