@@ -3,7 +3,9 @@
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import openai
@@ -13,6 +15,7 @@ import tiny
 from served import Served, is_alive, wait_for
 
 from modelbay.cli.serve import read_settings, serve
+from modelbay.server.dispatcher import Dispatcher
 
 LONG = {"prompt": "a", "max_tokens": 1000, "temperature": 0}
 SHORT = {"prompt": "a", "max_tokens": 8, "temperature": 0}
@@ -121,6 +124,20 @@ def test_a_long_reply_is_not_a_hang(pair, fault):
     with fault("slow"):
         reply = pair.client().completions.create(model=pair.model, **request)
     assert reply.usage.completion_tokens == 60
+
+
+def test_many_pictures_before_the_first_step_are_not_a_hang():
+    metrics = {
+        "sequences_running": 1,
+        "sequences_waiting": 0,
+        "steps_total": 0,
+        "pictures_total": 0,
+    }
+    worker = mock.Mock(_done=0, _progress_at=time.monotonic() - 1000, _preparing={})
+    worker._model.loop.metrics = lambda: metrics
+    assert Dispatcher._pulse(worker)["stuck_seconds"] >= 1000
+    metrics["pictures_total"] = 1
+    assert Dispatcher._pulse(worker)["stuck_seconds"] == 0
 
 
 def test_an_engine_that_fails_is_retried_until_it_loads_again(pair, other, fault):

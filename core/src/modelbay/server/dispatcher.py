@@ -70,7 +70,7 @@ class Dispatcher:
             kind: ThreadPoolExecutor(threads, f"modelbay-prepare-{kind}")
             for kind, threads in _THREADS.items()
         }
-        self._steps, self._progress_at = 0, time.monotonic()
+        self._done, self._progress_at = 0, time.monotonic()
 
     def serve(self, channel: Channel) -> None:
         """Returns when the front process has gone."""
@@ -206,8 +206,9 @@ class Dispatcher:
         self._model.loop.check_workers()
         metrics, now = self._model.loop.metrics(), time.monotonic()
         idle = not (metrics["sequences_running"] or metrics["sequences_waiting"])
-        if idle or metrics["steps_total"] != self._steps:
-            self._steps, self._progress_at = metrics["steps_total"], now
+        # A prompt's first step waits for all of its pictures.
+        if (done := metrics["steps_total"] + metrics["pictures_total"]) != self._done or idle:
+            self._done, self._progress_at = done, now
         metrics["worker_memory_bytes"] = psutil.Process().memory_info().rss
         metrics["queued_bytes"] = self._quota.used
         oldest = min([self._progress_at, *list(self._preparing.values())])
