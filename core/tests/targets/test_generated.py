@@ -187,9 +187,8 @@ def test_every_familys_kernels_are_generated(every_family, tmp_path, device):
     target = compile_target(device)
     backend, functions = Backend(kernels_for(target), SCHEMES["q4"].layout), {}
     for model in every_family:
-        for graph in filter(
-            None, (model.embed, *model.blocks, model.entry_points["logits"], model.picture)
-        ):
+        head = model.entry_points.get("logits") or next(iter(model.entry_points.values()))
+        for graph in filter(None, (model.embed, *model.blocks, head, model.picture)):
             function = lower(graph, backend).function
             functions[f"f{abs(tvm_ffi.structural_hash(function))}"] = function
     module = backend.builder.get()
