@@ -28,10 +28,13 @@ def test_the_catalogue_and_the_root_list_every_plugin():
         for p in ROOT.glob("plugins/*/pyproject.toml")
     }
     claims = {
-        p["name"]: sorted(p["entry-points"]["modelbay.architectures"]) for p in projects.values()
+        p["name"]: sorted(p["entry-points"].get("modelbay.architectures", ()))
+        for p in projects.values()
     }
     assert {name: sorted(types) for name, types in catalogue().items()} == claims
     for project in projects.values():
+        heads = project["entry-points"].get("modelbay.heads", ())
+        assert _catalogue()[project["name"]].get("heads", []) == list(heads)
         for name, model_type in project["entry-points"].get("modelbay.gguf", {}).items():
             architecture, _, key = name.partition("+")
             assert gguf_model_type(architecture, {key}) == model_type

@@ -8,15 +8,19 @@ The reply depends on the hash, and `reply_to` works it out with no cache at all.
 import types
 from concurrent.futures import Future
 
+import attrs
 import numpy as np
 
+from modelbay.engine.batching.draft_policy import DraftPolicy
+from modelbay.engine.batching.drafts import DraftHead, DraftModel
 from modelbay.engine.batching.job import Job
 from modelbay.engine.batching.pictures import PictureEncoder
 from modelbay.engine.batching.scheduler import Scheduler
-from modelbay.engine.batching.speculation import DraftModel, PromptLookup
+from modelbay.engine.batching.speculation import PromptLookup
 from modelbay.engine.batching.stepper import Stepper
 from modelbay.errors import ModelbayError
 from modelbay.loading.budget import Budget
+from modelbay.loading.drafts import Draft
 from modelbay.loading.options import Options
 from modelbay.runtime.step import StepResult
 from modelbay.target import PAGE
@@ -52,7 +56,7 @@ class FakeRunner:
         # For each token: the hash before it, and after it.
         self._pages = [np.zeros((count, PAGE, 2), np.int64) for count in budget.capacity.pages]
         self._slots = [None] * budget.capacity.slots
-        self.now = 0.0
+        self.now = self.step_seconds = 0.0
         self.steps = []
 
     @property
@@ -68,6 +72,8 @@ class FakeRunner:
     def submit(self, step):
         self.steps.append(step)
         self._check_apart(step.chunks)
+        for group, source, target in step.copies:
+            self._pages[group][target] = self._pages[group][source]
         rows, errors = [], {}
         for index, chunk in enumerate(step.chunks):
             state = self._read(chunk)
@@ -77,10 +83,17 @@ class FakeRunner:
             self._write(chunk, [state, *after])
             self.now += self._seconds(chunk)
             rows += after
-        chosen = [next_token(rows[row], self._noise) for row in step.logits]
-        future = Future()
-        future.set_result(StepResult(logits=np.eye(VOCABULARY)[chosen], errors=errors))
+        future, self.now = Future(), self.now + self.step_seconds
+        future.set_result(attrs.evolve(self._result(step, rows), errors=errors))
         return future
+
+    def _result(self, step, states):
+        logits = np.zeros((len(step.logits), VOCABULARY))
+        for own, row in zip(logits, step.logits, strict=True):
+            own[next_token(states[row])] = 8  # If noise leads it astray, this is its second choice.
+            own[next_token(states[row], self._noise)] = 9
+        outputs = {name: np.array(states)[list(rows), None] for name, rows in step.outputs.items()}
+        return StepResult(logits=logits, outputs=outputs)
 
     def _cells(self, table, start, stop):
         positions = np.arange(start, stop)
@@ -128,6 +141,20 @@ class FakeRunner:
             assert not any(writes & each for each in used[:index] + used[index + 1 :])
 
 
+class FakeHead(FakeRunner):
+    """Its features are the model's hashes, so it is right only if it is given the right ones."""
+
+    def _result(self, step, _):
+        before = next(rows for rows in step.streams.values() if rows.dtype == np.int64)
+        places = [
+            (token, position + 1)
+            for chunk in step.chunks
+            for position, token in enumerate(chunk.tokens, chunk.start)
+        ]
+        pairs = zip(before[:, 0].tolist(), places, strict=True)
+        return super()._result(step, [hash((state, *place)) for state, place in pairs])
+
+
 class Reply(Job):
     """Greedy, of a fixed length. With `scored` it first reads every row of its prompt."""
 
@@ -164,17 +191,26 @@ def plan(groups, slot_bytes=0, free=1 << 40, context=32768, hidden_size=1024, **
     return options, Budget.plan(options, config, [(manifest, free)])
 
 
-def scheduler_for(options, budget, **runner_options):
-    runner, proposer = FakeRunner(budget, **runner_options), None
+def scheduler_for(options, budget, *, noise=3, draft_seconds=0, **runner_options):
+    runner, proposer, reads = FakeRunner(budget, **runner_options), None, None
     if options.speculative_mode == "prompt_lookup":
         proposer = PromptLookup()
-    elif options.speculative_mode == "small_draft":
-        size = options.prefill_chunk_size
-        draft = FakeRunner(budget, noise=3)
-        proposer = DraftModel(draft, budget, vocab_size=VOCABULARY, chunk_size=size)
+    elif options.draft_model:
+        reads = "states" if options.speculative_mode == "eagle" else None
+        kind, fake = (DraftHead, FakeHead) if reads else (DraftModel, FakeRunner)
+        own_budget = plan({None: 1}, context=budget.context)[1] if reads else budget
+        runner.draft = own = fake(own_budget, noise=noise)
+        own.step_seconds, sizes = draft_seconds, {"features": 1, "fed_back": 1}
+        draft = Draft(runner=own, budget=own_budget, vocab_size=VOCABULARY, stream_sizes=sizes)
+        policy = DraftPolicy(
+            adapts=options.adapts_draft,
+            tree_width=options.spec_tree_width,
+            recurrent=bool(budget.slot_bytes),
+        )
+        proposer = kind(draft, policy, options.prefill_chunk_size, lambda: own.now)
     pictures = PictureEncoder(runner, "fake", budget.caches_prefixes)
     return Scheduler(
-        Stepper(runner), options, budget, proposer, pictures, lambda: runner.now
+        Stepper(runner, reads), options, budget, proposer, pictures, lambda: runner.now
     ), runner
 
 

@@ -60,6 +60,9 @@ def test_any_traffic_gets_the_replies_of_a_model_without_a_cache(kind, seed):
             {},
             {"speculative_mode": "prompt_lookup"},
             {"speculative_mode": "small_draft", "draft_model": "x"},
+            {"speculative_mode": "small_draft", "draft_model": "x", "spec_tree_width": 3},
+            {"speculative_mode": "eagle", "draft_model": "x", "spec_draft_length": 3},
+            {"speculative_mode": "eagle", "draft_model": "x", "spec_tree_width": 2},
         ]
     ) | {
         "max_num_sequence": chance.choice([1, 3, 16]),

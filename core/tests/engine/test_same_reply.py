@@ -87,7 +87,9 @@ def test_speculation_leaves_the_distribution_alone(engine, tiny_llama, similar):
     draft = tiny.llama_tensors(tiny.LLAMA)
     draft["lm_head.weight"][4:] = 0  # So that it mostly guesses an allowed token.
     folder = tiny.write_llama(similar.parent / "guessing", draft)
-    with start(tiny_llama, speculative_mode="small_draft", draft_model=folder) as drafting:
+    with start(
+        tiny_llama, speculative_mode="small_draft", draft_model=folder, spec_draft_length=4
+    ) as drafting:
         for seed in range(16):
             for choice in drafting.completions.create(
                 max_tokens=3, n=125, seed=seed, **fields

@@ -81,8 +81,12 @@ def _print_plugins(rows: list[dict[str, Any]], *columns: str) -> None:
     if not rows:
         click.echo("No plugin is installed. In a clone of the repository: pip install .")
         return
-    cells = [[", ".join(r[c]) if c == "model_types" else r[c] for c in columns] for r in rows]
+    cells = [[_types_of(r) if c == "model_types" else r[c] for c in columns] for r in rows]
     options.print_table([[column.replace("_", " ").upper() for column in columns], *cells])
+
+
+def _types_of(row: dict[str, Any]) -> str:
+    return ", ".join([*row["model_types"], *(f"{name} (head)" for name in row["draft_heads"])])
 
 
 def _version(package: str) -> str | None:

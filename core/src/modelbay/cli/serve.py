@@ -22,6 +22,7 @@ _OF_THE_FIRST_MODEL = (
     "model_lib",
     "plugin",
     "spec_draft_length",
+    "spec_tree_width",
     "speculative_mode",
 )
 _OF_ANY_MODEL = ("dataset", "device", "gpu_memory_utilization", "mode", "quantization", "threads")
@@ -123,7 +124,7 @@ def _read_keep_alive(_: click.Context, __: click.Parameter, seconds: float) -> f
 @click.option(
     "--speculative-mode",
     metavar="MODE",
-    help="disable, prompt_lookup, or small_draft, which drafts with the first additional model.",
+    help="prompt_lookup or mtp; small_draft or eagle, with the first additional model.",
 )
 @click.option("--prefix-cache-mode", type=click.Choice(["radix", "disable"]))
 @click.option("--allow-picture-urls", is_flag=True, help="Fetch pictures from public addresses.")

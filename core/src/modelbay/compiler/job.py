@@ -36,7 +36,8 @@ def run(job: dict[str, Any], out: Path) -> None:
         if "taps" in job["extras"]:
             traced = taps.trace_with_taps(model, config, out / "taps.json")
         else:
-            traced = trace.trace_model(model, config)
+            features = job["layout"].feature_blocks if "layout" in job else ()
+            traced = trace.trace_model(model, config, features)
         graphs = traced.map(lambda each: graph.build_graph(each, traced.parameters))
     if "target" not in job:
         parameters = [attrs.asdict(parameter) for parameter in traced.parameters.values()]

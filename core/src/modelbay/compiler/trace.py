@@ -11,7 +11,7 @@ from tvm.relax.frontend import nn
 from modelbay.layers import Batch, LanguageModel, Patches
 from modelbay.layers.formula import Shape
 from modelbay.layers.operations import fixed_shape, has_rows_of
-from modelbay.manifest import LOGITS, TOKENS, ParameterInfo
+from modelbay.manifest import FEATURES, FED_BACK, LOGITS, TOKENS, ParameterInfo
 from modelbay.manifest.inputs import (
     HIDDEN,
     Input,
@@ -21,7 +21,7 @@ from modelbay.manifest.inputs import (
     Stream,
     TokenIds,
 )
-from modelbay.plugin import ModelConfig
+from modelbay.plugin import HeadConfig, ModelConfig
 
 TOWER = "embed_picture"
 Tensors = dict[str, nn.Tensor]
@@ -80,17 +80,29 @@ def list_parameters(model: LanguageModel) -> dict[relax.Var, ParameterInfo]:
     return found
 
 
-def trace_model(model: LanguageModel, config: ModelConfig) -> Functions[Traced]:
+def trace_model(
+    model: LanguageModel, config: ModelConfig, feature_blocks: Sequence[int] = ()
+) -> Functions[Traced]:
     tracer, parameters = _Tracer(model, config), list_parameters(model)
+    blocks, entry_points = list(model.blocks()), dict(model.entry_points())
+    if feature_blocks:
+        entry_points[FEATURES] = lambda x, batch: nn.op.concat(
+            [x if n == len(blocks) else batch.streams[_input_of(n)] for n in feature_blocks], 1
+        )
     return Functions(
         parameters=parameters,
         picture=tracer.picture() if model.picture_inputs() else None,
         embed=tracer.embed(),
-        blocks=[tracer.block(block) for block in model.blocks()],
-        entry_points={
-            name: tracer.entry_point(name, f) for name, f in model.entry_points().items()
-        },
+        blocks=[
+            tracer.block(block, _input_of(number) if number in feature_blocks else None)
+            for number, block in enumerate(blocks)
+        ],
+        entry_points={name: tracer.entry_point(name, f) for name, f in entry_points.items()},
     )
+
+
+def _input_of(block: int) -> str:
+    return f"input_of_block_{block}"
 
 
 class _Tracer:
@@ -99,6 +111,10 @@ class _Tracer:
     def __init__(self, model: LanguageModel, config: ModelConfig) -> None:
         self._model, self._config = model, config
         self._streams: dict[str, Shape] = {}
+        self._logits = config.vocab_size
+        if isinstance(config, HeadConfig):
+            self._streams = {FEATURES: (config.feature_size,), FED_BACK: (config.hidden_size,)}
+            self._logits = config.draft_vocab_size
         self._features: dict[str, int] = {}
         """The width of each of a picture's features, which lie side by side."""
 
@@ -147,8 +163,13 @@ class _Tracer:
 
         return self._in_step("embed", forward)
 
-    def block(self, block: nn.Module) -> Traced:
-        return self._in_step("block", lambda batch: block(self._hidden(batch), batch))
+    def block(self, block: nn.Module, keep_input_as: str | None = None) -> Traced:
+        def forward(batch: Batch) -> nn.Tensor:
+            if keep_input_as:
+                batch.streams[keep_input_as] = self._hidden(batch)
+            return block(self._hidden(batch), batch)
+
+        return self._in_step("block", forward)
 
     def entry_point(self, name: str, function: Callable[[nn.Tensor, Batch], nn.Tensor]) -> Traced:
         if not name.isidentifier() or name == TOKENS:
@@ -159,7 +180,7 @@ class _Tracer:
         pick = nn.Tensor.placeholder([picked], "int32", "pick")
         batch = Batch(tirx.Var("tokens", "int64"), self._streams, pick)
         batch._inputs[Picks(name)] = pick
-        width = self._config.vocab_size if name == LOGITS else None
+        width = self._logits if name == LOGITS else None
 
         def forward() -> Tensors:
             result = function(self._hidden(batch), batch)

@@ -5,6 +5,7 @@ from typing import Any
 
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
+from modelbay.loading.options import needs_draft_model
 from modelbay.progress import notice
 
 Named = tuple[str, str | None]
@@ -19,7 +20,6 @@ _UNSET = {
     "context_window_size": -1,
     "sliding_window_size": -1,
     "spec_draft_length": 0,
-    "spec_tree_width": 1,
     "prefill_mode": "hybrid",
     "enable_debug": False,
     "enable_tracing": False,
@@ -34,7 +34,6 @@ _WITHOUT_EFFECT = {
     "opt": "the compiler chooses its optimizations",
     "prefill_mode": "prefill always shares its steps with decoding",
     "prefix_cache_max_num_recycling_seqs": "the prefix cache is limited in tokens",
-    "spec_tree_width": "a draft is one chain of tokens",
 }
 """Options that cannot change a reply, and why they mean nothing here."""
 
@@ -54,11 +53,12 @@ def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def take_draft_model(options: dict[str, Any], additional: Sequence[Named]) -> list[Named]:
     """MLC names the draft model first among the additional ones. Returns the others."""
-    if options.get("speculative_mode") != "small_draft" or "draft_model" in options:
+    mode = options.get("speculative_mode", "disable")
+    if "draft_model" in options or not needs_draft_model(mode):
         return list(additional)
     if not additional:
         raise RequestError(
-            "The speculative mode small_draft needs a draft model. Give it as the first of the "
+            f"The speculative mode {mode} needs a draft model. Give it as the first of the "
             "additional models, or choose prompt_lookup."
         )
     options["draft_model"], options["draft_model_lib"] = additional[0]

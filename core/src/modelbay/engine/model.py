@@ -9,17 +9,20 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from modelbay.checkpoint.sentence_files import Recipe, read_recipe
+from modelbay.engine.batching.draft_policy import DraftPolicy
+from modelbay.engine.batching.drafts import DraftHead, DraftModel
 from modelbay.engine.batching.loop import Loop
 from modelbay.engine.batching.pictures import PictureEncoder
 from modelbay.engine.batching.scheduler import Scheduler
 from modelbay.engine.batching.sequence import Picture
-from modelbay.engine.batching.speculation import DraftModel, PromptLookup, Proposer
+from modelbay.engine.batching.speculation import PromptLookup, Proposer
 from modelbay.engine.batching.stepper import Stepper
 from modelbay.engine.decoding.generation_config import GenerationConfig, read_generation_config
 from modelbay.engine.decoding.grammar import Grammar, Grammars
 from modelbay.engine.decoding.structure import Structure
 from modelbay.errors import RequestError
-from modelbay.loading.model import Draft, LoadedModel
+from modelbay.loading.drafts import Draft
+from modelbay.loading.model import LoadedModel
 from modelbay.loading.options import Options
 from modelbay.manifest import LOGITS, SCORES
 from modelbay.plugin import Placement
@@ -63,11 +66,11 @@ class RunningModel:
                 name: _Adapter(number, own, read_generation_config(source.folder), grammars[own])
                 for number, (name, (source, own)) in enumerate(loaded.adapters.items())
             }
-            stepper = Stepper(backend.runner)
+            stepper = Stepper(backend.runner, backend.draft.reads if backend.draft else None)
             pictures = PictureEncoder(
                 backend.runner, self.manifest.plugin, self.budget.caches_prefixes
             )
-            proposer = _proposer(self.options, backend.draft)
+            proposer = _proposer(self.options, backend.draft, bool(self.budget.slot_bytes))
             scheduler = Scheduler(stepper, self.options, self.budget, proposer, pictures)
             self.loop = Loop(scheduler, backend.local_threads, backend.restart)
             cleanup.callback(self.loop.close)
@@ -198,8 +201,10 @@ class RunningModel:
                 )
 
 
-def _proposer(options: Options, draft: Draft | None) -> Proposer | None:
+def _proposer(options: Options, draft: Draft | None, recurrent: bool) -> Proposer | None:
     if draft is None:
         return PromptLookup() if options.speculative_mode == "prompt_lookup" else None
-    chunk = options.prefill_chunk_size
-    return DraftModel(draft.runner, draft.budget, vocab_size=draft.vocab_size, chunk_size=chunk)
+    policy = DraftPolicy(
+        adapts=options.adapts_draft, tree_width=options.spec_tree_width, recurrent=recurrent
+    )
+    return (DraftHead if draft.reads else DraftModel)(draft, policy, options.prefill_chunk_size)

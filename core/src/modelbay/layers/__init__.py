@@ -13,6 +13,7 @@ from modelbay.layers.attention import Attention, attend
 from modelbay.layers.batch import Batch, Patches
 from modelbay.layers.experts import ExpertMLPs, Experts, GroupedRouter
 from modelbay.layers.formula import Formula
+from modelbay.layers.heads import MultiTokenHead
 from modelbay.layers.latent_attention import LatentAttention
 from modelbay.layers.linear import Embedding, Head, Linear
 from modelbay.layers.mlp import MLP, GatedMLP
@@ -47,6 +48,7 @@ __all__ = [
     "Linear",
     "Module",
     "ModuleList",
+    "MultiTokenHead",
     "Parameter",
     "Patches",
     "RMSNorm",

@@ -10,6 +10,7 @@ import attrs
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.loading.options import Options
 from modelbay.manifest import Manifest
+from modelbay.pipeline.prepare import Prepared
 from modelbay.plugin import ModelConfig
 from modelbay.progress import in_bytes, notice
 from modelbay.runtime.step import Capacity
@@ -48,6 +49,13 @@ class Budget:
     @property
     def bytes(self) -> int:
         return _bytes_of(self.capacity, self.page_bytes, self.slot_bytes)
+
+    @classmethod
+    def of(cls, options: Options, model: Prepared, free: int) -> Self:
+        """For a whole model in this process, whose weights leave so many bytes."""
+        manifest = model.library.manifest
+        room = min(free, model.device.largest_cache(manifest))
+        return cls.plan(options, model.source.config, [(manifest, room)])
 
     @classmethod
     def plan(cls, options: Options, config: ModelConfig, rooms: Sequence[Room]) -> Self:
@@ -119,7 +127,7 @@ class _Planner:
         affordable = max(_SNAPSHOT_BYTES // max(snapshot, 1), _SNAPSHOTS_EACH)
         caching = options.prefix_cache_mode != "disable"
         self._snapshots = min(_SNAPSHOTS_EACH * self._sequences, affordable) if caching else 0
-        slots_each = 2 if guesses else 1
+        slots_each = 1 + bool(guesses) + ((options.spec_tree_width or 1) > 1)
         self._least_slots = slots_each + min(self._snapshots, 1)
         self.most_slots = self._sequences * slots_each + self._snapshots
 

@@ -15,7 +15,7 @@ from modelbay.cluster.placement import Placement
 from modelbay.loading.options import Options
 from modelbay.pipeline.library.compatibility import implied_quantization
 from modelbay.pipeline.library.package import Package
-from modelbay.pipeline.prepare import Prepared, prepare, with_adapters
+from modelbay.pipeline.prepare import Prepared, prepare, with_adapters, with_features
 from modelbay.pipeline.source import Source
 from modelbay.progress import notice
 from modelbay.target import usable_cores
@@ -25,7 +25,11 @@ if TYPE_CHECKING:
 
 
 def deploy(
-    source: Source, package: Package | None, adapters: Mapping[str, LiveAdapter], options: Options
+    source: Source,
+    package: Package | None,
+    adapters: Mapping[str, LiveAdapter],
+    feature_blocks: tuple[int, ...],
+    options: Options,
 ) -> tuple[Prepared, Deployment]:
     """Whatever can be refused is, before the weights are fetched."""
     split = Split(options.pipeline_parallel_stages, options.tensor_parallel_shards)
@@ -52,7 +56,7 @@ def deploy(
         random=options.random_weights,
         check_memory=False,
     )
-    prepared = with_adapters(prepared, adapters, check_memory=False)
+    prepared = with_features(with_adapters(prepared, adapters, check_memory=False), feature_blocks)
     deployment = Deployment(prepared, split, placement, options.ray_address)
     if placement.device == "auto" and not deployment.uses_a_card:  # They reserved no cores.
         deployment.workers.close()

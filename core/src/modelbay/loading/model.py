@@ -10,15 +10,16 @@ import attrs
 from modelbay import cache
 from modelbay.checkpoint.factors import LiveAdapter
 from modelbay.checkpoint.hub.names import at_revision
-from modelbay.errors import RequestError, WorkerLostError
+from modelbay.errors import WorkerLostError
 from modelbay.loading.budget import Budget
 from modelbay.loading.distributed import deploy
+from modelbay.loading.drafts import Draft, feature_blocks, open_draft, start_draft
 from modelbay.loading.options import Options
 from modelbay.loading.saved import with_saved_options
 from modelbay.manifest import Manifest
 from modelbay.pipeline.adapters import open_adapters, settings_of
 from modelbay.pipeline.library.package import Package
-from modelbay.pipeline.prepare import MakeRoom, Prepared, prepare, with_adapters
+from modelbay.pipeline.prepare import MakeRoom, Prepared, prepare, with_adapters, with_features
 from modelbay.pipeline.source import ModelName as ModelName
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of
@@ -27,16 +28,6 @@ from modelbay.runtime.step import Runner
 from modelbay.system import resources
 from modelbay.target import usable_cores
 from modelbay.text.tokenizer import Tokenizer
-
-
-@attrs.frozen(kw_only=True)
-class Draft:
-    """A smaller model with the same tokenizer. It always runs in this process."""
-
-    runner: Runner
-    budget: Budget
-    vocab_size: int
-    """The ids that both models have."""
 
 
 @attrs.frozen(kw_only=True)
@@ -89,7 +80,7 @@ def load_model(
         source = Source.open(
             at_revision(os.fspath(name), asked.revision), asked.plugin, asked.original_config
         )
-        package = _read_library(asked.model_lib)
+        package = None if asked.model_lib is None else Package.read(asked.model_lib)
         options = Options.read(with_saved_options(source, package, given))
         # The quick steps come first, so that a fault in them costs no conversion.
         if options.random_weights:
@@ -97,7 +88,7 @@ def load_model(
         else:
             source = source.fetched(weights=False)
             tokenizer = tokenizer_of(source, options.conv_template)
-        draft = _open_draft(options, source, tokenizer)
+        draft = open_draft(options, source, tokenizer)
         opened = open_adapters(options.lora_modules)
         adapters = settings_of(opened, source, tokenizer, options.conv_template)
         if options.uses_ray:
@@ -108,25 +99,6 @@ def load_model(
     return LoadedModel(
         options=options, tokenizer=tokenizer, adapters=adapters, backend=backend, holds=holds
     )
-
-
-def _read_library(path: str | None) -> Package | None:
-    return None if path is None else Package.read(path)
-
-
-def _open_draft(options: Options, source: Source, tokenizer: Tokenizer) -> Source | None:
-    if options.draft_model is None:
-        return None
-    draft = Source.open(options.draft_model).fetched(weights=False)
-    ours, theirs = tokenizer._vocabulary, tokenizer_of(draft, None)._vocabulary
-    sample = range(0, min(ours.size, theirs.size), 7)
-    ordinary = [token for token in sample if token not in ours.special_ids]
-    if any(ours.token_bytes(token) != theirs.token_bytes(token) for token in ordinary):
-        raise RequestError(
-            f"The draft model {draft.name} has another tokenizer than {source.name}. "
-            "Choose a smaller model of the same family."
-        )
-    return draft
 
 
 def _start_here(
@@ -149,14 +121,15 @@ def _start_here(
         package=package,
         make_room=make_room,
     )
-    prepared = with_adapters(prepared, adapters)
+    prepared = with_features(with_adapters(prepared, adapters), feature_blocks(draft))
     free = prepared.device.free_memory() - prepared.library.manifest.loaded_bytes
-    budget = _plan(options, prepared, free)
+    budget = Budget.of(options, prepared, free)
+    runner = prepared.start(budget.capacity)
     return Backend(
         prepared=prepared,
         budget=budget,
-        runner=prepared.start(budget.capacity),
-        draft=_start_draft(draft, prepared, options, threads, free - budget.bytes),
+        runner=runner,
+        draft=start_draft(draft, prepared, runner, options, threads, free - budget.bytes),
         threads=threads,
         local_threads=threads,
     )
@@ -169,14 +142,14 @@ def _start_on_workers(
     draft: Source | None,
     options: Options,
 ) -> Backend:
-    prepared, deployment = deploy(source, package, adapters, options)
+    prepared, deployment = deploy(source, package, adapters, feature_blocks(draft), options)
     try:
         budget = Budget.plan(options, prepared.source.config, deployment.rooms())
         threads, free = min(deployment.threads, usable_cores()), prepared.device.free_memory()
         return Backend(
             prepared=prepared,
             budget=budget,
-            draft=_start_draft(draft, prepared, options, threads, free),
+            draft=start_draft(draft, prepared, None, options, threads, free),
             runner=deployment.start(budget.capacity),
             threads=deployment.threads,
             local_threads=threads if draft else 1,
@@ -187,22 +160,3 @@ def _start_on_workers(
     except BaseException:
         deployment.workers.close()
         raise
-
-
-def _start_draft(
-    source: Source | None, target: Prepared, options: Options, threads: int, free: int
-) -> Draft | None:
-    if source is None:
-        return None
-    package = _read_library(options.draft_model_lib)
-    draft = prepare(source, options.quantization, target.device.name, threads, package=package)
-    alike = attrs.evolve(options, context_window_size=None, attention_sink_size=None)
-    budget = _plan(alike, draft, free - draft.library.manifest.weight_bytes)
-    vocab_size = min(target.source.config.vocab_size, source.config.vocab_size)
-    return Draft(runner=draft.start(budget.capacity), budget=budget, vocab_size=vocab_size)
-
-
-def _plan(options: Options, prepared: Prepared, free: int) -> Budget:
-    manifest = prepared.library.manifest
-    room = min(free, prepared.device.largest_cache(manifest))
-    return Budget.plan(options, prepared.source.config, [(manifest, room)])

@@ -8,16 +8,18 @@ import attrs
 
 from modelbay.cluster.local import split_address
 from modelbay.fields import Fields
+from modelbay.registry.discovery import head_names
 
 Mode = Literal["interactive", "local", "server"]
 PictureSource = Literal["file", "url", "public_url"]
 KvCacheDtype = Literal["auto", "int8", "float16", "float32"]
 PrefixCacheMode = Literal["radix", "disable"]
-SpeculativeMode = Literal["disable", "small_draft", "prompt_lookup"]
 _Path = str | os.PathLike[str]
 
 MODES: dict[str, int] = {"interactive": 1, "local": 4, "server": 128}
 """How many sequences each mode runs at once."""
+SPECULATIVE_MODES = ("disable", "small_draft", "prompt_lookup")
+"""The core's own. Plugins add those of draft heads."""
 MAX_ADAPTERS = 256
 _USUAL_SINK = 4
 
@@ -64,12 +66,15 @@ class EngineOptions(TypedDict, total=False):
     """Makes the context a window that never fills, and keeps this many first tokens in it."""
     sliding_window_size: int | None
     """MLC's spelling of a context with sinks."""
-    speculative_mode: SpeculativeMode | None
+    speculative_mode: str | None
+    """`disable`, `prompt_lookup`, `small_draft`, or a draft head's, such as `eagle` or `mtp`."""
     draft_model: _Path | None
-    """For `small_draft`: a smaller model with the same tokenizer."""
+    """A smaller model with the same tokenizer, or a draft head."""
     draft_model_lib: _Path | None
     spec_draft_length: int | None
-    """How many tokens are guessed for one step."""
+    """How many tokens are guessed for one step. Default: as many as measure faster."""
+    spec_tree_width: int | None
+    """How many branches the guesses have. Default: as many as measure faster."""
     picture_sources: Collection[PictureSource] | None
     """Where a picture may come from, besides its own bytes."""
     random_weights: bool | None
@@ -111,6 +116,9 @@ class Options:
     draft_model: str | None
     draft_model_lib: str | None
     spec_draft_length: int
+    """The most, if it `adapts_draft`."""
+    adapts_draft: bool
+    spec_tree_width: int | None
     dataset: str | None
     random_weights: bool
     pipeline_parallel_stages: int
@@ -139,17 +147,13 @@ class Options:
         sink = fields.integer("attention_sink_size", -1, -1)
         if window and "context_window_size" in fields:
             raise fields.error("sliding_window_size", "replaces context_window_size; give one")
-        speculation = fields.choice("speculative_mode", get_args(SpeculativeMode), "disable")
-        draft = fields.path("draft_model")
-        if (speculation == "small_draft") != (draft is not None):
-            raise fields.error("draft_model", "goes together with speculative_mode small_draft")
-        if draft is None and "draft_model_lib" in fields:
-            raise fields.error("draft_model_lib", "goes together with draft_model")
+        speculation, draft = _read_speculation(fields)
         cache = fields.choice("kv_cache_dtype", get_args(KvCacheDtype), "auto")
         if cache != "auto" and "model_lib" in fields:
             raise fields.error("kv_cache_dtype", "is fixed in model_lib; give it to `compile`")
         if (address := fields.text("ray_address")) not in (None, "auto"):
             split_address(address)
+        longest_draft = 12 if speculation == "prompt_lookup" else 6
         options = cls(
             quantization=fields.text("quantization"),
             device=fields.text("device", "auto"),
@@ -177,7 +181,9 @@ class Options:
             draft_model_lib=fields.path("draft_model_lib"),
             dataset=fields.path("dataset"),
             random_weights=fields.flag("random_weights"),
-            spec_draft_length=fields.integer("spec_draft_length", 4 if draft else 12, 1, 32),
+            spec_draft_length=fields.integer("spec_draft_length", longest_draft, 1, 32),
+            adapts_draft="spec_draft_length" not in fields,
+            spec_tree_width=fields.integer("spec_tree_width", None, 1, 8),
             pipeline_parallel_stages=fields.integer("pipeline_parallel_stages", 1, 1, 256),
             tensor_parallel_shards=fields.integer("tensor_parallel_shards", 1, 1, 256),
             ray_address=address,
@@ -185,6 +191,30 @@ class Options:
         )
         fields.finish()
         return options
+
+
+def needs_draft_model(speculative_mode: object) -> bool:
+    """A head that lies in the model's own checkpoint needs none."""
+    if speculative_mode in SPECULATIVE_MODES:
+        return speculative_mode == "small_draft"
+    return isinstance(speculative_mode, str) and speculative_mode in head_names()
+
+
+def _read_speculation(fields: Fields) -> tuple[str, str | None]:
+    """The mode, and the draft model."""
+    mode, draft = fields.text("speculative_mode", "disable"), fields.path("draft_model")
+    if mode not in SPECULATIVE_MODES:
+        heads = sorted({name.partition(".")[0] for name in head_names()})
+        fields.choice("speculative_mode", [*SPECULATIVE_MODES, *heads], "disable")
+    if draft is None and needs_draft_model(mode):
+        raise fields.error("draft_model", f"goes together with speculative_mode {mode}")
+    if draft is not None and mode in ("disable", "prompt_lookup"):
+        raise fields.error(
+            "draft_model", "goes together with speculative_mode small_draft, or a head's"
+        )
+    if "draft_model_lib" in fields and mode != "small_draft":
+        raise fields.error("draft_model_lib", "goes together with speculative_mode small_draft")
+    return mode, draft
 
 
 def _read_adapters(fields: Fields) -> dict[str, str]:

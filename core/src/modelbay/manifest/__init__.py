@@ -1,7 +1,7 @@
 """What the compiler tells the runtime about a library, so that a warm start builds no model."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Self
 
 import attrs
@@ -21,6 +21,9 @@ SUM_SHARDS, JOIN_SHARDS = "shards.sum", "shards.join"
 """The functions that a shard's library calls, and its worker supplies."""
 LOGITS, STATES, SCORES, TOKENS = "logits", "states", "scores", "tokens"
 """The entry points that the engine knows. The last chooses from the logits."""
+FEATURES, FED_BACK = "features", "fed_back"
+"""The streams that a draft head is given: what the model has made of the token before, or else the
+head's own "states" of it. The first is also the entry point with the inputs of some blocks."""
 
 
 def share_of(size: int, rank: int, count: int) -> tuple[int, int]:
@@ -167,6 +170,15 @@ class Manifest:
             entry_points={n: kept(call) for n, call in self.entry_points.items() if entry_points},
             weights=[self.weights[number] for number in weights],
             states=[self.states[number] for number in states],
+        )
+
+    def without_weights(self, numbers: Collection[int]) -> Self:
+        """As a description of a file of weights. Its calls are then of no use."""
+        names = {self.weights[number].parameter for number in numbers}
+        return attrs.evolve(
+            self,
+            weights=[each for number, each in enumerate(self.weights) if number not in numbers],
+            parameters=[each for each in self.parameters if each.names[0] not in names],
         )
 
     def to_json(self) -> str:

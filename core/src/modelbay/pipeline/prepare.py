@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
@@ -51,7 +52,7 @@ class Prepared:
         """For its library, or a worker's part of it."""
         return self.adapters.weights(manifest) if self.adapters else ()
 
-    def start(self, capacity: Capacity) -> LocalRunner:
+    def start(self, capacity: Capacity, borrowed: Mapping[int, Any] | None = None) -> LocalRunner:
         library, vocab_size = self.library, self.source.config.vocab_size
         return LocalRunner(
             library.manifest,
@@ -61,6 +62,7 @@ class Prepared:
             capacity,
             self.device,
             self.factors(library.manifest),
+            borrowed,
         )
 
 
@@ -146,6 +148,17 @@ def with_adapters(
             f"{in_bytes(free)} is free on {device.name}{device.memory_limit_hint()}. Give fewer."
         )
     return attrs.evolve(base, scheme=scheme, device=device, library=library, adapters=adapters)
+
+
+def with_features(base: Prepared, blocks: tuple[int, ...]) -> Prepared:
+    """Another library over the same weights, which also gives a draft head those blocks' inputs."""
+    if not blocks:
+        return base
+    layout = attrs.evolve(base.scheme.layout, feature_blocks=blocks)
+    scheme = attrs.evolve(base.scheme, layout=layout)
+    device, library = proven_library(base.source, scheme, base.device)
+    assert _order(library) == _order(base.library)
+    return attrs.evolve(base, scheme=scheme, device=device, library=library)
 
 
 def _order(library: Library) -> list[tuple[str, str]]:

@@ -86,7 +86,7 @@ def _find_template(source: Source, name: str, *, files: bool = True) -> Choice:
 
 def _formats_of_others(source: Source) -> Iterator[Mapping[str, ChatFormat | None]]:
     for plugin in installed_plugins():
-        if plugin.name != source.family.plugin.name:
+        if plugin.modules and plugin.name != source.family.plugin.name:
             with contextlib.suppress(ModelbayError):  # Its faults are not this model's.
                 yield load_family(next(iter(plugin.modules)), plugin.name).chat_formats()
 

@@ -23,6 +23,7 @@ from modelbay.plugin.conversation import (
 )
 from modelbay.plugin.gguf import GgufImport, unpair_rotary_rows
 from modelbay.plugin.grid_tower import GridSizes
+from modelbay.plugin.heads import HeadConfig, MultiTokenConfig, next_layer_rules
 from modelbay.plugin.hookspecs import hookimpl
 from modelbay.plugin.mapping import (
     Fuse,
@@ -66,6 +67,7 @@ __all__ = [
     "Fuse",
     "GgufImport",
     "GridSizes",
+    "HeadConfig",
     "Ignore",
     "Infill",
     "Latent",
@@ -73,6 +75,7 @@ __all__ = [
     "Message",
     "MlcImport",
     "ModelConfig",
+    "MultiTokenConfig",
     "PictureInput",
     "PictureSlot",
     "PictureTag",
@@ -110,6 +113,7 @@ __all__ = [
     "hookimpl",
     "image_settings",
     "is_cross_encoder",
+    "next_layer_rules",
     "patch_places",
     "read_rope",
     "read_rope_of_three_axes",

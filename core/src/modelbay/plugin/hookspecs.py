@@ -35,13 +35,16 @@ hookimpl = pluggy.HookimplMarker("modelbay")
 
 
 @hookspec(firstresult=True)
-def parse_config(settings: Settings, checkpoint: Checkpoint) -> ModelConfig:
+def parse_config(
+    settings: Settings, checkpoint: Checkpoint, target: ModelConfig | None
+) -> ModelConfig:
     """Read the architecture from `settings`, which is `config.json`. Required.
 
     Called first, for every command, also where there are no weights. Return a frozen attrs
     subclass of `ModelConfig`. It describes the maths and nothing about deployment; its `repr` is
     part of every cache key. A key that changes the maths must be understood or refused by name
     (`settings.require`). `checkpoint` gives side files and, where there are weights, tensor shapes.
+    For a draft head, `target` is the model that it guesses for, and the result is a `HeadConfig`.
     """
 
 

@@ -47,6 +47,8 @@ class Layout:
     """By name, the matrices to which live adapters add a term."""
     chosen_cache: str = "auto"
     """The user's `kv_cache_dtype`. No stored weights depend on it."""
+    feature_blocks: tuple[int, ...] = ()
+    """The blocks whose inputs a draft head reads, side by side."""
 
     def cache_on(self, *, cpu: bool) -> str:
         """The KV cache's type. Where a CPU rounds activations to integers, it does so here too."""

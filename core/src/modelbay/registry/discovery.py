@@ -19,6 +19,11 @@ GROUP = "modelbay.architectures"
 GGUF_GROUP = "modelbay.gguf"
 """Each entry gives a GGUF architecture its model type. With a name such as `acme+expert_count`, it
 is for the files that set that key, and comes before the plain one."""
+HEAD_GROUP = "modelbay.heads"
+"""Each entry is a speculative mode. With a name such as `mtp.acme`, it is for the head that lies in
+the checkpoints of that model type."""
+HEAD = "head:"
+"""Before such a name, it stands where a model type would."""
 
 
 @attrs.frozen
@@ -29,6 +34,12 @@ class PluginInfo:
     """For each model type that it claims, the module with the hooks."""
     requirements: list[str]
     gguf: dict[str, str] = attrs.field(factory=dict)
+    heads: dict[str, str] = attrs.field(factory=dict)
+
+    @property
+    def claims(self) -> dict[str, str]:
+        """The modules of its model types and of its draft heads."""
+        return self.modules | {HEAD + name: module for name, module in self.heads.items()}
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
@@ -58,24 +69,28 @@ class PluginInfo:
     def places(self) -> list[Path]:
         """The folders or files of the plugin's source, found without importing it."""
         places: list[Path] = []
-        for package in sorted({module.split(".")[0] for module in self.modules.values()}):
+        for package in sorted({module.split(".")[0] for module in self.claims.values()}):
             if spec := importlib.util.find_spec(package):
                 places += map(Path, spec.submodule_search_locations or [spec.origin or ""])
         return places
 
     def code_digest(self) -> str:
-        return cache.key_of(str(self), self.modules, cache.code_digest(*self.places()))
+        return cache.key_of(str(self), self.claims, cache.code_digest(*self.places()))
 
 
 def installed_plugins() -> list[PluginInfo]:
     found: dict[str, PluginInfo] = {}
     for distribution in metadata.distributions():
         try:
-            entries = distribution.entry_points.select(group=GROUP)
-            if modules := {entry.name: entry.value for entry in entries}:
+            entries = distribution.entry_points
+            modules, gguf, heads = (
+                {entry.name: entry.value for entry in entries.select(group=group)}
+                for group in (GROUP, GGUF_GROUP, HEAD_GROUP)
+            )
+            if modules or heads:
                 name, needs = _normalized(distribution.name), distribution.requires or []
-                gguf = {e.name: e.value for e in distribution.entry_points.select(group=GGUF_GROUP)}
-                found.setdefault(name, PluginInfo(name, distribution.version, modules, needs, gguf))
+                plugin = PluginInfo(name, distribution.version, modules, needs, gguf, heads)
+                found.setdefault(name, plugin)
         except Exception:  # Another package's damaged metadata must not hide the plugins.
             continue
     return sorted(found.values(), key=lambda plugin: plugin.name)
@@ -85,7 +100,7 @@ def find_plugin(model_type: str, choice: str | None = None, model: str = "MODEL"
     """The one plugin that claims `model_type`, or the one named by `choice`. `model` is what the
     user called the checkpoint, for the advice if there is none."""
     plugins = installed_plugins()
-    claims = [plugin for plugin in plugins if model_type in plugin.modules]
+    claims = [plugin for plugin in plugins if model_type in plugin.claims]
     if not claims:
         raise PluginError(_unclaimed(model_type, model))
     if choice is not None:
@@ -123,6 +138,12 @@ def gguf_model_type(architecture: str, keys: Collection[str]) -> str:
     )
 
 
+def head_names() -> set[str]:
+    """Those of the installed plugins, and of the project's own."""
+    ours = (name for entry in _catalogue().values() for name in entry.get("heads", ()))
+    return {*ours, *(name for plugin in installed_plugins() for name in plugin.heads)}
+
+
 def catalogue() -> dict[str, list[str]]:
     """The project's own plugins and their model types, installed or not."""
     return {name: entry["types"] for name, entry in _catalogue().items()}
@@ -142,10 +163,12 @@ def transformers_types() -> set[str]:
 
 
 def _unclaimed(model_type: str, model: str) -> str:
-    for name, types in catalogue().items():
-        if model_type in types:
+    for name, entry in _catalogue().items():
+        if model_type in [*entry["types"], *(HEAD + head for head in entry.get("heads", ()))]:
+            kind = "draft head" if model_type.startswith(HEAD) else "model type"
             return (
-                f"The model type {model_type!r} needs the plugin {name}, which is not installed. "
+                f"The {kind} {model_type.removeprefix(HEAD)!r} needs the plugin {name}, which is "
+                "not installed. "
                 "In a clone of the repository, and in the environment that holds modelbay, run: "
                 f"pip install ./plugins/{name.removeprefix('modelbay-').replace('-', '_')}"
             )

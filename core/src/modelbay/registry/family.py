@@ -21,6 +21,7 @@ from modelbay.plugin import (
     Checkpoint,
     Conversation,
     GgufImport,
+    HeadConfig,
     Message,
     MlcImport,
     ModelConfig,
@@ -61,7 +62,7 @@ class Family:
         self._hooks = manager.hook
         known = list(vars(manager.hook))
         with guarded(plugin, "import"):
-            module = importlib.import_module(plugin.modules[model_type])
+            module = importlib.import_module(plugin.claims[model_type])
             manager.register(module)
         for name in sorted(vars(manager.hook).keys() - set(known)):
             close = difflib.get_close_matches(name, known, 1)
@@ -74,8 +75,11 @@ class Family:
     def implements(self, hook: str) -> bool:
         return bool(getattr(self._hooks, hook).get_hookimpls())
 
-    def parse_config(self, settings: Settings, checkpoint: Checkpoint) -> ModelConfig:
-        config = self._call("parse_config", ModelConfig, settings=settings, checkpoint=checkpoint)
+    def parse_config(
+        self, settings: Settings, checkpoint: Checkpoint, target: ModelConfig | None = None
+    ) -> ModelConfig:
+        arguments = {"settings": settings, "checkpoint": checkpoint, "target": target}
+        config = self._call("parse_config", HeadConfig if target else ModelConfig, **arguments)
         sizes = {name: getattr(config, name) for name in _SIZES}
         wrong = {n: size for n, size in sizes.items() if type(size) is not int or size < 0}
         self._expect("parse_config", not wrong, wrong, "whole numbers as sizes")

@@ -45,7 +45,7 @@ def guarded(plugin: PluginInfo, step: str) -> Iterator[None]:
 
 def _place(plugin: PluginInfo, error: BaseException) -> str:
     """The last line of the plugin's own code that the error passed."""
-    packages = {module.split(".")[0] for module in plugin.modules.values()}
+    packages = {module.split(".")[0] for module in plugin.claims.values()}
     place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").split(".")[0] in packages:

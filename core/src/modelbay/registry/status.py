@@ -10,7 +10,12 @@ from modelbay.system.resources import usable_cores
 
 
 def describe(plugin: PluginInfo) -> dict[str, Any]:
-    return {"name": plugin.name, "version": plugin.version, "model_types": sorted(plugin.modules)}
+    return {
+        "name": plugin.name,
+        "version": plugin.version,
+        "model_types": sorted(plugin.modules),
+        "draft_heads": sorted({name.partition(".")[0] for name in plugin.heads}),
+    }
 
 
 def examine(plugins: Sequence[PluginInfo], *, quick: bool) -> list[dict[str, Any]]:
@@ -31,13 +36,15 @@ def _examine(plugin: PluginInfo, quick: bool) -> dict[str, Any]:
 
     if reason := plugin.incompatibility():
         return {"status": "incompatible", "error": reason}
-    one_type_for_each_module = {module: name for name, module in plugin.modules.items()}
+    one_type_for_each_module = {module: name for name, module in plugin.claims.items()}
     for model_type in one_type_for_each_module.values():
         try:
             error = probe(
                 plugin,
                 model_type,
-                "modelbay.registry.probe" if quick else "modelbay.pipeline.trial",
+                "modelbay.registry.probe"
+                if quick or model_type not in plugin.modules
+                else "modelbay.pipeline.trial",
             )
         except PluginError as crash:
             error = str(crash)

@@ -29,8 +29,13 @@ class HostMemory:
     def __init__(self) -> None:
         self._lent: dict[Hashable, Any] = {}
 
-    def weights(self, manifest: Manifest, file: Path) -> list[Any]:
-        return [ffi.view(array) for array in _mapped(manifest, file)]
+    def weights(self, manifest: Manifest, file: Path, numbers: Sequence[int] = ()) -> list[Any]:
+        """Those with the given numbers; by default, all."""
+        arrays = _mapped(manifest, file)
+        return [self._load(arrays[number]) for number in numbers or range(len(arrays))]
+
+    def _load(self, weight: np.ndarray) -> Any:
+        return ffi.view(weight)
 
     def state(self, shape: Sequence[int], dtype: str) -> Any:
         """Pages or slots. They take memory only where they are written."""
@@ -49,6 +54,10 @@ class HostMemory:
         else:
             memory[...] = values
         return tensor
+
+    def copy_page(self, state: Any, source: int, target: int) -> None:
+        pages = np.from_dlpack(state)
+        pages[target] = pages[source]
 
     def expect(self, call: str, rows: int) -> None:
         """A call with so many rows is about to be made."""
@@ -70,8 +79,8 @@ class GpuMemory(HostMemory):
         self.machine_settings = (kind, device.number, _POOLED, ffi.CPU, 0, _PLAIN)
         self._pooled: dict[str, set[int]] = collections.defaultdict(set)
 
-    def weights(self, manifest: Manifest, file: Path) -> list[Any]:
-        return [self.copy(array, str(array.dtype)) for array in _mapped(manifest, file)]
+    def _load(self, weight: np.ndarray) -> Any:
+        return self.copy(weight, str(weight.dtype))
 
     def state(self, shape: Sequence[int], dtype: str) -> Any:
         """They are not cleared: no kernel uses what it has not written."""
@@ -94,6 +103,13 @@ class GpuMemory(HostMemory):
         tensor = ffi.part_of(self._lent[purpose], values.shape)
         ffi.write(tensor, values)
         return tensor
+
+    def copy_page(self, state: Any, source: int, target: int) -> None:
+        shape = list(state.shape)[1:]
+        size = math.prod(shape) * state.dtype.itemsize
+        ffi.function("runtime.TVMTensorCopyFromTo")(
+            ffi.part_of(state, shape, source * size), ffi.part_of(state, shape, target * size)
+        )
 
     def expect(self, call: str, rows: int) -> None:
         seen = self._pooled[call]

@@ -24,7 +24,7 @@ from modelbay.runtime.graphs import Graphs
 from modelbay.runtime.inputs import StepArrays
 from modelbay.runtime.machine import load_library, start_machine
 from modelbay.runtime.memory import memory_of
-from modelbay.runtime.step import Capacity, Step, StepResult
+from modelbay.runtime.step import Capacity, PageCopy, Step, StepResult
 from modelbay.runtime.tower import Tower
 from modelbay.target import FLOAT16_MAX
 
@@ -44,7 +44,9 @@ class LocalRunner:
         capacity: Capacity,
         device: Device | None = None,
         factors: Iterable[tuple[Factor, np.ndarray]] = (),
+        borrowed: Mapping[int, Any] | None = None,
     ) -> None:
+        """`borrowed` are another runner's tensors, by their numbers here. The file lacks them."""
         self._manifest, self._capacity, self.vocab_size = manifest, capacity, vocab_size
         self.library_seconds = 0.0
         """Time spent inside the library so far."""
@@ -57,7 +59,9 @@ class LocalRunner:
         # Shards meet on the host, in the middle of a step.
         if device and device.has_graphs and not any(each.cut for each in manifest.parameters):
             self._graphs = Graphs(device, library, self._memory.machine_settings)
-        self._weights = self._memory.weights(manifest, weights)
+        lent = borrowed or {}
+        own = iter(self._memory.weights(manifest.without_weights(lent), weights))
+        self._weights = [lent[n] if n in lent else next(own) for n in range(len(manifest.weights))]
         self._names = {
             w.data_ptr(): m.parameter for w, m in zip(self._weights, manifest.weights, strict=True)
         }
@@ -102,6 +106,9 @@ class LocalRunner:
     def parameter_of(self, weight: Any) -> str | None:
         return self._names.get(weight.data_ptr())
 
+    def weight(self, number: int) -> Any:
+        return self._weights[number]
+
     def submit(self, step: Step) -> Future[StepResult]:
         future: Future[StepResult] = Future()
         future.set_result(self.run(step))
@@ -112,6 +119,8 @@ class LocalRunner:
         if manifest.whole_sequences and any(len(c.tokens) < c.length for c in step.chunks):
             raise IndexError("a model that keeps no cache takes whole sequences")
         arrays = StepArrays(step, manifest, self._capacity, self.vocab_size, bool(self._graphs))
+        if step.copies:
+            self._copy_pages(step.copies)
         wanted = step.rows_of if manifest.entry_points else {}
         runs, read = self._plan(kind := frozenset(wanted))
         inputs = zip(manifest.step.inputs, read, strict=True)
@@ -155,6 +164,16 @@ class LocalRunner:
     def close(self) -> None:
         if self._tower is not None:
             self._tower.close()
+
+    def _copy_pages(self, copies: Sequence[PageCopy]) -> None:
+        for group, *pages in copies:
+            if not all(0 <= page < self._capacity.pages[group] for page in pages):
+                raise IndexError("a page is out of range")
+            for number, tensor in self._states.items():
+                state = self._manifest.states[number]
+                if isinstance(state, PagedState) and state.window == self._manifest.windows[group]:
+                    self._memory.copy_page(tensor, *pages)
+        self._memory.wait()  # A graph runs on another stream.
 
     def _lasting_arguments(self, call: Call) -> Any:
         arguments = []

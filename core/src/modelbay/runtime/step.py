@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import attrs
 import numpy as np
@@ -76,6 +76,12 @@ class Chunk:
         return self.start + len(self.tokens)
 
 
+class PageCopy(NamedTuple):
+    group: int
+    source: int
+    target: int
+
+
 @attrs.frozen
 class Step:
     """Chunks of different sequences, and the outputs wanted. Rows count through all the chunks."""
@@ -88,7 +94,10 @@ class Step:
     draws: Mapping[int, Draw] = attrs.field(factory=dict)
     """The rows for which the device chooses a token."""
     streams: Streams = attrs.field(factory=dict)
-    """For a later stage of a pipeline, what the one before has made of the chunks."""
+    """For a later stage of a pipeline, what the one before has made of the chunks. For a draft
+    head, its features."""
+    copies: Sequence[PageCopy] = ()
+    """They are made first. That is how a fork of a sequence gets the page that is being filled."""
 
     @property
     def rows_of(self) -> dict[str, Sequence[int]]:

@@ -46,7 +46,7 @@ def _installed(name: str) -> Subject:
             f"(installed: {', '.join(plugins) or 'none'})."
         )
     packages = {}
-    for package in sorted({module.split(".")[0] for module in info.modules.values()}):
+    for package in sorted({module.split(".")[0] for module in info.claims.values()}):
         if (spec := importlib.util.find_spec(package)) is None:
             raise PluginError(
                 f"An entry point of {info} names the module {package}, which is not there. Give "

@@ -4,17 +4,16 @@ from typing import TYPE_CHECKING
 
 from modelbay.plugin import (
     Checkpoint,
-    Fuse,
     GgufImport,
     Ignore,
     Rename,
     Rule,
     Settings,
-    expert_rules,
     hookimpl,
 )
 from modelbay_deepseek.config import DeepSeekConfig
 from modelbay_deepseek.gguf import read_gguf
+from modelbay_deepseek.names import block_rules
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -38,9 +37,7 @@ def parameter_map(config: DeepSeekConfig) -> list[Rule]:
     return [
         Rename("^model", ""),
         *(Ignore(f"^layers.{layer}", because="it is a draft head") for layer in drafts),
-        *config.latent.rules(),
-        Fuse("gate_up_proj", parts=("gate_proj", "up_proj")),
-        *expert_rules(width=config.hidden_size, inner=config.expert_size),
+        *block_rules(config),
     ]
 
 

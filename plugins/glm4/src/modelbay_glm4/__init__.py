@@ -6,17 +6,16 @@ from modelbay.plugin import (
     ChatTemplate,
     Checkpoint,
     Conversation,
-    Fuse,
     GgufImport,
     Ignore,
     Rename,
     Rule,
     Settings,
-    expert_rules,
     hookimpl,
 )
 from modelbay_glm4.config import Glm4Config
 from modelbay_glm4.gguf import read_gguf
+from modelbay_glm4.names import block_rules
 
 if TYPE_CHECKING:
     from modelbay.layers import LanguageModel
@@ -37,13 +36,10 @@ def build_model(config: Glm4Config) -> "LanguageModel":
 @hookimpl
 def parameter_map(config: Glm4Config) -> list[Rule]:
     drafts = range(config.layers, config.layers + config.draft_layers)
-    qkv = Fuse("self_attn.qkv_proj", parts=("q_proj", "k_proj", "v_proj"))
     return [
         Rename("^model", ""),
         *(Ignore(f"^layers.{layer}", because="it is a draft head") for layer in drafts),
-        *(config.latent.rules() if config.latent else [qkv]),
-        Fuse("gate_up_proj", parts=("gate_proj", "up_proj")),
-        *expert_rules(width=config.hidden_size, inner=config.expert_size),
+        *block_rules(config),
     ]
 
 

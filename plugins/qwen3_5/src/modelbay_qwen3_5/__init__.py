@@ -7,26 +7,22 @@ from modelbay.plugin import (
     ChatTemplate,
     Checkpoint,
     Conversation,
-    Fuse,
     GgufImport,
     Ignore,
     PictureInput,
     PictureTag,
     Placement,
     Precision,
-    Regroup,
     Rename,
-    Reshape,
     Role,
     Rule,
     Settings,
-    Stack,
-    Transpose,
     hookimpl,
     image_settings,
 )
 from modelbay_qwen3_5.config import Qwen35Config
 from modelbay_qwen3_5.gguf import read_gguf
+from modelbay_qwen3_5.names import block_rules
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -51,11 +47,8 @@ def build_model(config: Qwen35Config) -> "LanguageModel":
 
 @hookimpl
 def parameter_map(config: Qwen35Config) -> list[Rule]:
-    delta = config.delta
-    group = delta.value_heads // delta.key_heads
-    key, values = delta.key_size, group * delta.value_size
-    rules: list[Rule] = [
-        Ignore("mtp", because="the draft head is not run"),
+    return [
+        Ignore("mtp", because="it is a draft head"),
         # Not MLX's `language_model.model`: those files hold other values for the norms.
         Rename("^model", ""),
         Rename("^language_model", ""),
@@ -64,30 +57,8 @@ def parameter_map(config: Qwen35Config) -> list[Rule]:
             if config.tower
             else [Ignore("visual", because="the config has no tower")]
         ),
-        # Qwen3-Next stores these two key head by key head. Qwen3.5 stores their parts.
-        Regroup("in_proj_qkvz", rows=(key, key, values, values)),
-        Regroup("in_proj_ba", rows=(group, group)),
-        Fuse("in_proj_qkvz", parts=("in_proj_qkv", "in_proj_z")),
-        Fuse("in_proj_ba", parts=("in_proj_b", "in_proj_a")),
-        Reshape("conv1d.weight", (-1, delta.conv_size)),
-        Transpose("conv1d.weight"),
-        # Each head's query is followed by its gate.
-        Regroup("self_attn.q_proj", rows=(config.head_dim, config.head_dim)),
-        Fuse("self_attn.qkv_proj", parts=("q_proj", "k_proj", "v_proj")),
-        Fuse("gate_up_proj", parts=("gate_proj", "up_proj")),
+        *block_rules(config),
     ]
-    if mixture := config.mixture:
-        rules += [
-            # The experts may be stored in two tensors of three axes, with or without `.weight`.
-            Reshape("experts.gate_up_proj", (-1, config.hidden_size)),
-            Reshape("experts.down_proj", (-1, mixture.inner)),
-            Rename("experts.gate_up_proj.weight", "experts.gate_up_proj"),
-            Rename("experts.down_proj.weight", "experts.down_proj"),
-            Rename("experts.gate_up_proj", "experts.gate_up_proj.weight"),
-            Rename("experts.down_proj", "experts.down_proj.weight"),
-            Stack("experts"),
-        ]
-    return rules
 
 
 @hookimpl

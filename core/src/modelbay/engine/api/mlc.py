@@ -27,6 +27,7 @@ class EngineConfig:
     attention_sink_size: int | None = None
     speculative_mode: str | None = None
     spec_draft_length: int | None = None
+    spec_tree_width: int | None = None
     prefix_cache_mode: str | None = None
 
 

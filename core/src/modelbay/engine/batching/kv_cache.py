@@ -11,7 +11,7 @@ from modelbay.engine.batching.pool import Pool
 from modelbay.engine.batching.prefixes import Group, PrefixIndex
 from modelbay.engine.batching.sequence import ChunkState, Sequence
 from modelbay.loading.budget import REWRITTEN_TOKENS, Budget, pages_for
-from modelbay.runtime.step import NO_PAGE
+from modelbay.runtime.step import NO_PAGE, PageCopy
 from modelbay.target import PAGE
 
 
@@ -30,6 +30,8 @@ class _Allocation:
     """The boundaries from which other sequences are expected to go on."""
     latest: list[int] = attrs.field(factory=list)
     """The boundaries of the snapshots that it keeps only in case it ends soon."""
+    forks: list[tuple[range, ChunkState]] = attrs.field(factory=list)
+    """Those in flight, each with the numbers of the pages that are its own."""
 
 
 class KVCache:
@@ -115,6 +117,37 @@ class KVCache:
                 pages += [group.pool.allocate() for _ in range(count)]
         return True
 
+    def fork(self, sequence: Sequence, stop: int) -> ChunkState | None:
+        """Room for other guesses beside a reserved chunk's, if it is free. A fork has its own copy
+        of each page that it writes, and saves no recurrent state."""
+        held, start = self._held[sequence], sequence.computed
+        own = range(start // PAGE, pages_for(stop))
+        # The chunk must not write over the slot that the fork reads.
+        slots = max(2 - len(held.spare_slots), 0) if self.slots.count else 0
+        if slots > self.slots.available or any(len(own) > g.pool.available for g in self.groups):
+            return None
+        held.spare_slots += [self.slots.allocate() for _ in range(slots)]
+        tables, copies = [], []
+        for number, (group, pages) in enumerate(zip(self.groups, held.pages, strict=True)):
+            tables.append([*pages[: own.start], *(group.pool.allocate() for _ in own)])
+            if start % PAGE:
+                copies.append(PageCopy(number, pages[own.start], tables[-1][own.start]))
+        held.forks.append((own, ChunkState(tables, held.states.get(start), {}, tuple(copies))))
+        return held.forks[-1][1]
+
+    def join(self, sequence: Sequence, right: ChunkState | None = None) -> bool:
+        """Free the forks. Returns whether the sequence has taken over the `right` one's tokens."""
+        held, adopts = self._held[sequence], right is not None and not self.slots.count
+        for own, fork in held.forks:
+            for group, pages, forked in zip(self.groups, held.pages, fork.pages, strict=True):
+                for number in own:
+                    freed = forked[number]
+                    if adopts and fork is right:
+                        freed, pages[number] = pages[number], freed
+                    group.pool.release(freed)
+        held.forks = []
+        return adopts
+
     def advance(self, sequence: Sequence, stop: int, guessed: int = 0) -> ChunkState:
         """Count a reserved chunk as computed: every later step will find it so."""
         held, start = self._held[sequence], sequence.computed
@@ -166,8 +199,10 @@ class KVCache:
                 pages[number], number = NO_PAGE, number - 1
 
     def release(self, sequence: Sequence) -> None:
-        if (held := self._held.pop(sequence, None)) is None:
+        if sequence not in self._held:
             return
+        self.join(sequence)
+        held = self._held.pop(sequence)
         full = held.committed // PAGE
         for group, pages in zip(self.groups, held.pages, strict=True):
             for number in reversed(range(len(pages))):  # A prefix's end is evicted first.

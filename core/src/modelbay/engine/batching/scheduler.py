@@ -23,7 +23,7 @@ from modelbay.engine.batching.kv_cache import KVCache
 from modelbay.engine.batching.pacing import Pacer
 from modelbay.engine.batching.pictures import PictureEncoder
 from modelbay.engine.batching.queue import Request
-from modelbay.engine.batching.speculation import Proposer
+from modelbay.engine.batching.speculation import Features, Proposer
 from modelbay.engine.batching.stepper import PendingStep, ScheduledChunk, Stepper
 from modelbay.errors import WorkerLostError
 from modelbay.loading.budget import Budget
@@ -32,7 +32,7 @@ from modelbay.manifest import LOGITS
 
 COUNTERS = (
     "steps", "sequences", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions",
-    "draft_tokens", "accepted_draft_tokens",
+    "draft_tokens", "accepted_draft_tokens", "accepted_branches",
 )  # fmt: skip
 LOGITS_BYTES = 64 << 20
 """The most that a step's logits may take, beyond one row for each sequence."""
@@ -56,6 +56,7 @@ class _Batch:
     prefill_tokens: int = 0
     pending: PendingStep = attrs.field(factory=PendingStep)
     begun_at: float = 0
+    submitted_at: float = 0
 
 
 @attrs.define(eq=False)
@@ -75,7 +76,8 @@ class _Batches:
             self.planned.chunks.pop(job, None)
         for batch in self.in_flight:
             if chunk := batch.chunks.get(job):
-                chunk.valid = False
+                for each in (chunk, *chunk.forks):
+                    each.valid = False
         if self.proposer:
             self.proposer.forget(job.sequence)
 
@@ -288,13 +290,21 @@ class Scheduler:
             if at_end and count > 0 and self._jobs.fits_as_cached(job.sequence, chunk.stop + count):
                 wanted[job.sequence] = count
                 rows -= count
-        drafts = proposer.propose(wanted)
+        drafts = proposer.propose(wanted, len(batch.chunks)) if wanted else {}
         for job, chunk in batch.chunks.items():
-            draft = drafts.get(job.sequence)
-            if draft and self._cache.reserve(job.sequence, chunk.stop + len(draft), len(draft)):
-                batch.decode_cost += self._pacer.cost(chunk.stop, len(draft))
-                chunk.tokens += draft
-                chunk.drafted = len(draft)
+            if (draft := drafts.get(job.sequence)) is None or not (count := len(draft.chain)):
+                continue
+            if not self._cache.reserve(job.sequence, chunk.stop + count, count):
+                continue
+            for place, token in draft.branches:
+                tokens = [*chunk.tokens, *draft.chain[:place], token]
+                fork = ScheduledChunk(job, chunk.start, tokens, drafted=place + 1)
+                if state := self._cache.fork(job.sequence, fork.stop):
+                    fork.state = state
+                    chunk.forks.append(fork)
+            batch.decode_cost += self._pacer.cost(chunk.stop, count)
+            chunk.tokens += draft.chain
+            chunk.drafted = count
 
     def _begin(self, batch: _Batch) -> None:
         batch.begun_at = self._clock()
@@ -302,6 +312,7 @@ class Scheduler:
             self._add_drafts(self._proposer, batch)
         for job, chunk in batch.chunks.items():
             chunk.state = self._cache.advance(job.sequence, chunk.stop, chunk.drafted)
+        batch.submitted_at = self._clock()
         batch.pending = self.stepper.begin(list(batch.chunks.values()))
         self._in_flight.append(batch)
 
@@ -312,15 +323,32 @@ class Scheduler:
         if batch.prefill_cost:
             seconds = self._clock() - batch.begun_at
             self._pacer.observe(batch.prefill_cost + batch.decode_cost, seconds)
+        elif self._proposer:
+            stepped = batch.pending.chunks
+            rows, forks = sum(len(c.tokens) for c in stepped), sum(len(c.forks) for c in stepped)
+            self._proposer.note_step(rows, forks, self._clock() - batch.submitted_at)
+        features = {}
         for job, chunk in batch.chunks.items():
             if not chunk.valid or job.error:
                 continue
-            if chunk.drafted:
-                rejected = chunk.rejected()
-                self._cache.roll_back(job.sequence, chunk.stop - rejected)
-                self._counters["draft_tokens"] += chunk.drafted
-                self._counters["accepted_draft_tokens"] += chunk.drafted - rejected
+            right = self._keep_right_guesses(chunk) if chunk.drafted else chunk
             self._cache.commit(job.sequence, chunk.stop)
+            if right.features is not None and not job.finished:
+                count = len(right.tokens) - right.rejected()
+                features[job.sequence] = Features(right.start, right.features[:count])
+        if self._proposer:
+            self._proposer.read_features(features)
+
+    def _keep_right_guesses(self, chunk: ScheduledChunk) -> ScheduledChunk:
+        """Returns the branch that has the most."""
+        sequence = chunk.job.sequence
+        right = next((fork for fork in chunk.forks if not fork.rejected()), chunk)
+        adopted = self._cache.join(sequence, None if right is chunk else right.state)
+        self._cache.roll_back(sequence, right.stop if adopted else chunk.stop - chunk.rejected())
+        self._counters["draft_tokens"] += chunk.drafted + len(chunk.forks)
+        self._counters["accepted_draft_tokens"] += right.drafted - right.rejected()
+        self._counters["accepted_branches"] += right is not chunk
+        return right
 
 
 def _attempt(work: Callable[[_Batch], None], batch: _Batch) -> bool:

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from modelbay.plugin import PictureInput
-from modelbay.runtime.step import Chunk
+from modelbay.runtime.step import Chunk, PageCopy
 from modelbay.target import PAGE
 
 _ROW_BITS = 24
@@ -41,6 +41,7 @@ class ChunkState(NamedTuple):
     pages: list[list[int]]
     slot: int | None
     saves: dict[int, int]
+    copies: tuple[PageCopy, ...] = ()
 
 
 class Sequence:

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import attrs
+import numpy as np
 
 from modelbay.engine.batching.job import Job
 from modelbay.engine.batching.sequence import ChunkState
 from modelbay.errors import ModelbayError
 from modelbay.manifest import LOGITS
-from modelbay.runtime.step import Chunk, Draw, Runner, Step, StepFuture
+from modelbay.runtime.step import Chunk, Draw, PageCopy, Runner, Step, StepFuture
 
 
 @attrs.define(eq=False)
@@ -22,7 +23,11 @@ class ScheduledChunk:
     tokens: list[int]
     drafted: int = 0
     """How many of them, at the end, are only guesses."""
+    forks: list["ScheduledChunk"] = attrs.field(factory=list)
+    """The other branches of a tree of guesses. Each repeats some of these tokens, and adds one."""
     state: ChunkState = attrs.field(init=False)
+    features: np.ndarray | None = None
+    """For a draft head, a row for each token."""
     valid: bool = False
     """True once the step has begun; false again if the job has since lost its state."""
     last_read: int = -1
@@ -39,9 +44,11 @@ class ScheduledChunk:
         """Whether the job wants the row at `position`, and all that went into it was right."""
         if not self.valid or self.job.finished or position != self.job.first_wanted:
             return False
-        guessed = position >= self.stop - self.drafted
-        right = self.job.sequence.tokens[position] == self.tokens[position - self.start]
-        return right and (not guessed or self.last_read == position - 1)
+        count = position + 1 - self.start
+        first = 0 if self.drafted else count - 1
+        return (
+            self.job.sequence.tokens[self.start + first : position + 1] == self.tokens[first:count]
+        )
 
 
 _Readers = dict[int, tuple[ScheduledChunk, int]]
@@ -57,6 +64,7 @@ class PendingStep:
     outputs: dict[str, list[tuple[ScheduledChunk, range]]] = attrs.field(factory=dict)
     """For each other entry point, who wants which of its positions."""
     draws: _Readers = attrs.field(factory=dict)
+    features: list[ScheduledChunk] = attrs.field(factory=list)
     future: StepFuture | None = None
     """`None` if no job came that far."""
 
@@ -64,6 +72,8 @@ class PendingStep:
 @attrs.frozen
 class Stepper:
     runner: Runner
+    features: str | None = None
+    """The entry point that a draft head reads."""
 
     def begin(self, scheduled: list[ScheduledChunk]) -> PendingStep:
         """A fault in one job fails only that job."""
@@ -71,14 +81,17 @@ class Stepper:
         chunks: list[Chunk] = []
         draws: dict[int, Draw] = {}
         outputs: dict[str, list[int]] = {}
-        for each in scheduled:
+        feature_rows: list[int] = []
+        copies: list[PageCopy] = []
+        for trunk, each in ((c, each) for c in scheduled for each in (c, *c.forks)):
             job = each.job
             try:
                 chunks.append(job.sequence.chunk(each.start, each.tokens, each.state))
             except Exception as error:
                 job.fail(error)
                 continue
-            positions = range(max(job.first_wanted, each.start), min(job.wanted_until, each.stop))
+            least = each.start if each is trunk else each.stop - 1
+            positions = range(max(job.first_wanted, least), min(job.wanted_until, each.stop))
             numbers = range(first := row + positions.start - each.start, first + len(positions))
             if job.entry_point == LOGITS:
                 for number, position in zip(numbers, positions, strict=True):
@@ -89,11 +102,17 @@ class Stepper:
             elif positions:
                 pending.outputs.setdefault(job.entry_point, []).append((each, positions))
                 outputs.setdefault(job.entry_point, []).extend(numbers)
+            if self.features and job.room > 1:
+                pending.features.append(each)
+                feature_rows += range(row, row + len(each.tokens))
+            copies += each.state.copies
             each.valid, each.last_read = True, positions.start - 1
             pending.chunks.append(each)
             row += len(each.tokens)
+        if self.features:
+            outputs.setdefault(self.features, []).extend(feature_rows)
         if chunks:
-            step = Step(chunks, list(pending.logits), outputs, draws)
+            step = Step(chunks, list(pending.logits), outputs, draws, copies=copies)
             pending.future = self.runner.submit(step)
         return pending
 
@@ -110,6 +129,10 @@ class Stepper:
             blocks = (result.outputs[name][start:end] for start, end in itertools.pairwise(ends))
             _deliver(blocks, ((chunk, positions.start) for chunk, positions in readers))
         _deliver(result.tokens, pending.draws.values())
+        if self.features and pending.features:
+            rows = result.outputs[self.features]  # They are the last of this entry point's.
+            for chunk in reversed(pending.features):
+                rows, chunk.features = rows[: -len(chunk.tokens)], rows[-len(chunk.tokens) :]
 
 
 def _deliver(rows: Iterable[Any], readers: Iterable[tuple[ScheduledChunk, int]]) -> None:

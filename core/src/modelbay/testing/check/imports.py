@@ -93,7 +93,7 @@ def _exports(package: str) -> list[str]:
 def _early_tvm(subject: Subject, modules: dict[str, _Module]) -> list[str]:
     """Follow the imports that run without `build_model`, from the entry points on."""
     problems, seen = [], set()
-    pending: list[tuple[str, list[str]]] = [(name, []) for name in subject.info.modules.values()]
+    pending: list[tuple[str, list[str]]] = [(name, []) for name in subject.info.claims.values()]
     while pending:
         name, chain = pending.pop()
         if name in seen or not name:

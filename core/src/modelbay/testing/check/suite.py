@@ -152,7 +152,7 @@ class _Suite:
 
     def _hooks(self) -> str:
         info = self.subject.info
-        for model_type in {module: name for name, module in info.modules.items()}.values():
+        for model_type in {module: name for name, module in info.claims.items()}.values():
             load_family(model_type, info.name)
         if not any(_BOUNDS_THE_CORE.match(need) for need in info.requirements):
             raise PluginError(
@@ -172,6 +172,8 @@ class _Suite:
 
     def _coverage(self) -> str:
         info, examples = self.subject.info, examples_of(self.subject)
+        if not info.modules:
+            raise NotApplicableError("It has only draft heads, which its own tests must check.")
         if not examples:
             raise PluginError(
                 f"There is nothing to run. Add {next(iter(self.subject.packages))}/examples/"
