@@ -15,6 +15,7 @@ from modelbay.cli.compile import compile_model
 from modelbay.cli.convert import convert, convert_weight, gen_config
 from modelbay.cli.embed import embed
 from modelbay.cli.inspect import inspect
+from modelbay.cli.package import package
 from modelbay.cli.plugin import plugin
 from modelbay.cli.plugins import doctor, list_plugins
 from modelbay.cli.ps import ps
@@ -89,6 +90,6 @@ def main() -> None:
 for _command in (
     *(run, chat, batch, embed, serve, pull, ps),
     *(bench, inspect, list_plugins, doctor, cache, plugin, verify),
-    *(convert, convert_weight, gen_config, compile_model),
+    *(convert, convert_weight, gen_config, compile_model, package),
 ):
     main.add_command(_command)

@@ -66,6 +66,10 @@ class Rope:
         turn = places * (self._frequencies(places, lengths[:, None]) if varies else self._fixed)
         return (np.concatenate([np.cos(turn), np.sin(turn)], 1) * self.magnitude).astype(np.float32)
 
+    def turns(self, length: int) -> list[float]:
+        """Each pair's angle at position 1, in a sequence of this length."""
+        return self._frequencies(np.zeros(1), np.array([length])).tolist()
+
     @functools.cached_property
     def _fixed(self) -> np.ndarray:
         return self._frequencies(np.zeros(1), np.zeros(1))

@@ -51,6 +51,17 @@ def tokenizer_of(source: Source, conv_template: str | None) -> Tokenizer:
     return Tokenizer(vocabulary, conversation, [*settings.stop_tokens(), *ids], stop_texts)
 
 
+def jinja_of(source: Source, conv_template: str | None) -> str | None:
+    """The text of the template that was chosen, or else of the checkpoint's own."""
+    texts = TokenizerSettings(source.folder).chat_templates()
+    choice = _find_template(source, conv_template) if conv_template else _saved(source, bool(texts))
+    return (
+        choice
+        if isinstance(choice, str)
+        else texts.get("default", next(iter(texts.values()), None))
+    )
+
+
 def uses_saved_template(source: Source) -> bool:
     """Whether the format that `gen_config` recorded is the one that a chat gets."""
     return _saved(source, has_own=_own(source)[2].render is not None) is not None

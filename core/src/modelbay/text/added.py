@@ -4,6 +4,7 @@ import abc
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -72,6 +73,10 @@ class StretchEncoder(abc.ABC):
             "This model's tokenizer does not say how a pair of texts is joined. Give it the "
             "publisher's tokenizer.json."
         )
+
+    def as_json(self) -> dict[str, Any] | None:
+        """As a tokenizer.json, if it can be written as one."""
+        return None
 
     def piece_name(self, token: int) -> str | None:
         """The text that becomes this token inside a stretch, if an added name hides it."""

@@ -23,7 +23,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 @functools.cache
-def _byte_alphabet() -> dict[str, int]:
+def byte_alphabet() -> dict[str, int]:
     """Byte-level BPE writes each byte as a printable character."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
@@ -154,6 +154,9 @@ class FastVocabulary(StretchEncoder):
         typed = pair.type_ids.index(1) - first - size if 1 in pair.type_ids else None
         return PairFrame(ids[:first], between, ids[second + size :], typed)
 
+    def as_json(self) -> dict[str, Any]:
+        return json.loads(self._tokenizer.to_str())
+
     def spell(self, token: int) -> list[int]:
         name, model = self._tokenizer.id_to_token(token), self._tokenizer.model
         with library_errors():
@@ -191,7 +194,7 @@ class FastVocabulary(StretchEncoder):
         if token in self.special_ids:
             return name.encode()
         if self._byte_level:
-            alphabet = _byte_alphabet()
+            alphabet = byte_alphabet()
             return (
                 bytes(map(alphabet.__getitem__, name))
                 if set(name) <= alphabet.keys()

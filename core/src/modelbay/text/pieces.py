@@ -4,8 +4,10 @@ import abc
 import collections
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from modelbay.errors import CheckpointError
+from modelbay.text import exporting
 from modelbay.text.added import StretchEncoder, library_errors
 from modelbay.text.settings import AddedToken, TokenizerSettings
 
@@ -105,6 +107,10 @@ class SentencePieceVocabulary(_SplitVocabulary):
         name = self._model.id_to_piece(token)
         return [*self._bare.encode(name[:1]), *self._bare.encode(name[1:])]
 
+    def as_json(self) -> dict[str, Any]:
+        marks = [each.encode("a") != self._bare.encode("a") for each in (self._first, self._later)]
+        return exporting.sentencepiece(self._model.serialized_model_proto(), self.added, *marks)
+
     def piece_name(self, token: int) -> str | None:
         name = self._model.id_to_piece(token) if token < self._pieces else None
         return name if name and self._bare.encode(name) == [token] else None
@@ -165,6 +171,7 @@ class TiktokenVocabulary(_ByteVocabulary):
         import tiktoken
 
         super().__init__(tokens, added, prefix)
+        self._pattern = pattern
         self._encoding = tiktoken.Encoding(
             "checkpoint", pat_str=pattern, mergeable_ranks=self._ids, special_tokens={}
         )
@@ -172,6 +179,9 @@ class TiktokenVocabulary(_ByteVocabulary):
     def encode_stretch(self, text: str, first: bool) -> list[int]:
         with library_errors():
             return self._encoding.encode_ordinary(text)
+
+    def as_json(self) -> dict[str, Any]:
+        return exporting.byte_pairs(self._ids, self.added, self._pattern)
 
 
 class LongestMatchVocabulary(_ByteVocabulary):
@@ -185,6 +195,10 @@ class LongestMatchVocabulary(_ByteVocabulary):
             if token not in self._by_id:
                 lengths[piece[:2]].add(len(piece))
         return {start: sorted(each, reverse=True) for start, each in lengths.items()}
+
+    def as_json(self) -> dict[str, Any]:
+        own = {piece: token for piece, token in self._ids.items() if token not in self._by_id}
+        return exporting.longest_match(own, self.added)
 
     def encode_stretch(self, text: str, first: bool) -> list[int]:
         data, at, ids = text.encode(), 0, []

@@ -12,7 +12,7 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -64,7 +64,7 @@ def write_package(
     if path.suffix != ".tar":
         objects = sorted(library.folder.glob("model-*.o"))
         files = {n: data for n, data in files.items() if library.folder / n not in objects}
-        files[_SHARED] = _link(objects)
+        files[_SHARED] = link(objects, "Write a .tar instead, which needs no linker.")
     sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
     files[_ABOUT] = json.dumps({**about, "files": sums}, indent=2).encode()
     shared, archive = files.pop(_SHARED, b""), io.BytesIO()
@@ -177,19 +177,29 @@ def _is_package(path: Path) -> bool:
         return False
 
 
-def _link(objects: list[Path]) -> bytes:
-    linker = next(filter(None, map(shutil.which, _LINKERS)))
+def find_linker(target: Mapping[str, Any]) -> str | None:
+    """One that makes a shared library for the target. Only LLVM's does so for other machines."""
+    if (target["machine"], target["system"]) == (machine(), system()) and system() != "windows":
+        return next(filter(None, map(shutil.which, _LINKERS)), None)
+    return shutil.which("ld.lld") if target["system"] in ("linux", "android") else None
+
+
+def link(
+    objects: Sequence[Path], advice: str, linker: str | None = None, flags: Sequence[str] = ()
+) -> bytes:
+    """A shared library; by default, for this machine. `advice` ends the message of a failure."""
+    linker = linker or next(filter(None, map(shutil.which, _LINKERS)))
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, _SHARED)
         try:
             # TVM's functions are found when it is loaded, which Apple's linker must be told.
-            late = ["-undefined", "dynamic_lookup"] if system() == "darwin" else []
-            command = [linker, "-shared", *late, "-o", str(out), *map(str, objects)]
+            apple = system() == "darwin" and Path(linker).name != "ld.lld"
+            flags = ["-undefined", "dynamic_lookup"] if apple else flags
+            command = [linker, "-shared", *flags, "-o", str(out), *map(str, objects)]
             subprocess.run(command, capture_output=True, text=True, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             cause = (getattr(error, "stderr", "") or describe(error)).strip().splitlines()[0]
             raise ModelbayError(
-                f"{linker} could not link the library ({cause:.200}). Write a .tar instead, which "
-                "needs no linker."
+                f"{linker} could not link the library ({cause:.200}). {advice}"
             ) from error
         return out.read_bytes()

@@ -17,6 +17,7 @@
 }
 
 @current = internal global i64 0  ; the key under which a thread keeps its pool
+@has_key = internal global i1 false
 @hook = private constant [27 x i8] c"__TVMBackendParallelLaunch\00"
 @kind = private constant [12 x i8] c"MemoryError\00"
 @text = private constant [16 x i8] c"a kernel failed\00"
@@ -165,9 +166,15 @@ define internal ptr @argument(ptr %arguments) {
   ret ptr %pool
 }
 
-; Once a process: route the parallel loops of libraries loaded from now on through @launch.
+; Route the parallel loops of libraries loaded from now on through @launch.
 define $EXPORT i32 @__tvm_ffi_install(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+  %done = load i1, ptr @has_key
+  br i1 %done, label %route, label %create
+create:
   call void @create_key(ptr @current)
+  store i1 true, ptr @has_key
+  br label %route
+route:
   %status = call i32 @TVMFFIEnvModRegisterContextSymbol(ptr @hook, ptr @launch)
   ret i32 %status
 }
