@@ -6,7 +6,7 @@ PROJECTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.to
 # Many images set it. The tests start hundreds of processes, and each would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint
+.PHONY: run test lint native lint-hosts
 
 run: .venv/installed
 	$(BIN)/modelbay chat $(MODEL)
@@ -20,6 +20,25 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(PROJECTS:%=%/src)
 	$(BIN)/lint-imports
+
+# libmodelbay and its example, in build/native. docs/shipping.md says what it needs.
+native: .venv/installed hosts/js/node_modules
+	npm run -s --prefix hosts/js build
+	cmake -S hosts/native -B build/cmake -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  -DTVM_PACKAGES="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
+	cmake --build build/cmake
+	cmake --install build/cmake --prefix build/native
+
+# All that is not Python.
+lint-hosts: .venv/installed-for-tests native
+	npm run -s --prefix hosts/js lint
+	$(BIN)/clang-format --dry-run --Werror hosts/native/*/*.[ch] hosts/js/wasm/*.h
+	$(BIN)/clang-tidy --quiet -p build/cmake hosts/native/*/*.c
+	cd hosts/rust && cargo fmt --check && cargo clippy -q --all-targets -- -D warnings
+
+hosts/js/node_modules: hosts/js/package-lock.json
+	npm ci --prefix hosts/js --ignore-scripts --no-audit
+	touch $@
 
 .venv/installed: $(PROJECTS:%=%/pyproject.toml)
 	$(PYTHON) -m venv .venv

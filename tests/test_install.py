@@ -18,6 +18,7 @@ from served import wait_for
 
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parent.parent
+UNTRACKED = (".*", "__pycache__", "node_modules", "debug")  # The last is Cargo's.
 
 
 class User:
@@ -64,7 +65,8 @@ def build_image(root, environment):
             source, target = rest.split()
             (root / target).mkdir(parents=True, exist_ok=True)
             if (ROOT / source).is_dir():
-                shutil.copytree(ROOT / source, root / target, dirs_exist_ok=True)
+                ignore = shutil.ignore_patterns(*UNTRACKED)
+                shutil.copytree(ROOT / source, root / target, ignore=ignore, dirs_exist_ok=True)
             else:
                 shutil.copy(ROOT / source, root / target)
         elif instruction == "RUN":
@@ -139,10 +141,11 @@ def test_every_distribution_builds_and_runs_from_its_wheel(user, tmp_path):
     report = json.loads(user.run("doctor", "--json").stdout)
     assert [plugin["status"] for plugin in report["plugins"]] == ["ok"] * (len(projects) - 1)
     assert user.run("plugin", "new", "acme").returncode == 0
+    assert list(user.folder.glob("venv/lib/*/site-packages/modelbay/shipping/js/src/chat.ts"))
 
 
 def test_a_git_url(user, tmp_path):
-    shutil.copytree(ROOT, tmp_path / "repo", ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    shutil.copytree(ROOT, tmp_path / "repo", ignore=shutil.ignore_patterns(*UNTRACKED))
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Everything"]):
         subprocess.run(["git", *command], cwd=tmp_path / "repo", check=True, capture_output=True)

@@ -21,7 +21,8 @@ int main(int count, char **arguments) {
   char *error = NULL;
   modelbay_status status = explained(modelbay_open(arguments[1], 0, &engine, &error), &error);
   for (int i = 2; engine && i < count; i++) {
-    modelbay_status own = explained(modelbay_chat(engine, arguments[i], print, stdout, &error), &error);
+    modelbay_status own =
+        explained(modelbay_chat(engine, arguments[i], print, stdout, &error), &error);
     if (own != MODELBAY_OK) status = own;
   }
   modelbay_close(engine);

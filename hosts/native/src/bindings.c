@@ -31,7 +31,8 @@
 #endif
 
 /* QuickJS gives each function at least as many arguments as it declares. */
-#define BINDING(name) static JSValue name(JSContext *context, JSValue self, int count, JSValue *given)
+#define BINDING(name) \
+  static JSValue name(JSContext *context, JSValue self, int count, JSValue *given)
 
 /* A JavaScript object that owns a TVMFFIAny. */
 static JSClassID handle_class;
@@ -134,7 +135,8 @@ BINDING(checksum) {
 BINDING(encode) {
   size_t size = 0;
   const char *text = JS_ToCStringLen(context, &size, given[0]);
-  JSValue buffer = text ? JS_NewArrayBufferCopy(context, (const uint8_t *)text, size) : JS_EXCEPTION;
+  JSValue buffer =
+      text ? JS_NewArrayBufferCopy(context, (const uint8_t *)text, size) : JS_EXCEPTION;
   JS_FreeCString(context, text);
   return buffer;
 }
@@ -257,8 +259,11 @@ BINDING(view) {
     needed *= (double)made->shape[axis];
   }
   made->tensor.deleter = free_view;
-  made->tensor.dl_tensor = (DLTensor){
-      .data = bytes, .device = {kDLCPU, 0}, .ndim = axes, .dtype = type->v_dtype, .shape = made->shape};
+  made->tensor.dl_tensor = (DLTensor){.data = bytes,
+                                      .device = {kDLCPU, 0},
+                                      .ndim = axes,
+                                      .dtype = type->v_dtype,
+                                      .shape = made->shape};
   TVMFFIAny tensor = {.type_index = kTVMFFITensor};
   bool fits = needed <= (double)size;
   if (fits && !TVMFFITensorFromDLPack(&made->tensor, 64, true, &tensor.v_ptr)) {

@@ -29,11 +29,24 @@ static modelbay_status report_value(JSContext *context, char **error, modelbay_s
   return status;
 }
 
+/* QuickJS replaces bytes that are not UTF-8, so such a text does not come back the same. */
+static bool is_utf8(JSContext *context, const char *text) {
+  JSValue string = JS_NewString(context, text);
+  const char *back = JS_ToCString(context, string);
+  bool same = back && !strcmp(text, back);
+  JS_FreeCString(context, back);
+  JS_FreeValue(context, string);
+  return same;
+}
+
 /* The script's functions resolve to null, or to a status and a message. */
 static modelbay_status call_script(modelbay_engine *engine, const char *name, const char *text,
                                    int number, char **error) {
   JSContext *context = engine->context;
   JS_UpdateStackTop(engine->runtime); /* The last call may have been another thread's. */
+  if (!is_utf8(context, text)) {
+    return report(error, MODELBAY_BAD_REQUEST, "A request or a path must be UTF-8. Convert it.");
+  }
   JSValue global = JS_GetGlobalObject(context);
   JSValue function = JS_GetPropertyStr(context, global, name);
   JSValue arguments[] = {JS_NewString(context, text), JS_NewInt32(context, number)};
@@ -104,7 +117,8 @@ modelbay_status modelbay_open(const char *folder, int threads, modelbay_engine *
   if (!made) return report(error, MODELBAY_FAILED, NULL);
   if (threads == 0) threads = usable_cores();
   pthread_mutex_lock(&opening);
-  modelbay_status status = start(made, folder, threads < MOST_THREADS ? threads : MOST_THREADS, error);
+  modelbay_status status =
+      start(made, folder, threads < MOST_THREADS ? threads : MOST_THREADS, error);
   pthread_mutex_unlock(&opening);
   if (status == MODELBAY_OK) {
     *engine = made;

@@ -25,7 +25,7 @@ from modelbay.pipeline.output import writing
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.weights.calibrate import Calibrator, calibration_text
-from modelbay.pipeline.weights.pack import pack_weights
+from modelbay.pipeline.weights.pack import has_head, pack_weights
 from modelbay.pipeline.weights.tensors import as_found, as_stored
 from modelbay.quantization.schemes import Scheme
 from modelbay.shipping import web
@@ -58,8 +58,8 @@ def write_bundle(
     scheme = choose_scheme(source, quantization)
     text = calibration_text(source, scheme, dataset)
     manifest = compile_library(source, as_found(source, scheme), target).manifest
-    if TOKENS not in manifest.entry_points or manifest.whole_sequences or source.is_bare:
-        raise RequestError(f"{source.name} writes no text, and a bundle only chats.")
+    if TOKENS not in manifest.entry_points or manifest.whole_sequences:
+        raise _no_text(source)
     context, chat = _context(source, manifest, context), chat_data(source, conv_template)
 
     source, threads = source.fetched(weights=True), usable_cores()
@@ -71,6 +71,8 @@ def write_bundle(
     files, linked = _linked(library, target)
     calibrator = None if text is None else Calibrator.for_text(source, scheme, text, threads)
     weights = pack_weights(source, scheme, whole, threads, calibrator)
+    if not has_head(weights):
+        raise _no_text(source)
     shards, places = _plan_shards(whole, manifest)
     name = source.remote.name.repository if source.remote else Path(source.name).absolute().name
     settings = {
@@ -92,6 +94,10 @@ def write_bundle(
     contents |= {name: _read_ranges(weights, ranges) for name, ranges in shards.items()}
     _write(folder, contents, shareable.readers(source.folder))
     return scheme
+
+
+def _no_text(source: Source) -> RequestError:
+    return RequestError(f"{source.name} writes no text, and a bundle only chats.")
 
 
 def _is_web(target: Target) -> bool:

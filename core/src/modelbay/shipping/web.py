@@ -24,10 +24,14 @@ _MISSING_HEADERS = (
 """TVM's wheel lacks them. `wasm/support.h` stands in for all."""
 _UNUSED = (
     "extra/contrib/sort/sort",
-    *(f"rpc/rpc_{name}" for name in ("channel", "endpoint", "event_impl", "module")),
+    *(f"rpc/rpc_{name}" for name in ("channel", "endpoint", "event_impl")),
     *(f"vm/{name}" for name in ("attn_backend", "kv_state", "paged_kv_cache", "rnn_state")),
 )
 """Parts of the runtime that no library of ours calls, and that need more of the missing headers."""
+_NO_RPC = """#include "rpc_session.h"
+tvm::ffi::Module tvm::runtime::CreateRPCSessionModule(std::shared_ptr<RPCSession>) {
+  TVM_FFI_THROW(RuntimeError) << "this runtime has no RPC";
+}"""
 _LINKING = (
     "--no-entry",
     "-sSTANDALONE_WASM",
@@ -118,6 +122,7 @@ def _copy_sources(tree: Path, support: Path) -> None:
     shutil.copyfile(support, tree / "support.h")
     stand_ins = dict.fromkeys(_MISSING_HEADERS, '#include "support.h"\n')
     stand_ins |= {f"src/runtime/{name}.cc": "" for name in _UNUSED}
+    stand_ins["src/runtime/rpc/rpc_module.cc"] = _NO_RPC
     stand_ins["3rdparty/tvm-ffi/src/ffi/testing/testing.cc"] = ""
     for name, text in stand_ins.items():
         (tree / name).parent.mkdir(parents=True, exist_ok=True)

@@ -52,6 +52,9 @@ prompt.onkeydown = (event) => {
   event.preventDefault();
   send.click();
 };
+document.onkeydown = ({ key }) => {
+  if (key === "Escape") stop.click();
+};
 clear.onclick = () => {
   messages.length = 0;
   log.replaceChildren();
