@@ -14,6 +14,7 @@ from modelbay.errors import CheckpointError, ModelbayError
 from modelbay.pipeline.source import Source
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
+ACCESS_TOKEN = re.compile(r"\b(hf|api_org)_[A-Za-z0-9]{34}\b")
 _PATH_KEY = re.compile(r"(.*_)?(path|file|dir|folder)s?")
 _TEXT_KEY = re.compile(r".*(tokens?|tokens_decoder|template|stop_strings|stop_str)")
 _PATH = re.compile(r"(/[^/\s]+/|~\w*/|\.\.?/|[A-Za-z]:[\\/]|\\\\\w|file://)")
@@ -62,11 +63,15 @@ def unquantized(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Trainers leave paths in `_name_or_path`, `tokenizer_file` and keys of their own."""
+    """Trainers leave paths in `_name_or_path`, `tokenizer_file` and keys of their own.
+
+    Some also save their access token to the hub, as `token` or `use_auth_token`. That goes too.
+    """
     return {
         key: value if _TEXT_KEY.fullmatch(key) else _cleaned(value)
         for key, value in values.items()
-        if _TEXT_KEY.fullmatch(key) or not _is_path(key, value)
+        if (_TEXT_KEY.fullmatch(key) or not _is_path(key, value))
+        and not (isinstance(value, str) and ACCESS_TOKEN.fullmatch(value))
     }
 
 
