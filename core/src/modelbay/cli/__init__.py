@@ -13,6 +13,7 @@ from modelbay.cli.cache import cache
 from modelbay.cli.chat import chat
 from modelbay.cli.compile import compile_model
 from modelbay.cli.convert import convert, convert_weight, gen_config
+from modelbay.cli.deliver import deliver
 from modelbay.cli.embed import embed
 from modelbay.cli.inspect import inspect
 from modelbay.cli.package import package
@@ -90,6 +91,6 @@ def main() -> None:
 for _command in (
     *(run, chat, batch, embed, serve, pull, ps),
     *(bench, inspect, list_plugins, doctor, cache, plugin, verify),
-    *(convert, convert_weight, gen_config, compile_model, package),
+    *(convert, convert_weight, gen_config, compile_model, package, deliver),
 ):
     main.add_command(_command)

@@ -8,7 +8,6 @@ from typing import Any
 
 import attrs
 
-from modelbay import cache
 from modelbay.checkpoint.converted import SHAPES, TEMPLATE, manifest_of
 from modelbay.checkpoint.converted_arrays import Entry
 from modelbay.checkpoint.files import read_whole
@@ -84,7 +83,9 @@ def convert(
             if chat:
                 tokenizer_of(source, chat.conv_template)
         if weights:
-            ours["weights"] = cache.key_of(ours.get("checkpoint"), ours.get("adapter"), text)
+            ours["weights"] = origin.inputs_digest(
+                ours.get("checkpoint"), ours.get("adapter"), text
+            )
         output.claim(scheme.name, ours)
 
         kept = output.kept or {}
@@ -108,6 +109,13 @@ def convert(
     return scheme
 
 
+def config_files(source: Source, scheme: Scheme, chat: ChatConfig) -> dict[str, bytes]:
+    """What a new folder gets that does not depend on the weights. Nothing is written."""
+    shareable.check_links(source.folder)
+    tokenizer_of(source, chat.conv_template)
+    return shareable.small_files(source.folder) | _chat_files(None, source, scheme, chat)
+
+
 def _write_weights(
     output: Output, source: Source, scheme: Scheme, threads: int, text: str | None
 ) -> list[Entry]:
@@ -129,12 +137,12 @@ def _small_files(source: Source) -> dict[str, bytes]:
 
 
 def _chat_files(
-    output: Output, source: Source, scheme: Scheme, chat: ChatConfig
+    output: Output | None, source: Source, scheme: Scheme, chat: ChatConfig
 ) -> dict[str, bytes]:
     """Flags come first, then what the output has saved already, then what the source has."""
     folder, files = source.folder, {}
     saved: dict[str, Any]
-    if output.kept and not output.overwrite and output.folder.has_file(CHAT_CONFIG):
+    if output and output.kept and not output.overwrite and output.folder.has_file(CHAT_CONFIG):
         saved = dict(output.folder.settings(CHAT_CONFIG).values)
     else:
         inherited = folder.settings(CHAT_CONFIG).values.get("conv_template")
@@ -148,7 +156,7 @@ def _chat_files(
         saved["conv_template"], files = chat.conv_template, {}
         if os.path.isfile(file := user_path(chat.conv_template)):
             saved["conv_template"], files = TEMPLATE, {TEMPLATE: read_whole(file)}
-            if output.would_lose_edits(TEMPLATE, files[TEMPLATE]):
+            if output and output.would_lose_edits(TEMPLATE, files[TEMPLATE]):
                 raise RequestError(
                     f"{output.path / TEMPLATE} has been edited, and {file} would replace it. "
                     "Move it away first, or add --overwrite."

@@ -37,6 +37,11 @@ def weights_digest(folder: Folder) -> str:
     return cache.key_of(checksums, dict(folder.settings(ADAPTER_CONFIG).values))
 
 
+def inputs_digest(checkpoint: str | None, adapter: str | None, text: str | None) -> str:
+    """Of what the converted weights are made from: two `weights_digest`s and a calibration text."""
+    return cache.key_of(checkpoint, adapter, text)
+
+
 def difference(theirs: Mapping[str, Any], ours: Mapping[str, str]) -> str | None:
     """What a folder with the origin `theirs` holds, unless that is our model."""
 

@@ -1,0 +1,1 @@
+"""Converting many models and publishing each to a folder or a repository on the hub."""
