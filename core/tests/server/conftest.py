@@ -77,7 +77,8 @@ def browser():
 def page(browser):
     """It must raise no error, and ask nothing of any host but the server."""
     errors, urls = [], []
-    with browser.new_page() as opened:
+    with browser.new_context() as context:
+        opened = context.new_page()
         opened.on("pageerror", lambda error: errors.append(error))
         opened.on("request", lambda request: urls.append(request.url))
         yield opened

@@ -3,6 +3,7 @@
 import base64
 import http.server
 import io
+import json
 import threading
 from pathlib import Path
 
@@ -142,7 +143,9 @@ def test_the_page_takes_a_key_a_model_and_a_picture(both, vision, page):
     page.fill("#max-tokens", "6")
     page.fill("#prompt", "What?")
     page.click("#send")
-    expect(page.locator("#send")).to_be_visible()
+    expect(page.get_by_role("button", name="Regenerate")).to_be_visible()
     expected = ask(both.client("k"), vision, data_uri(0)).message.content
-    assert page.locator(".assistant .text").text_content() == expected
+    with page.expect_download() as download:
+        page.locator("#chats").get_by_text("Export").click()
+    assert json.loads(download.value.path().read_bytes())["messages"][-1]["content"] == expected
     assert page.locator(".user img").get_attribute("src") == data_uri(0)

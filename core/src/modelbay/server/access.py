@@ -101,5 +101,7 @@ class AccessLog:
             "duration_s": round(record.seconds, 4),
             "trace": failure and failure.trace,
         }
-        quiet = path in PROBES and failure is None
+        # The chat page loads many files, and has a growing reply rendered several times a second.
+        routine = path in PROBES or path == "/markdown" or path.startswith("/page/")
+        quiet = routine and failure is None
         log.log(logging.DEBUG if quiet else level, "request", extra={"fields": fields})

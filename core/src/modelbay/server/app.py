@@ -1,9 +1,6 @@
 """The routes."""
 
-from collections.abc import Awaitable, Callable
-from pathlib import Path
-
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -17,6 +14,7 @@ from modelbay.server.doctor import Doctor
 from modelbay.server.gate import Gate
 from modelbay.server.metrics import Metrics
 from modelbay.server.ollama_routes import OllamaRelay, add_ollama_reports
+from modelbay.server.page_routes import add_page
 from modelbay.server.relay import NOTICE_HEADER, Relay
 from modelbay.server.reports import add_reports
 from modelbay.server.responses_routes import ResponsesRelay, add_stored_responses
@@ -46,15 +44,6 @@ _OLLAMA = {
     "/api/embed": ("ollama.embed", "embeddings"),
     "/api/embeddings": ("ollama.embeddings", "embeddings"),
 }
-_PAGE = {
-    "/": ("chat.html", "text/html"),
-    "/chat.css": ("chat.css", "text/css"),
-    "/chat.js": ("chat.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "cache-control": "no-cache",
-}
 
 
 def create_app(
@@ -70,8 +59,7 @@ def create_app(
     app.router.routes += [Route(path, relay, methods=["POST"]) for path, relay in relays.items()]
     add_stored_responses(app, store)
     add_ollama_reports(app, catalog)
-    for path, (name, media_type) in _PAGE.items():
-        app.add_route(path, _page_file(name, media_type))
+    add_page(app, catalog.quota)
     add_reports(app, catalog)
 
     @app.get("/metrics")
@@ -93,12 +81,3 @@ def create_app(
             expose_headers=[*ID_HEADERS, NOTICE_HEADER, "retry-after"],
         )
     return AccessLog(app, metrics, relays)
-
-
-def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:
-    content = (Path(__file__).with_name("page") / name).read_bytes()
-
-    async def endpoint(_: Request) -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
-
-    return endpoint

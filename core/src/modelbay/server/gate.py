@@ -12,9 +12,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from modelbay.server.access import PROBES, Record
 from modelbay.server.dialects import error_response
 from modelbay.server.failure import HttpError
+from modelbay.server.page_routes import PAGE_FILES
 from modelbay.server.settings import Settings
 
-_WITHOUT_KEY = ("/", "/chat.css", "/chat.js", *PROBES)
+_WITHOUT_KEY = (*PAGE_FILES, *PROBES)
 
 
 class Gate:
