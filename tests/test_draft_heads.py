@@ -1,18 +1,22 @@
 """Each kind of draft head: its maths against transformers' blocks, and the replies with it."""
 
 import json
+import re
 
+import httpx
 import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
+from served import Served
 
 import modelbay
 from modelbay.loading.model import load_model
 from modelbay.runtime.step import Chunk, Step
 from modelbay.runtime.threads import ThreadPool
+from modelbay.target import cards
 from modelbay.testing import write_example
 
 pytestmark = pytest.mark.heads
@@ -210,6 +214,44 @@ def test_a_head_borrows_quantized_weights_of_a_converted_model(tmp_path):
     ) as engine:
         assert replies(engine) == expected
         assert engine.metrics()["accepted_draft_tokens_total"] > 30
+
+
+def test_mlcs_flags_serve_with_a_head(tmp_path):
+    folder, options, _ = eagle(tmp_path)
+    flags = ["--speculative-mode", "eagle", "--additional-models", options["draft_model"]]
+    flags += ["-q", "q0f32", "--overrides", "spec_draft_length=3;spec_tree_width=2"]
+    request = {"prompt": PROMPTS[1], "temperature": 0, "max_tokens": 30}
+    with modelbay.Engine(folder, quantization="q0f32") as engine:
+        expected = engine.completions.create(**request).choices[0].text
+    with Served(folder, *flags) as server:
+        reply = httpx.post(f"{server.url}/v1/completions", json=request, timeout=60).json()
+        metrics = httpx.get(f"{server.url}/metrics").text
+    assert reply["choices"][0]["text"] == expected
+    assert re.search(r"accepted_draft_tokens_total\S* [1-9]", metrics)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "where",
+    [
+        {"pipeline_parallel_stages": 2},
+        {"tensor_parallel_shards": 2},
+        pytest.param({"device": "cuda"}, marks=pytest.mark.gpu),
+    ],
+    ids=["stages", "shards", "cuda"],
+)
+@pytest.mark.parametrize("kind", ["eagle", "eagle3", "qwen3.5"])
+def test_a_tree_on_workers_and_on_a_card(tmp_path, kind, where):
+    if "device" in where and not cards.first_usable_card():
+        pytest.skip("There is no usable NVIDIA card.")
+    folder, options, _ = KINDS[kind](tmp_path)
+    request = {"temperature": 0.3, "seed": 1, "logprobs": None}
+    with modelbay.Engine(folder, quantization="q0f32", device="cpu") as engine:
+        expected = replies(engine, **request)
+    options |= {"spec_draft_length": 3, "spec_tree_width": 4, **where}
+    with modelbay.Engine(folder, quantization="q0f32", **options) as engine:
+        assert replies(engine, **request) == expected
+        assert engine.metrics()["accepted_branches_total"] > 0
 
 
 def test_refusals_name_the_cause(tmp_path):

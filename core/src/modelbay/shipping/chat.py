@@ -1,6 +1,7 @@
 """A model's tokenizer, chat format and sampling defaults, as data for a host that has no Python."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -68,7 +69,9 @@ def chat_data(source: Source, conv_template: str | None) -> ChatData:
             f"The tokenizer of {source.name} is its plugin's own code, which a bundle cannot hold. "
             "Add the publisher's tokenizer.json to the folder."
         )
+    _drop_unreachable(file, tokenizer)
     _add_controls(file, controls)
+    file["pre_tokenizer"] = _with_all_digits(file["pre_tokenizer"])
     variables = TokenizerSettings(source.folder).named_tokens()
     template, prefix = _template(source, conv_template, tokenizer, file, variables)
     format = tokenizer._habits.format(calls=False)
@@ -101,6 +104,19 @@ def chat_data(source: Source, conv_template: str | None) -> ChatData:
     return ChatData(files, {"chat": chat, "sampling": sampling})
 
 
+def _drop_unreachable(file: dict[str, Any], tokenizer: Tokenizer) -> None:
+    """A plugin's format may encode the name of any special token in a message as text."""
+    controls = tokenizer._controls.ids
+    others = [
+        each for each in file["added_tokens"] if each["special"] and each["id"] not in controls
+    ]
+    typed = " ".join(["Hi", *(each["content"] for each in others)])
+    with contextlib.suppress(RequestError):
+        made = set(tokenizer.apply_chat_template([{"role": "user", "content": typed}]))
+        gone = {each["id"] for each in others} - made
+        file["added_tokens"] = [each for each in file["added_tokens"] if each["id"] not in gone]
+
+
 def _add_controls(file: dict[str, Any], controls: dict[str, int]) -> None:
     """A host finds them among the added tokens, and only encodes."""
     flags = dict.fromkeys(("lstrip", "rstrip", "single_word", "normalized", "special"), False)
@@ -108,6 +124,17 @@ def _add_controls(file: dict[str, Any], controls: dict[str, int]) -> None:
     missing = ((name, token) for name, token in controls.items() if token not in known)
     file["added_tokens"] += [{"id": token, "content": name, **flags} for name, token in missing]
     file["post_processor"] = file["decoder"] = None
+
+
+def _with_all_digits(step: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The hosts' library takes only 0 to 9 for `Digits`, so that step becomes a pattern."""
+    match step:
+        case {"type": "Sequence", "pretokenizers": steps}:
+            return {"type": "Sequence", "pretokenizers": list(map(_with_all_digits, steps))}
+        case {"type": "Digits", "individual_digits": alone}:
+            pattern = {"Regex": r"\p{N}" if alone else r"\p{N}+"}
+            return {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+    return step
 
 
 def _template(
@@ -170,8 +197,15 @@ def _inferred(tokenizer: Tokenizer) -> Iterator[str]:
     refusal = "raise_exception('This model takes no system message.')"
     for name, text in zip(("SYSTEM", "AFTER_SYSTEM"), with_system or ["", ""], strict=False):
         values[name] = json.dumps(text, ensure_ascii=False) if len(with_system) == 3 else refusal
-    for trimming in ("", "| trim"):
-        filled = values | {"FILTER": trimming}
+    # After the first token, a space may only show the mark that the tokenizer adds by itself.
+    marked = [f'"{name} ' for name in tokenizer._controls.by_name]
+    unmarked = {
+        key: values[key].replace(start, start[:-1], 1)
+        for key, start in itertools.product(("OPENING", "SYSTEM"), marked)
+        if values[key].startswith(start)
+    }
+    for openings, trimming in itertools.product(({}, unmarked), ("", "| trim")):
+        filled = values | openings | {"FILTER": trimming}
         yield re.sub(r"\b[A-Z_]{5,}\b", lambda name: filled[name[0]], _INFERRED)  # noqa: B023
 
 
