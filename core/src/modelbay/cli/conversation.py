@@ -2,23 +2,30 @@
 
 import bisect
 import contextlib
+import itertools
+import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
+from PIL import Image
 
 from modelbay import cache
 from modelbay.checkpoint.files import text_lines
 from modelbay.cli import options
+from modelbay.cli.chat_file import Chat, ChatFile, Turn
+from modelbay.cli.terminal import printable
 from modelbay.cli.transcript import Transcript
 from modelbay.engine.api.limits import prompt_limit
+from modelbay.engine.api.pictures import read_picture
 from modelbay.engine.api.rendering import EFFORTS
 from modelbay.engine.api.replies import Usage
 from modelbay.engine.api.sync import Engine, Stream
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
+from modelbay.plugin import Message
 from modelbay.progress import notice
 
 SETTINGS = (
@@ -29,22 +36,26 @@ COMMANDS = {
     "/help": "show this list",
     "/exit": "leave; so does Ctrl-D",
     "/image": "add a picture, by path or URL, to your next message",
-    "/reset": "forget the conversation",
+    "/save": "save the conversation to a new file, now and after each reply",
+    "/resume": "go on with a saved conversation, as in /resume trip.json",
+    "/reset": "forget the conversation; a saved one stays in its file",
     "/stats": "the speed of the last reply",
     "/metrics": "the engine's counters",
     "/set": "change settings, as in /set temperature=0.5;stop=END,STOP",
 }
+_UNSEEN_PICTURE = "[A picture, which you cannot see.]\n"
+_RECALLED_TURNS = 2
 
 
-def user_message(text: str, pictures: Sequence[Any], detail: str = "auto") -> dict[str, Any]:
+def user_message(
+    text: str, pictures: Sequence[Image.Image], detail: str = "auto"
+) -> dict[str, Any]:
     parts = [{"type": "image", "image": picture, "detail": detail} for picture in pictures]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
-def open_picture(place: str, name: str) -> Any:
+def open_picture(place: str, name: str) -> Image.Image:
     """Whoever types a command may read their own files and network."""
-    from modelbay.engine.api.pictures import read_picture
-
     return read_picture(place, name, ("file", "url"))
 
 
@@ -101,14 +112,22 @@ class Conversation:
         self,
         engine: Engine,
         system: str | None,
-        settings: dict[str, Any],
+        settings: Mapping[str, object],
         allow_control_tokens: bool = False,
+        *,
+        markdown: bool = True,
     ) -> None:
-        self._engine, self._settings = engine, settings
+        self._engine, self._markdown = engine, markdown
         self._allow_control_tokens = allow_control_tokens
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[dict[str, Any]] = []
-        self._pictures: list[Any] = []
+        self._flags = Chat(system=system, settings=dict(settings))
+        """What the command line asked for. It replaces what a resumed chat has."""
+        self._chat = Chat(engine._model.name, system, dict(settings))
+        """All that was said, and what is saved."""
+        self._turns: list[Message] = []
+        """The messages that the model still sees."""
+        self._file: ChatFile | None = None
+        self._unsaved = False
+        self._pictures: list[Image.Image] = []
         self._usage: Usage | None = None
 
     def handle(self, line: str) -> None:
@@ -118,9 +137,44 @@ class Conversation:
                 self._command(command[1], command[2] or "")
             elif line.strip():
                 pictures, self._pictures = self._pictures, []
-                self._answer(user_message(line, pictures))
+                self._answer(line, pictures)
         except RequestError as error:
             notice(f"Error: {error}")
+
+    def resume(self, name: str) -> None:
+        if self._unsaved:
+            raise RequestError("This conversation is not saved. /save it or /reset it first.")
+        chat = (file := ChatFile(name)).read()
+        if unknown := chat.settings.keys() - set(SETTINGS):
+            raise RequestError(f"{name} has the unknown setting {min(unknown)!r:.60}. Remove it.")
+        chat.settings |= {n: v for n, v in self._flags.settings.items() if v is not None}
+        chat.system = chat.system if self._flags.system is None else self._flags.system
+        try:
+            self._check(chat.settings)
+            turns = [m for turn in chat.turns for m in (self._message_of(turn), turn.reply())]
+        except RequestError as error:
+            raise RequestError(f"{name} cannot be resumed: {error}") from error
+        self._recall(chat, name)
+        chat.model = self._chat.model
+        self._chat, self._turns, self._file, self._pictures = chat, turns, file, []
+
+    def close(self) -> None:
+        """If the chat could not be saved to its file, it goes to a new one beside that."""
+        if not (self._file and self._unsaved):
+            return
+        path = self._file.path
+        with contextlib.suppress(RequestError):
+            return self._file.write(self._chat)
+        names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+        copy = ChatFile(next(name for name in names if not os.path.lexists(name)))
+        try:
+            copy.write(self._chat)
+        except RequestError as error:
+            raise RequestError(
+                f"The last replies are not saved, since {path.parent} is full or read-only. "
+                "/save the chat elsewhere, or copy them from the screen."
+            ) from error
+        notice(f"{self._file.name} could not be replaced, so the chat is saved as {copy.name}.")
 
     def _command(self, name: str, argument: str) -> None:
         match name:
@@ -129,9 +183,14 @@ class Conversation:
                 click.echo(f"Settings: {', '.join(SETTINGS)}.\nEscape, then Enter, adds a line.")
             case "/image":
                 self._add_picture(argument.strip("'\""))
+            case "/save":
+                self._save_as(argument.strip("'\""))
+            case "/resume" if argument:
+                self.resume(argument.strip("'\""))
+            case "/resume":
+                raise RequestError("Name a saved chat, as in /resume trip.json.")
             case "/reset":
-                self._turns, self._pictures = [], []
-                notice("The conversation is forgotten.")
+                self._reset()
             case "/stats":
                 click.echo(self._stats())
             case "/metrics":
@@ -140,6 +199,49 @@ class Conversation:
                 self._set(argument)
             case _:
                 raise RequestError(f"There is no command {name}. /help lists them.")
+
+    def _reset(self) -> None:
+        self.close()
+        kept = f" {self._file.name} stays as it is." if self._file else ""
+        self._chat = Chat(self._chat.model, self._chat.system, self._chat.settings)
+        self._turns, self._pictures, self._file, self._unsaved = [], [], None, False
+        notice(f"The conversation is forgotten.{kept}")
+
+    def _save_as(self, name: str) -> None:
+        file = ChatFile(name) if name else self._file
+        if file is None:
+            raise RequestError("Name a new file, as in /save trip.json.")
+        if self._file and self._file.path == file.path:
+            file = self._file
+        file.write(self._chat)
+        self._file, self._unsaved = file, False
+        notice(f"Saved to {file.name}, as each further reply will be.")
+
+    def _autosave(self) -> None:
+        self._unsaved = bool(self._chat.turns)
+        if self._file:
+            self._file.write(self._chat)
+            self._unsaved = False
+
+    def _message_of(self, turn: Turn) -> Message:
+        if not self._engine._model.takes_pictures:
+            return user_message(_UNSEEN_PICTURE * len(turn.pictures) + turn.text, [])
+        return user_message(turn.text, [read_picture(p, "A picture", ()) for p in turn.pictures])
+
+    def _recall(self, chat: Chat, name: str) -> None:
+        """Says what was resumed, and on a terminal shows where it had got to."""
+        count = "1 turn" if len(chat.turns) == 1 else f"{len(chat.turns)} turns"
+        notice(f"Resumed {name}, with {count}. Each further reply is saved there.")
+        if chat.model and chat.model != self._chat.model:
+            notice(f"The chat was with {printable(chat.model):.200}.")
+        if not self._engine._model.takes_pictures and any(turn.pictures for turn in chat.turns):
+            notice("This is a text model, so it is not shown the chat's pictures.")
+        if sys.stdout.isatty():
+            for turn in chat.turns[-_RECALLED_TURNS:]:
+                click.echo(f">>> {printable(turn.text)}")
+                transcript = Transcript(markdown=self._markdown)
+                transcript.add(turn.answer)
+                transcript.end()
 
     def _add_picture(self, place: str) -> None:
         self._engine._model.check_takes_pictures()
@@ -156,19 +258,23 @@ class Conversation:
             raise RequestError(f"{error}.") from error
         if unknown := given.keys() - set(SETTINGS):
             raise RequestError(f"There is no setting {min(unknown)}. Use {', '.join(SETTINGS)}.")
-        changed = self._settings | {
+        changed = self._chat.settings | {
             name: (value.split(",") if name == "stop" else options.as_number(value))
             if value
             else None
             for name, value in given.items()
         }
-        fields = Fields(changed)
+        self._check(changed)
+        self._chat.settings = changed
+        notice("; ".join(f"{n}={v}" for n, v in changed.items() if v is not None) or "Defaults.")
+        self._autosave()
+
+    def _check(self, settings: Mapping[str, object]) -> None:
+        fields = Fields(settings)
         self._engine._model.sampling.for_request(fields, 0)
         fields.integer("max_tokens", None, -1)
         fields.integer("thinking_token_budget", None, -1)
         fields.choice("reasoning_effort", EFFORTS, EFFORTS[0])
-        self._settings = changed
-        notice("; ".join(f"{n}={v}" for n, v in changed.items() if v is not None) or "Defaults.")
 
     def _stats(self) -> str:
         if self._usage is None:
@@ -181,8 +287,9 @@ class Conversation:
             f"({usage.completion_tokens} tokens)"
         )
 
-    def _answer(self, message: dict[str, Any]) -> None:
-        transcript, stream = Transcript(), self._make_room(message)
+    def _answer(self, text: str, pictures: Sequence[Image.Image]) -> None:
+        message = user_message(text, pictures)
+        transcript, stream = Transcript(markdown=self._markdown), self._make_room(message)
         reason = None
         try:
             with stream:
@@ -193,21 +300,26 @@ class Conversation:
                         reason = choice.finish_reason
         except KeyboardInterrupt:
             reason = None  # What was said so far stays in the conversation.
-        transcript.end()
+        finally:
+            transcript.end()
         if reason == "length" and self._usage:
             generated = self._usage.completion_tokens
-            notice(cut_off(self._engine, generated, self._settings.get("max_tokens")))
-        said = {"role": "assistant", "content": "".join(transcript.answer)}
-        if transcript.thinking:
-            said["reasoning_content"] = "".join(transcript.thinking)
-        self._turns += [message, said]
+            notice(cut_off(self._engine, generated, self._max_tokens))
+        turn = Turn(text, [*pictures], "".join(transcript.answer), "".join(transcript.thinking))
+        self._chat.turns.append(turn)
+        self._turns += [message, turn.reply()]
+        self._autosave()
 
-    def _make_room(self, message: dict[str, Any]) -> Stream:
+    @property
+    def _max_tokens(self) -> int | None:
+        return Fields(self._chat.settings).integer("max_tokens", None, -1)
+
+    def _make_room(self, message: Message) -> Stream:
         """The request, without the oldest turns if they would leave no room for the reply."""
         model = self._engine._model
         context = min(model.longest, prompt_limit(model, "messages").tokens)
-        asked = self._settings.get("max_tokens")
-        reserve = context // 4 if asked in (None, -1) else min(asked, context // 2)
+        asked = self._max_tokens
+        reserve = context // 4 if asked is None or asked == -1 else min(asked, context // 2)
 
         def fitting(dropped: int, room: float) -> Stream | None:
             try:
@@ -229,16 +341,18 @@ class Conversation:
         if dropped:
             del self._turns[: 2 * dropped]
             which = "turn is" if dropped == 1 else f"{dropped} turns are"
-            stays = " The system message stays." if self._opening else ""
+            stays = "" if self._chat.system is None else " The system message stays."
             notice(f"The context is full, so the oldest {which} forgotten.{stays}")
         return stream
 
-    def _request(self, dropped: int, message: dict[str, Any]) -> Stream:
+    def _request(self, dropped: int, message: Message) -> Stream:
         """A stream runs only once it is read, so this is also how a prompt is measured."""
+        system = self._chat.system
+        opening = [] if system is None else [{"role": "system", "content": system}]
         return self._engine.chat.completions.create(
-            messages=[*self._opening, *self._turns[2 * dropped :], message],
+            messages=[*opening, *self._turns[2 * dropped :], message],
             stream=True,
             stream_options={"include_usage": True},
             allow_control_tokens=self._allow_control_tokens,
-            **self._settings,
+            **self._chat.settings,
         )
