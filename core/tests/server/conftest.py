@@ -73,14 +73,29 @@ def browser():
         yield driver.chromium.launch(executable_path=program)
 
 
-@pytest.fixture
-def page(browser):
-    """It must raise no error, and ask nothing of any host but the server."""
-    errors, urls = [], []
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One for a module's tests: opening a window takes longer than most of them."""
     with browser.new_context() as context:
-        opened = context.new_page()
-        opened.on("pageerror", lambda error: errors.append(error))
-        opened.on("request", lambda request: urls.append(request.url))
-        yield opened
+        yield context.new_page()
+
+
+@pytest.fixture
+def page(tab):
+    """With nothing stored. It must raise no error, and ask nothing of any host but the server."""
+    errors, urls = [], []
+    listeners = {"pageerror": lambda e: errors.append(e), "request": lambda r: urls.append(r.url)}
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.set_viewport_size({"width": 1000, "height": 600})
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    origin = tab.evaluate("sessionStorage.clear(), location.origin")
+    tab.context.unroute_all()
+    tab.unroute_all()
+    tab.goto(f"{origin}/live")  # It ends the page's script, and keeps the browser's process.
+    everything = {"origin": origin, "storageTypes": "all"}
+    tab.context.new_cdp_session(tab).send("Storage.clearDataForOrigin", everything)
     assert errors == []
     assert [url for url in urls if not url.startswith(("http://127.0.0.1:", "data:"))] == []

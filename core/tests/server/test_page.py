@@ -388,11 +388,9 @@ def test_a_double_click_sends_one_message(script, page):
 def test_a_restarted_servers_model_is_named(script, page):
     script.models = [{"id": "old"}]
     page.route("**/health", lambda route: route.fulfill(json=script.models))
-    page.clock.install()
     script.open()
     say(page, "Hi")
     script.models = [{"id": "new"}]
-    page.clock.fast_forward(3000)
     expect(page.locator("#model option")).to_have_text(["new"])
     expect(page.locator("#problem")).to_contain_text("does not offer old, so new answers")
     script.models = [{"id": "newest"}]  # A message does not wait for the page to notice.
@@ -480,6 +478,7 @@ def test_two_tabs_lose_nothing(script, page):
     expect(other.locator("#chats a")).to_have_text(["One (copy)", "One"])
     last = [ChatFile(export(tab)).read().turns[-1] for tab in (page, other)]
     assert [(turn.text, turn.answer) for turn in last] == [("Here", "Late"), ("There", "Reply 4")]
+    other.close()
 
 
 def test_a_chat_that_finds_the_storage_full_says_so_and_is_kept(script, page):
