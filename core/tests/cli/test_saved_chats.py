@@ -41,6 +41,7 @@ def test_a_resumed_chat_goes_on_as_if_it_had_never_stopped(engine, tiny_llama, c
 
     talk(engine, "/resume whole.json", "Four", system="Be long.", settings={"max_tokens": 1})
     chat = ChatFile("whole.json").read()
+    assert chat.model == tiny_llama.name
     assert (chat.system, chat.settings) == ("Be long.", {"temperature": 0, "max_tokens": 1})
 
 

@@ -25,6 +25,7 @@ from modelbay.engine.api.replies import Usage
 from modelbay.engine.api.sync import Engine, Stream
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
+from modelbay.paths import user_path
 from modelbay.plugin import Message
 from modelbay.progress import notice
 
@@ -107,6 +108,12 @@ def read_lines() -> Iterator[str]:
             return
 
 
+def _public_name(model: str) -> str:
+    """A saved chat may be shared, so a local model goes by its name, as on the server."""
+    path = user_path(model)
+    return os.path.basename(os.path.abspath(path)) if path.exists() else model
+
+
 class Conversation:
     def __init__(
         self,
@@ -121,7 +128,7 @@ class Conversation:
         self._allow_control_tokens = allow_control_tokens
         self._flags = Chat(system=system, settings=dict(settings))
         """What the command line asked for. It replaces what a resumed chat has."""
-        self._chat = Chat(engine._model.name, system, dict(settings))
+        self._chat = Chat(_public_name(engine._model.name), system, dict(settings))
         """All that was said, and what is saved."""
         self._turns: list[Message] = []
         """The messages that the model still sees."""
