@@ -1,6 +1,8 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+NODE_BIN := $(CURDIR)/hosts/js/node_modules/.bin
+PAGE := core/src/modelbay/server/page
 PROJECTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 
 # Many images set it. The tests start hundreds of processes, and each would compile its imports anew.
@@ -29,9 +31,10 @@ native: .venv/installed hosts/js/node_modules
 	cmake --build build/cmake
 	cmake --install build/cmake --prefix build/native
 
-# All that is not Python.
+# All that is not Python: the hosts, and the chat page.
 lint-hosts: .venv/installed-for-tests native
 	npm run -s --prefix hosts/js lint
+	cd $(PAGE) && $(NODE_BIN)/biome check --error-on-warnings && $(NODE_BIN)/tsc
 	$(BIN)/clang-format --dry-run --Werror hosts/native/*/*.[ch] hosts/js/wasm/*.h
 	$(BIN)/clang-tidy --quiet -p build/cmake hosts/native/*/*.c
 	cd hosts/rust && cargo fmt --check && cargo clippy -q --all-targets -- -D warnings

@@ -169,12 +169,14 @@ def families() -> str:
         }
         points = project["entry-points"]
         gguf = dict.fromkeys(name.partition("+")[0] for name in points.get("modelbay.gguf", ()))
+        extras = [about for hook, about in own.items() if hook in hooks]
+        extras += ["a draft head"] if "modelbay.heads" in points else []
         cells = [
             f"[{folder.name}](../plugins/{folder.name}/README.md)",
             project["description"].removesuffix(".").removesuffix(" for modelbay"),
-            ", ".join(f"`{name}`" for name in points["modelbay.architectures"]),
+            ", ".join(f"`{name}`" for name in points.get("modelbay.architectures", ())),
             ", ".join(f"`{name}`" for name in gguf),
-            ", ".join(about for hook, about in own.items() if hook in hooks),
+            ", ".join(extras),
         ]
         rows.append(f"| {' | '.join(cells)} |")
     lines = [

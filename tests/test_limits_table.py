@@ -14,7 +14,7 @@ from modelbay.loading import options
 from modelbay.pipeline.library import package
 from modelbay.plugin import config
 from modelbay.registry.guard import plugin_timeout
-from modelbay.server import body, connections, dispatcher, memory, stored
+from modelbay.server import body, connections, dispatcher, memory, page_routes, stored
 from modelbay.server.apis import responses_request
 from modelbay.text import encoding, messages
 
@@ -51,6 +51,7 @@ NUMBERS = {
     "a reply that is not streamed": [dispatcher.MAX_REPLY_MIB << 20],
     "stored responses": [stored.MAX_STORED_MIB << 20],
     "a response's": [responses_request.MAX_METADATA_CHARACTERS],
+    "the chat page": [page_routes.MAX_TEXTS, page_routes.MAX_CHARACTERS, page_routes._CPU_SECONDS],
     "a reply that is not read": [connections.PATIENCE_SECONDS],
     "a stream's unread": [],
     "an idle connection": [connections.KEEP_ALIVE_SECONDS],

@@ -30,7 +30,7 @@ def heed_ctrl_c():
 def test_list_imports_no_plugin():
     done = tiny.cli("list", "--json", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     llama = {"name": "modelbay-llama", "version": "0.1.0", "model_types": ["llama", "mistral"]}
-    assert llama in json.loads(done.stdout)["plugins"]
+    assert llama | {"draft_heads": []} in json.loads(done.stdout)["plugins"]
     assert "modelbay_" not in done.stderr
     assert "numpy" not in done.stderr
 

@@ -46,8 +46,9 @@ class MultiTokenConfig(HeadConfig, Generic[M]):
     @classmethod
     def of(cls, model: M) -> Self:
         sizes = {field.name: getattr(model, field.name) for field in attrs.fields(ModelConfig)}
+        sizes["layers"] = 1
         return cls(
-            **sizes | {"layers": 1},
+            **sizes,
             feature_size=model.hidden_size,
             draft_vocab_size=model.vocab_size,
             borrowed={"embed_tokens.weight": Role.EMBEDDING, "lm_head.weight": Role.HEAD},

@@ -36,7 +36,7 @@ def sentencepiece(
     """The flags say whether a word's mark opens a text, and each stretch after an added token."""
     from sentencepiece import sentencepiece_model_pb2
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined]
+    proto = sentencepiece_model_pb2.ModelProto.FromString(serialized)
     pieces, trainer = proto.pieces, proto.trainer_spec
     model: Json = {"byte_fallback": trainer.byte_fallback}
     if trainer.model_type == trainer.UNIGRAM:

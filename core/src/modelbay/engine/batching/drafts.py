@@ -246,6 +246,7 @@ class DraftHead(DraftModel):
         for shadow, chunk in chunks.items():
             assert shadow.features is not None
             if shadow.guesses:
+                assert shadow.state is not None
                 given.append(shadow.state)
             else:
                 rows, waiting = np.split(shadow.features.rows, [len(chunk.tokens)])
