@@ -32,11 +32,11 @@ def plain():
 
 def program(shapes, per_row, output=None, result=None):
     """Its inputs are its sources. The output is a function of them, or a kernel's `result`."""
-    from modelbay.compiler.kernels.program import RESULT, Program, Source
+    from modelbay.compiler.kernels.program import RESULT, Program, ProgramInput
     from modelbay.layers.formula import argument, node
 
     inputs = tuple(argument(number, shape) for number, shape in enumerate(shapes))
-    sources = tuple(map(Source, shapes, per_row))
+    sources = tuple(map(ProgramInput, shapes, per_row))
     if output:
         return Program(sources=sources, output=output(*inputs))
     return Program(sources=sources, inputs=inputs, output=node(RESULT, (), result))

@@ -23,7 +23,7 @@ from safetensors.numpy import load_file, save_file
 
 import modelbay
 from modelbay.cache import inventory
-from modelbay.checkpoint.hub.store import Store
+from modelbay.checkpoint.hub.store import HubCache
 from modelbay.cli import main
 from modelbay.pipeline.source import Source
 
@@ -83,7 +83,7 @@ class Hub(http.server.ThreadingHTTPServer):
         return name
 
     def snapshot(self, name):
-        return Store(name).snapshot(self.revisions[name]["main"])
+        return HubCache(name).snapshot(self.revisions[name]["main"])
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ def test_a_private_repository_gives_a_private_folder(hub, tiny_llama, tmp_path, 
     (usual := tmp_path / "usual").touch()
     modes = {file.stat().st_mode & 0o777 for file in (tmp_path / "out").iterdir()}
     assert modes == {0o600 if private else usual.stat().st_mode & 0o777}
-    assert not private or Store(name).path.stat().st_mode & 0o077 == 0
+    assert not private or HubCache(name).path.stat().st_mode & 0o077 == 0
 
 
 def test_an_adapter(hub, tiny_llama, tmp_path):
@@ -170,14 +170,14 @@ def test_a_download_that_breaks_off_goes_on_where_it_stopped(hub, tiny_llama):
     hub.breaks_at, hub.starts = None, []
     quantizers.assert_same_weights(name, tiny_llama)
     assert hub.starts == [50_000]
-    assert not list(Store(name).path.rglob("*.incomplete"))
+    assert not list(HubCache(name).path.rglob("*.incomplete"))
 
 
 def test_a_damaged_start_of_a_file_is_discarded(hub, tiny_llama):
     name, hub.breaks_at = hub.publish(tiny_llama), 50_000
     with pytest.raises(modelbay.CheckpointError):
         quantizers.parameters(name)
-    next(Store(name).path.rglob("*.incomplete")).write_bytes(bytes(50_000))
+    next(HubCache(name).path.rglob("*.incomplete")).write_bytes(bytes(50_000))
     hub.breaks_at = None
     with pytest.raises(modelbay.CheckpointError, match="arrived damaged"):
         quantizers.parameters(name)
@@ -294,11 +294,11 @@ def test_what_other_tools_fetched_runs_without_the_hub(
     with pytest.raises(modelbay.CheckpointError, match=cause):
         modelbay.load_tokenizer(name)
     shutil.copytree(tiny_llama, hub.snapshot(name))
-    Store(name).point("main", hub.revisions[name]["main"])
-    before = sorted(Store(name).path.rglob("*"))
+    HubCache(name).point("main", hub.revisions[name]["main"])
+    before = sorted(HubCache(name).path.rglob("*"))
     with modelbay.Engine(name, quantization="q8") as engine:
         assert engine.completions.create(prompt="Hi", max_tokens=1).usage.completion_tokens == 1
-    assert sorted(Store(name).path.rglob("*")) == before
+    assert sorted(HubCache(name).path.rglob("*")) == before
     large = {entry.kind for entry in inventory.entries() if entry.bytes > 20_000}
     assert large == {"weights", "libraries", "kernels"}
     (hub.snapshot(name) / WEIGHTS).unlink()

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import modelbay
 from modelbay.cli import main, piped
-from modelbay.cli.conversation import Conversation
+from modelbay.cli.conversation import ChatSession
 from modelbay.system import native
 
 
@@ -55,7 +55,7 @@ def test_a_long_chat_forgets_whole_turns_and_says_so(tiny_llama, capsys, monkeyp
         monkeypatch.setattr(
             engine.chat.completions, "create", lambda **f: sent.append(f["messages"]) or create(**f)
         )
-        conversation = Conversation(engine, "Be brief.", {"max_tokens": 4, "ignore_eos": True})
+        conversation = ChatSession(engine, "Be brief.", {"max_tokens": 4, "ignore_eos": True})
         for number in range(30):
             conversation.handle(f"Question {number}")
             assert conversation._turns[-2]["content"][0]["text"] == f"Question {number}"

@@ -7,8 +7,8 @@ import os
 import pytest
 from PIL import Image
 
-from modelbay.cli.chat_file import Chat, ChatFile, Turn
-from modelbay.cli.conversation import Conversation
+from modelbay.cli.chat_file import ChatFile, SavedChat, Turn
+from modelbay.cli.conversation import ChatSession
 from modelbay.engine.api.pictures import read_picture
 
 GREEDY = {"temperature": 0, "max_tokens": 4}
@@ -21,7 +21,7 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def talk(engine, *lines, system=None, settings=GREEDY):
-    conversation = Conversation(engine, system, settings)
+    conversation = ChatSession(engine, system, settings)
     for line in lines:
         conversation.handle(line)
     return conversation
@@ -53,7 +53,7 @@ def test_turns_that_the_model_has_forgotten_are_saved(engine, capsys):
 
 def test_pictures_are_saved_and_a_text_model_goes_on_without_them(engine, capsys):
     image = Image.effect_noise((8, 6), 50).convert("RGB")
-    ChatFile("seen.json").write(Chat(turns=[Turn("What?", [image], "Noise.", "Hm.")]))
+    ChatFile("seen.json").write(SavedChat(turns=[Turn("What?", [image], "Noise.", "Hm.")]))
     talk(engine, "/resume seen.json", "Sure?")
     assert "not shown the chat's pictures" in capsys.readouterr().err
     first, second = ChatFile("seen.json").read().turns

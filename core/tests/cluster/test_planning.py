@@ -13,8 +13,8 @@ from modelbay.checkpoint.rows import from_runs, joined_rows
 from modelbay.cluster import connection, versions
 from modelbay.cluster.cutting import cut_weights
 from modelbay.cluster.local import PLACE
-from modelbay.cluster.parts import Split
-from modelbay.cluster.placement import Placement
+from modelbay.cluster.parts import ParallelLayout
+from modelbay.cluster.placement import WorkerPlacement
 from modelbay.manifest import Call, Cut, Manifest, ParameterInfo, Weight
 from modelbay.manifest.inputs import StateTensor
 from modelbay.manifest.states import PagedState
@@ -120,7 +120,7 @@ def test_stages_share_the_blocks_by_cost(blocks, head, stages, expected):
     weights = [Weight(parameter="", layout="plain", shape=[size], dtype="uint8") for size in sizes]
     calls = [Call(function="", inputs=[], weights=[n], outputs=[]) for n in range(len(sizes))]
     whole = manifest(weights, blocks=calls[:-1], entry_points={"logits": calls[-1]})
-    parts = Split(stages).parts(whole)
+    parts = ParallelLayout(stages).parts(whole)
     assert [len(part.blocks) for part in parts] == expected
     assert sum(part.of(whole).weight_bytes for part in parts) == whole.weight_bytes
 
@@ -132,24 +132,28 @@ def test_no_stage_ends_between_a_shared_cache_and_its_readers():
         for number, state in enumerate([0, 1, 2, 1, 2, 3])
     ]
     whole = manifest(weights, blocks=blocks, states=[PagedState((1,), "uint8", None)] * 4)
-    assert [list(part.blocks) for part in Split(3).parts(whole)] == [[0], [1, 2, 3, 4], [5]]
+    assert [list(part.blocks) for part in ParallelLayout(3).parts(whole)] == [
+        [0],
+        [1, 2, 3, 4],
+        [5],
+    ]
     with pytest.raises(modelbay.ModelbayError, match=r"share their KV cache.* at most 3"):
-        Split(4).parts(whole)
+        ParallelLayout(4).parts(whole)
 
 
 @pytest.mark.parametrize(
     ("nodes", "workers", "device", "expected"),
     [
-        ([{"CPU": 64}] * 2, 2, "auto", Placement({"CPU": 64}, 64, "cpu", 1)),
-        ([{"CPU": 64}] * 2, 3, "auto", Placement({"CPU": 32}, 32, "cpu", 2)),
-        ([{"CPU": 8, "GPU": 2}], 2, "auto", Placement({"GPU": 1}, 1, "auto", 1)),
-        ([{"CPU": 8, "GPU": 2}], 2, "cpu", Placement({"CPU": 4}, 4, "cpu", 2)),
-        ([{"CPU": 8, "GPU": 1}], 2, "auto", Placement({"CPU": 4}, 4, "cpu", 2)),
-        ([{"CPU": 2, PLACE: 99}], 4, "auto", Placement({PLACE: 1}, 1, "cpu", 4)),
+        ([{"CPU": 64}] * 2, 2, "auto", WorkerPlacement({"CPU": 64}, 64, "cpu", 1)),
+        ([{"CPU": 64}] * 2, 3, "auto", WorkerPlacement({"CPU": 32}, 32, "cpu", 2)),
+        ([{"CPU": 8, "GPU": 2}], 2, "auto", WorkerPlacement({"GPU": 1}, 1, "auto", 1)),
+        ([{"CPU": 8, "GPU": 2}], 2, "cpu", WorkerPlacement({"CPU": 4}, 4, "cpu", 2)),
+        ([{"CPU": 8, "GPU": 1}], 2, "auto", WorkerPlacement({"CPU": 4}, 4, "cpu", 2)),
+        ([{"CPU": 2, PLACE: 99}], 4, "auto", WorkerPlacement({PLACE: 1}, 1, "cpu", 4)),
     ],
 )
 def test_workers_divide_the_cores_or_take_a_card_each(nodes, workers, device, expected):
-    assert Placement.plan(nodes, workers, device, None) == expected
+    assert WorkerPlacement.plan(nodes, workers, device, None) == expected
 
 
 @pytest.mark.parametrize(
@@ -162,7 +166,7 @@ def test_workers_divide_the_cores_or_take_a_card_each(nodes, workers, device, ex
 )
 def test_a_cluster_that_is_too_small_is_refused(device, threads, message):
     with pytest.raises(modelbay.ModelbayError, match=message):
-        Placement.plan([{"CPU": 6, "GPU": 1}, {"CPU": 3}], 2, device, threads)
+        WorkerPlacement.plan([{"CPU": 6, "GPU": 1}, {"CPU": 3}], 2, device, threads)
 
 
 @pytest.mark.parametrize(

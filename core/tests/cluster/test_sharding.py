@@ -13,7 +13,7 @@ import tiny
 import tvm_ffi
 
 from modelbay.cluster.cutting import cut_weights
-from modelbay.cluster.parts import Split
+from modelbay.cluster.parts import ParallelLayout
 from modelbay.compiler.graph import build_graph
 from modelbay.compiler.library import lower_model, write_objects
 from modelbay.compiler.trace import trace_model
@@ -190,7 +190,7 @@ def test_three_shards_give_the_logits_of_the_whole(lowered, tmp_path):
     write_objects(module, ISA, tmp_path, whole)
     write_random_weights(whole, tmp_path / "weights.bin")
     shards, front = [], (attrs.evolve(whole, blocks=[], entry_points={}), tmp_path)
-    for part in Split(shards=3).parts(whole):
+    for part in ParallelLayout(shards=3).parts(whole):
         (folder := tmp_path / str(part.rank)).mkdir()
         module, manifest = lowered(part.shard)
         write_objects(module, ISA, folder, manifest)

@@ -9,10 +9,10 @@ from scripted import write_scripted
 
 import modelbay
 from modelbay.cli import main
-from modelbay.cli.conversation import Conversation
+from modelbay.cli.conversation import ChatSession
 from modelbay.engine.api.prompt import Chat
 from modelbay.fields import Fields
-from modelbay.plugin import Conversation as Format
+from modelbay.plugin import ChatSession as Format
 from modelbay.text.encoding import Limit
 from modelbay.text.tokenizer import Tokenizer
 
@@ -261,7 +261,7 @@ def test_the_terminal_keeps_thinking_out_of_the_answer(folder, thinker, capsys):
         main, [*arguments, "--reasoning-effort", "none", "--json", "--max-tokens", "9"]
     )
     assert json.loads(done.stdout)["choices"][0]["message"]["reasoning_content"] is None
-    conversation = Conversation(thinker, None, {})
+    conversation = ChatSession(thinker, None, {})
     conversation.handle("Go")
     assert capsys.readouterr().out == "Four. Five.\n"
     said = {"role": "assistant", "content": "Four. Five.", "reasoning_content": "One. Two."}

@@ -13,7 +13,7 @@ from modelbay.engine.api.history import fit_history
 from modelbay.engine.api.prompt import Chat
 from modelbay.engine.api.tools.describe import offered
 from modelbay.engine.api.tools.grammar import call_grammar
-from modelbay.engine.api.tools.offer import Offer
+from modelbay.engine.api.tools.offer import ToolSet
 from modelbay.fields import Fields
 from modelbay.plugin import ToolSyntax
 from modelbay.text.encoding import Limit
@@ -105,7 +105,7 @@ def test_a_required_call_is_valid_from_any_model(engine, tokenizer):
 
 
 def test_a_strict_tool_allows_text_and_right_calls_only(engine, tokenizer):
-    offer, format = Offer.read(Fields({"tools": TOOLS})), tokenizer._habits.format(calls=True)
+    offer, format = ToolSet.read(Fields({"tools": TOOLS})), tokenizer._habits.format(calls=True)
     tokens = format.control_tokens(tokenizer._vocabulary, calls=True)
     constraint = engine._model.constraint(call_grammar(offer, format, tokens, None))
 

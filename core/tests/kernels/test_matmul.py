@@ -19,7 +19,7 @@ from modelbay.compiler.kernels.cpu.low_rank import reduce_rank
 from modelbay.compiler.kernels.cpu.matmul import head_matmul, matmul
 from modelbay.compiler.kernels.cpu.rowwise import rowwise
 from modelbay.compiler.kernels.forms import Form, Product
-from modelbay.compiler.kernels.program import Program, Source
+from modelbay.compiler.kernels.program import Program, ProgramInput
 from modelbay.compiler.targets import llvm_target
 from modelbay.layers.formula import argument
 from modelbay.layers.operations import ACTIVATIONS, Project
@@ -54,7 +54,7 @@ def records(build, isa, x, packing):
     """The form of `x` that a matrix reads, and the values that it stands for."""
     form = Form.read_by(packing)
     _, shape, dtype = form.spec("x", *x.shape)
-    copy = Program(sources=(Source(x.shape[1:], True),), output=argument(0, x.shape[1:]))
+    copy = Program(sources=(ProgramInput(x.shape[1:], True),), output=argument(0, x.shape[1:]))
     given = build(rowwise(copy, form), isa)(x, np.zeros(shape, dtype))
     return given, read_activations(given, form.words)[:, : x.shape[1]] if form.is_int8 else x
 

@@ -13,7 +13,7 @@ from modelbay.pipeline.source import Source
 from modelbay.plugin import Fuse, Ignore, Rename, Transpose
 from modelbay.testing.check.suite import check_plugins
 from modelbay.testing.scaffold.kinds import LayerKinds
-from modelbay.testing.scaffold.layout import Layout
+from modelbay.testing.scaffold.layout import TensorLayout
 from modelbay.testing.subject import opened
 
 
@@ -132,7 +132,7 @@ def test_an_example_keeps_one_layer_of_each_kind(values, seen, kept, shrunk):
 def test_transposed_matrices_and_learned_positions_are_recognised():
     block = {"attn.c_attn": (8, 24), "attn.c_proj": (8, 8), "mlp.c_fc": (8, 32)}
     shapes = {f"h.0.{name}.weight": s for name, s in (block | {"mlp.c_proj": (32, 8)}).items()}
-    layout = Layout(shapes | {"wpe.weight": (16, 8), "h.0.attn.bias": (1, 1, 16, 16)}, 8)
+    layout = TensorLayout(shapes | {"wpe.weight": (16, 8), "h.0.attn.bias": (1, 1, 16, 16)}, 8)
     assert not layout.gated and layout.in_every_block("self_attn")
     assert {Transpose("mlp.*.weight"), Rename("^wpe", "embed_positions")} <= set(layout.rules)
     assert [rule.pattern for rule in layout.rules if isinstance(rule, Ignore | Fuse)] == [

@@ -10,7 +10,7 @@ import pytest
 from assistant import FUNCTION, KEY, LONG, OTHER_KEY, chat_tokens, events, post, weather_chat
 from openai.types.responses import Response, ResponseStreamEvent
 
-from modelbay.server.stored import Store, Stored
+from modelbay.server.stored import ResponseStore, StoredResponse
 
 TOOLS = [{"type": "function", **FUNCTION}]
 CHAT_TOOLS = [{"type": "function", "function": FUNCTION}]
@@ -142,13 +142,13 @@ def test_stored_text_counts_towards_a_body(assistant, api):
 
 
 def test_a_full_store_takes_from_the_key_that_holds_the_most():
-    entry = Stored(b"1" * 1000, b"[]", b"[]")
-    store = Store(4 * entry.size)
+    entry = StoredResponse(b"1" * 1000, b"[]", b"[]")
+    store = ResponseStore(4 * entry.size)
     store.put("modest", "oldest", entry.pack())
     for number in range(10):
         store.put("busy", str(number), entry.pack())
         assert store.find("busy", "0")
-    store.put("busy", "too large", Stored(b"1" * 10_000, b"[]", b"[]").pack())
+    store.put("busy", "too large", StoredResponse(b"1" * 10_000, b"[]", b"[]").pack())
     assert [number for number in range(10) if store.find("busy", str(number))] == [0, 8, 9]
     assert store.find("modest", "oldest") == entry and not store.find("busy", "too large")
 

@@ -28,7 +28,7 @@ class Forking:
 @pytest.fixture(params=["in place", "forked"])
 def pool(request, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
-    made = child.Pool("puppet", 1, site=False)
+    made = child.ChildPool("puppet", 1, site=False)
     if request.param == "forked":
         with child.Child("puppet", site=False) as original:
             yield Forking(original)

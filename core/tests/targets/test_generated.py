@@ -182,10 +182,10 @@ def test_every_familys_kernels_are_generated(every_family, tmp_path, device):
 
     from modelbay.compiler import library
     from modelbay.compiler.kernels.choice import kernels_for
-    from modelbay.compiler.lower import Backend, lower
+    from modelbay.compiler.lower import KernelBackend, lower
 
     target = compile_target(device)
-    backend, functions = Backend(kernels_for(target), SCHEMES["q4"].layout), {}
+    backend, functions = KernelBackend(kernels_for(target), SCHEMES["q4"].layout), {}
     for model in every_family:
         head = model.entry_points.get("logits") or next(iter(model.entry_points.values()))
         for graph in filter(None, (model.embed, *model.blocks, head, model.picture)):

@@ -18,7 +18,7 @@ _KEY = re.compile(r"[0-9a-f]{24}(\.partial)?")
 
 
 @attrs.frozen(kw_only=True)
-class Entry:
+class CacheEntry:
     id: str
     kind: str
     model: str
@@ -77,7 +77,7 @@ class Entry:
         ]
 
 
-def entries(kinds: Collection[str] | None = None) -> list[Entry]:
+def entries(kinds: Collection[str] | None = None) -> list[CacheEntry]:
     """Only folders that modelbay made: MODELBAY_HOME may hold a user's own files too."""
     found = []
     if kinds is None or "history" in kinds:
@@ -91,17 +91,19 @@ def entries(kinds: Collection[str] | None = None) -> list[Entry]:
     return sorted(found, key=lambda entry: (entry.model, entry.kind, entry.form, entry.used))
 
 
-def _history() -> Entry:
+def _history() -> CacheEntry:
     status = (file := cache.home() / HISTORY).stat()
     size, used = status.st_size, status.st_mtime
-    return Entry(id="history", kind="history", model="", form="", bytes=size, used=used, path=file)
+    return CacheEntry(
+        id="history", kind="history", model="", form="", bytes=size, used=used, path=file
+    )
 
 
-def _read(folder: Path) -> Entry:
+def _read(folder: Path) -> CacheEntry:
     about = {}
     with contextlib.suppress(OSError, ValueError, TypeError):
         about = dict(json.loads((folder / cache.ABOUT).read_bytes()))
-    return Entry(
+    return CacheEntry(
         id=folder.name[:8],
         kind=folder.parent.name,
         model=str(about.get("model", "")),

@@ -51,7 +51,7 @@ def mark_pull_used(source: str) -> None:
 def cached_models() -> list[CachedModel]:
     """Those that modelbay has used, and whose weights are here. Others in the Hugging Face cache
     are none of a server's business."""
-    entries: dict[str, list[inventory.Entry]] = {}
+    entries: dict[str, list[inventory.CacheEntry]] = {}
     for entry in inventory.entries(kinds=("listings", "weights", _PULLED)):
         if entry.form != "unfinished":
             entries.setdefault(entry.model, []).append(entry)
@@ -75,7 +75,7 @@ def folder_at_hand(source: str) -> Folder | None:
     return open_folder(path.absolute()) if source and os.path.exists(path) else None
 
 
-def _read(source: str, folder: Folder, newest_first: Sequence[inventory.Entry]) -> CachedModel:
+def _read(source: str, folder: Folder, newest_first: Sequence[inventory.CacheEntry]) -> CachedModel:
     pulls = (
         json.loads((e.path / _OPTIONS).read_bytes()) for e in newest_first if e.kind == _PULLED
     )

@@ -10,7 +10,7 @@ import attrs
 from packaging.version import InvalidVersion, Version
 
 from modelbay.checkpoint.checksums import VOCABULARIES, CheckedFile, damaged, small_checksum
-from modelbay.checkpoint.converted_arrays import EXPONENTS, Entry, with_exponents
+from modelbay.checkpoint.converted_arrays import EXPONENTS, ParameterEntry, with_exponents
 from modelbay.checkpoint.folder import CHAT_CONFIG, Folder, SavedTemplate
 from modelbay.checkpoint.rows import joined_rows
 from modelbay.checkpoint.tensors import StoredTensor
@@ -133,7 +133,7 @@ class ConvertedFolder(Folder):
             )
         return True
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, ParameterEntry]:
         listed, reordered = (
             self.manifest.section("parameters"),
             self.stored_scheme().layout.reordered,
@@ -182,7 +182,7 @@ class ConvertedFolder(Folder):
                 raise described.error(name, "that is the name of another format")
         return known
 
-    def _open(self, entry: Entry) -> StoredTensor:
+    def _open(self, entry: ParameterEntry) -> StoredTensor:
         if entry.file not in self._checksums:
             return entry.open(self.path)
         file = CheckedFile(self.path / entry.file, self._checksums.text(entry.file))
@@ -203,7 +203,7 @@ class ConvertedFolder(Folder):
 
 
 def manifest_of(
-    scheme: Scheme, plugin: str, version: str, model_type: str, entries: list[Entry]
+    scheme: Scheme, plugin: str, version: str, model_type: str, entries: list[ParameterEntry]
 ) -> dict[str, Any]:
     layout = scheme.layout
     used = [layout.body, layout.embeddings, *layout.exceptions.values()]
@@ -244,7 +244,9 @@ def _descriptor(format: Format) -> dict[str, Any]:
     return attrs.asdict(format, filter=lambda field, _: field.name not in left_out)
 
 
-def _entry(name: str, listed: Settings, reordered: bool, known: Mapping[str, Format]) -> Entry:
+def _entry(
+    name: str, listed: Settings, reordered: bool, known: Mapping[str, Format]
+) -> ParameterEntry:
     shape, format = tuple(map(int, listed.numbers("shape"))), _format(listed, "format", known)
     if min(shape, default=1) < 1 or (format.has_codes and len(shape) != 2):
         raise listed.error("shape", "that is not the shape of such a parameter")
@@ -252,7 +254,7 @@ def _entry(name: str, listed: Settings, reordered: bool, known: Mapping[str, For
     merged = not format.block and (group % format.group == 0 or group == shape[-1])
     if format.has_codes and group != format.group and not merged:
         raise listed.error("group", f"{format} does not come in such groups")
-    return Entry(name, _file(listed), shape, format, group, reordered)
+    return ParameterEntry(name, _file(listed), shape, format, group, reordered)
 
 
 def _ranges(mixed: Settings, name: str, known: Mapping[str, Format]) -> tuple[RowRange, ...]:
@@ -263,7 +265,7 @@ def _ranges(mixed: Settings, name: str, known: Mapping[str, Format]) -> tuple[Ro
     return tuple(RowRange(each.size("rows"), _format(each, "format", known)) for each in ranges)
 
 
-def _are_parts(entries: Sequence[Entry | None], ranges: Sequence[RowRange]) -> bool:
+def _are_parts(entries: Sequence[ParameterEntry | None], ranges: Sequence[RowRange]) -> bool:
     """Whether each has its range's format, and its rows equally many times."""
     shapes = set()
     for entry, (rows, format) in zip(entries, ((r.rows, r.format) for r in ranges), strict=True):

@@ -22,7 +22,7 @@ EXPONENTS = ".exponents"
 
 
 @attrs.frozen
-class Entry:
+class ParameterEntry:
     name: str
     file: str
     shape: tuple[int, ...]

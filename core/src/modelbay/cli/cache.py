@@ -85,7 +85,7 @@ def verify(names: tuple[str, ...], as_json: bool) -> None:
         )
 
 
-def _named(names: Sequence[str]) -> list[inventory.Entry]:
+def _named(names: Sequence[str]) -> list[inventory.CacheEntry]:
     """Every entry, if there are no names."""
     entries = inventory.entries()
     for name in names:
@@ -94,7 +94,7 @@ def _named(names: Sequence[str]) -> list[inventory.Entry]:
     return [entry for entry in entries if not names or any(map(entry.is_named, names))]
 
 
-def _remove(entries: Sequence[inventory.Entry], as_json: bool) -> None:
+def _remove(entries: Sequence[inventory.CacheEntry], as_json: bool) -> None:
     users = {entry: entry.remove() for entry in entries}
     removed, kept = [e for e in entries if not users[e]], [e for e in entries if users[e]]
     size = sum(entry.bytes for entry in removed)

@@ -30,7 +30,7 @@ def chat(
 ) -> None:
     """Talk with MODEL. Type /help there for the commands."""
     from modelbay.cli.chat_file import ChatFile
-    from modelbay.cli.conversation import Conversation, read_lines
+    from modelbay.cli.conversation import ChatSession, read_lines
     from modelbay.engine.api.sync import Engine
 
     settings = options.take_sampling(flags)
@@ -38,7 +38,7 @@ def chat(
         ChatFile(resume).read()  # A wrong file is reported before the wait for the model.
     with Engine(model, **options.engine_options(flags, mode="interactive")) as engine:
         engine.tokenizer.apply_chat_template([{"role": "user", "content": "Is there a template?"}])
-        conversation = Conversation(
+        conversation = ChatSession(
             engine, system, settings, allow_control_tokens, markdown=markdown
         )
         if resume is not None:

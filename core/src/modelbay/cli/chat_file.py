@@ -37,7 +37,7 @@ class Turn:
 
 
 @attrs.define
-class Chat:
+class SavedChat:
     model: str = ""
     system: str | None = None
     settings: dict[str, object] = attrs.field(factory=dict)
@@ -53,7 +53,7 @@ class ChatFile:
         self.path = Path(os.path.realpath(user_path(name)))
         self._content: bytes | None = None
 
-    def read(self) -> Chat:
+    def read(self) -> SavedChat:
         try:
             if self.path.exists() and not self.path.is_file():
                 raise RequestError(f"{self.name} is not a file. Name a saved chat.")
@@ -72,7 +72,7 @@ class ChatFile:
         self._content = content
         return chat
 
-    def write(self, chat: Chat) -> None:
+    def write(self, chat: SavedChat) -> None:
         text = json.dumps(_to_json(chat), indent=2, ensure_ascii=False) + "\n"
         content = text.encode(errors="replace")
         try:
@@ -105,7 +105,7 @@ class ChatFile:
         )
 
 
-def _to_json(chat: Chat) -> dict[str, object]:
+def _to_json(chat: SavedChat) -> dict[str, object]:
     messages: list[Message] = []
     if chat.system is not None:
         messages.append({"role": "system", "content": chat.system})
@@ -132,7 +132,7 @@ def _data_uri(picture: Image.Image | str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _from_json(values: object, name: str) -> Chat:
+def _from_json(values: object, name: str) -> SavedChat:
     if not isinstance(values, dict) or values.get("format") != FORMAT:
         raise RequestError(
             f"{name} is not a chat that modelbay saved. Name a file from /save or Export."
@@ -143,7 +143,9 @@ def _from_json(values: object, name: str) -> Chat:
     if not (isinstance(settings, dict) and isinstance(messages, list)):
         raise RequestError(f"{name} is damaged: it lacks its settings or messages. Correct it.")
     title = values.get("title")
-    chat = Chat(str(values.get("model") or ""), None, settings, [], str(title) if title else None)
+    chat = SavedChat(
+        str(values.get("model") or ""), None, settings, [], str(title) if title else None
+    )
     previous = None
     for number, message in enumerate(messages, 1):
         try:
@@ -155,7 +157,7 @@ def _from_json(values: object, name: str) -> Chat:
     return chat
 
 
-def _add_message(chat: Chat, message: object, previous_role: str | None) -> str:
+def _add_message(chat: SavedChat, message: object, previous_role: str | None) -> str:
     """Returns its role. A message that got no reply has an empty one, as after Ctrl-C."""
     if not isinstance(message, Mapping):
         raise ValueError("is no object")

@@ -15,14 +15,14 @@ from PIL import Image
 from modelbay import cache
 from modelbay.checkpoint.files import text_lines
 from modelbay.cli import options
-from modelbay.cli.chat_file import Chat, ChatFile, Turn
+from modelbay.cli.chat_file import ChatFile, SavedChat, Turn
 from modelbay.cli.terminal import printable
 from modelbay.cli.transcript import Transcript
 from modelbay.engine.api.limits import prompt_limit
 from modelbay.engine.api.pictures import read_picture
 from modelbay.engine.api.rendering import EFFORTS
 from modelbay.engine.api.replies import Usage
-from modelbay.engine.api.sync import Engine, Stream
+from modelbay.engine.api.sync import Engine, ReplyStream
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
 from modelbay.paths import user_path
@@ -114,7 +114,7 @@ def _public_name(model: str) -> str:
     return os.path.basename(os.path.abspath(path)) if path.exists() else model
 
 
-class Conversation:
+class ChatSession:
     def __init__(
         self,
         engine: Engine,
@@ -126,9 +126,9 @@ class Conversation:
     ) -> None:
         self._engine, self._markdown = engine, markdown
         self._allow_control_tokens = allow_control_tokens
-        self._flags = Chat(system=system, settings=dict(settings))
+        self._flags = SavedChat(system=system, settings=dict(settings))
         """What the command line asked for. It replaces what a resumed chat has."""
-        self._chat = Chat(_public_name(engine._model.name), system, dict(settings))
+        self._chat = SavedChat(_public_name(engine._model.name), system, dict(settings))
         """All that was said, and what is saved."""
         self._turns: list[Message] = []
         """The messages that the model still sees."""
@@ -210,7 +210,7 @@ class Conversation:
     def _reset(self) -> None:
         self.close()
         kept = f" {self._file.name} stays as it is." if self._file else ""
-        self._chat = Chat(self._chat.model, self._chat.system, self._chat.settings)
+        self._chat = SavedChat(self._chat.model, self._chat.system, self._chat.settings)
         self._turns, self._pictures, self._file, self._unsaved = [], [], None, False
         notice(f"The conversation is forgotten.{kept}")
 
@@ -235,7 +235,7 @@ class Conversation:
             return user_message(_UNSEEN_PICTURE * len(turn.pictures) + turn.text, [])
         return user_message(turn.text, [read_picture(p, "A picture", ()) for p in turn.pictures])
 
-    def _recall(self, chat: Chat, name: str) -> None:
+    def _recall(self, chat: SavedChat, name: str) -> None:
         """Says what was resumed, and on a terminal shows where it had got to."""
         count = "1 turn" if len(chat.turns) == 1 else f"{len(chat.turns)} turns"
         notice(f"Resumed {name}, with {count}. Each further reply is saved there.")
@@ -321,14 +321,14 @@ class Conversation:
     def _max_tokens(self) -> int | None:
         return Fields(self._chat.settings).integer("max_tokens", None, -1)
 
-    def _make_room(self, message: Message) -> Stream:
+    def _make_room(self, message: Message) -> ReplyStream:
         """The request, without the oldest turns if they would leave no room for the reply."""
         model = self._engine._model
         context = min(model.longest, prompt_limit(model, "messages").tokens)
         asked = self._max_tokens
         reserve = context // 4 if asked is None or asked == -1 else min(asked, context // 2)
 
-        def fitting(dropped: int, room: float) -> Stream | None:
+        def fitting(dropped: int, room: float) -> ReplyStream | None:
             try:
                 stream = self._request(dropped, message)
             except RequestError as error:
@@ -352,7 +352,7 @@ class Conversation:
             notice(f"The context is full, so the oldest {which} forgotten.{stays}")
         return stream
 
-    def _request(self, dropped: int, message: Message) -> Stream:
+    def _request(self, dropped: int, message: Message) -> ReplyStream:
         """A stream runs only once it is read, so this is also how a prompt is measured."""
         system = self._chat.system
         opening = [] if system is None else [{"role": "system", "content": system}]

@@ -42,7 +42,7 @@ def deliver(
 ) -> None:
     """Convert the models that SPEC lists, and publish each to a folder or the hub."""
     from modelbay.shipping.delivery import run
-    from modelbay.shipping.delivery.checkpoint import Checkpoint
+    from modelbay.shipping.delivery.checkpoint import SourceCheckpoint
     from modelbay.shipping.delivery.hub import logged_in_user
     from modelbay.shipping.delivery.spec import read_spec
     from modelbay.target import usable_cores
@@ -52,7 +52,7 @@ def deliver(
         raise click.UsageError("--config-only converts nothing. Leave it out, or --reconvert.")
     deliveries = read_spec(user_path(spec), functools.cache(lambda: username or logged_in_user()))
     deliveries = _chosen(deliveries, only)
-    open_checkpoint, results = functools.lru_cache(1)(Checkpoint), []
+    open_checkpoint, results = functools.lru_cache(1)(SourceCheckpoint), []
     for number, delivery in enumerate(deliveries, 1):
         notice(f"[{number}/{len(deliveries)}] {delivery} to {delivery.destination}")
         try:

@@ -11,7 +11,7 @@ from modelbay.cli import defaults, options
 from modelbay.errors import ModelbayError, RequestError
 
 if TYPE_CHECKING:
-    from modelbay.server.settings import ServedModel, Settings
+    from modelbay.server.settings import ServedModel, ServerSettings
 
 _OF_THE_FIRST_MODEL = (
     "conv_template",
@@ -205,14 +205,14 @@ def serve(context: click.Context, **flags: Any) -> None:
             context.exit(1)
 
 
-def read_settings(context: click.Context) -> "Settings":
+def read_settings(context: click.Context) -> "ServerSettings":
     import attrs
 
     from modelbay.server.names import name_models
-    from modelbay.server.settings import Settings
+    from modelbay.server.settings import ServerSettings
 
     flags = dict(context.params)
-    fields = attrs.fields_dict(Settings).keys() - {"on_demand"}
+    fields = attrs.fields_dict(ServerSettings).keys() - {"on_demand"}
     own = {name: flags.pop(name) for name in fields if name in flags}
     names = flags.pop("served_names")
     models, on_demand = _models(own["max_loaded_models"], **flags)
@@ -221,7 +221,7 @@ def read_settings(context: click.Context) -> "Settings":
     except RequestError as error:
         raise click.UsageError(str(error)) from error
     exact = any(name.partition("=")[2] in ("", models[0].source) for name in names)
-    return Settings(
+    return ServerSettings(
         models=models,
         on_demand=on_demand,
         exact_names=exact or on_demand is not None or bool(models[0].adapters),
@@ -230,7 +230,7 @@ def read_settings(context: click.Context) -> "Settings":
     )
 
 
-def _read_settings_again(first: click.Context) -> "Settings":
+def _read_settings_again(first: click.Context) -> "ServerSettings":
     try:
         context = first.command.make_context(first.info_name, list(first.meta[_ARGUMENTS]))
         if (

@@ -18,7 +18,7 @@ _MEETING_SECONDS = 120
 _NEVER = datetime.timedelta(days=1)  # A dead peer closes its socket, and the driver watches too.
 
 
-class Group:
+class ProcessGroup:
     """Its shards must all be created at about the same time. `host` is this node's address."""
 
     def __init__(self, name: str, rank: int, count: int, host: str) -> None:

@@ -14,8 +14,8 @@ import numpy as np
 from modelbay import cache, progress
 from modelbay.cluster import cutting, versions
 from modelbay.cluster.connection import connect
-from modelbay.cluster.parts import Split
-from modelbay.cluster.placement import Placement
+from modelbay.cluster.parts import ParallelLayout
+from modelbay.cluster.placement import WorkerPlacement
 from modelbay.cluster.runner import RayRunner
 from modelbay.cluster.worker import CompiledPart, WorkerConfig
 from modelbay.cluster.worker_group import RemoteCall, WorkerGroup, WorkerHandle
@@ -32,7 +32,11 @@ class Deployment:
     """Once it is made, each worker has compiled its part. `start` gives them their weights."""
 
     def __init__(
-        self, prepared: Prepared, split: Split, placement: Placement, address: str | None
+        self,
+        prepared: Prepared,
+        split: ParallelLayout,
+        placement: WorkerPlacement,
+        address: str | None,
     ) -> None:
         self._prepared, self._placement, self._address = prepared, placement, address
         self.threads = placement.threads

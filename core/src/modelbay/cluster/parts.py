@@ -15,7 +15,7 @@ _MOST_ABOVE_EVEN = 1.3
 
 
 @attrs.frozen
-class Split:
+class ParallelLayout:
     stages: int = 1
     shards: int = 1
 
@@ -41,7 +41,7 @@ class Split:
 
 @attrs.frozen
 class Part:
-    split: Split
+    split: ParallelLayout
     stage: int
     rank: int
     blocks: range

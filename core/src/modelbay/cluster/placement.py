@@ -11,7 +11,7 @@ from modelbay.errors import ModelbayError, RequestError
 
 
 @attrs.frozen
-class Placement:
+class WorkerPlacement:
     """It is the same for every worker."""
 
     resources: dict[str, float]

@@ -93,10 +93,10 @@ class Worker:
         """`rendezvous` is a name under which the shards of this engine find each other."""
         self._group = None
         if shard := self._part.shard:
-            from modelbay.cluster.collective import Group
+            from modelbay.cluster.collective import ProcessGroup
 
             host = ray.util.get_node_ip_address()
-            self._group = Group(f"{rendezvous}/{self._part.stage}", *shard, host)
+            self._group = ProcessGroup(f"{rendezvous}/{self._part.stage}", *shard, host)
         self._runner = LocalRunner(
             self._manifest,
             self._folder,

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from modelbay.cluster import connection
 from modelbay.cluster.parts import Part
-from modelbay.cluster.placement import Placement
+from modelbay.cluster.placement import WorkerPlacement
 from modelbay.cluster.worker import Worker
 from modelbay.errors import ModelbayError, WorkerLostError, describe
 
@@ -50,7 +50,7 @@ def live_nodes() -> list[dict[str, float]]:
 class WorkerGroup:
     """A worker cannot go on without the others, so the loss of one ends all."""
 
-    def __init__(self, parts: Sequence[Part], placement: Placement) -> None:
+    def __init__(self, parts: Sequence[Part], placement: WorkerPlacement) -> None:
         self.handles: list[WorkerHandle] = []
         self._lock = threading.RLock()
         self._ended = threading.Event()
@@ -114,7 +114,7 @@ class WorkerGroup:
         if self._watcher and self._watcher is not threading.current_thread():
             self._watcher.join(5)  # It may be the one that collects the engine, and waits for us.
 
-    def _place(self, parts: Sequence[Part], placement: Placement) -> None:
+    def _place(self, parts: Sequence[Part], placement: WorkerPlacement) -> None:
         nodes, deadline = len(live_nodes()), time.monotonic() + _PLACING_SECONDS
         while not self._group.wait(1):
             if len(live_nodes()) < nodes:

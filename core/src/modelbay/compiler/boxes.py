@@ -11,11 +11,11 @@ from modelbay.layers.formula import (
     Formula,
     Gather,
     Reduce,
-    Reshape,
+    ReshapeTerm,
     Shape,
     Slice,
     TopK,
-    Transpose,
+    TransposeTerm,
     resized,
     sliced,
 )
@@ -62,13 +62,13 @@ def primitive_inputs(x: Formula, wanted: Box) -> tuple[Box, list[Box]]:
                 tuple(each if size > 1 else 1 for each, size in zip(wanted, shape, strict=True))
                 for shape in shapes
             ]
-        case Reshape():
+        case ReshapeTerm():
             while (
                 around := _reshaped(_reshaped(wanted, x.shape, shapes[0]), shapes[0], x.shape)
             ) != wanted:
                 wanted = around
             return wanted, [_reshaped(wanted, x.shape, shapes[0])]
-        case Transpose(axis):
+        case TransposeTerm(axis):
             return wanted, [resized(resized(wanted, axis, wanted[-1]), -1, wanted[axis])]
         case Slice(axis, start):
             return wanted, [resized(wanted, axis, wanted[axis] << start)]

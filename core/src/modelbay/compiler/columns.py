@@ -13,9 +13,9 @@ from modelbay.layers.formula import (
     Formula,
     Primitive,
     Reduce,
-    Reshape,
+    ReshapeTerm,
     Slice,
-    Transpose,
+    TransposeTerm,
     node,
     resized,
 )
@@ -114,9 +114,9 @@ def input_axes(x: Formula, axis: int) -> list[int | None] | None:
     match x.op:
         case Elementwise():
             return [axis if each.shape[axis] > 1 else None for each in x.inputs]
-        case Transpose(other):
+        case TransposeTerm(other):
             return [{-1: other, other: -1}.get(axis, axis)]
-        case Reshape():
+        case ReshapeTerm():
             shape, after = x.inputs[0].shape, math.prod(x.shape[axis:][1:])
             places = (at for at in range(-len(shape), 0) if math.prod(shape[at:][1:]) == after)
             found = next((at for at in places if shape[at] == x.shape[axis]), None)

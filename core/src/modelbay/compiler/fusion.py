@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import attrs
 
 from modelbay.compiler.graph import rows_of
-from modelbay.compiler.kernels.program import RESULT, Program, Source
+from modelbay.compiler.kernels.program import RESULT, Program, ProgramInput
 from modelbay.layers.formula import (
     VIEWS,
     Elementwise,
     Formula,
     Primitive,
-    Reshape,
+    ReshapeTerm,
     argument,
     in_order,
     node,
@@ -26,7 +26,7 @@ from modelbay.layers.operations import Attend, ExpertProduct, Project, Recur
 
 
 @attrs.frozen
-class Group:
+class FusionGroup:
     program: Program
     sources: list[Formula]
     """The nodes that the program's sources stand for."""
@@ -36,7 +36,7 @@ class Group:
 
 def unshaped(x: Formula) -> Formula:
     """The node that has the same memory."""
-    return unshaped(x.inputs[0]) if isinstance(x.op, Reshape) else x
+    return unshaped(x.inputs[0]) if isinstance(x.op, ReshapeTerm) else x
 
 
 class Fusion:
@@ -70,7 +70,7 @@ class Fusion:
                 return product, residual
         return None
 
-    def group(self, root: Formula) -> Group:
+    def group(self, root: Formula) -> FusionGroup:
         """Of a primitive, an attention or a scan."""
         own, anchor = {root}, None if isinstance(root.op, Primitive) else root
         # Other kernels that repeat this view read what lies behind it, and a scan must run once.
@@ -99,15 +99,15 @@ class Fusion:
             leaves[anchor] = node(RESULT, (), anchor.shape)
         *inputs, output = substitute([*operands, root], leaves)
         program = Program(
-            sources=tuple(Source(x.shape, rows_of(x) is not None) for x in sources),
+            sources=tuple(ProgramInput(x.shape, rows_of(x) is not None) for x in sources),
             inputs=tuple(
                 x if rows_of(operand) is None else x.reshape(*x.shape[1:])
                 for x, operand in zip(inputs, operands, strict=True)
             ),
             output=output,
         )
-        return Group(program, sources, anchor)
+        return FusionGroup(program, sources, anchor)
 
 
 def _is_reshape(x: Formula | None) -> bool:
-    return x is not None and isinstance(x.op, Reshape)
+    return x is not None and isinstance(x.op, ReshapeTerm)

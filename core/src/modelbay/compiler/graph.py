@@ -21,7 +21,7 @@ from modelbay.layers.formula import (
     Argument,
     Elementwise,
     Formula,
-    Reshape,
+    ReshapeTerm,
     Shape,
     as_formula,
     broadcast,
@@ -47,7 +47,7 @@ class Given:
 
 
 @attrs.frozen(eq=False)
-class Stored:
+class ParameterValue:
     """A parameter."""
 
     info: ParameterInfo
@@ -110,7 +110,7 @@ def rows_of(x: Formula) -> Rows:
 
 
 def info_of(parameter: Formula) -> ParameterInfo:
-    assert isinstance(parameter.op, Stored)
+    assert isinstance(parameter.op, ParameterValue)
     return parameter.op.info
 
 
@@ -180,7 +180,7 @@ class _Builder:
                     "in batch.streams, and keep a Parameter as an attribute of a module"
                 )
             info = self.parameters[value]
-            self.nodes[value] = node(Stored(info), (), tuple(info.shape))
+            self.nodes[value] = node(ParameterValue(info), (), tuple(info.shape))
         return self.nodes[value]
 
     def layout(self, ty: relax.Type, varies: bool) -> tuple[Rows, Shape] | None:
@@ -312,7 +312,7 @@ def _for_each_entry(operation: Rowwise, inputs: Sequence[Formula]) -> Formula:
         lead = max((x.shape[0] for x in operands), default=1)
         if not isinstance(each.op, Elementwise):
             operands = [broadcast(x, (lead, *x.shape[1:])) for x in operands]
-        if isinstance(each.op, Reshape):
+        if isinstance(each.op, ReshapeTerm):
             made[each] = operands[0].reshape(lead, *each.shape)
         else:
             made[each] = node(each.op, tuple(operands), (lead, *each.shape))

@@ -26,7 +26,7 @@ from modelbay.compiler.kept_kernels import write_kernel
 from modelbay.compiler.kernels import cpu
 from modelbay.compiler.kernels.builder import LOW
 from modelbay.compiler.kernels.choice import kernels_for
-from modelbay.compiler.lower import Backend, lower
+from modelbay.compiler.lower import KernelBackend, lower
 from modelbay.compiler.pruning import prune
 from modelbay.compiler.schedule import GPU_PIPELINE, TIR_PIPELINE, PlainSchedule, gpu_schedules
 from modelbay.compiler.sharding import cut_parameters, shard_graph
@@ -80,7 +80,7 @@ def lower_model(
     if pruned:
         blocks = [*blocks[: pruned.number], pruned.graph, *blocks[pruned.number + 1 :]]
 
-    backend = Backend(kernels_for(target), layout)
+    backend = KernelBackend(kernels_for(target), layout)
     functions: dict[str, relax.Function] = {}
     weights: list[Weight] = []
 

@@ -21,7 +21,7 @@ def read_memory() -> None:
     words = size_variable("words")
     memory, out = arguments(("memory", (SLICES, words), "int32"), ("out", (SLICES, 16), "int32"))
     with ir.parallel(SLICES) as part:
-        total = ir.Register(ir.splat(0, 16, "int32"))
+        total = ir.CpuRegister(ir.splat(0, 16, "int32"))
         with ir.loop(words // 16) as line:
             at = let(part * words + line * 16)
             ir.prefetch(memory, at + 1024)
@@ -40,7 +40,7 @@ def multiply(isa: Isa) -> None:
         codes = [let(ir.load(values, n * lanes, lanes)) for n in range(CHAINS)]
         codes = [bits(f"uint32x{lanes}", each) for each in codes]
         starts = (add_products(isa, [None], each, [ir.load(values, part)]) for each in codes)
-        sums = [ir.Register(start) for (start,) in starts]
+        sums = [ir.CpuRegister(start) for (start,) in starts]
         with ir.loop(count) as step:
             four = let(ir.load(values, step))
             for total, each in zip(sums, codes, strict=True):

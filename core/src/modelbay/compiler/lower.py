@@ -19,15 +19,15 @@ from modelbay.compiler.graph import (
     Foreign,
     Given,
     Graph,
+    ParameterValue,
     Regrouped,
-    Stored,
     Taken,
     info_of,
     rows_of,
 )
 from modelbay.compiler.kernels.choice import CpuKernels, GpuKernels
 from modelbay.compiler.kernels.forms import Form, Product
-from modelbay.compiler.kernels.program import Program, Source
+from modelbay.compiler.kernels.program import Program, ProgramInput
 from modelbay.compiler.trace import TOWER
 from modelbay.errors import CheckpointError, RequestError
 from modelbay.layers.formula import Formula, Primitive, argument
@@ -61,7 +61,7 @@ _ANY_CACHE = KVCache()
 
 
 @attrs.frozen(eq=False)
-class Backend:
+class KernelBackend:
     """The choices that lowering needs, and what it collects from all of a model's functions."""
 
     kernels: CpuKernels | GpuKernels
@@ -88,13 +88,13 @@ class Lowered:
     weights: list[Weight]
 
 
-def lower(graph: Graph, backend: Backend, block: int = 0) -> Lowered:
+def lower(graph: Graph, backend: KernelBackend, block: int = 0) -> Lowered:
     """`block` is the number by which an error names it."""
     return _Lowering(graph, backend, block).finish()
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, backend: Backend, block: int) -> None:
+    def __init__(self, graph: Graph, backend: KernelBackend, block: int) -> None:
         self.graph, self.backend, self.kernels, self.block = graph, backend, backend.kernels, block
         self.fusion, self.inputs = Fusion(list(graph.results.values())), dict(graph.inputs)
         self.weights: list[tuple[Weight, relax.Var]] = []
@@ -114,7 +114,7 @@ class _Lowering:
         result = relax.Var("results", relax.TupleType([var.ty for var in results]))
         self.bindings.append(relax.VarBinding(result, relax.Tuple(results)))
         # Every target reads one file of weights, so their order must not depend on what is fused.
-        stored = (x for x in self.fusion.order if isinstance(x.op, Stored))
+        stored = (x for x in self.fusion.order if isinstance(x.op, ParameterValue))
         places = {info_of(x).names[0]: place for place, x in enumerate(stored)}
         self.weights.sort(key=lambda pair: places.get(pair[0].parameter, len(places)))
         function = relax.Function(
@@ -177,7 +177,7 @@ class _Lowering:
         match x.op:
             case Given(var):
                 return var
-            case Stored(info):
+            case ParameterValue(info):
                 return self._weight(x, layout="plain", shape=info.shape, dtype="float32")
             case Regrouped():
                 return self.value(x.inputs[0])
@@ -363,7 +363,7 @@ class _Lowering:
     def _reformed(self, plain: relax.Var, like: Formula, form: Form) -> relax.Var:
         if form is Form.PLAIN:
             return plain
-        copy = Program(sources=(Source((like.size,), True),), output=argument(0, [like.size]))
+        copy = Program(sources=(ProgramInput((like.size,), True),), output=argument(0, [like.size]))
         return self._call(self.kernels.rowwise(copy, form), "reform", [plain], like, form)
 
     def _experts(self, x: Formula, residual: Formula | None = None) -> relax.Var:

@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from modelbay.layers.formula import Formula, Reshape, TopK, elementwise, sliced
+from modelbay.layers.formula import Formula, ReshapeTerm, TopK, elementwise, sliced
 
 _ELEMENTWISE: dict[str, Callable[..., Formula]] = {
     "add": operator.add,
@@ -49,7 +49,7 @@ def as_primitives(
     or is not known here. Formulas hold truth values and indices as floats."""
     name, about, x = call.op.name.removeprefix("relax."), call.attrs, inputs[0]
     if name == "astype":
-        source = x.inputs[0] if isinstance(x.op, Reshape) else x
+        source = x.inputs[0] if isinstance(x.op, ReshapeTerm) else x
         exact = dtypes[0] in ("bool", "int32") and str(about.dtype) == "float32"
         return x if exact or (isinstance(source.op, TopK) and str(about.dtype) == "int32") else None
     if name == "where" and list(dtypes[1:]) == ["float32"] * 2:

@@ -13,7 +13,7 @@ import attrs
 from modelbay.compiler import boxes
 from modelbay.compiler.boxes import Box, between, runs, whole
 from modelbay.compiler.columns import find_columns
-from modelbay.compiler.graph import Collective, Graph, Stored, info_of
+from modelbay.compiler.graph import Collective, Graph, ParameterValue, info_of
 from modelbay.errors import RequestError
 from modelbay.layers.formula import Concat, Formula, Primitive, Slice, in_order, node, resized
 from modelbay.layers.operations import Attend, ExpertProduct, Project, Recur
@@ -44,7 +44,7 @@ def cut_parameters(graphs: Iterable[Graph]) -> list[ParameterInfo]:
     """The parts that a shard holds. Its worker knows a weight by name, so each has one cut."""
     found: dict[str, ParameterInfo] = {}
     for x in in_order(result for graph in graphs for result in graph.results.values()):
-        if isinstance(x.op, Stored):
+        if isinstance(x.op, ParameterValue):
             info = x.op.info
             if found.setdefault(info.names[0], info).cut != info.cut:
                 raise RequestError(
@@ -233,4 +233,6 @@ def _part(parameter: Formula, rows: Sequence[Span] = (), columns: Span | None = 
     rows = rows or [(0, info.shape[0])]
     width = [columns[1] - columns[0]] if columns else info.shape[1:]
     shape = [sum(stop - start for start, stop in rows), *width]
-    return node(Stored(attrs.evolve(info, shape=shape, cut=Cut(rows, columns))), (), tuple(shape))
+    return node(
+        ParameterValue(attrs.evolve(info, shape=shape, cut=Cut(rows, columns))), (), tuple(shape)
+    )

@@ -40,12 +40,12 @@ class Elementwise(Primitive):
 
 
 @attrs.frozen
-class Reshape(Primitive):
+class ReshapeTerm(Primitive):
     pass
 
 
 @attrs.frozen
-class Transpose(Primitive):
+class TransposeTerm(Primitive):
     """Swaps the last axis with another. As everywhere here, axes count from the end."""
 
     axis: int
@@ -80,7 +80,7 @@ class Gather(Primitive):
     """(values, indices) along the last axis."""
 
 
-VIEWS = (Reshape, Transpose, Slice)
+VIEWS = (ReshapeTerm, TransposeTerm, Slice)
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -180,14 +180,14 @@ class Formula:
 
     def reshape(self, *shape: int) -> Formula:
         shape = np.broadcast_to(np.float32(0), self.shape).reshape(shape).shape
-        source = self.inputs[0] if isinstance(self.op, Reshape) else self
-        return source if source.shape == shape else node(Reshape(), (source,), shape)
+        source = self.inputs[0] if isinstance(self.op, ReshapeTerm) else self
+        return source if source.shape == shape else node(ReshapeTerm(), (source,), shape)
 
     def transpose(self, axis: int = -2) -> Formula:
         """With the last axis and `axis` swapped."""
         axis, shape = self._axis(axis), list(self.shape)
         shape[axis], shape[-1] = shape[-1], shape[axis]
-        return self if axis == -1 else node(Transpose(axis), (self,), tuple(shape))
+        return self if axis == -1 else node(TransposeTerm(axis), (self,), tuple(shape))
 
     @staticmethod
     def concat(parts: Sequence[Formula], axis: int = -1) -> Formula:

@@ -10,8 +10,8 @@ import attrs
 from modelbay.checkpoint.factors import LiveAdapter
 from modelbay.cluster.connection import connect
 from modelbay.cluster.local import require
-from modelbay.cluster.parts import Split
-from modelbay.cluster.placement import Placement
+from modelbay.cluster.parts import ParallelLayout
+from modelbay.cluster.placement import WorkerPlacement
 from modelbay.loading.options import Options
 from modelbay.pipeline.library.compatibility import implied_quantization
 from modelbay.pipeline.library.package import Package
@@ -32,7 +32,7 @@ def deploy(
     options: Options,
 ) -> tuple[Prepared, Deployment]:
     """Whatever can be refused is, before the weights are fetched."""
-    split = Split(options.pipeline_parallel_stages, options.tensor_parallel_shards)
+    split = ParallelLayout(options.pipeline_parallel_stages, options.tensor_parallel_shards)
     split.check(source.name, source.config)
     if split.shards > 1:
         require("torch")
@@ -41,7 +41,7 @@ def deploy(
     from modelbay.cluster.worker_group import live_nodes
 
     workers = split.workers * options.ray_engines
-    placement = Placement.plan(live_nodes(), workers, options.device, options.threads)
+    placement = WorkerPlacement.plan(live_nodes(), workers, options.device, options.threads)
     quantization = options.quantization
     if package is not None:
         notice("Of model_lib only the settings are used: each worker compiles for its own device.")
@@ -60,6 +60,6 @@ def deploy(
     deployment = Deployment(prepared, split, placement, options.ray_address)
     if placement.device == "auto" and not deployment.uses_a_card:  # They reserved no cores.
         deployment.workers.close()
-        placement = Placement.plan(live_nodes(), workers, "cpu", options.threads)
+        placement = WorkerPlacement.plan(live_nodes(), workers, "cpu", options.threads)
         deployment = Deployment(prepared, split, placement, options.ray_address)
     return prepared, deployment

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from modelbay.cluster.parts import Split
+from modelbay.cluster.parts import ParallelLayout
 from modelbay.errors import RequestError
 from modelbay.loading.budget import longest_context
 from modelbay.loading.options import Options
@@ -40,7 +40,7 @@ def to_save(source: Source, given: Mapping[str, Any]) -> dict[str, int]:
     """Those of the given options that can be saved, checked as an engine would check them."""
     options = {name: given[name] for name in SAVED if given.get(name) not in (None, -1)}
     read = Options.read(options)
-    split = Split(read.pipeline_parallel_stages, read.tensor_parallel_shards)
+    split = ParallelLayout(read.pipeline_parallel_stages, read.tensor_parallel_shards)
     split.check(source.name, source.config)
     context, longest = read.context_window_size, longest_context(source.config)
     if context and context > longest:

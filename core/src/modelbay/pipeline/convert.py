@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from modelbay.checkpoint.converted import SHAPES, TEMPLATE, manifest_of
-from modelbay.checkpoint.converted_arrays import Entry
+from modelbay.checkpoint.converted_arrays import ParameterEntry
 from modelbay.checkpoint.files import read_whole
 from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES
 from modelbay.checkpoint.kinds import open_adapter
@@ -17,7 +17,7 @@ from modelbay.errors import RequestError
 from modelbay.paths import user_path
 from modelbay.pipeline import origin, shareable
 from modelbay.pipeline.library.compile import list_parameters
-from modelbay.pipeline.output import Output, output_folder
+from modelbay.pipeline.output import OutputFolder, output_folder
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import tokenizer_of, uses_saved_template
@@ -39,7 +39,7 @@ class ChatConfig:
 
 
 @attrs.frozen(kw_only=True)
-class Weights:
+class WeightOptions:
     """How `convert_weight` works."""
 
     threads: int
@@ -53,7 +53,7 @@ def convert(
     folder: Path,
     *,
     chat: ChatConfig | None,
-    weights: Weights | None,
+    weights: WeightOptions | None,
     overwrite: bool = False,
 ) -> Scheme:
     """Write the chat config, the weights or both. Either way the folder gets the small files."""
@@ -96,7 +96,7 @@ def convert(
         files = {name: data for name, data in _small_files(source).items() if name in renewed}
         if chat:
             files |= _chat_files(output, source, scheme, chat)
-        entries: list[Entry] = []
+        entries: list[ParameterEntry] = []
         if weights:
             scheme = as_stored(source, scheme, list_parameters(source))
             entries = _write_weights(output, source, scheme, weights.threads, text)
@@ -117,8 +117,8 @@ def config_files(source: Source, scheme: Scheme, chat: ChatConfig) -> dict[str, 
 
 
 def _write_weights(
-    output: Output, source: Source, scheme: Scheme, threads: int, text: str | None
-) -> list[Entry]:
+    output: OutputFolder, source: Source, scheme: Scheme, threads: int, text: str | None
+) -> list[ParameterEntry]:
     parameters = list_parameters(source)
     calibrator = None if text is None else Calibrator.for_text(source, scheme, text, threads)
     formats = {each.names[0]: scheme.layout.formats_of(each) for each in parameters}
@@ -137,7 +137,7 @@ def _small_files(source: Source) -> dict[str, bytes]:
 
 
 def _chat_files(
-    output: Output | None, source: Source, scheme: Scheme, chat: ChatConfig
+    output: OutputFolder | None, source: Source, scheme: Scheme, chat: ChatConfig
 ) -> dict[str, bytes]:
     """Flags come first, then what the output has saved already, then what the source has."""
     folder, files = source.folder, {}

@@ -21,7 +21,7 @@ _STAGING, _LOCK = ".modelbay-partial", ".modelbay-lock"
 _WEIGHTS = "weights-*.safetensors"
 
 
-class Output:
+class OutputFolder:
     """Weights are written to `staging`. All take their places in `commit`, the manifest last."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
@@ -162,9 +162,9 @@ class Output:
 
 
 @contextlib.contextmanager
-def output_folder(path: Path, source: Path, overwrite: bool) -> Iterator[Output]:
+def output_folder(path: Path, source: Path, overwrite: bool) -> Iterator[OutputFolder]:
     """Locked against other processes. A folder that is left empty is removed again."""
-    output, is_new = Output(path, overwrite), not os.path.lexists(path)
+    output, is_new = OutputFolder(path, overwrite), not os.path.lexists(path)
     if os.path.realpath(path) == os.path.realpath(source):
         raise RequestError(f"{path} is the model's own folder. Give -o another one.")
     with writing(path):

@@ -5,13 +5,21 @@ import ctypes
 import importlib.util
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from modelbay.errors import ModelbayError
 from modelbay.imports import RUNTIME_ONLY, has_compiler, unusable_tvm, without_tvm_extras
 from modelbay.system import native
+
+# TVM has no type annotations. These name its values.
+Tensor: TypeAlias = Any
+Array: TypeAlias = Any
+Function: TypeAlias = Any
+Module: TypeAlias = Any
+"""A loaded library, or the virtual machine that runs one. `module[name]` is a `Function`."""
+DLDevice: TypeAlias = Any
 
 CPU = 1
 """DLPack's number for it."""

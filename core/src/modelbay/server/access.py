@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from modelbay.server.failure import HttpError
 from modelbay.server.logs import log
 from modelbay.server.metrics import Metrics
-from modelbay.server.wire import Usage
+from modelbay.server.wire import RequestUsage
 
 PROBES = ("/health", "/live", "/ready", "/metrics")
 """Machines ask for these all day, so their answers are logged only under `--debug`."""
@@ -25,7 +25,7 @@ _USABLE_ID = re.compile(r"[!-~]{1,200}")
 
 
 @attrs.define
-class Record:
+class AccessRecord:
     """What is known about a request. Each stage that handles it adds its part."""
 
     id: str
@@ -39,11 +39,11 @@ class Record:
     status: int = 500
     failure: HttpError | None = None
     """For a stream, it may come after the status 200 was sent."""
-    usage: Usage = attrs.field(factory=Usage)
+    usage: RequestUsage = attrs.field(factory=RequestUsage)
     first_token_seconds: float | None = None
 
     @staticmethod
-    def of(scope: Scope) -> "Record":
+    def of(scope: Scope) -> "AccessRecord":
         return scope["state"]["record"]
 
     @property
@@ -57,7 +57,7 @@ class AccessLog:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
-        record = Record(given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex)
+        record = AccessRecord(given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex)
         scope["state"]["record"] = record
 
         def send_with_id(message: Message) -> Awaitable[None]:
@@ -72,7 +72,7 @@ class AccessLog:
         finally:
             self._report(scope, record)
 
-    def _report(self, scope: Scope, record: Record) -> None:
+    def _report(self, scope: Scope, record: AccessRecord) -> None:
         path, failure, usage = scope["path"], record.failure, record.usage
         if scope["state"]["connection"].stalled:
             failure = HttpError(408, "The reply was not read.")

@@ -18,7 +18,7 @@ from modelbay.server.page_routes import add_page
 from modelbay.server.relay import NOTICE_HEADER, Relay
 from modelbay.server.reports import add_reports
 from modelbay.server.responses_routes import ResponsesRelay, add_stored_responses
-from modelbay.server.stored import Store
+from modelbay.server.stored import ResponseStore
 from modelbay.server.wrong_route import wrong_route
 
 # A path: its call in a worker, and the engine's call that this comes to.
@@ -47,7 +47,7 @@ _OLLAMA = {
 
 
 def create_app(
-    catalog: Catalog, metrics: Metrics, doctor: Doctor, store: Store, on_loopback: bool
+    catalog: Catalog, metrics: Metrics, doctor: Doctor, store: ResponseStore, on_loopback: bool
 ) -> ASGIApp:
     """For the catalog's present settings. After a reload, another is made."""
     settings = catalog.settings

@@ -9,15 +9,15 @@ from typing import Any
 from modelbay.server.demand import OnDemand
 from modelbay.server.failure import HttpError
 from modelbay.server.memory import Quota
-from modelbay.server.offers import Offer, models_on_demand, offers_of
+from modelbay.server.offers import ListedModel, models_on_demand, offers_of
 from modelbay.server.replicas import Replicas
-from modelbay.server.settings import Purpose, ServedModel, Settings
+from modelbay.server.settings import Purpose, ServedModel, ServerSettings
 
 _MOST_LISTED = 20
 
 
 class Catalog:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self._demand = OnDemand(settings, lambda: [*self.pinned, *self._retiring])
         self.pinned = [Replicas(m, settings, self._demand.make_room) for m in settings.models]
@@ -27,7 +27,7 @@ class Catalog:
         self._former_names: set[str] = set()
         self._cached: Sequence[ServedModel] = []
         self._reading, self._readings = asyncio.Lock(), 0
-        self._read_for: Settings | None = None
+        self._read_for: ServerSettings | None = None
         """The settings for which the last reading of the cache was finished."""
 
     @property
@@ -40,7 +40,7 @@ class Catalog:
         running = (*self.pinned, *self._retiring, *self._demand.running)
         return sum(served.in_flight + served.waiting for served in running)
 
-    async def offers(self) -> list[Offer]:
+    async def offers(self) -> list[ListedModel]:
         """All that a request may name. This loads nothing."""
         models = await self._offered()
         loaded = {served.model.source: served for served in self.models}
@@ -48,7 +48,7 @@ class Catalog:
             lambda: [each for m in models for each in offers_of(m, loaded.get(m.source))]
         )
 
-    async def offer(self, name: str) -> Offer:
+    async def offer(self, name: str) -> ListedModel:
         model = self._named(name, await self._offered())
         served = next((s for s in self.models if s.model.source == model.source), None)
         offers = await asyncio.to_thread(offers_of, model, served)
@@ -87,7 +87,7 @@ class Catalog:
         for served in self.pinned:  # In turn, so that each sees the memory that is really left.
             await served.start()
 
-    async def replace(self, settings: Settings) -> list[str]:
+    async def replace(self, settings: ServerSettings) -> list[str]:
         """Serve other settings, or raise and change nothing. Returns the ids that were loaded.
 
         A model whose options and files are as before keeps its workers. The others load beside

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from modelbay.errors import ModelbayError
 from modelbay.server.failure import HttpError
 from modelbay.server.logs import log
-from modelbay.server.settings import Settings
+from modelbay.server.settings import ServerSettings
 from modelbay.system import native
 
 PATIENCE_SECONDS = 60
@@ -32,7 +32,7 @@ _MOST_REFUSALS = 8
 _FILES_OF_THE_FRONT, _FILES_PER_WORKER = 24, 8
 
 
-def connection_limit(settings: Settings) -> int:
+def connection_limit(settings: ServerSettings) -> int:
     """`--max-connections`, or fewer if the limit on open files cannot be raised that far."""
     workers = 2 * sum(model.replicas for model in settings.models)  # Old and new, in a reload.
     reserved = _FILES_OF_THE_FRONT + _MOST_REFUSALS + _FILES_PER_WORKER * workers

@@ -14,7 +14,7 @@ from modelbay.server.logs import log
 from modelbay.server.names import hide_paths
 from modelbay.server.replicas import Replicas
 from modelbay.server.room import Need, free_on_cpu
-from modelbay.server.settings import ServedModel, Settings
+from modelbay.server.settings import ServedModel, ServerSettings
 from modelbay.server.wire import PULSE_SECONDS
 
 _IDLE_WHEN_SHORT = 5.0
@@ -25,7 +25,7 @@ class OnDemand:
     """Models load one at a time, in the order in which they were asked for. One that must make
     room takes no new requests: those wait for its next turn, so that no model starves another."""
 
-    def __init__(self, settings: Settings, others: Callable[[], Sequence[Replicas]]) -> None:
+    def __init__(self, settings: ServerSettings, others: Callable[[], Sequence[Replicas]]) -> None:
         """`others` gives the models that are always loaded."""
         self.settings, self._others = settings, others
         self.models: list[Replicas] = []
@@ -74,7 +74,7 @@ class OnDemand:
             else:
                 self.unload(served, "it is no longer offered on demand")
 
-    async def replace(self, settings: Settings, offered: Sequence[ServedModel]) -> None:
+    async def replace(self, settings: ServerSettings, offered: Sequence[ServedModel]) -> None:
         """After a reload. A model with other files or options loads again at its next request."""
         former, self.settings = self.settings, settings
         for served in list(self.models):

@@ -8,7 +8,7 @@ from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from modelbay.server.access import Record
+from modelbay.server.access import AccessRecord
 from modelbay.server.failure import HttpError
 from modelbay.server.wire import as_event, as_json
 
@@ -18,16 +18,16 @@ class Dialect:
 
     stream_type = b"text/event-stream; charset=utf-8"
 
-    def error(self, failure: HttpError, record: Record) -> bytes:
+    def error(self, failure: HttpError, record: AccessRecord) -> bytes:
         return failure.body()
 
-    def stream_error(self, failure: HttpError, record: Record, tail: bytes) -> bytes:
+    def stream_error(self, failure: HttpError, record: AccessRecord, tail: bytes) -> bytes:
         """The end of a stream that fails. `tail` is the end of its last event."""
         return as_event(self.error(failure, record))
 
 
 class _Responses(Dialect):
-    def stream_error(self, failure: HttpError, record: Record, tail: bytes) -> bytes:
+    def stream_error(self, failure: HttpError, record: AccessRecord, tail: bytes) -> bytes:
         """OpenAI's SDK raises at the first of these events, and Codex reads only the second."""
         sent = re.search(rb'"sequence_number":(\d+)}\Z', tail)
         number, error = int(sent[1]) + 1 if sent else 0, failure.as_dict()
@@ -54,7 +54,7 @@ class _Responses(Dialect):
 
 
 class _Anthropic(Dialect):
-    def error(self, failure: HttpError, record: Record) -> bytes:
+    def error(self, failure: HttpError, record: AccessRecord) -> bytes:
         error = failure.as_dict()
         usual = "api_error" if failure.status >= 500 else error["type"]
         kind = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
@@ -64,17 +64,17 @@ class _Anthropic(Dialect):
         body: dict[str, Any] = {"type": kind.get(failure.status, usual), "message": message}
         return as_json({"type": "error", "error": body, "request_id": record.id})
 
-    def stream_error(self, failure: HttpError, record: Record, tail: bytes) -> bytes:
+    def stream_error(self, failure: HttpError, record: AccessRecord, tail: bytes) -> bytes:
         return b"event: error\n" + as_event(self.error(failure, record))
 
 
 class _Ollama(Dialect):
     stream_type = b"application/x-ndjson"
 
-    def error(self, failure: HttpError, record: Record) -> bytes:
+    def error(self, failure: HttpError, record: AccessRecord) -> bytes:
         return as_json({"error": failure.as_dict()["message"]})
 
-    def stream_error(self, failure: HttpError, record: Record, tail: bytes) -> bytes:
+    def stream_error(self, failure: HttpError, record: AccessRecord, tail: bytes) -> bytes:
         return self.error(failure, record) + b"\n"
 
 
@@ -93,5 +93,5 @@ def is_from_anthropic_client(scope: Scope) -> bool:
 
 
 def error_response(failure: HttpError, scope: Scope) -> Response:
-    body = dialect_of(scope).error(failure, Record.of(scope))
+    body = dialect_of(scope).error(failure, AccessRecord.of(scope))
     return Response(body, failure.status, failure.headers, "application/json")

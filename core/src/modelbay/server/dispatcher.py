@@ -26,7 +26,7 @@ from modelbay.server.apis.answer import Answer, Question
 from modelbay.server.failure import HttpError
 from modelbay.server.footprint import Footprint
 from modelbay.server.memory import Claim, Quota
-from modelbay.server.wire import PULSE_SECONDS, Envelope, Kind, Usage, as_json
+from modelbay.server.wire import PULSE_SECONDS, Envelope, RequestUsage, WorkerFrame, as_json
 from modelbay.system.channel import Channel, frame
 
 MAX_REPLY_MIB = 512
@@ -74,14 +74,14 @@ class Dispatcher:
 
     def serve(self, channel: Channel) -> None:
         """Returns when the front process has gone."""
-        self._write(frame(Kind.READY, 0, as_json(_abilities(self._model))))
+        self._write(frame(WorkerFrame.READY, 0, as_json(_abilities(self._model))))
         threading.Thread(target=self._send, name="modelbay-send", daemon=True).start()
         with contextlib.suppress(EOFError):
             while True:
                 self._receive(*channel.receive())
 
     def _receive(self, kind: int, number: int, payload: bytes) -> None:
-        if kind == Kind.REQUEST:
+        if kind == WorkerFrame.REQUEST:
             self._requests[number] = _Request(number, payload, Claim(self._quota))
             self._pools[_kind_of_work(payload)].submit(self._prepare, number)
         elif request := self._requests.get(number):
@@ -131,7 +131,7 @@ class Dispatcher:
             cancel(request.answer.call.jobs)
         request.claim.release()
         del self._requests[request.number]
-        return frame(Kind.USAGE, request.number, as_json(usage))
+        return frame(WorkerFrame.USAGE, request.number, as_json(usage))
 
     def _send(self) -> None:
         next_pulse = 0.0
@@ -141,10 +141,10 @@ class Dispatcher:
                 if time.monotonic() >= next_pulse:
                     self._count_replies()
                     self._write(b"".join(self._keep_streams_alive()))
-                    self._write(frame(Kind.PULSE, 0, as_json(self._pulse())))
+                    self._write(frame(WorkerFrame.PULSE, 0, as_json(self._pulse())))
                     next_pulse = time.monotonic() + PULSE_SECONDS
         except WorkerLostError as loss:  # The front tells every request, and starts another.
-            self._write(frame(Kind.FAILURE, 0, HttpError(503, loss.cause).pack()))
+            self._write(frame(WorkerFrame.FAILURE, 0, HttpError(503, loss.cause).pack()))
         finally:  # The link is broken, or the engine's thread has died.
             os._exit(1)
 
@@ -165,30 +165,35 @@ class Dispatcher:
         try:
             parts = self._encode(request, event)
         except Exception as error:
-            parts = {Kind.FAILURE: HttpError.of(error).pack()}
+            parts = {WorkerFrame.FAILURE: HttpError.of(error).pack()}
         frames = _framed(request, parts)
-        return frames if Kind.EVENTS in parts else frames + self._end(request)
+        return frames if WorkerFrame.EVENTS in parts else frames + self._end(request)
 
-    def _encode(self, request: _Request, event: Event | Exception | bytes) -> dict[Kind, bytes]:
+    def _encode(
+        self, request: _Request, event: Event | Exception | bytes
+    ) -> dict[WorkerFrame, bytes]:
         if isinstance(event, Exception):
-            return {Kind.FAILURE: HttpError.of(event).pack()}
+            return {WorkerFrame.FAILURE: HttpError.of(event).pack()}
         if isinstance(event, bytes):
-            return {Kind.REPLY: event}
+            return {WorkerFrame.REPLY: event}
         answer = request.answer
         assert answer is not None
         if event is None:
-            last, kind = answer.finish(), Kind.LAST_EVENTS if answer.stream else Kind.REPLY
+            last, kind = (
+                answer.finish(),
+                WorkerFrame.LAST_EVENTS if answer.stream else WorkerFrame.REPLY,
+            )
             # Stored first, since the client may refer to it as soon as the reply has ended.
-            return {Kind.STORE: answer.to_store(), kind: last}
+            return {WorkerFrame.STORE: answer.to_store(), kind: last}
         request.finish_reasons.update(u.finish_reason for u in event if u.finish_reason)
-        return {Kind.EVENTS: answer.add(event)}
+        return {WorkerFrame.EVENTS: answer.add(event)}
 
     def _keep_streams_alive(self) -> Iterator[bytes]:
         """Only once a request has been accepted, so that a refusal keeps its status."""
         due = time.monotonic() - SILENCE_SECONDS
         for request in list(self._requests.values()):
             if (answer := request.answer) and answer.stream and request.silent_since < due:
-                yield _framed(request, {Kind.KEEP_ALIVE: answer.keep_alive()})
+                yield _framed(request, {WorkerFrame.KEEP_ALIVE: answer.keep_alive()})
 
     def _count_replies(self) -> None:
         """A growing reply keeps new requests out, but is itself ended only by its own size."""
@@ -223,21 +228,21 @@ def _kind_of_work(payload: bytes) -> str:
     return "grammar" if _GRAMMAR.search(payload) else "plain"
 
 
-def _framed(request: _Request, parts: dict[Kind, bytes]) -> bytes:
+def _framed(request: _Request, parts: dict[WorkerFrame, bytes]) -> bytes:
     if not any(parts.values()):
         return b""
-    parts = {Kind.LEFT_OUT: request.notice.encode(), **parts}
+    parts = {WorkerFrame.LEFT_OUT: request.notice.encode(), **parts}
     request.notice, request.silent_since = "", time.monotonic()
     return b"".join([frame(kind, request.number, part) for kind, part in parts.items() if part])
 
 
-def _usage(request: _Request) -> Usage:
+def _usage(request: _Request) -> RequestUsage:
     if (answer := request.answer) is None:
-        return Usage()
+        return RequestUsage()
     call = answer.call
     prompts = call.jobs[:: answer.asked["n"] or 1]
     first = min((job.first_token_at for job in call.jobs if job.first_token_at), default=None)
-    return Usage(
+    return RequestUsage(
         prompt_tokens=sum(job.prompt_tokens for job in prompts),
         cached_tokens=sum(job.cached_tokens or 0 for job in prompts),
         completion_tokens=sum(job.generated for job in call.jobs),

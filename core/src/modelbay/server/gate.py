@@ -9,24 +9,24 @@ import urllib.parse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from modelbay.server.access import PROBES, Record
+from modelbay.server.access import PROBES, AccessRecord
 from modelbay.server.dialects import error_response
 from modelbay.server.failure import HttpError
 from modelbay.server.page_routes import PAGE_FILES
-from modelbay.server.settings import Settings
+from modelbay.server.settings import ServerSettings
 
 _WITHOUT_KEY = (*PAGE_FILES, *PROBES)
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings, on_loopback: bool) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, on_loopback: bool) -> None:
         self._app, self._settings = app, settings
         self._hosts = {name.lower() for name in ("localhost", settings.host, *settings.allow_hosts)}
         self._any_host = "*" in self._hosts or not (on_loopback or settings.allow_hosts)
         self._digests = [_digest(key) for key in settings.api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = Record.of(scope)
+        record = AccessRecord.of(scope)
         try:
             self._check_host(headers := Headers(scope=scope))
             if scope["path"] not in _WITHOUT_KEY:
@@ -53,7 +53,7 @@ class Gate:
             "foreign_host",
         )
 
-    def _check_key(self, headers: Headers, record: Record) -> None:
+    def _check_key(self, headers: Headers, record: AccessRecord) -> None:
         if not self._digests:
             return
         scheme, _, bearer = headers.get("authorization", "").partition(" ")

@@ -20,8 +20,8 @@ from modelbay.server.connections import KEEP_ALIVE_SECONDS, Connections, connect
 from modelbay.server.doctor import Doctor
 from modelbay.server.logs import log
 from modelbay.server.metrics import Metrics
-from modelbay.server.settings import Settings
-from modelbay.server.stored import Store
+from modelbay.server.settings import ServerSettings
+from modelbay.server.stored import ResponseStore
 from modelbay.system import native
 
 _BACKLOG = 2048
@@ -55,7 +55,10 @@ class _Uvicorn(uvicorn.Server):
 
 class _Server:
     def __init__(
-        self, settings: Settings, read_settings: Callable[[], Settings], listener: socket.socket
+        self,
+        settings: ServerSettings,
+        read_settings: Callable[[], ServerSettings],
+        listener: socket.socket,
     ) -> None:
         self._read_settings, self._listener = read_settings, listener
         host, port = listener.getsockname()[:2]
@@ -63,7 +66,7 @@ class _Server:
         self._on_loopback = ipaddress.ip_address(host).is_loopback
         self._on_terminal = progress.on_terminal()
         self._catalog, self._doctor = Catalog(settings), Doctor()
-        self._metrics, self._store = Metrics(self._catalog), Store()
+        self._metrics, self._store = Metrics(self._catalog), ResponseStore()
         self._connections = Connections(
             connection_limit(settings), self._metrics.refused_connections.inc
         )
@@ -177,7 +180,7 @@ class _Server:
         log.info("Serving %s at %s", ", ".join(names), self._url)
 
 
-def run_server(settings: Settings, read_settings: Callable[[], Settings]) -> None:
+def run_server(settings: ServerSettings, read_settings: Callable[[], ServerSettings]) -> None:
     """Returns after SIGTERM or SIGINT. SIGHUP applies what `read_settings` gives then."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     # With the protocol named, asyncio turns off Nagle's algorithm, which would delay tokens.

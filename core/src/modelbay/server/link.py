@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from modelbay.server.failure import HttpError
 from modelbay.server.memory import Claim
-from modelbay.server.wire import Kind, Usage
+from modelbay.server.wire import RequestUsage, WorkerFrame
 from modelbay.system import native
 from modelbay.system.channel import HEADER, frame
 from modelbay.system.child import Child
@@ -27,11 +27,11 @@ class Exchange:
         self.number, self._store = number, store
         self.notice: str | None = None
         self.first_chunk_at: float | None = None
-        self.usage = Usage()
+        self.usage = RequestUsage()
         self.settled = asyncio.Event()
         """Set when the worker holds the request no more."""
         self._body_claim, self._reply_claim = body_claim, Claim(body_claim.quota)
-        self._kind: int = Kind.EVENTS
+        self._kind: int = WorkerFrame.EVENTS
         self._unread = bytearray()
         self._taken = 0
         """The size of what the client is being sent now."""
@@ -41,30 +41,30 @@ class Exchange:
     def put(self, kind: int, payload: bytes) -> None:
         if self.failure is not None:
             return
-        if kind == Kind.FAILURE:
+        if kind == WorkerFrame.FAILURE:
             self.fail(HttpError.unpack(payload))
             return
-        if kind == Kind.LEFT_OUT:
+        if kind == WorkerFrame.LEFT_OUT:
             self.notice = payload.decode()
             return
-        if kind == Kind.STORE:
+        if kind == WorkerFrame.STORE:
             assert self._store is not None
             self._store(payload)
             return
-        if kind in (Kind.EVENTS, Kind.LAST_EVENTS):
+        if kind in (WorkerFrame.EVENTS, WorkerFrame.LAST_EVENTS):
             self.first_chunk_at = self.first_chunk_at or time.perf_counter()
         try:
             self._make_room(len(payload))
         except HttpError as failure:
             self.abandon(failure)
             return
-        self._kind = Kind.EVENTS if kind == Kind.KEEP_ALIVE else kind
+        self._kind = WorkerFrame.EVENTS if kind == WorkerFrame.KEEP_ALIVE else kind
         self._unread += payload
         self._arrived.set()
 
     def fail(self, failure: HttpError) -> None:
         """The failure follows what is unread."""
-        if self.failure is None and self._kind == Kind.EVENTS:
+        if self.failure is None and self._kind == WorkerFrame.EVENTS:
             self.failure = failure
             self._arrived.set()
 
@@ -78,7 +78,7 @@ class Exchange:
         self._taken = 0
         self.abandon(HttpError(499, "The client has gone."))
 
-    def settle(self, usage: Usage) -> None:
+    def settle(self, usage: RequestUsage) -> None:
         self.usage = usage
         self._body_claim.release()
         self.settled.set()
@@ -138,13 +138,13 @@ class Link:
         """The exchange takes over the request's `claim`."""
         exchange = Exchange(next(self._numbers), claim, store)
         self.exchanges[exchange.number] = exchange
-        self._write(frame(Kind.REQUEST, exchange.number, request))
+        self._write(frame(WorkerFrame.REQUEST, exchange.number, request))
         return exchange
 
     def cancel(self, exchange: Exchange) -> None:
         if exchange.number in self.exchanges and exchange.number not in self._cancelled:
             self._cancelled.add(exchange.number)
-            self._write(frame(Kind.CANCEL, exchange.number))
+            self._write(frame(WorkerFrame.CANCEL, exchange.number))
 
     def answer(self, kind: int, payload: bytes) -> None:
         """To one of the worker's `reports`."""
@@ -159,9 +159,9 @@ class Link:
                 payload = await reader.readexactly(size)
                 if number == 0:
                     yield kind, payload
-                elif kind == Kind.USAGE:
+                elif kind == WorkerFrame.USAGE:
                     self._cancelled.discard(number)
-                    self.exchanges.pop(number).settle(Usage(*json.loads(payload)))
+                    self.exchanges.pop(number).settle(RequestUsage(*json.loads(payload)))
                 elif exchange := self.exchanges.get(number):
                     exchange.put(kind, payload)
                     if exchange.failure is not None:
@@ -192,7 +192,7 @@ class Link:
         while self.exchanges:
             _, exchange = self.exchanges.popitem()
             exchange.fail(failure)
-            exchange.settle(Usage())
+            exchange.settle(RequestUsage())
 
     def _write(self, data: bytes) -> None:
         if not (writer := self._channel[1]).is_closing():

@@ -10,11 +10,11 @@ from modelbay.checkpoint.cached import CachedModel, cached_models, folder_at_han
 from modelbay.errors import ModelbayError
 from modelbay.server.names import name_cached
 from modelbay.server.replicas import Replicas
-from modelbay.server.settings import ServedModel, Settings
+from modelbay.server.settings import ServedModel, ServerSettings
 
 
 @attrs.frozen(kw_only=True)
-class Offer:
+class ListedModel:
     name: str
     model: ServedModel
     parent: str | None = None
@@ -37,9 +37,9 @@ class Offer:
         return str(known.get("purpose", self.model.purpose))
 
 
-def offers_of(model: ServedModel, served: Replicas | None) -> list[Offer]:
+def offers_of(model: ServedModel, served: Replicas | None) -> list[ListedModel]:
     """The model, and then its adapters. It reads files, so call it in a thread."""
-    offer = Offer(
+    offer = ListedModel(
         name=model.name,
         model=model,
         served=served,
@@ -55,12 +55,12 @@ def offers_of(model: ServedModel, served: Replicas | None) -> list[Offer]:
     return [offer, *(_of_adapter(offer, name) for name in model.adapters)]
 
 
-def _of_adapter(base: Offer, name: str) -> Offer:
+def _of_adapter(base: ListedModel, name: str) -> ListedModel:
     digest = hashlib.sha256(f"{base.digest} {name}".encode()).hexdigest()
     return attrs.evolve(base, name=name, parent=base.name, digest=digest)
 
 
-def _with_files(offer: Offer) -> Offer:
+def _with_files(offer: ListedModel) -> ListedModel:
     if (folder := folder_at_hand(offer.model.source)) is None:
         return offer
     files = [folder.path_of(name).stat() for name in folder.weight_files()]
@@ -78,7 +78,7 @@ def _with_files(offer: Offer) -> Offer:
     )
 
 
-def models_on_demand(settings: Settings) -> Sequence[ServedModel]:
+def models_on_demand(settings: ServerSettings) -> Sequence[ServedModel]:
     """It reads the cache, so call it in a thread."""
     if (template := settings.on_demand) is None:
         return []

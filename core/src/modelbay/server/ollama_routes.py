@@ -11,13 +11,13 @@ import attrs
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from modelbay.server.access import Record
+from modelbay.server.access import AccessRecord
 from modelbay.server.body import parse_body, read_body
 from modelbay.server.catalog import Catalog
 from modelbay.server.encoding import timestamp
 from modelbay.server.failure import HttpError
 from modelbay.server.memory import Claim
-from modelbay.server.offers import Offer
+from modelbay.server.offers import ListedModel
 from modelbay.server.relay import Errand, Relay
 from modelbay.server.replicas import Replicas
 from modelbay.server.settings import purpose_of
@@ -39,7 +39,7 @@ _EMPTY_REPLIES: dict[str, dict[str, Any]] = {
 
 
 class OllamaRelay(Relay):
-    def _read(self, request: dict[str, Any], record: Record) -> Errand:
+    def _read(self, request: dict[str, Any], record: AccessRecord) -> Errand:
         route = self._call.removeprefix("ollama.")
         errand = attrs.evolve(
             super()._read(request, record), keep_alive=read_keep_alive(request.get("keep_alive"))
@@ -50,7 +50,7 @@ class OllamaRelay(Relay):
             return errand
         return attrs.evolve(errand, instead=functools.partial(self._load, route, errand, record))
 
-    async def _load(self, route: str, errand: Errand, record: Record) -> Response:
+    async def _load(self, route: str, errand: Errand, record: AccessRecord) -> Response:
         """A request with nothing to read loads its model, or with `keep_alive` 0 unloads it."""
         if unload := errand.keep_alive == 0:
             record.model = (await self._catalog.offer(_model_name(errand.model))).name
@@ -111,7 +111,7 @@ def add_ollama_reports(app: FastAPI, catalog: Catalog) -> None:
             offer = await catalog.offer(name)
         finally:
             claim.release()
-        Record.of(request.scope).model = offer.name
+        AccessRecord.of(request.scope).model = offer.name
         return JSONResponse(_shown(offer))
 
     for path, endpoint in {"version": report_version, "tags": tags, "ps": ps}.items():
@@ -123,7 +123,7 @@ def _named_in(request: dict[str, Any]) -> str:
     return _model_name(request.get("model") or request.get("name"))
 
 
-def _details(offer: Offer) -> dict[str, Any]:
+def _details(offer: ListedModel) -> dict[str, Any]:
     return {
         "parent_model": offer.parent or "",
         "format": "modelbay",
@@ -134,7 +134,7 @@ def _details(offer: Offer) -> dict[str, Any]:
     }
 
 
-def _listed(offer: Offer) -> dict[str, Any]:
+def _listed(offer: ListedModel) -> dict[str, Any]:
     return {
         "name": offer.name,
         "model": offer.name,
@@ -145,7 +145,7 @@ def _listed(offer: Offer) -> dict[str, Any]:
     }
 
 
-def _loaded(offer: Offer, served: Replicas) -> dict[str, Any]:
+def _loaded(offer: ListedModel, served: Replicas) -> dict[str, Any]:
     on_gpu = served.device not in (None, "cpu")
     return _listed(offer) | {
         "size": served.memory_bytes,
@@ -155,7 +155,7 @@ def _loaded(offer: Offer, served: Replicas) -> dict[str, Any]:
     }
 
 
-def _shown(offer: Offer) -> dict[str, Any]:
+def _shown(offer: ListedModel) -> dict[str, Any]:
     family = offer.model_type or "unknown"
     facts = {"general.architecture": family, "general.basename": offer.name}
     context = {f"{family}.context_length": offer.context_length} if offer.context_length else {}
@@ -168,7 +168,7 @@ def _shown(offer: Offer) -> dict[str, Any]:
     }
 
 
-def _capabilities(offer: Offer) -> list[str]:
+def _capabilities(offer: ListedModel) -> list[str]:
     """Of a model that is not loaded, only what nearly every one can do is known."""
     if offer.purpose != "generation":
         return ["embedding"] if offer.purpose == "embeddings" else []

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from modelbay.server.body import parse_body, read_body
 from modelbay.server.failure import HttpError
 from modelbay.server.memory import Claim, Quota
-from modelbay.system.child import ChildError, Pool
+from modelbay.system.child import ChildError, ChildPool
 
 _FOLDER = Path(__file__).with_name("page")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -33,7 +33,7 @@ _HEADERS = {
 MAX_TEXTS = 16
 MAX_CHARACTERS = 200_000
 _CPU_SECONDS, _MEMORY = 2, 512 << 20
-_renderer = Pool("modelbay.server.markdown", size=1)
+_renderer = ChildPool("modelbay.server.markdown", size=1)
 
 
 def add_page(app: FastAPI, quota: Quota) -> None:

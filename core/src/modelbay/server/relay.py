@@ -9,7 +9,7 @@ import attrs
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from modelbay.server.access import Record
+from modelbay.server.access import AccessRecord
 from modelbay.server.body import check_size, check_text_size, parse_body, read_body
 from modelbay.server.catalog import Catalog
 from modelbay.server.dialects import dialect_of
@@ -19,7 +19,7 @@ from modelbay.server.memory import Claim
 from modelbay.server.metrics import Metrics
 from modelbay.server.names import hide_paths
 from modelbay.server.settings import ServedModel, purpose_of
-from modelbay.server.wire import Envelope, Kind
+from modelbay.server.wire import Envelope, WorkerFrame
 
 NOTICE_HEADER = "x-modelbay-notice"
 PIECE_BYTES = 64 << 10
@@ -49,19 +49,19 @@ class Relay:
         self._call, self._work, self._catalog, self._metrics = call, work, catalog, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        submitted = await self._submit(Request(scope, receive), Record.of(scope))
+        submitted = await self._submit(Request(scope, receive), AccessRecord.of(scope))
         if isinstance(submitted, Response):
             await submitted(scope, receive, send)
         else:
             await self._copy_reply(*submitted, scope, receive, send)
 
-    def _read(self, request: dict[str, Any], record: Record) -> Errand:
+    def _read(self, request: dict[str, Any], record: AccessRecord) -> Errand:
         if self._work == "embeddings" and not self._catalog.settings.allow_embedding_ids:
             _refuse_ids(request.get("input"))
         return Errand(request.get("model"))
 
     async def _submit(
-        self, http: Request, record: Record
+        self, http: Request, record: AccessRecord
     ) -> tuple[ServedModel, Link, Exchange] | Response:
         """The body lives only in here: it may be large, and the wait for the reply long."""
         with contextlib.ExitStack() as unless_sent:
@@ -97,18 +97,18 @@ class Relay:
         receive: Receive,
         send: Send,
     ) -> None:
-        record = Record.of(scope)
+        record = AccessRecord.of(scope)
         submitted, streaming, tail = record.seconds, False, b""
         watcher = asyncio.create_task(_notice_disconnect(receive, exchange))
         try:
             # Nothing is sent before the first output, so an early error keeps its status.
             kind, payload = await exchange.take()
-            streaming, record.notice = kind != Kind.REPLY, exchange.notice
+            streaming, record.notice = kind != WorkerFrame.REPLY, exchange.notice
             headers = _stream_headers(scope) if streaming else _json_headers(len(payload))
             if record.notice:
                 headers.append((NOTICE_HEADER.encode(), record.notice.encode()))
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            while kind == Kind.EVENTS:
+            while kind == WorkerFrame.EVENTS:
                 await _send_body(send, payload, more=True)
                 tail = _last_event(payload) or tail
                 del payload
@@ -171,7 +171,7 @@ async def _send_body(send: Send, payload: bytes | bytearray, *, more: bool) -> N
         await send({"type": "http.response.body", "body": piece, "more_body": follows})
 
 
-async def _record_usage(exchange: Exchange, record: Record, submitted: float) -> None:
+async def _record_usage(exchange: Exchange, record: AccessRecord, submitted: float) -> None:
     with contextlib.suppress(TimeoutError):  # After a cancellation, the worker has yet to answer.
         async with asyncio.timeout(1):
             await exchange.settled.wait()

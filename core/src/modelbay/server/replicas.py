@@ -13,7 +13,7 @@ from modelbay.server.fingerprint import Fingerprint
 from modelbay.server.link import Link
 from modelbay.server.room import Holding, Need
 from modelbay.server.routing import Router, prefix_keys
-from modelbay.server.settings import ServedModel, Settings
+from modelbay.server.settings import ServedModel, ServerSettings
 from modelbay.server.supervisor import Supervisor
 
 
@@ -21,7 +21,7 @@ class Replicas:
     def __init__(
         self,
         model: ServedModel,
-        settings: Settings,
+        settings: ServerSettings,
         make_room: Callable[["Replicas", Need], Awaitable[bool]],
     ) -> None:
         self.model, self._max_queue = model, settings.max_queue
@@ -91,7 +91,7 @@ class Replicas:
         title, done = replica.stage
         return {"status": replica.status, "stage": without_folders(title), "progress": done}
 
-    def reconfigure(self, model: ServedModel, settings: Settings) -> None:
+    def reconfigure(self, model: ServedModel, settings: ServerSettings) -> None:
         """Take settings that need no new worker."""
         self.model, self._max_queue = model, settings.max_queue
         for replica in self.each:

@@ -9,7 +9,7 @@ from modelbay.server.catalog import Catalog
 from modelbay.server.dialects import is_from_anthropic_client
 from modelbay.server.encoding import timestamp
 from modelbay.server.failure import HttpError
-from modelbay.server.offers import Offer
+from modelbay.server.offers import ListedModel
 from modelbay.server.replicas import Replicas
 
 
@@ -35,7 +35,7 @@ def add_reports(app: FastAPI, catalog: Catalog) -> None:
     _add_probes(app, catalog)
 
 
-def _describe(offer: Offer) -> dict[str, Any]:
+def _describe(offer: ListedModel) -> dict[str, Any]:
     served = offer.served
     if served and served.status == "loading" and not offer.model.on_demand:
         served.check_ready()  # Scripts take an answer here to mean that the server is up.
@@ -52,7 +52,7 @@ def _describe(offer: Offer) -> dict[str, Any]:
     }
 
 
-def _describe_for_anthropic(offer: Offer) -> dict[str, Any]:
+def _describe_for_anthropic(offer: ListedModel) -> dict[str, Any]:
     return {
         "type": "model",
         "id": offer.name,

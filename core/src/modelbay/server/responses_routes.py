@@ -7,23 +7,29 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from modelbay.server.access import Record
+from modelbay.server.access import AccessRecord
 from modelbay.server.body import check_size
 from modelbay.server.catalog import Catalog
 from modelbay.server.failure import HttpError
 from modelbay.server.metrics import Metrics
 from modelbay.server.relay import PIECE_BYTES, Errand, Relay
-from modelbay.server.stored import Store, Stored, new_response_id, not_stored, response_of
+from modelbay.server.stored import (
+    ResponseStore,
+    StoredResponse,
+    new_response_id,
+    not_stored,
+    response_of,
+)
 
 
 class ResponsesRelay(Relay):
     def __init__(
-        self, call: str, work: str, catalog: Catalog, metrics: Metrics, store: Store
+        self, call: str, work: str, catalog: Catalog, metrics: Metrics, store: ResponseStore
     ) -> None:
         super().__init__(call, work, catalog, metrics)
         self._store = store
 
-    def _read(self, request: dict[str, Any], record: Record) -> Errand:
+    def _read(self, request: dict[str, Any], record: AccessRecord) -> Errand:
         id = record.response_id = new_response_id()
         previous = self._previous(request.get("previous_response_id"), record.tenant)
         found = (self._store.find(record.tenant, each) for each in _referred_to(request))
@@ -36,9 +42,9 @@ class ResponsesRelay(Relay):
             store=functools.partial(self._store.put, record.tenant, id),
         )
 
-    def _previous(self, id: Any, tenant: str) -> Stored:
+    def _previous(self, id: Any, tenant: str) -> StoredResponse:
         if not isinstance(id, str):  # The worker refuses all but None.
-            return Stored(b"null", b"[]", b"[]")
+            return StoredResponse(b"null", b"[]", b"[]")
         if (stored := self._store.find(tenant, id)) is None:
             field = "previous_response_id"
             raise HttpError(400, not_stored(id), "previous_response_not_found", field, field)
@@ -56,9 +62,9 @@ def _referred_to(request: dict[str, Any]) -> set[str]:
     }
 
 
-def add_stored_responses(app: FastAPI, store: Store) -> None:
+def add_stored_responses(app: FastAPI, store: ResponseStore) -> None:
     async def stored_response(request: Request) -> Response:
-        tenant, id = Record.of(request.scope).tenant, request.path_params["id"]
+        tenant, id = AccessRecord.of(request.scope).tenant, request.path_params["id"]
         if request.method == "DELETE":
             store.remove(tenant, id)
             return JSONResponse({"id": id, "object": "response.deleted", "deleted": True})

@@ -54,7 +54,7 @@ class ServedModel:
 
 
 @attrs.frozen(kw_only=True)
-class Settings:
+class ServerSettings:
     models: Sequence[ServedModel]
     """Those that are always loaded."""
     on_demand: ServedModel | None

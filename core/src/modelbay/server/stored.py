@@ -16,7 +16,7 @@ _ENTRY_BYTES = 512
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     """Each part is JSON on one line."""
 
     response: bytes
@@ -48,17 +48,17 @@ def response_of(item_id: str) -> str:
     return f"resp_{match[1]}" if (match := _ITEM_ID.fullmatch(item_id)) else ""
 
 
-class Store:
+class ResponseStore:
     """Each API key sees only its own. The key that holds the most gives up its least recently
     used first, so one client cannot push out everyone else's."""
 
     def __init__(self, limit: int = MAX_STORED_MIB << 20) -> None:
         self._limit = limit
-        self._kept: dict[str, collections.OrderedDict[str, Stored]] = {}
+        self._kept: dict[str, collections.OrderedDict[str, StoredResponse]] = {}
         self._sizes: collections.Counter[str] = collections.Counter()
 
     def put(self, tenant: str, id: str, payload: bytes) -> None:
-        if (stored := Stored.unpack(payload)).size > self._limit:
+        if (stored := StoredResponse.unpack(payload)).size > self._limit:
             return
         self._kept.setdefault(tenant, collections.OrderedDict())[id] = stored
         self._sizes[tenant] += stored.size
@@ -66,13 +66,13 @@ class Store:
             ((largest, _),) = self._sizes.most_common(1)
             self.remove(largest, next(iter(self._kept[largest])))
 
-    def find(self, tenant: str, id: str) -> Stored | None:
+    def find(self, tenant: str, id: str) -> StoredResponse | None:
         if id not in self._kept.get(tenant, ()):
             return None
         self._kept[tenant].move_to_end(id)
         return self._kept[tenant][id]
 
-    def get(self, tenant: str, id: str) -> Stored:
+    def get(self, tenant: str, id: str) -> StoredResponse:
         if stored := self.find(tenant, id):
             return stored
         raise HttpError(404, not_stored(id), "response_not_found")

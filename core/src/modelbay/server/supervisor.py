@@ -15,8 +15,8 @@ from modelbay.server.fingerprint import Fingerprint, ReplacedError
 from modelbay.server.link import Link
 from modelbay.server.logs import log
 from modelbay.server.room import Holding, MakeRoom, Need
-from modelbay.server.settings import ServedModel, Settings
-from modelbay.server.wire import PULSE_SECONDS, Kind, as_json
+from modelbay.server.settings import ServedModel, ServerSettings
+from modelbay.server.wire import PULSE_SECONDS, WorkerFrame, as_json
 from modelbay.system import child, resources
 
 _LONGEST_PAUSE = 30.0
@@ -26,7 +26,7 @@ class Supervisor:
     def __init__(
         self,
         model: ServedModel,
-        settings: Settings,
+        settings: ServerSettings,
         number: int,
         fingerprint: Fingerprint,
         on_end: Callable[["Supervisor"], None],
@@ -111,9 +111,9 @@ class Supervisor:
         failure = HttpError(503, "The server was stopped before the reply was complete.")
         try:
             async for kind, payload in link.reports():
-                if kind == Kind.READY:
+                if kind == WorkerFrame.READY:
                     await asyncio.to_thread(self._fingerprint.after_loading, stamps)
-                if kind == Kind.ROOM:
+                if kind == WorkerFrame.ROOM:
                     link.answer(kind, as_json(await self._make_room(Need(*json.loads(payload)))))
                 else:
                     self._read_report(kind, payload)
@@ -132,16 +132,16 @@ class Supervisor:
             await link.close()
 
     def _read_report(self, kind: int, payload: bytes) -> None:
-        if kind == Kind.PULSE:
+        if kind == WorkerFrame.PULSE:
             pulse = json.loads(payload)
             self.metrics, self._stuck_seconds = pulse["metrics"], pulse["stuck_seconds"]
-        elif kind == Kind.NOTICE:
+        elif kind == WorkerFrame.NOTICE:
             self._log(logging.INFO, json.loads(payload))
-        elif kind == Kind.STAGE:
+        elif kind == WorkerFrame.STAGE:
             self.stage = tuple(json.loads(payload))
-        elif kind == Kind.HOLDS:
+        elif kind == WorkerFrame.HOLDS:
             self.holding = Holding(*json.loads(payload))
-        elif kind == Kind.READY:
+        elif kind == WorkerFrame.READY:
             if self._loaded.is_set():
                 self._log(logging.INFO, "The model is ready again.")
             self.status, self.stage, self.abilities = "ready", None, json.loads(payload)

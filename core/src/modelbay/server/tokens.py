@@ -5,7 +5,7 @@ from typing import Any
 from modelbay.engine.api.call import read_ids
 from modelbay.engine.api.limits import prompt_limit
 from modelbay.engine.api.prompt import Chat
-from modelbay.engine.api.tools.offer import Offer
+from modelbay.engine.api.tools.offer import ToolSet
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
@@ -54,7 +54,7 @@ def _chat_ids(model: RunningModel, fields: Fields, limit: Limit) -> list[int]:
             "max_tokens 0.",
             param="messages",
         )
-    offer = Offer.read(fields)
+    offer = ToolSet.read(fields)
     endless = model.longest > model.budget.context
     parts, _ = chat.encode(
         model.tokenizer, offer.tools if offer else None, limit, system_first=endless

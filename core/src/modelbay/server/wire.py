@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 PULSE_SECONDS = 0.25
 
 
-class Kind(enum.IntEnum):
+class WorkerFrame(enum.IntEnum):
     # To the worker.
     REQUEST = enum.auto()
     """An `Envelope`, the stored responses that it needs, and its body, with line breaks between."""
@@ -60,7 +60,7 @@ class Envelope(NamedTuple):
         return cls(*json.loads(head)), body, stored
 
 
-class Usage(NamedTuple):
+class RequestUsage(NamedTuple):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     completion_tokens: int | None = None

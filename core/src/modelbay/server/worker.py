@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from modelbay import progress
 from modelbay.server.failure import HttpError
 from modelbay.server.room import Holding
-from modelbay.server.wire import Kind, as_json
+from modelbay.server.wire import WorkerFrame, as_json
 from modelbay.system import parent, resources
 from modelbay.system.channel import frame
 
@@ -30,19 +30,19 @@ class _Front:
             self.channel.socket.sendall(frames)
 
     def notice(self, text: str) -> None:
-        self.write(frame(Kind.NOTICE, 0, as_json(text)))
+        self.write(frame(WorkerFrame.NOTICE, 0, as_json(text)))
 
     def stage(self, title: str, done: float | None) -> None:
         if (stage := (title, done and round(min(done, 1), 2))) != self._stage:
             self._stage = stage
-            self.write(frame(Kind.STAGE, 0, as_json(stage)))
+            self.write(frame(WorkerFrame.STAGE, 0, as_json(stage)))
 
     def make_room(self, device: "Device", needed: int) -> None:
         """The front unloads one model at a time. Only this process can measure a GPU."""
         again = True
         while again:
             free = device.free_memory() if device.is_gpu else None
-            self.write(frame(Kind.ROOM, 0, as_json([device.name, needed, free])))
+            self.write(frame(WorkerFrame.ROOM, 0, as_json([device.name, needed, free])))
             again = json.loads(self.channel.receive().payload)
 
 
@@ -55,7 +55,7 @@ def _main(source: str, options: str) -> None:
         failure = HttpError.of(error)
         failure = failure.reworded(resources.explain(error) or str(failure))
         with contextlib.suppress(OSError):
-            front.write(frame(Kind.FAILURE, 0, failure.pack()))
+            front.write(frame(WorkerFrame.FAILURE, 0, failure.pack()))
     os._exit(0)  # The engine's threads would keep it alive.
 
 
@@ -73,7 +73,7 @@ def _serve(front: _Front, source: str, options: dict[str, Any]) -> None:
     holds = Holding(
         place, manifest.quantization, manifest.weight_bytes, loaded.backend.budget.bytes
     )
-    front.write(frame(Kind.HOLDS, 0, as_json(holds)))
+    front.write(frame(WorkerFrame.HOLDS, 0, as_json(holds)))
     Dispatcher(RunningModel(loaded), front.write).serve(front.channel)
 
 

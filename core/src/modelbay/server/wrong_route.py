@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from modelbay.server.access import Record
+from modelbay.server.access import AccessRecord
 from modelbay.server.dialects import error_response
 from modelbay.server.failure import HttpError
 
@@ -18,7 +18,7 @@ async def wrong_route(request: Request, error: Any) -> Response:
     paths = [route.path for route in request.app.routes if route.path.startswith(_APIS)]
     advice = f"Use {allowed}." if allowed else _advice(path, paths)
     message = f"There is no route {request.method} {path[:200]}. {advice}"
-    Record.of(request.scope).failure = failure = HttpError(error.status_code, message)
+    AccessRecord.of(request.scope).failure = failure = HttpError(error.status_code, message)
     response = error_response(failure, request.scope)
     response.headers.update(error.headers or {})
     return response

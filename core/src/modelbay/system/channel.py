@@ -17,7 +17,7 @@ HEADER = struct.Struct("<BQI")
 """A frame's kind, the number of its request (0 for none), and the length of its payload."""
 
 
-class Kind(enum.IntEnum):
+class CallFrame(enum.IntEnum):
     """The frames of a call. A child that serves many requests at once defines its own kinds."""
 
     CALL = enum.auto()

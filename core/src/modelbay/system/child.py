@@ -23,7 +23,7 @@ from typing import IO, Any, Self
 
 from modelbay import errors
 from modelbay.system import native, resources
-from modelbay.system.channel import Channel, Frame, Kind
+from modelbay.system.channel import CallFrame, Channel, Frame
 
 _SECONDS_TO_EXIT = 2
 _living: "weakref.WeakSet[Process]" = weakref.WeakSet()
@@ -70,8 +70,8 @@ class Process(abc.ABC):
         _living.add(self)
 
     def call(self, *arguments: Any, **options: Any) -> Any:
-        """What its function returns for these arguments. `Call` describes the options."""
-        return Call(self, arguments, **options).result()
+        """What its function returns for these arguments. `ChildCall` describes the options."""
+        return ChildCall(self, arguments, **options).result()
 
     def is_idle(self) -> bool:
         """Between calls: false if it has ended meanwhile."""
@@ -99,7 +99,7 @@ class Process(abc.ABC):
         self._close()
 
 
-class Call:
+class ChildCall:
     """A call that a process is working on. Arguments and results travel as JSON.
 
     `timeout` is by the clock, and holds until the process begins a step with a timeout of its own.
@@ -123,7 +123,7 @@ class Call:
         self._set_timeout(timeout or native.clock_limit(cpu_seconds))
         request = json.dumps([arguments, cpu_seconds, memory, process._confirms]).encode()
         with self._stopping_on_error(), contextlib.suppress(ConnectionError):  # `wait` tells why.
-            process.channel.send(Kind.CALL, request)
+            process.channel.send(CallFrame.CALL, request)
 
     def wait(self, seconds: float = math.inf) -> bool:
         """Whether the call has ended, after waiting up to `seconds` for that."""
@@ -147,26 +147,26 @@ class Call:
         self.wait()
         assert self._last is not None
         value = json.loads(self._last.payload)
-        if self._last.kind == Kind.RESULT:
+        if self._last.kind == CallFrame.RESULT:
             return value
-        if self._last.kind == Kind.FAILURE and value["kind"] != "MemoryError":
+        if self._last.kind == CallFrame.FAILURE and value["kind"] != "MemoryError":
             raise _raised(value["kind"], value["message"], value["traceback"], self._step)
         self._process.stop()
-        if self._last.kind == Kind.EXIT:
+        if self._last.kind == CallFrame.EXIT:
             raise self._ended(value)
         cause = f"it ran out of memory{resources.memory_limit_hint()}"
         raise ChildError("memory", cause, self._step)
 
     def _read(self, frame: Frame) -> None:
-        if frame.kind == Kind.STEP:
+        if frame.kind == CallFrame.STEP:
             self._step, timeout = json.loads(frame.payload)
             if self._step:
                 self._set_timeout(timeout)
                 self._on_step(self._step)
-        elif frame.kind == Kind.QUESTION:
+        elif frame.kind == CallFrame.QUESTION:
             answer = json.dumps(self._on_question(json.loads(frame.payload))).encode()
             with contextlib.suppress(ConnectionError):
-                self._process.channel.send(Kind.ANSWER, answer)
+                self._process.channel.send(CallFrame.ANSWER, answer)
         else:
             self._last = frame
 
@@ -247,7 +247,7 @@ class Child(Process):
         except OSError as error:
             raise _cannot_start(error) from error
         with self._forking, far, contextlib.suppress(OSError):  # The copy's first call tells.
-            self.channel.send(Kind.FORK, descriptors=[far.fileno()])
+            self.channel.send(CallFrame.FORK, descriptors=[far.fileno()])
         return Copy(near, near.close)
 
     def kill(self) -> None:
@@ -274,13 +274,13 @@ class Copy(Process):
     """A fork of a child. It ends with that child, or when it finds its channel closed."""
 
     def stop(self, grace: float = 0) -> int:
-        """If it is busy, it goes on until its call ends. The status is known only to a `Call`."""
+        """A busy child first ends its call. Only a `ChildCall` knows the exit status."""
         self.stopped = True
         self._close()
         return 1
 
 
-class Pool:
+class ChildPool:
     """Up to `size` children that answer calls. Each is started when needed, and used again."""
 
     def __init__(self, module: str, size: int, **options: Any) -> None:

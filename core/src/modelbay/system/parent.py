@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from modelbay import errors
 from modelbay.system import native
-from modelbay.system.channel import Channel, Kind
+from modelbay.system.channel import CallFrame, Channel
 
 _channel: Channel | None = None
 _channels: set[Channel] = set()
@@ -29,12 +29,12 @@ def begin(step: str, timeout: float | None = None) -> None:
     faulthandler.cancel_dump_traceback_later()
     if timeout is not None:  # Leaves in the output where it hung.
         faulthandler.dump_traceback_later(0.95 * timeout)
-    connect().send(Kind.STEP, json.dumps([step, timeout]).encode())
+    connect().send(CallFrame.STEP, json.dumps([step, timeout]).encode())
 
 
 def ask(question: Any) -> Any:
     """What the parent's `on_question` returns for it."""
-    connect().send(Kind.QUESTION, json.dumps(question).encode())
+    connect().send(CallFrame.QUESTION, json.dumps(question).encode())
     return json.loads(connect().receive().payload)
 
 
@@ -49,7 +49,7 @@ def serve(function: Callable[..., Any], idle_seconds: float | None = None) -> No
                 if forker.running:
                     continue
                 break
-            if kind == Kind.FORK:
+            if kind == CallFrame.FORK:
                 _fork(forker, function, _open(socket.socket(fileno=channel.descriptors.popleft())))
             else:
                 _answer(function, payload)
@@ -73,13 +73,13 @@ def _fork(forker: native.Forker, function: Callable[..., Any], channel: Channel)
     def report(status: int) -> None:
         _channels.discard(channel)
         with contextlib.suppress(OSError), channel.socket:
-            channel.send(Kind.EXIT, b"%d" % status)
+            channel.send(CallFrame.EXIT, b"%d" % status)
 
     try:
         forker.start(work, report)
     except OSError as error:  # The system allows no more processes.
         with contextlib.suppress(OSError):
-            channel.send(Kind.FAILURE, json.dumps(_report(error)).encode())
+            channel.send(CallFrame.FAILURE, json.dumps(_report(error)).encode())
         report(1)
 
 
@@ -89,9 +89,9 @@ def _answer(function: Callable[..., Any], request: bytes) -> None:
         if confirm:
             begin("")
         with native.limited(cpu_seconds, memory):
-            kind, answer = Kind.RESULT, json.dumps(function(*arguments))
+            kind, answer = CallFrame.RESULT, json.dumps(function(*arguments))
     except Exception as error:
-        kind, answer = Kind.FAILURE, json.dumps(_report(error))
+        kind, answer = CallFrame.FAILURE, json.dumps(_report(error))
     connect().send(kind, answer.encode())
 
 

@@ -47,7 +47,7 @@ class Card:
 
 
 @attrs.frozen
-class Survey:
+class CardList:
     cards: tuple[Card, ...] = ()
     absence: str | None = None
     """Why there is none."""
@@ -58,11 +58,11 @@ def load_driver() -> Any:
 
 
 @functools.cache
-def survey() -> Survey:
+def survey() -> CardList:
     try:
         driver = load_driver()
     except OSError:
-        return Survey(
+        return CardList(
             absence=f"NVIDIA's driver ({native.CUDA_DRIVER}) is missing. Install it, or start the "
             "container with --gpus all"
         )
@@ -71,10 +71,10 @@ def survey() -> Survey:
         if status != _NO_DEVICE:
             _check(driver, status)
             if count := _ask(driver, "cuDeviceGetCount"):
-                return Survey(tuple(_read_card(driver, index) for index in range(count)))
+                return CardList(tuple(_read_card(driver, index) for index in range(count)))
     except ModelbayError as error:
-        return Survey(absence=str(error))
-    return Survey(absence="NVIDIA's driver sees no card. Check CUDA_VISIBLE_DEVICES")
+        return CardList(absence=str(error))
+    return CardList(absence="NVIDIA's driver sees no card. Check CUDA_VISIBLE_DEVICES")
 
 
 def driver_release() -> str:

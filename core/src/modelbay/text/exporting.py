@@ -1,17 +1,16 @@
 """Vocabularies of other formats as a tokenizer.json, which is what the hosts of a bundle read."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from modelbay.json_types import JsonObject
 from modelbay.text.fast import byte_alphabet
 from modelbay.text.settings import AddedToken
 
-Json = dict[str, Any]
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _SPACE = "▁"
 
 
-def byte_pairs(ranks: Mapping[bytes, int], added: Sequence[AddedToken], pattern: str) -> Json:
+def byte_pairs(ranks: Mapping[bytes, int], added: Sequence[AddedToken], pattern: str) -> JsonObject:
     vocabulary = _spelt(ranks)
     model = {"type": "BPE", "vocab": vocabulary, "ignore_merges": True}
     split = {
@@ -24,7 +23,7 @@ def byte_pairs(ranks: Mapping[bytes, int], added: Sequence[AddedToken], pattern:
     return _file(model | {"merges": _merges(vocabulary)}, added, pre_tokenizer=steps)
 
 
-def longest_match(ids: Mapping[bytes, int], added: Sequence[AddedToken]) -> Json:
+def longest_match(ids: Mapping[bytes, int], added: Sequence[AddedToken]) -> JsonObject:
     """The format has no such model, so the hosts take `WordLevel` for it."""
     model = {"type": "WordLevel", "vocab": _spelt(ids), "unk_token": ""}
     return _file(model, added, pre_tokenizer=_BYTES)
@@ -32,13 +31,13 @@ def longest_match(ids: Mapping[bytes, int], added: Sequence[AddedToken]) -> Json
 
 def sentencepiece(
     serialized: bytes, added: Sequence[AddedToken], marks_first: bool, marks_later: bool
-) -> Json:
+) -> JsonObject:
     """The flags say whether a word's mark opens a text, and each stretch after an added token."""
     from sentencepiece import sentencepiece_model_pb2
 
     proto = sentencepiece_model_pb2.ModelProto.FromString(serialized)
     pieces, trainer = proto.pieces, proto.trainer_spec
-    model: Json = {"byte_fallback": trainer.byte_fallback}
+    model: JsonObject = {"byte_fallback": trainer.byte_fallback}
     if trainer.model_type == trainer.UNIGRAM:
         scored = [[each.piece, each.score] for each in pieces]
         model |= {"type": "Unigram", "vocab": scored, "unk_id": trainer.unk_id}
@@ -51,7 +50,7 @@ def sentencepiece(
         }
     # These are matched whole, as added tokens are, but no new stretch begins after them.
     whole = [(n, each.piece) for n, each in enumerate(pieces) if each.type == each.USER_DEFINED]
-    spaces: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
+    spaces: list[JsonObject] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     spaces += [{"type": "Prepend", "prepend": _SPACE}] if marks_later else []
     first = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False}
     file = _file(
@@ -77,7 +76,7 @@ def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
     return sorted(known, key=lambda pair: (ranks["".join(pair)], ranks[pair[0]], ranks[pair[1]]))
 
 
-def _file(model: Json, added: Sequence[AddedToken], **steps: Json | None) -> Json:
+def _file(model: JsonObject, added: Sequence[AddedToken], **steps: JsonObject | None) -> JsonObject:
     flags = ("special", "lstrip", "rstrip")
     tokens = {
         token.id: {"id": token.id, "content": token.name, "single_word": False, "normalized": False}

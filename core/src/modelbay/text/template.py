@@ -7,11 +7,11 @@ from typing import Any
 from modelbay.checkpoint import limits
 from modelbay.errors import CheckpointError, ModelbayError, RequestError, describe
 from modelbay.plugin import Message, Tool
-from modelbay.system.child import ChildError, Pool
+from modelbay.system.child import ChildError, ChildPool
 from modelbay.text.variables import read_variables
 
 # Several, so that one slow rendering holds up no other request.
-_renderers = Pool("modelbay.text.renderer", size=4, site=False)
+_renderers = ChildPool("modelbay.text.renderer", size=4, site=False)
 _DISTRUST = "Do not trust this checkpoint; --conv-template replaces its template."
 
 

@@ -22,7 +22,7 @@ from modelbay.checkpoint.gguf.tensors import (
     is_kept,
     named_tensors,
 )
-from modelbay.checkpoint.gguf.tokenizer import Vocabulary
+from modelbay.checkpoint.gguf.tokenizer import GgufVocabulary
 from modelbay.checkpoint.mapping import apply_rules
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError
@@ -117,7 +117,7 @@ class GgufFolder(Folder):
         values = usual | renamed | dict(imported.config)
         folder = self.with_config(values, f"{self.path} (as config.json)")
         folder._imported = imported
-        files = Vocabulary(self._keys, imported).files() | self._pooling()
+        files = GgufVocabulary(self._keys, imported).files() | self._pooling()
         files["config.json"] = lambda: json.dumps(values).encode()
         folder._made = {name: functools.cache(make) for name, make in files.items()}
         return folder

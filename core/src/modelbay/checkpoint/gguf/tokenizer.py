@@ -27,7 +27,7 @@ def _quoted(text: str) -> str:
     return f'"{text}"' if "'" in text and '"' not in text else f"'{text}'"
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, keys: Settings, imported: GgufImport) -> None:
         own = {k.removeprefix(_PREFIX): v for k, v in keys.values.items() if k.startswith(_PREFIX)}
         self._all, self._keys = keys, Settings(own, f"{keys.source} (tokenizer.ggml)")

@@ -19,7 +19,7 @@ from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES, TOKEN_LISTS, Fo
 from modelbay.checkpoint.gguf import names as gguf_names
 from modelbay.checkpoint.hub.failures import explained
 from modelbay.checkpoint.hub.names import HubName
-from modelbay.checkpoint.hub.store import COMMIT, Store
+from modelbay.checkpoint.hub.store import COMMIT, HubCache
 from modelbay.checkpoint.mlc import LISTINGS
 from modelbay.checkpoint.quantized.declared import SIDE_FILES
 from modelbay.errors import CheckpointError
@@ -44,7 +44,7 @@ may_download = True
 class HubModel:
     def __init__(self, name: HubName, *, update: bool = False) -> None:
         """With `update`, the hub is asked for the revision's commit even if the cache has one."""
-        self.name, self._store = name, Store(name.repository)
+        self.name, self._store = name, HubCache(name.repository)
         self._revision, self._update = name.revision or "main", update
         self._gguf: str | None = None
 

@@ -20,7 +20,7 @@ def hub_cache() -> Path:
     return Path(constants.HF_HUB_CACHE).absolute()
 
 
-class Store:
+class HubCache:
     def __init__(self, repository: str) -> None:
         self.repository = repository
         self.path = hub_cache() / f"models--{repository.replace('/', '--')}"

@@ -6,14 +6,22 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 
 from modelbay.compiler.kernels.builder import TensorSpec, Value, let
-from modelbay.layers.formula import Argument, Elementwise, Formula, Number, Reshape, Shape, in_order
+from modelbay.layers.formula import (
+    Argument,
+    Elementwise,
+    Formula,
+    Number,
+    ReshapeTerm,
+    Shape,
+    in_order,
+)
 
 RESULT = Argument(-1)
 """In an epilogue, the result of the kernel's own operation."""
 
 
 @attrs.frozen
-class Source:
+class ProgramInput:
     """A float32 tensor that formulas read. The n-th is their `Argument(n)`."""
 
     shape: Shape
@@ -27,7 +35,7 @@ class Source:
 
 @attrs.frozen(kw_only=True)
 class Program:
-    sources: tuple[Source, ...]
+    sources: tuple[ProgramInput, ...]
     inputs: tuple[Formula, ...] = ()
     """The prologue: each operand of the kernel's operation, for one row."""
     output: Formula
@@ -41,7 +49,7 @@ class Program:
 
     @property
     def has_epilogue(self) -> bool:
-        output = self.output.inputs[0] if isinstance(self.output.op, Reshape) else self.output
+        output = self.output.inputs[0] if isinstance(self.output.op, ReshapeTerm) else self.output
         return output.op != RESULT
 
 

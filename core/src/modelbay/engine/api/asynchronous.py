@@ -6,7 +6,7 @@ import types
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, Self, Unpack
 
-from modelbay.engine.api.call import Call
+from modelbay.engine.api.call import ApiCall
 from modelbay.engine.api.sync import BaseEndpoint, Engine, Submission
 from modelbay.engine.batching.loop import Event, cancel
 from modelbay.loading.model import ModelName
@@ -55,12 +55,12 @@ class AsyncEndpoint(BaseEndpoint):
         # Tokenizing, or fetching a picture, would hold up the event loop.
         call = await asyncio.to_thread(self._read, fields, extra_body)
         if call.stream:
-            return AsyncStream(call)
+            return AsyncReplyStream(call)
         return [reply async for reply in _results(call)].pop()
 
 
-class AsyncStream(AsyncIterator[Any]):
-    def __init__(self, call: Call) -> None:
+class AsyncReplyStream(AsyncIterator[Any]):
+    def __init__(self, call: ApiCall) -> None:
         self._jobs, self._chunks = call.jobs, _results(call)
 
     async def __anext__(self) -> Any:
@@ -81,7 +81,7 @@ class AsyncStream(AsyncIterator[Any]):
         await self.close()
 
 
-async def _results(call: Call) -> AsyncGenerator[Any]:
+async def _results(call: ApiCall) -> AsyncGenerator[Any]:
     events: asyncio.Queue[Event] = asyncio.Queue()
     event_loop = asyncio.get_running_loop()
 

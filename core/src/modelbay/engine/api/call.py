@@ -19,8 +19,8 @@ from modelbay.engine.api.replies import (
 )
 from modelbay.engine.batching.job import Job, Update
 from modelbay.engine.batching.sequence import Picture, Sequence
-from modelbay.engine.decoding.generation import Generation, Rules
-from modelbay.engine.decoding.reply import Reply
+from modelbay.engine.decoding.generation import Generation, GenerationParams
+from modelbay.engine.decoding.reply import ReplyState
 from modelbay.engine.decoding.sampling import Sampler
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
@@ -35,7 +35,7 @@ MAX_TOP_LOGPROBS = 20
 _MOST_KEPT = 3 / 4
 
 
-class Call(abc.ABC):
+class ApiCall(abc.ABC):
     """A checked request. It turns its jobs' updates into chunks, or into one reply."""
 
     def __init__(self, model: RunningModel, fields: Fields, id_prefix: str) -> None:
@@ -66,7 +66,7 @@ class Call(abc.ABC):
         self.jobs.append(job)
 
 
-class CompletionCall(Call):
+class CompletionCall(ApiCall):
     OBJECTS: tuple[str, str]
     """The `object` of a whole reply, and of a chunk."""
 
@@ -111,7 +111,7 @@ class CompletionCall(Call):
     def last_chunks(self) -> Iterable[Completion]:
         return [self._frame([], self._usage())] if self._usage_chunk else []
 
-    def _read_rules(self, fields: Fields, **more: Any) -> Rules:
+    def _read_rules(self, fields: Fields, **more: Any) -> GenerationParams:
         defaults = self.model.sampling
         # MLC and llama.cpp mean no limit by -1.
         limit = fields.integer("max_tokens", defaults.max_new_tokens, -1)
@@ -128,7 +128,7 @@ class CompletionCall(Call):
         self._own_stop_tokens = frozenset(stop_tokens)
         if not fields.flag("ignore_eos"):
             stop_tokens += self.model.tokenizer.stop_token_ids
-        return Rules(
+        return GenerationParams(
             sampling=sampling,
             max_tokens=None if limit == -1 else limit,
             stop_strings=_read_stops(fields, defaults.stop_strings),
@@ -138,7 +138,7 @@ class CompletionCall(Call):
         )
 
     def _text_streams(
-        self, rules: Rules, reply_prefix: str | None = None, marks: Collection[int] = ()
+        self, rules: GenerationParams, reply_prefix: str | None = None, marks: Collection[int] = ()
     ) -> Callable[[], TextStream]:
         """`marks` are the control tokens that the parser must see."""
         vocabulary, watched = self._vocabulary, dict[str, int]()
@@ -150,8 +150,8 @@ class CompletionCall(Call):
     def _add_jobs(
         self,
         tokens: list[int],
-        rules: Rules,
-        new_reply: Callable[[], Reply],
+        rules: GenerationParams,
+        new_reply: Callable[[], ReplyState],
         pictures: Iterable[Picture] = (),
         kept: int = 0,
     ) -> None:

@@ -21,10 +21,10 @@ from modelbay.engine.api.replies import (
     TopLogprob,
 )
 from modelbay.engine.api.tools.grammar import call_grammar
-from modelbay.engine.api.tools.offer import Offer
+from modelbay.engine.api.tools.offer import ToolSet
 from modelbay.engine.batching.job import Update
-from modelbay.engine.decoding.generation import Rules
-from modelbay.engine.decoding.reply import Reply
+from modelbay.engine.decoding.generation import GenerationParams
+from modelbay.engine.decoding.reply import ReplyState
 from modelbay.engine.decoding.structure import Structure
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
@@ -47,7 +47,7 @@ class ChatCall(CompletionCall):
             raise fields.error("top_logprobs", "needs logprobs to be true")
         rules = self._read_rules(fields, top_logprobs=top if self._scored else None)
         chat = Chat.read(fields)
-        offer, structure = Offer.read(fields), Structure.read(fields)
+        offer, structure = ToolSet.read(fields), Structure.read(fields)
         if offer:  # Little of a call is fixed, and a model writes it best in its own tokens.
             rules = attrs.evolve(rules, jump_forward=fields.flag("jump_forward"))
         budget = fields.integer(
@@ -81,8 +81,8 @@ class ChatCall(CompletionCall):
         new_text = self._text_streams(rules, prefix, set(controls.values()))
         anywhere = {*with_marks(rules.stop_strings), *own_stops}
 
-        def new_reply() -> Reply:
-            return Reply(new_text(), reading.new_parser(), anywhere, self._min_tokens)
+        def new_reply() -> ReplyState:
+            return ReplyState(new_text(), reading.new_parser(), anywhere, self._min_tokens)
 
         self._add_jobs(prompt.tokens, rules, new_reply, prompt.pictures, prompt.kept)
         self._calls = [0] * len(self.jobs)
@@ -90,12 +90,12 @@ class ChatCall(CompletionCall):
 
     def _constrained(
         self,
-        rules: Rules,
-        offer: Offer | None,
+        rules: GenerationParams,
+        offer: ToolSet | None,
         structure: Structure | None,
         format: ReplyFormat,
         controls: dict[str, int],
-    ) -> Rules:
+    ) -> GenerationParams:
         promised = structure is not None or (offer is not None and offer.binds)
         try:
             if offer and (promised or not offer.parallel):

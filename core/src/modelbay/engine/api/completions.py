@@ -10,7 +10,7 @@ from modelbay.engine.api.infill import InfillPrompt
 from modelbay.engine.api.limits import MAX_SEQUENCES, check_total, prompt_limit, read_truncation
 from modelbay.engine.api.replies import TextChoice, TextLogprobs
 from modelbay.engine.batching.job import Scored, Update
-from modelbay.engine.decoding.reply import Reply
+from modelbay.engine.decoding.reply import ReplyState
 from modelbay.engine.decoding.structure import Structure
 from modelbay.engine.model import RunningModel
 from modelbay.fields import Fields
@@ -89,7 +89,7 @@ class TextCall(CompletionCall):
         new_text = self._text_streams(rules)
         for _, ids in self._prompts:
             model.check_length(len(ids), "prompt", reply=rules.max_tokens != 0, whole=scored)
-            self._add_jobs(ids, rules, lambda: Reply(new_text(), min_tokens=self._min_tokens))
+            self._add_jobs(ids, rules, lambda: ReplyState(new_text(), min_tokens=self._min_tokens))
         self._prompt_lengths: dict[int, int] = {}
 
     def _choice(self, update: Update) -> TextChoice:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from modelbay.checkpoint.sentence_files import normalize
-from modelbay.engine.api.call import Call, read_ids
+from modelbay.engine.api.call import ApiCall, read_ids
 from modelbay.engine.api.limits import MAX_SEQUENCES, check_total
-from modelbay.engine.api.replies import Embedding, Embeddings, EmbeddingUsage
+from modelbay.engine.api.replies import EmbeddingData, Embeddings, EmbeddingUsage
 from modelbay.engine.api.texts import LengthRule
 from modelbay.engine.batching.job import Job, Update
 from modelbay.engine.batching.sequence import Sequence
@@ -19,7 +19,7 @@ from modelbay.fields import Fields
 from modelbay.manifest import STATES
 
 
-class EmbeddingCall(Call):
+class EmbeddingCall(ApiCall):
     def __init__(self, model: RunningModel, fields: Fields) -> None:
         super().__init__(model, fields, "embd")
         width = model.width_of(STATES, "embeddings")
@@ -56,7 +56,7 @@ class EmbeddingCall(Call):
             vector = normalize(vector[: self._dimensions]).astype("<f4")
             packed = self._encoding == "base64"
             values = base64.b64encode(vector.tobytes()).decode() if packed else vector.tolist()
-            data.append(Embedding(job.index, values))
+            data.append(EmbeddingData(job.index, values))
         tokens = sum(job.prompt_tokens for job in self.jobs)
         return Embeddings(self.name, data, EmbeddingUsage(tokens, tokens))
 

@@ -3,7 +3,7 @@
 import threading
 import weakref
 
-from modelbay.engine.api.call import Call
+from modelbay.engine.api.call import ApiCall
 from modelbay.engine.batching.loop import cancel
 from modelbay.errors import RequestError
 
@@ -17,11 +17,11 @@ class InFlight:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         # Weak, so that a stream that was dropped unread holds nothing.
-        self._calls: dict[str, tuple[weakref.ref[Call], int, int]] = {}
+        self._calls: dict[str, tuple[weakref.ref[ApiCall], int, int]] = {}
         self._sequences = self._tokens = 0
         self._sweep_at = 0
 
-    def add(self, call: Call) -> None:
+    def add(self, call: ApiCall) -> None:
         sequences, tokens = len(call.jobs), sum(job.prompt_tokens for job in call.jobs)
         with self._lock:
             if self._find(call.id):
@@ -56,7 +56,7 @@ class InFlight:
             and self._tokens + tokens <= MAX_PROMPT_TOKENS
         )
 
-    def _find(self, request_id: str) -> Call | None:
+    def _find(self, request_id: str) -> ApiCall | None:
         """The unfinished call with this id. One that has ended is forgotten."""
         if request_id not in self._calls:
             return None

@@ -17,7 +17,7 @@ from modelbay.engine.api.addresses import PrivateAddressError, PublicHttp, Publi
 from modelbay.engine.api.picture_trial import FORMATS, wrong_size
 from modelbay.errors import ModelbayError, RequestError, describe
 from modelbay.paths import user_path
-from modelbay.system.child import ChildError, Pool
+from modelbay.system.child import ChildError, ChildPool
 
 MAX_BYTES = 32 << 20
 MAX_PIXELS = 64_000_000
@@ -25,7 +25,7 @@ FETCH_SECONDS = 30
 """For fetching and decoding all of a request's pictures."""
 DECODE_SECONDS, DECODE_MEMORY = 5, 1536 << 20
 
-_trials = Pool("modelbay.engine.api.picture_trial", size=4, site=False)
+_trials = ChildPool("modelbay.engine.api.picture_trial", size=4, site=False)
 
 
 def read_picture(

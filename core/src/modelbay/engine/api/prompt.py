@@ -10,7 +10,7 @@ import attrs
 
 from modelbay.engine.api.history import fit_history
 from modelbay.engine.api.limits import prompt_limit
-from modelbay.engine.api.rendering import Rendering
+from modelbay.engine.api.rendering import TemplateOptions
 from modelbay.engine.api.tools.describe import offered
 from modelbay.engine.batching.sequence import Picture
 from modelbay.engine.model import RunningModel
@@ -34,12 +34,12 @@ class Chat:
     messages: Sequence[Message]
     pictures: list[GivenPicture]
     allow_control_tokens: bool = False
-    rendering: Rendering = attrs.field(factory=Rendering)
+    rendering: TemplateOptions = attrs.field(factory=TemplateOptions)
 
     @classmethod
     def read(cls, fields: Fields) -> Self:
         messages, pictures = read_messages(fields.get("messages"))
-        rendering = Rendering.read(fields, messages)
+        rendering = TemplateOptions.read(fields, messages)
         return cls(messages, pictures, fields.flag("allow_control_tokens"), rendering)
 
     @property

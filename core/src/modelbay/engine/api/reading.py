@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 import attrs
 
-from modelbay.engine.api.tools.offer import Offer
+from modelbay.engine.api.tools.offer import ToolSet
 from modelbay.engine.decoding.steering import Course
 from modelbay.plugin import Vocabulary
 from modelbay.text.reply.format import TAG, ReplyFormat
@@ -31,7 +31,7 @@ def place_after(format: ReplyFormat, prompt: str, continued: str | None) -> Plac
 @attrs.frozen(kw_only=True)
 class Reading:
     format: ReplyFormat
-    offer: Offer | None
+    offer: ToolSet | None
     place: Place
     controls: Collection[str]
     has_grammar: bool

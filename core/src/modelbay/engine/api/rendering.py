@@ -22,7 +22,7 @@ _END = str(10**15 + secrets.randbelow(9 * 10**15))
 
 
 @attrs.frozen(kw_only=True)
-class Rendering:
+class TemplateOptions:
     variables: Mapping[str, Any] = attrs.field(factory=dict)
     effort: str | None = None
     continues: bool = False

@@ -137,7 +137,7 @@ class Completion(Reply):
 
 
 @attrs.define
-class Embedding(Reply):
+class EmbeddingData(Reply):
     index: int
     embedding: list[float] | str
     object: str = "embedding"
@@ -152,7 +152,7 @@ class EmbeddingUsage(Reply):
 @attrs.define
 class Embeddings(Reply):
     model: str
-    data: list[Embedding]
+    data: list[EmbeddingData]
     usage: EmbeddingUsage
     object: str = "list"
 

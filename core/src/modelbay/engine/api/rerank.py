@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from modelbay.engine.api.call import Call
+from modelbay.engine.api.call import ApiCall
 from modelbay.engine.api.limits import MAX_SEQUENCES, check_total
 from modelbay.engine.api.replies import Document, EmbeddingUsage, Reranking, RerankResult
 from modelbay.engine.api.texts import LengthRule
@@ -19,7 +19,7 @@ from modelbay.fields import Fields
 from modelbay.manifest import SCORES
 
 
-class RerankCall(Call):
+class RerankCall(ApiCall):
     def __init__(self, model: RunningModel, fields: Fields) -> None:
         super().__init__(model, fields, "rerank")
         if not model.reranks:

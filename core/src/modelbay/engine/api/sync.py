@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self, Unpack
 
-from modelbay.engine.api.call import Call
+from modelbay.engine.api.call import ApiCall
 from modelbay.engine.api.chat import ChatCall
 from modelbay.engine.api.completions import TextCall
 from modelbay.engine.api.embeddings import EmbeddingCall
@@ -19,7 +19,7 @@ from modelbay.fields import Fields
 from modelbay.loading.model import ModelName, load_model
 from modelbay.loading.options import EngineOptions
 
-CALLS: dict[str, Callable[[RunningModel, Fields], Call]] = {
+CALLS: dict[str, Callable[[RunningModel, Fields], ApiCall]] = {
     "chat": ChatCall,
     "completions": TextCall,
     "embeddings": EmbeddingCall,
@@ -67,7 +67,7 @@ class BaseEndpoint:
     def __init__(self, engine: Engine, name: str) -> None:
         self._model, self._in_flight, self._kind = engine._model, engine._in_flight, CALLS[name]
 
-    def _read(self, fields: dict[str, Any], extra_body: dict[str, Any] | None) -> Call:
+    def _read(self, fields: dict[str, Any], extra_body: dict[str, Any] | None) -> ApiCall:
         self._model.loop.check_process()
         given = Fields(fields | (extra_body or {}))
         call = self._kind(self._model.named(given.text("model")), given)
@@ -79,11 +79,11 @@ class Endpoint(BaseEndpoint):
     def create(self, *, extra_body: dict[str, Any] | None = None, **fields: Any) -> Any:
         """The reply; with `stream=True`, its chunks. Closing a stream cancels the request."""
         call = self._read(fields, extra_body)
-        return Stream(call) if call.stream else list(_results(call)).pop()
+        return ReplyStream(call) if call.stream else list(_results(call)).pop()
 
 
-class Stream(Iterator[Any]):
-    def __init__(self, call: Call) -> None:
+class ReplyStream(Iterator[Any]):
+    def __init__(self, call: ApiCall) -> None:
         self._jobs, self._chunks = call.jobs, _results(call)
 
     def __next__(self) -> Any:
@@ -105,7 +105,7 @@ class Stream(Iterator[Any]):
 class Submission:
     """A call in the engine's hands. Leaving the block cancels whatever is left of it."""
 
-    def __init__(self, call: Call, deliver: Callable[[Event], object]) -> None:
+    def __init__(self, call: ApiCall, deliver: Callable[[Event], object]) -> None:
         self._call, self._deliver = call, deliver
         self._updates: list[Update] = []
         self.ended = False
@@ -132,7 +132,7 @@ class Submission:
         return ()
 
 
-def _results(call: Call) -> Generator[Any]:
+def _results(call: ApiCall) -> Generator[Any]:
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     with Submission(call, events.put) as submission:
         while not submission.ended:

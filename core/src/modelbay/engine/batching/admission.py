@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from modelbay.engine.batching.job import Job
-from modelbay.engine.batching.kv_cache import KVCache
+from modelbay.engine.batching.kv_cache import KVCacheManager
 from modelbay.engine.batching.queue import Request, RequestQueue
 from modelbay.engine.batching.sequence import Sequence
 from modelbay.errors import ModelbayError, RequestError
@@ -18,7 +18,7 @@ _MOST_REFUSALS = 4
 class Admission:
     def __init__(
         self,
-        cache: KVCache,
+        cache: KVCacheManager,
         options: Options,
         context: int,
         is_long: Callable[[int], bool],

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from modelbay.engine.batching.draft_policy import Candidate, DraftPolicy
-from modelbay.engine.batching.kv_cache import KVCache
+from modelbay.engine.batching.kv_cache import KVCacheManager
 from modelbay.engine.batching.sequence import Sequence
 from modelbay.engine.batching.speculation import Features, Guesses, Proposer
 from modelbay.loading.drafts import Draft
@@ -43,7 +43,7 @@ class DraftModel(Proposer):
         chunk_size: int,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._draft, self._cache, self._policy = draft, KVCache(draft.budget), policy
+        self._draft, self._cache, self._policy = draft, KVCacheManager(draft.budget), policy
         self._chunk_size, self._clock = chunk_size, clock
         self._shadows: dict[Sequence, _Shadow] = {}
         self._given_up: set[Sequence] = set()

@@ -7,8 +7,8 @@ what the sequence has left behind.
 
 import attrs
 
-from modelbay.engine.batching.pool import Pool
-from modelbay.engine.batching.prefixes import Group, PrefixIndex
+from modelbay.engine.batching.pool import BlockPool
+from modelbay.engine.batching.prefixes import PageGroup, PrefixIndex
 from modelbay.engine.batching.sequence import ChunkState, Sequence
 from modelbay.loading.budget import REWRITTEN_TOKENS, Budget, pages_for
 from modelbay.runtime.step import NO_PAGE, PageCopy
@@ -34,12 +34,12 @@ class _Allocation:
     """Those in flight, each with the numbers of the pages that are its own."""
 
 
-class KVCache:
+class KVCacheManager:
     def __init__(self, budget: Budget) -> None:
         self._budget, self._caching = budget, budget.caches_prefixes
         sizes = zip(budget.capacity.pages, budget.idle.pages, budget.windows, strict=True)
-        self.groups = [Group(Pool(count, idle), window) for count, idle, window in sizes]
-        self.slots = Pool(budget.capacity.slots, budget.idle.slots)
+        self.groups = [PageGroup(BlockPool(count, idle), window) for count, idle, window in sizes]
+        self.slots = BlockPool(budget.capacity.slots, budget.idle.slots)
         self._prefixes = PrefixIndex(self.groups, self.slots)
         self._held: dict[Sequence, _Allocation] = {}
         self._replaceable: set[bytes] = set()  # Of the `latest`, those that nobody else wants.

@@ -3,7 +3,7 @@
 import collections
 
 
-class Pool:
+class BlockPool:
     """Numbered blocks of state. One with a key never changes, so any number may hold it."""
 
     def __init__(self, count: int, idle_limit: int) -> None:

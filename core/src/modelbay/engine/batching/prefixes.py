@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from modelbay.engine.batching.pool import Pool
+from modelbay.engine.batching.pool import BlockPool
 from modelbay.engine.batching.sequence import Sequence
 from modelbay.target import PAGE
 
@@ -18,10 +18,10 @@ _REMEMBERED_KEYS = 1 << 14
 
 
 @attrs.frozen
-class Group:
+class PageGroup:
     """The pages of the layers that have one window, or none."""
 
-    pool: Pool
+    pool: BlockPool
     window: int | None
 
     def first_page(self, position: int) -> int:
@@ -30,7 +30,7 @@ class Group:
 
 
 class PrefixIndex:
-    def __init__(self, groups: list[Group], slots: Pool) -> None:
+    def __init__(self, groups: list[PageGroup], slots: BlockPool) -> None:
         self._groups, self._slots = groups, slots
         self.needs_snapshots = bool(slots.count) or any(group.window for group in groups)
         self.computing: dict[bytes, Sequence] = {}

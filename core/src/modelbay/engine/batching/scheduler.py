@@ -19,7 +19,7 @@ import attrs
 
 from modelbay.engine.batching.admission import Admission, too_large
 from modelbay.engine.batching.job import Job
-from modelbay.engine.batching.kv_cache import KVCache
+from modelbay.engine.batching.kv_cache import KVCacheManager
 from modelbay.engine.batching.pacing import Pacer
 from modelbay.engine.batching.pictures import PictureEncoder
 from modelbay.engine.batching.queue import Request
@@ -93,7 +93,7 @@ class Scheduler:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.stepper, self._options, self._proposer = stepper, options, proposer
-        self._cache, self._clock = KVCache(budget), clock
+        self._cache, self._clock = KVCacheManager(budget), clock
         self._batches, self._pictures = _Batches(proposer), pictures
         self._in_flight = self._batches.in_flight
         self._jobs = Admission(

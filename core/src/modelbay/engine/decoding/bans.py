@@ -46,7 +46,7 @@ class _Endings:
         return [self._after[end] for end in ends if end in self._after]
 
 
-class History:
+class BanTracker:
     """One sequence's tokens, and what `Bans` makes of the next."""
 
     def __init__(self, bans: Bans, prompt: Collection[int], stop_tokens: Iterable[int]) -> None:

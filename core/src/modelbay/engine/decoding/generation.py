@@ -10,7 +10,7 @@ import numpy as np
 from modelbay.engine.batching.job import Job, Scored
 from modelbay.engine.batching.sequence import Sequence
 from modelbay.engine.decoding.grammar import Constraint, Grammar
-from modelbay.engine.decoding.reply import Reply
+from modelbay.engine.decoding.reply import ReplyState
 from modelbay.engine.decoding.sampling import Sampler, Sampling, log_softmax, most_likely
 from modelbay.engine.decoding.steering import Course, Steering
 from modelbay.engine.decoding.structure import Checks
@@ -19,7 +19,7 @@ from modelbay.text.reply.events import Event
 
 
 @attrs.frozen(kw_only=True)
-class Rules:
+class GenerationParams:
     """What a request asks of each of its replies."""
 
     sampling: Sampling
@@ -43,9 +43,9 @@ class Generation(Job):
         self,
         index: int,
         sequence: Sequence,
-        rules: Rules,
+        rules: GenerationParams,
         sampler: Sampler,
-        reply: Reply,
+        reply: ReplyState,
         context: float,
     ) -> None:
         super().__init__(index, sequence)

@@ -18,7 +18,7 @@ import numpy as np
 
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.plugin import Vocabulary
-from modelbay.system.child import Call, Child, ChildError, Process
+from modelbay.system.child import Child, ChildCall, ChildError, Process
 
 COMPILE_SECONDS, TOKEN_SECONDS = 2, 1
 """CPU time for compiling a grammar, and for each token of a reply."""
@@ -139,7 +139,7 @@ class Grammars:
             start = _Place(**matcher.compile(self).result())
             if start.problem:
                 arguments = ("explain", schemas, start.problem)
-                where, cause = Call(
+                where, cause = ChildCall(
                     matcher.process, arguments, cpu_seconds=COMPILE_SECONDS
                 ).result()
                 raise RequestError(f"{where or param} cannot be used: {_brief(cause)}", param=param)
@@ -165,10 +165,10 @@ class _Matcher:
     ended: list[int] = attrs.field(factory=list)
     """The replies that it may forget."""
 
-    def compile(self, grammars: Grammars) -> Call:
+    def compile(self, grammars: Grammars) -> ChildCall:
         self.compiled = True
         arguments = ("compile", *self.source, MEMORY, STACK)
-        return Call(
+        return ChildCall(
             self.process, arguments, cpu_seconds=COMPILE_SECONDS, on_question=grammars.encode
         )
 
@@ -190,7 +190,7 @@ class Grammar:
         self._queue: collections.deque[tuple[Constraint, str, tuple[Any, ...]]] = (
             collections.deque()
         )
-        self._call: Call | None = None
+        self._call: ChildCall | None = None
         self._caller: Constraint | None = None
         """Whose call it is; `None` while it compiles."""
         self._checks = False
@@ -265,7 +265,7 @@ class Grammar:
             if self._caller in self._numbers:
                 self._checks = call == "check"
                 arguments = (call, self._numbers[self._caller], *given, matcher.ended)
-                self._call = Call(
+                self._call = ChildCall(
                     matcher.process,
                     arguments,
                     cpu_seconds=TOKEN_SECONDS,

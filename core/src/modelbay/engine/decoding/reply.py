@@ -7,7 +7,7 @@ from modelbay.text.reply.parser import Place, ReplyParser
 from modelbay.text.stream import TextStream
 
 
-class Reply:
+class ReplyState:
     def __init__(
         self,
         text: TextStream,

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 import attrs
 import numpy as np
 
-from modelbay.engine.decoding.bans import Bans, History
+from modelbay.engine.decoding.bans import Bans, BanTracker
 from modelbay.errors import ModelbayError
 from modelbay.runtime.step import Draw
 from modelbay.target import STRETCH
@@ -61,7 +61,7 @@ class Sampler:
         stop_tokens: Iterable[int] = (),
     ) -> None:
         self._sampling = sampling
-        self._history = History(sampling.bans, prompt, stop_tokens) if sampling.bans else None
+        self._history = BanTracker(sampling.bans, prompt, stop_tokens) if sampling.bans else None
         self._counts: collections.Counter[int] = collections.Counter()
         self._seen = {t for t in prompt if t >= 0} if sampling.repetition_penalty != 1 else set()
         self._upcoming: collections.deque[tuple[float, float]] = collections.deque()

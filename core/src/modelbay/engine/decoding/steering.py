@@ -7,7 +7,7 @@ from collections.abc import Collection
 import attrs
 import numpy as np
 
-from modelbay.engine.decoding.reply import Reply
+from modelbay.engine.decoding.reply import ReplyState
 from modelbay.plugin import Vocabulary
 from modelbay.text.reply.format import words
 
@@ -31,7 +31,7 @@ class Course:
 
 class Steering:
     def __init__(
-        self, course: Course, reply: Reply, stop_tokens: Collection[int], has_grammar: bool
+        self, course: Course, reply: ReplyState, stop_tokens: Collection[int], has_grammar: bool
     ) -> None:
         self._course, self._reply, self._stop_tokens = course, reply, stop_tokens
         self._has_grammar = self._leading = has_grammar

@@ -18,7 +18,7 @@ from modelbay.pipeline.source import Source
 from modelbay.pipeline.weights.pieces import Piece, write_pieces
 from modelbay.pipeline.weights.tensors import (
     READ_VALUES,
-    Calibrator,
+    CalibrationSource,
     decoded,
     is_stored_in,
     rounded_tensors,
@@ -37,7 +37,7 @@ def pack_weights(
     scheme: Scheme,
     manifest: Manifest,
     threads: int,
-    calibrator: Calibrator | None = None,
+    calibrator: CalibrationSource | None = None,
 ) -> Path:
     """The file of a whole model's weights, from the cache."""
     return _packed(source, scheme, manifest, threads, calibrator, decode=False)
@@ -48,7 +48,7 @@ def decoded_weights(
     scheme: Scheme,
     float_manifest: Manifest,
     threads: int,
-    calibrator: Calibrator | None = None,
+    calibrator: CalibrationSource | None = None,
 ) -> Path:
     """The weights for the model's `q0f32` library, with the values that `scheme` gives them."""
     return _packed(source, scheme, float_manifest, threads, calibrator, decode=True)
@@ -63,7 +63,7 @@ def _packed(
     scheme: Scheme,
     manifest: Manifest,
     threads: int,
-    calibrator: Calibrator | None,
+    calibrator: CalibrationSource | None,
     decode: bool,
 ) -> Path:
     key = cache.key_of(

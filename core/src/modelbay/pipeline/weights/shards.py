@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from modelbay.checkpoint.converted_arrays import EXPONENTS, Entry, spelling
+from modelbay.checkpoint.converted_arrays import EXPONENTS, ParameterEntry, spelling
 from modelbay.checkpoint.tensors import Coding, MixedCoding, StoredTensor
 from modelbay.errors import ModelbayError
 from modelbay.pipeline.weights.pieces import Piece, write_pieces
@@ -26,7 +26,7 @@ def write_shards(
     formats: Mapping[str, Sequence[Format]],
     title: str,
     threads: int,
-) -> list[Entry]:
+) -> list[ParameterEntry]:
     """A matrix with several formats becomes an entry for each: NAME.0, NAME.1 and so on."""
     parts: dict[str, tuple[StoredTensor, Format]] = {}
     for name, tensor in tensors.items():
@@ -53,7 +53,7 @@ def _write_files(
     number: int,
     title: str,
     threads: int,
-) -> tuple[list[Entry], dict[str, np.ndarray]]:
+) -> tuple[list[ParameterEntry], dict[str, np.ndarray]]:
     """From the file with this number on. Also gives the exponents of the matrices that have any."""
     entries, total, filled = [], 0, 0
     for name, (tensor, format) in parts.items():
@@ -82,19 +82,21 @@ def _reader(values: np.ndarray) -> Callable[[int, int], np.ndarray]:
     return lambda start, stop: values[start:stop]
 
 
-def _entry(name: str, tensor: StoredTensor, format: Format, number: int) -> Entry:
+def _entry(name: str, tensor: StoredTensor, format: Format, number: int) -> ParameterEntry:
     file = f"weights-{number:05}.safetensors"
     if not isinstance(coding := tensor.coding, Coding):
-        return Entry(name, file, tensor.shape, format, 0, False)
+        return ParameterEntry(name, file, tensor.shape, format, 0, False)
     wide = any(array.dtype == np.float32 for array in coding.read(0, 1).arrays().values())
-    return Entry(name, file, tensor.shape, format, coding.group, coding.order is not None, wide)
+    return ParameterEntry(
+        name, file, tensor.shape, format, coding.group, coding.order is not None, wide
+    )
 
 
-def _size(entry: Entry) -> int:
+def _size(entry: ParameterEntry) -> int:
     return sum(dtype.itemsize * math.prod(shape) for dtype, shape in entry.arrays().values())
 
 
-def _write_header(path: Path, entries: Sequence[Entry]) -> dict[str, int]:
+def _write_header(path: Path, entries: Sequence[ParameterEntry]) -> dict[str, int]:
     """Returns where each array starts in the file. Wide dtypes come first, so all are aligned."""
     arrays = [item for entry in entries for item in entry.arrays().items()]
     header, starts, at = {}, {}, 0
@@ -114,7 +116,10 @@ def _write_header(path: Path, entries: Sequence[Entry]) -> dict[str, int]:
 
 
 def _pieces(
-    entry: Entry, tensor: StoredTensor, starts: Mapping[str, int], exponents: dict[str, np.ndarray]
+    entry: ParameterEntry,
+    tensor: StoredTensor,
+    starts: Mapping[str, int],
+    exponents: dict[str, np.ndarray],
 ) -> Iterator[Piece]:
     """They add the exponents that they meet to `exponents`."""
     rows = entry.shape[0] if entry.shape else 1

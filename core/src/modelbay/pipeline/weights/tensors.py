@@ -41,7 +41,7 @@ _FLOATS = {"F16": FLOAT16, "BF16": BFLOAT16}
 _LARGEST = 1e38  # Rounding may make a weight somewhat larger, and float32 must still hold it.
 
 
-class Calibrator(Protocol):
+class CalibrationSource(Protocol):
     @property
     def key(self) -> str: ...
 
@@ -115,7 +115,7 @@ def rounded_tensors(
     source: Source,
     scheme: Scheme,
     parameters: Sequence[ParameterInfo],
-    calibrator: Calibrator | None,
+    calibrator: CalibrationSource | None,
     folder: Path,
 ) -> Iterator[dict[str, StoredTensor]]:
     """`quantized_tensors`, after calibrating. Until the end, that takes room in `folder`."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from modelbay.engine.api.call import Call
+from modelbay.engine.api.call import ApiCall
 from modelbay.engine.api.sync import CALLS
 from modelbay.engine.batching.job import Update
 from modelbay.engine.mlc_names import request_fields
@@ -45,7 +45,7 @@ class Question:
         # A client may use another of the model's names; the reply has its id.
         return self.read(values | {"model": self.envelope.model})
 
-    def call(self, kind: str, values: Mapping[str, Any]) -> Call:
+    def call(self, kind: str, values: Mapping[str, Any]) -> ApiCall:
         return CALLS[kind](self.model, self.engine_fields(values))
 
     def notice(self, text: str) -> None:
@@ -61,7 +61,7 @@ class Question:
 class Answer(abc.ABC):
     """Turns a call's updates into the bytes of a reply."""
 
-    def __init__(self, call: Call, values: Mapping[str, Any], *, stream: bool) -> None:
+    def __init__(self, call: ApiCall, values: Mapping[str, Any], *, stream: bool) -> None:
         """`values` are the fields that `call` was made from."""
         self.call, self.stream = call, stream
         self.keeps_reply = not stream
@@ -90,7 +90,7 @@ class Answer(abc.ABC):
 class EngineAnswer(Answer):
     """The engine's reply as it is."""
 
-    def __init__(self, call: Call, values: Mapping[str, Any]) -> None:
+    def __init__(self, call: ApiCall, values: Mapping[str, Any]) -> None:
         super().__init__(call, values, stream=call.stream)
         self._updates: list[Update] = []
 

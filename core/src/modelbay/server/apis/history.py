@@ -7,7 +7,7 @@ from modelbay.server.apis.answer import Question
 Part = dict[str, Any]
 
 
-class History:
+class ChatBuilder:
     def __init__(self, question: Question) -> None:
         self._question = question
         self.messages: list[dict[str, Any]] = []

@@ -7,7 +7,7 @@ from typing import Any
 from modelbay.engine.api.replies import TokenLogprob, Usage
 from modelbay.server.apis.answer import Question
 from modelbay.server.apis.messages_request import read_request
-from modelbay.server.apis.rendering import Block, Event, Rendering, reasoning_tokens
+from modelbay.server.apis.rendering import Block, Event, ReplyRenderer, reasoning_tokens
 
 _SIGNATURE = "unsigned"
 """Clients send thinking back only if it has a signature. Nothing here checks it."""
@@ -22,7 +22,7 @@ def count_tokens(question: Question) -> dict[str, Any]:
     return {"input_tokens": read_request(question).count_tokens()}
 
 
-class MessageAnswer(Rendering):
+class MessageAnswer(ReplyRenderer):
     def __init__(self, question: Question) -> None:
         request = read_request(question)
         super().__init__(request, stream=request.fields.flag("stream"))

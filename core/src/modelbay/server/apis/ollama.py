@@ -8,7 +8,7 @@ from modelbay.engine.api.replies import TextLogprobs, TokenLogprob, TopLogprob, 
 from modelbay.engine.batching.job import Update
 from modelbay.server.apis.answer import Answer, Question
 from modelbay.server.apis.ollama_request import read_chat, read_embed, read_generate
-from modelbay.server.apis.rendering import Block, Event, Rendering
+from modelbay.server.apis.rendering import Block, Event, ReplyRenderer
 from modelbay.server.apis.rewriting import Rewritten
 from modelbay.server.encoding import encode_reply, timestamp
 
@@ -42,7 +42,7 @@ def _as_response(content: str = "", **others: Any) -> Event:
     return {"response": content} | {name: value for name, value in others.items() if value}
 
 
-class _Lines(Rendering):
+class _Lines(ReplyRenderer):
     """A stream has an object on each line. A call comes whole, since its arguments are no text."""
 
     def __init__(self, request: Rewritten, shape: Callable[..., Event]) -> None:

@@ -50,7 +50,7 @@ def _finite(text: str) -> float:
     return number
 
 
-class Rendering(Answer):
+class ReplyRenderer(Answer):
     """A subclass gives the events for each thing that happens, and the whole reply."""
 
     def __init__(self, request: Rewritten, *, stream: bool) -> None:

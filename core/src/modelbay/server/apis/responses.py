@@ -7,10 +7,10 @@ from typing import Any
 
 from modelbay.engine.api.replies import TokenLogprob, Usage
 from modelbay.server.apis.answer import Question
-from modelbay.server.apis.rendering import Block, Event, Rendering, reasoning_tokens
+from modelbay.server.apis.rendering import Block, Event, ReplyRenderer, reasoning_tokens
 from modelbay.server.apis.responses_request import ResponseRequest, ToolName
 from modelbay.server.encoding import encode_reply
-from modelbay.server.stored import Stored, item_id
+from modelbay.server.stored import StoredResponse, item_id
 
 # An item's type: the start of its id, and of its events' names.
 _ITEMS = {
@@ -26,7 +26,7 @@ def count_tokens(question: Question) -> dict[str, Any]:
     return {"object": "response.input_tokens", "input_tokens": tokens}
 
 
-class ResponseAnswer(Rendering):
+class ResponseAnswer(ReplyRenderer):
     def __init__(self, question: Question) -> None:
         request = ResponseRequest(question)
         super().__init__(request, stream=request.fields.flag("stream"))
@@ -43,7 +43,9 @@ class ResponseAnswer(Rendering):
     def to_store(self) -> bytes:
         if not self._history:
             return b""
-        return Stored(encode_reply(self._final), encode_reply(self._output), self._history).pack()
+        return StoredResponse(
+            encode_reply(self._final), encode_reply(self._output), self._history
+        ).pack()
 
     def _frame(self, event: Event) -> bytes:
         # The number stands last, where the front process finds it if the stream fails.

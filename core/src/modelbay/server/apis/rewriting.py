@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from modelbay.engine.api.call import Call
+from modelbay.engine.api.call import ApiCall
 from modelbay.engine.batching.loop import cancel
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
 from modelbay.server.apis.answer import Question
-from modelbay.server.apis.history import History
+from modelbay.server.apis.history import ChatBuilder
 from modelbay.server.tokens import tokenize
 from modelbay.text.messages import check_text
 
@@ -36,7 +36,7 @@ class Rewritten:
         self.fields.ignore("model")
         self.kind = "chat"
         self.values: dict[str, Any] = {}
-        self.chat = History(question)
+        self.chat = ChatBuilder(question)
         self.may_truncate = False
         self._names = dict(names or {})
         self._tools: list[dict[str, Any]] = []
@@ -67,7 +67,7 @@ class Rewritten:
         name = match[0] if (match := _VENDOR_TOOLS.match(kind)) else "a tool of an unknown type"
         self.question.notice(f"Left out {name}, which needs its vendor's service or models.")
 
-    def start(self) -> Call:
+    def start(self) -> ApiCall:
         """A reply is always streamed from the engine, so that a whole one cannot differ."""
         if self.kind != "embeddings":
             self.set(stream=True, stream_options={"include_usage": True})

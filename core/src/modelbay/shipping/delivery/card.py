@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from modelbay.checkpoint.files import decode_text
 from modelbay.errors import CheckpointError, describe
 from modelbay.progress import notice
-from modelbay.shipping.delivery.checkpoint import Checkpoint
+from modelbay.shipping.delivery.checkpoint import SourceCheckpoint
 from modelbay.shipping.delivery.hub import is_repository
 from modelbay.shipping.delivery.record import CARD
 from modelbay.shipping.delivery.spec import Delivery
@@ -19,7 +19,7 @@ _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_t
 leave local paths in it."""
 
 
-def documents_for(delivery: Delivery, checkpoint: Checkpoint) -> dict[str, bytes]:
+def documents_for(delivery: Delivery, checkpoint: SourceCheckpoint) -> dict[str, bytes]:
     licences = {name: data for name, data in checkpoint.documents.items() if name != CARD}
     theirs = _metadata(checkpoint)
     inherited = {key: theirs.get(key) for key in _INHERITED}
@@ -47,7 +47,7 @@ def documents_for(delivery: Delivery, checkpoint: Checkpoint) -> dict[str, bytes
     return licences | {CARD: ModelCard(f"---\n{data.to_yaml()}\n---\n{text}").content.encode()}
 
 
-def _metadata(checkpoint: Checkpoint) -> ModelCardData:
+def _metadata(checkpoint: SourceCheckpoint) -> ModelCardData:
     if CARD not in checkpoint.documents:
         return ModelCardData()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # A card need have no metadata.

@@ -8,7 +8,13 @@ from modelbay.checkpoint.checksums import VOCABULARIES
 from modelbay.checkpoint.converted import MANIFEST
 from modelbay.errors import RequestError
 from modelbay.shipping.delivery.destination import Changes, Destination
-from modelbay.shipping.delivery.record import RECORD, File, Record, is_model_file, is_weights
+from modelbay.shipping.delivery.record import (
+    RECORD,
+    DeliveryRecord,
+    File,
+    is_model_file,
+    is_weights,
+)
 
 
 def check_claim(destination: Destination, model_id: str) -> None:
@@ -31,7 +37,7 @@ def check_claim(destination: Destination, model_id: str) -> None:
 
 
 def changes_for(
-    destination: Destination, files: Mapping[str, File], record: Record, *, overwrite: bool
+    destination: Destination, files: Mapping[str, File], record: DeliveryRecord, *, overwrite: bool
 ) -> Changes:
     """`record` lists the files that are to stay as they are, and gains `files`."""
     before = destination.record.files if destination.record else {}

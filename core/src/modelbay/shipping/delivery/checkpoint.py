@@ -10,7 +10,7 @@ from modelbay import cache
 from modelbay.checkpoint.files import read_whole
 from modelbay.checkpoint.hub.failures import explained
 from modelbay.checkpoint.hub.model import HubModel
-from modelbay.checkpoint.hub.store import Store
+from modelbay.checkpoint.hub.store import HubCache
 from modelbay.checkpoint.links import refuse_outside_link
 from modelbay.errors import CheckpointError
 from modelbay.pipeline import origin, shareable
@@ -19,7 +19,7 @@ from modelbay.shipping.delivery.record import CARD, LICENCE_FILE
 from modelbay.shipping.delivery.spec import Model
 
 
-class Checkpoint:
+class SourceCheckpoint:
     def __init__(self, model: Model) -> None:
         """From the hub it is taken at its newest commit, and without its weights for now."""
         opened = Source.open(model.name, model.plugin, model.original_config, update=True)
@@ -54,7 +54,7 @@ class Checkpoint:
 
     def _read_hub(self, remote: HubModel) -> None:
         """The hub must answer: an older commit from the cache would undo a later delivery."""
-        name, store = remote.name, Store(remote.name.repository)
+        name, store = remote.name, HubCache(remote.name.repository)
         with explained(name):
             info = HfApi().model_info(name.repository, revision=name.revision, timeout=30)
             if info.sha != remote.commit:

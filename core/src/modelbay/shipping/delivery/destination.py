@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 import attrs
 
-from modelbay.shipping.delivery.record import RECORD, Checksum, File, Record
+from modelbay.shipping.delivery.record import RECORD, Checksum, DeliveryRecord, File
 
 
 @attrs.frozen(kw_only=True)
@@ -16,20 +16,20 @@ class Changes:
     removed: list[str]
     kept: list[str]
     """Files that are not as a delivery would write them, and stay since someone else did that."""
-    record: Record
+    record: DeliveryRecord
 
 
 class Destination(abc.ABC):
     """As it was at the last `refresh`."""
 
     names: Collection[str] = ()
-    record: Record | None = None
+    record: DeliveryRecord | None = None
     is_public: bool | None = None
     """Known only of a repository that exists."""
 
     def refresh(self) -> None:
         self.names = self._list()
-        self.record = Record.parse(self.read(RECORD)) if RECORD in self.names else None
+        self.record = DeliveryRecord.parse(self.read(RECORD)) if RECORD in self.names else None
 
     def delivered_as(self, name: str) -> Checksum | None:
         """A file's checksum, if a delivery put it there and nobody has changed it since."""

@@ -61,7 +61,7 @@ class File:
 
 
 @attrs.frozen(kw_only=True)
-class Record:
+class DeliveryRecord:
     model_id: str
     files: dict[str, Checksum]
     checkpoints: dict[str, str] = attrs.field(factory=dict)

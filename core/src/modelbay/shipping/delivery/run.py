@@ -15,11 +15,11 @@ from modelbay.pipeline.schemes import choose_scheme
 from modelbay.progress import in_bytes, notice
 from modelbay.shipping.delivery.card import documents_for
 from modelbay.shipping.delivery.changes import changes_for, check_claim
-from modelbay.shipping.delivery.checkpoint import Checkpoint
+from modelbay.shipping.delivery.checkpoint import SourceCheckpoint
 from modelbay.shipping.delivery.destination import Destination
 from modelbay.shipping.delivery.folder import FolderDestination
 from modelbay.shipping.delivery.hub import HubDestination
-from modelbay.shipping.delivery.record import File, Record
+from modelbay.shipping.delivery.record import DeliveryRecord, File
 from modelbay.shipping.delivery.spec import Delivery
 from modelbay.shipping.delivery.weights import Conversion, Converted, weights_in
 
@@ -49,7 +49,7 @@ class Outcome:
     error: str | None = None
 
 
-def deliver(delivery: Delivery, checkpoint: Checkpoint, flags: Flags) -> Outcome:
+def deliver(delivery: Delivery, checkpoint: SourceCheckpoint, flags: Flags) -> Outcome:
     """Whatever can be refused without the weights is refused before they are converted."""
     source = checkpoint.source
     scheme = choose_scheme(source, delivery.quantization)
@@ -65,7 +65,7 @@ def deliver(delivery: Delivery, checkpoint: Checkpoint, flags: Flags) -> Outcome
     private = _inspect(destination, delivery, checkpoint, flags)
     weights = _reusable_weights(destination, conversion, delivery, checkpoint, flags)
     if weights is None:
-        empty = Record(model_id=delivery.model_id, files={})
+        empty = DeliveryRecord(model_id=delivery.model_id, files={})
         foreseen = changes_for(destination, files, empty, overwrite=flags.overwrite)
         if flags.dry_run:
             return Outcome(status="converted", private=private, kept=foreseen.kept)
@@ -78,7 +78,9 @@ def deliver(delivery: Delivery, checkpoint: Checkpoint, flags: Flags) -> Outcome
     checkpoints = {checkpoint.revision: digest} if checkpoint.revision else {}
     if destination.record and (delivery.config_only or flags.config_only):
         checkpoints = destination.record.checkpoints  # This commit's weights were not looked at.
-    record = Record(model_id=delivery.model_id, files={**weights.present}, checkpoints=checkpoints)
+    record = DeliveryRecord(
+        model_id=delivery.model_id, files={**weights.present}, checkpoints=checkpoints
+    )
     changes = changes_for(destination, files, record, overwrite=flags.overwrite)
     size = sum(file.checksum.size for file in changes.written.values())
     if not flags.dry_run:
@@ -109,7 +111,7 @@ def _refuse_tokens(files: Mapping[str, File], delivery: Delivery) -> None:
             )
 
 
-def _destination_of(delivery: Delivery, checkpoint: Checkpoint, flags: Flags) -> Destination:
+def _destination_of(delivery: Delivery, checkpoint: SourceCheckpoint, flags: Flags) -> Destination:
     if isinstance(delivery.destination, Path):
         source = checkpoint.source.folder.path
         return FolderDestination(delivery.destination, source, checkpoint.mode_mask)
@@ -120,7 +122,7 @@ def _destination_of(delivery: Delivery, checkpoint: Checkpoint, flags: Flags) ->
 
 
 def _inspect(
-    destination: Destination, delivery: Delivery, checkpoint: Checkpoint, flags: Flags
+    destination: Destination, delivery: Delivery, checkpoint: SourceCheckpoint, flags: Flags
 ) -> bool | None:
     """Refuse a destination that is not for this model. Says whether a repository is private."""
     destination.refresh()
@@ -144,7 +146,7 @@ def _reusable_weights(
     destination: Destination,
     conversion: Conversion,
     delivery: Delivery,
-    checkpoint: Checkpoint,
+    checkpoint: SourceCheckpoint,
     flags: Flags,
 ) -> Converted | None:
     weights = weights_in(destination, overwrite=flags.overwrite)

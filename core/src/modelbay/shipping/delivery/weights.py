@@ -19,7 +19,7 @@ from modelbay.checkpoint.converted import MANIFEST
 from modelbay.checkpoint.files import decode_text, parse_object
 from modelbay.checkpoint.folder import CHAT_CONFIG
 from modelbay.pipeline import origin, shareable
-from modelbay.pipeline.convert import Weights, convert
+from modelbay.pipeline.convert import WeightOptions, convert
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.weights.calibrate import calibration_text
 from modelbay.plugin import Settings
@@ -99,7 +99,10 @@ class Conversion:
 
     def run(self, checkpoint: str, threads: int) -> Converted:
         def make(entry: Path) -> None:
-            weights, folder = Weights(threads=threads, dataset=self._dataset), entry / "converted"
+            weights, folder = (
+                WeightOptions(threads=threads, dataset=self._dataset),
+                entry / "converted",
+            )
             convert(self._source, self._scheme.name, folder, chat=None, weights=weights)
             for file in list(folder.iterdir()):
                 if file.name == MANIFEST or is_converted_with_weights(file.name):

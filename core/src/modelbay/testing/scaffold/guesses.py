@@ -5,7 +5,7 @@ from typing import Literal
 import attrs
 
 from modelbay.testing.scaffold.keys import Keys
-from modelbay.testing.scaffold.layout import Layout
+from modelbay.testing.scaffold.layout import TensorLayout
 
 NORMS = {
     "sandwich": (
@@ -30,7 +30,7 @@ _BLOCKS = {
 
 
 @attrs.frozen
-class Guesses:
+class GuessedDesign:
     norm: Literal["RMSNorm", "LayerNorm"]
     block: str
     positions: Literal["rope", "learned"]
@@ -38,7 +38,7 @@ class Guesses:
     """By topic, the comment that stands in the code at each guess."""
 
 
-def guess(keys: Keys, layout: Layout) -> Guesses:
+def guess(keys: Keys, layout: TensorLayout) -> GuessedDesign:
     block = _block(layout)
     remarks = {"block": f"{_BLOCKS[block]}."}
     centred = layout.has("norm.bias") or layout.has("input_layernorm.bias")
@@ -78,10 +78,10 @@ def guess(keys: Keys, layout: Layout) -> Guesses:
     if not keys.value("activation"):
         remarks["activation"] = "the activation, for which the config has no key."
     norm: Literal["RMSNorm", "LayerNorm"] = "LayerNorm" if centred or named else "RMSNorm"
-    return Guesses(norm, block, "learned" if learned else "rope", remarks)
+    return GuessedDesign(norm, block, "learned" if learned else "rope", remarks)
 
 
-def _block(layout: Layout) -> str:
+def _block(layout: TensorLayout) -> str:
     """The layout that has the most norms, all of which every block of the checkpoint has."""
     fitting = (name for name, norms in NORMS.items() if all(map(layout.in_every_block, norms)))
     return next(fitting)

@@ -38,7 +38,7 @@ _UP, _DOWN = (
 _DERIVED = ("rotary_emb.inv_freq", "self_attn.masked_bias", "self_attn.bias")
 
 
-class Layout:
+class TensorLayout:
     """The parts are named as in the generated model; `rules` takes the checkpoint's there."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], hidden_size: int) -> None:

@@ -14,7 +14,7 @@ from modelbay.testing import reference
 from modelbay.testing.examples import PUBLISHED, TENSORS
 from modelbay.testing.scaffold.keys import Keys
 from modelbay.testing.scaffold.kinds import LayerKinds
-from modelbay.testing.scaffold.layout import Layout
+from modelbay.testing.scaffold.layout import TensorLayout
 from modelbay.testing.seeded import Shapes
 
 _PLAIN_CONFIG = {
@@ -37,10 +37,10 @@ _PLAIN_PARTS = [
 
 
 @attrs.frozen
-class Survey:
+class CheckpointSurvey:
     model_type: str
     keys: Keys
-    layout: Layout
+    layout: TensorLayout
     example: dict[str, Mapping[str, Any]]
     """The example's JSON files, by name."""
     notes: list[str]
@@ -76,7 +76,7 @@ class Survey:
         if not (shapes := _tensor_shapes(folder, remote.name.repository if remote else None)):
             notes.append("No tensor names were to be had, so the commonest ones are assumed.")
         layers, types = settings.size(keys.name["layers"], 2), reference.layer_types(folder)
-        layout = Layout(shapes, keys.size("hidden_size")) if shapes else _plain_layout(layers)
+        layout = TensorLayout(shapes, keys.size("hidden_size")) if shapes else _plain_layout(layers)
         seen = [(layout.names_in_block(n), "".join(types[n : n + 1])) for n in range(layers)]
         kinds = LayerKinds(settings.values, layers, seen)
         tiny = keys.shrunk(kinds)
@@ -105,9 +105,9 @@ class Survey:
         return cls(model_type, keys, layout, example, notes, settings.values, shapes)
 
 
-def _plain_layout(layers: int = 1) -> Layout:
+def _plain_layout(layers: int = 1) -> TensorLayout:
     names = (part.format(n) for part in _PLAIN_PARTS for n in range(layers))
-    return Layout({f"{name}.weight": (1, 1) for name in names}, hidden_size=1)
+    return TensorLayout({f"{name}.weight": (1, 1) for name in names}, hidden_size=1)
 
 
 def _tensor_shapes(folder: Folder, hub_id: str | None) -> Shapes:

@@ -17,9 +17,9 @@ from modelbay.pipeline.source import Source
 from modelbay.plugin import Fuse, Ignore, Rule
 from modelbay.registry.discovery import installed_plugins
 from modelbay.testing.check.tensors import Mismatch, compare_tensors
-from modelbay.testing.scaffold.guesses import NORMS, Guesses, guess
+from modelbay.testing.scaffold.guesses import NORMS, GuessedDesign, guess
 from modelbay.testing.scaffold.layout import without_values
-from modelbay.testing.scaffold.survey import Survey
+from modelbay.testing.scaffold.survey import CheckpointSurvey
 from modelbay.testing.subject import opened
 
 _FILES = {
@@ -59,7 +59,7 @@ def new_plugin(name: str, model: str | None = None, output: Path | None = None) 
     package, folder = distribution.replace("-", "_"), output or Path(distribution)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise RequestError(f"{folder} exists already. Choose another name, or a folder with -o.")
-    survey = Survey.plain(family) if model is None else Survey.of(model)
+    survey = CheckpointSurvey.plain(family) if model is None else CheckpointSurvey.of(model)
     guesses = guess(survey.keys, survey.layout)
     keys = survey.keys.unclaimed(guesses.positions == "rope")
     names = {"distribution": distribution, "package": package, "family": family}
@@ -105,7 +105,7 @@ def _write(folder: Path, files: dict[str, str]) -> None:
         raise RequestError(f"Cannot write to {folder}: {error.strerror}.") from error
 
 
-def _hold_against_checkpoint(folder: Path, survey: Survey) -> Mismatch:
+def _hold_against_checkpoint(folder: Path, survey: CheckpointSurvey) -> Mismatch:
     """Build the model that was just written, at the checkpoint's size."""
     with opened(folder) as subject, tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(_json(survey.config), encoding="utf-8")
@@ -123,7 +123,9 @@ def _marked(files: dict[str, str]) -> list[str]:
     return found
 
 
-def _render(survey: Survey, guesses: Guesses, family: str, **names: Any) -> dict[str, str]:
+def _render(
+    survey: CheckpointSurvey, guesses: GuessedDesign, family: str, **names: Any
+) -> dict[str, str]:
     def marked(topic: str, indent: int) -> str:
         """The lines of a comment, if there was a guess to make."""
         if topic not in guesses.remarks:

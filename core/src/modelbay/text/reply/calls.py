@@ -8,7 +8,7 @@ from typing import Any
 from modelbay.plugin import ToolSyntax
 from modelbay.text.reply.format import ID, TAG, words
 from modelbay.text.reply.literals import Literals, as_json, escaped
-from modelbay.text.reply.output import Output
+from modelbay.text.reply.output import EventBuffer
 from modelbay.text.reply.scanner import MismatchError, Reading, Scanner
 from modelbay.text.reply.schema_types import argument_types, typed
 
@@ -22,7 +22,12 @@ _LONGEST_CONSTANT = 16
 
 class CallReader:
     def __init__(
-        self, scanner: Scanner, output: Output, syntax: ToolSyntax, schemas: Schemas, most: float
+        self,
+        scanner: Scanner,
+        output: EventBuffer,
+        syntax: ToolSyntax,
+        schemas: Schemas,
+        most: float,
     ) -> None:
         self._scanner, self._output, self._syntax = scanner, output, syntax
         self._schemas, self._most = schemas, most

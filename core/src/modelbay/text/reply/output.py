@@ -7,7 +7,7 @@ HELD_ARGUMENTS = 128
 breaks off before then can still come back as text."""
 
 
-class Output:
+class EventBuffer:
     def __init__(self) -> None:
         self._ready: list[tuple[Kind, list[str]]] = []
         self._blank: list[str] = []

@@ -10,7 +10,7 @@ from modelbay.plugin import Channels, Thinking
 from modelbay.text.reply.calls import CallReader, Schemas
 from modelbay.text.reply.events import Event
 from modelbay.text.reply.format import ReplyFormat, words
-from modelbay.text.reply.output import Output
+from modelbay.text.reply.output import EventBuffer
 from modelbay.text.reply.scanner import Reading, Scanner
 
 Place = Literal["start", "thinking", "thought", "text", "call"]
@@ -36,7 +36,7 @@ class ReplyParser:
         """`place` is where the prompt leaves the reply, and `controls` names the control tokens
         among the marks. If `lenient`, a call may lack its outer mark."""
         self.place: Place = place
-        self._scanner, self._output = Scanner(), Output()
+        self._scanner, self._output = Scanner(), EventBuffer()
         self._thinking, self._controls = format.thinking, controls
         self._calls = CallReader(
             self._scanner, self._output, format.calls, schemas or {}, most_calls

@@ -23,7 +23,7 @@ from modelbay.compiler.kernels.cpu.formulas import View, read
 from modelbay.compiler.kernels.cpu.functions import exp
 from modelbay.compiler.kernels.cpu.integer_cache import IntegerSegment
 from modelbay.compiler.kernels.cpu.ir import (
-    Register,
+    CpuRegister,
     for_each_row,
     heap,
     index,
@@ -35,14 +35,14 @@ from modelbay.compiler.kernels.cpu.ir import (
     store,
 )
 from modelbay.compiler.kernels.cpu.latent_cache import LatentSegment
-from modelbay.compiler.kernels.cpu.pages import Cache, padded_size
-from modelbay.compiler.kernels.cpu.rows import Rows
-from modelbay.compiler.kernels.cpu.rowwise import Fused
+from modelbay.compiler.kernels.cpu.pages import CpuPageTable, padded_size
+from modelbay.compiler.kernels.cpu.rows import CpuRows
+from modelbay.compiler.kernels.cpu.rowwise import CpuFusedProgram
 from modelbay.compiler.kernels.cpu.segment import (
     SEGMENT,
     STATE_EXTRA,
+    CpuScoreParams,
     Queries,
-    Scoring,
     Segment,
     clear_state,
     merge_state,
@@ -92,11 +92,14 @@ def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form
         form.spec("out", rows, program.output.size),
     )
     if paged:
-        cache = Cache(attend, stored, dtype, shape[1], rows, places, table, width)
+        cache = CpuPageTable(attend, stored, dtype, shape[1], rows, places, table, width)
     else:
-        cache = Cache.for_one_step(attend, dtype, shape[1], rows, places, sequences)
-    fused, (*operands, slopes, bias, sinks) = Fused(program, sources), attend.named(program.inputs)
-    scoring = Scoring(
+        cache = CpuPageTable.for_one_step(attend, dtype, shape[1], rows, places, sequences)
+    fused, (*operands, slopes, bias, sinks) = (
+        CpuFusedProgram(program, sources),
+        attend.named(program.inputs),
+    )
+    scoring = CpuScoreParams(
         *(
             None if x is None else fused.stage([x], [False], rows)[0](0)
             for x in (slopes, bias, sinks)
@@ -119,7 +122,7 @@ def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form
         share, wanted = (split, splits), _is_wanted(skipped, block, first, end)
         _attend_tile(segment, cache, queries, states, (first, end, wanted), kv_head, share)
 
-    out = Rows(out, rows, program.output.size, form)
+    out = CpuRows(out, rows, program.output.size, form)
     for_each_row(
         rows, lambda row: fused.write(out, row, _merged(attend, scoring, states, splits, row))
     )
@@ -127,8 +130,8 @@ def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form
 
 def _prepare(
     kind: type[Segment],
-    cache: Cache,
-    fused: Fused,
+    cache: CpuPageTable,
+    fused: CpuFusedProgram,
     operands: Sequence[Formula | None],
     queries: Buffer,
     block: Buffer,
@@ -144,7 +147,7 @@ def _prepare(
         kind.append(cache, keys, values, block, row)
 
 
-def _cut_into_tiles(cache: Cache, rows: Value) -> tuple[Buffer, Value]:
+def _cut_into_tiles(cache: CpuPageTable, rows: Value) -> tuple[Buffer, Value]:
     """The first row of each run of rows from one sequence, then `rows`; and the number of runs."""
     starts, count = heap(rows + 1, "int64"), stack(1, "int64")
     store(starts, 0, index(0))
@@ -164,7 +167,7 @@ def _is_wanted(skipped: Buffer, block: Buffer, first: Value, end: Value) -> Valu
     """1 if the result of any of these rows is read, and else 0."""
     if skipped is None:
         return 1
-    wanted = Register(index(0))
+    wanted = CpuRegister(index(0))
     with loop(end - first, start=first) as row, when(load(skipped, row) != load(block, 0)):
         wanted.set(index(1))
     return let(wanted.get())
@@ -172,7 +175,7 @@ def _is_wanted(skipped: Buffer, block: Buffer, first: Value, end: Value) -> Valu
 
 def _attend_tile(
     segment: Callable[[Queries, Value], Segment],
-    cache: Cache,
+    cache: CpuPageTable,
     queries: Buffer,
     states: Buffer,
     tile: tuple[Value, Value, Value],
@@ -206,7 +209,9 @@ def _attend_tile(
     branch(end - first == 1, lambda: walk(of_one_token, True), lambda: walk(TOGETHER, False))
 
 
-def _following(cache: Cache, row: Value, head: Value, segment: Value) -> tuple[Value, Value, Value]:
+def _following(
+    cache: CpuPageTable, row: Value, head: Value, segment: Value
+) -> tuple[Value, Value, Value]:
     """As `Queries.following`. Tasks go through the segments, then the rows, then the heads."""
     goes_on, is_last = (segment + 1) * SEGMENT < cache.visible(row)[1], row + 1 == cache.rows
     row = let(select(goes_on, row, select(is_last, index(0), row + 1)))
@@ -215,7 +220,9 @@ def _following(cache: Cache, row: Value, head: Value, segment: Value) -> tuple[V
     return row, head, let(segment * (SEGMENT // PAGE))
 
 
-def _merged(attend: Attend, scoring: Scoring, states: Buffer, splits: Value, row: Value) -> View:
+def _merged(
+    attend: Attend, scoring: CpuScoreParams, states: Buffer, splits: Value, row: Value
+) -> View:
     """A row's result, from the softmax states of its splits."""
     size = padded_size(attend.value_dim)
     stride, values = size + STATE_EXTRA, View.temporary((attend.heads, attend.value_dim))

@@ -22,7 +22,7 @@ from modelbay.quantization.records import (
 
 
 @attrs.frozen(eq=False)
-class Record:
+class RecordReader:
     """Where a record lies. Its methods read `lanes` outputs from `column` on."""
 
     format: Format
@@ -72,7 +72,7 @@ class Record:
 class Decoder:
     """A record's weights as floats, exactly. What all 32 inputs share is read once."""
 
-    def __init__(self, record: Record, column: Value) -> None:
+    def __init__(self, record: RecordReader, column: Value) -> None:
         self._record, self._column, format = record, column, record.format
         groups = [record.group_of(0)]
         if format.group % GROUP:  # A record then has inputs of two groups.

@@ -19,7 +19,7 @@ from modelbay.compiler.kernels.builder import (
 )
 from modelbay.compiler.kernels.cpu.formulas import as_index
 from modelbay.compiler.kernels.cpu.ir import (
-    Register,
+    CpuRegister,
     aligned_stack,
     fma,
     for_each_row,
@@ -33,7 +33,7 @@ from modelbay.compiler.kernels.cpu.ir import (
     store,
 )
 from modelbay.compiler.kernels.cpu.matmul import activated, multiply_block
-from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.cpu.rows import CpuRows
 from modelbay.compiler.kernels.forms import Form, Product, expert_specs
 from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import ROW_BLOCK, Isa
@@ -54,9 +54,9 @@ def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
         store(choices, slot, as_index(load(routing, slot + slot // chosen * chosen), count))
     plan = _sort(count, choices, slots)
 
-    def scratch(form: Form, columns: int) -> Rows:
+    def scratch(form: Form, columns: int) -> CpuRows:
         _, (_, words), dtype = form.spec("scratch", slots, columns)
-        return Rows(heap(slots * words, dtype), slots, columns, form)
+        return CpuRows(heap(slots * words, dtype), slots, columns, form)
 
     inputs, results = scratch(Form.read_by(up.matrix), width), scratch(Form.FLOAT_RECORDS, width)
     hidden = scratch(Form.read_by(down.matrix), down.matrix.inputs)
@@ -64,15 +64,17 @@ def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
     def scatter(row: Value) -> None:
         """Round a token once, and copy it to its slots."""
         _, (_, words), dtype = inputs.form.spec("rounded", 1, width)
-        rounded = Rows(stack(words, dtype), index(1), width, inputs.form)
+        rounded = CpuRows(stack(words, dtype), index(1), width, inputs.form)
         with loop(whole_groups(width)) as group:
-            rounded.put(index(0), group, Rows(x, rows, width, INPUT_FORM).get(row, group))
+            rounded.put(index(0), group, CpuRows(x, rows, width, INPUT_FORM).get(row, group))
         with loop(chosen, start=row * chosen) as slot:
             place, block = plan.slot(slot)
             with loop(whole_groups(width)) as group:
                 inputs.put_stored(place, group, rounded.get_stored(index(0), group), block)
 
-    def multiply(source: Rows, product: Product, matrix: Buffer, bias: Buffer, into: Rows) -> None:
+    def multiply(
+        source: CpuRows, product: Product, matrix: Buffer, bias: Buffer, into: CpuRows
+    ) -> None:
         columns = product.matrix.columns
         with parallel(plan.block_count * columns) as task:
             (expert, first, count), column = plan.block(task // columns), let(task % columns)
@@ -96,8 +98,8 @@ def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
         with loop(whole_groups(width)) as group:
             total = load(totals, group * GROUP, GROUP)
             if down.residual:
-                total += Rows(residual, rows, width).get(row, group)
-            Rows(out, rows, width).put(row, group, total)
+                total += CpuRows(residual, rows, width).get(row, group)
+            CpuRows(out, rows, width).put(row, group, total)
 
     for_each_row(rows, scatter)
     multiply(inputs, up, up_matrix, up_bias, hidden)
@@ -132,7 +134,7 @@ def _sort(experts: int, choices: Buffer, slots: Value) -> _Plan:
         expert = let(load(choices, slot))
         store(places, slot, load(counts, expert))
         store(counts, expert, load(counts, expert) + 1)
-    block, row = Register(index(0)), Register(index(0))
+    block, row = CpuRegister(index(0)), CpuRegister(index(0))
     with loop(experts) as expert:
         count = let(load(counts, expert))
         store(first_blocks, expert, block.get())

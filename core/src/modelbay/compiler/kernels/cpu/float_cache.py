@@ -7,10 +7,10 @@ In a head's page come first the keys, transposed to [dimension][slot], then the 
 from tvm import tirx
 
 from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, select, when
-from modelbay.compiler.kernels.cpu.formulas import Evaluator, View, copy, read
+from modelbay.compiler.kernels.cpu.formulas import CpuEvaluator, View, copy, read
 from modelbay.compiler.kernels.cpu.functions import exp
 from modelbay.compiler.kernels.cpu.ir import (
-    Register,
+    CpuRegister,
     cast,
     fma,
     fold_lanes,
@@ -20,7 +20,7 @@ from modelbay.compiler.kernels.cpu.ir import (
     splat,
     store,
 )
-from modelbay.compiler.kernels.cpu.pages import Cache, padded_size
+from modelbay.compiler.kernels.cpu.pages import CpuPageTable, padded_size
 from modelbay.compiler.kernels.cpu.segment import RUN, SEGMENT, Runs, Segment, Span
 from modelbay.layers.formula import argument
 from modelbay.layers.operations import Attend
@@ -41,7 +41,7 @@ class FloatSegment(Segment):
         copy(queries, View.dense(into, at, queries.shape))
 
     @staticmethod
-    def append(cache: Cache, keys: View, values: View, block: Buffer, row: Value) -> None:
+    def append(cache: CpuPageTable, keys: View, values: View, block: Buffer, row: Value) -> None:
         position, attend = let(cache.position(row)), cache.attend
         start, slot = cache.keys_at(row, 0, position // PAGE), let(position % PAGE)
         first_value = start + PAGE * attend.head_dim + slot * padded_size(attend.value_dim)
@@ -71,7 +71,7 @@ class FloatSegment(Segment):
                 self._write(sums, scores, page * PAGE + part * width, SEGMENT)
 
     def weigh(self, runs: Runs, top: Value) -> Value:
-        totals = Register(splat(0.0, RUN))
+        totals = CpuRegister(splat(0.0, RUN))
         with runs.each() as slot:
             runs.put(slot, exp(runs.get(slot) - splat(top, RUN)))
         runs.hide(0.0)
@@ -98,7 +98,7 @@ class FloatSegment(Segment):
                     self._accumulate(sums, factors, values + slot * size + part * width)
             self._write(sums, out, part * width, stride)
 
-    def _accumulate(self, sums: list[list[Register]], factors: list[Value], at: Value) -> None:
+    def _accumulate(self, sums: list[list[CpuRegister]], factors: list[Value], at: Value) -> None:
         lanes, count = self.isa.lanes, self.queries.count
         # Whichever operand there is less of stays in registers.
         cells = [(column, query) for column in range(len(sums)) for query in range(count)]
@@ -109,7 +109,7 @@ class FloatSegment(Segment):
             cell = sums[column][query]
             cell.set(fma(splat(factors[query], lanes), cached, cell.get()))
 
-    def _write(self, sums: list[list[Register]], out: Buffer, at: Value, stride: int) -> None:
+    def _write(self, sums: list[list[CpuRegister]], out: Buffer, at: Value, stride: int) -> None:
         lanes = self.isa.lanes
         for column, cells in enumerate(sums):
             for query, cell in enumerate(cells):
@@ -124,4 +124,4 @@ class FloatSegment(Segment):
 def _largest(values: View) -> Value:
     x = argument(0, values.shape)
     top = x.maximum(-x).max(0).max()
-    return let(read(Evaluator([top], {0: values}).value(top), []))
+    return let(read(CpuEvaluator([top], {0: values}).value(top), []))

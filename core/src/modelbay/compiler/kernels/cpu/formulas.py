@@ -18,7 +18,7 @@ from modelbay.compiler.columns import OwnColumns
 from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, select, when
 from modelbay.compiler.kernels.cpu.functions import FUNCTIONS
 from modelbay.compiler.kernels.cpu.ir import (
-    Register,
+    CpuRegister,
     aligned_stack,
     fma,
     fold_lanes,
@@ -37,11 +37,11 @@ from modelbay.layers.formula import (
     Gather,
     Number,
     Reduce,
-    Reshape,
+    ReshapeTerm,
     Shape,
     Slice,
     TopK,
-    Transpose,
+    TransposeTerm,
     in_order,
     resized,
 )
@@ -113,7 +113,7 @@ class _Pending:
 Lazy = View | _Pending | float
 
 
-class Evaluator:
+class CpuEvaluator:
     """Emits the code of some formulas, each step once, where their values are first asked for."""
 
     def __init__(
@@ -141,7 +141,7 @@ class Evaluator:
         if x not in self._values and self._uses[x] <= 1:
             if isinstance(x.op, Concat):
                 return self._concat(x, x.op.axis, into)
-            if isinstance(x.op, Reshape):
+            if isinstance(x.op, ReshapeTerm):
                 with contextlib.suppress(ValueError):
                     into = into.reshaped(x.inputs[0].shape)
                     return self.store(x.inputs[0], into)
@@ -168,9 +168,9 @@ class Evaluator:
             case Elementwise(function):
                 operands = tuple(self._operand(each, x.shape) for each in x.inputs)
                 return operands[0] if function == "copy" else _Pending(function, operands)
-            case Reshape():
+            case ReshapeTerm():
                 return reshaped(self.value(x.inputs[0]), x.inputs[0].shape, x.shape)
-            case Transpose(axis):
+            case TransposeTerm(axis):
                 return _map(self.value(x.inputs[0]), lambda view: view.transposed(axis))
             case Slice(axis) | OwnColumns(axis):
                 start = x.op.start if isinstance(x.op, Slice) else self._first_column
@@ -295,7 +295,7 @@ def _reduce(function: str, value: Lazy, shape: Shape, axis: int, into: View) -> 
         """Over some entries of the axis, in order."""
         if total is None:
             total, steps = read(value, _moved(place, axis, steps[0]), along, lanes), steps[1:]
-        result = Register(let(total))
+        result = CpuRegister(let(total))
         if steps:
             with loop(len(steps)) as step:
                 at = _moved(place, axis, step * steps.step + steps.start)
@@ -326,7 +326,7 @@ def _top_k(values: View, into: View) -> None:
     with _places(resized(into.shape, -1, 1)) as place:
         copy(0.0, taken)
         with loop(into.shape[-1]) as rank:
-            best, top = Register(index(-1)), Register(splat(0.0, 1))
+            best, top = CpuRegister(index(-1)), CpuRegister(splat(0.0, 1))
             with loop(count) as number:
                 value = let(read(values, _moved(place, -1, number)))
                 better = tirx.any(best.get() < 0, value > top.get())

@@ -23,7 +23,7 @@ from modelbay.compiler.kernels.builder import Buffer, Value, bits, let, maximum,
 from modelbay.compiler.kernels.cpu.formulas import View, copy
 from modelbay.compiler.kernels.cpu.functions import rough_exp2
 from modelbay.compiler.kernels.cpu.ir import (
-    Register,
+    CpuRegister,
     aligned_stack,
     cast,
     fenced,
@@ -40,7 +40,7 @@ from modelbay.compiler.kernels.cpu.ir import (
     store,
     viewed_as,
 )
-from modelbay.compiler.kernels.cpu.pages import Cache, padded_size
+from modelbay.compiler.kernels.cpu.pages import CpuPageTable, padded_size
 from modelbay.compiler.kernels.cpu.segment import RUN, SEGMENT, Runs, Segment, Span
 from modelbay.layers.operations import Attend
 from modelbay.target import PAGE, Isa
@@ -91,7 +91,7 @@ class IntegerSegment(Segment):
             store(into, start + size // 2, step / _rotation_size(size))
 
     @staticmethod
-    def append(cache: Cache, keys: View, values: View, block: Buffer, row: Value) -> None:
+    def append(cache: CpuPageTable, keys: View, values: View, block: Buffer, row: Value) -> None:
         position, attend, pages = let(cache.position(row)), cache.attend, cache.pages
         size, value_size, slot = _key_size(attend), padded_size(attend.value_dim), position % PAGE
         with loop(attend.kv_heads) as head:
@@ -172,7 +172,7 @@ class IntegerSegment(Segment):
 
     def weigh(self, runs: Runs, top: Value) -> Value:
         """The weights become int16, and the highest nearly fills that."""
-        totals = Register(splat(0.0, RUN // 2))
+        totals = CpuRegister(splat(0.0, RUN // 2))
         # If all are hidden, all get zero.
         power = let(_WEIGHT_BITS - maximum(top, -1e29) * _LOG2_E)
         with runs.each() as first:
@@ -182,7 +182,7 @@ class IntegerSegment(Segment):
             self._weigh_run(runs, first, power, totals)
         return fold_lanes(totals.get()) * 2**-_WEIGHT_BITS
 
-    def _weigh_run(self, runs: Runs, first: Value, power: Value, totals: Register) -> None:
+    def _weigh_run(self, runs: Runs, first: Value, power: Value, totals: CpuRegister) -> None:
         lanes = RUN // 2
         with loop(2) as half:
             slot = let(first + half * lanes)
@@ -237,7 +237,11 @@ class IntegerSegment(Segment):
         return self.queries.count * SEGMENT
 
     def _accumulate(
-        self, sums: list[list[Register]], columns: list[Value], pairs: Buffer, places: list[Value]
+        self,
+        sums: list[list[CpuRegister]],
+        columns: list[Value],
+        pairs: Buffer,
+        places: list[Value],
     ) -> None:
         columns, lanes = [let(each) for each in columns], self.isa.lanes
         for query, place in enumerate(places):
@@ -326,7 +330,7 @@ class _Head:
 
     def sizes(self) -> tuple[Value, Value]:
         """The largest, and the sum of all."""
-        tops, sums = Register(splat(0.0, _LINE)), Register(splat(0.0, _LINE))
+        tops, sums = CpuRegister(splat(0.0, _LINE)), CpuRegister(splat(0.0, _LINE))
         with loop(self._lines) as line:
             own = let(llvm(f"float32x{_LINE}", "fabs", load(self._values, line * _LINE, _LINE)))
             tops.set(maximum(tops.get(), own))

@@ -25,7 +25,7 @@ define <8 x i32> @{_FENCE}(<8 x i32> %given) {{
 """For `fenced`: an empty statement of assembly, which LLVM inlines but cannot move or see into."""
 
 
-class Register:
+class CpuRegister:
     """A value that a loop updates. LLVM may take a `stack` buffer apart lane by lane instead."""
 
     def __init__(self, value: Value) -> None:

@@ -5,7 +5,7 @@ from tvm import tirx
 from modelbay.compiler.kernels.builder import Buffer, Value, bits, let
 from modelbay.compiler.kernels.cpu.float_cache import FloatSegment
 from modelbay.compiler.kernels.cpu.ir import (
-    Register,
+    CpuRegister,
     cast,
     fma,
     fold_lanes,
@@ -46,7 +46,7 @@ class LatentSegment(FloatSegment):
                     store(out, at, fold_lanes(cell.get()))
 
     def _add_page(
-        self, sums: list[list[Register]], keys: Value, weights: tuple[Buffer, Value], read: Span
+        self, sums: list[list[CpuRegister]], keys: Value, weights: tuple[Buffer, Value], read: Span
     ) -> None:
         lanes, (scores, start) = self.isa.lanes, weights
         first, end = let(tirx.max(read[0], 0) // lanes), tirx.min(read[1], PAGE)

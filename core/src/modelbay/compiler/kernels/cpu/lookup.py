@@ -9,9 +9,9 @@ from modelbay.compiler.kernels.builder import (
     minimum,
     size_variable,
 )
-from modelbay.compiler.kernels.cpu.decode import Decoder, Record, row_factors
+from modelbay.compiler.kernels.cpu.decode import Decoder, RecordReader, row_factors
 from modelbay.compiler.kernels.cpu.ir import for_each_row, index, load, loop, splat, stack, store
-from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.cpu.rows import CpuRows
 from modelbay.compiler.kernels.forms import Form
 from modelbay.compiler.kernels.packed import PanelPlace
 from modelbay.quantization.formats import GROUP
@@ -39,11 +39,11 @@ def lookup(packing: Packing) -> None:
             store(values, 0, splat(-0.0, GROUP))  # Adding to it keeps even the sign of a zero.
             for section in packing.sections:
                 with place.if_in(section):
-                    record = Record.at(matrix, place, section, group, _LANES)
+                    record = RecordReader.at(matrix, place, section, group, _LANES)
                     decoder = Decoder(record, let(output // _LANES * _LANES))
                     with loop(GROUP) as step:
                         store(neighbours, 0, decoder.weights(step))
                         store(values, step, load(values, step) + load(neighbours, output % _LANES))
-            Rows(out, rows, width).put(row, group, load(values, 0, GROUP) * factor)
+            CpuRows(out, rows, width).put(row, group, load(values, 0, GROUP) * factor)
 
     for_each_row(rows, emit_row)

@@ -20,7 +20,7 @@ from modelbay.compiler.kernels.builder import (
     when,
 )
 from modelbay.compiler.kernels.cpu.ir import (
-    Register,
+    CpuRegister,
     fma,
     fold_lanes,
     index,
@@ -31,7 +31,7 @@ from modelbay.compiler.kernels.cpu.ir import (
     splat,
     store,
 )
-from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.cpu.rows import CpuRows
 from modelbay.compiler.kernels.forms import Form, Product, reduction_specs
 from modelbay.manifest.low_rank import LINE, RANK_TILE, LowRank, PlacedBand
 from modelbay.quantization.formats import whole_groups
@@ -50,9 +50,9 @@ def reduce_rank(isa: Isa, sizes: LowRank, width: int, form: Form) -> None:
     at_once = RANK_TILE if isa.accumulators * isa.lanes >= RANK_TILE * _HALF else RANK_TILE // 2
 
     def reduce(row: Value, tile: Value, adapter: Value, ranks: range) -> None:
-        sums = [Register(splat(0.0, _HALF)) for _ in ranks]
+        sums = [CpuRegister(splat(0.0, _HALF)) for _ in ranks]
         with loop(groups) as group:
-            low, high = _halves(Rows(x, rows, width, form).get(row, group))
+            low, high = _halves(CpuRows(x, rows, width, form).get(row, group))
             first = let(((adapter * tiles + tile) * groups + group) * RANK_TILE)
             for rank, total in zip(ranks, sums, strict=True):
                 prefetch(down, (first + rank) * sizes.line_words + isa.prefetch_bytes // 8)
@@ -77,7 +77,7 @@ def prefetch_low_rank(
     """Before the matrix's own work, which then hides the wait for memory."""
     (adapters, _, up), (first, count), sizes = operands, block, product.low_rank
     assert sizes is not None
-    seen = Register(tirx.const(0, "uint64"))
+    seen = CpuRegister(tirx.const(0, "uint64"))
     with loop(count, first) as row, _if_chosen(sizes, adapters, row) as adapter:
         bit = let(tirx.const(1, "uint64") << (adapter % 64).astype("uint64"))
         with when((seen.get() & bit) == 0):
@@ -97,12 +97,12 @@ def add_low_rank(
     """A row's sums for 32 outputs, plus the term. The operands are `Product.low_rank_specs`."""
     (adapters, reduced, up), sizes = operands, product.low_rank
     assert sizes is not None
-    totals = [Register(each) for each in sums]
+    totals = [CpuRegister(each) for each in sums]
     with _if_chosen(sizes, adapters, row) as adapter:
         for each in sizes.place(product.matrix.outputs):
             with _if_in(each, sizes, adapter, column) as line:
                 # Even and odd ranks are summed apart, so that no addition waits for the last.
-                parts = [[Register(splat(0.0, _HALF)) for _ in range(2)] for _ in range(2)]
+                parts = [[CpuRegister(splat(0.0, _HALF)) for _ in range(2)] for _ in range(2)]
                 with loop(each.band.ranks // RANK_TILE) as tile:
                     for step in range(RANK_TILE):
                         rank = tile * RANK_TILE + step

@@ -19,7 +19,7 @@ from modelbay.compiler.kernels.builder import (
     size_variable,
     when,
 )
-from modelbay.compiler.kernels.cpu.decode import Record, row_factors
+from modelbay.compiler.kernels.cpu.decode import RecordReader, row_factors
 from modelbay.compiler.kernels.cpu.functions import FUNCTIONS
 from modelbay.compiler.kernels.cpu.ir import (
     aligned_stack,
@@ -36,7 +36,7 @@ from modelbay.compiler.kernels.cpu.ir import (
 )
 from modelbay.compiler.kernels.cpu.low_rank import add_low_rank, prefetch_low_rank
 from modelbay.compiler.kernels.cpu.records import UNPACKED_WORDS, FloatRecord, IntegerRecord, Tile
-from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.cpu.rows import CpuRows
 from modelbay.compiler.kernels.forms import Form, Product
 from modelbay.compiler.kernels.packed import PanelPlace
 from modelbay.compiler.kernels.program import evaluate
@@ -63,7 +63,7 @@ def matmul(isa: Isa, product: Product) -> None:
         first, column = let(task // columns * ROW_BLOCK), let(task % columns)
         count, result = (
             let(minimum(ROW_BLOCK, rows - first)),
-            Rows(out, rows, outputs, product.form),
+            CpuRows(out, rows, outputs, product.form),
         )
         # The rounding has a loop of its own: with the activation, the chain of steps that wait for
         # each other is too long for the processor to overlap the rows.
@@ -74,7 +74,7 @@ def matmul(isa: Isa, product: Product) -> None:
                 sums = add_low_rank(product, low_rank, row, column, sums)
             values = activated(product.operation, sums)
             if product.residual:
-                values += Rows(residual, rows, outputs).get(row, column)
+                values += CpuRows(residual, rows, outputs).get(row, column)
             if unrounded is None:
                 result.put(row, column, values)
             else:
@@ -103,14 +103,14 @@ def head_matmul(isa: Isa, product: Product) -> None:
     )
     form = Form.read_by(packing)
     _, (_, words), dtype = form.spec("records", rows, packing.inputs)
-    records = Rows(heap(heads * rows * words, dtype), heads * rows, packing.inputs, form)
+    records = CpuRows(heap(heads * rows * words, dtype), heads * rows, packing.inputs, form)
 
     def block_at(head: Value, first: Value) -> tuple[Value, Value]:
         return let(head * rows + first), let(minimum(ROW_BLOCK, rows - first))
 
     def sort_by_head(row: Value) -> None:
         with loop(heads) as head, loop(packing.groups) as group:
-            values = Rows(x, rows * heads, packing.inputs).get(row * heads + head, group)
+            values = CpuRows(x, rows * heads, packing.inputs).get(row * heads + head, group)
             records.put(head * rows + row, group, values, block_at(head, row - row % ROW_BLOCK))
 
     for_each_row(rows, sort_by_head)
@@ -121,10 +121,10 @@ def head_matmul(isa: Isa, product: Product) -> None:
         def put(place: Value, sums: Sequence[Value]) -> None:
             row, values = let(place - head * rows), activated(product.operation, sums)
             if product.form is Form.PLAIN:
-                Rows(out, rows * heads, outputs).put(row * heads + head, column, values)
+                CpuRows(out, rows * heads, outputs).put(row * heads + head, column, values)
             else:
                 assert outputs % PANEL == 0
-                whole = Rows(out, rows, heads * outputs, product.form)
+                whole = CpuRows(out, rows, heads * outputs, product.form)
                 whole.put(row, head * columns + column, values)
 
         multiply_block(isa, packing, (records.buffer, matrix, bias), (head, column), block, put)
@@ -259,7 +259,7 @@ class _Panel:
         return bias * row_factors(self.matrix, self.place, column, lanes, inverse=True)
 
     def _record(self, section: Section, group: Value) -> FloatRecord | IntegerRecord:
-        record = Record.at(self.matrix, self.place, section, group, self.isa.lanes)
+        record = RecordReader.at(self.matrix, self.place, section, group, self.isa.lanes)
         words, records = block_words(section.format), block_records(section.format)
         share = -(-words // records)
         # A block's scales lie at its end, and its first record needs them.

@@ -16,7 +16,7 @@ def padded_size(head_dim: int) -> int:
 
 
 @attrs.frozen(eq=False)
-class Cache:
+class CpuPageTable:
     """Where each row's sequence lies: by a page table, or without one simply in order."""
 
     attend: Attend

@@ -11,9 +11,9 @@ import attrs
 from tvm import tirx
 
 from modelbay.compiler.kernels.builder import Buffer, Value, bits, let
-from modelbay.compiler.kernels.cpu.decode import Decoder, Record
+from modelbay.compiler.kernels.cpu.decode import Decoder, RecordReader
 from modelbay.compiler.kernels.cpu.ir import (
-    Register,
+    CpuRegister,
     cast,
     fenced,
     fma,
@@ -61,7 +61,7 @@ class FloatRecord:
 
     sums_by_block = False
 
-    def __init__(self, isa: Isa, record: Record) -> None:
+    def __init__(self, isa: Isa, record: RecordReader) -> None:
         self.isa, self.format = isa, record.format
         self.tile_rows = max(1, isa.accumulators * isa.lanes // PANEL)
         self.first_rows = 0
@@ -90,7 +90,7 @@ class FloatRecord:
         lanes = self.isa.lanes
         cells = [(row, column) for column in columns for row in range(tile.count)]
         places = {(row, column): tile.sums_at + row * PANEL + column for row, column in cells}
-        sums = {cell: Register(load(tile.sums, places[cell], lanes)) for cell in cells}
+        sums = {cell: CpuRegister(load(tile.sums, places[cell], lanes)) for cell in cells}
         with loop(GROUP) as step:
             weights = {column: let(self._weights(step, column)) for column in columns}
             for row, column in cells:
@@ -124,7 +124,7 @@ class IntegerRecord:
     points and minimums are all made up for with the sum of the activations.
     """
 
-    def __init__(self, isa: Isa, record: Record, form: Form) -> None:
+    def __init__(self, isa: Isa, record: RecordReader, form: Form) -> None:
         self.isa, self.record, self.format, self.form = isa, record, record.format, form
         self.tile_rows = {"vpdpbusd": 4, "vpmaddubsw": 2, "sdot": 2, "plain": 1}[isa.dot]
         format, signed = self.format, isa.dot == "sdot"  # The others take unsigned weights.

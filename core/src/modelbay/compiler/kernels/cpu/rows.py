@@ -42,7 +42,7 @@ PART_SUM_WORDS = {Form.INT8_SUMS: (10, 11), Form.INT8_QUARTERS: (10, 11, 12, 13)
 
 
 @attrs.frozen(eq=False)
-class Rows:
+class CpuRows:
     """A tensor of activations, read and written a group at a time. Padding reads as zero."""
 
     buffer: Buffer

@@ -15,7 +15,7 @@ from modelbay.compiler.kernels.builder import (
     size_variable,
     when,
 )
-from modelbay.compiler.kernels.cpu.formulas import Evaluator, View, read, reshaped
+from modelbay.compiler.kernels.cpu.formulas import CpuEvaluator, View, read, reshaped
 from modelbay.compiler.kernels.cpu.ir import (
     for_each_row,
     heap,
@@ -26,10 +26,18 @@ from modelbay.compiler.kernels.cpu.ir import (
     splat,
     store,
 )
-from modelbay.compiler.kernels.cpu.rows import Rows
+from modelbay.compiler.kernels.cpu.rows import CpuRows
 from modelbay.compiler.kernels.forms import Form
 from modelbay.compiler.kernels.program import RESULT, Program
-from modelbay.layers.formula import Argument, Elementwise, Formula, Number, Reshape, Slice, in_order
+from modelbay.layers.formula import (
+    Argument,
+    Elementwise,
+    Formula,
+    Number,
+    ReshapeTerm,
+    Slice,
+    in_order,
+)
 from modelbay.quantization.formats import GROUP, whole_groups
 
 _WIDE = 1 << 14
@@ -40,9 +48,9 @@ _WIDE = 1 << 14
 def rowwise(program: Program, form: Form) -> None:
     rows, width = size_variable("rows"), program.output.size
     *sources, out = arguments(*program.specs(rows), form.spec("out", rows, width))
-    fused, result = Fused(program, sources), Rows(out, rows, width, form)
+    fused, result = CpuFusedProgram(program, sources), CpuRows(out, rows, width, form)
     steps = in_order([program.output])
-    flat = all(isinstance(x.op, Argument | Number | Elementwise | Reshape) for x in steps)
+    flat = all(isinstance(x.op, Argument | Number | Elementwise | ReshapeTerm) for x in steps)
     if flat and width >= _WIDE and all(x.size in (1, width) for x in steps):
         parts = -(-width // _WIDE)
         with parallel(rows * parts) as task:
@@ -57,7 +65,7 @@ def take_rows(width: int, form: Form) -> None:
     x, numbers, out = arguments(
         form.spec("x", rows, width), ("numbers", (kept,), "int32"), form.spec("out", kept, width)
     )
-    source, result = Rows(x, rows, width, form), Rows(out, kept, width, form)
+    source, result = CpuRows(x, rows, width, form), CpuRows(out, kept, width, form)
 
     def take(row: Value) -> None:
         with loop(whole_groups(width)) as group:
@@ -67,7 +75,7 @@ def take_rows(width: int, form: Form) -> None:
 
 
 @attrs.frozen(eq=False)
-class Fused:
+class CpuFusedProgram:
     """A program, with the tensors that it reads."""
 
     program: Program
@@ -75,12 +83,12 @@ class Fused:
 
     def evaluator(
         self, roots: Sequence[Formula], row: Value, result: View | None = None
-    ) -> Evaluator:
+    ) -> CpuEvaluator:
         views = {} if result is None else {RESULT.number: result}
         for number, source in enumerate(self.program.sources):
             offset = row * source.size if source.per_row else 0
             views[number] = View.dense(self.sources[number], offset, source.shape)
-        return Evaluator(roots, views)
+        return CpuEvaluator(roots, views)
 
     def stage(
         self, inputs: Sequence[Formula], per_row: Sequence[bool], rows: Value
@@ -106,7 +114,11 @@ class Fused:
         return list(map(find, inputs))
 
     def write(
-        self, out: Rows, row: Value, result: View | None = None, share: tuple[Value, int] = (0, 1)
+        self,
+        out: CpuRows,
+        row: Value,
+        result: View | None = None,
+        share: tuple[Value, int] = (0, 1),
     ) -> None:
         """Run the epilogue for a row, or for the n-th of so many shares of it."""
         output, (part, parts) = self.program.output, share
@@ -129,4 +141,4 @@ def _is_part(x: Formula) -> bool:
     """Whether it is one unbroken run of a source's values."""
     if isinstance(x.op, Slice):
         return math.prod(x.shape[: x.op.axis]) == 1 and _is_part(x.inputs[0])
-    return _is_part(x.inputs[0]) if isinstance(x.op, Reshape) else isinstance(x.op, Argument)
+    return _is_part(x.inputs[0]) if isinstance(x.op, ReshapeTerm) else isinstance(x.op, Argument)

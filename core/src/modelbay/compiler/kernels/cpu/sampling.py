@@ -22,7 +22,7 @@ from modelbay.compiler.kernels.builder import (
 )
 from modelbay.compiler.kernels.cpu.functions import exp
 from modelbay.compiler.kernels.cpu.ir import (
-    Register,
+    CpuRegister,
     fold_lanes,
     heap,
     index,
@@ -98,7 +98,7 @@ class _Row:
             self._put(
                 run * _LANES, select(allowed, self._get(run * _LANES), splat(_HIDDEN, _LANES))
             )
-        top = Register(splat(_HIDDEN, 1))
+        top = CpuRegister(splat(_HIDDEN, 1))
         with loop(self._stretches) as stretch:
             highest = self._over(stretch, _HIDDEN, _higher, lambda x: x)
             store(self._scratch, self._own + stretch, highest)
@@ -121,7 +121,7 @@ class _Row:
                 self._scratch, self._own + stretch, self._over(stretch, 0.0, maximum, lambda x: x)
             )
         least, count, share = (
-            Register(splat(0.0, 1)),
+            CpuRegister(splat(0.0, 1)),
             field(DrawField.TOP_K),
             field(DrawField.TOP_P),
         )
@@ -134,7 +134,7 @@ class _Row:
             least.set(maximum(least.get(), exp(splat(0.0, 1) - gap * sharpness, 120)))
         floor = let(least.get())
         with loop(self._stretches) as stretch, when(self._of(stretch) > 0.0):
-            mass = Register(splat(0.0, 1))
+            mass = CpuRegister(splat(0.0, 1))
             with when(self._of(stretch) >= floor):
                 mass.set(self._sum(stretch, floor, counting=False))
             store(self._scratch, self._own + stretch, mass.get())
@@ -147,7 +147,7 @@ class _Row:
 
     def _least(self, wanted: Value, counting: bool) -> Value:
         """The highest weight from which on the tokens' weight, or number, is as much as wanted."""
-        found = Register(splat(0, 1, "int32"))
+        found = CpuRegister(splat(0, 1, "int32"))
         with loop(30) as step:  # No weight is above 1, whose highest bit is the 29th.
             tried = let(found.get() | splat(1 << 29, 1, "int32") >> step.astype("int32"))
             with when(self._total(bits("float32", tried), counting) >= wanted):
@@ -155,7 +155,7 @@ class _Row:
         return let(bits("float32", found.get()))
 
     def _total(self, floor: Value, counting: bool) -> Value:
-        total, floor = Register(splat(0.0, 1)), let(floor)
+        total, floor = CpuRegister(splat(0.0, 1)), let(floor)
         with loop(self._stretches) as stretch, when(self._of(stretch) >= floor):
             total.set(total.get() + self._sum(stretch, floor, counting))
         return let(total.get())
@@ -174,7 +174,7 @@ class _Row:
         combine: Callable[[Value, Value], Value],
         term: Callable[[Value], Value],
     ) -> Value:
-        result = Register(splat(start, _LANES))
+        result = CpuRegister(splat(start, _LANES))
         with loop(STRETCH // _LANES) as run:
             result.set(
                 combine(result.get(), term(let(self._get(stretch * STRETCH + run * _LANES))))
@@ -200,7 +200,7 @@ def _higher(a: Value, b: Value) -> Value:
 
 
 def _first(count: int, holds: Callable[[Value], Value]) -> Value:
-    place = Register(index(0))
+    place = CpuRegister(index(0))
     with loop(count) as step, when(holds(count - 1 - step)):
         place.set(count - 1 - step)
     return let(place.get())
@@ -208,10 +208,10 @@ def _first(count: int, holds: Callable[[Value], Value]) -> Value:
 
 def _pick(count: int, weight: Callable[[Value], Value], share: Value) -> Value:
     """Where the running sum reaches a share of the whole. It is never at a weight of zero."""
-    whole, before = (Register(splat(0.0, 1, "float64")) for _ in range(2))
+    whole, before = (CpuRegister(splat(0.0, 1, "float64")) for _ in range(2))
     with loop(count) as at:
         whole.set(whole.get() + weight(at).astype("float64"))
-    wanted, place = let(whole.get() * share.astype("float64")), Register(index(0))
+    wanted, place = let(whole.get() * share.astype("float64")), CpuRegister(index(0))
     with loop(count) as at:
         with when(tirx.all(weight(at) > 0.0, before.get() < wanted)):
             place.set(at)

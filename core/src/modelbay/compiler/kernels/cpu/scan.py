@@ -21,7 +21,7 @@ from modelbay.compiler.kernels.builder import (
     size_variable,
     when,
 )
-from modelbay.compiler.kernels.cpu.formulas import LANES, Evaluator, View, copy
+from modelbay.compiler.kernels.cpu.formulas import LANES, CpuEvaluator, View, copy
 from modelbay.compiler.kernels.cpu.ir import (
     aligned_stack,
     cast,
@@ -34,8 +34,8 @@ from modelbay.compiler.kernels.cpu.ir import (
     splat,
     store,
 )
-from modelbay.compiler.kernels.cpu.rows import Rows
-from modelbay.compiler.kernels.cpu.rowwise import Fused
+from modelbay.compiler.kernels.cpu.rows import CpuRows
+from modelbay.compiler.kernels.cpu.rowwise import CpuFusedProgram
 from modelbay.compiler.kernels.forms import Form
 from modelbay.compiler.kernels.program import Program
 from modelbay.layers.formula import Formula, argument, in_order
@@ -96,7 +96,7 @@ def scan(recur: Recur, program: Program, form: Form) -> None:
         ("stored", (slots, *shape), "float32"),
         form.spec("out", rows, program.output.size),
     )
-    fused, size = Fused(program, sources), heads * recur.output.size
+    fused, size = CpuFusedProgram(program, sources), heads * recur.output.size
     inputs = fused.stage(program.inputs, recur.per_token, rows)
     direct = form is Form.PLAIN and not program.has_epilogue
     results = out if direct else heap(rows * size)
@@ -125,7 +125,7 @@ def scan(recur: Recur, program: Program, form: Form) -> None:
             with when(save >= 0):
                 states.save(save)
     if not direct:
-        written = Rows(out, rows, program.output.size, form)
+        written = CpuRows(out, rows, program.output.size, form)
         for_each_row(rows, lambda row: fused.write(written, row, result_of(row)))
 
 
@@ -133,7 +133,7 @@ def _step(
     recur: Recur, states: Sequence[View], inputs: Sequence[View], output: View, column: Value
 ) -> None:
     roots = [*recur.updates, recur.output]
-    evaluator = Evaluator(roots, dict(enumerate([*states, *inputs])), column)
+    evaluator = CpuEvaluator(roots, dict(enumerate([*states, *inputs])), column)
     later = []
     for number, (update, state) in enumerate(zip(recur.updates, states, strict=True)):
         if _is_read_beside(argument(number, state.shape), update, roots) or not evaluator.update(

@@ -16,7 +16,7 @@ from modelbay.compiler.kernels.builder import Buffer, Value, branch, let, maximu
 from modelbay.compiler.kernels.cpu.formulas import View, read
 from modelbay.compiler.kernels.cpu.functions import exp, tanh
 from modelbay.compiler.kernels.cpu.ir import (
-    Register,
+    CpuRegister,
     aligned_stack,
     cast,
     fma,
@@ -27,7 +27,7 @@ from modelbay.compiler.kernels.cpu.ir import (
     splat,
     store,
 )
-from modelbay.compiler.kernels.cpu.pages import Cache, padded_size
+from modelbay.compiler.kernels.cpu.pages import CpuPageTable, padded_size
 from modelbay.layers.operations import Attend
 from modelbay.target import PAGE, Isa
 
@@ -60,7 +60,7 @@ def merge_state(into: Buffer, at: Value, other: Buffer, other_at: Value, size: i
 
 
 @attrs.frozen(eq=False)
-class Scoring:
+class CpuScoreParams:
     """The learned numbers that enter the scores, where the model has them."""
 
     slopes: View | None
@@ -93,8 +93,8 @@ class Segment(abc.ABC):
     """A subclass has the arithmetic of one kind of cache."""
 
     isa: Isa
-    cache: Cache
-    scoring: Scoring
+    cache: CpuPageTable
+    scoring: CpuScoreParams
     queries: Queries
     start: Value
 
@@ -134,7 +134,7 @@ class Segment(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def append(cache: Cache, keys: View, values: View, block: Buffer, row: Value) -> None:
+    def append(cache: CpuPageTable, keys: View, values: View, block: Buffer, row: Value) -> None:
         """Store a row's keys and values, [kv head, size]."""
 
     @abc.abstractmethod
@@ -177,10 +177,10 @@ class Segment(abc.ABC):
         most = max(1, (self.isa.accumulators + 2) // (self.queries.count + 1))
         return max(n for n in range(1, most + 1) if vectors % n == 0) * self.isa.lanes
 
-    def zeros(self, width: int, dtype: str) -> list[list[Register]]:
+    def zeros(self, width: int, dtype: str) -> list[list[CpuRegister]]:
         """[vector of columns][query]"""
         zero, columns = splat(0, self.isa.lanes, dtype), range(width // self.isa.lanes)
-        return [[Register(zero) for _ in range(self.queries.count)] for _ in columns]
+        return [[CpuRegister(zero) for _ in range(self.queries.count)] for _ in columns]
 
     def _visible(self, row: Value) -> Span:
         low, high = self.cache.visible(row)
@@ -188,7 +188,7 @@ class Segment(abc.ABC):
 
     def _top(self, runs: "Runs", row: Value, head: Value) -> Value:
         """Finish a query's scores, and find the highest."""
-        softcap, tops = self.cache.attend.softcap, Register(splat(LOWEST, RUN))
+        softcap, tops = self.cache.attend.softcap, CpuRegister(splat(LOWEST, RUN))
         if softcap or self.scoring.slopes is not None or self.scoring.bias is not None:
             with runs.each() as slot:
                 if softcap:

@@ -27,10 +27,10 @@ from modelbay.compiler.kernels.gpu.ir import (
     narrow,
     scratch,
 )
-from modelbay.compiler.kernels.gpu.pages import PAGE_DTYPE, Cache, PageLayout
-from modelbay.compiler.kernels.gpu.rows import Rows
-from modelbay.compiler.kernels.gpu.rowwise import Fused
-from modelbay.compiler.kernels.gpu.softmax import Scoring, Softmax, Tiling
+from modelbay.compiler.kernels.gpu.pages import PAGE_DTYPE, GpuPageTable, PageLayout
+from modelbay.compiler.kernels.gpu.rows import GpuRows
+from modelbay.compiler.kernels.gpu.rowwise import GpuFusedProgram
+from modelbay.compiler.kernels.gpu.softmax import GpuScoreParams, Softmax, Tiling
 from modelbay.compiler.kernels.gpu.splits import Splits
 from modelbay.compiler.kernels.program import Program
 from modelbay.layers.operations import Attend
@@ -63,10 +63,10 @@ def attention(gpu: Gpu, attend: Attend, program: Program, dtype: str, form: Form
         width = let(ceil_div(integer(attend.span or rows), PAGE))
         count = narrow(sequences) if attend.batched else ceil_div(rows, attend.span or rows)
         stored = scratch((rows // PAGE + count) * math.prod(layout.shape), PAGE_DTYPE)
-    cache = Cache(gpu, attend, stored, layout, rows, places, table, width)
-    fused, named = Fused(gpu, program, sources, rows), attend.named(program.inputs)
+    cache = GpuPageTable(gpu, attend, stored, layout, rows, places, table, width)
+    fused, named = GpuFusedProgram(gpu, program, sources, rows), attend.named(program.inputs)
     slopes, bias, sinks = (None if x is None else fused.stage([x], False)[0](0) for x in named[3:])
-    scoring = Scoring(slopes, bias, sinks, attend.bias_reach or 0)
+    scoring = GpuScoreParams(slopes, bias, sinks, attend.bias_reach or 0)
     queries = scratch(rows * attend.heads * cache.size)
     cache.append(fused, [x for x in named[:3] if x is not None], queries, block)
     with fused.result(attend.heads * attend.value_dim, out, form) as result:
@@ -81,7 +81,7 @@ def attention(gpu: Gpu, attend: Attend, program: Program, dtype: str, form: Form
 
 
 def _walk(
-    cache: Cache,
+    cache: GpuPageTable,
     softmax: Softmax,
     queries: Buffer,
     tile: tuple[Value, Value, Value],
@@ -97,7 +97,9 @@ def _walk(
         softmax.add_page(cache.keys_at(row, kv_head, page), let(page * PAGE), row, last)
 
 
-def _prefill(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: Value) -> None:
+def _prefill(
+    cache: GpuPageTable, scoring: GpuScoreParams, queries: Buffer, out: GpuRows, rows: Value
+) -> None:
     """Every row has a block, but only those at which a tile begins have work."""
     attend, tiling = cache.attend, Tiling.plan(cache, prefill=True)
     with launch(tiling.threads, attend.heads // tiling.heads, rows) as (thread, part, row):
@@ -111,7 +113,9 @@ def _prefill(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: V
                 out.store(row + query // tiling.heads, own * attend.value_dim + dim, total / whole)
 
 
-def _decode(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: Value) -> None:
+def _decode(
+    cache: GpuPageTable, scoring: GpuScoreParams, queries: Buffer, out: GpuRows, rows: Value
+) -> None:
     attend, tiling = cache.attend, Tiling.plan(cache, prefill=False)
     parts = attend.heads // tiling.heads
     splits = Splits(cache, rows, 1, ceil_div(_BUSY_BLOCKS, rows * parts))

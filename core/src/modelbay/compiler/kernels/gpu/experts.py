@@ -24,7 +24,7 @@ from modelbay.compiler.kernels.forms import Product, expert_specs
 from modelbay.compiler.kernels.gpu.formulas import as_index
 from modelbay.compiler.kernels.gpu.ir import (
     THREADS,
-    Register,
+    GpuRegister,
     barrier,
     ceil_div,
     for_each,
@@ -38,8 +38,8 @@ from modelbay.compiler.kernels.gpu.ir import (
     store,
 )
 from modelbay.compiler.kernels.gpu.matmul import multiply_few, multiply_many
-from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batch, Batches, Operands
-from modelbay.compiler.kernels.gpu.rows import Rows, form_for
+from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batches, Operands, RowTile
+from modelbay.compiler.kernels.gpu.rows import GpuRows, form_for
 from modelbay.target import Gpu
 
 FEW_SLOTS = 4
@@ -55,9 +55,9 @@ def experts(gpu: Gpu, chosen: int, up: Product, down: Product) -> None:
     rows = narrow(size)
     slots = let(rows * chosen)
     choices, shares = scratch(slots, "int32"), scratch(slots)
-    inputs = Rows(x, width).as_form(form_for(gpu, up.matrix), rows)
-    hidden = Rows.scratch(slots, down.matrix.inputs, form_for(gpu, down.matrix))
-    results = Rows.scratch(slots, width)
+    inputs = GpuRows(x, width).as_form(form_for(gpu, up.matrix), rows)
+    hidden = GpuRows.scratch(slots, down.matrix.inputs, form_for(gpu, down.matrix))
+    results = GpuRows.scratch(slots, width)
     # Each product, with the number of slots that share a row of its input.
     steps = (
         (Operands(up, inputs, up_matrix, hidden, up_bias), chosen),
@@ -78,7 +78,7 @@ def experts(gpu: Gpu, chosen: int, up: Product, down: Product) -> None:
     _read_routing(count, chosen, routing, choices, shares, rows)
     branch(slots <= FEW_SLOTS * count, one_by_one, by_expert)
     with for_each(rows, width) as (row, column):
-        total = Register(real(0))
+        total = GpuRegister(real(0))
         with loop(chosen) as rank, when(choices[slot := row * chosen + rank] >= 0):
             total.add(results.at(slot, column) * shares[slot])
         if down.residual:
@@ -86,23 +86,23 @@ def experts(gpu: Gpu, chosen: int, up: Product, down: Product) -> None:
         store(out, row * width + column, total.get())
 
 
-def _single_slot(choices: Buffer, sharing: int) -> Callable[[Value], Batch]:
-    return lambda slot: Batch(
+def _single_slot(choices: Buffer, sharing: int) -> Callable[[Value], RowTile]:
+    return lambda slot: RowTile(
         integer(1), lambda _: slot // sharing, lambda _: slot, maximum(choices[slot], 0)
     )
 
 
 def _listed_slots(
     experts: int, members: Buffer, counts: Buffer, rows: Value, sharing: int
-) -> Callable[[Value], Batch]:
-    def find(number: Value) -> Batch:
+) -> Callable[[Value], RowTile]:
+    def find(number: Value) -> RowTile:
         expert, first = let(number % experts), let(number // experts * TILE_ROWS)
 
         def slot(row: Value) -> Value:
             return members[expert * rows + first + row]
 
         count = let(minimum(counts[expert] - first, TILE_ROWS))
-        return Batch(count, lambda row: slot(row) // sharing, slot, expert)
+        return RowTile(count, lambda row: slot(row) // sharing, slot, expert)
 
     return find
 
@@ -114,7 +114,7 @@ def _read_routing(
     with for_each(rows, chosen) as (row, rank):
         first = let(row * 2 * chosen)
         own = as_index(routing[first + rank], experts)
-        choice, share = Register(own), Register(real(0))
+        choice, share = GpuRegister(own), GpuRegister(real(0))
         with loop(chosen) as other, when(as_index(routing[first + other], experts) == own):
             share.add(routing[first + chosen + other])
             with when(other < rank):
@@ -130,7 +130,7 @@ def _list_by_expert(
     members, counts = scratch(rows * experts, "int32"), scratch(experts, "int32")
     with launch(THREADS, experts) as (thread, expert):
         found, slots = shared(THREADS, "int32"), let(rows * chosen)
-        each, place = let(ceil_div(slots, THREADS)), Register(integer(0))
+        each, place = let(ceil_div(slots, THREADS)), GpuRegister(integer(0))
 
         def look(keep: bool) -> None:
             with loop(minimum(each, slots - thread * each)) as step:

@@ -6,10 +6,10 @@ their parts meet in shared memory at the end.
 
 from modelbay.compiler.kernels.builder import Value, let, minimum, select, when
 from modelbay.compiler.kernels.gpu.decode import QUADS
-from modelbay.compiler.kernels.gpu.fragments import TILE, Warp, Weights, if_any_in
+from modelbay.compiler.kernels.gpu.fragments import TILE, Warp, WeightFragments, if_any_in
 from modelbay.compiler.kernels.gpu.ir import (
     WARP,
-    Register,
+    GpuRegister,
     barrier,
     ceil_div,
     launch,
@@ -24,7 +24,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     unrolled,
     word,
 )
-from modelbay.compiler.kernels.gpu.operands import Batches, Operands, Output
+from modelbay.compiler.kernels.gpu.operands import Batches, Operands, OutputLane
 from modelbay.compiler.kernels.gpu.overlap import wait_for_inputs
 from modelbay.quantization.panels import Section
 from modelbay.quantization.records import PANEL, block_records
@@ -43,7 +43,7 @@ def few_rows(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> Non
         if batches.routed:
             wait_for_inputs(gpu)
         batch, lane, own = batches.find(number), let(thread % WARP), let(thread // WARP)
-        output = Output(operands, batch, column, lane)
+        output = OutputLane(operands, batch, column, lane)
         warp = Warp(gpu, operands, batch, lane, (sides, height // TILE))
         for section in operands.packing.sections:
             with if_any_in(operands, section, column * sides, sides):
@@ -55,7 +55,7 @@ def few_rows(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> Non
         barrier()
 
         with spread(height, own, warps) as row, when(row < batch.count):
-            totals = [Register(real(0)) for _ in range(sides)]
+            totals = [GpuRegister(real(0)) for _ in range(sides)]
             with unrolled(warps) as other:
                 for side, total in enumerate(totals):
                     total.add(partial[((other * height + row) * sides + side) * PANEL + lane])
@@ -79,7 +79,7 @@ def _add_section(warp: Warp, section: Section, first: Value, own: Value, warps: 
     aligned = groups % depth == 0 and (
         records == 1 or records % depth == section.skipped % depth == 0
     )
-    weights = Weights(warp, section, first, 2 * depth, scale_sums=True)
+    weights = WeightFragments(warp, section, first, 2 * depth, scale_sums=True)
     sources, inputs = local(warp.tiles, "int32"), local(2 * depth * warp.tiles * 4, "uint32")
     steps = let(ceil_div(groups - own * depth, warps * depth))
 

@@ -25,7 +25,7 @@ from modelbay.compiler.kernels.gpu.functions import tanh
 from modelbay.compiler.kernels.gpu.ir import (
     BUSY_BLOCKS,
     WARP,
-    Register,
+    GpuRegister,
     barrier,
     both,
     ceil_div,
@@ -42,9 +42,9 @@ from modelbay.compiler.kernels.gpu.ir import (
     zeros,
 )
 from modelbay.compiler.kernels.gpu.overlap import wait_for_inputs
-from modelbay.compiler.kernels.gpu.pages import STRIP, Cache, slot_of
-from modelbay.compiler.kernels.gpu.rows import Rows
-from modelbay.compiler.kernels.gpu.softmax import HIDDEN, Scoring
+from modelbay.compiler.kernels.gpu.pages import STRIP, GpuPageTable, slot_of
+from modelbay.compiler.kernels.gpu.rows import GpuRows
+from modelbay.compiler.kernels.gpu.softmax import HIDDEN, GpuScoreParams
 from modelbay.compiler.kernels.gpu.splits import Splits, merged
 from modelbay.target import PAGE
 
@@ -55,7 +55,9 @@ _SPLIT_PAGES = 4
 """In decoding, a block takes at least so many."""
 
 
-def prefill(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: Value) -> None:
+def prefill(
+    cache: GpuPageTable, scoring: GpuScoreParams, queries: Buffer, out: GpuRows, rows: Value
+) -> None:
     """Every row has a block, but only those at which a tile begins have work."""
     attend, heads, warps = cache.attend, _heads(cache), _WARPS
     each, words = _QUERIES // heads, STRIP * (cache.key_words + cache.value_words)
@@ -105,7 +107,9 @@ def prefill(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: Va
                     out.store(query.row, let(query.head * attend.value_dim + dim), value * factor)
 
 
-def decode(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: Value) -> None:
+def decode(
+    cache: GpuPageTable, scoring: GpuScoreParams, queries: Buffer, out: GpuRows, rows: Value
+) -> None:
     """A block's warps share a token's strips, and so do several blocks if there are many."""
     attend, heads, size = cache.attend, _heads(cache), cache.attend.value_dim
     parts, stride = attend.heads // heads, size + 2
@@ -147,7 +151,7 @@ def decode(cache: Cache, scoring: Scoring, queries: Buffer, out: Rows, rows: Val
         splits.merge(scoring, out)
 
 
-def _heads(cache: Cache) -> int:
+def _heads(cache: GpuPageTable) -> int:
     group = cache.attend.heads // cache.attend.kv_heads
     return max(n for n in range(1, _QUERIES + 1) if group % n == 0)
 
@@ -157,7 +161,7 @@ class _Strips:
 
     def __init__(
         self,
-        cache: Cache,
+        cache: GpuPageTable,
         row: Value,
         tokens: Value,
         head: Value,
@@ -190,18 +194,24 @@ class _Strips:
 class _Query:
     """One of a thread's two. Spare places repeat the last token's."""
 
-    def __init__(self, cache: Cache, tile: tuple[Value, Value, Value], g: Value, side: int) -> None:
+    def __init__(
+        self, cache: GpuPageTable, tile: tuple[Value, Value, Value], g: Value, side: int
+    ) -> None:
         (row, tokens, head), heads = tile, _heads(cache)
         self.side, self.number = side, let(g + 8 * side)
         self.row = let(row + minimum(self.number // heads, tokens - 1))
         self.head, self.position = let(head + self.number % heads), let(cache.position(self.row))
         self.low, self.high = cache.visible(self.row)
-        self.peak, self.total = Register(real(HIDDEN)), Register(real(0))
+        self.peak, self.total = GpuRegister(real(HIDDEN)), GpuRegister(real(0))
 
 
 class _Softmax:
     def __init__(
-        self, cache: Cache, scoring: Scoring, thread: Value, tile: tuple[Value, Value, Value]
+        self,
+        cache: GpuPageTable,
+        scoring: GpuScoreParams,
+        thread: Value,
+        tile: tuple[Value, Value, Value],
     ) -> None:
         """`tile` is the first row, the number of tokens, and the first head."""
         self._cache, self._scoring = cache, scoring

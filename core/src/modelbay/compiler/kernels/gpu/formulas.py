@@ -12,8 +12,8 @@ from modelbay.compiler.columns import OwnColumns
 from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, select, when
 from modelbay.compiler.kernels.gpu.functions import FUNCTIONS, either_value, finite, order_of
 from modelbay.compiler.kernels.gpu.ir import (
+    GpuRegister,
     Reducer,
-    Register,
     barrier,
     both,
     either,
@@ -35,11 +35,11 @@ from modelbay.layers.formula import (
     Gather,
     Number,
     Reduce,
-    Reshape,
+    ReshapeTerm,
     Shape,
     Slice,
     TopK,
-    Transpose,
+    TransposeTerm,
     in_order,
 )
 from modelbay.target import Gpu
@@ -54,7 +54,7 @@ def stored_steps(roots: Sequence[Formula]) -> list[Formula]:
     return [x for x in in_order(roots) if isinstance(x.op, Reduce | TopK)]
 
 
-class Evaluator:
+class GpuEvaluator:
     def __init__(self, arguments: Mapping[int, Reader], first_column: Value = 0) -> None:
         self._arguments, self._first_column = arguments, first_column
         self._stored: dict[Formula, Buffer] = {}
@@ -100,7 +100,7 @@ class Evaluator:
     ) -> None:
         combine, count = FUNCTIONS[op.function], x.inputs[0].shape[op.axis]
         for number in range(x.size):
-            total = Register(real(0 if op.function == "add" else -3.4e38))
+            total = GpuRegister(real(0 if op.function == "add" else -3.4e38))
             with spread(count, thread, threads) as step:
                 total.set(combine(total.get(), self._term(x, op.axis, integer(number), step)))
             combined = reducer(total.get(), combine)
@@ -125,7 +125,7 @@ class Evaluator:
                 _place_by_rank(orders, number, source.shape[-1], into, x.shape[-1])
         elif isinstance(x.op, Reduce):
             with each(x.size) as number:
-                total = Register(self._term(x, x.op.axis, number, 0))
+                total = GpuRegister(self._term(x, x.op.axis, number, 0))
                 with loop(x.inputs[0].shape[x.op.axis] - 1) as step:
                     term = self._term(x, x.op.axis, number, step + 1)
                     total.set(FUNCTIONS[x.op.function](total.get(), term))
@@ -147,14 +147,14 @@ class Evaluator:
                 return self._arguments[which](number)
             case Number(constant):
                 return finite(constant)
-            case Reshape():
+            case ReshapeTerm():
                 return value(x.inputs[0], number)
             case Elementwise(function):
                 operands = [
                     value(each, _broadcast(number, x.shape, each.shape)) for each in x.inputs
                 ]
                 return operands[0] if function == "copy" else FUNCTIONS[function](*operands)
-            case Transpose(axis):
+            case TransposeTerm(axis):
                 place = unravel(number, x.shape)
                 place[axis], place[-1] = place[-1], place[axis]
                 return value(x.inputs[0], _ravel(place, x.inputs[0].shape))
@@ -182,7 +182,7 @@ def as_index(value: Value, count: int) -> Value:
 
 
 def _place_by_rank(orders: Buffer, number: Value, count: int, into: Buffer, chosen: int) -> None:
-    own, first, rank = let(orders[number]), let(number // count * count), Register(integer(0))
+    own, first, rank = let(orders[number]), let(number // count * count), GpuRegister(integer(0))
     with loop(count) as step:
         other = let(first + step)
         ahead = either(orders[other] > own, both(orders[other] == own, other < number))

@@ -25,7 +25,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     word,
     zeros,
 )
-from modelbay.compiler.kernels.gpu.operands import Batch, Operands
+from modelbay.compiler.kernels.gpu.operands import Operands, RowTile
 from modelbay.compiler.kernels.packed import PanelPlace, as_words
 from modelbay.quantization.formats import BFLOAT16, FLOAT16, GROUP, Format
 from modelbay.quantization.panels import Section
@@ -43,7 +43,7 @@ class Warp:
     """The sums of some neighbouring panels, for some tiles."""
 
     def __init__(
-        self, gpu: Gpu, operands: Operands, batch: Batch, lane: Value, shape: tuple[int, int]
+        self, gpu: Gpu, operands: Operands, batch: RowTile, lane: Value, shape: tuple[int, int]
     ) -> None:
         self.gpu, self.operands, self.batch = gpu, operands, batch
         self.panels, self.tiles = shape
@@ -57,7 +57,7 @@ class Warp:
         return [self.sums[(tile * self.panels + panel) * 8 + 2 * n + row] for n in range(4)]
 
 
-class Weights:
+class WeightFragments:
     """Registers that hold a warp's records of one section, for `depth` groups of inputs.
 
     With `scale_sums`, the tensor cores take the bare codes where they can, and each group's sums

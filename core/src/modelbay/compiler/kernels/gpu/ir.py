@@ -125,7 +125,7 @@ def scratch(size: Value, dtype: str = "float32") -> Buffer:
     return T.alloc_buffer((integer(size).astype("int64"),), dtype, scope="global")
 
 
-class Register:
+class GpuRegister:
     """A value that a loop updates."""
 
     def __init__(self, value: Value) -> None:
@@ -189,7 +189,7 @@ class Reducer:
 
     def __call__(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         def fold(buffer: Buffer, first: Value, count: int, stride: int) -> Value:
-            result = Register(buffer[first])
+            result = GpuRegister(buffer[first])
             with unrolled(count - 1) as step:
                 result.set(combine(result.get(), buffer[first + (step + 1) * stride]))
             return let(result.get())

@@ -20,8 +20,8 @@ from modelbay.compiler.kernels.builder import (
 from modelbay.compiler.kernels.forms import Form, Product, reduction_specs
 from modelbay.compiler.kernels.gpu.ir import (
     THREADS,
+    GpuRegister,
     Reducer,
-    Register,
     both,
     launch,
     loop,
@@ -31,7 +31,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     store,
     word,
 )
-from modelbay.compiler.kernels.gpu.rows import Rows
+from modelbay.compiler.kernels.gpu.rows import GpuRows
 from modelbay.manifest.low_rank import LINE, RANK_TILE, LowRank
 from modelbay.quantization.formats import whole_groups
 
@@ -41,11 +41,11 @@ def reduce_rank(sizes: LowRank, width: int, form: Form) -> None:
     rows, rank, groups = size_variable("rows"), sizes.rank, whole_groups(width)
     x, adapters, down, out = arguments(*reduction_specs(sizes, rows, width, form))
     with launch(THREADS, narrow(rows), rank) as (thread, row, step):
-        reduce, own = Reducer(thread, THREADS), Register(real(0))
+        reduce, own = Reducer(thread, THREADS), GpuRegister(real(0))
         with _if_chosen(sizes, adapters, row) as adapter, spread(width, thread, THREADS) as at:
             tile = (adapter * rank + step) // RANK_TILE
             line = (tile * groups + at // LINE) * RANK_TILE + step % RANK_TILE
-            own.add(Rows(x, width, form).at(row, at) * _value(sizes, down, line, at % LINE))
+            own.add(GpuRows(x, width, form).at(row, at) * _value(sizes, down, line, at % LINE))
         total = reduce(own.get(), operator.add)
         with when(thread == 0):
             store(out, row * rank + step, total)
@@ -57,7 +57,7 @@ def add_low_rank(
     """A row's sums for one output, plus the term. The operands are `Product.low_rank_specs`."""
     (adapters, reduced, up), sizes = operands, product.low_rank
     assert sizes is not None
-    totals, panel = [Register(each) for each in sums], let(output // LINE)
+    totals, panel = [GpuRegister(each) for each in sums], let(output // LINE)
     with _if_chosen(sizes, adapters, row) as adapter:
         for each in sizes.place(product.matrix.outputs):
             band, panels = each.band, each.panels

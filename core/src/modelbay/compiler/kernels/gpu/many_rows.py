@@ -20,11 +20,11 @@ from modelbay.compiler.kernels.builder import (
     when,
 )
 from modelbay.compiler.kernels.gpu import ptx
-from modelbay.compiler.kernels.gpu.fragments import TILE, Warp, Weights, if_any_in
+from modelbay.compiler.kernels.gpu.fragments import TILE, Warp, WeightFragments, if_any_in
 from modelbay.compiler.kernels.gpu.ir import (
     BUSY_BLOCKS,
     WARP,
-    Register,
+    GpuRegister,
     barrier,
     ceil_div,
     for_each,
@@ -40,7 +40,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     store_vector,
     unrolled,
 )
-from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batches, Operands, Output
+from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batches, Operands, OutputLane
 from modelbay.quantization.panels import Section
 from modelbay.quantization.records import PANEL, block_records, block_words
 from modelbay.target import Gpu
@@ -75,7 +75,8 @@ def many_rows(gpu: Gpu, operands: Operands, batches: Batches) -> None:
                     _add_section(warp, section, first, thread, staged, span)
 
             outputs = [
-                Output(operands, batch, first // sides + n, lane) for n in range(_PANELS // sides)
+                OutputLane(operands, batch, first // sides + n, lane)
+                for n in range(_PANELS // sides)
             ]
             with loop(ceil_div(batch.count, TILE)) as tile:
                 read = _by_output(warp, tile, results, own, lane)
@@ -127,7 +128,7 @@ def _add_section(
             ptx.begin_copy(staged, to * 4, x.buffer, x.part(sources[n], group, part) * 4)
         ptx.commit_copies()
 
-    weights = Weights(warp, section, first, 1)
+    weights = WeightFragments(warp, section, first, 1)
     with unrolled(_STAGES - 1) as ahead:
         stage(let(begin + ahead))
     weights.load(0, let(begin * _RECORDS))
@@ -188,10 +189,10 @@ def _add_parts(
     with for_each(batches.count, TILE_ROWS, packing.columns, PANEL) as (number, row, column, lane):
         batch = batches.find(number)
         with when(row < batch.count):
-            totals = [Register(real(0)) for _ in range(packing.sides)]
+            totals = [GpuRegister(real(0)) for _ in range(packing.sides)]
             with loop(splits) as split:
                 line = ((number * TILE_ROWS + row) * splits + split) * width
                 for side, total in enumerate(totals):
                     total.add(parts[line + (column * packing.sides + side) * PANEL + lane])
             sums = [total.get() for total in totals]
-            Output(operands, batch, column, lane).finish(row, lambda _: sums)
+            OutputLane(operands, batch, column, lane).finish(row, lambda _: sums)

@@ -18,8 +18,8 @@ from modelbay.compiler.kernels.gpu.fragments import TILE
 from modelbay.compiler.kernels.gpu.ir import ceil_div, narrow
 from modelbay.compiler.kernels.gpu.many_rows import many_rows
 from modelbay.compiler.kernels.gpu.matvec import HEIGHT, matvec
-from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batch, Batches, Operands
-from modelbay.compiler.kernels.gpu.rows import Rows, form_for
+from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batches, Operands, RowTile
+from modelbay.compiler.kernels.gpu.rows import GpuRows, form_for
 from modelbay.compiler.kernels.gpu.tiles import multiplies_in_float8, tiles
 from modelbay.target import Gpu
 
@@ -40,18 +40,18 @@ def matmul(gpu: Gpu, product: Product) -> None:
         *product.low_rank_specs(size),
         product.form.spec("out", size, heads * packing.outputs),
     )
-    rows, results = narrow(size), Rows(out, packing.outputs, product.form)
-    inputs = Rows(x, packing.inputs, given).as_form(form, rows * heads)
+    rows, results = narrow(size), GpuRows(out, packing.outputs, product.form)
+    inputs = GpuRows(x, packing.inputs, given).as_form(form, rows * heads)
     operands = Operands(product, inputs, matrix, results, bias, residual, low_rank)
 
     def batches(height: int) -> Batches:
-        def find(number: Value) -> Batch:
+        def find(number: Value) -> RowTile:
             first, head = let(number // heads * height), let(number % heads) if heads > 1 else 0
 
             def place(row: Value) -> Value:
                 return (first + row) * heads + head
 
-            return Batch(let(minimum(height, rows - first)), place, place, head)
+            return RowTile(let(minimum(height, rows - first)), place, place, head)
 
         return Batches(let(ceil_div(rows, height) * heads), find)
 

@@ -10,7 +10,7 @@ from modelbay.compiler.kernels.builder import Buffer, let, when
 from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, Piece, Share
 from modelbay.compiler.kernels.gpu.ir import (
     WARP,
-    Register,
+    GpuRegister,
     barrier,
     ceil_div,
     dot,
@@ -24,7 +24,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     unrolled,
     zeros,
 )
-from modelbay.compiler.kernels.gpu.operands import Batches, Operands, Output
+from modelbay.compiler.kernels.gpu.operands import Batches, Operands, OutputLane
 from modelbay.quantization.panels import Section
 from modelbay.quantization.records import PANEL
 from modelbay.target import Gpu
@@ -61,12 +61,12 @@ def matvec(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> None:
 
         row, lane = let(thread // PANEL), let(thread % PANEL)
         with when(row < batch.count):
-            totals = [Register(real(0)) for _ in range(together)]
+            totals = [GpuRegister(real(0)) for _ in range(together)]
             with loop(ways * PARTS) as share:
                 for side, total in enumerate(totals):
                     total.add(partial[((row * warps + side * ways) * PARTS + share) * PANEL + lane])
             sums = [total.get() for total in totals]
-            Output(operands, batch, column, lane).finish(row, lambda _: sums)
+            OutputLane(operands, batch, column, lane).finish(row, lambda _: sums)
 
 
 def _warps(gpu: Gpu, operands: Operands) -> int:

@@ -10,7 +10,7 @@ from modelbay.compiler.kernels.gpu.decode import row_factor
 from modelbay.compiler.kernels.gpu.functions import FUNCTIONS, finite
 from modelbay.compiler.kernels.gpu.ir import both, local, store, unrolled
 from modelbay.compiler.kernels.gpu.low_rank import add_low_rank
-from modelbay.compiler.kernels.gpu.rows import Rows
+from modelbay.compiler.kernels.gpu.rows import GpuRows
 from modelbay.compiler.kernels.packed import PanelPlace
 from modelbay.compiler.kernels.program import evaluate
 from modelbay.quantization.formats import GROUP
@@ -23,7 +23,7 @@ RUNS = GROUP // 4
 
 
 @attrs.frozen(eq=False)
-class Batch:
+class RowTile:
     """Rows that one block multiplies by the same matrix."""
 
     count: Value
@@ -43,7 +43,7 @@ class Batches:
     """All of a launch's."""
 
     count: Value
-    find: Callable[[Value], Batch]
+    find: Callable[[Value], RowTile]
     routed: bool = False
     """Whether `find` reads what an earlier kernel has written."""
 
@@ -51,9 +51,9 @@ class Batches:
 @attrs.frozen(eq=False)
 class Operands:
     product: Product
-    x: Rows
+    x: GpuRows
     matrix: Buffer
-    out: Rows
+    out: GpuRows
     bias: Buffer = None
     residual: Buffer = None
     low_rank: Sequence[Buffer] = ()
@@ -67,16 +67,16 @@ class Operands:
         """Of one matrix of the stack."""
         return self.packing.columns * self.packing.sides
 
-    def place(self, batch: Batch, panel: Value) -> PanelPlace:
+    def place(self, batch: RowTile, panel: Value) -> PanelPlace:
         if not self.packing.gated:
             return PanelPlace(self.packing, batch.matrix, let(panel), 0)
         return PanelPlace(self.packing, batch.matrix, let(panel // 2), let(panel % 2))
 
 
-class Output:
+class OutputLane:
     """One lane of a column of panels. What does not depend on the row is loaded at once."""
 
-    def __init__(self, operands: Operands, batch: Batch, column: Value, lane: Value) -> None:
+    def __init__(self, operands: Operands, batch: RowTile, column: Value, lane: Value) -> None:
         self._operands, self._batch, packing = operands, batch, operands.packing
         self._number, last = let(column * PANEL + lane), let(minimum(column, packing.columns - 1))
         places = [PanelPlace(packing, batch.matrix, last, side) for side in range(packing.sides)]

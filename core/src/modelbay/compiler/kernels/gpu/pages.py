@@ -27,10 +27,10 @@ from modelbay.compiler.kernels.builder import (
     when,
 )
 from modelbay.compiler.kernels.gpu import ptx
-from modelbay.compiler.kernels.gpu.formulas import Evaluator
+from modelbay.compiler.kernels.gpu.formulas import GpuEvaluator
 from modelbay.compiler.kernels.gpu.halves import pack_halves, unpack_halves
 from modelbay.compiler.kernels.gpu.ir import (
-    Register,
+    GpuRegister,
     both,
     ceil_div,
     either,
@@ -40,7 +40,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     store,
 )
 from modelbay.compiler.kernels.gpu.ir import word as as_word
-from modelbay.compiler.kernels.gpu.rowwise import Fused
+from modelbay.compiler.kernels.gpu.rowwise import GpuFusedProgram
 from modelbay.layers.formula import Formula
 from modelbay.layers.operations import Attend
 from modelbay.manifest.inputs import RowField
@@ -118,7 +118,7 @@ class PageLayout:
 
 
 @attrs.frozen(eq=False)
-class Cache:
+class GpuPageTable:
     """Where each row's sequence lies: by a page table, or without one simply in order."""
 
     gpu: Gpu
@@ -175,7 +175,7 @@ class Cache:
 
     def rows_of_sequence(self, row: Value, most: Value) -> Value:
         """How many from `row` on are of the same one."""
-        count = Register(integer(0))
+        count = GpuRegister(integer(0))
         with loop(most) as n:
             count.add(select(self.sequence(row + n) == self.sequence(row), integer(1), integer(0)))
         return let(count.get())
@@ -192,7 +192,7 @@ class Cache:
         return unpack_halves(self.gpu, word) if self.in_a_word == 2 else [bits("float32", word)]
 
     def append(
-        self, fused: Fused, operands: Sequence[Formula], queries: Buffer, block: Buffer
+        self, fused: GpuFusedProgram, operands: Sequence[Formula], queries: Buffer, block: Buffer
     ) -> None:
         """Run the prologue: keep the rows' scaled queries, and store their keys and values."""
         q, *others = operands
@@ -214,7 +214,9 @@ class Cache:
                     else:
                         self._store(row, head, word, values, block, is_key=which == 1)
 
-    def _in_word(self, evaluator: Evaluator, x: Formula, head: Value, word: Value) -> list[Value]:
+    def _in_word(
+        self, evaluator: GpuEvaluator, x: Formula, head: Value, word: Value
+    ) -> list[Value]:
         size = x.shape[1]
         dims = [let(word * self.in_a_word + n) for n in range(self.in_a_word)]
         return [

@@ -3,7 +3,7 @@
 from modelbay.compiler.kernels.builder import arguments, kernel, let, minimum, select, size_variable
 from modelbay.compiler.kernels.forms import Form
 from modelbay.compiler.kernels.gpu.ir import for_each, narrow, real
-from modelbay.compiler.kernels.gpu.rows import Rows
+from modelbay.compiler.kernels.gpu.rows import GpuRows
 from modelbay.quantization.formats import GROUP
 
 
@@ -12,7 +12,7 @@ def rotate(width: int, form: Form) -> None:
     """As `rotate_groups`: a last group that is not whole stays as it is."""
     rows = size_variable("rows")
     x, out = arguments(Form.PLAIN.spec("x", rows, width), form.spec("out", rows, width))
-    x, out = Rows(x, width), Rows(out, width, form)
+    x, out = GpuRows(x, width), GpuRows(out, width, form)
     with for_each(narrow(rows), out.padded) as (row, column):
         first = let(column // GROUP * GROUP)
         sums = [x.at(row, minimum(first + place, width - 1)) for place in range(GROUP)]

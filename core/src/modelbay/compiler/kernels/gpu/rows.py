@@ -24,13 +24,13 @@ def form_for(gpu: Gpu, matrix: Packing) -> Form:
 
 
 @attrs.frozen(eq=False)
-class Rows:
+class GpuRows:
     buffer: Buffer
     width: int
     form: Form = Form.PLAIN
 
     @classmethod
-    def scratch(cls, count: Value, width: int, form: Form = Form.PLAIN) -> "Rows":
+    def scratch(cls, count: Value, width: int, form: Form = Form.PLAIN) -> "GpuRows":
         _, (_, size), dtype = form.spec("", 1, width)
         return cls(scratch(count * size, dtype), width, form)
 
@@ -77,11 +77,11 @@ class Rows:
         """Which four words of a buffer of 16-bit records hold a thread's part of a group."""
         return (row * whole_groups(self.width) + group) * 4 + part
 
-    def as_form(self, form: Form, count: Value) -> "Rows":
+    def as_form(self, form: Form, count: Value) -> "GpuRows":
         """Plain rows as a matrix reads them, at the cost of a launch."""
         if form is self.form:
             return self
-        made = Rows.scratch(count, self.width, form)
+        made = GpuRows.scratch(count, self.width, form)
         with for_each(count, made.padded) as (row, column):
             made.store(row, column, self.at(row, minimum(column, self.width - 1)))
         return made

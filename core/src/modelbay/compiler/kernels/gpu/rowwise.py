@@ -18,7 +18,7 @@ from modelbay.compiler.kernels.builder import (
 )
 from modelbay.compiler.kernels.forms import Form
 from modelbay.compiler.kernels.gpu import ptx
-from modelbay.compiler.kernels.gpu.formulas import Evaluator, Reader, stored_steps
+from modelbay.compiler.kernels.gpu.formulas import GpuEvaluator, Reader, stored_steps
 from modelbay.compiler.kernels.gpu.ir import (
     WARP,
     both,
@@ -33,9 +33,9 @@ from modelbay.compiler.kernels.gpu.ir import (
     zeros,
 )
 from modelbay.compiler.kernels.gpu.overlap import wait_for_inputs
-from modelbay.compiler.kernels.gpu.rows import Rows
+from modelbay.compiler.kernels.gpu.rows import GpuRows
 from modelbay.compiler.kernels.program import RESULT, Program
-from modelbay.layers.formula import Argument, Formula, Reshape, in_order
+from modelbay.layers.formula import Argument, Formula, ReshapeTerm, in_order
 from modelbay.target import Gpu
 from modelbay.target.gpu import OVERLAP
 
@@ -61,11 +61,13 @@ class Turns:
 def rowwise(gpu: Gpu, program: Program, form: Form) -> None:
     rows, width = size_variable("rows"), program.output.size
     *sources, out = arguments(*program.specs(rows), form.spec("out", rows, width))
-    Fused(gpu, program, sources, narrow(rows)).write([program.output], Rows(out, width, form))
+    GpuFusedProgram(gpu, program, sources, narrow(rows)).write(
+        [program.output], GpuRows(out, width, form)
+    )
 
 
 @attrs.frozen(eq=False)
-class Fused:
+class GpuFusedProgram:
     """A program, with the tensors that it reads."""
 
     gpu: Gpu
@@ -76,7 +78,7 @@ class Fused:
     @contextlib.contextmanager
     def for_values(
         self, roots: Sequence[Formula], count: int, result: Buffer = None, rows: Value = None
-    ) -> Iterator[tuple[Value, Turns, Evaluator]]:
+    ) -> Iterator[tuple[Value, Turns, GpuEvaluator]]:
         """A launch with `count` turns for each row. Gives the row, a thread's turns, the values."""
         rows = self.rows if rows is None else rows
         if not stored_steps(roots):
@@ -94,7 +96,7 @@ class Fused:
                 yield row, Turns(let(step * at_once * threads + thread), at_once, threads), values
 
     def write(
-        self, roots: Sequence[Formula], out: Rows, result: Buffer = None, rows: Value = None
+        self, roots: Sequence[Formula], out: GpuRows, result: Buffer = None, rows: Value = None
     ) -> None:
         """Each row of `out` gets the roots' values, side by side."""
         edges = list(itertools.accumulate((x.size for x in roots), initial=0))
@@ -116,7 +118,7 @@ class Fused:
         *starts, width = itertools.accumulate((x.size for x in computed), initial=0)
         rows = self.rows if per_row else 1
         if computed:
-            self.write(computed, Rows(staged := scratch(rows * width), width), rows=rows)
+            self.write(computed, GpuRows(staged := scratch(rows * width), width), rows=rows)
 
         def find(x: Formula) -> Callable[[Value], Reader]:
             buffer, start, step = self.source_of(x), 0, x.size
@@ -128,17 +130,17 @@ class Fused:
 
     def source_of(self, x: Formula) -> Buffer:
         """The source that `x` is, if any."""
-        op = x.inputs[0].op if isinstance(x.op, Reshape) else x.op
+        op = x.inputs[0].op if isinstance(x.op, ReshapeTerm) else x.op
         return self.sources[op.number] if isinstance(op, Argument) else None
 
     @contextlib.contextmanager
-    def result(self, size: int, out: Buffer, form: Form) -> Iterator[Rows]:
+    def result(self, size: int, out: Buffer, form: Form) -> Iterator[GpuRows]:
         """Where the operation writes its rows of `size`. The epilogue then takes them to `out`."""
-        final = Rows(out, self.program.output.size, form)
+        final = GpuRows(out, self.program.output.size, form)
         if not self.program.has_epilogue and final.padded == size:
             yield final
             return
-        yield (result := Rows.scratch(self.rows, size))
+        yield (result := GpuRows.scratch(self.rows, size))
         self.write([self.program.output], final, result.buffer)
 
     def _prefetch_weights(self, thread: Value) -> None:
@@ -150,7 +152,7 @@ class Fused:
                         ptx.prefetch(buffer, thread * _LINE)
             wait_for_inputs(self.gpu)
 
-    def _evaluator(self, roots: Sequence[Formula], row: Value, result: Buffer) -> Evaluator:
+    def _evaluator(self, roots: Sequence[Formula], row: Value, result: Buffer) -> GpuEvaluator:
         readers = {
             number: reader(self.sources[number], row * source.size if source.per_row else 0)
             for number, source in enumerate(self.program.sources)
@@ -158,7 +160,7 @@ class Fused:
         for x in in_order(roots):
             if x.op == RESULT:
                 readers[RESULT.number] = reader(result, row * x.size)
-        return Evaluator(readers)
+        return GpuEvaluator(readers)
 
 
 def reader(buffer: Buffer, start: Value) -> Reader:

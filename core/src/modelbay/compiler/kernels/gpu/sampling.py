@@ -21,8 +21,8 @@ from modelbay.compiler.kernels.builder import (
 from modelbay.compiler.kernels.forms import sampling_specs
 from modelbay.compiler.kernels.gpu.functions import INFINITE, either_value, with_order
 from modelbay.compiler.kernels.gpu.ir import (
+    GpuRegister,
     Reducer,
-    Register,
     barrier,
     both,
     ceil_div,
@@ -60,7 +60,7 @@ def choose_tokens(vocabulary: int) -> None:
         _adjust(logits, adjustments, narrow(changes))
 
     def weight(row: Value, order: Value, top: Value, floored: Value) -> Value:
-        floor = Register(integer(-INFINITE))
+        floor = GpuRegister(integer(-INFINITE))
         with when(floored):
             floor.set(floors[row])
         return let(select(order >= floor.get(), logits.weight(row, order, top), real(0)))
@@ -82,7 +82,7 @@ def choose_tokens(vocabulary: int) -> None:
     with launch(STRETCH, rows) as (thread, row):
         compare, picked = Reducer(thread, STRETCH, "int32"), shared(1, "int32")
         coarse, fine = shared(stretches), shared(STRETCH)
-        top, earliest = logits.peak(row, tops, thread, compare), Register(integer(vocabulary))
+        top, earliest = logits.peak(row, tops, thread, compare), GpuRegister(integer(vocabulary))
         with spread(stretches, thread, STRETCH) as stretch:
             at = let(row * stretches + stretch)
             store(coarse, stretch, masses[at] * logits.weight(row, let(tops[at]), top))
@@ -97,7 +97,7 @@ def choose_tokens(vocabulary: int) -> None:
         store(fine, thread, weight(row, logits.order(row, let(picked[0] + thread)), top, truncates))
         barrier()
         with when(thread == 0):
-            chosen = Register(best)
+            chosen = GpuRegister(best)
             with when(sampled):
                 chosen.set(picked[0] + _pick(fine, STRETCH, logits.field(row, DrawField.FINE)))
             finite = both(top > -INFINITE, top < INFINITE)
@@ -128,7 +128,7 @@ def _adjust(logits: Logits, adjustments: Buffer, count: Value) -> None:
 
 def _pick(weights: Buffer, count: Value, share: Value) -> Value:
     """Where the running sum reaches a share of the whole. It is never at a weight of zero."""
-    whole, before, place = Register(real(0)), Register(real(0)), Register(integer(0))
+    whole, before, place = GpuRegister(real(0)), GpuRegister(real(0)), GpuRegister(integer(0))
     with loop(count) as at:
         whole.add(weights[at])
     wanted = let(whole.get() * share)

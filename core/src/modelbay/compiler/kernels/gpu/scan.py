@@ -19,9 +19,9 @@ from modelbay.compiler.kernels.builder import (
     when,
 )
 from modelbay.compiler.kernels.forms import Form
-from modelbay.compiler.kernels.gpu.formulas import Evaluator, Reader, around, joined
+from modelbay.compiler.kernels.gpu.formulas import GpuEvaluator, Reader, around, joined
 from modelbay.compiler.kernels.gpu.ir import for_each, local, loop, narrow, real, store
-from modelbay.compiler.kernels.gpu.rowwise import Fused, reader
+from modelbay.compiler.kernels.gpu.rowwise import GpuFusedProgram, reader
 from modelbay.compiler.kernels.program import Program
 from modelbay.layers.operations import Recur
 from modelbay.manifest.inputs import ChunkField, RowField
@@ -46,7 +46,7 @@ def scan(gpu: Gpu, recur: Recur, program: Program, form: Form) -> None:
         form.spec("out", rows, program.output.size),
     )
     fused, own = (
-        Fused(gpu, program, sources, narrow(rows)),
+        GpuFusedProgram(gpu, program, sources, narrow(rows)),
         columns.for_tasks(1) if columns else recur,
     )
     inputs: dict[int, Callable[[Value], Reader]] = {}
@@ -85,7 +85,7 @@ def scan(gpu: Gpu, recur: Recur, program: Program, form: Form) -> None:
             row = let(first + token)
             readers = [reader(state, start) for start in starts[:-1]]
             readers += [of_head(number, row, head) for number in range(len(inputs))]
-            step = Evaluator(dict(enumerate(readers)), column)
+            step = GpuEvaluator(dict(enumerate(readers)), column)
             step.run_alone([*own.updates, own.output], kept=own.updates)
             with loop(own.output.size) as at:
                 place = at

@@ -16,7 +16,7 @@ from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minim
 from modelbay.compiler.kernels.gpu.formulas import Reader
 from modelbay.compiler.kernels.gpu.functions import exp, tanh
 from modelbay.compiler.kernels.gpu.ir import (
-    Register,
+    GpuRegister,
     barrier,
     both,
     ceil_div,
@@ -31,7 +31,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     unrolled,
     zeros,
 )
-from modelbay.compiler.kernels.gpu.pages import Cache
+from modelbay.compiler.kernels.gpu.pages import GpuPageTable
 from modelbay.errors import ModelbayError
 from modelbay.target import PAGE
 
@@ -49,7 +49,7 @@ class Tiling:
     heads: int
 
     @classmethod
-    def plan(cls, cache: Cache, prefill: bool) -> "Tiling":
+    def plan(cls, cache: GpuPageTable, prefill: bool) -> "Tiling":
         gpu, group = cache.gpu, cache.attend.heads // cache.attend.kv_heads
         most = min(gpu.shared_bytes // (4 * (cache.size + _STRIDE + 3)), 4 * _IN_A_TEAM)
         if most == 0:
@@ -76,7 +76,7 @@ class Tiling:
 
 
 @attrs.frozen(eq=False)
-class Scoring:
+class GpuScoreParams:
     """The learned numbers that enter the scores, where the model has them."""
 
     slopes: Reader | None
@@ -99,7 +99,9 @@ class Scoring:
 
 
 class Softmax:
-    def __init__(self, cache: Cache, scoring: Scoring, tiling: Tiling, thread: Value) -> None:
+    def __init__(
+        self, cache: GpuPageTable, scoring: GpuScoreParams, tiling: Tiling, thread: Value
+    ) -> None:
         self._cache, self._scoring, self._tiling, self._thread = cache, scoring, tiling, thread
         self._count = count = tiling.teams * tiling.each
         self._queries, self._scores = shared(count * cache.size), shared(count * _STRIDE)
@@ -125,7 +127,7 @@ class Softmax:
         self._score(keys, start, first, last)
         barrier()
         with when(self._thread < self._count):
-            before, peak = let(self.peaks[self._thread]), Register(self.peaks[self._thread])
+            before, peak = let(self.peaks[self._thread]), GpuRegister(self.peaks[self._thread])
             with self._own_scores() as scores:
                 peak.set(functools.reduce(maximum, scores, peak.get()))
             store(self.peaks, self._thread, peak.get())
@@ -138,7 +140,7 @@ class Softmax:
             store(self._scores, at, select(score == real(HIDDEN), real(0), weight))
         barrier()
         with when(self._thread < self._count):
-            total = Register(self.totals[self._thread] * self._fades[self._thread])
+            total = GpuRegister(self.totals[self._thread] * self._fades[self._thread])
             with self._own_scores() as weights:
                 total.add(functools.reduce(operator.add, weights))
             store(self.totals, self._thread, total.get())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from modelbay.compiler.kernels.builder import Value, let, maximum, minimum, when
 from modelbay.compiler.kernels.gpu.functions import either_value, exp
 from modelbay.compiler.kernels.gpu.ir import (
-    Register,
+    GpuRegister,
     ceil_div,
     for_each,
     local,
@@ -15,9 +15,9 @@ from modelbay.compiler.kernels.gpu.ir import (
     store,
     unrolled,
 )
-from modelbay.compiler.kernels.gpu.pages import Cache
-from modelbay.compiler.kernels.gpu.rows import Rows
-from modelbay.compiler.kernels.gpu.softmax import HIDDEN, Scoring
+from modelbay.compiler.kernels.gpu.pages import GpuPageTable
+from modelbay.compiler.kernels.gpu.rows import GpuRows
+from modelbay.compiler.kernels.gpu.softmax import HIDDEN, GpuScoreParams
 from modelbay.target import PAGE
 
 State = Sequence[Value]
@@ -27,7 +27,7 @@ _MOST, _AT_ONCE = 64, 16
 
 def merged(count: Value, state_of: Callable[[Value], State]) -> State:
     """Several states are loaded at once, since each load takes long."""
-    value, peak, total = Register(real(0)), Register(real(HIDDEN)), Register(real(0))
+    value, peak, total = GpuRegister(real(0)), GpuRegister(real(HIDDEN)), GpuRegister(real(0))
     at_once = count if isinstance(count, int) else _AT_ONCE
     with loop(ceil_div(count, at_once)) as step:
         states, before = local(3 * at_once), let(peak.get())
@@ -47,7 +47,7 @@ def merged(count: Value, state_of: Callable[[Value], State]) -> State:
 
 
 class Splits:
-    def __init__(self, cache: Cache, rows: Value, pages: int, wanted: Value) -> None:
+    def __init__(self, cache: GpuPageTable, rows: Value, pages: int, wanted: Value) -> None:
         """Up to `wanted` blocks for each row, where each can have so many `pages`."""
         self._attend, self._rows, window = cache.attend, rows, cache.attend.window
         most = min(_MOST, ceil_div(ceil_div(window, PAGE) + 1, pages)) if window else _MOST
@@ -62,7 +62,7 @@ class Splits:
             for place, each in zip(others, state[1:], strict=True):
                 store(self._states, place, each)
 
-    def merge(self, scoring: Scoring, out: Rows) -> None:
+    def merge(self, scoring: GpuScoreParams, out: GpuRows) -> None:
         size = self._attend.value_dim
         with for_each(self._rows, self._attend.heads, size) as (row, head, dim):
             value, peak, total = merged(

@@ -26,7 +26,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     unrolled,
     zeros,
 )
-from modelbay.compiler.kernels.gpu.operands import RUNS, TILE_ROWS, Batches, Operands, Output
+from modelbay.compiler.kernels.gpu.operands import RUNS, TILE_ROWS, Batches, Operands, OutputLane
 from modelbay.quantization.formats import E4M3, E5M2, GROUP
 from modelbay.quantization.records import PANEL
 from modelbay.target import Gpu
@@ -62,10 +62,10 @@ def tiles(gpu: Gpu, operands: Operands, batches: Batches) -> None:
                 barrier()
             with tile.results() as (row, lane, sums), when(row < batch.count):
                 if product.operation.gated:
-                    Output(operands, batch, pair, lane).finish(row, lambda _: sums)
+                    OutputLane(operands, batch, pair, lane).finish(row, lambda _: sums)
                 else:
-                    Output(operands, batch, pair * 2, lane).finish(row, lambda _: sums[:1])
-                    Output(operands, batch, pair * 2 + 1, lane).finish(row, lambda _: sums[1:])
+                    OutputLane(operands, batch, pair * 2, lane).finish(row, lambda _: sums[:1])
+                    OutputLane(operands, batch, pair * 2 + 1, lane).finish(row, lambda _: sums[1:])
 
 
 class _PlainCores:

@@ -26,8 +26,8 @@ from modelbay.compiler.kernels.gpu.functions import (
 )
 from modelbay.compiler.kernels.gpu.ir import (
     THREADS,
+    GpuRegister,
     Reducer,
-    Register,
     barrier,
     both,
     ceil_div,
@@ -75,7 +75,7 @@ class Logits:
 
     def peak(self, row: Value, tops: Buffer, thread: Value, compare: Reducer) -> Value:
         """The highest order in a row, from that of each stretch, for a block of `STRETCH`."""
-        stretches, highest = ceil_div(self.vocabulary, STRETCH), Register(integer(-INFINITE))
+        stretches, highest = ceil_div(self.vocabulary, STRETCH), GpuRegister(integer(-INFINITE))
         with spread(stretches, thread, STRETCH) as stretch:
             highest.set(maximum(highest.get(), tops[row * stretches + stretch]))
         return compare(highest.get(), maximum)
@@ -104,7 +104,7 @@ def _raise_floors(logits: Logits, peaks: Buffer, floors: Buffer, field: Value) -
     with loop(_DIGITS + 1) as turn, launch(THREADS, rows, blocks) as (thread, row, block):
         bins, counts = _Bins(thread), field == int(DrawField.TOP_K)
         limit, before = let(logits.field(row, field)), let(maximum(turn - 1, 0) * rows + row)
-        digits, wanted = Register(word(0)), Register(limit)
+        digits, wanted = GpuRegister(word(0)), GpuRegister(limit)
         with when(turn > 0):
             totals = bins.add_up(sums, before * blocks * _BINS, blocks)
             with when(turn > 1):
@@ -130,10 +130,10 @@ def _raise_floors(logits: Logits, peaks: Buffer, floors: Buffer, field: Value) -
             bins.write(own, sums, ((turn * rows + row) * blocks + block) * _BINS)
 
 
-def _settle(totals: Buffer, wanted: Register) -> Value:
+def _settle(totals: Buffer, wanted: GpuRegister) -> Value:
     """The highest digit at which the sum from above reaches what is wanted, or the lowest that has
     any tokens: sums of other passes are rounded differently. What lies above is then not wanted."""
-    digit, above, passed = Register(integer(0)), Register(real(0)), Register(real(0))
+    digit, above, passed = GpuRegister(integer(0)), GpuRegister(real(0)), GpuRegister(real(0))
     with unrolled(_BINS) as step:
         own = let(totals[_BINS - 1 - step])
         with when(both(own > real(0), passed.get() < wanted.get())):
@@ -155,7 +155,7 @@ class _Bins:
 
     def add_up(self, table: Buffer, start: Value, lines: int, stride: int = _BINS) -> Buffer:
         """Of a table with a line of bins for each block or thread."""
-        thread, part = self._thread, Register(real(0))
+        thread, part = self._thread, GpuRegister(real(0))
         with spread(lines, thread // _BINS, self._WAYS) as line:
             part.add(table[start + line * stride + thread % _BINS])
         store(self._parts, thread, part.get())

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from modelbay.engine.api.tools.lark import TEXT, Rules
+from modelbay.engine.api.tools.lark import TEXT, LarkBuilder
 from modelbay.engine.decoding.grammar import json_rule
 from modelbay.engine.decoding.schemas.walk import DEFINITIONS, mapped
 from modelbay.plugin import ToolSyntax
@@ -20,7 +20,7 @@ _SPELLINGS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "N
 
 
 class ArgumentRules:
-    def __init__(self, rules: Rules, syntax: ToolSyntax, root: Mapping[str, Any]) -> None:
+    def __init__(self, rules: LarkBuilder, syntax: ToolSyntax, root: Mapping[str, Any]) -> None:
         self._rules, self._syntax, self._root = rules, syntax, root
         self._values: dict[str, str] = {}
 

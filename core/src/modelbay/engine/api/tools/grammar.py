@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelbay.engine.api.tools.arguments import ArgumentRules
-from modelbay.engine.api.tools.lark import TEXT, Rules
-from modelbay.engine.api.tools.offer import Offer
+from modelbay.engine.api.tools.lark import TEXT, LarkBuilder
+from modelbay.engine.api.tools.offer import ToolSet
 from modelbay.engine.decoding.grammar import json_rule
 from modelbay.engine.decoding.schemas.holding import Held
 from modelbay.engine.decoding.structure import Checks, Structure, hold
@@ -17,7 +17,7 @@ _JSON_FORMS = ("object", "array", "line")
 
 
 def call_grammar(
-    offer: Offer,
+    offer: ToolSet,
     format: ReplyFormat,
     tokens: Mapping[str, int],
     answer: Structure | None,
@@ -27,7 +27,7 @@ def call_grammar(
 
     With channels, it begins at the channel's name.
     """
-    syntax, rules = format.calls, Rules(tokens)
+    syntax, rules = format.calls, LarkBuilder(tokens)
     schemas = {name: hold(schema, "tools") for name, schema in offer.schemas.items()}
     call = rules.add(" | ".join(_call(rules, syntax, *each) for each in schemas.items()))
     first, after = syntax.opening + syntax.start, syntax.end + syntax.closing
@@ -66,7 +66,7 @@ def call_grammar(
     )
 
 
-def _call(rules: Rules, syntax: ToolSyntax, name: str, parameters: Held) -> str:
+def _call(rules: LarkBuilder, syntax: ToolSyntax, name: str, parameters: Held) -> str:
     if syntax.form not in _JSON_FORMS:
         return ArgumentRules(rules, syntax, parameters.schema).call(name)
     arguments = rules.add(json_rule(parameters.schema))
@@ -76,7 +76,7 @@ def _call(rules: Rules, syntax: ToolSyntax, name: str, parameters: Held) -> str:
     return f'{rules.literal(opening.removesuffix("0}"))} {arguments} "}}"'
 
 
-def _no_call(rules: Rules, syntax: ToolSyntax, offer: Offer) -> str:
+def _no_call(rules: LarkBuilder, syntax: ToolSyntax, offer: ToolSet) -> str:
     """Text that does not begin as anything that the parser would take for a call."""
     names = " | ".join(json.dumps(name, ensure_ascii=False) for name in offer.schemas)
     listed = r"/\{|\[\s*\{/" if syntax.form != "python" else rf'"["? ({names}) "("'
@@ -85,7 +85,7 @@ def _no_call(rules: Rules, syntax: ToolSyntax, offer: Offer) -> str:
     return rules.terminal(rf"{TEXT} & ~(/\s*/ ({call_like}) {TEXT})")
 
 
-def _checked(offer: Offer, syntax: ToolSyntax, schemas: Mapping[str, Held]) -> dict[str, Any]:
+def _checked(offer: ToolSet, syntax: ToolSyntax, schemas: Mapping[str, Held]) -> dict[str, Any]:
     """The calls that were promised to be valid, and that the grammar cannot vouch for.
 
     Where text is allowed, a model can also spell a call's mark in ordinary tokens.

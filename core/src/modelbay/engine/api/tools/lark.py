@@ -12,7 +12,7 @@ TEXT = "TEXT"
 _GROWTH = 32
 
 
-class Rules:
+class LarkBuilder:
     def __init__(self, tokens: Mapping[str, int]) -> None:
         """`tokens` are the control tokens in the marks, by name."""
         self._tokens = tokens

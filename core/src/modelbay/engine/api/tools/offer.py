@@ -17,7 +17,7 @@ _MORE_KEYS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 @attrs.frozen(kw_only=True)
-class Offer:
+class ToolSet:
     tools: list[Tool]
     schemas: Mapping[str, Mapping[str, Any]]
     """For each tool that may be called, the schema of its arguments."""
