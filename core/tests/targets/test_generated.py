@@ -154,8 +154,8 @@ def every_family():
     from modelbay.layers import LanguageModel
 
     sys.setrecursionlimit(20000)  # As the compiler's own process does.
-    plugins = sorted(ROOT.glob("plugins/*/src"))
-    sources = [Source.open(max(each.glob("*/examples/*/config.json")).parent) for each in plugins]
+    plugins = sorted(ROOT.glob("plugins/*/src/*/examples"))
+    sources = [Source.open(max(each.glob("*/config.json")).parent) for each in plugins]
     models = [trace_model(s.family.build_model(s.config, LanguageModel), s.config) for s in sources]
     return [
         model.map(functools.partial(build_graph, parameters=model.parameters)) for model in models

@@ -95,7 +95,7 @@ def _convert(
         chat = converting.ChatConfig(conv_template=flags["conv_template"], options=saved)
     if "threads" in flags:
         threads, dataset = flags["threads"] or usable_cores(), flags["dataset"]
-        weights = converting.Weights(
+        weights = converting.WeightOptions(
             threads=threads, dataset=dataset, adapter=flags["lora_adapter"]
         )
     output = user_path(output)
