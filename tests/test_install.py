@@ -19,12 +19,15 @@ from served import wait_for
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parent.parent
 UNTRACKED = (".*", "__pycache__", "node_modules", "debug")  # The last is Cargo's.
+# pip would install hatchling anew for each of 33 projects. It reads "0" as --no-build-isolation.
+ONE_BUILDER = {"PIP_NO_BUILD_ISOLATION": "0"}
 
 
 class User:
     def __init__(self, folder):
         self.folder, self.bin = folder, folder / "venv" / "bin"
         subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+        self._pip("install", "hatchling")
 
     def install(self, *what):
         """In place of any earlier modelbay. The other dependencies stay, to save time."""
@@ -82,7 +85,7 @@ def test_the_containerfile_installs_everything_and_serves(user, tmp_path):
     """It comes first, so that it finds the environment empty."""
     environment = {name: v for name, v in os.environ.items() if not name.startswith("MODELBAY_")}
     # pip reads a false value of this variable as --no-compile.
-    environment |= {"PATH": f"{user.bin}:{os.defpath}", "PIP_COMPILE": "0"}
+    environment |= {"PATH": f"{user.bin}:{os.defpath}", "PIP_COMPILE": "0", **ONE_BUILDER}
     image = build_image(tmp_path, environment)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -149,5 +152,5 @@ def test_a_git_url(user, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Everything"]):
         subprocess.run(["git", *command], cwd=tmp_path / "repo", check=True, capture_output=True)
-    user.install(f"git+{(tmp_path / 'repo').as_uri()}")
+    user.install("--no-build-isolation", f"git+{(tmp_path / 'repo').as_uri()}")
     assert "Paris" in user.ask().stdout

@@ -7,12 +7,12 @@ import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import attrs
 
 from modelbay import cache
 from modelbay.errors import ModelbayError, RequestError
+from modelbay.json_types import JsonObject
 from modelbay.loading.budget import longest_context
 from modelbay.loading.saved import with_saved_options
 from modelbay.manifest import TOKENS, Manifest
@@ -50,7 +50,7 @@ def write_bundle(
     conv_template: str | None = None,
     dataset: str | None = None,
 ) -> Scheme:
-    """Whatever can be refused is, before the weights are fetched."""
+    """Compile, convert and write a bundle. Most refusals come before the weights are fetched."""
     _check_replaceable(folder)
     _check_target(target)
     shareable.check_links(source.folder)
@@ -162,7 +162,8 @@ def _linked(library: Library, target: Target) -> tuple[dict[str, bytes], dict[st
     return files, names
 
 
-def _about_steps(manifest: Manifest, target: Target, context: int) -> dict[str, Any]:
+def _about_steps(manifest: Manifest, target: Target, context: int) -> JsonObject:
+    """The rope frequencies and flags that a host needs to fill a step's inputs."""
     ropes = {}
     for number, each in enumerate(manifest.step.inputs):
         if isinstance(angles := each.of if isinstance(each, Kept) else each, Angles):
@@ -180,7 +181,7 @@ def _about_steps(manifest: Manifest, target: Target, context: int) -> dict[str, 
 
 def _plan_shards(
     whole: Manifest, kept: Manifest
-) -> tuple[dict[str, list[range]], list[dict[str, Any]]]:
+) -> tuple[dict[str, list[range]], list[JsonObject]]:
     """Each shard's ranges of the whole model's file, and where each kept weight then lies."""
     starts = {
         repr(weight): at for weight, at in zip(whole.weights, whole.weight_offsets, strict=True)
@@ -218,12 +219,12 @@ class _Checksums:
         self.size, self.crc = self.size + len(data), zlib.crc32(data, self.crc)
         self.digest.update(data)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> JsonObject:
         return {"bytes": self.size, "sha256": self.digest.hexdigest(), "crc32": self.crc}
 
 
 def _write(folder: Path, contents: dict[str, Iterable[bytes]], mode_mask: int) -> None:
-    """The folder appears whole or not at all."""
+    """Write beside `folder` and rename, so that a bundle appears whole or not at all."""
     folder = Path(os.path.realpath(folder))
     new, old, lock = (folder.with_name(f".{folder.name}.{end}") for end in ("new", "old", "lock"))
     with writing(folder):

@@ -4,8 +4,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from modelbay.engine.decoding.bans import Bans
 from modelbay.engine.decoding.generation_config import read_generation_config
 from modelbay.errors import CheckpointError, ModelbayError, RequestError
+from modelbay.json_types import JsonObject
 from modelbay.pipeline.source import Source
 from modelbay.pipeline.tokenizer import jinja_of, tokenizer_of
 from modelbay.plugin import Message
@@ -32,7 +32,7 @@ _CHATS = [
     for opening in ((), ("system",))
     for count in (1, 3, 5)
 ]
-"""A bundle must give these the engine's ids."""
+"""Sample chats, for which a bundle must give the same token ids as the engine."""
 _INFERRED = """\
 {%- set has_system = messages[0].role == 'system' -%}
 {%- if has_system -%}
@@ -53,7 +53,7 @@ _INFERRED = """\
 @attrs.frozen
 class ChatData:
     files: dict[str, bytes]
-    settings: dict[str, Any]
+    settings: JsonObject
 
 
 def chat_data(source: Source, conv_template: str | None) -> ChatData:
@@ -104,7 +104,7 @@ def chat_data(source: Source, conv_template: str | None) -> ChatData:
     return ChatData(files, {"chat": chat, "sampling": sampling})
 
 
-def _drop_unreachable(file: dict[str, Any], tokenizer: Tokenizer) -> None:
+def _drop_unreachable(file: JsonObject, tokenizer: Tokenizer) -> None:
     """A plugin's format may encode the name of any special token in a message as text."""
     controls = tokenizer._controls.ids
     others = [
@@ -117,8 +117,11 @@ def _drop_unreachable(file: dict[str, Any], tokenizer: Tokenizer) -> None:
         file["added_tokens"] = [each for each in file["added_tokens"] if each["id"] not in gone]
 
 
-def _add_controls(file: dict[str, Any], controls: dict[str, int]) -> None:
-    """A host finds them among the added tokens, and only encodes."""
+def _add_controls(file: JsonObject, controls: dict[str, int]) -> None:
+    """List every control token as an added token, where a host looks for it.
+
+    A host only encodes, so the steps for decoding are dropped.
+    """
     flags = dict.fromkeys(("lstrip", "rstrip", "single_word", "normalized", "special"), False)
     known = {token["id"] for token in file["added_tokens"]}
     missing = ((name, token) for name, token in controls.items() if token not in known)
@@ -126,7 +129,7 @@ def _add_controls(file: dict[str, Any], controls: dict[str, int]) -> None:
     file["post_processor"] = file["decoder"] = None
 
 
-def _with_all_digits(step: dict[str, Any] | None) -> dict[str, Any] | None:
+def _with_all_digits(step: JsonObject | None) -> JsonObject | None:
     """The hosts' library takes only 0 to 9 for `Digits`, so that step becomes a pattern."""
     match step:
         case {"type": "Sequence", "pretokenizers": steps}:
@@ -141,16 +144,16 @@ def _template(
     source: Source,
     conv_template: str | None,
     tokenizer: Tokenizer,
-    file: dict[str, Any],
+    file: JsonObject,
     variables: dict[str, str],
 ) -> tuple[str, list[int]]:
-    """The first candidate that gives the engine's ids, and the ids that stand before its text."""
+    """A Jinja template that gives the engine's ids, and the ids (such as BOS) before its text."""
     expected: list[tuple[list[Message], list[int]]] = []
     for chat in _CHATS:
         with contextlib.suppress(RequestError):  # Some formats have no system message.
             expected.append((list(chat), tokenizer.apply_chat_template(chat)))
     if not expected:
-        tokenizer.apply_chat_template(_CHATS[0])  # It says why.
+        tokenizer.apply_chat_template(_CHATS[0])  # Raises the format's own refusal.
     encode = _encoder(file, tokenizer)
     for text in filter(None, [jinja_of(source, conv_template), *_inferred(tokenizer)]):
         with contextlib.suppress(ModelbayError):
@@ -166,10 +169,11 @@ def _template(
     )
 
 
-def _encoder(file: dict[str, Any], tokenizer: Tokenizer) -> Any:
+def _encoder(file: JsonObject, tokenizer: Tokenizer) -> Callable[[str], list[int]]:
+    """Encodes text as a host would with this tokenizer.json."""
     import tokenizers
 
-    if file["model"]["type"] == "WordLevel":  # The hosts do as the engine does.
+    if file["model"]["type"] == "WordLevel":  # The hosts match it as the engine does.
         return tokenizer._vocabulary.encode
     # The library numbers added tokens itself, unless the model has them.
     model, added = dict(file["model"]), {t["content"]: t["id"] for t in file["added_tokens"]}
@@ -209,11 +213,11 @@ def _inferred(tokenizer: Tokenizer) -> Iterator[str]:
         yield re.sub(r"\b[A-Z_]{5,}\b", lambda name: filled[name[0]], _INFERRED)  # noqa: B023
 
 
-def _leading_ids(parts: Any) -> int:
+def _leading_ids(parts: Sequence[object]) -> int:
     return next((number for number, part in enumerate(parts) if not isinstance(part, int)), 0)
 
 
-def _thinking(format: ReplyFormat) -> dict[str, Any] | None:
+def _thinking(format: ReplyFormat) -> JsonObject | None:
     if (marks := format.thinking) is None:
         return None
     headers = []
@@ -222,7 +226,7 @@ def _thinking(format: ReplyFormat) -> dict[str, Any] | None:
     return {"start": marks.start.strip(), "end": marks.end.strip(), "headers": headers}
 
 
-def _sampling(source: Source) -> tuple[dict[str, Any], tuple[str, ...]]:
+def _sampling(source: Source) -> tuple[JsonObject, tuple[str, ...]]:
     """The checkpoint's defaults, and its stop strings."""
     config = read_generation_config(source.folder)
     usual = config.sampling
