@@ -16,7 +16,7 @@ import modelbay
 from modelbay.checkpoint.folder import Folder
 from modelbay.plugin import Conversation
 from modelbay.text.encoding import Limit, PromptVocabulary
-from modelbay.text.names import Names
+from modelbay.text.names import NameMatcher
 from modelbay.text.readers import Readers
 from modelbay.text.settings import TokenizerSettings
 from modelbay.text.template import JinjaTemplate
@@ -244,7 +244,7 @@ def test_names_are_found_as_by_a_plain_search(monkeypatch):
         names += ["a" * length for length in range(1, rng.choice([0, 40]))]
         text = "".join(rng.choices(["a", "b", ".", "c" * 9, "a" * 30], k=30))
         plain = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-        found = [each.span() for each in Names(names).find(text)]
+        found = [each.span() for each in NameMatcher(names).find(text)]
         assert found == [each.span() for each in re.finditer(plain, text)]
 
 

@@ -1,4 +1,4 @@
-"""A prompt's text to ids: escaped names stay text, and a text that cannot fit is refused early."""
+"""Encodes prompts. Escaped control tokens stay text, and a prompt that cannot fit fails early."""
 
 import collections
 import contextlib
@@ -26,7 +26,7 @@ _AFFORDABLE = 2
 
 @attrs.frozen
 class Limit:
-    """The longest prompt that is of any use to the caller."""
+    """The most tokens that a prompt may have, and the request field to blame if it has more."""
 
     tokens: int
     param: str
@@ -51,7 +51,11 @@ _rules: contextvars.ContextVar[tuple[Controls | None, Limit | None]] = contextva
 
 @contextlib.contextmanager
 def encoding(controls: Controls | None, limit: Limit | None) -> Iterator[None]:
-    """Sets the rules for one prompt, which thus also hold where a plugin encodes its parts."""
+    """Set the control tokens and the length limit for encoding one prompt.
+
+    They are kept in a context variable, so they also apply when a plugin encodes the prompt's
+    parts.
+    """
     previous = _rules.set((controls, limit))
     try:
         yield
@@ -65,7 +69,10 @@ def is_escaped() -> bool:
 
 
 class PromptVocabulary:
-    """Implements `modelbay.plugin.Vocabulary`. Outside `encoding` it is just the `inner` one."""
+    """A `modelbay.plugin.Vocabulary` that applies the rules of the current `encoding` block.
+
+    Outside such a block it behaves like `inner`.
+    """
 
     def __init__(self, inner: Vocabulary) -> None:
         self.inner = inner
@@ -88,12 +95,12 @@ class PromptVocabulary:
         return self.inner.token_id(name)
 
     def __getattr__(self, name: str) -> object:
-        """A plugin's own vocabulary may have more, for its own chat format."""
+        """Forward the extra members that a plugin's vocabulary has for the plugin's chat format."""
         return getattr(self.inner, name)
 
     @functools.cached_property
     def stretches(self) -> StretchEncoder:
-        return self.inner if isinstance(self.inner, StretchEncoder) else _Foreign(self.inner)
+        return self.inner if isinstance(self.inner, StretchEncoder) else _PluginEncoder(self.inner)
 
     def encode(
         self, text: str, *, add_special_tokens: bool = False, literal: bool = False
@@ -128,6 +135,7 @@ class PromptVocabulary:
         return ids
 
     def _spelt_out(self, ids: list[int], controls: Controls) -> list[int]:
+        """`ids` with each control token replaced by ordinary tokens that spell its name."""
         spelt = {token: self.stretches.spell(token) for token in controls.ids.intersection(ids)}
         return [each for token in ids for each in spelt.get(token, (token,))]
 
@@ -148,7 +156,7 @@ class PromptVocabulary:
                 raise limit.exceeded()
 
     def _slices(self, text: str) -> Iterator[tuple[int, int]]:
-        """At least how many tokens, and how many bytes, each has."""
+        """For each slice of the text: a lower bound on its tokens, and its size in bytes."""
         for part in self.stretches.splitter.split(text):
             if isinstance(part, int):
                 yield 1, 1
@@ -160,8 +168,8 @@ class PromptVocabulary:
                 yield max(len(ids) - (_TOKENS_PER_CUT if start else 1), 0), len(cut.encode())
 
 
-class _Foreign(StretchEncoder):
-    """A plugin's own vocabulary, through its public methods."""
+class _PluginEncoder(StretchEncoder):
+    """A `StretchEncoder` over a plugin's own vocabulary, which uses only its public methods."""
 
     def __init__(self, inner: Vocabulary) -> None:
         self._inner = inner

@@ -1,23 +1,24 @@
-"""Keeps what a message says from becoming control tokens.
+"""Keeps the text of a message from being encoded as control tokens.
 
-A template or a plugin makes one text of messages and control tokens, so the two are told apart
-beforehand: in the messages, `MARK` is put inside every control token's name. No search finds the
-name there any more, and the mark is taken out again when the text around it is encoded.
+A template or a plugin joins messages and control tokens into one string, so the two must be told
+apart beforehand. In the messages, `MARK` is inserted into every control token's name, so that no
+search finds the name there. The mark is removed again when the text around it is encoded.
 """
 
 import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 from modelbay.errors import RequestError
+from modelbay.json_types import Json
 from modelbay.plugin import Message, Tool
-from modelbay.text.added import Splitter, StretchEncoder
-from modelbay.text.names import Names
+from modelbay.text.added import AddedTokenSplitter, StretchEncoder
+from modelbay.text.names import NameMatcher
 from modelbay.text.settings import AddedToken
 
 MARK = str(10**19 + secrets.randbelow(9 * 10**19))
-"""Digits, which survive a template's `tojson`, `upper` and `trim`. Random, so no text has it."""
+"""It is made of digits, which survive a template's `tojson`, `upper` and `trim`, and is random, so
+that no message contains it."""
 _OWN_ROLES = ("system", "assistant")
 _TAG = re.compile(r"[<\[]\S*[^\W\d_]\S*[>\]]")
 
@@ -41,20 +42,26 @@ class Controls:
         tools: Mapping[str, int],
         placeholders: Iterable[str],
     ) -> None:
-        """The tags of `tools` are allowed in the system's and the assistant's messages, where
-        applications describe and repeat calls. From a user they would forge a tool's result."""
+        """`turns` and `tools` map names to ids: of the tags for turns, and of those for tools.
+
+        The `tools` tags are allowed in system and assistant messages, where applications describe
+        and repeat calls. In a user's message they would forge a tool's result.
+        """
         self.by_name = {**turns, **tools}
         self.ids = frozenset(self.by_name.values())
-        self.names = Names(self.by_name)
+        self.names = NameMatcher(self.by_name)
         own = (AddedToken(name, token) for name, token in self.by_name.items())
-        self.splitter = Splitter([*own, *vocabulary.added])
-        self._in_turns = Names([*turns, *placeholders])
-        self._in_tools = Names([*self.by_name, *placeholders])
+        self.splitter = AddedTokenSplitter([*own, *vocabulary.added])
+        self._in_turns = NameMatcher([*turns, *placeholders])
+        self._in_tools = NameMatcher([*self.by_name, *placeholders])
 
     def escape(
         self, messages: Sequence[Message], tools: Sequence[Tool] | None, most: int
     ) -> tuple[list[Message], Sequence[Tool] | None]:
-        """`most` bounds the characters in all."""
+        """Copies of the messages and tools with `MARK` in each control token's name.
+
+        Raises a `RequestError` if they have more than `most` characters in all.
+        """
         escaper = _Escaper(most)
         try:
             escaped: list[Message] = []
@@ -69,19 +76,21 @@ class Controls:
 
 
 class _Escaper:
+    """Inserts `MARK` into the strings of JSON values, and counts characters against a limit."""
+
     def __init__(self, most: int) -> None:
         self._most, self._count = most, 0
 
-    def content(self, content: Any, names: Names) -> Any:
+    def content(self, content: Json, names: NameMatcher) -> Json:
         if isinstance(content, str):
-            # The next text could complete a name that this one begins, once a template trims it.
+            # Once a template trims this text, the next one could complete a name begun here.
             return self._text(content, names, set(names.begun(content.rstrip())))
         return [
             {**part, "text": self.content(part["text"], names)} if "text" in part else part
             for part in content
         ]
 
-    def value(self, value: Any, names: Names) -> Any:
+    def value(self, value: Json, names: NameMatcher) -> Json:
         self._add(1)
         if isinstance(value, Mapping):
             return {self.value(k, names): self.value(each, names) for k, each in value.items()}
@@ -89,7 +98,7 @@ class _Escaper:
             return [self.value(each, names) for each in value]
         return value if isinstance(value, int | float | None) else self._text(str(value), names)
 
-    def _text(self, text: str, names: Names, begun: Collection[int] = ()) -> str:
+    def _text(self, text: str, names: NameMatcher, begun: Collection[int] = ()) -> str:
         self._add(len(text))
         starts = set(begun)
         for found in names.find(text, overlapping=True):

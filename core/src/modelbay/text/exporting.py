@@ -1,4 +1,4 @@
-"""Vocabularies of other formats as a tokenizer.json, which is what the hosts of a bundle read."""
+"""Writes vocabularies of other formats as a tokenizer.json, which the hosts of a bundle read."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +11,8 @@ _SPACE = "▁"
 
 
 def byte_pairs(ranks: Mapping[bytes, int], added: Sequence[AddedToken], pattern: str) -> JsonObject:
-    vocabulary = _spelt(ranks)
+    """Export tiktoken's ranks as a byte-level BPE model. `pattern` pre-tokenizes the text."""
+    vocabulary = _in_byte_alphabet(ranks)
     model = {"type": "BPE", "vocab": vocabulary, "ignore_merges": True}
     split = {
         "type": "Split",
@@ -24,15 +25,22 @@ def byte_pairs(ranks: Mapping[bytes, int], added: Sequence[AddedToken], pattern:
 
 
 def longest_match(ids: Mapping[bytes, int], added: Sequence[AddedToken]) -> JsonObject:
-    """The format has no such model, so the hosts take `WordLevel` for it."""
-    model = {"type": "WordLevel", "vocab": _spelt(ids), "unk_token": ""}
+    """Export a greedy longest-match vocabulary.
+
+    tokenizer.json has no such model, so the hosts read `WordLevel` as meaning this one.
+    """
+    model = {"type": "WordLevel", "vocab": _in_byte_alphabet(ids), "unk_token": ""}
     return _file(model, added, pre_tokenizer=_BYTES)
 
 
 def sentencepiece(
     serialized: bytes, added: Sequence[AddedToken], marks_first: bool, marks_later: bool
 ) -> JsonObject:
-    """The flags say whether a word's mark opens a text, and each stretch after an added token."""
+    """Export a SentencePiece model.
+
+    `marks_first` says whether the word-start mark `▁` is put before the whole text, and
+    `marks_later` whether it is put before each stretch that follows an added token.
+    """
     from sentencepiece import sentencepiece_model_pb2
 
     proto = sentencepiece_model_pb2.ModelProto.FromString(serialized)
@@ -48,7 +56,7 @@ def sentencepiece(
             "vocab": {each.piece: n for n, each in enumerate(pieces)},
             "merges": _merges(ranks),
         }
-    # These are matched whole, as added tokens are, but no new stretch begins after them.
+    # User-defined pieces are matched whole, like added tokens, but begin no new stretch.
     whole = [(n, each.piece) for n, each in enumerate(pieces) if each.type == each.USER_DEFINED]
     spaces: list[JsonObject] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     spaces += [{"type": "Prepend", "prepend": _SPACE}] if marks_later else []
@@ -64,13 +72,14 @@ def sentencepiece(
     return file
 
 
-def _spelt(ids: Mapping[bytes, int]) -> dict[str, int]:
+def _in_byte_alphabet(ids: Mapping[bytes, int]) -> dict[str, int]:
+    """The vocabulary with its pieces written in byte-level BPE's printable alphabet."""
     letters = {byte: letter for letter, byte in byte_alphabet().items()}
     return {piece.decode("latin-1").translate(letters): token for piece, token in ids.items()}
 
 
 def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Every way to make a piece of two others, the piece with the lowest rank first."""
+    """BPE merges: every way to join two pieces into a third, ordered by the third's rank."""
     pairs = ((piece[:at], piece[at:]) for piece in ranks for at in range(1, len(piece)))
     known = (pair for pair in pairs if pair[0] in ranks and pair[1] in ranks)
     return sorted(known, key=lambda pair: (ranks["".join(pair)], ranks[pair[0]], ranks[pair[1]]))

@@ -8,30 +8,37 @@ import secrets
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 from modelbay.checkpoint import limits
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError
+from modelbay.json_types import Json, JsonObject
 from modelbay.text.added import PairFrame, StretchEncoder, frame_like, library_errors
 from modelbay.text.settings import AddedToken, TokenizerSettings
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer as LibraryTokenizer
+
 _HARMLESS = re.compile(r"\w+_tokens?|added_tokens_decoder|tokenizer_class")
 _LONG = 4096
-"""From this length on the library's batch methods are used: only they free the interpreter."""
+"""Inputs at least this long use the library's batch methods, since only those release the GIL."""
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 @functools.cache
 def byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes each byte as a printable character."""
+    """The byte for each character of byte-level BPE, which writes bytes as printable text."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
 def _copy_harmless(folder: Folder, copy: Path) -> None:
-    """As UTF-8, and without the settings that make transformers import code or open a path."""
+    """Copy a tokenizer's files as UTF-8, for transformers to load.
+
+    Settings that could make it import code or open a path are left out.
+    """
     for name in filter(folder.has_file, ("vocab.json", "vocab.txt", "merges.txt")):
         (copy / name).write_bytes(folder.read_text(name).encode())
     files = {
@@ -48,8 +55,8 @@ def _copy_harmless(folder: Folder, copy: Path) -> None:
         (copy / name).write_text(json.dumps(values))
 
 
-def _growth(step: Any) -> float:
-    """At most how many times longer a step of a tokenizer.json makes a text."""
+def _growth(step: Json) -> float:
+    """The largest factor by which a step of a tokenizer.json can lengthen a text."""
     if isinstance(step, list):
         return math.prod(map(_growth, step))
     match step:
@@ -62,7 +69,7 @@ def _growth(step: Any) -> float:
     return 1
 
 
-def _encode(tokenizer: Any, text: str, framed: bool = False) -> list[int]:
+def _encode(tokenizer: "LibraryTokenizer", text: str, framed: bool = False) -> list[int]:
     with library_errors():
         if len(text) < _LONG:
             return tokenizer.encode(text, add_special_tokens=framed).ids
@@ -70,7 +77,9 @@ def _encode(tokenizer: Any, text: str, framed: bool = False) -> list[int]:
 
 
 class FastVocabulary(StretchEncoder):
-    def __init__(self, tokenizer: Any, settings: TokenizerSettings) -> None:
+    """A `modelbay.plugin.Vocabulary` over a `tokenizers.Tokenizer`."""
+
+    def __init__(self, tokenizer: "LibraryTokenizer", settings: TokenizerSettings) -> None:
         import tokenizers
 
         steps = filter(None, (tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder))
@@ -91,7 +100,8 @@ class FastVocabulary(StretchEncoder):
             for id, token in tokenizer.get_added_tokens_decoder().items()
         ]
         self._named = settings.named_tokens()
-        # The same model without its added tokens. Text after `_opener` does not begin a text.
+        # `_plain` is the same model without its added tokens. Putting the special token `_opener`
+        # before a stretch makes the library encode it as one that does not begin the text.
         self._plain, self._opener = tokenizers.Tokenizer(tokenizer.model), secrets.token_hex()
         self._plain.normalizer = tokenizer.normalizer
         self._plain.pre_tokenizer = tokenizer.pre_tokenizer
@@ -110,7 +120,7 @@ class FastVocabulary(StretchEncoder):
 
     @classmethod
     def from_transformers(cls, folder: Folder, settings: TokenizerSettings) -> Self:
-        """Any other format that transformers can convert."""
+        """Load any other format that transformers can convert, such as vocab.json."""
         import transformers
 
         transformers.logging.set_verbosity_error()
@@ -120,7 +130,7 @@ class FastVocabulary(StretchEncoder):
             try:
                 loaded = transformers.AutoTokenizer.from_pretrained(copy, **options)
             except ValueError:
-                # For some model types it looks only for a tokenizer.json.
+                # For some model types AutoTokenizer looks only for a tokenizer.json.
                 if not folder.has_file("merges.txt"):
                     raise
                 loaded = transformers.GPT2Tokenizer.from_pretrained(copy, **options)
@@ -154,19 +164,20 @@ class FastVocabulary(StretchEncoder):
         typed = pair.type_ids.index(1) - first - size if 1 in pair.type_ids else None
         return PairFrame(ids[:first], between, ids[second + size :], typed)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> JsonObject:
         return json.loads(self._tokenizer.to_str())
 
     def spell(self, token: int) -> list[int]:
         name, model = self._tokenizer.id_to_token(token), self._tokenizer.model
+        assert name is not None
         with library_errors():
             return [piece.id for part in (name[:1], name[1:]) for piece in model.tokenize(part)]
 
     def _as_configured(self, ids: list[int]) -> list[int]:
-        """With what `tokenizer_config.json` asks for and `tokenizer.json` has not added."""
+        """Add the BOS or EOS that `tokenizer_config.json` asks for and `tokenizer.json` omits."""
         named, config = self._named, self._settings.config
         bos, eos = (self.token_id(named.get(key, "")) for key in ("bos_token", "eos_token"))
-        if ids[:2] == [bos, bos]:  # The text brought its own.
+        if ids[:2] == [bos, bos]:  # The text already began with a BOS.
             ids = ids[1:]
         if bos is not None and config.flag("add_bos_token", False) and ids[:1] != [bos]:
             ids = [bos, *ids]
@@ -202,5 +213,5 @@ class FastVocabulary(StretchEncoder):
             )
         if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
-        # After another token, so that a word-start mark becomes its space.
+        # Decode it after another token, so that a word-start mark becomes a space.
         return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor)).encode()

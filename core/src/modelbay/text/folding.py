@@ -1,7 +1,8 @@
-"""Fits a chat to its format, so that every message's text reaches the prompt.
+"""Rewrites a chat so that its chat template drops no message's text.
 
-Templates skip or refuse what they have no place for: a system message, a second one, text beside
-a tool call. Which texts arrive is found out by rendering the chat with a number for each text.
+Templates skip or refuse what they have no place for: a system message, a second one, text beside a
+tool call. To find out which texts reach the prompt, the chat is rendered with a unique number in
+place of each text.
 """
 
 import bisect
@@ -9,9 +10,9 @@ import itertools
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
 
 from modelbay.errors import RequestError
+from modelbay.json_types import Json
 from modelbay.plugin import Message
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -22,7 +23,11 @@ Render = Callable[[Sequence[Message]], str]
 
 
 def fold(messages: Sequence[Message], render: Render) -> Sequence[Message]:
-    """The messages themselves if all their text is shown; else with the rest in a neighbour."""
+    """`messages` as they are if the template shows all their text; otherwise a rewritten chat.
+
+    The chat is first repaired until the template accepts it. Then any text that the template drops
+    is moved to a place where it is shown.
+    """
     fitted = messages
     repairs = (_alternating, _one_system_message, _orderly_results, without_system_messages)
     for repair in (list, *repairs):
@@ -30,7 +35,7 @@ def fold(messages: Sequence[Message], render: Render) -> Sequence[Message]:
         if (lost := _lost(fitted, render)) is not None:
             break
     else:
-        return messages  # Rendering them gives the format's own reason.
+        return messages  # Rendering them then raises the template's own error.
     if not lost:
         return fitted
     for index in lost:
@@ -51,15 +56,15 @@ def fold(messages: Sequence[Message], render: Render) -> Sequence[Message]:
     )
 
 
-def join(messages: Iterable[Message], separator: str = "\n\n") -> Any:
-    """The contents of several messages as one."""
+def join(messages: Iterable[Message], separator: str = "\n\n") -> Json:
+    """The contents of several messages joined into one: a string, or a list of parts."""
     contents = [message["content"] for message in messages if message["content"]]
     if all(isinstance(content, str) for content in contents):
         return separator.join(contents)
-    parts: list[Any] = []
+    parts: list[Json] = []
     for content in contents:
         parts += _parts(separator if parts else "") + _parts(content)
-    joined: list[Any] = []
+    joined: list[Json] = []
     for are_texts, group in itertools.groupby(parts, lambda part: part["type"] == "text"):
         run = list(group)
         joined += _parts("".join(part["text"] for part in run)) if are_texts else run
@@ -70,14 +75,14 @@ def without_system_messages(messages: Sequence[Message]) -> list[Message]:
     return _alternating([_as_user(message) for message in messages])
 
 
-def _parts(content: Any) -> list[Any]:
+def _parts(content: Json) -> list[Json]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if content else []
     return list(content)
 
 
 def _lost(messages: Sequence[Message], render: Render) -> set[int] | None:
-    """The messages with a text that does not arrive; `None` if the format refuses the chat."""
+    """The indices of the messages whose text the template drops. `None` if it refuses the chat."""
     owners: list[int] = []
 
     def tag(text: str, index: int) -> str:
@@ -86,7 +91,7 @@ def _lost(messages: Sequence[Message], render: Render) -> set[int] | None:
         owners.append(index)
         return f"{_TAG}{len(owners) - 1:07}"
 
-    def tagged(content: Any, index: int) -> Any:
+    def tagged(content: Json, index: int) -> Json:
         if isinstance(content, str):
             return tag(content, index)
         return [{**p, "text": tag(p["text"], index)} if "text" in p else p for p in content]
@@ -100,7 +105,7 @@ def _lost(messages: Sequence[Message], render: Render) -> set[int] | None:
 
 
 def _has_no_digits(render: Render) -> bool:
-    """Whether the numbers were lost in a plugin's vocabulary, and not in its format."""
+    """Whether the numbers were lost by a plugin's vocabulary, and not dropped by its template."""
     try:
         return len({render([{"role": "user", "content": text}]) for text in ("a", "a a a")}) > 1
     except RequestError:
@@ -112,7 +117,7 @@ def _as_user(message: Message) -> Message:
 
 
 def _alternating(messages: Sequence[Message]) -> list[Message]:
-    """Neighbours of one role as one message. Each tool call and result keeps its own."""
+    """Merge adjacent messages of the same role. Tool calls and their results stay separate."""
     merged: list[Message] = []
     for role, group in itertools.groupby(messages, lambda message: message["role"]):
         run = list(group)
@@ -124,11 +129,16 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
 
 
 def _one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """Turn every system message into a user message, unless it opens the chat."""
     return _alternating([messages[0], *map(_as_user, messages[1:])])
 
 
 def _orderly_results(messages: Sequence[Message]) -> list[Message]:
-    """No empty reply, no result without a call, and no user's turn straight after a result."""
+    """Repair the order around tool results.
+
+    Empty replies are dropped, a result without a call becomes a user message, and a user message
+    straight after a result is merged into it.
+    """
     runs: list[list[Message]] = []
     for message in messages:
         role, last = message["role"], runs[-1][0] if runs else {"role": None}
@@ -145,7 +155,7 @@ def _orderly_results(messages: Sequence[Message]) -> list[Message]:
 
 
 def _into_own_turns(messages: Sequence[Message], lost: Collection[int]) -> list[Message]:
-    """A system text goes to the turns of the user, and text beside a call before the call."""
+    """Make lost system text a user message, and text beside a call a message before the call."""
     moved: list[Message] = []
     opening = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
     for index, message in enumerate(messages):
@@ -160,7 +170,8 @@ def _into_own_turns(messages: Sequence[Message], lost: Collection[int]) -> list[
 
 
 def _into_neighbours(messages: Sequence[Message], lost: Collection[int]) -> list[Message]:
-    """A text goes into the next user's message, or else into the last message that is shown."""
+    """Move each lost text into the next message that is shown if that is a user's, or else into the
+    previous one."""
     shown = [i for i, message in enumerate(messages) if i not in lost and message["content"]]
     if not shown:
         return list(messages)
@@ -182,7 +193,7 @@ def _into_neighbours(messages: Sequence[Message], lost: Collection[int]) -> list
 
 
 def _into_parts(messages: Sequence[Message], lost: Collection[int]) -> list[Message]:
-    """For a template that reads only lists of parts."""
+    """Give lost contents as lists of parts, for a template that ignores plain strings."""
     return [
         {**message, "content": _parts(message["content"])} if index in lost else message
         for index, message in enumerate(messages)

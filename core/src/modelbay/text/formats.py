@@ -1,4 +1,4 @@
-"""Chat formats that are given by name, or spelt out in a folder that MLC-LLM converted."""
+"""Chat formats without Jinja: those chosen by name, and those in folders that MLC-LLM converted."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _FIELD = re.compile(r"\{(role|content)\}")
 
 @attrs.frozen
 class FormatTemplate:
-    """Implements `modelbay.plugin.ChatTemplate`. The format's prefix is no part of its text."""
+    """A `modelbay.plugin.ChatTemplate` for a `ChatFormat`. `prefix_ids` gives its prefix."""
 
     format: ChatFormat
 
@@ -59,6 +59,7 @@ def _filled(pattern: str, role: str, content: str) -> str:
 
 
 def prefix_ids(format: ChatFormat, vocabulary: Vocabulary, bos: str | None) -> list[int]:
+    """The ids that open a prompt. If the vocabulary lacks one of them, its own BOS is used."""
     ids = [_token(vocabulary, token) for token in format.prefix]
     if None in ids:
         ids = [vocabulary.token_id(bos) if bos else None]
@@ -66,7 +67,7 @@ def prefix_ids(format: ChatFormat, vocabulary: Vocabulary, bos: str | None) -> l
 
 
 def stops_of(format: ChatFormat, vocabulary: Vocabulary) -> tuple[list[int], list[str]]:
-    """The control tokens that end a reply, and the texts that do."""
+    """A format's stops, split into the ids of control tokens and stop strings."""
     ids, texts = [], []
     for stop in format.stops:
         token = _token(vocabulary, stop)
@@ -84,7 +85,7 @@ def _token(vocabulary: Vocabulary, token: str | int) -> int | None:
 
 
 def read_inline(settings: Settings) -> ChatFormat:
-    """MLC's `conv_template` object."""
+    """Read the `conv_template` object of an MLC-LLM config."""
     roles, bodies = settings.section("roles"), settings.section("role_templates")
     separators = _texts(settings, "seps") or [""]
 

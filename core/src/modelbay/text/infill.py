@@ -1,4 +1,4 @@
-"""The usual marks with which a model is asked to fill in the middle of a text."""
+"""The common fill-in-the-middle (FIM) prompt formats, recognised by a vocabulary's tokens."""
 
 import re
 
@@ -25,11 +25,12 @@ _USUAL = (
 
 
 def marks_of(infill: Infill) -> list[str]:
+    """The names of the tokens in a FIM pattern, without `{prefix}` and `{suffix}`."""
     return [mark for mark in re.split(r"\{prefix\}|\{suffix\}", infill.pattern) if mark]
 
 
 def usual_infill(vocabulary: Vocabulary) -> Infill | None:
-    """The one whose marks are all tokens."""
+    """The first known FIM format for which the vocabulary has all the tokens."""
     for infill in _USUAL:
         if all(vocabulary.token_id(mark) is not None for mark in marks_of(infill)):
             return infill

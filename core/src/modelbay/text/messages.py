@@ -1,27 +1,29 @@
-"""Chat messages as clients send them, to the one form that templates are given."""
+"""Validates chat messages as clients send them, and converts them to the form for templates."""
 
 import contextlib
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from modelbay.errors import RequestError
+from modelbay.json_types import Json, JsonObject
 from modelbay.plugin import Message
 
 MAX_MESSAGES = 1 << 16
 _THINKING = ("reasoning_content", "reasoning", "thinking")
-
-
 _DETAILS = {"auto": "auto", "low": "low", "high": "high", "original": "high"}
 
 
 class GivenPicture(NamedTuple):
-    source: Any
+    """A picture as a message gives it, before it is fetched or decoded."""
+
+    source: object
     """A URL, a path, bytes or an image."""
     detail: str
 
 
 def check_text(text: object, what: str) -> str:
+    """Return `text` if it is a string of valid Unicode. `what` names it in the error."""
     if isinstance(text, str) and text.isascii():
         return text
     if not isinstance(text, str):
@@ -35,7 +37,7 @@ def check_text(text: object, what: str) -> str:
     return text
 
 
-def read_messages(messages: Any) -> tuple[list[Message], list[GivenPicture]]:
+def read_messages(messages: object) -> tuple[list[Message], list[GivenPicture]]:
     """The messages as `modelbay.plugin.Message` describes them, and their pictures in order."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError('messages must be a list such as [{"role": "user", "content": "Hi"}].')
@@ -49,7 +51,7 @@ def read_messages(messages: Any) -> tuple[list[Message], list[GivenPicture]]:
     return [_message(m, f"messages[{i}]", pictures) for i, m in enumerate(messages)], pictures
 
 
-def _message(given: Any, where: str, pictures: list[GivenPicture]) -> Message:
+def _message(given: Json, where: str, pictures: list[GivenPicture]) -> Message:
     if hasattr(given, "model_dump"):  # A reply's message, appended to the chat as it is.
         given = given.model_dump()
     if not isinstance(given, Mapping):
@@ -79,7 +81,7 @@ def _message(given: Any, where: str, pictures: list[GivenPicture]) -> Message:
     return message
 
 
-def _part(part: Any, where: str, pictures: list[GivenPicture]) -> dict[str, Any]:
+def _part(part: Json, where: str, pictures: list[GivenPicture]) -> JsonObject:
     match part:
         case {"type": "text", "text": text} | {"type": "refusal", "refusal": text} | str(text):
             return {"type": "text", "text": check_text(text, f"{where}.text")}
@@ -99,7 +101,7 @@ def _part(part: Any, where: str, pictures: list[GivenPicture]) -> dict[str, Any]
     raise RequestError(f'{where} must be a part of the type "text" or "image_url".')
 
 
-def _tool_call(call: Any, where: str) -> dict[str, Any]:
+def _tool_call(call: Json, where: str) -> JsonObject:
     match call:
         case {"function": {"name": str(name), **rest}}:
             function = {"name": name, "arguments": _arguments(rest.get("arguments"), where)}
@@ -107,15 +109,18 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     raise RequestError(f"Each of {where} needs a function with a name.")
 
 
-def _arguments(given: Any, where: str) -> Mapping[str, Any]:
-    """An agent sends back what it got, and a refusal would end its conversation for good."""
+def _arguments(given: object, where: str) -> Mapping[str, Json]:
+    """A tool call's arguments as an object. Invalid JSON is wrapped rather than refused.
+
+    An agent sends back whatever the model wrote, so a refusal would end its conversation for good.
+    """
     if not isinstance(given, str | Mapping | None):
         raise RequestError(f"The arguments in {where} must be a string of JSON, or an object.")
     if not isinstance(given, str):
         return given or {}
     with contextlib.suppress(ValueError, RecursionError):
         parsed = json.loads(given.strip() or "{}")
-        json.dumps(parsed, ensure_ascii=False).encode()  # It fails on half a character.
+        json.dumps(parsed, ensure_ascii=False).encode()  # This fails on a lone surrogate.
         if isinstance(parsed, dict | None):
             return parsed or {}
     return {"INVALID_JSON": given}

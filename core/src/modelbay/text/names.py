@@ -7,18 +7,20 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 _WINDOW = 1 << 16
-"""Characters searched in one call, which holds the interpreter's lock."""
+"""How many characters one regex search covers. A search holds the GIL, so it must be short."""
 _BRANCHINGS = 24
 
 
-class Names:
+class NameMatcher:
+    """Searches a text for any of a set of token names, with one regular expression."""
+
     def __init__(self, names: Iterable[str]) -> None:
         self._sorted = sorted(set(filter(None, names)))
         self._longest = max(map(len, self._sorted), default=0)
         self._pattern = re.compile(_trie(self._sorted, 0) if self._sorted else "(?!)")
 
     def find(self, text: str, *, overlapping: bool = False) -> Iterator[re.Match[str]]:
-        """From left to right, and the longest name in each place."""
+        """The matches from left to right, with the longest name at each position."""
         at = 0
         while at < len(text):
             end = at + _WINDOW
@@ -30,7 +32,7 @@ class Names:
                 at = end
 
     def begun(self, text: str) -> Iterator[int]:
-        """The places from which the rest of the text is the beginning of a name."""
+        """The offsets from which the rest of `text` is an incomplete name."""
         for at in range(max(len(text) - self._longest + 1, 0), len(text)):
             after = bisect.bisect_right(self._sorted, text[at:])
             if after < len(self._sorted) and self._sorted[after].startswith(text[at:]):
@@ -38,7 +40,7 @@ class Names:
 
 
 def _trie(names: Sequence[str], depth: int) -> str:
-    """A pattern for sorted names that shares their beginnings: a tokenizer may have thousands."""
+    """A regex for sorted names, shaped as a trie because a tokenizer may have thousands."""
     shared = os.path.commonprefix(names)  # noqa: RUF071
     rests = [name[len(shared) :] for name in names if name != shared]
     if not rests:

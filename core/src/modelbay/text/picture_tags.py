@@ -1,4 +1,4 @@
-"""Turns the tags that a chat format writes for pictures into their slots."""
+"""Replaces the tags that a chat template writes for pictures with `PictureSlot`s."""
 
 import functools
 import itertools
@@ -13,6 +13,7 @@ _PROBE = "A text to look for."
 
 
 def placing_pictures(conversation: Conversation) -> Conversation:
+    """The conversation with a `render` that turns its `picture_tag` into slots, if it has one."""
     if (tag := conversation.picture_tag) is None or conversation.render is None:
         return conversation
     render, placeholders = _Renderer(conversation.render, tag), conversation.placeholders
@@ -20,8 +21,11 @@ def placing_pictures(conversation: Conversation) -> Conversation:
 
 
 class _Renderer:
-    """A text model's template takes only strings, and some others take only lists of parts. Each
-    would lose the other kind without a word, so it is tried first."""
+    """Renders a chat with pictures, giving the template content in the form that it reads.
+
+    A text model's template takes only strings, and some others take only lists of parts. Each would
+    silently drop the other form, so the template is probed first.
+    """
 
     def __init__(
         self, render: Callable[[Sequence[Message], Sequence[Tool] | None], Prompt], tag: PictureTag
@@ -59,6 +63,7 @@ class _Renderer:
         return self._writes([{"type": "image"}], self._tag.text)
 
     def _writes(self, content: object, text: str) -> bool:
+        """Whether a user message with this `content` puts `text` into the prompt."""
         try:
             prompt = self._render([{"role": "user", "content": content}], None)
         except RequestError:

@@ -1,12 +1,15 @@
-"""SentencePiece and tiktoken files. Neither holds all of a model's control tokens."""
+"""Vocabularies from SentencePiece models, tiktoken ranks and plain lists of tokens.
+
+These files do not hold all of a model's control tokens, so the added tokens are given separately.
+"""
 
 import abc
 import collections
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from modelbay.errors import CheckpointError
+from modelbay.json_types import JsonObject
 from modelbay.text import exporting
 from modelbay.text.added import StretchEncoder, library_errors
 from modelbay.text.settings import AddedToken, TokenizerSettings
@@ -107,7 +110,7 @@ class SentencePieceVocabulary(_SplitVocabulary):
         name = self._model.id_to_piece(token)
         return [*self._bare.encode(name[:1]), *self._bare.encode(name[1:])]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> JsonObject:
         marks = [each.encode("a") != self._bare.encode("a") for each in (self._first, self._later)]
         return exporting.sentencepiece(self._model.serialized_model_proto(), self.added, *marks)
 
@@ -127,7 +130,7 @@ class SentencePieceVocabulary(_SplitVocabulary):
 
 
 class _ByteVocabulary(_SplitVocabulary):
-    """Each token is some bytes, and each byte has a token."""
+    """A vocabulary whose tokens are byte strings, with a token for every single byte."""
 
     def __init__(
         self, tokens: Mapping[int, bytes], added: Sequence[AddedToken], prefix: Sequence[str]
@@ -136,7 +139,7 @@ class _ByteVocabulary(_SplitVocabulary):
         count = max(tokens, default=-1) + 1
         known = tokens.keys() | {token.id for token in added}
         after = min((token.id for token in added if token.id >= count), default=count)
-        # Such a file has no end mark, so only the ids around it show that lines are missing.
+        # The file has no end mark, so a truncated one shows only as gaps among the ids.
         if (
             sum(1 <= token < count for token in known) < count - 1
             or (after > count and 0 in tokens)
@@ -159,7 +162,7 @@ class _ByteVocabulary(_SplitVocabulary):
 
 
 class TiktokenVocabulary(_ByteVocabulary):
-    """Byte pairs, of which the one with the lowest id merges first."""
+    """Byte-level BPE as in tiktoken: the pair that makes the lowest id merges first."""
 
     def __init__(
         self,
@@ -180,23 +183,23 @@ class TiktokenVocabulary(_ByteVocabulary):
         with library_errors():
             return self._encoding.encode_ordinary(text)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> JsonObject:
         return exporting.byte_pairs(self._ids, self.added, self._pattern)
 
 
 class LongestMatchVocabulary(_ByteVocabulary):
-    """It always takes the longest token that the rest of the text begins with."""
+    """A greedy tokenizer, which takes the longest token that matches at each position."""
 
     @functools.cached_property
     def _lengths(self) -> dict[bytes, list[int]]:
-        """Of the tokens that begin with each pair of bytes, the longest first."""
+        """For each two-byte prefix, the lengths of the tokens that have it, longest first."""
         lengths = collections.defaultdict(set)
         for token, piece in self._tokens.items():
             if token not in self._by_id:
                 lengths[piece[:2]].add(len(piece))
         return {start: sorted(each, reverse=True) for start, each in lengths.items()}
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> JsonObject:
         own = {piece: token for piece, token in self._ids.items() if token not in self._by_id}
         return exporting.longest_match(own, self.added)
 

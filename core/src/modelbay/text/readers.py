@@ -1,4 +1,4 @@
-"""Chooses a tokenizer's reader by what its files hold, never by their names alone."""
+"""Loads a checkpoint's tokenizer, telling its format by the files' content, not just by name."""
 
 import ast
 import base64
@@ -86,7 +86,7 @@ class Readers:
             return TiktokenVocabulary(tokens, pattern, self._added(special), prefix)
 
     def _tekken(self) -> Vocabulary:
-        """tiktoken's ranks, which follow a fixed number of control tokens."""
+        """Read Mistral's Tekken file: tiktoken ranks, after a fixed number of control tokens."""
         file = self._folder.settings(TEKKEN)
         config = file.section("config")
         first, size = config.size("default_num_special_tokens"), config.size("default_vocab_size")
@@ -105,7 +105,7 @@ class Readers:
             return TiktokenVocabulary(tokens, config.text("pattern"), added, self._prefix(True))
 
     def _longest_match(self, name: str) -> Vocabulary:
-        """A line is a Python literal, alone or between the token's id and its length."""
+        """Read a list of tokens. Each line is a Python literal, or `id literal length`."""
         with self._reading(name):
             tokens = {}
             for number, line in enumerate(re.split(r"\r?\n", self._folder.read_text(name).strip())):
@@ -116,6 +116,7 @@ class Readers:
             return LongestMatchVocabulary(tokens, self._added(None), self._prefix(False))
 
     def _prefix(self, usual: bool) -> list[str]:
+        """The BOS token's name, if texts begin with it. `usual` is `add_bos_token`'s default."""
         wanted = self._settings.config.flag("add_bos_token", usual)
         return [self._settings.named_tokens().get("bos_token", "")] if wanted else []
 

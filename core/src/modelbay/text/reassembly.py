@@ -1,19 +1,19 @@
-"""Finds a control token that a chat format has put together from the pieces in a message.
+"""Detects a control token that a chat template has assembled from the pieces of a message.
 
-Escaping covers the names that a message holds. A template that deletes `/think` makes a new one of
-`<|im_/thinkend|>`. So a chat with such punctuation is rendered once more without it, and must then
-have the same control tokens.
+Escaping covers only the names that a message holds whole. A template that deletes `/think` turns
+`<|im_/thinkend|>` into a new one. So a chat that contains the punctuation of such names is rendered
+a second time with it blanked out, and the real prompt must not have more control tokens than that.
 """
 
 import collections
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from modelbay.errors import RequestError
+from modelbay.json_types import Json
 from modelbay.plugin import Message, PictureSlot, Tool
 from modelbay.text.escaping import Controls
-from modelbay.text.names import Names
+from modelbay.text.names import NameMatcher
 
 Parts = Sequence[str | int | PictureSlot]
 Render = Callable[[Sequence[Message], Sequence[Tool] | None], Parts]
@@ -26,7 +26,7 @@ class ReassemblyCheck:
     def __init__(self, controls: Controls, placeholders: Sequence[str]) -> None:
         self._controls = controls
         # A name that is still whole after escaping was written or allowed by modelbay.
-        self._whole = Names([*controls.by_name, *placeholders, *_THINKING])
+        self._whole = NameMatcher([*controls.by_name, *placeholders, *_THINKING])
         openers = {"|", *(name.lstrip()[:1] for name in controls.by_name)}
         self._blanks = {ord(each): "_" for each in openers if re.fullmatch(r"\W", each)}
 
@@ -37,7 +37,10 @@ class ReassemblyCheck:
         tools: Sequence[Tool] | None,
         render: Render,
     ) -> None:
-        """`prompt` is what `render` made of the escaped messages and tools."""
+        """Raise a `RequestError` if `prompt` has a control token that a message's text produced.
+
+        `prompt` is what `render` made of the escaped messages and tools.
+        """
         chat = [list(messages), tools and list(tools)]
         if (blanked := self._blanked(chat)) == chat:
             return
@@ -53,7 +56,8 @@ class ReassemblyCheck:
                 param="messages",
             )
 
-    def _blanked(self, value: Any) -> Any:
+    def _blanked(self, value: Json) -> Json:
+        """`value` with `_` for the punctuation that could form a name. Whole names are kept."""
         if isinstance(value, Mapping):
             return {self._blanked(key): self._blanked(each) for key, each in value.items()}
         if isinstance(value, list | tuple):

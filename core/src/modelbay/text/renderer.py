@@ -1,7 +1,8 @@
-"""The process in which chat templates run, as transformers renders them, inside Jinja's sandbox.
+"""The child process that renders chat templates, as transformers does, in Jinja's sandbox.
 
-The sandbox keeps a template from Python's objects, but not from looping or allocating. Here the
-operating system ends that. It imports little, so that it is small and starts quickly.
+The sandbox keeps a template from Python's objects, but not from looping or allocating. The
+process's limits on CPU time and memory stop those. This module imports little, so that the process
+is small and starts quickly.
 """
 
 import datetime
@@ -18,7 +19,7 @@ from modelbay.system import parent
 
 
 class _RefusalError(Exception):
-    """The template's own `raise_exception`."""
+    """Raised when a template calls `raise_exception`."""
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -35,8 +36,8 @@ def _refuse(message: object) -> NoReturn:
     raise _RefusalError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys, as no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -52,7 +53,10 @@ def _compile(text: str) -> jinja2.Template:
 
 
 def _render(text: str, variables: str, longest: int) -> tuple[str, str]:
-    """The outcome, and the prompt or the cause. `variables` is JSON."""
+    """Render a template with `variables`, which is JSON.
+
+    Returns `("done", prompt)`, or the kind of failure and its cause.
+    """
     failure = "invalid"
     try:
         template, failure = _compile(text), "failed"

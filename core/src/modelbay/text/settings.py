@@ -1,12 +1,11 @@
-"""What a checkpoint's JSON files say about its tokens, across the places where they may say it."""
-
-from typing import Any
+"""Reads special tokens, stop tokens and chat templates from a checkpoint's various files."""
 
 import attrs
 
 from modelbay.checkpoint import limits
 from modelbay.checkpoint.folder import TEKKEN, Folder
 from modelbay.errors import CheckpointError
+from modelbay.json_types import JsonObject
 
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _NAMED = (
@@ -22,7 +21,7 @@ _NAMED = (
 
 @attrs.frozen
 class AddedToken:
-    """A token that is found by its name, before the text around it is split."""
+    """A token that is matched by its name, before the text around it is tokenized."""
 
     name: str
     id: int
@@ -37,9 +36,9 @@ class TokenizerSettings:
         self.config = folder.settings("tokenizer_config.json")
 
     def named_tokens(self) -> dict[str, str]:
-        """`bos_token`, `eos_token` and the like, for those that the tokenizer has."""
+        """The names of `bos_token`, `eos_token` and the like, where the tokenizer has them."""
         values = self._special_tokens()
-        if self.folder.has_file(TEKKEN):  # Its own reader knows these without being told.
+        if self.folder.has_file(TEKKEN):  # Mistral's own reader assumes these two.
             values = {"bos_token": "<s>", "eos_token": "</s>"} | values
         return {key: name for key in _NAMED if (name := _token_name(values.get(key)))}
 
@@ -66,7 +65,7 @@ class TokenizerSettings:
         return sorted((token for token in tokens.values() if token.name), key=lambda t: t.id)
 
     def stop_tokens(self) -> list[str | int]:
-        """Every token that any of the files calls the end of a text."""
+        """The EOS tokens from all of the files, as ids or names."""
         found: list[str | int] = []
         for file in ("generation_config.json", "config.json"):
             settings = self.folder.settings(file)
@@ -94,8 +93,9 @@ class TokenizerSettings:
             raise settings.error("chat_template", "it must be a Jinja template")
         return {}
 
-    def _special_tokens(self) -> dict[str, Any]:
-        """As in transformers, the older file wins, but only where the newer list is missing."""
+    def _special_tokens(self) -> JsonObject:
+        """As in transformers, special_tokens_map.json overrides tokenizer_config.json, unless the
+        latter has an `added_tokens_decoder`."""
         if "added_tokens_decoder" in self.config.values:
             return dict(self.config.values)
         return {**self.config.values, **self.folder.settings("special_tokens_map.json").values}
@@ -107,11 +107,11 @@ class TokenizerSettings:
         return [name for name in map(_token_name, tokens) if name]
 
 
-def _token_name(value: Any) -> str | None:
+def _token_name(value: object) -> str | None:
     name = value.get("content") if isinstance(value, dict) else value
     return name if isinstance(name, str) else None
 
 
-def _is_named_template(entry: Any) -> bool:
+def _is_named_template(entry: object) -> bool:
     keys = ("name", "template")
     return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in keys)

@@ -1,4 +1,4 @@
-"""Generated tokens to text that is safe to show: whole characters, and no part of a stop string."""
+"""Incremental detokenization, which emits only whole characters and no part of a stop string."""
 
 import codecs
 from collections.abc import Collection, Mapping, Sequence
@@ -7,7 +7,7 @@ from modelbay.plugin import Vocabulary
 
 
 def unfinished_match(text: str, candidates: Sequence[str]) -> int:
-    """The length of the longest end of `text` with which one of the candidates begins."""
+    """The length of the longest suffix of `text` that is a prefix of one of the candidates."""
     longest = min(len(text), max(map(len, candidates), default=1) - 1)
     for length in range(longest, 0, -1):
         if any(candidate.startswith(text[-length:]) for candidate in candidates):
@@ -16,6 +16,8 @@ def unfinished_match(text: str, candidates: Sequence[str]) -> int:
 
 
 class TextStream:
+    """Turns a reply's tokens into text one at a time, and watches for stop strings."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -24,10 +26,11 @@ class TextStream:
         shown: Collection[int] = (),
         watched: Mapping[str, int] | None = None,
     ) -> None:
-        """With a `reply_prefix` the tokens begin a new text; without, they continue a prompt.
+        """With a `reply_prefix` the tokens begin a new text, and that prefix is stripped from it.
+        Without one, they continue a prompt.
 
-        Control tokens add no text, except those that are `shown`. Those that are `watched` can only
-        complete a stop string.
+        Control tokens add no text, unless they are in `shown`. Those in `watched` stay hidden, but
+        can complete a stop string.
         """
         self._shown = shown
         self._watched = {
@@ -38,7 +41,7 @@ class TextStream:
         self._at_start, self._prefix = reply_prefix is not None, reply_prefix or ""
         self._held = ""
         self.released = 0
-        """How many characters have been given out."""
+        """How many characters have been emitted."""
         self.stop: str | None = None
         """The stop string that has been reached."""
 
@@ -48,7 +51,7 @@ class TextStream:
         return self.released + len(self._held)
 
     def add(self, token: int) -> str:
-        """The text that this token sets free."""
+        """Take a token, and return the text that can now be emitted."""
         is_hidden = token in self._vocabulary.special_ids and token not in self._shown
         if is_hidden and token not in self._watched:
             return ""
@@ -56,7 +59,7 @@ class TextStream:
         if self._at_start and data:
             self._at_start = False
             if not self._vocabulary.decode([token]).startswith(" "):
-                data = data.removeprefix(b" ")  # It was only the mark of a word's start.
+                data = data.removeprefix(b" ")  # The space was only a word-start mark.
         return self._release(self._decoder.decode(data), final=False)
 
     def finish(self) -> str:
@@ -64,7 +67,7 @@ class TextStream:
         return self._release("", final=True) if self.stop is None else ""
 
     def pass_stop(self) -> str:
-        """Go on after all. The result is the text up to the next stop string."""
+        """Ignore the stop string that was reached, and return the text up to the next one."""
         first, self._held, self.stop = self._held[0], self._held[1:], None
         self.released += 1
         return first + self._release("", final=False)

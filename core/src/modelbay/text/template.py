@@ -1,8 +1,7 @@
-"""A checkpoint's chat template, which is a stranger's program and so runs in its own process."""
+"""A checkpoint's Jinja chat template. It is untrusted code, so it runs in a child process."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from modelbay.checkpoint import limits
 from modelbay.errors import CheckpointError, ModelbayError, RequestError, describe
@@ -10,7 +9,7 @@ from modelbay.plugin import Message, Tool
 from modelbay.system.child import ChildError, ChildPool
 from modelbay.text.variables import read_variables
 
-# Several, so that one slow rendering holds up no other request.
+# There are several, so that one slow rendering holds up no other request.
 _renderers = ChildPool("modelbay.text.renderer", size=4, site=False)
 _DISTRUST = "Do not trust this checkpoint; --conv-template replaces its template."
 
@@ -26,7 +25,8 @@ class JinjaTemplate:
     def __call__(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
         called = tools or any("tool_calls" in message for message in messages)
         name = "tool_use" if called and "tool_use" in self._texts else "default"
-        tools = tools or [] if name == "tool_use" else tools  # That one loops over them.
+        if name == "tool_use":  # This template loops over the tools, so they cannot be `None`.
+            tools = tools or []
         text = self._texts.get(name) or next(iter(self._texts.values()))
         variables = {"messages": messages, "tools": tools, "documents": None, **self._tokens}
         outcome, result = _render(text, variables | read_variables())
@@ -64,8 +64,8 @@ def _explained(outcome: str, cause: str) -> ModelbayError:
     return CheckpointError(f"The chat template {overruns[outcome]}. {_DISTRUST}")
 
 
-def _render(text: str, variables: Mapping[str, Any]) -> tuple[str, str]:
-    """The outcome, and the prompt or the cause."""
+def _render(text: str, variables: Mapping[str, object]) -> tuple[str, str]:
+    """Render in a child process. Returns `("done", prompt)`, or a kind of failure and its cause."""
     try:
         given = json.dumps(variables, default=_plain)
     except (TypeError, ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""The tokenizer that users hold."""
+"""The public `Tokenizer`, which combines a model's vocabulary with its chat format."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, cast, overload
 
 from modelbay.errors import RequestError
+from modelbay.json_types import Json
 from modelbay.plugin import Conversation, Infill, Message, PictureSlot, Tool, Vocabulary
 from modelbay.text.encoding import Limit, PromptVocabulary, encoding, is_escaped
 from modelbay.text.escaping import Controls, is_tag, unmarked
@@ -50,7 +51,7 @@ class Tokenizer:
 
     @property
     def thinks(self) -> bool:
-        """Whether the model has marks for thinking."""
+        """Whether the model has tags for thinking, such as `<think>`."""
         return self._habits.thinking is not None
 
     @property
@@ -75,7 +76,7 @@ class Tokenizer:
     @overload
     def apply_chat_template(
         self,
-        messages: Any,
+        messages: Json,
         tools: Sequence[Tool] | None = None,
         tokenize: Literal[True] = True,
         *,
@@ -84,12 +85,12 @@ class Tokenizer:
 
     @overload
     def apply_chat_template(
-        self, messages: Any, tools: Sequence[Tool] | None = None, *, tokenize: Literal[False]
+        self, messages: Json, tools: Sequence[Tool] | None = None, *, tokenize: Literal[False]
     ) -> str: ...
 
     def apply_chat_template(
         self,
-        messages: Any,
+        messages: Json,
         tools: Sequence[Tool] | None = None,
         tokenize: bool = True,
         *,
@@ -121,6 +122,7 @@ class Tokenizer:
         return "".join(texts)
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> Parts:
+        """Render a chat. If it was escaped, check that the template assembled no control token."""
         prompt = self._render_unchecked(messages, tools)
         if is_escaped():
             self._reassembly.check(prompt, messages, tools, self._render_unchecked)
@@ -147,6 +149,8 @@ class Tokenizer:
 
     @functools.cached_property
     def _habits(self) -> Habits:
+        """How the chat template handles thinking and tool calls."""
+
         def render(messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
             with encoding(None, None):
                 return self._as_text(self._render(messages, tools))
@@ -166,7 +170,10 @@ class Tokenizer:
 
     @functools.cached_property
     def _controls(self) -> Controls:
-        """The special tokens, and the tags that this format writes: not all are marked special."""
+        """The control tokens: the special tokens, and any tags that the chat format writes.
+
+        Not every tag is marked special, so they are found by rendering sample chats.
+        """
         roles = ("system", "user", "assistant", "user", "tool")
         *chat, result = (
             {"role": role, "content": "a", "tool_call_id": _CALL["id"]} for role in roles
@@ -177,7 +184,7 @@ class Tokenizer:
         turns = self._tags(plain)
         stretches = self._encoder.stretches
         for token in stretches.added:
-            # The unknown token stands for any text, and one character has no other spelling.
+            # Neither the unknown token nor a name of one character can be spelt another way.
             unknown = token.name.lower().strip("<>[]|") == "unk"
             if token.special and not unknown and len(token.name.strip()) > 1:
                 turns[token.name] = token.id
@@ -189,19 +196,21 @@ class Tokenizer:
         return ReassemblyCheck(self._controls, self._conversation.placeholders)
 
     def _sample(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> list[int]:
+        """The ids of a sample chat, or none if the format refuses it."""
         with encoding(None, None), contextlib.suppress(RequestError):
             tokens = self._encode_parts(self._render(messages, tools))
             return [token for token in tokens if isinstance(token, int)]
         return []
 
     def _tags(self, ids: Iterable[int]) -> dict[str, int]:
+        """Those of `ids` that look like tags, by name."""
         vocabulary = self._vocabulary
         names = {
             vocabulary.token_bytes(token).decode(errors="replace"): token
             for token in set(ids)
             if token < vocabulary.size
         }
-        # A reply holds the tags around its thinking, and templates look for them there.
+        # Thinking tags are left out: earlier replies hold them, and templates look for them there.
         return {
             name: token
             for name, token in names.items()

@@ -1,4 +1,4 @@
-"""Works out a `ToolSyntax` from known calls as a template writes them."""
+"""Infers a model's `ToolSyntax` from how its chat template renders a known probe call."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ _LONGEST = 4096
 
 
 def reads_back(format: ReplyFormat, written: str, count: int) -> bool:
-    """Whether the parser finds so many of the known call in the text, and nothing else."""
+    """Whether the parser finds exactly `count` probe calls in `written`, and nothing else."""
     events = ReplyParser(format, {NAME: PARAMETERS}).feed(written, final=True)
     return (
         merged(events) == [Event("call", NAME), Event("arguments", json.dumps(ARGUMENTS))] * count
@@ -36,14 +36,17 @@ def reads_back(format: ReplyFormat, written: str, count: int) -> bool:
 
 
 def infer_syntax(one: str, two: str | None) -> ToolSyntax | None:
-    """From a reply with the known call, and from one with that call twice, if there can be one."""
+    """The syntax of `one`, a reply with the probe call, or `None` if it cannot be inferred.
+
+    `two` is a reply with that call twice, if the template can write one.
+    """
     if len(one) > _LONGEST or len(two or "") > _LONGEST:
         return None
     for text, count in ((two, 2), (one, 1)):
         # A text that is not laid out as expected makes a search or a validator fail.
         with contextlib.suppress(ValueError):
-            syntax = _laid_out(text or "", count)
-            # A name that is written twice would pass for a part of a mark.
+            syntax = _syntax_of(text or "", count)
+            # If the template writes the name twice, the second would be taken for part of a mark.
             if NAME not in repr(syntax) and all(
                 reads_back(ReplyFormat(calls=syntax), each or "", number)
                 for each, number in ((one, 1), (text, count))
@@ -53,7 +56,7 @@ def infer_syntax(one: str, two: str | None) -> ToolSyntax | None:
 
 
 def shared_start(one: str, other: str) -> str:
-    """It ends between two tags or words, never inside one."""
+    """The common prefix of two texts. It ends between tags or words, never inside one."""
     return "".join(os.path.commonprefix([pieces(one), pieces(other)]))  # noqa: RUF071
 
 
@@ -61,14 +64,20 @@ def _shared_end(one: str, other: str) -> str:
     return "".join(os.path.commonprefix([pieces(one)[::-1], pieces(other)[::-1]])[::-1])  # noqa: RUF071
 
 
-def _laid_out(text: str, count: int) -> ToolSyntax:
+def _syntax_of(text: str, count: int) -> ToolSyntax:
+    """Read the syntax's marks off a text that holds the probe call `count` times."""
     begin, end, fields = _call(text, 0)
-    head, tail = _numbered(text[:begin].lstrip()), text[end:]
+    head, tail = _with_id_placeholder(text[:begin].lstrip()), text[end:]
     if count == 1 or fields["form"] in ("array", "python"):
         separator = None if count == 1 else ""
-        return ToolSyntax(start=head, end=_numbered(tail.rstrip()), separator=separator, **fields)
+        return ToolSyntax(
+            start=head, end=_with_id_placeholder(tail.rstrip()), separator=separator, **fields
+        )
     second, last, _ = _call(text, end)
-    middle, tail = _numbered(text[end:second]), _numbered(text[last:].rstrip())
+    middle, tail = (
+        _with_id_placeholder(text[end:second]),
+        _with_id_placeholder(text[last:].rstrip()),
+    )
     start = _shared_end(head, middle).lstrip()
     middle = middle.removesuffix(start)
     ending = shared_start(tail, middle).rstrip()
@@ -83,7 +92,7 @@ def _laid_out(text: str, count: int) -> ToolSyntax:
 
 
 def _call(text: str, at: int) -> tuple[int, int, dict[str, Any]]:
-    """Where the next call, or list of calls, begins and ends, and the fields for its form."""
+    """Where the next call, or list of calls, begins and ends, and its `ToolSyntax` fields."""
     name = text.index(NAME, at)
     after = name + len(NAME)
     key, number = text.index(_KEY, after), text.index(_NUMBER, after)
@@ -94,7 +103,11 @@ def _call(text: str, at: int) -> tuple[int, int, dict[str, Any]]:
         except ValueError:
             continue
         if value == ARGUMENTS:
-            return name, end, {"form": "line", "after_name": _numbered(text[after:begin])}
+            return (
+                name,
+                end,
+                {"form": "line", "after_name": _with_id_placeholder(text[after:begin])},
+            )
         first = value[0] if isinstance(value, list) and value else value
         if isinstance(first, dict) and NAME in first.values() and ARGUMENTS in first.values():
             keys, values = list(first), list(first.values())
@@ -113,11 +126,15 @@ def _call(text: str, at: int) -> tuple[int, int, dict[str, Any]]:
     before_key = _shared_end(text[after:key], between)
     after_value = between.removesuffix(before_key)
     before_json = text[last_key + len(_LAST_KEY) : number]
-    fields = {"form": "tags", "after_name": _numbered(text[after:key].removesuffix(before_key))}
+    fields = {
+        "form": "tags",
+        "after_name": _with_id_placeholder(text[after:key].removesuffix(before_key)),
+    }
     fields |= {"before_key": before_key, "before_value": before_value, "after_value": after_value}
     fields |= {} if before_json == before_value else {"before_json": before_json}
     return name, last + len(shared_start(text[last:], after_value)), fields
 
 
-def _numbered(mark: str) -> str:
+def _with_id_placeholder(mark: str) -> str:
+    """The mark with `{id}` in place of a probe call's id or index."""
     return _NUMBERING.sub(ID, mark)

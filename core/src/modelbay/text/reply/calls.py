@@ -3,24 +3,26 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
+from modelbay.json_types import Json
 from modelbay.plugin import ToolSyntax
 from modelbay.text.reply.format import ID, TAG, words
-from modelbay.text.reply.literals import Literals, as_json, escaped
+from modelbay.text.reply.literals import LiteralReader, as_json, escaped
 from modelbay.text.reply.output import EventBuffer
 from modelbay.text.reply.scanner import MismatchError, Reading, Scanner
 from modelbay.text.reply.schema_types import argument_types, typed
 
-Schemas = Mapping[str, Mapping[str, Any]]
+Schemas = Mapping[str, Mapping[str, Json]]
 """For each tool that may be called, the schema of its arguments."""
 
 _BETWEEN_CALLS = re.compile(r"[\s;]*")
 _LONGEST_CONSTANT = 16
-"""A longer value is neither a boolean nor null, with some room for whitespace."""
+"""A longer value cannot be a boolean or null, even with some whitespace around it."""
 
 
 class CallReader:
+    """Parses tool calls from a `Scanner` into an `EventBuffer`. It accepts up to `most` calls."""
+
     def __init__(
         self,
         scanner: Scanner,
@@ -33,15 +35,15 @@ class CallReader:
         self._schemas, self._most = schemas, most
         self._names = sorted(schemas, key=len, reverse=True)
         quote = syntax.quote if syntax.form == "braces" else '"'
-        self._literals = Literals(scanner, quote, loose_quotes=syntax.form == "python")
+        self._literals = LiteralReader(scanner, quote, loose_quotes=syntax.form == "python")
         self._types: dict[tuple[str, str], set[str]] = {}
         self.broken = False
-        """Whether a call was reported that never became whole."""
+        """Whether a call was reported and then never completed."""
 
     def entries(self, lenient: bool) -> dict[str, str]:
-        """The marks that can lead up to a first call, by their first word.
+        """The marks that can open the first call, each under its first word.
 
-        Models often skip an outer mark. If `lenient`, an inner tag will then do.
+        Models often skip an outer mark. If `lenient`, an inner tag is therefore enough.
         """
         parts = words(self._syntax.opening + self._syntax.start)
         inner = [i for i, word in enumerate(parts) if re.match(rf"{TAG}|<\w+=", word)]
@@ -49,7 +51,7 @@ class CallReader:
         return {parts[i]: " ".join(parts[i:]) for i in reversed(starts)} if parts else {}
 
     def attempt(self, reader: Callable[[], Reading[None]]) -> Reading[str]:
-        """Read calls. The result is the text that was taken and turned out to be none."""
+        """Run a reader of calls. Returns any consumed text that proved to be no call."""
         scanner, output = self._scanner, self._output
         scanner.record = []
         try:
@@ -63,7 +65,7 @@ class CallReader:
         return unread
 
     def run(self, entry: str) -> Reading[None]:
-        """The calls that follow one another."""
+        """Read consecutive calls, the first of which opens with the mark `entry`."""
         scanner, syntax = self._scanner, self._syntax
         again = (syntax.separator or "") + syntax.start
         yield from scanner.expect(entry)
@@ -71,7 +73,7 @@ class CallReader:
             yield from self._body()
             yield from scanner.accept_words(syntax.end)
             yield from scanner.span(_BETWEEN_CALLS)
-            self._forget()
+            self._drop_consumed()
             closing, following = words(syntax.closing)[:1], words(again)[:1]
             first = yield from scanner.sees(*sorted({*closing, *following}, key=len, reverse=True))
             if first and first not in following:
@@ -83,7 +85,7 @@ class CallReader:
             yield from scanner.expect(again)
 
     def named(self, name: str) -> Reading[None]:
-        """A call of which only the JSON is left to read."""
+        """Read the JSON arguments of a call whose name is already known."""
         self._name(name)
         yield from self._json_arguments()
         self._finish()
@@ -118,7 +120,7 @@ class CallReader:
         self._finish()
 
     def _after_name_mark(self) -> Reading[None]:
-        """A model may leave out an id that its template writes, and the tag before it."""
+        """Consume the mark after a name. A model may omit its id, and the tag before the id."""
         parts = words(self._syntax.after_name)
         short = parts[parts.index(ID) + 1 :] if ID in parts else ()
         yield from self._scanner.blank()
@@ -163,7 +165,7 @@ class CallReader:
             return
         written: list[str] = []
         yield from self._literals.value(written.append)
-        value = json.loads("".join(written))  # As in OpenAI's API, they may be JSON in a string.
+        value = json.loads("".join(written))  # Arguments may be a JSON string, as with OpenAI.
         if not isinstance(value, str | None) or (text := as_json(value or "{}"))[0] != "{":
             raise MismatchError
         write(text.encode(errors="backslashreplace").decode())
@@ -185,11 +187,11 @@ class CallReader:
             yield from self._unquoted(types, [begins, *ends])
             comma = ", "
         if ends and not (yield from scanner.sees(*ends)):
-            raise MismatchError  # More arguments may have been on their way.
+            raise MismatchError  # The call is cut off, and may lack arguments.
         write("}")
 
     def _before_value(self, name: str, key: str) -> Reading[set[str]]:
-        """Take the mark, and tell which types the value may have."""
+        """Consume the mark before a value, and return the JSON types that the value may have."""
         scanner, syntax = self._scanner, self._syntax
         if syntax.before_json is not None:
             marks = sorted([syntax.before_value, syntax.before_json], key=len, reverse=True)
@@ -203,7 +205,10 @@ class CallReader:
         return self._types[name, key]
 
     def _unquoted(self, types: set[str], following: list[str]) -> Reading[None]:
-        """A value, its end mark, and the whitespace after that."""
+        """Read an unquoted value, its end mark, and the whitespace after that.
+
+        A long string is streamed. Json other value is held until its end, when its type is known.
+        """
         scanner, write = self._scanner, self._output.arguments
         held: list[str] = []
         streams = "string" in types and types <= {"string", "boolean", "null"}
@@ -242,8 +247,8 @@ class CallReader:
 
     def _finish(self) -> None:
         self._output.finish_call()
-        self._forget()
+        self._drop_consumed()
 
-    def _forget(self) -> None:
-        """What has been taken so far belongs to a call, and will not come back as text."""
+    def _drop_consumed(self) -> None:
+        """Drop the consumed text: it belongs to a call, so it will not come back as plain text."""
         self._scanner.record = []

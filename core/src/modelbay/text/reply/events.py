@@ -1,21 +1,21 @@
-"""What the parser reports."""
+"""The events that the reply parser emits."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-Kind = Literal["thinking", "text", "call", "arguments"]
+EventKind = Literal["thinking", "text", "call", "arguments"]
 
 
 class Event(NamedTuple):
     """A piece of thinking or of text, a call's name, or a piece of the last call's JSON."""
 
-    kind: Kind
+    kind: EventKind
     text: str
 
 
 def merged(events: Iterable[Event]) -> list[Event]:
-    """With each run of pieces as one."""
-    runs: list[tuple[Kind, list[str]]] = []
+    """Join consecutive events of the same kind. Each call's name stays an event of its own."""
+    runs: list[tuple[EventKind, list[str]]] = []
     for kind, text in events:
         if runs and runs[-1][0] == kind != "call":
             runs[-1][1].append(text)

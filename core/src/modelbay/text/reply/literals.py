@@ -1,7 +1,4 @@
-"""Values as models write them, in JSON, in Python or with bare keys, to strict JSON.
-
-Nothing is evaluated. The JSON is passed on piece by piece, while the value is still being written.
-"""
+"""Converts values as models write them (JSON, Python, or with bare keys) to strict JSON."""
 
 import json
 import math
@@ -27,18 +24,20 @@ def escaped(text: str) -> str:
 
 
 def as_json(text: str) -> str:
-    """A complete value."""
+    """Convert one complete value to strict JSON, or raise `MismatchError`."""
     written: list[str] = []
-    read_whole(text, lambda scanner: Literals(scanner).value(written.append))
+    read_whole(text, lambda scanner: LiteralReader(scanner).value(written.append))
     return "".join(written)
 
 
-class Literals:
-    def __init__(self, scanner: Scanner, quote: str = '"', *, loose_quotes: bool = False) -> None:
-        """Between two of a `quote` that is not one of Python's, nothing is escaped.
+class LiteralReader:
+    """Reads values from a `Scanner`, and writes them out as JSON."""
 
-        With `loose_quotes`, a quote ends a string only where a value can end: templates for
-        Python's form do not escape those inside, so their models need not.
+    def __init__(self, scanner: Scanner, quote: str = '"', *, loose_quotes: bool = False) -> None:
+        """`quote` delimits strings. If it is not one of Python's quotes, they have no escapes.
+
+        With `loose_quotes`, a quote ends a string only where a value can end. Templates for the
+        Python form do not escape inner quotes, so their models may not either.
         """
         self._scanner, self._loose = scanner, loose_quotes
         usual = ['"""', "'''", '"', "'"] if loose_quotes else ['"', "'"]
@@ -63,7 +62,7 @@ class Literals:
             write(_scalar((yield from scanner.span(_BARE_VALUE))))
 
     def members(self, close: str, write: Write, depth: int = 0) -> Reading[None]:
-        """The rest of an object, or of a call's keywords, after its bracket."""
+        """Read an object's members, or a call's keyword arguments, after the opening bracket."""
 
         def member() -> Reading[None]:
             write(f"{(yield from self.key())}: ")
@@ -74,7 +73,7 @@ class Literals:
         write("}")
 
     def key(self) -> Reading[str]:
-        """Takes the sign after it too. The result is JSON."""
+        """Read a key and the `:` or `=` after it. Returns the key as JSON."""
         scanner = self._scanner
         written: list[str] = []
         if quote := (yield from scanner.accept(*self._quotes)):
@@ -87,7 +86,7 @@ class Literals:
         return "".join(written)
 
     def each(self, close: str, read: Callable[[], Reading[None]], write: Write) -> Reading[None]:
-        """Items with commas between them, and perhaps after the last, up to `close`."""
+        """Call `read` for each comma-separated item up to `close`. A trailing comma is allowed."""
         scanner, comma = self._scanner, ""
         while True:
             yield from scanner.blank()
@@ -129,7 +128,7 @@ class Literals:
                 and int(digits, 16) < 0x110000
             ):
                 scanner.take(count + 1)
-                code = int(digits, 16)  # Half of a pair has no other spelling than its escape.
+                code = int(digits, 16)  # A surrogate can only be written as an escape.
                 return f"\\u{code:04x}" if 0xD800 <= code < 0xE000 else escaped(chr(code))
         return "\\\\"  # As in Python, the backslash of an unknown escape stays.
 

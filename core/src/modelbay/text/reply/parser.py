@@ -14,13 +14,15 @@ from modelbay.text.reply.output import EventBuffer
 from modelbay.text.reply.scanner import Reading, Scanner
 
 Place = Literal["start", "thinking", "thought", "text", "call"]
-"""Where a reply stands. At `start` and after a `thought`, what follows is not yet known."""
+"""The part of the reply that the parser is in. `thought` is just after the thinking has ended.
+There and at `start`, what follows is not yet known."""
 
 
 class ReplyParser:
-    """The events do not depend on how the text is cut, except in how they are cut themselves.
+    """An incremental parser: `feed` takes the next piece of a reply, and returns its events.
 
-    What turns out to be no call stays text. A call inside the thinking is only thinking.
+    How the text is cut into pieces changes only how the events are cut. What turns out to be no
+    tool call stays text, and a call inside the thinking is only thinking.
     """
 
     def __init__(
@@ -33,8 +35,8 @@ class ReplyParser:
         most_calls: float = math.inf,
         lenient: bool = True,
     ) -> None:
-        """`place` is where the prompt leaves the reply, and `controls` names the control tokens
-        among the marks. If `lenient`, a call may lack its outer mark."""
+        """`place` is the state in which the prompt leaves the reply, and `controls` names the
+        control tokens among the marks. If `lenient`, a call may lack its outer mark."""
         self.place: Place = place
         self._scanner, self._output = Scanner(), EventBuffer()
         self._thinking, self._controls = format.thinking, controls
@@ -48,7 +50,7 @@ class ReplyParser:
 
     @property
     def called(self) -> bool:
-        """Whether there were calls, and all of them are whole."""
+        """Whether the reply has tool calls, and all of them are complete."""
         return self._output.calls > 0 and not self._calls.broken
 
     def feed(self, text: str, final: bool = False) -> list[Event]:
@@ -57,6 +59,7 @@ class ReplyParser:
         return self._output.take()
 
     def _reply(self) -> Reading[None]:
+        """Read a reply whose thinking and calls are set off by marks."""
         scanner, output = self._scanner, self._output
         if self.place != "text":
             yield from self._before_the_answer()
@@ -92,7 +95,7 @@ class ReplyParser:
             if (mark := (yield from scanner.accept(start, end))) is None:
                 break
             self.place = "thinking" if mark == start else "thought"
-        # The lines after the thinking are the format's, but the indentation is the answer's.
+        # Newlines after the thinking belong to the format, but indentation belongs to the answer.
         _, newline, indentation = blank.rpartition("\n")
         self._text(blank if self.place == "start" else indentation if newline else "")
 
@@ -117,6 +120,7 @@ class ReplyParser:
         self._text((yield from self._calls.attempt(lambda: self._calls.run(entry))))
 
     def _messages(self, marks: Channels) -> Reading[None]:
+        """Read a reply that is a run of messages with channel headers, as in Harmony."""
         scanner, output = self._scanner, self._output
         opens = [words(marks.start)[0], marks.channel]
         ends, addressed = [marks.end, *opens], marks.recipient.partition("=")[0] + "="

@@ -1,8 +1,8 @@
-"""Reading text that is still arriving.
+"""Primitives for parsing text that is still arriving.
 
-A reader is a generator that yields when it needs more text. It is written as if the whole text
-were there, so its result cannot depend on how the text was cut. It never goes back, and looks
-ahead only by the length of a mark, so its time is linear.
+A reader is a generator that yields when it needs more text. It is written as if the whole text were
+there, so its result cannot depend on how the text was cut. It never backtracks, and looks ahead
+only by the length of a mark, so its time is linear.
 """
 
 import functools
@@ -14,6 +14,7 @@ from modelbay.text.reply.format import ID, words
 
 _T = TypeVar("_T")
 Reading: TypeAlias = Generator[None, None, _T]
+"""A running reader: it yields to wait for more text, and returns its result."""
 Write = Callable[[str], object]
 
 _BLANK = re.compile(r"\s*")
@@ -25,11 +26,13 @@ class MismatchError(Exception):
 
 
 class Scanner:
+    """A cursor over the text so far. The methods that return a `Reading` may wait for more."""
+
     def __init__(self) -> None:
         self._text, self._at = "", 0
         self.ended = False
         self.record: list[str] | None = None
-        """While this is a list, all that is taken is added to it."""
+        """While this is a list, all consumed text is appended to it."""
 
     def add(self, text: str, final: bool) -> None:
         self._text, self._at, self.ended = self._text[self._at :] + text, 0, final
@@ -48,7 +51,7 @@ class Scanner:
         return self._text[self._at : self._at + count]
 
     def sees(self, *marks: str) -> Reading[str | None]:
-        """The first of the marks that comes next."""
+        """The first of `marks` that the text continues with, or `None`. It consumes nothing."""
         for mark in marks:
             while not self._text.startswith(mark, self._at):
                 if self.ended or not mark.startswith(self._text[self._at : self._at + len(mark)]):
@@ -59,12 +62,13 @@ class Scanner:
         return None
 
     def accept(self, *marks: str) -> Reading[str | None]:
+        """Like `sees`, but it consumes the mark."""
         mark = yield from self.sees(*marks)
         self.take(len(mark or ""))
         return mark
 
     def span(self, characters: re.Pattern[str]) -> Reading[str]:
-        """Take a run of characters. The pattern is a class and a star."""
+        """Consume a run of characters. The pattern must be a character class followed by `*`."""
         taken = []
         while True:
             found = characters.match(self._text, self._at)
@@ -77,7 +81,10 @@ class Scanner:
         return self.span(_BLANK)
 
     def until(self, marks: Sequence[str], write: Write) -> Reading[str | None]:
-        """Pass on the text before the next of the marks, which is not taken; `None` at the end."""
+        """Pass the text before the next of `marks` to `write`.
+
+        Returns that mark without consuming it, or `None` at the end of the text.
+        """
         first = _first_characters(tuple(marks))
         while True:
             found = first.search(self._text, self._at)
@@ -93,7 +100,7 @@ class Scanner:
                 yield
 
     def accept_words(self, mark: str) -> Reading[bool]:
-        """Take as much of a mark as is there, with any whitespace before its words."""
+        """Consume as much of a mark as is there, with any whitespace. True if that is all of it."""
         for word in words(mark):
             yield from self.blank()
             if word == ID:
@@ -108,7 +115,7 @@ class Scanner:
 
 
 def read_whole(text: str, reader: Callable[[Scanner], Reading[None]]) -> None:
-    """Run a reader over a complete text, all of which it must take."""
+    """Run a reader over a complete text. Raises `MismatchError` if any text is left over."""
     scanner = Scanner()
     scanner.add(text.strip(), final=True)
     next(reader(scanner), None)

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+from modelbay.json_types import Json
 from modelbay.text.reply.literals import as_json, escaped
 from modelbay.text.reply.scanner import MismatchError
 
@@ -13,7 +13,7 @@ _SPELLINGS = {"integer": "number", "int": "number", "float": "number", "str": "s
 _SPELLINGS |= {"bool": "boolean", "dict": "object", "list": "array"}
 
 
-def target(reference: Any, root: Any) -> Any:
+def target(reference: object, root: Json) -> Json:
     """What a `$ref` points to, if that is inside the schema."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
@@ -25,8 +25,8 @@ def target(reference: Any, root: Any) -> Any:
     return root
 
 
-def branches(schemas: list[Any], root: Any) -> Iterator[Mapping[str, Any]]:
-    """The schemas, and all that they reach by references and combinations, once each."""
+def branches(schemas: list[Json], root: Json) -> Iterator[Mapping[str, Json]]:
+    """The schemas, and all that they reach by `$ref`, `anyOf`, `oneOf` and `allOf`, once each."""
     waiting, seen = list(schemas), set()
     while waiting:
         schema = waiting.pop()
@@ -38,8 +38,8 @@ def branches(schemas: list[Any], root: Any) -> Iterator[Mapping[str, Any]]:
                 waiting += schema[key] if isinstance(schema.get(key), list) else []
 
 
-def types_of(schemas: list[Any], root: Any) -> set[str]:
-    """JSON's six types; none if the schemas do not say."""
+def types_of(schemas: list[Json], root: Json) -> set[str]:
+    """The JSON types that the schemas allow (`integer` as `number`); empty if none is stated."""
     types = set()
     for schema in branches(schemas, root):
         stated, listed = schema.get("type"), schema.get("enum")
@@ -55,7 +55,7 @@ def types_of(schemas: list[Any], root: Any) -> set[str]:
     return types
 
 
-def argument_types(parameters: Mapping[str, Any], key: str) -> set[str]:
+def argument_types(parameters: Mapping[str, Json], key: str) -> set[str]:
     found = []
     for schema in branches([parameters], parameters):
         named = schema.get("properties")
@@ -65,7 +65,7 @@ def argument_types(parameters: Mapping[str, Any], key: str) -> set[str]:
 
 
 def typed(text: str, types: set[str]) -> str:
-    """An unquoted value as JSON. It is a string unless it reads as another type that fits."""
+    """An unquoted value as JSON. It is a string unless it parses as another type that fits."""
     try:
         value = as_json(text)
     except MismatchError:

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from modelbay.json_types import Json
 from modelbay.plugin import ToolSyntax
 from modelbay.text.reply.format import ID
 
 
-def write_calls(syntax: ToolSyntax, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+def write_calls(syntax: ToolSyntax, calls: Sequence[tuple[str, Mapping[str, Json]]]) -> str:
     def mark(text: str, number: int) -> str:
         return text.replace(ID, str(number))
 
@@ -23,8 +23,8 @@ def write_calls(syntax: ToolSyntax, calls: Sequence[tuple[str, Mapping[str, Any]
     return syntax.opening + separator.join(framed) + syntax.closing
 
 
-def write_value(syntax: ToolSyntax, value: Any) -> str:
-    """An argument, as it stands in a call."""
+def write_value(syntax: ToolSyntax, value: Json) -> str:
+    """An argument's value, as this syntax writes it in a call."""
     match syntax.form, value:
         case "python", _:
             return repr(value)
@@ -43,7 +43,7 @@ def before_value(syntax: ToolSyntax, is_text: bool) -> str:
     return syntax.before_value if is_text else syntax.before_json or syntax.before_value
 
 
-def _body(syntax: ToolSyntax, name: str, after_name: str, arguments: Mapping[str, Any]) -> str:
+def _body(syntax: ToolSyntax, name: str, after_name: str, arguments: Mapping[str, Json]) -> str:
     match syntax.form:
         case "line":
             return name + after_name + write_value(syntax, arguments)
