@@ -1,4 +1,4 @@
-"""What is installed, read from the distributions' metadata alone."""
+"""Finds the installed plugins from their distributions' metadata, without importing them."""
 
 import functools
 import importlib.util
@@ -8,26 +8,28 @@ import shlex
 from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import attrs
 
 from modelbay import cache
 from modelbay.errors import PluginError
+from modelbay.json_types import JsonObject
 
 GROUP = "modelbay.architectures"
 GGUF_GROUP = "modelbay.gguf"
-"""Each entry gives a GGUF architecture its model type. With a name such as `acme+expert_count`, it
-is for the files that set that key, and comes before the plain one."""
+"""Each entry point maps a GGUF architecture to a model type. One named like `acme+expert_count`
+applies only to files that set that key, and takes precedence over the plain name."""
 HEAD_GROUP = "modelbay.heads"
-"""Each entry is a speculative mode. With a name such as `mtp.acme`, it is for the head that lies in
-the checkpoints of that model type."""
+"""Each entry point is a speculative mode with a draft head. One named like `mtp.acme` is for the
+head that is stored inside checkpoints of the model type `acme`."""
 HEAD = "head:"
-"""Before such a name, it stands where a model type would."""
+"""The prefix that lets a draft head's name be used in place of a model type."""
 
 
 @attrs.frozen
 class PluginInfo:
+    """An installed plugin, as its metadata describes it."""
+
     name: str
     version: str
     modules: dict[str, str]
@@ -38,7 +40,7 @@ class PluginInfo:
 
     @property
     def claims(self) -> dict[str, str]:
-        """The modules of its model types and of its draft heads."""
+        """The hook module for each of its model types and draft heads."""
         return self.modules | {HEAD + name: module for name, module in self.heads.items()}
 
     def __str__(self) -> str:
@@ -124,7 +126,10 @@ def conflict(model_type: str, claims: list[PluginInfo]) -> str:
 
 
 def gguf_model_type(architecture: str, keys: Collection[str]) -> str:
-    """For a GGUF file that sets these keys. Its plugin need not be installed, if it is ours."""
+    """The model type of a GGUF file with this architecture and these keys.
+
+    The project's own plugins are known from the catalogue, even if they are not installed.
+    """
     claims = {name: kind for entry in _catalogue().values() for name, kind in entry["gguf"].items()}
     installed = {name: kind for plugin in installed_plugins() for name, kind in plugin.gguf.items()}
     claims |= installed
@@ -139,7 +144,7 @@ def gguf_model_type(architecture: str, keys: Collection[str]) -> str:
 
 
 def head_names() -> set[str]:
-    """Those of the installed plugins, and of the project's own."""
+    """The names of the draft heads in the installed plugins and in the project's catalogue."""
     ours = (name for entry in _catalogue().values() for name in entry.get("heads", ()))
     return {*ours, *(name for plugin in installed_plugins() for name in plugin.heads)}
 
@@ -149,13 +154,16 @@ def catalogue() -> dict[str, list[str]]:
     return {name: entry["types"] for name, entry in _catalogue().items()}
 
 
-def _catalogue() -> dict[str, dict[str, Any]]:
+def _catalogue() -> dict[str, JsonObject]:
     return json.loads(Path(__file__).with_name("catalogue.json").read_bytes())
 
 
 @functools.cache
 def transformers_types() -> set[str]:
-    """Read from its source, since importing it imports torch, which takes seconds."""
+    """The model types that transformers knows.
+
+    They are read from its source, since importing it imports torch, which takes seconds.
+    """
     spec = importlib.util.find_spec("transformers")
     files = Path(spec.origin).parent.glob("models/auto/*.py") if spec and spec.origin else ()
     text = "".join(file.read_text(encoding="utf-8") for file in files)
@@ -163,6 +171,7 @@ def transformers_types() -> set[str]:
 
 
 def _unclaimed(model_type: str, model: str) -> str:
+    """The error message for a model type that no installed plugin claims."""
     for name, entry in _catalogue().items():
         if model_type in [*entry["types"], *(HEAD + head for head in entry.get("heads", ()))]:
             kind = "draft head" if model_type.startswith(HEAD) else "model type"

@@ -1,4 +1,4 @@
-"""One plugin's hooks, each call guarded and each result checked."""
+"""Calls one plugin's hooks, guarding each call and checking each result."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import importlib
 import json
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -44,14 +44,17 @@ from modelbay.registry.discovery import PluginInfo
 from modelbay.registry.guard import fault, guarded
 
 if TYPE_CHECKING:
+    from types import UnionType
+
     from PIL.Image import Image
 
+_Model = TypeVar("_Model")
 _REQUIRED = ("parse_config", "build_model")
 _SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size", "context_length")
 
 
 class Family:
-    """A loaded plugin. It has a manager of its own, so no other plugin sees or alters its calls."""
+    """A loaded plugin. Its own pluggy manager keeps other plugins from altering its calls."""
 
     def __init__(self, plugin: PluginInfo, model_type: str) -> None:
         self.plugin = plugin
@@ -89,7 +92,7 @@ class Family:
         self._expect("parse_config", by_value, config, "a frozen attrs class of plain values")
         return config
 
-    def build_model(self, config: ModelConfig, kind: type) -> Any:
+    def build_model(self, config: ModelConfig, kind: type[_Model]) -> _Model:
         return self._call("build_model", kind, config=config)
 
     def parameter_map(self, config: ModelConfig) -> Sequence[Rule]:
@@ -231,15 +234,8 @@ class Family:
         self._expect(hook, ordered, spans, f"spans in order within {length} tokens")
         return Placement(positions=positions, spans=spans)
 
-    def _guard(self, rounding: Callable[..., Any]) -> Callable[..., Any]:
-        def guarded_rounding(groups: np.ndarray, bits: int) -> Any:
-            with guarded(self.plugin, "quantizations"):
-                codes, scales = rounding(groups, bits)
-                return np.asarray(codes, np.float32), np.asarray(scales, np.float32)
-
-        return guarded_rounding
-
-    def _call(self, hook: str, kind: Any, **arguments: Any) -> Any:
+    def _call(self, hook: str, kind: type | UnionType, **arguments: object) -> Any:
+        """Call a hook, and check that the result is an instance of `kind`, a class or a union."""
         with guarded(self.plugin, hook):
             result = getattr(self._hooks, hook)(**arguments)
             fits = isinstance(result, kind)
@@ -260,16 +256,16 @@ class Family:
 
 @attrs.frozen
 class _GuardedVocabulary:
-    """A tokenizer of the plugin's own, whose methods run long after the hook has returned."""
+    """Guards a plugin's own vocabulary, whose methods run long after the hook has returned."""
 
     _plugin: PluginInfo
     _inner: Vocabulary
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         with guarded(self._plugin, "load_tokenizer"):
             value = getattr(self._inner, name)
         return functools.partial(self._run, value) if callable(value) else value
 
-    def _run(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, method: Callable[..., object], *args: object, **kwargs: object) -> object:
         with guarded(self._plugin, "load_tokenizer"):
             return method(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Whatever goes wrong inside a plugin leaves it as one error that names the plugin."""
+"""Turns any failure inside a plugin into one `PluginError` that names the plugin."""
 
 import contextlib
 import os
@@ -34,6 +34,7 @@ def fault_in_child(plugin: object, step: str, error: ChildError) -> PluginError:
 
 @contextlib.contextmanager
 def guarded(plugin: PluginInfo, step: str) -> Iterator[None]:
+    """Blame `plugin` for any exception in the block, except our own errors and Ctrl-C."""
     try:
         yield
     except (ModelbayError, KeyboardInterrupt):
@@ -44,7 +45,7 @@ def guarded(plugin: PluginInfo, step: str) -> Iterator[None]:
 
 
 def _place(plugin: PluginInfo, error: BaseException) -> str:
-    """The last line of the plugin's own code that the error passed."""
+    """The innermost file and line of the plugin's own code in the error's traceback."""
     packages = {module.split(".")[0] for module in plugin.claims.values()}
     place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):

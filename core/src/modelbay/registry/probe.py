@@ -13,10 +13,11 @@ from modelbay.system.child import Child, ChildError
 
 
 def load_family(model_type: str, choice: str | None = None, model: str = "MODEL") -> Family:
+    """Find and load the plugin for a model type. Its first import is tried in a child process."""
     plugin = find_plugin(model_type, choice, model)
     if reason := plugin.incompatibility():
         raise PluginError(reason)
-    # Only the verdict that it is safe is kept: a failure may be the environment's, and pass.
+    # Only success is cached: a failure may be due to the environment, and go away.
     key = cache.key_of(plugin.code_digest(), model_type, sys.prefix)
 
     def check(_: Path) -> None:

@@ -1,15 +1,15 @@
 """Whether each plugin works, as `modelbay doctor` and the server's `/plugins` report it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from modelbay.errors import PluginError
+from modelbay.json_types import JsonObject
 from modelbay.registry.discovery import PluginInfo
 from modelbay.system.child import kill_all
 from modelbay.system.resources import usable_cores
 
 
-def describe(plugin: PluginInfo) -> dict[str, Any]:
+def describe(plugin: PluginInfo) -> JsonObject:
     return {
         "name": plugin.name,
         "version": plugin.version,
@@ -18,7 +18,7 @@ def describe(plugin: PluginInfo) -> dict[str, Any]:
     }
 
 
-def examine(plugins: Sequence[PluginInfo], *, quick: bool) -> list[dict[str, Any]]:
+def examine(plugins: Sequence[PluginInfo], *, quick: bool) -> list[JsonObject]:
     """Try each plugin in its own process. If `quick`, only import it, and build no model."""
     from concurrent.futures import ThreadPoolExecutor
 
@@ -31,7 +31,7 @@ def examine(plugins: Sequence[PluginInfo], *, quick: bool) -> list[dict[str, Any
             raise
 
 
-def _examine(plugin: PluginInfo, quick: bool) -> dict[str, Any]:
+def _examine(plugin: PluginInfo, quick: bool) -> JsonObject:
     from modelbay.registry.probe import probe
 
     if reason := plugin.incompatibility():

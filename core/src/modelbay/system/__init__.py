@@ -1,8 +1,8 @@
-"""Child processes, and all that depends on the operating system.
+"""Child processes, and everything that depends on the operating system.
 
-`child` starts, watches and ends a process; `parent` is that process's side of it; `channel` is the
-protocol between the two. `resources` tells what this process may use. `native` has the system
-calls: it is `posix` or `windows`.
+`child` starts, watches and ends a process; `parent` is what that process uses to talk to its
+parent; `channel` is the protocol between the two. `resources` reports the memory and cores that
+this process may use. `native` is the module with the system calls: `posix` or `windows`.
 """
 
 import sys

@@ -19,7 +19,11 @@ class Memory(NamedTuple):
 
 
 def memory() -> Memory | None:
-    """The group with the least room. Cached files count as free, since the kernel drops them."""
+    """The free bytes and the limit of the cgroup with the least free, or `None` if none has a
+    limit.
+
+    The page cache counts as free, since the kernel can drop it.
+    """
     found = []
     for group, unified in _groups("memory"):
         with contextlib.suppress(OSError, ValueError, KeyError):

@@ -23,7 +23,7 @@ class CallFrame(enum.IntEnum):
     CALL = enum.auto()
     """To the child: the arguments, and the call's limits."""
     STEP = enum.auto()
-    """What the child begins now, and the seconds that it may take. The first accepts the call."""
+    """The step that the child begins, and its timeout. An unnamed step accepts the call."""
     QUESTION = enum.auto()
     """The child needs something from its parent, and waits for the `ANSWER`."""
     ANSWER = enum.auto()
@@ -31,9 +31,9 @@ class CallFrame(enum.IntEnum):
     FAILURE = enum.auto()
     """The exception that ended the call."""
     FORK = enum.auto()
-    """To the child: make a copy of itself, which answers on the socket that comes with this."""
+    """To the child: fork, and let the fork answer on the socket that is passed with this frame."""
     EXIT = enum.auto()
-    """The exit status of a copy, from the child that made it."""
+    """The exit status of a fork, from the child that made it."""
 
 
 class Frame(NamedTuple):
@@ -52,7 +52,7 @@ class Channel:
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
         self.descriptors: collections.deque[int] = collections.deque()
-        """Those that came with the frames so far."""
+        """The file descriptors that have arrived with the frames so far."""
         self._unread = bytearray()
 
     def send(self, kind: int, payload: bytes = b"", descriptors: Sequence[int] = ()) -> None:
@@ -60,7 +60,10 @@ class Channel:
         native.send(self.socket, frame(kind, 0, payload), descriptors)
 
     def receive(self, timeout: float | None = None) -> Frame:
-        """Raises `EOFError` once the other side is gone. After a `TimeoutError` nothing is lost."""
+        """The next frame. Raises `EOFError` once the other side is gone.
+
+        After a `TimeoutError`, a partly received frame is kept for the next call.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
         self._fill(HEADER.size, deadline)
         kind, number, size = HEADER.unpack_from(self._unread)

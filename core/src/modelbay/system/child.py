@@ -19,9 +19,10 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Self, TypedDict, Unpack
 
 from modelbay import errors
+from modelbay.json_types import Json
 from modelbay.system import native, resources
 from modelbay.system.channel import CallFrame, Channel, Frame
 
@@ -42,6 +43,16 @@ class ChildError(Exception):
         self.reason, self.step, self.traceback = reason, step, traceback
 
 
+class CallOptions(TypedDict, total=False):
+    """The keyword arguments of `ChildCall`."""
+
+    timeout: float | None
+    cpu_seconds: float | None
+    memory: int | None
+    on_step: Callable[[str], object]
+    on_question: Callable[[Json], Json]
+
+
 def command(module: str, *arguments: object, site: bool = True) -> list[str]:
     # -P keeps the working directory, which may be a model's folder, off the import path.
     return [sys.executable, "-P", *([] if site else ["-S"]), "-m", module, *map(str, arguments)]
@@ -59,22 +70,22 @@ def describe_exit(status: int) -> str:
 
 
 class Process(abc.ABC):
-    """A child, or a child's copy. It answers one call at a time."""
+    """A child process, or a fork of one. It answers one call at a time."""
 
     _confirms = False
-    """Whether it says that it has taken a call, so that an earlier death can be told apart."""
+    """Whether it acknowledges each call, so that dying before one is not blamed on the call."""
 
     def __init__(self, end: socket.socket, close: Callable[[], object]) -> None:
         self.channel, self.stopped = Channel(end), False
         self._close = weakref.finalize(self, close)
         _living.add(self)
 
-    def call(self, *arguments: Any, **options: Any) -> Any:
-        """What its function returns for these arguments. `ChildCall` describes the options."""
+    def call(self, *arguments: Json, **options: Unpack[CallOptions]) -> Json:
+        """Call the function that the process serves. `ChildCall` describes the options."""
         return ChildCall(self, arguments, **options).result()
 
     def is_idle(self) -> bool:
-        """Between calls: false if it has ended meanwhile."""
+        """Whether it is still alive and waiting for a call. Ask only between calls."""
         try:
             self.channel.receive(0)
         except TimeoutError:
@@ -85,7 +96,7 @@ class Process(abc.ABC):
 
     @abc.abstractmethod
     def stop(self, grace: float = 0) -> int:
-        """Give it `grace` seconds to leave, end what is left, and return its exit status."""
+        """Wait up to `grace` seconds for it to exit, kill what is left, and return its status."""
 
     def __enter__(self) -> Self:
         return self
@@ -94,7 +105,7 @@ class Process(abc.ABC):
         self.stop()
 
     def _disown(self) -> None:
-        """In a forked copy of the parent, which must neither use the child nor keep it alive."""
+        """Let go of the child in a fork of the parent, which must not use it or keep it alive."""
         self.stopped = True
         self._close()
 
@@ -102,27 +113,28 @@ class Process(abc.ABC):
 class ChildCall:
     """A call that a process is working on. Arguments and results travel as JSON.
 
-    `timeout` is by the clock, and holds until the process begins a step with a timeout of its own.
-    `memory` is in bytes, beyond what it holds already. The two callbacks run inside `wait`.
+    `timeout` is wall-clock time, and holds until the process begins a step with a timeout of its
+    own. `memory` is in bytes, beyond what the process holds already. The callbacks run inside
+    `wait`.
     """
 
     def __init__(
         self,
         process: Process,
-        arguments: Sequence[Any],
+        arguments: Sequence[Json],
         *,
         timeout: float | None = None,
         cpu_seconds: float | None = None,
         memory: int | None = None,
         on_step: Callable[[str], object] = lambda _: None,
-        on_question: Callable[[Any], Any] = lambda _: None,
+        on_question: Callable[[Json], Json] = lambda _: None,
     ) -> None:
         self._process, self._on_step, self._on_question = process, on_step, on_question
         self._step: str | None = None
         self._last: Frame | None = None
         self._set_timeout(timeout or native.clock_limit(cpu_seconds))
         request = json.dumps([arguments, cpu_seconds, memory, process._confirms]).encode()
-        with self._stopping_on_error(), contextlib.suppress(ConnectionError):  # `wait` tells why.
+        with self._stopping_on_error(), contextlib.suppress(ConnectionError):  # `wait` reports it.
             process.channel.send(CallFrame.CALL, request)
 
     def wait(self, seconds: float = math.inf) -> bool:
@@ -142,8 +154,8 @@ class ChildCall:
                     raise self._ended(self._process.stop(_SECONDS_TO_EXIT)) from None
         return True
 
-    def result(self) -> Any:
-        """A `ModelbayError` of the process's is raised here. Any other fault is a `ChildError`."""
+    def result(self) -> Json:
+        """Wait for the result. A `ModelbayError` is re-raised; other failures are `ChildError`s."""
         self.wait()
         assert self._last is not None
         value = json.loads(self._last.payload)
@@ -180,16 +192,16 @@ class ChildCall:
     def _stopping_on_error(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:  # After an interruption, its next answer would be to this call.
+        except BaseException:  # Otherwise this call's answer would reach the next caller.
             self._process.stop()
             raise
 
 
 class Child(Process):
-    """One process that runs `module`. Use `call`, or exchange frames over `channel`.
+    """A process that runs `module`. Use `call`, or exchange frames over `channel`.
 
-    What it prints goes to `output`. Without `site` it starts sooner, but finds no package that
-    is installed through an import hook.
+    Its stdout and stderr go to `output`. With `site=False` it starts sooner, but finds no package
+    that is installed through an import hook.
     """
 
     _confirms = True
@@ -199,7 +211,7 @@ class Child(Process):
         module: str,
         *arguments: object,
         variables: Mapping[str, str] | None = None,
-        output: IO[Any] | int = subprocess.DEVNULL,
+        output: IO[bytes] | IO[str] | int = subprocess.DEVNULL,
         site: bool = True,
     ) -> None:
         self.import_path = list(sys.path)
@@ -223,7 +235,7 @@ class Child(Process):
             self.pid, self._forking = self._process.pid, threading.Lock()
             super().__init__(near, ours.pop_all().close)
 
-    def call(self, *arguments: Any, **options: Any) -> Any:
+    def call(self, *arguments: Json, **options: Unpack[CallOptions]) -> Json:
         if not native.CAN_FORK:
             self._prepare = lambda copy: Process.call(copy, *arguments, **options)
         return super().call(*arguments, **options)
@@ -233,22 +245,22 @@ class Child(Process):
         return not self.stopped and self._process.poll() is None
 
     def fork(self) -> Process:
-        """A copy of the child, with all that it has imported and built. It takes a millisecond.
+        """Fork the child, with all that it has imported and built. This takes a millisecond.
 
-        Any thread may ask for one, but not during a call to the child itself. Where the system
-        cannot fork, it is a new child that has answered the same last call.
+        Any thread may call this, but not during a call to the child itself. Where the system cannot
+        fork, a new child is started and the last call is replayed in it.
         """
         if not native.CAN_FORK:
-            with contextlib.suppress(ChildError):  # The copy's first call tells.
+            with contextlib.suppress(ChildError):  # The fork's first call reports it.
                 self._prepare(copy := self._another())
             return copy
         try:
             near, far = socket.socketpair()
         except OSError as error:
             raise _cannot_start(error) from error
-        with self._forking, far, contextlib.suppress(OSError):  # The copy's first call tells.
+        with self._forking, far, contextlib.suppress(OSError):  # Its first call reports it.
             self.channel.send(CallFrame.FORK, descriptors=[far.fileno()])
-        return Copy(near, near.close)
+        return ForkedChild(near, near.close)
 
     def kill(self) -> None:
         """End it and its descendants, without waiting."""
@@ -270,33 +282,38 @@ class Child(Process):
         super()._disown()
 
 
-class Copy(Process):
+class ForkedChild(Process):
     """A fork of a child. It ends with that child, or when it finds its channel closed."""
 
     def stop(self, grace: float = 0) -> int:
-        """A busy child first ends its call. Only a `ChildCall` knows the exit status."""
+        """Close its channel. If it is busy, it first finishes its call.
+
+        The status returned is always 1: only a `ChildCall` receives the real one.
+        """
         self.stopped = True
         self._close()
         return 1
 
 
 class ChildPool:
-    """Up to `size` children that answer calls. Each is started when needed, and used again."""
+    """Up to `size` children that answer calls. Each is started when needed, and then reused."""
 
     def __init__(self, module: str, size: int, **options: Any) -> None:
         self._module, self._size, self._options = module, size, options
         self._reset()
         native.after_fork(self._reset)
 
-    def call(self, *arguments: Any, **options: Any) -> Any:
+    def call(self, *arguments: Json, **options: Unpack[CallOptions]) -> Json:
         """As `Process.call`. It waits while all children are busy."""
         with self.lease(*arguments, **options) as (_, result):
             return result
 
     @contextlib.contextmanager
-    def lease(self, *arguments: Any, **options: Any) -> Iterator[tuple[Child, Any]]:
-        """A child that has just answered this call, and the result. It is the caller's alone."""
-        with self._places:
+    def lease(
+        self, *arguments: Json, **options: Unpack[CallOptions]
+    ) -> Iterator[tuple[Child, Json]]:
+        """Make a call, and yield the child with the result. The block has that child to itself."""
+        with self._slots:
             while True:
                 idle = self._take_idle()
                 child = idle or Child(self._module, **self._options)
@@ -304,7 +321,7 @@ class ChildPool:
                     try:
                         result = child.call(*arguments, **options)
                     except ChildError as error:
-                        if idle and error.step is None:  # It left, or was killed, while idle.
+                        if idle and error.step is None:  # It had exited while idle: try another.
                             continue
                         raise
                     yield child, result
@@ -314,6 +331,7 @@ class ChildPool:
                         self._idle.append(child)
 
     def _take_idle(self) -> Child | None:
+        """An idle child, if there is one. Those started with another `sys.path` are stopped."""
         with contextlib.suppress(IndexError):
             while (child := self._idle.pop()).import_path != sys.path:
                 child.stop()
@@ -322,7 +340,7 @@ class ChildPool:
 
     def _reset(self) -> None:
         self._idle: list[Child] = []
-        self._places = threading.Semaphore(self._size)
+        self._slots = threading.Semaphore(self._size)
 
 
 def _cannot_start(error: OSError) -> errors.ModelbayError:
@@ -331,6 +349,7 @@ def _cannot_start(error: OSError) -> errors.ModelbayError:
 
 
 def _raised(kind: str | None, message: str, traceback: str, step: str | None) -> Exception:
+    """Rebuild a child's exception: one of modelbay's own errors, or else a `ChildError`."""
     known = getattr(errors, kind or "", None)
     if not (isinstance(known, type) and issubclass(known, errors.ModelbayError)):
         return ChildError("error", message, step, traceback)
@@ -340,7 +359,7 @@ def _raised(kind: str | None, message: str, traceback: str, step: str | None) ->
 
 
 def kill_all() -> None:
-    """For Ctrl-C, which does not reach the threads that wait for children."""
+    """Kill every child. This is for Ctrl-C, which does not reach the threads that wait for them."""
     for process in list(_living):
         if isinstance(process, Child):
             process.kill()

@@ -1,4 +1,4 @@
-"""A child process's side: it answers the `child.Child` that started it. Quick to import."""
+"""What a child process uses to answer the `child.Child` that started it. It is quick to import."""
 
 import contextlib
 import faulthandler
@@ -6,9 +6,10 @@ import json
 import os
 import socket
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from modelbay import errors
+from modelbay.json_types import Json
 from modelbay.system import native
 from modelbay.system.channel import CallFrame, Channel
 
@@ -25,21 +26,22 @@ def connect() -> Channel:
 
 
 def begin(step: str, timeout: float | None = None) -> None:
-    """Tell the parent what this call does now. The parent ends it after `timeout` seconds."""
+    """Report the step that this call now begins. The parent kills it after `timeout` seconds."""
     faulthandler.cancel_dump_traceback_later()
-    if timeout is not None:  # Leaves in the output where it hung.
+    if timeout is not None:  # If it hangs, print a traceback just before it is killed.
         faulthandler.dump_traceback_later(0.95 * timeout)
     connect().send(CallFrame.STEP, json.dumps([step, timeout]).encode())
 
 
-def ask(question: Any) -> Any:
-    """What the parent's `on_question` returns for it."""
+def ask(question: Json) -> Json:
+    """Send a question to the parent, and return what its `on_question` answers."""
     connect().send(CallFrame.QUESTION, json.dumps(question).encode())
     return json.loads(connect().receive().payload)
 
 
-def serve(function: Callable[..., Any], idle_seconds: float | None = None) -> NoReturn:
-    """Answer calls with `function`, until this process and its copies are idle for that long."""
+def serve(function: Callable[..., Json], idle_seconds: float | None = None) -> NoReturn:
+    """Answer calls with `function`. Exits when the channel closes, or after `idle_seconds` without
+    a call if no fork is running."""
     channel, forker = connect(), native.Forker()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -62,7 +64,7 @@ def _open(end: socket.socket) -> Channel:
     return channel
 
 
-def _fork(forker: native.Forker, function: Callable[..., Any], channel: Channel) -> None:
+def _fork(forker: native.Forker, function: Callable[..., Json], channel: Channel) -> None:
     def work() -> NoReturn:
         global _channel
         _channel = channel
@@ -83,7 +85,7 @@ def _fork(forker: native.Forker, function: Callable[..., Any], channel: Channel)
         report(1)
 
 
-def _answer(function: Callable[..., Any], request: bytes) -> None:
+def _answer(function: Callable[..., Json], request: bytes) -> None:
     try:
         arguments, cpu_seconds, memory, confirm = json.loads(request)
         if confirm:

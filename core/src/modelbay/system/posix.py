@@ -17,7 +17,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NoReturn
+from typing import IO, TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
     import asyncio
@@ -27,21 +27,29 @@ assert sys.platform != "win32"
 CAN_FORK = REPLACES_OPEN_FILES = True
 CUDA_DRIVER, CUDA_RUNTIME = "libcuda.so.1", "libcudart.so.13"
 C_COMPILERS, C_COMPILER_ADVICE = ("gcc", "g++"), "Install it, as with: apt install g++"
-"""What nvcc needs beside it."""
+"""The host compilers that nvcc needs, and how to install them."""
 
-_PARENT = "MODELBAY_PARENT"  # Has the child's ends of the socket and of the lifeline.
+_PARENT = "MODELBAY_PARENT"  # Passes the child its descriptors: the socket and the lifeline.
 _KERNEL_WATCHES_LIFELINE = hasattr(fcntl, "F_SETSIG")
-_MACOS_OPEN_FILES = 10240  # It refuses more, although its hard limit says unlimited.
+_MACOS_OPEN_FILES = 10240  # macOS refuses more, although its hard limit says unlimited.
 
 socket_pair = socket.socketpair
 
 
 class Spawned:
-    """A process that gets `end` from `join_parent`. It and its descendants end on `close`, or when
-    this process does. The terminal's Ctrl-C does not reach it."""
+    """A child process, to which `join_parent` gives the socket `end`.
+
+    It and its descendants end on `close`, or when this process does. For that it watches the
+    lifeline, a pipe whose write end only this process holds. The terminal's Ctrl-C does not reach
+    it.
+    """
 
     def __init__(
-        self, command: Sequence[str], end: socket.socket, variables: Mapping[str, str], output: Any
+        self,
+        command: Sequence[str],
+        end: socket.socket,
+        variables: Mapping[str, str],
+        output: IO[bytes] | IO[str] | int,
     ) -> None:
         watched, held = os.pipe()
         self._lifeline = open(held, "wb", 0)  # noqa: SIM115
@@ -81,7 +89,7 @@ def join_parent() -> socket.socket:
 
 @contextlib.contextmanager
 def output_to(end: socket.socket) -> Iterator[int]:
-    """What to give a new process as its output, so that it arrives at the socket's other end."""
+    """A descriptor to use as a new process's output, which then arrives at the socket's peer."""
     yield end.fileno()
 
 
@@ -93,7 +101,7 @@ def kill_group(leader: int) -> None:
 def _end_with_parent(lifeline: int) -> None:
     """Kill this process and its descendants when the parent's end of the pipe `lifeline` closes.
 
-    On Linux the kernel does it, so it works even while native code holds the interpreter.
+    On Linux the kernel does it, so it works even while native code holds the GIL.
     """
     os.set_inheritable(lifeline, False)
 
@@ -128,18 +136,18 @@ def receive(end: socket.socket) -> tuple[bytes, list[int]]:
 
 
 class Forker:
-    """Makes copies of this process, which has no other threads, and reports each one's end."""
+    """Forks this process, which must have no other threads, and reports each fork's exit."""
 
     def __init__(self) -> None:
         self.running: dict[int, Callable[[int], object]] = {}
 
     def start(self, work: Callable[[], NoReturn], on_exit: Callable[[int], object]) -> None:
-        """`on_exit` gets the copy's exit status, in a signal handler."""
+        """Run `work` in a fork. `on_exit` gets its exit status, in a signal handler."""
         signal.signal(signal.SIGCHLD, self._reap)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         try:
             if not (copy := os.fork()):
-                _become_copy(work)
+                _run_in_fork(work)
             self.running[copy] = on_exit
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
@@ -152,7 +160,7 @@ class Forker:
                     self.running.pop(copy)(os.waitstatus_to_exitcode(status))
 
 
-def _become_copy(work: Callable[[], NoReturn]) -> NoReturn:
+def _run_in_fork(work: Callable[[], NoReturn]) -> NoReturn:
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
@@ -162,8 +170,10 @@ def _become_copy(work: Callable[[], NoReturn]) -> NoReturn:
 
 
 def confine(memory: int, stack: int) -> None:
-    """For the rest of its life, this process gets `memory` more bytes and a stack of `stack`.
-    If the machine runs out of memory, the kernel ends it before any other."""
+    """Permanently limit this process to `memory` more bytes, and its stack to `stack` bytes.
+
+    If the machine runs out of memory, the kernel kills this process before any other.
+    """
     _lower(resource.RLIMIT_STACK, stack)
     _cap_memory(memory)
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
@@ -171,14 +181,17 @@ def confine(memory: int, stack: int) -> None:
 
 
 def clock_limit(cpu_seconds: float | None) -> float | None:
-    """The timeout that a parent must keep, where `limited` cannot limit the CPU time."""
+    """The wall-clock timeout that a parent must enforce where `limited` cannot limit CPU time."""
     return None
 
 
 @contextlib.contextmanager
 def limited(cpu_seconds: float | None, memory: int | None) -> Iterator[None]:
-    """Within the block, the system ends this process after `cpu_seconds`, even inside native
-    code, and refuses it over `memory` more bytes. macOS does not enforce the second."""
+    """Limit the block to `cpu_seconds` of CPU time, and to `memory` more bytes.
+
+    The system kills the process when the time is up, even inside native code. macOS does not
+    enforce the memory limit.
+    """
     before = resource.getrlimit(resource.RLIMIT_AS)
     if memory is not None:
         _cap_memory(memory)
@@ -204,8 +217,10 @@ def _lower(kind: int, limit: int) -> None:
 
 
 def overrun(status: int) -> str | None:
-    """What a process ran out of, where its exit status tells. Native code that is refused memory
-    aborts, and a stack overflow is a segmentation fault."""
+    """What a process ran out of (`time`, `memory` or `stack`), if its exit status tells.
+
+    Native code that is refused memory aborts, and a stack overflow is a segmentation fault.
+    """
     reasons = {signal.SIGPROF: "time", signal.SIGABRT: "memory", signal.SIGSEGV: "stack"}
     return next((reason for number, reason in reasons.items() if status == -number), None)
 
@@ -232,7 +247,7 @@ def reset_peak_memory() -> None:
 
 
 def peak_memory() -> int:
-    """Resident bytes, mapped weights included."""
+    """The peak resident memory in bytes, including memory-mapped weights."""
     with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb") as file:
         return int(re.findall(rb"VmHWM:\s*(\d+)", file.read())[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
@@ -241,7 +256,7 @@ def peak_memory() -> int:
 
 
 def untouched_memory(size: int) -> mmap.mmap:
-    """Zeros that take memory only where they are written."""
+    """A zero-filled mapping whose pages take memory only once they are written."""
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
 
@@ -287,7 +302,7 @@ def library_file(name: str) -> str:
 
 
 def load_library(file: Path) -> ctypes.CDLL:
-    """So that code which is loaded later finds its symbols."""
+    """Load a shared library globally, so that code which is loaded later finds its symbols."""
     return ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL)
 
 
@@ -314,22 +329,22 @@ def on_signals(
 
 
 def claim_port(listener: socket.socket) -> None:
-    """Before it is bound, so that a server can start again at once, but never beside another."""
+    """Call this before `bind`. A server can then restart at once, but never share its port."""
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
 def output_encoding() -> str | None:
-    """For standard output, where Python's choice will not do."""
+    """The encoding for standard output, or `None` to keep Python's choice."""
     return None
 
 
 def has_input(descriptor: int, seconds: float) -> bool:
-    """Whether data, or the end of it, arrives within that time."""
+    """Whether data or end-of-file arrives on the descriptor within `seconds`."""
     return bool(select.select([descriptor], [], [], seconds)[0])
 
 
 def held_open_by_caller(descriptor: int) -> bool:
-    """Whether a program that started this one holds the writing end, as far as can be told.
+    """Whether an ancestor process holds the write end of this input, as far as can be told.
 
     A shell never does that with the pipes of a pipeline. Editors and job runners do, and often
     write nothing.

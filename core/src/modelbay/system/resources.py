@@ -21,8 +21,11 @@ _LEAST_ADDRESS_SPACE = 320 << 20
 
 
 def prepare_libraries() -> None:
-    """Call it before NumPy is imported. Its OpenBLAS starts a thread for each of the machine's
-    cores, whatever the limits, and ends the process if it is refused the memory for them."""
+    """Fit OpenBLAS's thread count to this process's limits. Call it before NumPy is imported.
+
+    NumPy's OpenBLAS starts a thread for each of the machine's cores, whatever the limits, and ends
+    the process if it is refused the memory for them.
+    """
     threads = usable_cores()
     if (size := native.address_space_limit()) is not None:
         if size < _LEAST_ADDRESS_SPACE:
@@ -69,15 +72,19 @@ def memory_limit_hint() -> str:
 
 
 def explain(error: BaseException) -> str | None:
-    """The cause and the way out, if a limit of the system or a full device is behind `error`."""
+    """A message with the cause and the fix, if a system limit or a full disk caused `error`."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "There is no space left on the device. Free some, or write somewhere else."
     return explain_limit(error)
 
 
 def explain_limit(error: BaseException) -> str | None:
-    """A limit can be reached anywhere, and what fails there tends to blame something else."""
-    if isinstance(error, RequestError):  # It may quote any text.
+    """A message with the cause and the fix, if a system limit caused `error`.
+
+    A limit can be hit anywhere, and the code that fails tends to blame something else, so the whole
+    chain of causes is searched.
+    """
+    if isinstance(error, RequestError):  # It may quote a user's text, which could match by chance.
         return None
     text = "\n".join(f"{type(cause).__name__}: {cause}" for cause in causes(error))
     if "Too many open files" in text:

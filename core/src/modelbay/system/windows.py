@@ -34,7 +34,7 @@ _EXITS = {
     0xC000001D: ("an illegal instruction", None),
 }
 _CLOCK_FOR_CPU = 3
-_LOCKED_BYTE = (1 << 31) - 2  # Others cannot read what is locked, so it lies far out.
+_LOCKED_BYTE = (1 << 31) - 2  # A locked range is unreadable, so this lies far past the data.
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel.CreateJobObjectW.restype = _kernel.OpenProcess.restype = wintypes.HANDLE
@@ -53,7 +53,7 @@ class _Limits(ctypes.Structure):
 
 
 class _Job:
-    """A process and all that it starts."""
+    """A Windows job object, which holds a process and all that it starts."""
 
     def __init__(self, pid: int) -> None:
         self._handle = wintypes.HANDLE(_checked(_kernel.CreateJobObjectW(None, None)))
@@ -83,10 +83,15 @@ def _checked(result: int | None) -> int:
 
 
 class Spawned:
-    """The system closes the job when this process ends, and so ends what is in it."""
+    """A child process in a job object. Windows closes the job when this process ends, which kills
+    all that is in it."""
 
     def __init__(
-        self, command: Sequence[str], end: socket.socket, variables: Mapping[str, str], output: Any
+        self,
+        command: Sequence[str],
+        end: socket.socket,
+        variables: Mapping[str, str],
+        output: IO[bytes] | IO[str] | int,
     ) -> None:
         # A virtual environment's python.exe only starts the real one, which must get the socket.
         python = getattr(sys, "_base_executable", sys.executable)
@@ -100,7 +105,7 @@ class Spawned:
             creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Ctrl-C does not reach it.
         )
         assert self.process.stdin is not None
-        with self.process.stdin as pipe:  # It waits for this, so it is in the job before it works.
+        with self.process.stdin as pipe:  # The child waits for this, so it starts inside the job.
             self._job = _Job(self.process.pid)
             self._job.limit(_KILL_ON_CLOSE)
             pipe.write(end.share(self.process.pid))
@@ -113,13 +118,13 @@ class Spawned:
 
 
 def join_parent() -> socket.socket:
-    _kernel.SetErrorMode(_NO_ERROR_DIALOGS)  # After a crash, one would wait for a click.
+    _kernel.SetErrorMode(_NO_ERROR_DIALOGS)  # A crash dialog would wait for a click.
     signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     return socket.fromshare(sys.stdin.buffer.read())
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """It is a TCP connection, which would hold back small frames."""
+    """On Windows the pair is a TCP connection, which would delay small frames by default."""
     ends = socket.socketpair()
     for end in ends:
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -144,7 +149,7 @@ def output_to(end: socket.socket) -> Iterator[int]:
 
 
 def kill_group(leader: int) -> None:
-    raise NotImplementedError  # Only Ray's processes are known by their leader.
+    raise NotImplementedError  # Only Ray's processes are killed as a group.
 
 
 def after_fork(forget: Callable[[], object]) -> None:
@@ -168,12 +173,12 @@ class Forker:
 
 
 def confine(memory: int, stack: int) -> None:
-    """The size of the stack is fixed in Python's program."""
+    """Only memory is limited, since the stack's size is fixed in Python's executable."""
     _Job(os.getpid()).limit(_PROCESS_MEMORY, address_space() + memory)
 
 
 def clock_limit(cpu_seconds: float | None) -> float | None:
-    """Windows looks at a job's CPU time only every few seconds."""
+    """Windows checks a job's CPU time only every few seconds, so wall-clock time is used."""
     return cpu_seconds and _CLOCK_FOR_CPU * cpu_seconds
 
 
@@ -261,7 +266,7 @@ def library_file(name: str) -> str:
 
 
 def load_library(file: Path) -> ctypes.CDLL:
-    """Where Python's own loader looks for what it needs, and beside it."""
+    """Its dependencies are looked for where Python's own loader looks, and in its folder."""
     return ctypes.CDLL(str(file))
 
 
@@ -272,7 +277,7 @@ def allowed_cores() -> int:
 
 
 def has_avx_vnni() -> bool:
-    """Windows has no call that tells."""
+    """Always false, since Windows has no call that reports AVX-VNNI."""
     return False
 
 
@@ -290,12 +295,12 @@ def claim_port(listener: socket.socket) -> None:
 
 
 def output_encoding() -> str | None:
-    """A pipe would get the code page, which lacks most characters."""
+    """UTF-8 by default. A pipe would otherwise get the code page, which lacks most characters."""
     return None if os.environ.get("PYTHONIOENCODING") else "utf-8"
 
 
 def has_input(descriptor: int, seconds: float) -> bool:
-    """Only a pipe that is still open can be peeked at."""
+    """Polls a pipe. Peeking fails on a closed pipe or on anything else, which counts as input."""
     handle, waiting = wintypes.HANDLE(msvcrt.get_osfhandle(descriptor)), wintypes.DWORD()
     deadline = time.monotonic() + seconds
     while _kernel.PeekNamedPipe(handle, None, 0, None, ctypes.byref(waiting), None):
@@ -306,5 +311,5 @@ def has_input(descriptor: int, seconds: float) -> bool:
 
 
 def held_open_by_caller(descriptor: int) -> bool:
-    """It cannot be told, and waiting loses nothing."""
+    """Always false: Windows cannot tell, and waiting for the input loses nothing."""
     return False
