@@ -15,7 +15,7 @@ KINDS = {
     "Recurrence": "scan",
     "Scan": "scan",
 }
-"""By the name of a layer."""
+"""The kind of part that each layer class is, in the words of a report."""
 ADVICE = {
     "embedding": "Check what `embed` does besides the lookup: a scale, positions, a norm.",
     "norm": "Check its epsilon, RMSNorm against LayerNorm, its bias, and any offset of its gain.",
@@ -50,7 +50,7 @@ _OF_OPERATIONS = {"Attend": "attention", "Activation": "activation"}
 
 
 def advice_for(tap: Tap, kind: str) -> str:
-    """`kind` is that of the module whose own code made the tap's value."""
+    """What to check if this tap is the first to differ. `kind` is the part that computed it."""
     kind = next((_OF_OPERATIONS[name] for name in tap.operations if name in _OF_OPERATIONS), kind)
     advice = ADVICE.get(kind, ADVICE["other"])
     if kind == "attention" and all(module != "Attention" for _, module in tap.path):

@@ -1,8 +1,9 @@
-"""Finds the first place at which a model's values leave those of transformers.
+"""Finds the first place at which a model's activations differ from those of transformers.
 
-Parts are paired by their values, not by their names, so a plugin declares nothing for this. A part
-is right if transformers computes the same rows anywhere in that block, or if a part that depends
-on it is right.
+The model is compiled with taps, which expose the values inside each block. Parts are paired by
+their values, not by their names, so a plugin declares nothing for this. A part is right if
+transformers computes the same rows anywhere in that block, or if a part that depends on it is
+right.
 """
 
 import collections
@@ -26,16 +27,18 @@ from modelbay.testing.reference import Activation, Reference
 from modelbay.testing.results import EXACT
 from modelbay.testing.running import error_of, running
 
-_SAME = EXACT / 2  # A fault grows on its way to the logits, so it is looked for more closely.
+_SAME = EXACT / 2  # Errors grow on their way to the logits, so this tolerance is tighter.
 _MOST_FUSED = 6
 
 
 @attrs.frozen(kw_only=True)
 class Divergence:
+    """The first part of a model that differs from transformers, and what to check there."""
+
     block: int | None
-    """`None` before and after the blocks."""
+    """The block's index, or `None` for a part before or after the blocks."""
     part: str
-    """Its kind: embedding, norm, attention, MLP, experts, projection, wiring, head..."""
+    """The kind of part: embedding, norm, attention, MLP, experts, projection, wiring, head..."""
     module: str
     """The plugin's name for the part."""
     detail: str | None = None
@@ -51,7 +54,10 @@ class Divergence:
 def find_divergence(
     source: Source, reference: Reference, ids: Sequence[int], threads: int = 1
 ) -> Divergence | None:
-    """For a model whose results differ. `None` if transformers has no blocks to pair with ours."""
+    """Locate the first difference in a model whose outputs are known to differ.
+
+    Returns `None` if transformers has no list of blocks to pair with ours.
+    """
     scheme, device = SCHEMES["q0f32"], open_device("cpu")
     library = compile_library(source, scheme, device.target, extras=["taps"])
     blocks = json.loads((library.folder / "taps.json").read_bytes())
@@ -90,6 +96,11 @@ def _within_block(
     inside: list[Activation],
     between: list[np.ndarray],
 ) -> Divergence:
+    """Find the first wrong tap of a block.
+
+    `values` are our taps' values. `inside` holds what transformers' modules in the block read and
+    wrote, and `between` the other tensors that it computed there.
+    """
     known, right = [*_values_of(inside), *between], set[int]()
     for tap, value in zip(taps[:-1], values, strict=False):
         # A fused matrix may hold the rows of several of theirs, in another order.
@@ -99,7 +110,7 @@ def _within_block(
     number = min(set(range(len(taps) - 1)) - right, default=len(taps) - 1)
     wrong = taps[number]
     if _is_product(wrong) and wrong.given is not None:
-        # Its input may be one that transformers has too, but goes on to change.
+        # The input may be at fault: transformers has that value too, but then changes it.
         given, sizes = values[wrong.given], (values[wrong.given].size, values[number].size)
         alike = [each.input for each in inside if each.sizes == sizes]
         if alike and not _is_among(given, alike):
@@ -114,7 +125,7 @@ def _within_block(
 
     (module, outer), (name, _) = wrong.path[0], wrong.path[-1]
     place = f"{'before' if wrong.is_input else 'at'} {name.removeprefix(f'{module}.')}"
-    # An input is what the enclosing part computed by itself.
+    # A module's input was computed by the enclosing module, so that one gets the blame.
     advice = advice_for(wrong, KINDS.get(wrong.path[-2 if wrong.is_input else -1][1], "other"))
     return Divergence(
         block=block,
@@ -134,7 +145,8 @@ def _values_of(activations: Sequence[Activation]) -> list[np.ndarray | None]:
 
 
 def _fused_outputs(activations: Sequence[Activation], size: int) -> Iterator[np.ndarray]:
-    """The outputs of some modules that read the same rows, side by side, each row sorted."""
+    """What a fused matrix of ours could give: the joined outputs of sibling modules that read the
+    same input. Each row is sorted, so that the order of the columns does not matter."""
     groups = collections.defaultdict(list)
     for each in activations:
         if each.input is not None and each.output is not None:

@@ -13,7 +13,7 @@ from modelbay.errors import CheckpointError, RequestError
 from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
 from modelbay.testing import reference, seeded
-from modelbay.testing.subject import Subject
+from modelbay.testing.subject import PluginUnderTest
 
 TENSORS = "tensors.json"
 PUBLISHED = "published.json"
@@ -26,6 +26,8 @@ Origin = Literal["tensors.json", "transformers", "the model"]
 
 @attrs.frozen
 class Example:
+    """A folder in a plugin's `examples`, with a tiny `config.json`."""
+
     folder: Path
 
     @property
@@ -47,12 +49,14 @@ class Example:
 
 @attrs.frozen
 class SeededCheckpoint:
+    """An example that was completed with reproducible random weights and a tokenizer."""
+
     folder: Path
     origin: Origin
     """Where the tensors' names and shapes came from."""
 
 
-def examples_of(subject: Subject, only: str | None = None) -> list[Example]:
+def examples_of(subject: PluginUnderTest, only: str | None = None) -> list[Example]:
     found = [
         Example(config.parent)
         for package in subject.packages.values()
@@ -66,7 +70,7 @@ def examples_of(subject: Subject, only: str | None = None) -> list[Example]:
 
 
 def seeded_checkpoint(example: Example, source: Source) -> SeededCheckpoint:
-    """The example with weights and a tokenizer, in the cache. `source` is the bare example."""
+    """Build an example's checkpoint in the cache. `source` is the example without weights."""
     origin: Origin = "transformers"
     shapes: seeded.Shapes | None = None
     if (example.folder / TENSORS).is_file():

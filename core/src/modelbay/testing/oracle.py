@@ -1,15 +1,15 @@
-"""What an example's results are compared with: transformers, or else the plugin's own forward pass.
+"""The reference for an example's outputs: transformers, or else the plugin's own forward pass.
 
-That is the file `examples/reference.py`. It is read from the plugin, never from a checkpoint.
+The latter is the file `examples/reference.py`. It is read from the plugin, never from a checkpoint.
 """
 
 import functools
 import io
 import json
 import runpy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -21,10 +21,16 @@ from modelbay.plugin import is_cross_encoder
 from modelbay.testing import reference
 from modelbay.testing.results import NotApplicableError, UnavailableError
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_T = TypeVar("_T")
 OWN = "reference.py"
 
 
 class Oracle:
+    """Computes the expected outputs of one example, with whichever reference applies."""
+
     def __init__(self, example: Path, checkpoint: Path) -> None:
         """`checkpoint` is the example with its weights, in the cache."""
         self._file, self._folder = example.parent / OWN, Folder(checkpoint)
@@ -32,7 +38,8 @@ class Oracle:
 
     @property
     def is_own(self) -> bool:
-        """A plugin cannot overrule transformers about the logits of a type that it knows."""
+        """Whether the plugin's `reference.py` is used. It never overrules transformers for a model
+        type that transformers knows."""
         return self._file.is_file() and not reference.knows(self._folder)
 
     @property
@@ -41,11 +48,11 @@ class Oracle:
 
     @property
     def reads_pairs(self) -> bool:
-        """Whether transformers gives one score for a sequence, as a pair of its two halves."""
+        """Whether transformers runs a cross-encoder, which scores a sequence's halves as a pair."""
         return not self.is_own and is_cross_encoder(self._folder.settings("config.json"))
 
     def name_for(self, entry_point: str) -> str:
-        """Only the plugin knows what an entry point of its own should give."""
+        """The reference for an entry point. Only the plugin can say what a custom one gives."""
         known = (LOGITS, STATES, SCORES) if self.reads_pairs else (LOGITS, STATES)
         return self.name if entry_point in known else OWN
 
@@ -69,8 +76,8 @@ class Oracle:
         data = (cache.entry("examples", key, make) / "rows.npz").read_bytes()
         return list(np.load(io.BytesIO(data)).values())
 
-    def picture_embeddings(self, image: Any) -> tuple[np.ndarray, str]:
-        """The rows, and who computed them."""
+    def picture_embeddings(self, image: "Image") -> tuple[np.ndarray, str]:
+        """The expected embeddings of a picture, and the name of the reference that gave them."""
         if self._file.is_file() and "picture_embeddings" in self._functions:
             return self._ask_own("picture_embeddings", image), OWN
         wanted = "picture_embeddings(config, tensors, image)"
@@ -80,7 +87,7 @@ class Oracle:
         except CheckpointError as error:
             raise UnavailableError(f"{error} Or write {wanted} in examples/{OWN}.") from error
 
-    def logits_with_pictures(self, ids: Sequence[int], images: Sequence[Any]) -> np.ndarray:
+    def logits_with_pictures(self, ids: Sequence[int], images: Sequence["Image"]) -> np.ndarray:
         if self.is_own:
             raise NotApplicableError("Only transformers can run a whole prompt with pictures.")
         self._require_transformers("picture_embeddings(config, tensors, image)")
@@ -111,7 +118,8 @@ class Oracle:
         return _explained(lambda: np.asarray(function(config, tensors, given), np.float64))
 
 
-def _explained(work: Any) -> Any:
+def _explained(work: Callable[[], _T]) -> _T:
+    """Run code of the plugin's `reference.py`, and turn its failures into our errors."""
     try:
         return work()
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""What a quantization costs: its predictions on a text beside those of the float model."""
+"""Measures what a quantization costs, by comparing its predictions with the float model's."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,13 +15,15 @@ from modelbay.testing.running import running
 
 WINDOW = 512
 UNSCORED = 16
-"""A window's first tokens are only read. Models keep huge activations on the very first, and any
-rounding makes its prediction a lottery, which would outweigh all the others."""
+"""How many tokens at the start of a window are not scored. Models keep huge activations on the very
+first, so any rounding makes its prediction erratic, which would outweigh all the others."""
 
 
 def quality_figures(ours: np.ndarray, theirs: np.ndarray, ids: Sequence[int]) -> np.ndarray:
-    """From logits. For each token but the first: both losses, the KL divergence, and whether the
-    likeliest tokens are the same."""
+    """Compare two models' logits. Each token but the first gets a row of four figures.
+
+    They are our loss, their loss, the KL divergence, and whether the top tokens agree.
+    """
     ours, theirs = _log_softmax(ours[:-1]), _log_softmax(theirs[:-1])
     places = np.arange(len(ids) - 1), np.array(ids[1:])
     divergence = (np.exp(theirs) * (theirs - ours)).sum(1)
@@ -40,7 +42,7 @@ def summary(figures: np.ndarray) -> dict[str, float]:
 
 
 class FloatReference:
-    """The float model's logits on a text. They lie in a file, since they can take gigabytes."""
+    """The float model's logits on a text. They are kept in a file, as they can take gigabytes."""
 
     def __init__(self, source: Source, text: str, tokens: int, threads: int) -> None:
         stored = source.folder.stored_scheme()

@@ -1,4 +1,7 @@
-"""transformers, in float32, as the oracle. It never runs a checkpoint's own Python."""
+"""Runs a checkpoint in transformers, in float32, as the reference for our results.
+
+A checkpoint's own Python code is never run.
+"""
 
 import contextlib
 import copy
@@ -10,15 +13,22 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError, ModelbayError, describe
+from modelbay.json_types import JsonObject
 from modelbay.plugin import Settings, is_cross_encoder
 from modelbay.registry.discovery import transformers_types
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    from PIL.Image import Image
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 OVERRIDES = "transformers.json"
 """Keys that transformers is given in place of those in `config.json`."""
@@ -42,7 +52,10 @@ def obstacle(folder: Folder) -> str | None:
 
 
 def tensor_shapes(folder: Folder) -> dict[str, tuple[int, ...]]:
-    """The tensors of a config of any size, under the names that published checkpoints use."""
+    """The shapes of a config's tensors, under the names that published checkpoints use.
+
+    No weights are allocated, so the model may be of any size.
+    """
     with _transformers("build") as transformers:
         import torch
         from transformers.core_model_loading import revert_weight_conversion
@@ -57,7 +70,7 @@ def tensor_shapes(folder: Folder) -> dict[str, tuple[int, ...]]:
 
 
 def layer_types(folder: Folder) -> list[str]:
-    """The kind of each layer, where transformers has such a list, also if by its own default."""
+    """The `layer_types` of transformers' config, stated or by default. Empty if it has none."""
     if not knows(folder):
         return []
     with contextlib.suppress(CheckpointError), _transformers("read") as transformers:
@@ -65,8 +78,10 @@ def layer_types(folder: Folder) -> list[str]:
     return []
 
 
-def load_tokenizer(folder: Folder, texts: Sequence[str]) -> tuple[Any, list[list[int]]]:
-    """Its tokenizer, and the ids that it gives each text."""
+def load_tokenizer(
+    folder: Folder, texts: Sequence[str]
+) -> tuple["PreTrainedTokenizerBase", list[list[int]]]:
+    """The checkpoint's tokenizer in transformers, and the ids that it gives each text."""
     with _transformers("read the tokenizer of") as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
         return tokenizer, [tokenizer.encode(text) for text in texts]
@@ -74,7 +89,7 @@ def load_tokenizer(folder: Folder, texts: Sequence[str]) -> tuple[Any, list[list
 
 @attrs.frozen(eq=False)
 class Activation:
-    """What one module read and wrote, as [tokens, width]. `None` if it has no such form."""
+    """One module's input and output as [tokens, width], or `None` where it has no such shape."""
 
     name: str
     input: np.ndarray | None
@@ -92,14 +107,14 @@ class Reference:
         self._folder = folder
 
     @functools.cached_property
-    def _model(self) -> Any:
+    def _model(self) -> "PreTrainedModel":
         with _transformers("load") as transformers:
             config = _config(transformers, self._folder)
             model, report = _auto_class(transformers, config).from_pretrained(
                 self._folder.path,
                 config=config,
                 dtype="float32",
-                attn_implementation="eager",  # The others leave out the soft cap.
+                attn_implementation="eager",  # The other implementations skip the soft cap.
                 trust_remote_code=False,
                 output_loading_info=True,
             )
@@ -117,22 +132,21 @@ class Reference:
         return _run(self._model.base_model, ids, "last_hidden_state")
 
     def scores(self, ids: Sequence[int]) -> np.ndarray:
-        """[1, 1], for a pair of texts that are the two halves of `ids`."""
+        """A cross-encoder's score as [1, 1], with the two halves of `ids` as the pair of texts."""
         types = [int(place >= len(ids) // 2) for place in range(len(ids))]
         typed = getattr(self._model.config, "type_vocab_size", 0) > 1
-        return _run(self._model, ids, "logits", **({"token_type_ids": types} if typed else {}))[
-            None
-        ]
+        others = {"token_type_ids": types} if typed else {}
+        return _run(self._model, ids, "logits", **others)[None]
 
-    def picture_embeddings(self, image: Any) -> np.ndarray:
+    def picture_embeddings(self, image: "Image") -> np.ndarray:
         model = self._model
         with _transformers("embed a picture with"):
             features = model.get_image_features(**self._pixels([image]))
             rows = getattr(features, "pooler_output", features)[0]
             return rows.reshape(-1, rows.shape[-1]).numpy()
 
-    def logits_with_pictures(self, ids: Sequence[int], images: Sequence[Any]) -> np.ndarray:
-        """A picture's rows are the negative `ids`."""
+    def logits_with_pictures(self, ids: Sequence[int], images: Sequence["Image"]) -> np.ndarray:
+        """The logits of a prompt in which negative `ids` stand for the pictures' tokens."""
         model, marks = self._model, [int(token < 0) for token in ids]
         with _transformers("run a prompt with pictures through"):
             ids = [model.config.image_token_id if token < 0 else token for token in ids]
@@ -142,8 +156,8 @@ class Reference:
             }
             return _run(model, ids, "logits", **types, **self._pixels(images))
 
-    def _pixels(self, images: Sequence[Any]) -> dict[str, Any]:
-        """What its image processor gives for one prompt, less what only counts tokens."""
+    def _pixels(self, images: Sequence["Image"]) -> dict[str, object]:
+        """The image processor's outputs for one prompt, without those that only count tokens."""
         with _transformers("prepare a picture with") as transformers:
             processor = transformers.AutoImageProcessor.from_pretrained(
                 self._folder.path, trust_remote_code=False, backend="pil"
@@ -152,7 +166,7 @@ class Reference:
         return {name: value for name, value in made.items() if not name.startswith("num_")}
 
     def block_names(self, count: int) -> list[str]:
-        """The decoder's blocks; none if no list in the model has `count` of them."""
+        """The names of the decoder's blocks. Empty if no list in the model has `count` modules."""
         for name, module in self._model.named_modules():
             is_list = type(module).__name__ == "ModuleList" and len(module) == count
             if is_list and not re.search("vision|visual|experts", name):
@@ -162,10 +176,12 @@ class Reference:
     def activations(
         self, ids: Sequence[int], names: Sequence[str], inside: bool = False
     ) -> list[Activation]:
-        """Each call of the named modules, and with `inside` of all that they hold."""
+        """Record each call of the named modules, and with `inside` of their submodules too."""
         seen: list[Activation] = []
 
-        def record(name: str, _: Any, args: Any, kwargs: Any, output: Any) -> None:
+        def record(
+            name: str, _: object, args: Sequence[object], kwargs: dict[str, object], output: object
+        ) -> None:
             given = [*args, *kwargs.values()]
             seen.append(Activation(name, _rows(given, len(ids)), _rows(output, len(ids))))
 
@@ -180,9 +196,10 @@ class Reference:
     def intermediates(
         self, ids: Sequence[int], name: str, sizes: Collection[int]
     ) -> list[np.ndarray]:
-        """What torch's functions return within a module, if it has one of these `sizes`.
+        """The results of torch's functions inside a module, where their size is one of `sizes`.
 
-        A convolution, a scan or a router is often no module of its own.
+        Hooks on modules miss these: a convolution, a scan or a router is often no module of its
+        own.
         """
         from torch.overrides import TorchFunctionMode
 
@@ -210,8 +227,8 @@ class Reference:
         return list(seen.values())
 
 
-def _run(model: Any, ids: Sequence[int], field: str, **others: Any) -> np.ndarray:
-    """Lists among the `others` have an entry for each token."""
+def _run(model: "PreTrainedModel", ids: Sequence[int], field: str, **others: object) -> np.ndarray:
+    """Run one sequence, and return a `field` of the output. Lists in `others` are per token."""
     with _transformers("run"):
         import torch
 
@@ -221,6 +238,7 @@ def _run(model: Any, ids: Sequence[int], field: str, **others: Any) -> np.ndarra
 
 
 def _rows(value: Any, tokens: int) -> np.ndarray | None:
+    """A module's argument or result as [tokens, width], or `None` if it has no such shape."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
     if not hasattr(value, "numpy") or not value.is_floating_point():
@@ -232,17 +250,17 @@ def _rows(value: Any, tokens: int) -> np.ndarray | None:
     return value.movedim(axes[0][1], 0).reshape(tokens, -1).numpy().copy()
 
 
-def _settings(folder: Folder) -> dict[str, Any]:
+def _settings(folder: Folder) -> JsonObject:
     values = {**folder.settings("config.json").values, **folder.settings(OVERRIDES).values}
     return copy.deepcopy({key: value for key, value in values.items() if key != "auto_map"})
 
 
-def _config(transformers: Any, folder: Folder) -> Any:
+def _config(transformers: "ModuleType", folder: Folder) -> "PreTrainedConfig":
     settings = _settings(folder)
     return transformers.CONFIG_MAPPING[settings.pop("model_type")].from_dict(settings)
 
 
-def _auto_class(transformers: Any, config: Any) -> Any:
+def _auto_class(transformers: "ModuleType", config: "PreTrainedConfig") -> Any:
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:  # An encoder.
@@ -254,8 +272,9 @@ def _auto_class(transformers: Any, config: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _transformers(verb: str) -> Iterator[Any]:
-    """The module, kept quiet, with its failures explained."""
+def _transformers(verb: str) -> Iterator["ModuleType"]:
+    """Yield the transformers module, silenced. A failure in the block is reported as "transformers
+    cannot `verb` this model"."""
     import transformers
 
     transformers.logging.set_verbosity_error()

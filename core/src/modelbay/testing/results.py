@@ -1,4 +1,4 @@
-"""What a check found."""
+"""The results of checks, and the exceptions with which a check says that it cannot run."""
 
 import textwrap
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import attrs
 from modelbay.errors import ModelbayError, PluginError
 
 EXACT = 1e-4
-"""The error up to which two float32 results are the same. Rounding alone gives about 1e-6."""
+"""The relative error up to which two float32 results are equal. Rounding alone gives about 1e-6."""
 
 
 class NotApplicableError(ModelbayError):
@@ -24,23 +24,23 @@ class UnavailableError(ModelbayError):
 class Result:
     check: str
     status: Literal["passed", "failed", "skipped", "unavailable"]
-    """`skipped`: it does not apply. `unavailable`: it applies but could not be made, which is no
-    pass."""
+    """`skipped`: the check does not apply. `unavailable`: it applies but could not be run, which
+    does not count as a pass."""
     message: str
-    """Unless it passed, what to change."""
+    """What the check saw if it passed, and otherwise why not and what to change."""
     example: str | None = None
     traceback: str | None = None
-    """Of the exception behind a failure, if there was one."""
+    """The traceback of the exception behind a failure, if there was one."""
 
     @property
-    def is_open(self) -> bool:
-        """Whether it stands in the way of a pass."""
+    def is_failure(self) -> bool:
+        """Whether this result keeps the whole run from passing."""
         return self.status in ("failed", "unavailable")
 
     def __str__(self) -> str:
         title = f"{self.example}: {self.check}" if self.example else self.check
         width = len(self.example) + 26 if self.example else 10
-        if not self.is_open:
+        if not self.is_failure:
             return f"  {self.status:<8} {title:<{width}} {self.message}".rstrip()
         return f"  {self.status.upper():<8} {title}\n{textwrap.indent(self.message, ' ' * 11)}"
 
@@ -52,7 +52,7 @@ class Report:
 
     @property
     def failures(self) -> list[Result]:
-        return [result for result in self.results if result.is_open]
+        return [result for result in self.results if result.is_failure]
 
     @property
     def passed(self) -> bool:
@@ -70,7 +70,7 @@ def verdict(results: Sequence[Result]) -> str:
 
 
 def within(error: float, advice: str, limit: float = EXACT) -> str:
-    """What a check that passed has seen; otherwise raises with the `advice`."""
+    """Describe an error that is within `limit`. Otherwise raise a `PluginError` with `advice`."""
     if not error <= limit:
         raise PluginError(f"{advice} (The relative error is {error:.2g}; the limit is {limit:g}.)")
     return f"relative error {error:.1e}"

@@ -1,4 +1,7 @@
-"""Tells a quantization's faults from its rounding, by a float32 run on the decoded weights."""
+"""Separates a quantization's bugs from its rounding error.
+
+The quantized model is compared with a float32 run on the same weights, dequantized.
+"""
 
 import collections
 import os
@@ -21,10 +24,12 @@ from modelbay.testing.running import row_errors, running
 
 _NAMED = 3
 _SIGNS_ONLY = 0.7
-"""A little above the error of weights of which only the signs are kept."""
+"""A little above the relative error of weights that keep only their signs."""
 
 
 class QuantizedRun:
+    """Runs a model both quantized and in float32 on the dequantized weights."""
+
     def __init__(
         self,
         exact: Prepared,
@@ -53,11 +58,11 @@ class QuantizedRun:
                 self._spans[in_any_layer(weight.parameter)].append(span)
 
     def check_kernels(self) -> str:
-        """Only the rounding of activations and of the KV cache may set the two runs apart."""
+        """Check that the two runs differ only by the rounding of activations and the KV cache."""
         growth = np.clip(self._exact.source.config.layers / 2, 1, 6) ** 0.5
         in_int8 = any(format.integer_products for format in self._formats)
         return within(
-            _typical(self.logits, self._decoded_logits),
+            _median_error(self.logits, self._decoded_logits),
             "The logits differ from those of a float32 run on the same rounded weights, so the "
             "weights' rounding is not the cause. If some activations are far larger than their "
             "neighbours, give the matrices that read them 16 bits in quantization_map; otherwise "
@@ -66,7 +71,10 @@ class QuantizedRun:
         )
 
     def check_weights(self) -> None:
-        """For random weights: none may move much further than rounding to the nearest moves it."""
+        """Check that no matrix moved much further than round-to-nearest would move it.
+
+        The limits assume random weights.
+        """
         exact, decoded = (np.memmap(f, "f4", "r") for f in (self._exact.weights, self._decoded))
         limit = max(0.1 if f.is_float8 else max(4 / 2**f.bits, 0.005) for f in self._formats)
         if self.scheme.name not in SCHEMES:  # A plugin's rounding may use few of its codes.
@@ -93,7 +101,7 @@ class QuantizedRun:
                 for name, spans in self._spans.items():
                     for span in spans:
                         mixed[span] = decoded[span]
-                    costs[name] = _typical(run.outputs(self._ids), expected)
+                    costs[name] = _median_error(run.outputs(self._ids), expected)
                     for span in spans:
                         mixed[span] = exact[span]
         return dict(sorted(costs.items(), key=lambda item: -item[1]))
@@ -109,7 +117,8 @@ def describe_costs(costs: dict[str, float]) -> str:
     return f"rounding costs most in {', '.join(worst[:_NAMED])}" if worst else "nothing is rounded"
 
 
-def _typical(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The median, since a small change may send a few tokens to other experts."""
+def _median_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The median error of the rows. A small change may route a few tokens to other experts, which
+    would dominate a mean."""
     errors = row_errors(ours, theirs)
     return float(np.median(errors)) if np.isfinite(errors).all() else np.inf

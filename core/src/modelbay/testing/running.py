@@ -1,4 +1,4 @@
-"""A compiled model, driven step by step without the engine, and the measure of its errors."""
+"""Drives a compiled model step by step without the engine, and measures its errors."""
 
 import contextlib
 import itertools
@@ -22,13 +22,14 @@ PROSE = Path(__file__).with_name("prose.txt")
 
 
 def row_errors(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """For each row, the length of the difference over that of `theirs`; infinite for a NaN."""
+    """Each row's relative L2 error against `theirs`. A NaN gives infinity."""
     with np.errstate(all="ignore"):
         errors = np.linalg.norm(ours - theirs, axis=1) / (np.linalg.norm(theirs, axis=1) + 1e-20)
     return np.where(np.isfinite(errors), errors, np.inf)
 
 
 def error_of(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The mean relative error of the rows, or infinity if the shapes differ."""
     return float(row_errors(ours, theirs).mean()) if ours.shape == theirs.shape else np.inf
 
 
@@ -36,13 +37,15 @@ def main_entry_point(manifest: Manifest) -> str:
     return next(name for name in (LOGITS, *manifest.entry_points) if name in manifest.entry_points)
 
 
-class Running:
-    def __init__(self, runner: LocalRunner, room: Reservation, manifest: Manifest) -> None:
-        self.runner, self._room, self._manifest = runner, room, manifest
+class StepDriver:
+    """Submits steps straight to a runner, with KV pages and state slots reserved beforehand."""
+
+    def __init__(self, runner: LocalRunner, reservation: Reservation, manifest: Manifest) -> None:
+        self.runner, self._reservation, self._manifest = runner, reservation, manifest
 
     def step(self, ids: Sequence[int], start: int, stop: int, **wanted: Any) -> StepResult:
         """Run a range of the sequence. `wanted` are the fields of a `Step` that ask for rows."""
-        return self._run(Step([self._room.chunk(0, ids, start, stop)], **wanted))
+        return self._run(Step([self._reservation.chunk(0, ids, start, stop)], **wanted))
 
     def logits(self, ids: Sequence[int], cuts: Sequence[int] = ()) -> np.ndarray:
         """The logits after each token. A new step begins at each of `cuts`."""
@@ -51,27 +54,29 @@ class Running:
     def outputs(
         self, ids: Sequence[int], cuts: Sequence[int] = (), entry_point: str | None = None
     ) -> np.ndarray:
-        """The same of any entry point; by default the main one. An encoder takes one step."""
+        """Like `logits`, for any entry point (default: the main one). Encoders ignore `cuts`."""
         ranges = itertools.pairwise(
             [0, *(() if self._manifest.whole_sequences else cuts), len(ids)]
         )
-        chunks = (self._room.chunk(0, ids, start, stop) for start, stop in ranges)
+        chunks = (self._reservation.chunk(0, ids, start, stop) for start, stop in ranges)
         return np.concatenate([self._all_rows([chunk], entry_point) for chunk in chunks])
 
     def score(self, ids: Sequence[int], second_text: int) -> np.ndarray:
-        """[1, 1], of a pair of texts."""
-        chunk = attrs.evolve(self._room.chunk(0, ids, 0, len(ids)), second_text=second_text)
+        """A cross-encoder's score as [1, 1]. The second text begins at the index `second_text`."""
+        chunk = attrs.evolve(self._reservation.chunk(0, ids, 0, len(ids)), second_text=second_text)
         return self._all_rows([chunk], SCORES)[:1]
 
     def prompt(self, sequence: Tokens) -> np.ndarray:
         """The logits after each token of a prompt with pictures."""
-        own = self._room.chunk(0, ids := sequence.tokens, 0, len(ids))
+        own = self._reservation.chunk(0, ids := sequence.tokens, 0, len(ids))
         state = ChunkState([list(pages) for pages in own.pages], None, dict(own.saves))
         return self._all_rows([sequence.chunk(0, ids, state)], LOGITS)
 
     def together(self, sequences: Sequence[Sequence[int]]) -> np.ndarray:
         """The main entry point's rows for whole sequences that share one step."""
-        return self._all_rows([self._room.chunk(n, x, 0, len(x)) for n, x in enumerate(sequences)])
+        return self._all_rows(
+            [self._reservation.chunk(n, x, 0, len(x)) for n, x in enumerate(sequences)]
+        )
 
     def _all_rows(self, chunks: Sequence[Chunk], entry_point: str | None = None) -> np.ndarray:
         name = entry_point or main_entry_point(self._manifest)
@@ -89,9 +94,9 @@ class Running:
 @contextlib.contextmanager
 def running(
     model: Prepared, length: int, threads: int = 1, sequences: int = 1
-) -> Iterator[Running]:
-    """With room for so many `sequences` of `length` tokens."""
-    room = Reservation(model.library.manifest, sequences, length)
-    runner = model.start(room.capacity)
+) -> Iterator[StepDriver]:
+    """Start a model with enough KV cache for `sequences` sequences of `length` tokens."""
+    reservation = Reservation(model.library.manifest, sequences, length)
+    runner = model.start(reservation.capacity)
     with contextlib.closing(ThreadPool(threads)) as pool, pool.attached():
-        yield Running(runner, room, model.library.manifest)
+        yield StepDriver(runner, reservation, model.library.manifest)

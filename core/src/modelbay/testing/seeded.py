@@ -1,4 +1,4 @@
-"""Random weights in which any fault of a model's maths shows, and a tokenizer to go with them."""
+"""Reproducible random weights that expose any fault in a model's maths, and a byte tokenizer."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from modelbay.text.settings import TokenizerSettings
 
 Shapes = Mapping[str, tuple[int, ...]]
 SPREADS = "spreads.json"
-"""The mean and the standard deviation of some tensors, by patterns of their names."""
+"""An example's optional file of [mean, standard deviation] by patterns of tensor names."""
 
 _SPECIAL = ("<s>", "<|im_start|>", "<|im_end|>")
 _TEMPLATE = (

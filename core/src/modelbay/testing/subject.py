@@ -1,4 +1,4 @@
-"""The plugin under test: an installed one, or a folder that stands in as installed for a while."""
+"""The plugin under test: an installed one, or a folder that is treated as installed meanwhile."""
 
 import contextlib
 import importlib
@@ -10,25 +10,27 @@ import tempfile
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import attrs
 
 from modelbay import cache
 from modelbay.errors import PluginError
+from modelbay.json_types import JsonObject
 from modelbay.paths import user_path
 from modelbay.registry.discovery import GROUP, PluginInfo, installed_plugins
 
 
 @attrs.frozen
-class Subject:
+class PluginUnderTest:
     info: PluginInfo
     packages: dict[str, Path]
     """Each top-level package that an entry point names: its folder, or its one file."""
 
 
 @contextlib.contextmanager
-def opened(plugin: str | os.PathLike[str]) -> Iterator[Subject]:
+def opened(plugin: str | os.PathLike[str]) -> Iterator[PluginUnderTest]:
+    """Yield a plugin, given its distribution's name or the folder with its `pyproject.toml`."""
     folder = user_path(plugin)
     if (folder / "pyproject.toml").is_file():
         with _as_installed(folder.absolute()) as name:
@@ -37,7 +39,7 @@ def opened(plugin: str | os.PathLike[str]) -> Iterator[Subject]:
         yield _installed(os.fspath(plugin))
 
 
-def _installed(name: str) -> Subject:
+def _installed(name: str) -> PluginUnderTest:
     plugins = {plugin.name: plugin for plugin in installed_plugins()}
     wanted = re.sub(r"[-_.]+", "-", name).lower()
     if (info := plugins.get(wanted) or plugins.get(f"modelbay-{wanted}")) is None:
@@ -53,7 +55,7 @@ def _installed(name: str) -> Subject:
                 'it the module that holds the hooks, as in: acme = "modelbay_acme"'
             )
         packages[package] = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""])))
-    return Subject(info, packages)
+    return PluginUnderTest(info, packages)
 
 
 @contextlib.contextmanager
@@ -63,7 +65,7 @@ def _as_installed(folder: Path) -> Iterator[str]:
     entries = project["entry-points"][GROUP]
     packages = {module.split(".")[0] for module in entries.values()}
 
-    def unload() -> dict[str, Any]:
+    def unload() -> dict[str, ModuleType]:
         importlib.invalidate_caches()
         cache.code_digest.cache_clear()
         names = [name for name in sys.modules if name.split(".")[0] in packages]
@@ -83,7 +85,7 @@ def _as_installed(folder: Path) -> Iterator[str]:
             sys.modules.update(shadowed)
 
 
-def _read_project(file: Path) -> dict[str, Any]:
+def _read_project(file: Path) -> JsonObject:
     try:
         project = tomllib.loads(file.read_text(encoding="utf-8")).get("project", {})
     except (ValueError, OSError) as error:
@@ -99,7 +101,7 @@ def _read_project(file: Path) -> dict[str, Any]:
     )
 
 
-def _write_metadata(site: Path, project: dict[str, Any]) -> None:
+def _write_metadata(site: Path, project: JsonObject) -> None:
     version = project.get("version", "0")
     record = site / f"{re.sub(r'[^A-Za-z0-9]+', '_', project['name'])}-0.dist-info"
     record.mkdir()

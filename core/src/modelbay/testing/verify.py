@@ -40,6 +40,8 @@ _CHAT = [
 
 @attrs.define
 class Verification:
+    """The report of `modelbay verify`."""
+
     model: str
     plugin: str
     quantization: str
@@ -51,7 +53,7 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        return not any(result.is_open for result in self.results)
+        return not any(result.is_failure for result in self.results)
 
     def note(self, check: str, passed: bool, message: str) -> None:
         self.results.append(Result(check, "passed" if passed else "failed", message))
@@ -59,7 +61,7 @@ class Verification:
     def skip(self, check: str, message: str) -> None:
         self.results.append(Result(check, "skipped", message))
 
-    def lack(self, check: str, message: str) -> None:
+    def unavailable(self, check: str, message: str) -> None:
         self.results.append(Result(check, "unavailable", message))
 
 
@@ -74,7 +76,10 @@ def verify(
     threads: int | None = None,
     debug_dump: Path | None = None,
 ) -> Verification:
-    """The maths is always compared in float32, since rounding would hide small faults."""
+    """Compare a checkpoint with transformers, and then measure what `quantization` costs.
+
+    The maths is always compared in float32, since rounding would hide small faults.
+    """
     source, threads = Source.open(model, plugin), threads or usable_cores()
     if stored := source.folder.stored_scheme():
         raise RequestError(
@@ -108,7 +113,7 @@ def verify(
         message = f"{found.results[-1].message}.\n{found.divergence or ''}"
         found.results[-1] = attrs.evolve(found.results[-1], message=message.rstrip())
     elif scheme.name != "q0f32":
-        del oracle  # Its memory is needed now.
+        del oracle  # Free its memory for the quantized runs.
         run = QuantizedRun(exact, scheme.name, ids, threads=threads, dataset=dataset)
         try:
             found.note("kernels", True, f"{run.check_kernels()} against the decoded weights")
@@ -121,7 +126,7 @@ def verify(
 
 
 def _logits(model: Prepared, ids: list[int], threads: int) -> np.ndarray:
-    """Through both paths of a real run: a prefill, then some tokens one by one."""
+    """Compute the logits as a real run does: a prefill, then decode steps for the last tokens."""
     if not model.has_head or LOGITS not in model.library.manifest.entry_points:
         raise CheckpointError(
             f"{model.source.name} is an embedding model, which has no logits to compare. Verify a "
@@ -142,7 +147,7 @@ def _compare_tokenizers(
         theirs, encoded = reference.load_tokenizer(source.folder, texts)
     except CheckpointError as error:
         for check in ("token ids", "prompt"):
-            found.lack(check, str(error))
+            found.unavailable(check, str(error))
         return None
     pairs = zip(map(ours.encode, texts), encoded, strict=True)
     differences = (_difference(ours, *pair) for pair in pairs)
@@ -158,7 +163,9 @@ def _compare_tokenizers(
     try:
         expected = theirs.apply_chat_template(_CHAT, add_generation_prompt=True, return_dict=False)
     except Exception as error:
-        return found.lack("prompt", f"transformers cannot render a chat ({describe(error)}).")
+        return found.unavailable(
+            "prompt", f"transformers cannot render a chat ({describe(error)})."
+        )
     difference = _difference(ours, ours.apply_chat_template(_CHAT), expected)
     advice = f"{difference} Check the plugin's conversation_template."
     return found.note(

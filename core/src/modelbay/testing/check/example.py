@@ -6,14 +6,13 @@ Each returns what it saw, or raises: `NotApplicableError`, `UnavailableError`, o
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError, PluginError
-from modelbay.manifest import LOGITS, SCORES, STATES, TOKENS, Manifest
+from modelbay.manifest import LOGITS, SCORES, STATES, TOKENS, Manifest, ParameterInfo
 from modelbay.pipeline.prepare import Prepared, prepare
 from modelbay.pipeline.schemes import choose_scheme
 from modelbay.pipeline.source import Source
@@ -29,7 +28,7 @@ from modelbay.testing.examples import TENSORS, Example, SeededCheckpoint, seeded
 from modelbay.testing.oracle import OWN, Oracle
 from modelbay.testing.results import EXACT, NotApplicableError, UnavailableError, within
 from modelbay.testing.rounding import QuantizedRun, describe_costs
-from modelbay.testing.running import PROSE, Running, error_of, main_entry_point, running
+from modelbay.testing.running import PROSE, StepDriver, error_of, main_entry_point, running
 from modelbay.text.tokenizer import Tokenizer
 
 _LENGTHS = (75, 11)  # One sequence crosses a page of the KV cache; one is short for longrope.
@@ -78,7 +77,7 @@ class ExampleChecks:
         family.parameter_map(config)
         return f"model type {self.bare.model_type}"
 
-    def tensors(self, parameters: Any) -> str:
+    def tensors(self, parameters: Sequence[ParameterInfo]) -> str:
         family, config, origin = self.source.family, self.source.config, self._checkpoint.origin
         tensors = self.source.folder.tensors()
         if problems := tensor_problems(tensors, family.parameter_map(config), parameters):
@@ -115,7 +114,11 @@ class ExampleChecks:
 
     @property
     def entry_points(self) -> list[str]:
-        """Those to compare with a reference, the main one first. Logits vouch for the states."""
+        """The entry points to compare with a reference, the main one first.
+
+        If the model has logits, the hidden states and sampled tokens need no comparison of their
+        own.
+        """
         names = dict.fromkeys([main_entry_point(self._manifest), *self._manifest.entry_points])
         return [name for name in names if name not in (STATES, TOKENS) or LOGITS not in names]
 
@@ -172,7 +175,7 @@ class ExampleChecks:
         dataset = None
         if scheme.calibrated:
             self._tokenizer()  # Without one, this check is skipped as well.
-            # A short text is enough tokens when each is a byte, and is much quicker.
+            # With the byte tokenizer a short text has enough tokens, and is much quicker.
             dataset = None if self.example.has_tokenizer else PROSE
         run = QuantizedRun(self._float32, name, self._sequences[0], dataset=dataset)
         run.check_weights()
@@ -209,7 +212,7 @@ class ExampleChecks:
         return Oracle(self.example.folder, self._checkpoint.folder)
 
     @contextlib.contextmanager
-    def _running(self, model: Prepared) -> Iterator[Running]:
+    def _running(self, model: Prepared) -> Iterator[StepDriver]:
         with running(model, max(_LENGTHS)) as run:
             yield run
 

@@ -1,4 +1,4 @@
-"""Reads a plugin's source for what it must not import, and for what it must import late."""
+"""Checks a plugin's source for forbidden imports, and for importing TVM before `build_model`."""
 
 import ast
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from pathlib import Path
 
 import modelbay
 from modelbay.testing.oracle import OWN
-from modelbay.testing.subject import Subject
+from modelbay.testing.subject import PluginUnderTest
 
 _PUBLIC = ("modelbay.plugin", "modelbay.layers")
 _BRINGS_TVM = ("tvm", "tvm_ffi", "modelbay.layers")
 
 
-def import_problems(subject: Subject) -> list[str]:
+def import_problems(subject: PluginUnderTest) -> list[str]:
     modules = dict(_modules(subject))
     problems = []
     for module in modules.values():
@@ -51,7 +51,7 @@ class _Module:
                         yield node.lineno, name
 
 
-def _modules(subject: Subject) -> Iterator[tuple[str, _Module]]:
+def _modules(subject: PluginUnderTest) -> Iterator[tuple[str, _Module]]:
     for place in subject.packages.values():
         for file in sorted(place.rglob("*.py")) if place.is_dir() else [place]:
             if "tests" not in file.relative_to(place).parts:
@@ -59,13 +59,13 @@ def _modules(subject: Subject) -> Iterator[tuple[str, _Module]]:
                 yield module.name, module
 
 
-def _shared_with_oracle(name: str, subject: Subject) -> str | None:
+def _shared_with_oracle(name: str, subject: PluginUnderTest) -> str | None:
     if name.split(".")[0] not in ("modelbay", *subject.packages):
         return None
     return f"it imports {name}. A reference that shares code with the model shares its faults."
 
 
-def _forbidden(name: str, subject: Subject) -> str | None:
+def _forbidden(name: str, subject: PluginUnderTest) -> str | None:
     top = name.split(".")[0]
     if top.startswith("modelbay_") and top not in subject.packages:
         return f"it imports {name} from another plugin. Copy what you need into this one."
@@ -90,8 +90,8 @@ def _exports(package: str) -> list[str]:
     return []
 
 
-def _early_tvm(subject: Subject, modules: dict[str, _Module]) -> list[str]:
-    """Follow the imports that run without `build_model`, from the entry points on."""
+def _early_tvm(subject: PluginUnderTest, modules: dict[str, _Module]) -> list[str]:
+    """Follow the imports from the entry points, and report any of TVM outside `build_model`."""
     problems, seen = [], set()
     pending: list[tuple[str, list[str]]] = [(name, []) for name in subject.info.claims.values()]
     while pending:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from modelbay.testing.running import error_of, row_errors, running
 from modelbay.text.messages import read_messages
 from modelbay.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 _SIZES = ((90, 60), (37, 150), (1, 1))
 
 
@@ -27,10 +30,12 @@ class PictureChecks:
 
     @property
     def apply(self) -> bool:
+        """Whether these checks apply: the model has a vision tower or a `preprocess_image` hook."""
         has_tower = self._model.library.manifest.picture is not None
         return has_tower or self._source.family.implements("preprocess_image")
 
     def counts(self) -> str:
+        """Check that the tower gives as many rows as `preprocess_image` counts tokens."""
         counts = []
         for size in _SIZES:
             rows = self._embedded(made := self._prepared(_image(size)))
@@ -58,7 +63,7 @@ class PictureChecks:
         )
 
     def prompt(self) -> str:
-        """Two pictures among text: their positions, what they see, and their deeper features."""
+        """Check a prompt with two pictures: positions, attention spans and per-layer features."""
         images, tokens, firsts = [_image(size) for size in _SIZES[:2]], list[int](), {}
         pictures = [Picture(made, self._embedded(made)) for made in map(self._prepared, images)]
         for part in self._parts():
@@ -79,7 +84,7 @@ class PictureChecks:
             "attend both ways, and where the decoder adds a picture's features.",
         )
 
-    def _prepared(self, image: Any) -> PictureInput:
+    def _prepared(self, image: "Image") -> PictureInput:
         source, has_tower = self._source, self._model.library.manifest.picture is not None
         made = source.family.preprocess_image(source.config, source.folder, image)
         if made is None and not has_tower:
@@ -116,7 +121,7 @@ class PictureChecks:
         return parts
 
 
-def _image(size: tuple[int, int]) -> Any:
-    from PIL import Image
+def _image(size: tuple[int, int]) -> "Image":
+    from PIL.Image import fromarray
 
-    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
+    return fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))

@@ -1,13 +1,13 @@
-"""One compile at a real model's size, since a tiny example hides what grows with the sizes."""
+"""Compiles an example at a real model's size, since tiny sizes hide costs that grow with them."""
 
 import json
 import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from modelbay.checkpoint.folder import Folder
+from modelbay.json_types import Json, JsonObject
 from modelbay.pipeline.library.compile import compile_library
 from modelbay.pipeline.schemes import accepted_schemes
 from modelbay.pipeline.source import Source
@@ -40,7 +40,7 @@ def compile_published(example: Example, plugin: str) -> str:
     )
 
 
-def _merged(tiny: Mapping[str, Any], real: Mapping[str, Any]) -> dict[str, Any]:
+def _merged(tiny: Mapping[str, Json], real: Mapping[str, Json]) -> JsonObject:
     merged = {**tiny, **real}
     for key, value in real.items():
         if isinstance(value, dict) and isinstance(tiny.get(key), dict):

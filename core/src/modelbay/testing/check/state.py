@@ -1,4 +1,7 @@
-"""However a sequence is scheduled, its results stay the same."""
+"""Checks that a sequence's results do not depend on how it is scheduled.
+
+That covers chunked prefill, batching, the prefix cache and speculative decoding.
+"""
 
 import contextlib
 import functools
@@ -10,6 +13,7 @@ import numpy as np
 
 import modelbay
 from modelbay.errors import PluginError
+from modelbay.json_types import Json, JsonObject
 from modelbay.pipeline.prepare import Prepared
 from modelbay.pipeline.source import Source
 from modelbay.testing.results import EXACT, NotApplicableError, UnavailableError, within
@@ -35,15 +39,18 @@ class _Reply:
 
 
 class StateChecks:
-    """Through the engine. Replies are drawn from two tokens, as the prompts end, so that prompt
-    lookup has guesses."""
+    """The checks for a model that generates text, run through the engine.
+
+    Replies are sampled from only two tokens, and the prompts end in the same two, so that prompt
+    lookup finds drafts.
+    """
 
     def __init__(self, source: Source, sequences: Sequence[Sequence[int]]) -> None:
         self._source, ending = source, [_LETTERS[bit] for bit in (0, 0, 1, 1, 0, 1, 0)]
         self._prompts = [[*ids[: -len(ending)], *ending] for ids in sequences]
 
     def chunked(self) -> str:
-        """The prompts in steps of 7, against each prompt and its reply in one step."""
+        """Compare prefill in chunks of 7, then decode, with one prefill of prompt and reply."""
         with self._engine(prefill_chunk_size=7) as engine:
             replies = [_ask(engine, [prompt], echo=True)[0] for prompt in self._prompts]
         texts = [
@@ -60,7 +67,8 @@ class StateChecks:
         return _same(together, self._alone, _IN_A_BATCH)
 
     def after_snapshot(self) -> str:
-        """A chat's next turn, and then one that drops the reply, as thinking models' do."""
+        """Resume from the prefix cache: a chat's next turn, then a turn that drops the last reply,
+        as the templates of thinking models do."""
         prompt, more = self._prompts
         turns = [prompt + self._alone[0].tokens + more, prompt + more]
         with self._engine() as engine:
@@ -77,6 +85,7 @@ class StateChecks:
         return f"{seen}, {reused:.0f} tokens reused"
 
     def after_wrong_guess(self) -> str:
+        """Check that rolling back rejected draft tokens leaves the state right."""
         with self._engine(speculative_mode="prompt_lookup") as engine:
             replies = [_ask(engine, [prompt])[0] for prompt in self._prompts]
             counts = engine.metrics()
@@ -89,6 +98,7 @@ class StateChecks:
 
     @functools.cached_property
     def _alone(self) -> list[_Reply]:
+        """The baseline: each prompt's reply when it runs by itself."""
         with self._engine() as engine:
             return [_ask(engine, [prompt])[0] for prompt in self._prompts]
 
@@ -107,22 +117,22 @@ class StateChecks:
 
 
 class StepChecks:
-    """For a model that generates no text, on the rows of its steps."""
+    """The same checks for a model that generates no text, on the outputs of single steps."""
 
     def __init__(self, model: Prepared, sequences: Sequence[Sequence[int]]) -> None:
         self._model, self._sequences = model, sequences
-        self._room = {"length": max(map(len, sequences)), "sequences": len(sequences)}
+        self._capacity = {"length": max(map(len, sequences)), "sequences": len(sequences)}
 
     def chunked(self) -> str:
         if self._model.library.manifest.whole_sequences:
             raise NotApplicableError("The model takes each text in one step.")
         ids = self._sequences[0]
-        with running(self._model, **self._room) as run:
+        with running(self._model, **self._capacity) as run:
             error = error_of(run.outputs(ids, range(1, len(ids), 7)), run.outputs(ids))
         return within(error, f"The results change {_IN_CHUNKS}")
 
     def batched(self) -> str:
-        with running(self._model, **self._room) as run:
+        with running(self._model, **self._capacity) as run:
             alone = np.concatenate([run.outputs(ids) for ids in self._sequences])
             error = error_of(run.together(self._sequences), alone)
         return within(error, f"The results change {_IN_A_BATCH}")
@@ -133,8 +143,8 @@ class StepChecks:
     after_wrong_guess = after_snapshot
 
 
-def _ask(engine: modelbay.Engine, prompts: list[list[int]], **fields: Any) -> list[_Reply]:
-    usual: dict[str, Any] = {
+def _ask(engine: modelbay.Engine, prompts: list[list[int]], **fields: Json) -> list[_Reply]:
+    usual: JsonObject = {
         "max_tokens": _REPLY,
         "temperature": 2,
         "seed": 0,

@@ -23,13 +23,13 @@ from modelbay.testing.check.imports import import_problems
 from modelbay.testing.check.published import compile_published
 from modelbay.testing.examples import PUBLISHED, examples_of
 from modelbay.testing.results import NotApplicableError, Report, Result, UnavailableError
-from modelbay.testing.subject import Subject, opened
+from modelbay.testing.subject import PluginUnderTest, opened
 
 _BOUNDS_THE_CORE = re.compile(r"modelbay\s*(\[.*\])?[\s(]*[<>=~!]", re.IGNORECASE)
 
 
 def _distinct_quantizations() -> list[str]:
-    """One name for each way of storing weights, but for float32, which is always checked."""
+    """One quantization for each way of storing weights, except float32, which is always checked."""
     names: dict[object, str] = {}
     for name, scheme in SCHEMES.items():
         names.setdefault(repr((scheme.layout, scheme.calibrated)), name)
@@ -51,7 +51,7 @@ def check_plugins(
     """
     with contextlib.ExitStack() as stack:
         subjects = [stack.enter_context(opened(plugin)) for plugin in plugins]
-        # The results are the progress; the bars of compilations at once would garble them.
+        # Hide the progress bars of parallel compilations, which would garble the results.
         stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         pool = ThreadPoolExecutor(min(usable_cores(), 4))
         stack.callback(pool.shutdown, cancel_futures=True)
@@ -66,9 +66,11 @@ def check_plugins(
 
 
 class _Suite:
+    """One plugin's checks. Creating it starts their compilations in `pool`."""
+
     def __init__(
         self,
-        subject: Subject,
+        subject: PluginUnderTest,
         only: str | None,
         quantizations: Sequence[str] | None,
         published: bool,
@@ -204,7 +206,7 @@ def _compile(source: Source, quantization: str) -> Library:
 
 
 def _compile_ahead(checks: ExampleChecks, quantization: str) -> None:
-    """Fill the cache. A failure is left for the check that needs the library to meet."""
+    """Compile into the cache. A failure is ignored: the check that needs the library reports it."""
     with contextlib.suppress(ModelbayError):
         checks.config()
         _compile(checks.bare, quantization)

@@ -1,4 +1,4 @@
-"""Says, in a plugin author's terms, why a checkpoint's tensors and a model do not meet."""
+"""Explains, in a plugin author's terms, why a checkpoint's tensors do not match a model."""
 
 import difflib
 import re
@@ -14,12 +14,13 @@ _SHOWN = 8
 
 
 def in_any_layer(name: str) -> str:
+    """The name with `*` for each index, as in `layers.*.mlp`."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
 @attrs.frozen
-class Mismatch:
-    """A name stands for that tensor in any layer."""
+class TensorMismatch:
+    """How tensors and parameters fail to match. Names have `*` in place of layer indices."""
 
     unread: dict[str, str] = attrs.field(factory=dict)
     """The tensors that no parameter takes, each with its name after the rules."""
@@ -29,7 +30,7 @@ class Mismatch:
 
 def compare_tensors(
     tensors: Tensors, rules: Sequence[Rule], parameters: Sequence[ParameterInfo]
-) -> Mismatch:
+) -> TensorMismatch:
     mapped = apply_rules(tensors, rules)
     shapes = {name: parameter.shape for parameter in parameters for name in parameter.names}
     unread, wrong = {}, []
@@ -45,7 +46,7 @@ def compare_tensors(
                 f"has {shapes[name]}. {fix}"
             )
     unfilled = _patterns(p.names[0] for p in parameters if not mapped.keys() & p.names)
-    return Mismatch(unread, unfilled, list(dict.fromkeys(wrong)))
+    return TensorMismatch(unread, unfilled, list(dict.fromkeys(wrong)))
 
 
 def tensor_problems(

@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-from modelbay.testing.scaffold.keys import Keys
+from modelbay.testing.scaffold.keys import ConfigKeys
 from modelbay.testing.scaffold.layout import TensorLayout
 
 NORMS = {
@@ -35,10 +35,10 @@ class GuessedDesign:
     block: str
     positions: Literal["rope", "learned"]
     remarks: dict[str, str]
-    """By topic, the comment that stands in the code at each guess."""
+    """The text of the `GUESS` comment that the generated code gets, by topic."""
 
 
-def guess(keys: Keys, layout: TensorLayout) -> GuessedDesign:
+def guess(keys: ConfigKeys, layout: TensorLayout) -> GuessedDesign:
     block = _block(layout)
     remarks = {"block": f"{_BLOCKS[block]}."}
     centred = layout.has("norm.bias") or layout.has("input_layernorm.bias")
@@ -82,6 +82,6 @@ def guess(keys: Keys, layout: TensorLayout) -> GuessedDesign:
 
 
 def _block(layout: TensorLayout) -> str:
-    """The layout that has the most norms, all of which every block of the checkpoint has."""
+    """The first block layout in `NORMS` whose norms every block of the checkpoint has."""
     fitting = (name for name, norms in NORMS.items() if all(map(layout.in_every_block, norms)))
     return next(fitting)

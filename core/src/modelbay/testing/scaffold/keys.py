@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
+from modelbay.json_types import Json, JsonObject
 from modelbay.testing.scaffold.kinds import LayerKinds
 
 _SPELLINGS = {
@@ -45,11 +45,13 @@ _OTHER_SIZES = {
     r"head_dim$": 16,
     r"(_rank|_dim)$": 64,
 }
-"""The most that an example gets, by the first pattern that a key matches."""
+"""The largest value that a key gets in an example. The first matching pattern applies."""
 
 
-class Keys:
-    def __init__(self, values: Mapping[str, Any]) -> None:
+class ConfigKeys:
+    """A `config.json`, read by our field names whichever spelling it uses for the keys."""
+
+    def __init__(self, values: Mapping[str, Json]) -> None:
         self._values = values
         self.name = {
             field: next((key for key in keys if key in values), keys[0])
@@ -57,7 +59,7 @@ class Keys:
         }
         """The key for each field; where the config has none, the commonest spelling."""
 
-    def value(self, field: str) -> Any:
+    def value(self, field: str) -> Json:
         return self._values.get(self.name[field])
 
     def size(self, field: str, default: int = 0) -> int:
@@ -76,13 +78,13 @@ class Keys:
         """Keys that the generated plugin needs, and this config lacks."""
         return [self.name[field] for field in _REQUIRED if self.value(field) is None]
 
-    def unclaimed(self, rope: bool) -> dict[str, Any]:
+    def unclaimed(self, rope: bool) -> JsonObject:
         """Keys that the generated plugin does not read, and that may change the maths."""
         read = {key for field, key in self.name.items() if field != "window" or self.windowed}
         read |= {*_ROPE, _ORIGINAL} if rope else set()
         return {k: v for k, v in self._values.items() if k not in read and not _NOT_MATHS.search(k)}
 
-    def shrunk(self, kinds: LayerKinds) -> dict[str, Any]:
+    def shrunk(self, kinds: LayerKinds) -> JsonObject:
         """The same architecture at the size of an example."""
         heads = self.size("heads", 4)
         kv_heads = self.size("kv_heads", heads)
@@ -100,7 +102,7 @@ class Keys:
         return values | {"bos_token_id": 256, "eos_token_id": 258, "pad_token_id": None}
 
 
-def _shrunk(key: str, value: Any) -> Any:
+def _shrunk(key: str, value: Json) -> Json:
     if key == _ORIGINAL:
         return 64
     if isinstance(value, dict):

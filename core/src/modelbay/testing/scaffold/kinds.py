@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+
+from modelbay.json_types import Json, JsonObject
 
 _ABOUT_LAYERS = re.compile(r"layer|attn|attention|window|moe|expert|sparse|dense|rope")
 _PERIOD = re.compile(r"(_pattern|_interval|_period|_step|_freq|_every_n_layers)$")
@@ -13,11 +14,14 @@ _INDICES = re.compile(r"(_layers|_idxs?|_ids|_indices)$")
 
 
 class LayerKinds:
-    """A config tells its layers apart by a list or a string with an entry for each, by a list of
-    their numbers, by a period, or by how many come first or last."""
+    """Groups a model's layers into kinds, and chooses the layers that an example keeps.
+
+    A config tells its layers apart by a list or a string with an entry for each, by a list of their
+    indices, by a period, or by how many come first or last.
+    """
 
     def __init__(
-        self, values: Mapping[str, Any], layers: int, seen: Sequence[Hashable] = ()
+        self, values: Mapping[str, Json], layers: int, seen: Sequence[Hashable] = ()
     ) -> None:
         """`seen` is what else is known of each layer, such as the names of its tensors."""
         self._values, self._layers = values, layers
@@ -25,18 +29,19 @@ class LayerKinds:
         stated = [tuple(self._says(key, n) for key in self._forms) for n in range(layers)]
         kinds = list(zip(stated, seen or stated, strict=False))
         period = math.lcm(*(values[key] for key, form in self._forms.items() if form == "period"))
-        if len(set(kinds)) > len(set(stated)):  # By a rule of the family's own, so none may move.
+        # If layers differ by a rule that the config does not state, each must keep its index.
+        if len(set(kinds)) > len(set(stated)):
             period = layers
         self.kept: list[int] = []
-        """The first layer of each kind, with those that keep its place within a period."""
+        """The first layer of each kind, and the layers needed to keep its place in a period."""
         for first in sorted(kinds.index(kind) for kind in set(kinds)):
             self.kept += range(first - (first - len(self.kept)) % period, first + 1)
         if len(self.kept) == 1 and layers > 1:
             self.kept.append(1)
 
-    def shrunk(self) -> dict[str, Any]:
+    def shrunk(self) -> JsonObject:
         """The keys that describe layers, for a model of only the kept ones."""
-        values: dict[str, Any] = {}
+        values: JsonObject = {}
         for key, form in self._forms.items():
             says = [self._says(key, n) for n in self.kept]
             if form == "each":
@@ -49,6 +54,7 @@ class LayerKinds:
         return values
 
     def _form(self, key: str) -> str | None:
+        """How a key describes layers, if it does: `each`, `indices`, `period`, `first`, `last`."""
         value = self._values[key]
         is_pattern = isinstance(value, str) and key.endswith("pattern")
         if (is_pattern or isinstance(value, list)) and len(value) == self._layers:
@@ -64,6 +70,7 @@ class LayerKinds:
         return next((form for form, pattern in forms.items() if pattern.search(key)), None)
 
     def _says(self, key: str, n: int) -> Hashable:
+        """What a key says about layer `n`."""
         value, form = self._values[key], self._forms[key]
         if form == "each":
             return repr(value[n])

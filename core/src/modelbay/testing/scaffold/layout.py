@@ -3,7 +3,6 @@
 import collections
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -39,7 +38,7 @@ _DERIVED = ("rotary_emb.inv_freq", "self_attn.masked_bias", "self_attn.bias")
 
 
 class TensorLayout:
-    """The parts are named as in the generated model; `rules` takes the checkpoint's there."""
+    """A checkpoint's tensors under the generated model's names. `rules` is the mapping to those."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], hidden_size: int) -> None:
         self.rules: list[Rule] = []
@@ -87,7 +86,7 @@ class TensorLayout:
             self._rename("self_attn", spellings, part)
 
     def _name_the_mlp(self, hidden_size: int) -> bool:
-        """Whether it is gated."""
+        """Add the rules for the MLP's tensors, and return whether the MLP is gated."""
         up, down = self._leaf("mlp", _UP), self._leaf("mlp", _DOWN)
         if up is None or down is None:
             return True
@@ -104,7 +103,7 @@ class TensorLayout:
 
     def _fuse(self, pattern: str, *spellings: str) -> bool:
         parts = [self._leaf(pattern.partition(".")[0], each) for each in spellings]
-        found: Any = tuple(filter(None, parts))  # mypy cannot read attrs' converter.
+        found = tuple(filter(None, parts))
         return len(found) == len(parts) and self._add(Fuse(pattern, found))
 
     def _rename(self, parent: str, spellings: str, leaf: str) -> None:
@@ -127,6 +126,7 @@ class TensorLayout:
 
 
 def without_values(shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
+    """Placeholder tensors that have only names and shapes, for trying rules on."""
     return {
         name: StoredTensor(name, shape, "F32", lambda start, stop: np.empty(0))
         for name, shape in shapes.items()
@@ -134,7 +134,7 @@ def without_values(shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
 
 
 def _block_list(shapes: Mapping[str, tuple[int, ...]]) -> str:
-    """Of all numbered lists, the one with the most values in it."""
+    """The name of the list of blocks: of all numbered lists, the one with the most weights."""
     sizes: collections.Counter[str] = collections.Counter()
     for name, shape in shapes.items():
         if found := re.match(r"([\w.]+?)\.\d+\.", name):

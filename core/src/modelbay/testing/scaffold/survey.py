@@ -3,16 +3,17 @@
 import contextlib
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import attrs
 
 from modelbay.checkpoint.folder import Folder
 from modelbay.checkpoint.kinds import locate
 from modelbay.errors import CheckpointError
+from modelbay.json_types import Json
 from modelbay.testing import reference
 from modelbay.testing.examples import PUBLISHED, TENSORS
-from modelbay.testing.scaffold.keys import Keys
+from modelbay.testing.scaffold.keys import ConfigKeys
 from modelbay.testing.scaffold.kinds import LayerKinds
 from modelbay.testing.scaffold.layout import TensorLayout
 from modelbay.testing.seeded import Shapes
@@ -39,18 +40,19 @@ _PLAIN_PARTS = [
 @attrs.frozen
 class CheckpointSurvey:
     model_type: str
-    keys: Keys
+    keys: ConfigKeys
     layout: TensorLayout
-    example: dict[str, Mapping[str, Any]]
+    example: dict[str, Mapping[str, Json]]
     """The example's JSON files, by name."""
     notes: list[str]
-    config: Mapping[str, Any] = attrs.field(factory=dict)
+    config: Mapping[str, Json] = attrs.field(factory=dict)
     shapes: Shapes = attrs.field(factory=dict)
     """The checkpoint's config and tensors, if there is one."""
 
     @classmethod
     def plain(cls, model_type: str) -> Self:
-        keys = Keys({"model_type": model_type} | _PLAIN_CONFIG)
+        """The survey of a plain Llama-like decoder, for when no checkpoint is given."""
+        keys = ConfigKeys({"model_type": model_type} | _PLAIN_CONFIG)
         config = keys.shrunk(LayerKinds({}, 2))
         example = {"config.json": config, reference.OVERRIDES: {"model_type": "llama"}}
         note = (
@@ -61,6 +63,7 @@ class CheckpointSurvey:
 
     @classmethod
     def of(cls, model: str) -> Self:
+        """Survey a checkpoint, given as a folder or a hub id."""
         path, remote = locate(model)
         folder = Folder(path)
         if not folder.has_file("config.json"):
@@ -70,7 +73,7 @@ class CheckpointSurvey:
         settings = folder.settings("config.json")
         if not re.fullmatch(r"\w[\w.-]*", model_type := settings.text("model_type"), re.ASCII):
             raise settings.error("model_type", "it must be made of letters, digits, _ . and -")
-        keys, notes = Keys(settings.values), []
+        keys, notes = ConfigKeys(settings.values), []
         if missing := keys.missing():
             notes.append(f"config.py reads {', '.join(missing)}, which this config.json lacks.")
         if not (shapes := _tensor_shapes(folder, remote.name.repository if remote else None)):
@@ -80,14 +83,14 @@ class CheckpointSurvey:
         seen = [(layout.names_in_block(n), "".join(types[n : n + 1])) for n in range(layers)]
         kinds = LayerKinds(settings.values, layers, seen)
         tiny = keys.shrunk(kinds)
-        # With every size, so that it stays true when the author shrinks more of the example.
+        # Record every integer, so that the file stays right if the author shrinks more sizes.
         real = {
             key: value
             for key, value in settings.values.items()
             if key in tiny and (tiny[key] != value or type(value) is int)
         }
         real = {"_name_or_path": str(remote.name) if remote else path.resolve().name} | real
-        example: dict[str, Mapping[str, Any]] = {"config.json": tiny, PUBLISHED: real}
+        example: dict[str, Mapping[str, Json]] = {"config.json": tiny, PUBLISHED: real}
         if any(re.search(r"query_key_value|wqkv", name) for name in shapes):
             notes.append("If the fused queries, keys and values go head by head, add a Regroup.")
         if not reference.knows(folder):
@@ -96,7 +99,7 @@ class CheckpointSurvey:
                 "examples/reference.py holds a forward pass, written from the publisher's code."
             )
             if shapes:
-                sizes = dict(zip(_sizes(keys), _sizes(Keys(tiny)), strict=True))
+                sizes = dict(zip(_sizes(keys), _sizes(ConfigKeys(tiny)), strict=True))
                 example[TENSORS] = _shrunk_shapes(shapes, layout.blocks, kinds.kept, sizes)
                 notes.append(
                     f"In the example's {TENSORS}, a size that the config does not explain is only "
@@ -128,7 +131,10 @@ def _tensor_shapes(folder: Folder, hub_id: str | None) -> Shapes:
 def _shrunk_shapes(
     shapes: Shapes, blocks: str, kept: list[int], sizes: Mapping[int, int]
 ) -> dict[str, list[int]]:
-    """Of the `kept` blocks. Each size that the config explains is replaced by the example's."""
+    """The example's tensor shapes, with only the `kept` blocks.
+
+    `sizes` maps each size that the config explains to the example's. Others are capped at 64.
+    """
     tiny = {}
     for name, shape in shapes.items():
         if found := re.fullmatch(rf"{re.escape(blocks)}\.(\d+)\.(.*)", name):
@@ -140,8 +146,8 @@ def _shrunk_shapes(
     return tiny
 
 
-def _sizes(keys: Keys) -> list[int]:
-    """Where two are equal, the later is the likelier meaning."""
+def _sizes(keys: ConfigKeys) -> list[int]:
+    """The dimensions that tensors may have. If two are equal, the later is the likelier meaning."""
     hidden, heads = keys.size("hidden_size", 64), keys.size("heads", 4)
     head, inner = keys.size("head_dim", hidden // heads), keys.size("intermediate_size", 4 * hidden)
     q, kv = heads * head, keys.size("kv_heads", heads) * head

@@ -4,19 +4,20 @@ import json
 import re
 import tempfile
 import textwrap
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import attrs
 import jinja2
 
 from modelbay.errors import ModelbayError, RequestError
+from modelbay.json_types import Json, JsonObject
 from modelbay.pipeline.library.compile import list_parameters
 from modelbay.pipeline.source import Source
 from modelbay.plugin import Fuse, Ignore, Rule
 from modelbay.registry.discovery import installed_plugins
-from modelbay.testing.check.tensors import Mismatch, compare_tensors
+from modelbay.testing.check.tensors import TensorMismatch, compare_tensors
 from modelbay.testing.scaffold.guesses import NORMS, GuessedDesign, guess
 from modelbay.testing.scaffold.layout import without_values
 from modelbay.testing.scaffold.survey import CheckpointSurvey
@@ -35,17 +36,19 @@ _FILES = {
 
 @attrs.frozen
 class NewPlugin:
+    """What `modelbay plugin new` wrote, and what it leaves for the author to do."""
+
     folder: str
     distribution: str
     model_type: str
     files: list[str]
-    unclaimed_keys: dict[str, Any]
+    unclaimed_keys: JsonObject
     unclaimed_tensors: list[str]
     """The checkpoint's tensors that nothing in the model reads."""
     unfilled_parameters: list[str]
     wrong_shapes: list[str]
     guesses: list[str]
-    """Each with its file and line."""
+    """The `GUESS` comments in the generated code, each with its file and line."""
     notes: list[str]
 
 
@@ -68,10 +71,10 @@ def new_plugin(name: str, model: str | None = None, output: Path | None = None) 
     for file, values in survey.example.items():
         files[f"src/{package}/examples/{family}/{file}"] = _json(values)
     _write(folder, files)
-    notes, mismatch = list(survey.notes), Mismatch()
+    notes, mismatch = list(survey.notes), TensorMismatch()
     if survey.shapes:
         try:
-            mismatch = _hold_against_checkpoint(folder, survey)
+            mismatch = _compare_with_checkpoint(folder, survey)
         except ModelbayError as error:
             notes.append(f"The model could not be held against the checkpoint's tensors: {error}")
     if unread := [f"- `{name}`\n" for name in mismatch.unread]:
@@ -91,7 +94,7 @@ def new_plugin(name: str, model: str | None = None, output: Path | None = None) 
         unclaimed_tensors=list(mismatch.unread),
         unfilled_parameters=mismatch.unfilled,
         wrong_shapes=mismatch.wrong_shapes,
-        guesses=_marked(files),
+        guesses=_guess_comments(files),
         notes=notes + rivals,
     )
 
@@ -105,8 +108,8 @@ def _write(folder: Path, files: dict[str, str]) -> None:
         raise RequestError(f"Cannot write to {folder}: {error.strerror}.") from error
 
 
-def _hold_against_checkpoint(folder: Path, survey: CheckpointSurvey) -> Mismatch:
-    """Build the model that was just written, at the checkpoint's size."""
+def _compare_with_checkpoint(folder: Path, survey: CheckpointSurvey) -> TensorMismatch:
+    """Build the generated model at the checkpoint's size, and compare it with the tensors."""
     with opened(folder) as subject, tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(_json(survey.config), encoding="utf-8")
         source = Source.open(scratch, subject.info.name)
@@ -114,7 +117,8 @@ def _hold_against_checkpoint(folder: Path, survey: CheckpointSurvey) -> Mismatch
         return compare_tensors(without_values(survey.shapes), rules, list_parameters(source))
 
 
-def _marked(files: dict[str, str]) -> list[str]:
+def _guess_comments(files: dict[str, str]) -> list[str]:
+    """The `GUESS` comments in these files, each with its file and line."""
     found = []
     for path, text in files.items():
         for mark in re.finditer(r"# GUESS: (.*(?:\n *# .*)*)", text):
@@ -124,7 +128,7 @@ def _marked(files: dict[str, str]) -> list[str]:
 
 
 def _render(
-    survey: CheckpointSurvey, guesses: GuessedDesign, family: str, **names: Any
+    survey: CheckpointSurvey, guesses: GuessedDesign, family: str, **names: object
 ) -> dict[str, str]:
     def marked(topic: str, indent: int) -> str:
         """The lines of a comment, if there was a guess to make."""
@@ -162,6 +166,7 @@ def _render(
 
 
 def _source_of(rule: Rule) -> str:
+    """A rule as Python source."""
     arguments = [json.dumps(value) for value in attrs.astuple(rule)]
     if isinstance(rule, Fuse):
         arguments[1] = f"parts=({', '.join(map(json.dumps, rule.parts))})"
@@ -170,7 +175,7 @@ def _source_of(rule: Rule) -> str:
     return f"{type(rule).__name__}({', '.join(arguments)})"
 
 
-def _json(values: Any) -> str:
-    """One line for each key."""
+def _json(values: Mapping[str, Json]) -> str:
+    """Format an object as JSON, with one line for each key."""
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in values.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
