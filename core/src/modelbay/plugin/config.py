@@ -11,13 +11,15 @@ from typing import Any, Protocol
 import attrs
 
 from modelbay.errors import CheckpointError
+from modelbay.json_types import Json
 from modelbay.manifest.rope import Rope
 
 _REQUIRED: Any = object()
 _LARGEST = 1 << 40
 _FLOAT32_MAX = 3.4e38
 _MOST = {"layer": 512, "layers": 512, "experts": 4096}
-"""By the last word of a key. Plugins loop over these before the core sees the config."""
+"""Upper limits by the last word of a key. Plugins loop over these counts before the core sees the
+config."""
 
 
 @attrs.frozen(kw_only=True)
@@ -31,7 +33,7 @@ class ModelConfig:
     head_dim: int
     vocab_size: int
     context_length: int
-    """The config's own figure. Dynamic rope lets a sequence run past it."""
+    """The context length that the config states. With dynamic rope, a sequence may exceed it."""
     rope: Rope | None = None
 
     def __attrs_post_init__(self) -> None:
@@ -48,7 +50,7 @@ class Settings:
     A key that is absent or null takes the default; without a default it is required.
     """
 
-    def __init__(self, values: Mapping[str, Any], source: str = "config.json") -> None:
+    def __init__(self, values: Mapping[str, Json], source: str = "config.json") -> None:
         self.values = values
         self.source = source
 
@@ -56,7 +58,7 @@ class Settings:
         return self.values.get(key) is not None
 
     def size(self, key: str, default: int = _REQUIRED) -> int:
-        """A whole number above zero. One that no model could have is refused."""
+        """A whole number above zero. An implausibly large one is refused."""
         number = self._finite(key, self._get(key, default), "a whole number above 0")
         if number <= 0 or number != int(number):
             raise self.error(key, "it must be a whole number above 0")
@@ -65,19 +67,21 @@ class Settings:
         return int(number)
 
     def count(self, key: str, default: int = _REQUIRED) -> int:
-        """As `size`, but it may be zero."""
+        """Like `size`, but zero is allowed."""
         return self.size(key, default) if self.number(key, default) else 0
 
     def optional_size(self, key: str, default: int | None = None) -> int | None:
-        """A size that null switches off; only an absent key takes the default."""
+        """A size, or `None` if the value is null. Only an absent key takes the default."""
         if key not in self.values:
             return default
         return self.size(key) if key in self else None
 
     def number(self, key: str, default: float = _REQUIRED) -> float:
+        """A finite number within float32's range."""
         return self._finite(key, self._get(key, default), "a number")
 
     def positive(self, key: str, default: float = _REQUIRED) -> float:
+        """Like `number`, but it must be above zero."""
         number = self.number(key, default)
         if number <= 0:
             raise self.error(key, "it must be a number above 0")
@@ -118,7 +122,7 @@ class Settings:
         return tuple(values)
 
     def activation(self, key: str, default: str = _REQUIRED) -> str:
-        """An activation in transformers' spelling, as the name that `modelbay.layers` takes."""
+        """Read transformers' name of an activation, and return its name in `modelbay.layers`."""
         return _ACTIVATIONS[self.choice(key, _ACTIVATIONS, default)]
 
     def section(self, key: str) -> Settings:
@@ -129,8 +133,9 @@ class Settings:
         return Settings(value, f"{self.source} ({key})")
 
     def require(self, key: str, *supported: object) -> None:
-        """Refuse the checkpoint if it sets `key` to anything but a supported value."""
-        if key in self and not any(_means(self.values[key], value) for value in supported):
+        """Refuse the checkpoint if it sets `key` to anything but a `supported` value. With no
+        `supported` values, the key must be absent or null."""
+        if key in self and not any(_matches(self.values[key], value) for value in supported):
             only = " or ".join(json.dumps(value) for value in supported) or "null"
             raise self.error(key, f"only {only} is supported")
 
@@ -139,7 +144,7 @@ class Settings:
         value = json.dumps(self.values.get(key), ensure_ascii=False)
         return CheckpointError(f'{self.source} has "{key:.80}": {value[:80]}, but {reason}.')
 
-    def _get(self, key: str, default: Any) -> Any:
+    def _get(self, key: str, default: object) -> Json:
         if key in self:
             return self.values[key]
         if default is _REQUIRED:
@@ -148,7 +153,7 @@ class Settings:
             )
         return default
 
-    def _finite(self, key: str, value: Any, expected: str) -> float:
+    def _finite(self, key: str, value: Json, expected: str) -> float:
         try:
             number = math.nan if isinstance(value, bool) else float(value)
         except (TypeError, ValueError, OverflowError):
@@ -160,8 +165,8 @@ class Settings:
         return number
 
 
-def _means(given: Any, value: object) -> bool:
-    """A number or a flag may be written as a string."""
+def _matches(given: object, value: object) -> bool:
+    """Whether a JSON value equals `value`. Numbers and flags may be written as strings."""
     if isinstance(given, str) and isinstance(value, int | float):
         with contextlib.suppress(ValueError, RecursionError):
             return bool(json.loads(given.lower()) == value)
@@ -169,20 +174,22 @@ def _means(given: Any, value: object) -> bool:
 
 
 class Checkpoint(Protocol):
-    """A model's folder, as far as a plugin may look into it."""
+    """A plugin's read-only view of a model's folder."""
 
     def settings(self, name: str) -> Settings:
         """A JSON file such as `preprocessor_config.json`; empty if the file is absent."""
 
-    def has_file(self, name: str) -> bool: ...
+    def has_file(self, name: str) -> bool:
+        """Whether the folder has a file of this name."""
 
     def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """Every tensor's shape by its name in the checkpoint; empty where there are no weights."""
+        """Every tensor's shape by its name in the checkpoint; empty if the weights are absent."""
 
     def lacks(self, pattern: str) -> bool:
-        """Whether there are weights, and no tensor among them matches a pattern as rules have it.
+        """Whether the weights are present and no tensor's name matches `pattern`.
 
-        It tells that a tower was left out, so name the tower's parameters as the checkpoint does.
+        The pattern is written as in a `Rule`. Use this to detect that a vision tower was left out,
+        and give the tower's parameters the same prefix as the checkpoint does.
         """
 
 

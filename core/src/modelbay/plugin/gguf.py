@@ -1,7 +1,6 @@
-"""What a plugin says about a GGUF file."""
+"""What `import_gguf` returns, and rules that several families' GGUF files need."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 
@@ -12,24 +11,27 @@ from modelbay.plugin.mapping import Reorder, Rule
 
 @attrs.frozen(kw_only=True)
 class GgufImport:
-    """How a family's GGUF files differ from what the core reads in all of them."""
+    """What a family's GGUF files need beyond the keys and tensors that the core understands."""
 
     keys: Mapping[str, str | None] = attrs.field(factory=dict)
-    """The file's further keys, such as `ssm.state_size`, each with its name in config.json, or with
-    `None` if it goes into `config` or changes nothing. A file with any other key is refused."""
-    config: Mapping[str, Any] = attrs.field(factory=dict)
-    """Values for config.json that replace the core's, or that the architecture's name implies."""
+    """Extra GGUF keys, such as `ssm.state_size`, mapped to their names in config.json. Map a key to
+    `None` if it only feeds `config` or has no effect. A file with an unknown key is refused."""
+    config: Mapping[str, object] = attrs.field(factory=dict)
+    """Values for config.json that override the core's, or that the architecture implies."""
     rules: tuple[Rule, ...] = attrs.field(default=(), converter=as_tuple)
-    """They undo the converter's changes, before the rules of `parameter_map` apply."""
+    """Rules that undo the changes of llama.cpp's converter. They run before `parameter_map`'s."""
     stripping: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
-    """The tokens that swallow the white space after them, which a GGUF file cannot say."""
+    """Tokens that swallow the whitespace after them (`rstrip`), which GGUF does not record."""
     space_after_control: bool = False
     """Whether SentencePiece puts a space before text that follows a control token, as with
-    transformers' `legacy`. The file cannot say that either."""
+    transformers' `legacy`. GGUF does not record this either."""
 
 
 def unpair_rotary_rows(settings: Settings) -> list[Rule]:
-    """Rules for the families whose converter puts the two rows that rope turns side by side."""
+    """Rules that undo llama.cpp's permutation of the query and key rows.
+
+    For some families, its converter makes the two rows of each rope pair adjacent.
+    """
     size, kv_heads = settings.size("head_dim"), settings.size("num_key_value_heads")
     heads, in_head = settings.size("num_attention_heads"), [*range(0, size, 2), *range(1, size, 2)]
     rotated = [head * size + row for head in range(heads + kv_heads) for row in in_head]

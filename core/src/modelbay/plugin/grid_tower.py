@@ -1,4 +1,4 @@
-"""A tower that takes a picture at its own size: its settings, its rules and its preprocessing."""
+"""A vision tower for pictures of any size, as in Qwen-VL: settings, rules and preprocessing."""
 
 from __future__ import annotations
 
@@ -20,32 +20,34 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _MOST_TOKENS = {"low": 256, "auto": 1280, "high": 16384}
-"""By the request's `detail`. The time of attention grows with the square of this."""
-_MOST_OBLONG = 200
+"""A picture's token limit by the request's `detail`. Attention time grows with its square."""
+_MAX_ASPECT_RATIO = 200
 
 
 @attrs.frozen(kw_only=True)
 class GridSizes(TowerSizes):
-    """What `GridTower` takes."""
+    """The sizes of a `GridTower`, a vision tower that takes pictures at their native resolution."""
 
     frames: int
-    """A patch is so many frames deep, and a picture fills them all."""
+    """A patch's depth in video frames. A picture is repeated to fill them."""
     theta: float
+    """The base of the tower's rope."""
     table_side: int = 0
-    """Of the table of positions that is stretched over the picture, if there is one."""
+    """The side of the learned position table, which is interpolated to each picture; 0 if none."""
     deep_layers: tuple[int, ...] = ()
-    """The layers whose output is also merged into features, for the decoder's first blocks."""
+    """The layers whose outputs also become features for the decoder's first blocks (DeepStack)."""
     window: int = 0
-    """The side of a window in tokens, if there are any."""
+    """The side of an attention window in tokens; 0 without windows."""
     whole_layers: tuple[int, ...] = ()
-    """With windows, the layers that see the whole picture."""
+    """With windows, the layers that attend over the whole picture."""
     gated: bool = False
-    """Whether it has gated MLPs and RMS norms."""
+    """Whether the tower has gated MLPs and RMS norms."""
     patch_bias: bool = True
 
     @classmethod
-    def read(cls, given: Settings, defaults: Mapping[str, Any], **others: Any) -> Self:
-        """From a `vision_config` whose keys are `depth`, `num_heads`, `spatial_merge_size`..."""
+    def read(cls, given: Settings, defaults: Mapping[str, object], **others: Any) -> Self:
+        """Read a `vision_config` with keys such as `depth`, `num_heads` and
+        `spatial_merge_size`."""
         settings = Settings({**defaults, **given.values}, given.source)
         for key in ("in_channels", "in_chans"):
             settings.require(key, 3)
@@ -67,7 +69,7 @@ class GridSizes(TowerSizes):
         return sizes
 
     def rules(self, tower: str) -> list[Rule]:
-        """For a checkpoint whose `tower` has `patch_embed`, `blocks` and `merger`."""
+        """The rules for a checkpoint with `patch_embed`, `blocks` and `merger` under `tower`."""
         names = {"norm1": "layer_norm1", "norm2": "layer_norm2"}
         names |= {"attn.qkv": "self_attn.qkv_proj", "attn.proj": "self_attn.out_proj"}
         names |= {"linear_fc1": "fc1", "linear_fc2": "fc2"}
@@ -79,7 +81,7 @@ class GridSizes(TowerSizes):
         ]
 
     def prepare(self, image: Image, settings: Settings, detail: str) -> PictureInput:
-        """For `preprocess_image`, with the `image_settings`."""
+        """Implements `preprocess_image`. `settings` is the result of `image_settings`."""
         pixels, unit = Pixels.read(settings, "bicubic", *Pixels.CLIP), self.patch_size * self.merge
         size = settings.section("size")
         least = settings.size("min_pixels", size.size("shortest_edge", 56 * 56))
@@ -90,6 +92,7 @@ class GridSizes(TowerSizes):
 
         places, arrays = patch_places(rows * self.merge, columns * self.merge, self.merge), {}
         if self.window:
+            # Sort the patches by window. `order` restores the tokens' order after the tower.
             down, across = (places[:, :2] // (self.window * self.merge)).T
             places[:, 2] = down * columns + across
             by_window = np.argsort(places[:, 2], kind="stable")
@@ -102,8 +105,8 @@ class GridSizes(TowerSizes):
         return PictureInput(arrays, rows * columns)
 
     def place(self, length: int, pictures: Mapping[int, PictureInput]) -> Placement:
-        """For `place_tokens`. A picture's tokens stand at their rows and columns, on the axes 1 and
-        2, and the text after it goes on from the highest."""
+        """Implements `place_tokens` for multimodal rope. A picture's tokens get their row on axis 1
+        and their column on axis 2. The text after it continues from the highest position."""
         positions, done, start = np.empty((length, 3), np.int64), 0, 0
         for first, picture in pictures.items():
             positions[done:first] = np.arange(start, start := start + first - done)[:, None]
@@ -116,8 +119,9 @@ class GridSizes(TowerSizes):
 
 
 def _grid_for(width: int, height: int, unit: int, least: int, most: int) -> tuple[int, int]:
-    """The nearest columns and rows of `unit` pixels whose area is within the bounds."""
-    if max(width, height) > _MOST_OBLONG * min(width, height):
+    """The columns and rows of `unit` pixels that best fit a picture, with an area in pixels between
+    `least` and `most`. This is transformers' `smart_resize`."""
+    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
         raise RequestError(
             f"A picture of {width} x {height} pixels is too thin for this model. Crop it, or pad "
             "its short side."
@@ -133,7 +137,8 @@ def _grid_for(width: int, height: int, unit: int, least: int, most: int) -> tupl
 
 
 def _bilinear(places: np.ndarray, side: int) -> dict[str, np.ndarray]:
-    """For each patch, the table's four nearest entries and their shares. The corners meet."""
+    """For each patch, the position table's four nearest entries and their bilinear weights. The
+    table's corners are aligned with the picture's."""
     exact = places * (side - 1) / np.maximum(places.max(0), 1)
     entries = np.minimum(exact.astype(np.int32)[..., None] + [0, 1], side - 1)
     shares = np.stack([1 - exact % 1, exact % 1], -1)

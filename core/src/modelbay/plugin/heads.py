@@ -1,4 +1,4 @@
-"""The config of a draft head: a layer or two that guess a model's next tokens from its states."""
+"""Configs of draft heads: a layer or two that draft a model's next tokens from its states."""
 
 from collections.abc import Mapping
 from typing import Generic, Self, TypeVar
@@ -14,23 +14,26 @@ _SHARED = ("embed_tokens", "lm_head", "shared_head.head")
 
 @attrs.frozen(kw_only=True)
 class HeadConfig(ModelConfig):
-    """What `parse_config` returns for a draft head. `vocab_size` counts the ids that it reads.
+    """What `parse_config` returns for a draft head. `vocab_size` counts its input tokens' ids.
 
-    The head's `embed` gets a token, and two streams that describe the token before it. One of the
-    two is zeros. "features", [tokens, feature_size], comes from the model. "fed_back",
-    [tokens, hidden_size], is the head's own entry point "states", once it goes on from a guess.
+    The head's `embed` gets a token, and two streams that describe the previous token. One of the
+    two is all zeros. "features", [tokens, feature_size], comes from the target model. "fed_back",
+    [tokens, hidden_size], is the output of the head's own entry point "states", and is used when
+    the head continues from a token that it drafted.
     """
 
     feature_size: int
     feature_blocks: tuple[int, ...] = ()
-    """The model's blocks whose inputs are the features, side by side. The number of its blocks
-    stands for the last one's output. Default: its final states."""
+    """The target model's blocks whose inputs are concatenated into the features. An index equal to
+    the number of blocks means the last block's output. Default: the model's final hidden states."""
     draft_vocab_size: int
     """The width of the head's logits."""
     token_offsets: str | None = None
-    """If they are for only some tokens: the checkpoint's tensor of each one's id less its place."""
+    """For a reduced draft vocabulary: the name of the checkpoint's tensor that holds each logit's
+    token id minus its index."""
     borrowed: Mapping[str, Role] = attrs.field(factory=dict)
-    """The parameters that are the model's `Role.EMBEDDING` or `Role.HEAD`, and take no memory."""
+    """Parameters shared with the target model, by name, each as `Role.EMBEDDING` or `Role.HEAD`.
+    They take no extra memory."""
 
 
 M = TypeVar("M", bound=ModelConfig)
@@ -38,13 +41,14 @@ M = TypeVar("M", bound=ModelConfig)
 
 @attrs.frozen(kw_only=True)
 class MultiTokenConfig(HeadConfig, Generic[M]):
-    """A family's own head for multi-token prediction: one more block of the `model`, between its
-    embedding and its output layer. See `modelbay.layers.MultiTokenHead`."""
+    """A family's own multi-token prediction (MTP) head: one extra block of the `model`, which
+    shares its embedding and its output layer. See `modelbay.layers.MultiTokenHead`."""
 
     model: M
 
     @classmethod
     def of(cls, model: M) -> Self:
+        """The config of a one-block head with the sizes of `model`."""
         sizes = {field.name: getattr(model, field.name) for field in attrs.fields(ModelConfig)}
         sizes["layers"] = 1
         return cls(
@@ -57,7 +61,7 @@ class MultiTokenConfig(HeadConfig, Generic[M]):
 
 
 def next_layer_rules(layer: int) -> list[Rule]:
-    """For a `MultiTokenHead` that a checkpoint stores as the block after the model's last."""
+    """The rules for a `MultiTokenHead` stored as block `layer`, after the model's last block."""
     return [
         Rename("^model", ""),
         Rename(f"^layers.{layer}", "head"),

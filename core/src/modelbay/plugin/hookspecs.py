@@ -40,11 +40,12 @@ def parse_config(
 ) -> ModelConfig:
     """Read the architecture from `settings`, which is `config.json`. Required.
 
-    Called first, for every command, also where there are no weights. Return a frozen attrs
+    Called first, for every command, even when the weights are absent. Return a frozen attrs
     subclass of `ModelConfig`. It describes the maths and nothing about deployment; its `repr` is
     part of every cache key. A key that changes the maths must be understood or refused by name
-    (`settings.require`). `checkpoint` gives side files and, where there are weights, tensor shapes.
-    For a draft head, `target` is the model that it guesses for, and the result is a `HeadConfig`.
+    (`settings.require`). `checkpoint` gives the other files and, if there are weights, the tensors'
+    shapes. For a draft head, `target` is the config of the model that it drafts for, and the result
+    must be a `HeadConfig`.
     """
 
 
@@ -70,9 +71,9 @@ def parameter_map(config: ModelConfig) -> Sequence[Rule] | None:
 def migrate_parameters(config: ModelConfig, version: tuple[int, ...]) -> Sequence[Rule] | None:
     """The rules that turn the parameters of an earlier `version` of this plugin into today's.
 
-    Called for a folder that the plugin converted, with that version's numbers, such as (0, 1, 0).
-    List the rules of every change since, the oldest first. Rules that move whole rows keep a
-    matrix's codes. Default: no parameter was renamed or rearranged.
+    Called for a converted folder, with the version of the plugin that converted it, such as
+    (0, 1, 0). List the rules of every change since then, oldest first. Rules that only move whole
+    rows keep a matrix's quantized values. Default: no parameter was renamed or rearranged.
     """
 
 
@@ -80,28 +81,31 @@ def migrate_parameters(config: ModelConfig, version: tuple[int, ...]) -> Sequenc
 def quantization_map(
     config: ModelConfig, quantization: str
 ) -> Mapping[Role | str, Precision] | None:
-    """The least precision that some matrices need under the named quantization.
+    """The minimum precision that some matrices need under the named quantization.
 
-    A key is a `Role` or a pattern of parameter names (see `modelbay.plugin.mapping`); where
-    several match, the highest precision holds. Called before compiling. Raise `CheckpointError`
-    to refuse a quantization. Default: the quantization's own choice for each role.
+    A key is a `Role` or a pattern of parameter names (see `modelbay.plugin.mapping`); where several
+    match, the highest precision wins. Called before compiling. Raise `CheckpointError` to refuse a
+    quantization. Default: the quantization's own choice for each role.
     """
 
 
 @hookspec(firstresult=True)
 def quantizations(config: ModelConfig) -> Sequence[Quantization] | None:
-    """Quantizations that this family has beside the core's, each under a name of its own.
+    """Extra quantizations that this family offers, each under a new name.
 
-    Each can bring weight formats of its own, as `Format` descriptors, for which the core generates
-    the kernels. Called when a quantization is chosen; `quantization_map` applies to these too, but
-    not to their `exceptions`. A folder that was converted with one runs without it. Default: none.
+    Each can define weight formats as `Format` descriptors, for which the core generates the
+    kernels. Called when a quantization is chosen. `quantization_map` applies to these too, but not
+    to their `exceptions`. A folder that was converted with one still runs if the plugin no longer
+    offers it. Default: none.
     """
 
 
 @hookspec(firstresult=True)
 def default_quantization(config: ModelConfig) -> str | None:
-    """The name of the quantization for a user who chooses none, where the core's choice harms
-    this family. Weights that are quantized already stay as they are. Default: the core's choice.
+    """The quantization to use when the user names none.
+
+    Implement this if the core's default costs this family too much accuracy. Weights that are
+    already quantized stay as they are. Default: the core's choice.
     """
 
 
@@ -118,11 +122,11 @@ def conversation_template(
 
 @hookspec(firstresult=True)
 def chat_formats() -> Mapping[str, ChatFormat | None] | None:
-    """The formats that `--conv-template` can name. `None` stands for the model's own.
+    """The chat formats that `--conv-template` can name. `None` selects the model's own format.
 
-    Called when a name is given. The model's plugin comes first, then the core; only for a name
-    that neither has are the other plugins asked, and one that fails is skipped. If the plugin
-    places pictures without a `picture_tag`, the format reaches `conversation_template` as its
+    Called when a name is given. The model's plugin is asked first, then the core. The other plugins
+    are asked only for a name that neither has, and one that fails is skipped. If the plugin takes
+    pictures but has no `picture_tag`, the chosen format is passed to `conversation_template` as its
     `template`. Default: none.
     """
 
@@ -134,8 +138,8 @@ def preprocess_image(
     """Turn one picture into the arguments of the model's `embed_picture`, and count its tokens.
 
     Called for each picture of each request, with an upright RGB image that is within the core's
-    limits. `detail` is the request's: "auto", "low" for few tokens, or "high" for all that the
-    checkpoint allows. Default: the model takes no pictures.
+    limits. `detail` comes from the request: "auto", "low" for few tokens, or "high" for as many as
+    the checkpoint allows. Default: the model takes no pictures.
     """
 
 
@@ -143,10 +147,11 @@ def preprocess_image(
 def place_tokens(
     config: ModelConfig, length: int, pictures: Mapping[int, PictureInput]
 ) -> Placement | None:
-    """The positions of a prompt's `length` tokens, and the spans that see themselves both ways.
+    """The position ids of a prompt's `length` tokens, and the spans with bidirectional attention.
 
-    Called for each prompt that has pictures, given in order by the index of their first row.
-    Default: a token's position is its index, and it sees those before it.
+    Called for each prompt that has pictures. `pictures` maps the index of each picture's first
+    token to that picture, in the prompt's order. Default: a token's position is its index, and
+    attention is causal.
     """
 
 
@@ -154,10 +159,10 @@ def place_tokens(
 def load_tokenizer(
     config: ModelConfig, checkpoint: Checkpoint, readers: TokenizerReaders
 ) -> Vocabulary | None:
-    """The tokenizer, for a family whose files do not say all that is needed to read them.
+    """The tokenizer, for a family whose files lack something needed to read them.
 
-    Called once, also where there are no weights. `readers` holds the core's reader for each
-    format. Default: the format is chosen by the content of the files.
+    Called once, even when the weights are absent. `readers` has the core's reader for each format.
+    Default: the format is detected from the files' content.
     """
 
 
@@ -165,11 +170,11 @@ def load_tokenizer(
 def import_mlc(settings: Settings, checkpoint: Checkpoint) -> MlcImport | None:
     """Read a folder that MLC-LLM converted. `settings` is `model_config` in its chat config.
 
-    Called before `parse_config`, for such a folder only. The core decodes the weights, drops the
-    values 0 and -1, which mean unset, and gives `rope_theta` and `max_position_embeddings` their
-    usual names. MLC keeps only the keys that it uses, so assume none: list as `missing` those
-    that the folder does not determine.
-    Default: the folder is refused.
+    Called before `parse_config`, for such a folder only. The core decodes the weights, drops config
+    values of 0 and -1, which mean unset, and restores the usual names of `rope_theta` and
+    `max_position_embeddings`. MLC keeps only the keys that it uses, so do not assume that an absent
+    key had its default: list as `missing` the keys that the folder does not determine. Default: the
+    folder is refused.
     """
 
 
@@ -177,10 +182,12 @@ def import_mlc(settings: Settings, checkpoint: Checkpoint) -> MlcImport | None:
 def import_gguf(settings: Settings, checkpoint: Checkpoint) -> GgufImport | None:
     """Read a GGUF file whose architecture the plugin claims in the entry points `modelbay.gguf`.
 
-    Called before `parse_config`, for such a file only. `settings` has the file's keys without the
-    architecture's name, its `general.name`, and the config.json that the core makes of the usual
-    keys. Where only some layers have attention, that lists them as `attention_layers`. The tensors
-    have the names of most decoders, such as `model.layers.0.self_attn.q_proj.weight`; one without
-    such a name keeps the file's, as in `model.layers.0.ssm_a`. After the rules, the core gives each
-    expert a tensor of its own. Default: the file is refused.
+    Called before `parse_config`, for such a file only. `settings` holds the file's keys without the
+    architecture's prefix, its `general.name`, and the config.json values that the core derives from
+    the common keys. If only some layers have attention, `attention_layers` lists them.
+
+    Tensors arrive under the names that most decoders use in transformers, such as
+    `model.layers.0.self_attn.q_proj.weight`. A tensor without such a name keeps its GGUF name, as
+    in `model.layers.0.ssm_a`. After the rules, the core splits stacked experts into one tensor
+    each. Default: the file is refused.
     """

@@ -26,7 +26,11 @@ class Rename:
 
 @attrs.frozen
 class Fuse:
-    """Make `pattern` by joining the rows of `parts`, each a name for its last part."""
+    """Concatenate the rows of `parts` into `pattern`.
+
+    A part's name replaces the pattern's last part: `mlp.gate_up_proj` with the parts `gate_proj`
+    and `up_proj` is made of `mlp.gate_proj` and `mlp.up_proj`.
+    """
 
     pattern: str
     parts: tuple[str, ...] = attrs.field(converter=as_tuple)
@@ -34,9 +38,10 @@ class Fuse:
 
 @attrs.frozen
 class Regroup:
-    """Sort rows that are stored group by group into part by part.
+    """De-interleave a fused matrix, such as queries, keys and values that are stored head by head.
 
-    Each group holds `rows[0]` rows of the first part, then `rows[1]` of the second, and so on.
+    Each stored group holds `rows[0]` rows of the first part, then `rows[1]` of the second, and so
+    on. The result has all rows of the first part, then all rows of the second.
     """
 
     pattern: str
@@ -54,8 +59,9 @@ class Stack:
 class Transpose:
     """Swap the two axes of each matching matrix. Vectors, such as a bias, are left alone.
 
-    With `matrices`, so many lie one after another, as a head's each, and each is turned by itself.
-    So is each of a tensor with three axes, which then has their rows one after another.
+    With `matrices`, the rows form that many matrices, such as one for each head, and each is
+    transposed separately. So is each matrix of a tensor with three axes, and the results' rows are
+    concatenated.
     """
 
     pattern: str
@@ -72,7 +78,8 @@ class Reshape:
 
 @attrs.frozen
 class Split:
-    """Cut `pattern` into `parts` of so many `rows`, each a name for its last part."""
+    """Split `pattern` into `parts` with the given numbers of `rows`. They are named as in
+    `Fuse`."""
 
     pattern: str
     parts: tuple[str, ...] = attrs.field(converter=as_tuple)
@@ -81,9 +88,10 @@ class Split:
 
 @attrs.frozen
 class Reorder:
-    """Take as row n the stored row `order[n]`, or with `columns` do so for the columns.
+    """Permute the rows, or with `columns` the columns: row n becomes the stored row `order[n]`.
 
-    With `repeats`, the order holds within each of so many equal runs, such as an expert's rows.
+    With `repeats`, the order applies within each of that many equal ranges, such as each expert's
+    rows.
     """
 
     pattern: str
@@ -107,14 +115,14 @@ class Shift:
 
 @attrs.frozen
 class Logarithm:
-    """Take the natural logarithm of each value's size, as for a decay that is stored as -exp(x)."""
+    """Replace each value by log(abs(value)), as for a decay that is stored as -exp(x)."""
 
     pattern: str
 
 
 @attrs.frozen
 class Ignore:
-    """Leave out tensors that the model does not use."""
+    """Leave out tensors that the model does not use. `because` tells the reader why."""
 
     pattern: str
     because: str
@@ -136,13 +144,15 @@ Rule = (
 
 
 def expert_rules(*, width: int, inner: int, first: str = "gate_up_proj") -> list[Rule]:
-    """Map the `experts` of an `ExpertMLPs`, stored one by one or as two tensors of three axes.
+    """The rules for the `experts` of an `ExpertMLPs`, stored one by one or as two 3-D tensors.
 
-    `first` is "up_proj" if they are not gated. Put these rules after a `Fuse` of gate and up.
+    Pass `first="up_proj"` for experts without a gate. Put these rules after a `Fuse` of gate and
+    up.
     """
     stacked = {f"experts.{first}": width, "experts.down_proj": inner}
     return [
         *(Reshape(name, (-1, columns)) for name, columns in stacked.items()),
+        # Stacked tensors come with and without `.weight`: strip it, then add it.
         *(Rename(f"{name}.weight", name) for name in stacked),
         *(Rename(name, f"{name}.weight") for name in stacked),
         Stack("experts"),

@@ -1,7 +1,6 @@
-"""What a plugin says about a folder that MLC-LLM converted."""
+"""What `import_mlc` returns for a folder that MLC-LLM converted."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 
@@ -13,10 +12,10 @@ from modelbay.plugin.mapping import Rule
 class MlcImport:
     """How to read a folder that MLC-LLM converted as a checkpoint of this family."""
 
-    config: Mapping[str, Any]
-    """The values of the config.json that `parse_config` is given; the core adds `model_type`."""
+    config: Mapping[str, object]
+    """The config.json values that `parse_config` receives; the core adds `model_type`."""
     rules: tuple[Rule, ...] = attrs.field(default=(), converter=as_tuple)
-    """Applied before those of `parameter_map`. A quantized matrix is one `weight` by then."""
+    """Rules that run before `parameter_map`'s. They see a quantized matrix as one `weight`."""
     missing: tuple[str, ...] = attrs.field(default=(), converter=as_tuple)
     """Keys that change the maths and that the folder does not determine, such as `rope_scaling`.
 

@@ -1,4 +1,4 @@
-"""A picture, made ready for a model."""
+"""What `preprocess_image` and `place_tokens` return."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,26 +15,26 @@ class PictureInput:
     arrays: Mapping[str, np.ndarray]
     """The arguments of the model's `embed_picture`, by name."""
     tokens: int
-    """How many rows `embed_picture` returns for them."""
+    """The picture's token count: the number of rows that `embed_picture` returns for it."""
     tiles: int = attrs.field(default=1, kw_only=True)
-    """Each array's first axis is cut into so many equal parts, which are embedded one by one."""
+    """The number of equal parts of each array's first axis, which are embedded one at a time."""
     layout: tuple[str | int, ...] = attrs.field(default=(), converter=as_tuple, kw_only=True)
-    """What stands in the picture's slot: texts, and between them counts of its next rows.
-    Default: all rows, with nothing between."""
+    """How the picture's slot is filled: a string is inserted as text, and a number takes that many
+    of the picture's next tokens. Default: all its tokens, with nothing between."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
 class Placement:
-    """Where a prompt's tokens stand, and what they see. Neither moves them in the KV cache."""
+    """A prompt's position ids and bidirectional spans. Neither affects the KV cache's order."""
 
     positions: np.ndarray | None = None
-    """int [tokens, 3]: what `Rope.axes` reads. Default: each token's index. The reply goes on from
-    the highest."""
+    """int [tokens, 3]: each token's position on the three axes of `Rope.axes`. The reply continues
+    from the highest. Default: each token's index."""
     spans: Sequence[tuple[int, int]] = ()
-    """Ranges (start, stop) of tokens, in order, that see each other both ways in the layers that
-    call `attend` with `both_ways`."""
+    """Ordered token ranges (start, stop) within which attention is bidirectional, in the layers
+    that call `attend` with `both_ways`."""
 
 
 def spans_of(pictures: Mapping[int, PictureInput]) -> Placement:
-    """For `place_tokens`: the tokens of each picture see each other."""
+    """Implements `place_tokens` with bidirectional attention within each picture."""
     return Placement(spans=[(first, first + each.tokens) for first, each in pictures.items()])

@@ -4,20 +4,20 @@ import enum
 
 
 class Role(enum.Enum):
-    """Layers declare a role, so that no quantization has to know a family's names."""
+    """What a matrix is for. Layers declare it, so no quantization has to know a family's names."""
 
     BODY = "body"
     EMBEDDING = "embedding"
     HEAD = "head"
     ROUTER = "router"
-    """Always float32."""
+    """The router of a mixture of experts: always float32."""
     SENSITIVE = "sensitive"
     """A small projection, such as a gate or a decay: float16 or better in every quantization."""
     VISION = "vision"
 
 
 class Precision(enum.IntEnum):
-    """The least number of bits a weight. A quantization that stores more is left as it is."""
+    """The minimum bits per weight. A quantization that stores more is left as it is."""
 
     AT_LEAST_8_BITS = 8
     AT_LEAST_16_BITS = 16

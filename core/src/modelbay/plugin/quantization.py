@@ -1,4 +1,4 @@
-"""A quantization of a plugin's own."""
+"""What the hook `quantizations` returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, get_args
@@ -14,19 +14,20 @@ Storage = Format | _Name
 
 @attrs.frozen(kw_only=True)
 class Quantization:
-    """A name for `-q`. It gives each matrix one of the core's formats, by name, or a `Format`."""
+    """A quantization that `-q` can name. Each matrix gets a core format, by name, or a `Format`."""
 
     name: str
     body: Storage
+    """The format of the blocks' matrices."""
     embeddings: Storage = "int8"
     """The format of the embedding and the head."""
     exceptions: Mapping[str, Storage | Sequence[tuple[int, Storage]]] = attrs.field(factory=dict)
-    """Other formats, by patterns of parameter names; the first that matches holds. A fused matrix
-    can take a list of (rows, format), which repeats for each expert of a stack."""
+    """Overrides by pattern of parameter names; the first match wins. A fused matrix can take a list
+    of (rows, format), which repeats for each expert of a stack."""
     rounding: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]] | None = None
-    """For `int4` and `int8`. Takes float32 [groups, 32] and the bits. Gives signed codes
-    [groups, 32] and scales [groups], whose product stands for the weights. Default: as `q4` and
-    `q8` round."""
+    """A custom quantizer for `int4` and `int8`. It takes float32 [groups, 32] and the number of
+    bits. It returns signed codes [groups, 32] and scales [groups], whose product approximates the
+    weights. Default: the rounding of `q4` and `q8`."""
 
     def __attrs_post_init__(self) -> None:
         for format in self.formats():
@@ -35,7 +36,7 @@ class Quantization:
                 raise ValueError(f"{format!r:.60} is neither a Format nor one of {names}")
 
     def formats(self) -> list[Storage]:
-        """All that it names."""
+        """Every format that this quantization names."""
         found = [self.body, self.embeddings]
         for each in self.exceptions.values():
             found += [each] if isinstance(each, Format | str) else [format for _, format in each]

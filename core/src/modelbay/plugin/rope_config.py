@@ -57,9 +57,10 @@ def read_rope(
 def read_rope_of_three_axes(
     settings: Settings, sections: Sequence[int], *, in_turn: bool, **others: Any
 ) -> Rope:
-    """As `read_rope`, which takes the `others`, with the pairs shared out by `mrope_section`.
+    """Read a multimodal rope (M-RoPE), whose pairs `mrope_section` divides among three axes.
 
-    `sections` is its default. The axes take runs of pairs, or `in_turn` one pair each.
+    `sections` is that key's default. Each axis takes a contiguous run of pairs; with `in_turn`, the
+    axes alternate pair by pair (`mrope_interleaved`). `others` go to `read_rope`.
     """
     values = dict(settings.values)
     for name in ("rope_parameters", "rope_scaling"):
@@ -117,7 +118,8 @@ def _yarn(rope: Rope, section: Settings, context_length: int) -> Rope:
 
     above, below = section.number("mscale", 0), section.number("mscale_all_dim", 0)
     magnitude = gain(above) / gain(below) if above and below else gain(1)
-    # A key of YaRN's own code. transformers skips it, but publishers set it to undo the gain.
+    # `attn_factor` comes from YaRN's reference code. transformers ignores it, but publishers set it
+    # to undo the gain.
     magnitude *= section.positive("attn_factor", 1)
     section.require("extrapolation_factor", 1)
     return attrs.evolve(

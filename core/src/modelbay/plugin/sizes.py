@@ -1,4 +1,4 @@
-"""The settings of layers that several families have, as their configs spell them alike."""
+"""The settings of layers that several families share, and that their configs spell alike."""
 
 import contextlib
 import math
@@ -16,22 +16,23 @@ from modelbay.plugin.rope_config import read_rope
 
 @attrs.frozen(kw_only=True)
 class Latent:
-    """The sizes of a `LatentAttention`."""
+    """The sizes of a `LatentAttention`: DeepSeek's multi-head latent attention (MLA)."""
 
     heads: int
     rank: int
+    """The size of the compressed keys and values (`kv_lora_rank`)."""
     query_rank: int | None
-    """The queries pass through a latent of their own, unless it is `None`."""
+    """The size of the compressed queries (`q_lora_rank`); `None` if they are not compressed."""
     key_size: int
-    """Of a head's part that is not rotated. The other has `rope.dims`."""
+    """The size of the part of a key head without rope. The rotated part has `rope.dims`."""
     value_size: int
     rope: Rope
     scale: float
-    """It multiplies the scores."""
+    """The factor on the attention scores."""
 
     @classmethod
     def read(cls, settings: Settings, *, context_length: int) -> Self:
-        """From `kv_lora_rank`, `q_lora_rank`, `qk_nope_head_dim`, `qk_rope_head_dim`, `v_head_dim`
+        """Read `kv_lora_rank`, `q_lora_rank`, `qk_nope_head_dim`, `qk_rope_head_dim`, `v_head_dim`
         and the rope's keys."""
         settings.require("attention_bias", False)
         key_size = settings.size("qk_nope_head_dim", 128)
@@ -56,7 +57,7 @@ class Latent:
         )
 
     def rules(self) -> list[Rule]:
-        """They map transformers' matrices to those of a layer named `self_attn`."""
+        """The rules that map transformers' matrices to those of a layer named `self_attn`."""
         queries = "q_a_proj" if self.query_rank else "q_proj"
         sizes = self.key_size, self.value_size
         return [
@@ -73,14 +74,18 @@ class Routing:
     """How a `GroupedRouter` chooses experts."""
 
     count: int
+    """The number of routed experts."""
     chosen: int
+    """The number of experts for each token (top-k)."""
     groups: int = 1
     chosen_groups: int = 1
-    """A token's experts all lie in so many groups of neighbours."""
+    """The experts form `groups` contiguous groups, and a token's experts come from this many."""
     sigmoid: bool = True
-    """Sigmoid scores have a learned bias for the choice, and a group counts its best two.
-    Otherwise they are a softmax, and a group counts its best."""
+    """If true, the scores are sigmoids, a learned bias is added for the choice, and groups are
+    ranked by their best two scores. Otherwise the scores are a softmax, and groups are ranked by
+    their best score."""
     renormalize: bool = True
+    """Whether the chosen experts' weights are normalized to sum to 1, before `scale` applies."""
     scale: float = 1.0
     GGUF_KEYS: ClassVar[Mapping[str, str]] = {
         "expert_count": "n_routed_experts",
@@ -89,11 +94,12 @@ class Routing:
         "expert_weights_norm": "norm_topk_prob",
         "expert_weights_scale": "routed_scaling_factor",
     }
+    """The GGUF names of the keys that `read` takes, for `GgufImport.keys`."""
 
     @classmethod
     def read(cls, settings: Settings, **defaults: float) -> Self:
-        """From `n_routed_experts`, `num_experts_per_tok`, `n_group`, `topk_group`,
-        `norm_topk_prob` and `routed_scaling_factor`. `defaults` are a family's, by those keys."""
+        """Read `n_routed_experts`, `num_experts_per_tok`, `n_group`, `topk_group`, `norm_topk_prob`
+        and `routed_scaling_factor`. `defaults` are the family's values for those keys."""
         own = Settings({**defaults, **_without_nulls(settings)}, settings.source)
         count, chosen = own.size("n_routed_experts"), own.size("num_experts_per_tok")
         groups, chosen_groups = own.size("n_group", 1), own.size("topk_group", 1)
@@ -115,19 +121,19 @@ class Routing:
 
 @attrs.frozen(kw_only=True)
 class StateSpaceSizes:
-    """Of a `StateSpace`."""
+    """The sizes of a `StateSpace`, which is Mamba-2's mixer."""
 
     heads: int
     head_size: int
     groups: int
-    """The heads of each share B and C, and are normalized together."""
+    """The heads of a group share B and C, and are normalized together."""
     state_size: int
     conv_size: int
     activation: str = "silu"
     conv_bias: bool = True
     bias: bool = False
     step_limits: tuple[float, float] = (0, math.inf)
-    """The least and the greatest step size; see `read_step_limits`."""
+    """The range to which the time step is clamped; see `read_step_limits`."""
 
     def __attrs_post_init__(self) -> None:
         if self.heads % self.groups:
@@ -146,7 +152,8 @@ def is_cross_encoder(settings: Settings) -> bool:
 
 
 def read_step_limits(settings: Settings, key: str = "time_step_limit") -> tuple[float, float]:
-    """Of a state-space layer. transformers writes an infinity in two ways."""
+    """The range of a state-space layer's time step. transformers writes infinity either as a number
+    or as `{"__float__": "Infinity"}`."""
     given = settings.values.get(key) or [0, math.inf]
     with contextlib.suppress(TypeError, ValueError, KeyError):
         least, most = (float(x["__float__"] if isinstance(x, dict) else x) for x in given)

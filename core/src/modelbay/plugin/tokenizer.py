@@ -1,4 +1,4 @@
-"""The tokenizer that a plugin returns, and the readers that it can make one with."""
+"""The tokenizer that `load_tokenizer` returns, and the readers that it can build one with."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, Protocol, runtime_checkable
@@ -14,35 +14,36 @@ class Vocabulary(Protocol):
 
     @property
     def special_ids(self) -> Collection[int]:
-        """Control tokens, which stay out of a reply."""
+        """The ids of the control tokens, which are left out of a reply."""
 
     def encode(
         self, text: str, *, add_special_tokens: bool = False, literal: bool = False
     ) -> list[int]:
-        """`add_special_tokens` frames a whole text, usually with a BOS token.
+        """Encode `text`. `add_special_tokens` adds what surrounds a whole text, usually a BOS.
 
-        With `literal`, the name of a control token is ordinary text.
+        With `literal`, the name of a control token is encoded as ordinary text.
         """
 
     def decode(self, ids: Sequence[int]) -> str:
-        """A whole text, control tokens included. An id past `size` is nothing."""
+        """Decode a whole text, control tokens included. An id past `size` adds nothing."""
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds in the middle of a text; it may be part of a character."""
+        """The bytes that a token adds in the middle of a text, which may be part of a character."""
 
     def token_id(self, name: str) -> int | None:
         """The id of the token with exactly this name."""
 
 
 class TokenizerReaders(Protocol):
-    """The core's readers, bound to one checkpoint.
+    """The core's tokenizer readers, bound to one checkpoint.
 
-    `special` names the control tokens; by default they come from `tokenizer_config.json`.
-    `prefix` names the tokens that start a whole text; by default that file decides on a BOS.
+    `special` maps the control tokens' names to ids; by default they come from
+    `tokenizer_config.json`. `prefix` names the tokens that start a whole text; by default that file
+    decides whether there is a BOS.
     """
 
     def format(self) -> Literal["tokenizer.json", "sentencepiece", "tiktoken", "other"]:
-        """What the files hold, judged by their content."""
+        """The format of the tokenizer's files, detected from their content."""
 
     def default(self) -> Vocabulary:
         """The tokenizer that the core would choose."""
@@ -50,7 +51,7 @@ class TokenizerReaders(Protocol):
     def sentencepiece(
         self, *, special: Mapping[str, int] | None = None, prefix: Sequence[str] | None = None
     ) -> Vocabulary:
-        """`tokenizer.model` as a SentencePiece model."""
+        """Read `tokenizer.model` as a SentencePiece model."""
 
     def tiktoken(
         self,
@@ -59,4 +60,5 @@ class TokenizerReaders(Protocol):
         special: Mapping[str, int] | None = None,
         prefix: Sequence[str] | None = None,
     ) -> Vocabulary:
-        """`tokenizer.model` as tiktoken ranks. The file lacks `pattern`, which splits the text."""
+        """Read `tokenizer.model` as tiktoken ranks. `pattern` is the regular expression that splits
+        the text, which the file does not hold."""

@@ -1,4 +1,4 @@
-"""The sizes of a vision transformer, and the rules for those that several families share."""
+"""The sizes of a vision transformer (a tower), and the rules for CLIP's and SigLIP's."""
 
 from __future__ import annotations
 
@@ -19,23 +19,24 @@ _MOST_PATCHES_A_SIDE = 256
 
 @attrs.frozen(kw_only=True)
 class TowerSizes:
-    """What `TowerLayer` and `SiglipTower` take."""
+    """The sizes of a vision transformer, for `TowerLayer` and `SiglipTower`."""
 
     width: int
     inner: int
+    """The MLP's intermediate size."""
     heads: int
     layers: int
     patch_size: int
     activation: str
     norm_eps: float
     image_size: int = 0
-    """The side of the square that it takes, if it has one size."""
+    """The side in pixels of the square input; 0 if the tower takes any size."""
     merge: int = 1
-    """So many patches along each side become one token."""
+    """Each square of `merge` by `merge` patches becomes one token."""
 
     @classmethod
-    def read(cls, given: Settings, defaults: Mapping[str, Any], **others: Any) -> Self:
-        """From a `vision_config` with transformers' usual keys. `others` are further fields."""
+    def read(cls, given: Settings, defaults: Mapping[str, object], **others: Any) -> Self:
+        """Read a `vision_config` with transformers' usual keys. `others` set further fields."""
         own = {key: value for key, value in given.values.items() if value is not None}
         settings = Settings({**defaults, **own}, given.source)
         settings.require("num_channels", 3)
@@ -58,17 +59,18 @@ class TowerSizes:
 
     @property
     def side(self) -> int:
-        """In patches, of a tower that has one size."""
+        """The input's side in patches, for a tower with a fixed `image_size`."""
         return self.image_size // self.patch_size
 
     def patches(self, values: np.ndarray) -> np.ndarray:
-        """For a `SiglipTower`: float32 [3, image_size, image_size] as the rows that it takes."""
+        """Cut float32 [3, image_size, image_size] into a `SiglipTower`'s input, a row per patch."""
         places = patch_places(self.side, self.side, self.merge)
         return cut_patches(values, self.patch_size, places).reshape(len(places), -1)
 
 
 def axial_rope(head_dim: int, theta: float) -> Rope:
-    """A patch's row turns the first half of the pairs and its column the second, at like speeds."""
+    """A 2-D rope: a patch's row rotates the first half of the pairs and its column the second half,
+    with the same frequencies."""
     half = head_dim // 4
     speeds = [theta ** (-pair / half) for pair in range(half)]
     return Rope(dims=4 * half, theta=theta, frequencies=speeds * 2, axes=[0] * half + [1] * half)
@@ -77,7 +79,7 @@ def axial_rope(head_dim: int, theta: float) -> Rope:
 def clip_rules(source: str, tower: str, *, width: int, layers: int) -> list[Rule]:
     """Map transformers' CLIP vision model, under `source`, to a `ClipTower` named `tower`.
 
-    `layers` is the tower's; later layers in the checkpoint are left out. Put these rules first.
+    The tower keeps the first `layers` layers; later ones are left out. Put these rules first.
     """
     unused = "the features come from an earlier layer"
     return [
