@@ -38,7 +38,7 @@ def parameter_map(config: BertConfig) -> list[Rule]:
         "token_type_embeddings.weight": "token_type_embeddings",
         "^embeddings": "",
         "pooler.dense": "pooler",
-        # RoBERTa's classifier has the layer that is BERT's pooler.
+        # RoBERTa's `classifier.dense` plays the part of BERT's pooler.
         "classifier.dense": "pooler",
         "classifier.out_proj": "classifier",
     }

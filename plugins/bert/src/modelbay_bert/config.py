@@ -14,8 +14,9 @@ class BertConfig(ModelConfig):
     norm_eps: float
     token_types: int
     first_position: int
-    """RoBERTa's positions start after its padding id."""
+    """The first token's position id. RoBERTa's positions start after its padding id."""
     reranks: bool
+    """Whether the model is a cross-encoder, which scores a pair of texts."""
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
@@ -24,10 +25,8 @@ class BertConfig(ModelConfig):
         settings.require("position_embedding_type", "absolute")
         if "AutoModel" in settings.section("auto_map"):
             raise settings.error("auto_map", "a model with code of its own is not plain BERT")
-        hidden_size, heads = (
-            settings.size("hidden_size", 768),
-            settings.size("num_attention_heads", 12),
-        )
+        hidden_size = settings.size("hidden_size", 768)
+        heads = settings.size("num_attention_heads", 12)
         if hidden_size % heads:
             raise settings.error("num_attention_heads", f"it must divide the width, {hidden_size}")
         first = (

@@ -1,4 +1,4 @@
-"""BERT: an encoder with learned positions, and a norm after each sum."""
+"""BERT: a post-norm encoder with learned positions and token types."""
 
 from collections.abc import Callable, Mapping
 
@@ -58,13 +58,13 @@ class Bert(LanguageModel):
             self.classifier = Linear(width, 1, bias=True, role=Role.SENSITIVE)
 
     def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
-        def typed(x: Formula, is_second: Formula, table: Formula) -> Formula:
+        def add_token_type(x: Formula, is_second: Formula, table: Formula) -> Formula:
             return x + is_second.where(table[min(1, self.config.token_types - 1)], table[0])
 
         first = self.config.first_position
         positions = batch.positions_without(first - 1) + first if first else batch.positions
         x = self.word_embeddings(tokens) + self.position_embeddings(positions)
-        return self.norm(rowwise(typed, x, batch.token_types, self.token_type_embeddings))
+        return self.norm(rowwise(add_token_type, x, batch.token_types, self.token_type_embeddings))
 
     def entry_points(self) -> Mapping[str, Callable[[Tensor, Batch], Tensor]]:
         if self.config.reranks:

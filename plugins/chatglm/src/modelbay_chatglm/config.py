@@ -12,7 +12,7 @@ NAME_THE_BASE = (
     '"THUDM/chatglm3-6b"'
 )
 _PUBLISHED_RATIOS: dict[float, int] = {16: 2, 50: 3, 500: 3}
-"""Each was used by one generation only."""
+"""The generation by `rope_ratio`: each of these values was published by only one."""
 
 
 @attrs.frozen(kw_only=True)
@@ -26,9 +26,11 @@ class GLMConfig(ModelConfig):
     qkv_bias: bool
     linear_bias: bool = False
     qkv_by_head: bool = False
+    """Whether the checkpoint interleaves queries, keys and values head by head."""
     tied: bool = False
     chatglm2: bool | None = False
-    """None if the files do not tell ChatGLM2 from ChatGLM3, which prompt differently."""
+    """Whether this is ChatGLM2. `None` if the files cannot tell it from ChatGLM3, whose prompts
+    differ."""
 
     @classmethod
     def read_publisher(cls, settings: Settings, tokenizer_settings: Settings) -> Self:
@@ -102,7 +104,8 @@ def _refuse_other_architectures(settings: Settings) -> None:
 
 
 def _is_chatglm2(settings: Settings, tokenizer_settings: Settings) -> bool | None:
-    """ChatGLM2 and 3 share their keys, tensors and vocabulary, and differ only in their code."""
+    """Infer the generation, or return `None`. ChatGLM2 and 3 share their keys, tensors and
+    vocabulary, and differ only in their code."""
     name = settings.text("_name_or_path", "").lower()
     if generations := re.findall(r"(?:chatglm|glm|codegeex)[-_]?([234])(?!\d)", name):
         return generations[-1] == "2"

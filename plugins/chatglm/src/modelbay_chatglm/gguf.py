@@ -17,7 +17,7 @@ _KEYS = {
 
 
 def read_gguf(settings: Settings) -> GgufImport:
-    """In the publisher's terms, which tell the generations apart."""
+    """Translate to the publisher's config keys, from which the generation can be inferred."""
     settings.require("partial_rotary_factor", 0.5)
     grouped = settings.size("num_key_value_heads") < settings.size("num_attention_heads")
     config = {theirs: settings.values.get(usual) for usual, theirs in _KEYS.items()}

@@ -1,4 +1,4 @@
-"""GLM: a pre-norm decoder with grouped heads, SwiGLU, and rope on half of each head."""
+"""GLM: a pre-norm decoder with grouped-query attention, SwiGLU, and rope on half of each head."""
 
 from modelbay.layers import (
     Attention,

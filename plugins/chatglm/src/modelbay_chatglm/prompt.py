@@ -19,12 +19,12 @@ from modelbay_chatglm.tokenizer import PREFIX, ROLES
 
 _STOPS = ("</s>", "<|endoftext|>", "<|user|>", "<|observation|>")
 _GLM4_TOOLS = ToolSyntax(start="", end="", form="line", separator=None)
-# The words with which GLM-4 was trained to see its tools.
+# The text around the list of tools that GLM-4 was trained with.
 _TOOLS_HEADING = (
     "你是一个名为 GLM-4 的人工智能助手。你是基于智谱AI训练的语言模型 GLM-4 模型开发的，"
     "你的任务是针对用户的问题和要求提供适当的答复和支持。\n\n# 可用工具"
 )
-_TOOL_FOOTING = "在调用上述函数时，请使用 Json 格式表示调用的参数。"
+_TOOL_FOOTER = "在调用上述函数时，请使用 Json 格式表示调用的参数。"
 
 
 def choose_conversation(
@@ -43,7 +43,7 @@ def choose_conversation(
         return Conversation(render=_refuse, stop_tokens=_STOPS)
     if config.chatglm2:
         return Conversation(render=partial(_chatglm2, vocabulary), stop_tokens=_STOPS)
-    # A reply opens with an empty line of metadata, then the mark of a word's start.
+    # A ChatGLM3 reply opens with an empty metadata line, then SentencePiece's leading space.
     return Conversation(
         render=partial(_chatglm3, vocabulary), stop_tokens=_STOPS, reply_prefix="\n "
     )
@@ -59,6 +59,7 @@ def _refuse(messages: Sequence[Message], tools: Sequence[Tool] | None) -> Prompt
 def _fine_tuned(
     template: ChatTemplate, messages: Sequence[Message], tools: Sequence[Tool] | None
 ) -> str:
+    """Render a fine-tune's own template, with `sop` respelled as the token `<sop>`."""
     return template(messages, tools).replace("[gMASK]sop", "".join(PREFIX))
 
 
@@ -78,7 +79,8 @@ def _chatglm2(
 def _chatglm3(
     vocabulary: Vocabulary, messages: Sequence[Message], tools: Sequence[Tool] | None
 ) -> Prompt:
-    """Piece by piece, as the publisher's `chat` does. The checkpoint's template gives other ids."""
+    """Encode each piece separately, as the publisher's `chat` does. The checkpoint's template gives
+    different ids."""
     prompt: list[str | int] = [*PREFIX]
     for message in messages:
         prompt += [f"<|{_role(message)}|>", *vocabulary.encode(f"{message.get('metadata', '')}\n")]
@@ -100,14 +102,14 @@ def _glm4_turns(message: Message) -> Iterator[Message]:
 
 
 def _glm4_template(turns: Sequence[Message], tools: Sequence[Tool] | None) -> str:
-    """For the first revision, which has no template."""
+    """A fallback for GLM-4's first revision, which has no chat template."""
     text = "".join(PREFIX)
     for turn in turns:
         if turn.get("tools"):
             text += f"<|system|>\n{_TOOLS_HEADING}"
             for function in (tool["function"] for tool in turn["tools"]):
                 schema = json.dumps(function, ensure_ascii=False, indent=4)
-                text += f"\n\n## {function['name']}\n\n{schema}\n{_TOOL_FOOTING}"
+                text += f"\n\n## {function['name']}\n\n{schema}\n{_TOOL_FOOTER}"
         if turn["content"]:
             text += f"<|{turn['role']}|>{turn.get('metadata', '')}\n{turn['content']}"
     return text + "<|assistant|>"

@@ -1,17 +1,15 @@
 """GGUF files, as llama.cpp's converter writes them."""
 
-from typing import Any
-
 from modelbay.plugin import Checkpoint, GgufImport, Rename, Reshape, Routing, Settings
 
-_ALL_DIMS = "rope.scaling.yarn_log_multiplier"
+_YARN_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _KEYS = {
     **Routing.GGUF_KEYS,
     "leading_dense_block_count": "first_k_dense_replace",
     "expert_shared_count": "n_shared_experts",
     "attention.kv_lora_rank": "kv_lora_rank",
     "rope.dimension_count": "qk_rope_head_dim",
-    **dict.fromkeys(["attention.q_lora_rank", "expert_gating_func", _ALL_DIMS]),
+    **dict.fromkeys(["attention.q_lora_rank", "expert_gating_func", _YARN_MULTIPLIER]),
     **dict.fromkeys(
         f"attention.{each}_length{end}" for each in ("key", "value") for end in ("", "_mla")
     ),
@@ -31,17 +29,18 @@ _NAMES = {
 
 
 def read_gguf(settings: Settings, checkpoint: Checkpoint) -> GgufImport:
-    # Early files have the heads' sizes under the plain keys, and later ones the latent's.
+    # Early files have the head sizes under the plain keys. Later ones have the latent's sizes
+    # there, and the head sizes under `_mla`.
     key_size, value_size = (
         settings.size(f"attention.{each}_length_mla", settings.size(f"attention.{each}_length"))
         for each in ("key", "value")
     )
     key_size -= settings.size("rope.dimension_count")
-    # Not every file names its scores, but only sigmoids have a bias.
+    # Not every file names its scoring function, but only sigmoid routers have a bias.
     sigmoid = any("exp_probs_b" in name for name in checkpoint.tensor_shapes())
     settings.require("expert_gating_func", 2 if sigmoid else 1)
     groups = settings.size("expert_group_count", 1)
-    config: dict[str, Any] = {
+    config: dict[str, object] = {
         "q_lora_rank": settings.count("attention.q_lora_rank", 0) or None,
         "qk_nope_head_dim": key_size,
         "v_head_dim": value_size,
@@ -54,7 +53,8 @@ def read_gguf(settings: Settings, checkpoint: Checkpoint) -> GgufImport:
         "routed_scaling_factor": settings.positive("expert_weights_scale", 1),
     }
     if yarn := settings.section("rope_scaling").values:
-        weight = round(10 * settings.number(_ALL_DIMS, 0), 6)
+        # The converter stores 0.1 * mscale_all_dim.
+        weight = round(10 * settings.number(_YARN_MULTIPLIER, 0), 6)
         config["rope_scaling"] = {**yarn, "mscale": weight, "mscale_all_dim": weight}
     rules = [
         *(Rename(*pair) for pair in _NAMES.items()),

@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3: latent attention, and routed experts beside shared ones."""
+"""DeepSeek-V2 and V3: multi-head latent attention, and both routed and shared experts."""
 
 from modelbay.layers import (
     Batch,

@@ -1,4 +1,4 @@
-"""How a checkpoint stores a block, in the model and in its draft head."""
+"""The parameter rules for one block, shared by the model and its draft head."""
 
 from modelbay.plugin import Fuse, Rule, expert_rules
 from modelbay_deepseek.config import DeepSeekConfig

@@ -1,4 +1,4 @@
-"""The keys of an EAGLE head's `config.json`, and what only its tensors tell."""
+"""The keys of an EAGLE head's `config.json`, and the settings inferred from its tensors."""
 
 from typing import Self
 
@@ -20,7 +20,8 @@ _BLOCKS = "eagle_aux_hidden_state_layer_ids"
 @attrs.frozen(kw_only=True)
 class EagleConfig(HeadConfig):
     third: bool
-    """EAGLE-3, whose first block attends to the token and the features side by side."""
+    """Whether this is EAGLE-3, whose first block reads the token's embedding concatenated with the
+    features."""
     intermediate_size: int
     activation: str
     norm_eps: float
@@ -42,18 +43,17 @@ class EagleConfig(HeadConfig):
                 "the same family, use the speculative mode small_draft."
             )
 
-        def has(pattern: str, usual: bool) -> bool:
-            return not checkpoint.lacks(pattern) if checkpoint.tensor_shapes() else usual
+        def has(pattern: str, default: bool) -> bool:
+            """Whether the checkpoint has such a tensor; `default` if the weights are absent."""
+            return not checkpoint.lacks(pattern) if checkpoint.tensor_shapes() else default
 
         third = has("hidden_norm", nested or "draft_vocab_size" in outer)
         own = {"embed_tokens": third and has("embed_tokens", False)}
         own["lm_head"] = third and has("lm_head", True)
         roles = {"embed_tokens": Role.EMBEDDING, "lm_head": Role.HEAD}
         width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
-        head_dim, vocab_size = (
-            settings.size("head_dim", width // heads),
-            settings.size("vocab_size"),
-        )
+        head_dim = settings.size("head_dim", width // heads)
+        vocab_size = settings.size("vocab_size")
         blocks = _feature_blocks(outer, target.layers) if third else ()
         draft_vocab_size = outer.size("draft_vocab_size", vocab_size)
         trained_length = settings.size("max_position_embeddings", 2048)
@@ -64,7 +64,7 @@ class EagleConfig(HeadConfig):
             kv_heads=settings.size("num_key_value_heads", heads),
             head_dim=head_dim,
             vocab_size=vocab_size,
-            # Past the length that it was trained for, a head is only right less often.
+            # Beyond its training length a head still works; fewer of its drafts are accepted.
             context_length=target.context_length,
             rope=read_rope(settings, head_dim=head_dim, context_length=trained_length),
             feature_size=len(blocks) * outer.size("target_hidden_size", width) or width,
@@ -83,7 +83,10 @@ class EagleConfig(HeadConfig):
 
 
 def _feature_blocks(settings: Settings, layers: int) -> tuple[int, ...]:
-    """`speculators` names the blocks whose inputs are read, and SpecForge those before them."""
+    """The target's blocks whose inputs EAGLE-3 reads.
+
+    The `speculators` library lists those blocks, and SpecForge the blocks before them.
+    """
     if _BLOCKS in settings:
         return tuple(map(int, settings.numbers(_BLOCKS)))
     if _BLOCKS in (inner := settings.section("eagle_config")):

@@ -1,4 +1,5 @@
-"""EAGLE predicts a model's next final state. EAGLE-3 reads three depths, and has its own head."""
+"""Draft heads. EAGLE predicts the target model's next final hidden state. EAGLE-3 reads the hidden
+states of three layers, and has its own output layer."""
 
 from modelbay.layers import (
     Batch,
@@ -19,7 +20,7 @@ from modelbay_eagle.config import EagleConfig
 
 
 class Attention(Module):
-    """Llama's, but its input may be wider than its output."""
+    """Llama's attention, except that its input may be wider than its output."""
 
     def __init__(self, config: EagleConfig, inputs: int) -> None:
         self.config, size = config, config.head_dim
@@ -87,7 +88,7 @@ class Eagle3(LanguageModel):
         return self.fc(batch.streams["features"]) + batch.streams["fed_back"]
 
     def finish(self, x: Tensor) -> Tensor:
-        return x  # What is fed back is not normed.
+        return x  # The state is fed back without the final norm.
 
     def head(self, x: Tensor) -> Tensor:
         return self.lm_head(self.norm(x))

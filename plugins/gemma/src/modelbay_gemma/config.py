@@ -1,7 +1,7 @@
 """The keys of a Gemma 1, 2 or 3 `config.json`."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import attrs
 
@@ -17,8 +17,9 @@ _GEMMA2 = {
     "max_position_embeddings": 8192,
     "sliding_window": 4096,
 }
-# Multimodal checkpoints leave out whatever equals these, even sizes.
-_DEFAULTS: dict[int, dict[str, Any]] = {
+# transformers' defaults by generation. Multimodal checkpoints omit any key that equals its default,
+# even sizes.
+_DEFAULTS: dict[int, dict[str, int]] = {
     1: {"num_key_value_heads": 16, "max_position_embeddings": 8192},
     2: _GEMMA2 | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30},
     3: _GEMMA2 | {"vocab_size": 262208, "max_position_embeddings": 131072},
@@ -45,7 +46,8 @@ class GemmaConfig(ModelConfig):
     attention_softcap: float | None
     logit_softcap: float | None
     local_layers: tuple[bool, ...]
-    """Which layers take `window` and `local_rope`; the others see everything, with `rope`."""
+    """For each layer, whether it uses `window` and `local_rope`. The others are global, and use
+    `rope`."""
     window: int | None
     local_rope: Rope
     tied: bool
@@ -65,6 +67,7 @@ class GemmaConfig(ModelConfig):
         context = settings.size("max_position_embeddings")
         rope, local_rope = _ropes(settings, generation, head_dim, context)
         scalar = settings.positive("query_pre_attn_scalar", 256) if generation > 1 else head_dim
+        has_tower = "vision_config" in outer and not checkpoint.lacks("vision_tower")
         return cls(
             layers=layers,
             hidden_size=settings.size("hidden_size"),
@@ -86,9 +89,7 @@ class GemmaConfig(ModelConfig):
             window=settings.optional_size("sliding_window"),
             local_rope=local_rope,
             tied=outer.flag("tie_word_embeddings", settings.flag("tie_word_embeddings", True)),
-            tower=None
-            if "vision_config" not in outer or checkpoint.lacks("vision_tower")
-            else _tower(outer),
+            tower=_tower(outer) if has_tower else None,
         )
 
 
@@ -111,7 +112,7 @@ def _softcap(settings: Settings, key: str) -> float | None:
 def _activation(settings: Settings, generation: int) -> str:
     if generation > 1 or "hidden_activation" in settings:
         return settings.activation("hidden_activation", "gelu_pytorch_tanh")
-    # The first releases say "gelu" and mean its tanh form.
+    # The first releases say "gelu" but mean its tanh approximation.
     activation = settings.activation("hidden_act", "gelu")
     return "gelu_tanh" if activation == "gelu" else activation
 
@@ -128,9 +129,9 @@ def _local_layers(settings: Settings, generation: int, layers: int) -> tuple[boo
 
 
 def _ropes(settings: Settings, generation: int, head_dim: int, context: int) -> tuple[Rope, Rope]:
-    """The rope of the global layers, and that of the local ones, which only Gemma 3 sets apart."""
+    """The ropes of the global and the local layers. They differ only in Gemma 3."""
 
-    def read(values: dict[str, Any], theta: float) -> Rope:
+    def read(values: dict[str, object], theta: float) -> Rope:
         return read_rope(Settings(values), head_dim=head_dim, context_length=context, theta=theta)
 
     if generation < 3:

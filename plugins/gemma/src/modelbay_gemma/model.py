@@ -1,7 +1,8 @@
-"""Gemma: a decoder with scaled embeddings, GeGLU, and norms that store their gain less one.
+"""Gemma: a decoder with scaled embeddings, GeGLU, and RMS norms that multiply by 1 + weight.
 
-Gemma 2 adds a norm after each branch, local layers and softcaps. Gemma 3 normalizes the queries and
-keys instead of capping their scores, and may have a tower, whose tokens see each other both ways.
+Gemma 2 adds a norm after attention and after the MLP, sliding-window layers and logit softcaps.
+Gemma 3 replaces the attention softcap with QK norm, and may have a vision tower; attention within a
+picture is bidirectional.
 """
 
 from modelbay.layers import (
@@ -57,6 +58,8 @@ class Block(Module):
 
 
 class SandwichBlock(Block):
+    """The block of Gemma 2 and 3, with a norm before and after both attention and the MLP."""
+
     def __init__(self, config: GemmaConfig, local: bool) -> None:
         super().__init__(config, local)
         self.pre_feedforward_layernorm = _norm(config)

@@ -46,9 +46,9 @@ def build_model(config: Gemma4Config) -> "LanguageModel":
 
 @hookimpl
 def parameter_map(config: Gemma4Config) -> list[Rule]:
-    unused = ["audio_tower", "embed_audio"] + (
-        [] if config.tower else ["vision_tower", "embed_vision"]
-    )
+    unused = ["audio_tower", "embed_audio"]
+    if not config.tower:
+        unused += ["vision_tower", "embed_vision"]
     rules: list[Rule] = [
         *(Ignore(name, because="that tower is not run") for name in unused),
         Rename("^model", ""),
@@ -87,7 +87,7 @@ def place_tokens(config: Gemma4Config, pictures: Mapping[int, PictureInput]) -> 
 @hookimpl
 def conversation_template(template: ChatTemplate | None) -> Conversation:
     tag = PictureTag("<|image|>", before="<|image>", after="<image|>")
-    # After its calls, the model opens the place for their results.
+    # After its tool calls, the model writes <|tool_response> and waits for the results.
     return Conversation(
         render=template, stop_tokens=("<turn|>", "<|tool_response>"), picture_tag=tag
     )

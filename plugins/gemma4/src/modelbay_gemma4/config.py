@@ -5,7 +5,7 @@ from typing import Self
 import attrs
 
 from modelbay.plugin import Checkpoint, ModelConfig, Rope, Settings, read_rope
-from modelbay_gemma4.tower import Tower
+from modelbay_gemma4.tower import TowerConfig
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _ROPES = {
@@ -15,28 +15,31 @@ _ROPES = {
 
 
 @attrs.frozen(kw_only=True)
-class Layer:
+class LayerConfig:
+    """The settings that differ between layers."""
+
     head_dim: int
     kv_heads: int
     rope: Rope
     window: int | None
     keys_as_values: bool
-    """Whether the values are the key matrix's result, before the keys' norm and rope."""
+    """Whether the values reuse the key projection, before its norm and rope
+    (`attention_k_eq_v`)."""
     reads: int | None
-    """The earlier layer whose keys and values it attends to, in place of its own."""
+    """The earlier layer whose KV cache this layer shares; `None` if it has its own."""
     intermediate_size: int
 
     @property
     def projections(self) -> int:
-        """How many of queries, keys and values have a matrix."""
+        """How many of the query, key and value projections the layer has."""
         return 1 if self.reads is not None else 2 if self.keys_as_values else 3
 
 
 @attrs.frozen(kw_only=True)
 class Gemma4Config(ModelConfig):
-    each_layer: tuple[Layer, ...]
+    each_layer: tuple[LayerConfig, ...]
     per_layer_size: int
-    """Of the embedding that each layer gets beside the hidden state; 0 if there is none."""
+    """The size of the per-layer embedding, an extra input of each layer; 0 if there is none."""
     per_layer_vocab_size: int
     experts: int
     chosen: int
@@ -46,9 +49,9 @@ class Gemma4Config(ModelConfig):
     attention_bias: bool
     logit_cap: float
     tied: bool
-    tower: Tower | None
+    tower: TowerConfig | None
     pictures_see_both_ways: bool
-    """In the layers with a window."""
+    """Whether attention within a picture is bidirectional in the sliding-window layers."""
 
     @classmethod
     def read(cls, outer: Settings, checkpoint: Checkpoint) -> Self:
@@ -68,10 +71,9 @@ class Gemma4Config(ModelConfig):
             raise settings.error("top_k_experts", f"there are only {experts} experts")
         tower = None
         if "vision_config" in outer and not checkpoint.lacks("vision_tower"):
-            settings.require(
-                "pad_token_id", 0
-            )  # A picture's tokens look up the embeddings of that id.
-            tower = Tower.read(outer.section("vision_config"))
+            # A picture's tokens take the per-layer embeddings of the padding id.
+            settings.require("pad_token_id", 0)
+            tower = TowerConfig.read(outer.section("vision_config"))
         return cls(
             layers=len(each),
             hidden_size=settings.size("hidden_size"),
@@ -98,12 +100,12 @@ class Gemma4Config(ModelConfig):
         )
 
 
-def _read_layers(settings: Settings, context: int) -> tuple[Layer, ...]:
+def _read_layers(settings: Settings, context: int) -> tuple[LayerConfig, ...]:
     count = settings.size("num_hidden_layers")
     kinds = [SLIDING if (n + 1) % 6 else FULL for n in range(count)]
     if "layer_types" in settings:
         kinds = [*settings.choices("layer_types", (FULL, SLIDING), count)]
-    kinds[-1] = FULL  # As transformers has it, whatever the list says.
+    kinds[-1] = FULL  # transformers forces this, whatever the list says.
     own = max(count - settings.count("num_kv_shared_layers", 0), 0)
     last_of = {kind: number for number, kind in enumerate(kinds[:own])}
     if last_of.keys() != set(kinds):
@@ -117,7 +119,7 @@ def _read_layers(settings: Settings, context: int) -> tuple[Layer, ...]:
         head_dim, kv_heads = sizes.size("head_dim", 256), sizes.size("num_key_value_heads", 4)
         if heads % kv_heads:
             raise sizes.error("num_key_value_heads", f"it must divide the {heads} heads")
-        layer = Layer(
+        layer = LayerConfig(
             head_dim=head_dim,
             kv_heads=kv_heads,
             rope=_read_rope(settings, kind, head_dim, context),
@@ -131,7 +133,7 @@ def _read_layers(settings: Settings, context: int) -> tuple[Layer, ...]:
 
 
 def _sizes_of(settings: Settings, layer: int, kind: str) -> Settings:
-    """With the layer's own `head_dim` and `num_key_value_heads`, however the config gives them."""
+    """The settings with this layer's `head_dim` and `num_key_value_heads`, from either layout."""
     own: dict[str, object] = {}
     if "per_layer_config" in settings:
         listed = settings.section("per_layer_config")
@@ -154,8 +156,8 @@ def _read_rope(settings: Settings, kind: str, head_dim: int, context: int) -> Ro
     if own.text("rope_type", "default") != "proportional":
         alone = Settings({"rope_parameters": own.values}, own.source)
         return read_rope(alone, head_dim=head_dim, context_length=context)
-    # It pairs the two halves of the whole head, but only the first pairs turn.
-    pairs, turning = head_dim // 2, int(own.positive("partial_rotary_factor", 1) * head_dim // 2)
+    # Proportional rope pairs the two halves of the whole head, but rotates only the first pairs.
+    pairs, rotated = head_dim // 2, int(own.positive("partial_rotary_factor", 1) * head_dim // 2)
     theta, factor = own.positive("rope_theta"), own.positive("factor", 1)
-    speeds = [theta ** (-n / pairs) / factor if n < turning else 0.0 for n in range(pairs)]
-    return Rope(dims=2 * pairs, theta=theta, frequencies=speeds)
+    frequencies = [theta ** (-n / pairs) / factor if n < rotated else 0.0 for n in range(pairs)]
+    return Rope(dims=2 * pairs, theta=theta, frequencies=frequencies)

@@ -1,17 +1,17 @@
 """GGUF files, as llama.cpp's converter writes them."""
 
-from typing import Any
-
 from modelbay.plugin import Checkpoint, GgufImport, Rename, Settings
 from modelbay_gemma4.config import FULL, SLIDING
 
-_SLIDES, _KV_HEADS = "attention.sliding_window_pattern", "attention.head_count_kv"
+_SLIDING_PATTERN, _KV_HEADS = "attention.sliding_window_pattern", "attention.head_count_kv"
 _KEYS = {
     "attention.shared_kv_layers": "num_kv_shared_layers",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
     "expert_used_count": "top_k_experts",
     "final_logit_softcapping": "final_logit_softcapping",
-    **dict.fromkeys([_SLIDES, _KV_HEADS, "rope.freq_base_swa", "rope.dimension_count_swa"]),
+    **dict.fromkeys(
+        [_SLIDING_PATTERN, _KV_HEADS, "rope.freq_base_swa", "rope.dimension_count_swa"]
+    ),
     **dict.fromkeys(["attention.key_length_swa", "attention.value_length_swa"]),
 }
 _NAMES = {
@@ -37,17 +37,21 @@ _NAMES = {
 
 def read_gguf(settings: Settings, checkpoint: Checkpoint) -> GgufImport:
     layers, tensors = settings.size("num_hidden_layers"), checkpoint.tensor_shapes()
-    if not isinstance(slides := settings.values.get(_SLIDES), list) or len(slides) < layers:
-        raise settings.error(_SLIDES, "it must say of each layer whether it slides")
+    if (
+        not isinstance(slides := settings.values.get(_SLIDING_PATTERN), list)
+        or len(slides) < layers
+    ):
+        raise settings.error(_SLIDING_PATTERN, "it must say of each layer whether it slides")
     small, large = settings.size("attention.key_length_swa"), settings.size("attention.key_length")
     settings.require("attention.value_length_swa", small)
     settings.require("rope.dimension_count_swa", small)
-    kv_heads = _of_each_layer(settings, _KV_HEADS, layers)
-    inner = _of_each_layer(settings, "feed_forward_length", layers)
+    kv_heads = _per_layer(settings, _KV_HEADS, layers)
+    inner = _per_layer(settings, "feed_forward_length", layers)
     first_full = next((n for n in range(layers) if not slides[n]), 0)
-    # The file slows each pair of the full layers' rope by a factor, and most to a standstill.
-    turning = settings.section("rope_scaling").numbers("short_factor").count(1)
-    config: dict[str, Any] = {
+    # GGUF stores the full layers' rope as a divisor for each pair's frequency: 1 for a rotated
+    # pair, and a huge one for the rest.
+    rotated = settings.section("rope_scaling").numbers("short_factor").count(1)
+    config: dict[str, object] = {
         "layer_types": [SLIDING if each else FULL for each in slides[:layers]],
         "per_layer_config": {
             str(n): {"head_dim": small if slides[n] else large, "num_key_value_heads": kv_heads[n]}
@@ -59,7 +63,7 @@ def read_gguf(settings: Settings, checkpoint: Checkpoint) -> GgufImport:
             FULL: {
                 "rope_type": "proportional",
                 "rope_theta": settings.positive("rope_theta"),
-                "partial_rotary_factor": 2 * turning / large,
+                "partial_rotary_factor": 2 * rotated / large,
             },
         },
         "intermediate_size": inner[0],
@@ -71,7 +75,8 @@ def read_gguf(settings: Settings, checkpoint: Checkpoint) -> GgufImport:
     return GgufImport(keys=_KEYS, config=config, rules=[Rename(*pair) for pair in _NAMES.items()])
 
 
-def _of_each_layer(settings: Settings, key: str, layers: int) -> list[int]:
+def _per_layer(settings: Settings, key: str, layers: int) -> list[int]:
+    """A size for each layer, from a key that holds either one number or a list."""
     if not isinstance(settings.values.get(key), list):
         return [settings.size(key)] * layers
     if len(sizes := settings.numbers(key)) < layers:

@@ -1,6 +1,4 @@
-"""Gemma 4: layers that differ in their heads, share keys, and get an embedding each."""
-
-from typing import Any
+"""Gemma 4: a decoder with per-layer head sizes, shared KV caches and per-layer embeddings."""
 
 from modelbay.layers import (
     Batch,
@@ -27,15 +25,15 @@ from modelbay.layers import (
     top_k,
 )
 from modelbay.plugin import Role
-from modelbay_gemma4.config import Gemma4Config, Layer
+from modelbay_gemma4.config import Gemma4Config, LayerConfig
 from modelbay_gemma4.vision import VisionTower
 
 PER_LAYER = "per_layer_inputs"
-"""The stream of every layer's embedding, side by side, with the next layer's first."""
+"""The stream of all layers' per-layer embeddings, concatenated, with the next layer's first."""
 
 
 class Attention(Module):
-    def __init__(self, config: Gemma4Config, layer: Layer, cache: KVCache | bool) -> None:
+    def __init__(self, config: Gemma4Config, layer: LayerConfig, cache: KVCache | bool) -> None:
         self.heads, self.layer, self.cache = config.heads, layer, cache
         self.both_ways = config.pictures_see_both_ways and layer.window is not None
         width, size, bias = config.hidden_size, layer.head_dim, config.attention_bias
@@ -84,7 +82,7 @@ class Router(Module):
 
 
 class Block(Module):
-    def __init__(self, config: Gemma4Config, layer: Layer, cache: KVCache | bool) -> None:
+    def __init__(self, config: Gemma4Config, layer: LayerConfig, cache: KVCache | bool) -> None:
         self.config, width, activation = config, config.hidden_size, config.activation
 
         def norm() -> RMSNorm:
@@ -118,7 +116,8 @@ class Block(Module):
         return x * self.layer_scalar
 
     def next_embedding(self, batch: Batch) -> Tensor:
-        """Each block moves its own to the end, so that blocks are alike and compile once."""
+        """Take this block's per-layer embedding from the front of the stream, and move it to the
+        end. All blocks then read the same offset, so equal ones compile once."""
         size, inputs = self.config.per_layer_size, batch.streams[PER_LAYER]
         if self.config.layers > 1:
             batch.streams[PER_LAYER] = rowwise(
@@ -137,6 +136,7 @@ class Gemma4(LanguageModel):
             )
             self.per_layer_model_projection = Linear(width, config.layers * size)
             self.per_layer_projection_norm = RMSNorm(size, config.norm_eps)
+        # A layer that others read shares one KVCache with them. `True` means a private cache.
         caches = {each.reads: KVCache() for each in config.each_layer if each.reads is not None}
         self.layers = ModuleList(
             [
@@ -152,7 +152,7 @@ class Gemma4(LanguageModel):
     def picture_inputs(self) -> dict[str, spec.Tensor | Patches]:
         return self.vision_tower.inputs() if self.vision_tower else {}
 
-    def embed_picture(self, **arrays: Any) -> Tensor:
+    def embed_picture(self, **arrays: Tensor | Batch) -> Tensor:
         assert self.vision_tower is not None
         return self.vision_tower(**arrays)
 

@@ -1,4 +1,4 @@
-"""The tower's settings, rules and preprocessing. It fits a picture to a budget of tokens."""
+"""The vision tower's settings, rules and preprocessing. Its layers are in `vision.py`."""
 
 import math
 from typing import TYPE_CHECKING, Self
@@ -31,18 +31,19 @@ _DEFAULTS = {
     "patch_size": 16,
 }
 _BUDGETS = (70, 140, 280, 560, 1120)
-"""The tokens for a picture that the model was trained with."""
+"""The token budgets for a picture that the model was trained with."""
 BOUNDS = ("input_min", "input_max", "output_min", "output_max")
+"""The parameters that clamp a `ClippedLinear`'s input and output."""
 
 
 @attrs.frozen(kw_only=True)
-class Tower:
+class TowerConfig:
     sizes: TowerSizes
     kv_heads: int
     head_dim: int
     rope: Rope
     positions: int
-    """In the table of columns, and in that of rows."""
+    """The number of entries in each of the two position tables, for columns and for rows."""
     clipped: bool
     standardized: bool
 
@@ -79,12 +80,11 @@ class Tower:
         ]
 
     def prepare(self, image: "Image", settings: Settings, detail: str) -> PictureInput:
+        """Resize a picture to fit a token budget, and cut it into patches."""
         plain = Settings({"do_normalize": False, **settings.values}, settings.source)
-        pixels, patch, merge = (
-            Pixels.read(plain, "bicubic"),
-            self.sizes.patch_size,
-            self.sizes.merge,
-        )
+        pixels = Pixels.read(plain, "bicubic")
+        patch = self.sizes.patch_size
+        merge = self.sizes.merge
         settings.require("max_soft_tokens", *_BUDGETS)
         budgets = {"low": _BUDGETS[0], "high": _BUDGETS[-1]}
         budget = budgets.get(detail) or settings.size("max_soft_tokens", 280)
@@ -101,7 +101,7 @@ class Tower:
 
 
 def _grid(size: tuple[int, int], budget: int, unit: int) -> tuple[int, int]:
-    """The most columns and rows of `unit` pixels within the budget that keep a picture's shape."""
+    """The largest grid of `unit`-pixel cells within the budget that keeps the aspect ratio."""
     width, height = size
     factor = math.sqrt(budget * unit**2 / (width * height))
     columns, rows = (math.floor(factor * side / unit) for side in size)

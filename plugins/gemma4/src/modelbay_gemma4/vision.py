@@ -1,4 +1,4 @@
-"""Gemma 4's tower: the decoder's kind of block, with a rope on two axes and bounded products."""
+"""Gemma 4's vision tower: blocks like the decoder's, with a 2-D rope and clamped linear layers."""
 
 from modelbay.layers import (
     Batch,
@@ -17,11 +17,11 @@ from modelbay.layers import (
     spec,
 )
 from modelbay.plugin import Role
-from modelbay_gemma4.tower import BOUNDS, Tower
+from modelbay_gemma4.tower import BOUNDS, TowerConfig
 
 
 class ClippedLinear(Module):
-    def __init__(self, tower: Tower, inputs: int, outputs: int) -> None:
+    def __init__(self, tower: TowerConfig, inputs: int, outputs: int) -> None:
         self.linear, self.clipped = Linear(inputs, outputs, role=Role.VISION), tower.clipped
         for bound in BOUNDS if tower.clipped else ():
             setattr(self, bound, Parameter((1,), "float32"))
@@ -34,13 +34,11 @@ class ClippedLinear(Module):
 
 
 class Attention(Module):
-    def __init__(self, tower: Tower) -> None:
-        self.tower, width, size, eps = (
-            tower,
-            tower.sizes.width,
-            tower.head_dim,
-            tower.sizes.norm_eps,
-        )
+    def __init__(self, tower: TowerConfig) -> None:
+        self.tower = tower
+        width = tower.sizes.width
+        size = tower.head_dim
+        eps = tower.sizes.norm_eps
         self.q_proj = ClippedLinear(tower, width, tower.sizes.heads * size)
         self.k_proj = ClippedLinear(tower, width, tower.kv_heads * size)
         self.v_proj = ClippedLinear(tower, width, tower.kv_heads * size)
@@ -51,13 +49,13 @@ class Attention(Module):
     def forward(self, x: Tensor, patches: Batch) -> Tensor:
         projections = self.q_proj, self.k_proj, self.v_proj
         q, k, v = (each(x).reshape(patches.tokens, -1, self.tower.head_dim) for each in projections)
-        q, k = self.turned(self.q_norm(q), patches), self.turned(self.k_norm(k), patches)
+        q, k = self.apply_rope(self.q_norm(q), patches), self.apply_rope(self.k_norm(k), patches)
         y = attend(q, k, self.v_norm(v), None, scale=1.0)
         return self.o_proj(y.reshape(patches.tokens, -1))
 
-    def turned(self, x: Tensor, patches: Batch) -> Tensor:
-        """Each axis pairs the quarters of its own half of a head. Swapping the middle quarters
-        gives the usual pairs, and changes no score."""
+    def apply_rope(self, x: Tensor, patches: Batch) -> Tensor:
+        """transformers rotates each half of a head separately, by one axis. Swapping the middle
+        quarters gives the usual rope pairing, and changes no attention score."""
 
         def swapped(heads: Formula) -> Formula:
             size = self.tower.head_dim // 4
@@ -67,9 +65,9 @@ class Attention(Module):
 
 
 class MLP(Module):
-    """Each product has bounds of its own, so the gate and the value are not fused."""
+    """A gated MLP. Each projection has its own clamp, so gate and up cannot be fused."""
 
-    def __init__(self, tower: Tower) -> None:
+    def __init__(self, tower: TowerConfig) -> None:
         width, inner, self.activation = tower.sizes.width, tower.sizes.inner, tower.sizes.activation
         self.gate_proj, self.up_proj = (ClippedLinear(tower, width, inner) for _ in range(2))
         self.down_proj = ClippedLinear(tower, inner, width)
@@ -80,7 +78,7 @@ class MLP(Module):
 
 
 class Block(Module):
-    def __init__(self, tower: Tower) -> None:
+    def __init__(self, tower: TowerConfig) -> None:
         def norm() -> RMSNorm:
             return RMSNorm(tower.sizes.width, tower.sizes.norm_eps)
 
@@ -94,7 +92,7 @@ class Block(Module):
 
 
 class VisionTower(Module):
-    def __init__(self, tower: Tower, outputs: int) -> None:
+    def __init__(self, tower: TowerConfig, outputs: int) -> None:
         self.tower, sizes, width = tower, tower.sizes, tower.sizes.width
         self.input_proj = Linear(3 * sizes.patch_size**2, width, role=Role.VISION)
         self.position_embedding_table = Parameter((2 * tower.positions, width), "float32")

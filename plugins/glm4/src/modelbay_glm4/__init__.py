@@ -45,7 +45,7 @@ def parameter_map(config: Glm4Config) -> list[Rule]:
 
 @hookimpl
 def conversation_template(template: ChatTemplate | None) -> Conversation:
-    # A turn has no end mark of its own: it ends where the next one begins.
+    # There is no end-of-turn token: a turn ends where the next one begins.
     return Conversation(render=template, stop_tokens=("<|user|>", "<|observation|>"))
 
 

@@ -24,11 +24,13 @@ class Glm4Config(ModelConfig):
     qk_norm: bool
     intermediate_size: int
     routing: Routing | None
-    """Without experts, a block also norms the result of each branch."""
+    """`None` for the dense GLM-4-0414, whose blocks also have a norm after attention and the
+    MLP."""
     sparse_layers: tuple[int, ...]
     expert_size: int
     shared_experts: int
     draft_layers: int
+    """The number of multi-token prediction layers stored after the model's last."""
     activation: str
     norm_eps: float
     tied: bool

@@ -49,4 +49,5 @@ def parameter_map(config: Config) -> list[Rule]:
 
 
 def _with_head_block(model: Glm4Config) -> Glm4Config:
+    """The config in which the head's block, the one after the model's last, has experts."""
     return attrs.evolve(model, sparse_layers=(model.layers,))

@@ -57,7 +57,7 @@ def parameter_map(config: GPT2Config) -> list[Rule]:
 
 @hookimpl
 def quantization_map(config: GPT2Config) -> dict[str, Precision]:
-    # A token reads one row of this small table, so rounding it would save nothing.
+    # The position table is small and a token reads one row, so quantizing it saves nothing.
     least = {"wpe": Precision.AT_LEAST_16_BITS}
     if not config.bigcode:
         # A few of GPT-2's final channels are huge, and magnify any rounding in the head.

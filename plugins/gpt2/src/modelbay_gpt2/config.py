@@ -15,6 +15,7 @@ class GPT2Config(ModelConfig):
     norm_eps: float
     attention_scale: float
     scale_by_depth: bool
+    """Whether attention scores are also divided by the layer's number, counted from 1."""
     tied: bool
 
     @classmethod

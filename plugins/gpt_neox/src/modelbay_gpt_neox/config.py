@@ -14,6 +14,7 @@ class NeoXConfig(ModelConfig):
     norm_eps: float
     attention_bias: bool
     parallel: bool
+    """Whether attention and the MLP both read the block's input (`use_parallel_residual`)."""
     tied: bool
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The chat formats that MLC-LLM has names for."""
+"""Chat formats for `--conv-template`, under the names that MLC-LLM gives them."""
 
 from modelbay.plugin import ChatFormat
 

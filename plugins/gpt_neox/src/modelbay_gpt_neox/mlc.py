@@ -7,7 +7,7 @@ _RULES = (Rename("query_key_value", "qkv_proj"),)
 
 
 def read_mlc(settings: Settings) -> MlcImport:
-    # MLC looks for the rope's base under another name than this family's, and writes 10000.
+    # MLC does not read this family's `rotary_emb_base`, and writes a `rope_theta` of 10000.
     config = {key: value for key, value in settings.values.items() if key != "rope_theta"}
     missing = [
         key

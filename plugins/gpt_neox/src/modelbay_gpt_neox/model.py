@@ -1,4 +1,4 @@
-"""GPT-NeoX: LayerNorm, rope on part of each head, and attention beside the MLP, not before it."""
+"""GPT-NeoX: LayerNorm, rope on part of each head, and usually attention and MLP in parallel."""
 
 from modelbay.layers import (
     MLP,

@@ -50,12 +50,13 @@ def parameter_map(config: GptOssConfig) -> list[Rule]:
             Reshape(f"{name}_bias", (-1,)),
             Rename(f"{name}_bias", f"{name}.bias"),
         ]
+    # The checkpoint interleaves each expert's gate and up rows.
     rows = 2 * config.intermediate_size
     gates_first = [*range(0, rows, 2), *range(1, rows, 2)]
     return [
         *rules,
         Reorder("experts.gate_up_proj", gates_first, repeats=config.experts),
-        # A GGUF file has the gate and up apart.
+        # A GGUF file stores gate and up separately.
         Fuse("gate_up_proj", parts=("gate_proj", "up_proj")),
         Stack("experts"),
     ]

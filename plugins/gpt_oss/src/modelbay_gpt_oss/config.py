@@ -21,11 +21,12 @@ class GptOssConfig(ModelConfig):
     experts: int
     chosen: int
     gate_sharpness: float
+    """The factor inside the gate's sigmoid (`swiglu_alpha`)."""
     activation_limit: float
     norm_eps: float
     attention_bias: bool
     windows: tuple[int | None, ...]
-    """For each layer."""
+    """Each layer's sliding window; `None` for full attention."""
     tied: bool
 
     @classmethod

@@ -11,7 +11,7 @@ _NAMES = {
 
 def read_gguf(settings: Settings) -> GgufImport:
     yarn = settings.section("rope_scaling").values
-    # Files from before the converter wrote this key are of models that do not truncate.
+    # Older files lack `truncate`, and hold models that do not truncate.
     rope = {"truncate": False, **yarn} if yarn else {"rope_type": "default"}
     rules = [Rename(*pair) for pair in _NAMES.items()]
     return GgufImport(config={"rope_scaling": rope}, rules=rules)

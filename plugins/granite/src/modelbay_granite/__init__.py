@@ -49,7 +49,7 @@ def parameter_map(config: GraniteConfig) -> list[Rule]:
             Rename("block_sparse_moe", "moe"),
             Rename("router.layer", "gate"),
             Rename("router", "gate"),
-            # All the experts are two tensors of three axes, which transformers 5 renames.
+            # The experts are stored as two 3-D tensors, which transformers 5 names differently.
             Rename("experts.gate_up_proj", "input_linear.weight"),
             Rename("experts.down_proj", "output_linear.weight"),
             Reshape("input_linear", (-1, config.hidden_size)),

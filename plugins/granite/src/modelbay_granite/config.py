@@ -11,9 +11,9 @@ _MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attentio
 
 
 @attrs.frozen(kw_only=True)
-class Mamba:
+class MambaConfig:
     layers: tuple[int, ...]
-    """The others have attention."""
+    """The Mamba-2 layers; the others have attention."""
     sizes: StateSpaceSizes
 
     @classmethod
@@ -41,7 +41,9 @@ class Mamba:
 
 
 @attrs.frozen(kw_only=True)
-class Mixture:
+class MoeConfig:
+    """A mixture of `count` experts of intermediate size `inner`, with `chosen` for each token."""
+
     count: int
     chosen: int
     inner: int
@@ -50,10 +52,8 @@ class Mixture:
     def read(cls, settings: Settings) -> Self | None:
         if not settings.number("num_local_experts", 8):
             return None
-        count, chosen = (
-            settings.size("num_local_experts", 8),
-            settings.size("num_experts_per_tok", 2),
-        )
+        count = settings.size("num_local_experts", 8)
+        chosen = settings.size("num_experts_per_tok", 2)
         if chosen > count:
             raise settings.error("num_experts_per_tok", f"there are only {count} experts")
         return cls(count=count, chosen=chosen, inner=settings.size("intermediate_size"))
@@ -62,9 +62,9 @@ class Mixture:
 @attrs.frozen(kw_only=True)
 class GraniteConfig(ModelConfig):
     mlp_size: int | None
-    """Of the MLP that every token passes through, beside any experts."""
-    mixture: Mixture | None
-    mamba: Mamba | None
+    """The intermediate size of the dense MLP, which runs in addition to any experts."""
+    mixture: MoeConfig | None
+    mamba: MambaConfig | None
     activation: str
     norm_eps: float
     attention_bias: bool
@@ -97,8 +97,8 @@ class GraniteConfig(ModelConfig):
             if rotates
             else None,
             mlp_size=settings.size("shared_intermediate_size", 1024) if hybrid else mlp_size,
-            mixture=None if dense else Mixture.read(settings),
-            mamba=Mamba.read(settings, layers) if hybrid else None,
+            mixture=None if dense else MoeConfig.read(settings),
+            mamba=MambaConfig.read(settings, layers) if hybrid else None,
             activation=settings.activation("hidden_act", "silu"),
             norm_eps=settings.positive("rms_norm_eps", 1e-6),
             attention_bias=settings.flag("attention_bias", False),

@@ -1,7 +1,5 @@
 """GGUF files, as llama.cpp's converter writes them."""
 
-from typing import Any
-
 from modelbay.plugin import (
     Checkpoint,
     GgufImport,
@@ -40,13 +38,12 @@ _NAMES = {
 def read_gguf(settings: Settings, checkpoint: Checkpoint) -> GgufImport:
     experts, tensors = settings.number("num_experts", 0), checkpoint.tensor_shapes()
     shared = "shared_expert_intermediate_size" if experts else "intermediate_size"
-    config: dict[str, Any] = {
+    # The converter uses this key to say whether the model has rope at all.
+    has_rope = settings.flag("rope.scaling.finetuned", True)
+    config: dict[str, object] = {
         "num_local_experts": int(experts),
         "shared_intermediate_size": settings.values.get(shared),
-        # The converter has no better key for whether the model has rope at all.
-        "position_embedding_type": "rope"
-        if settings.flag("rope.scaling.finetuned", True)
-        else "nope",
+        "position_embedding_type": "rope" if has_rope else "nope",
     }
     if settings.text("model_type") == "granitemoehybrid":
         attends, layers = settings.numbers("attention_layers"), settings.size("num_hidden_layers")

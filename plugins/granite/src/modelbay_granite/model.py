@@ -1,4 +1,4 @@
-"""Granite: Llama's decoder with four multipliers, and perhaps experts and Mamba-2 layers."""
+"""Granite: Llama's decoder with four constant multipliers, and optional experts and Mamba-2."""
 
 from modelbay.layers import (
     Attention,

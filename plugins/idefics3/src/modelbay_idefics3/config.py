@@ -1,4 +1,4 @@
-"""The keys of an Idefics3 or SmolVLM `config.json`. Its sections leave out defaults."""
+"""The keys of an Idefics3 or SmolVLM `config.json`. Its sections omit default values."""
 
 from typing import Self
 
@@ -41,10 +41,8 @@ class Idefics3Config(ModelConfig):
         )
         if tower.side % tower.merge:
             raise outer.error("scale_factor", f"it must divide the {tower.side} patches of a side")
-        hidden_size, heads = (
-            settings.size("hidden_size", 4096),
-            settings.size("num_attention_heads", 32),
-        )
+        hidden_size = settings.size("hidden_size", 4096)
+        heads = settings.size("num_attention_heads", 32)
         head_dim = settings.size("head_dim", hidden_size // heads)
         context = settings.size("max_position_embeddings", 2048)
         return cls(

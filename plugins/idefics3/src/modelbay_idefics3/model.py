@@ -1,4 +1,4 @@
-"""Idefics3: Llama's decoder, into which one matrix projects squares of a SigLIP tower's patches."""
+"""Idefics3: a SigLIP tower, a pixel shuffle and a linear projection into Llama's decoder."""
 
 from modelbay.layers import (
     Attention,

@@ -1,4 +1,4 @@
-"""The publisher's tiling: a picture is resized twice, cut into tiles, and also seen whole."""
+"""The publisher's tiling: a picture is resized twice, cut into tiles, and given a global view."""
 
 import math
 from typing import TYPE_CHECKING
@@ -42,7 +42,7 @@ def prepare(image: "Image", settings: Settings, tower: TowerSizes, detail: str) 
 
 
 def _with_long_side(size: tuple[int, int], longest: int) -> tuple[int, int]:
-    """The short side becomes even."""
+    """Scale a size to a long side of `longest`, and round the short side up to an even number."""
     (width, height), ratio = size, size[0] / size[1]
     short = int(longest / ratio if width >= height else longest * ratio)
     short = max(short + short % 2, 1)
@@ -50,7 +50,7 @@ def _with_long_side(size: tuple[int, int], longest: int) -> tuple[int, int]:
 
 
 def _grid(size: tuple[int, int], side: int) -> tuple[int, int]:
-    """The columns and rows of tiles that cover it."""
+    """The columns and rows of tiles that cover a picture of this size."""
     (width, height), ratio = size, size[0] / size[1]
     along = math.ceil(max(size) / side)
     short = int(along * side / ratio if width >= height else along * side * ratio)

@@ -1,4 +1,4 @@
-"""InternLM2: a pre-norm decoder with RMSNorm, rotary positions, grouped heads and SwiGLU."""
+"""InternLM2: a pre-norm decoder with RMSNorm, rope, grouped-query attention and SwiGLU."""
 
 from modelbay.layers import (
     Attention,

@@ -10,13 +10,16 @@ _CONV, _FULL = "conv", "full_attention"
 
 
 @attrs.frozen(kw_only=True)
-class Mixture:
+class MoeConfig:
+    """A mixture of `count` experts of intermediate size `inner`, with `chosen` for each token."""
+
     first_layer: int
-    """The layers before it have a plain MLP."""
+    """The first layer with experts; those before it have a dense MLP."""
     count: int
     chosen: int
     inner: int
     biased: bool
+    """Whether the router has a learned bias for choosing experts (`use_expert_bias`)."""
     renormalize: bool
     scale: float
 
@@ -40,11 +43,11 @@ class Mixture:
 @attrs.frozen(kw_only=True)
 class Lfm2Config(ModelConfig):
     attention_layers: tuple[int, ...]
-    """The others are short convolutions."""
+    """The layers with attention; the others have a short convolution."""
     conv_size: int
     conv_bias: bool
     intermediate_size: int
-    mixture: Mixture | None
+    mixture: MoeConfig | None
     norm_eps: float
     tied: bool
 
@@ -76,7 +79,7 @@ class Lfm2Config(ModelConfig):
             conv_size=settings.size("conv_L_cache", 3),
             conv_bias=settings.flag("conv_bias", False),
             intermediate_size=inner,
-            mixture=Mixture.read(settings) if sparse else None,
+            mixture=MoeConfig.read(settings) if sparse else None,
             norm_eps=settings.positive("norm_eps", 1e-5),
             tied=all(settings.flag(key, True) for key in ("tie_embedding", "tie_word_embeddings")),
         )
@@ -91,7 +94,8 @@ def _attention_layers(settings: Settings, layers: int) -> tuple[int, ...]:
 
 
 def _derived_inner(settings: Settings) -> int:
-    """A dense config gives the size of an MLP without a gate. With one, two thirds of it remain."""
+    """A dense model's intermediate size. With `block_auto_adjust_ff_dim`, the config states an
+    ungated MLP's size, which is scaled by 2/3 and a multiplier, and rounded up."""
     size = settings.size("block_ff_dim", settings.size("intermediate_size", 12288))
     if not settings.flag("block_auto_adjust_ff_dim", True):
         return size

@@ -1,4 +1,4 @@
-"""LFM2: mostly gated short convolutions, with attention in some layers, and perhaps experts."""
+"""LFM2: mostly gated short convolutions, with attention in some layers, and optional experts."""
 
 from modelbay.layers import (
     Attention,
@@ -20,7 +20,7 @@ from modelbay.layers import (
     top_k,
 )
 from modelbay.plugin import Role
-from modelbay_lfm2.config import Lfm2Config, Mixture
+from modelbay_lfm2.config import Lfm2Config, MoeConfig
 
 
 class ShortConv(Module):
@@ -37,9 +37,9 @@ class ShortConv(Module):
 
 
 class SparseMLP(Module):
-    """Experts behind a sigmoid router. Its bias helps to choose them, but is not in the weights."""
+    """Experts with a sigmoid router. Its bias affects which are chosen, but not their weights."""
 
-    def __init__(self, width: int, mixture: Mixture) -> None:
+    def __init__(self, width: int, mixture: MoeConfig) -> None:
         self.mixture = mixture
         self.gate = Linear(width, mixture.count, role=Role.ROUTER)
         self.expert_bias = Parameter((mixture.count,), "float32") if mixture.biased else None

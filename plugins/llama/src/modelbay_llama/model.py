@@ -1,4 +1,4 @@
-"""Llama: a pre-norm decoder with RMSNorm, rotary positions, grouped heads and SwiGLU."""
+"""Llama: a pre-norm decoder with RMSNorm, rope, grouped-query attention and SwiGLU."""
 
 from modelbay.layers import (
     Attention,

@@ -1,4 +1,4 @@
-"""The keys of a LLaVA `config.json`. Its two sections leave out whatever equals a default."""
+"""The keys of a LLaVA `config.json`. Its two sections omit default values."""
 
 from typing import Self
 
@@ -22,7 +22,7 @@ class Tower:
     inner: int
     heads: int
     layers: int
-    """Those that run, up to the one that gives the features."""
+    """The number of layers that run: those up to the one whose output is the features."""
     image_size: int
     patch_size: int
     activation: str

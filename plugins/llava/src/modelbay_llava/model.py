@@ -1,4 +1,4 @@
-"""LLaVA: Llama's decoder, into which an MLP projects the patches of a CLIP tower."""
+"""LLaVA: a CLIP tower, and an MLP that projects its patches into Llama's decoder."""
 
 from modelbay.layers import (
     MLP,

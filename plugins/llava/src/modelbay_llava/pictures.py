@@ -6,7 +6,7 @@ from modelbay.plugin import PictureInput, Pixels, RequestError, Settings
 from modelbay_llava.config import Tower
 
 # The whole picture is resized before it is cropped, so a thin one would take gigabytes.
-_MOST_OBLONG = 200
+_MAX_ASPECT_RATIO = 200
 
 
 def prepare(image: Image.Image, settings: Settings, tower: Tower) -> PictureInput:
@@ -22,7 +22,7 @@ def prepare(image: Image.Image, settings: Settings, tower: Tower) -> PictureInpu
 
 def _central_square(image: Image.Image, side: int, pixels: Pixels) -> Image.Image:
     shorter = min(image.size)
-    if max(image.size) > _MOST_OBLONG * shorter:
+    if max(image.size) > _MAX_ASPECT_RATIO * shorter:
         raise RequestError(
             f"A picture of {image.width} x {image.height} pixels is too thin for this model, which "
             "sees only its central square. Crop it, or pad its short side."

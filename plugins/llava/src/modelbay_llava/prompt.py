@@ -17,9 +17,12 @@ TAG = "<image>"
 
 
 class Renderer:
+    """Renders a chat with the template, and replaces each `<image>` with a picture slot."""
+
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None) -> None:
         self._vocabulary, self._template = vocabulary, template or _vicuna
-        # The published template renders a string as nothing; a text model's takes only strings.
+        # The published template needs content as a list of parts, and drops a plain string. A text
+        # model's template takes only strings.
         self._adapt = _as_parts if _places_pictures(self._template) else _as_text
 
     def __call__(self, messages: Sequence[Message], tools: Sequence[Tool] | None) -> Prompt:
@@ -52,7 +55,7 @@ def _as_text(message: Message) -> Message:
 
 
 def _vicuna(messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
-    """For early revisions, which have no template. A message's pictures come before its text."""
+    """A fallback for early revisions, which have no template. Pictures precede a message's text."""
     text = ""
     for message in messages:
         parts = message["content"]

@@ -41,7 +41,7 @@ def parameter_map(config: MambaConfig) -> list[Rule]:
         Rename("^norm_f", "norm"),
         Reshape("conv1d.weight", (-1, config.mixer.conv_size)),
         Transpose("conv1d.weight"),
-        Transpose("A_log"),  # The first Mamba's is a matrix.
+        Transpose("A_log"),  # In Mamba-1 it is a matrix.
     ]
 
 

@@ -10,7 +10,7 @@ from modelbay.plugin import ModelConfig, Settings, StateSpaceSizes, read_step_li
 
 @attrs.frozen(kw_only=True)
 class SelectiveScanSizes:
-    """Of the first Mamba's mixer."""
+    """The sizes of Mamba-1's mixer."""
 
     channels: int
     state_size: int
@@ -29,7 +29,7 @@ class MambaConfig(ModelConfig):
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
-        second = settings.text("model_type") == "mamba2"
+        is_mamba2 = settings.text("model_type") == "mamba2"
         settings.require("rms_norm", True)
         return cls(
             layers=settings.size("num_hidden_layers"),
@@ -39,13 +39,13 @@ class MambaConfig(ModelConfig):
             head_dim=0,
             vocab_size=settings.size("vocab_size"),
             context_length=settings.size("max_position_embeddings", 1 << 20),
-            mixer=_second(settings) if second else _first(settings),
+            mixer=_read_mamba2(settings) if is_mamba2 else _read_mamba1(settings),
             norm_eps=settings.positive("layer_norm_epsilon", 1e-5),
-            tied=settings.flag("tie_word_embeddings", not second),
+            tied=settings.flag("tie_word_embeddings", not is_mamba2),
         )
 
 
-def _first(settings: Settings) -> SelectiveScanSizes:
+def _read_mamba1(settings: Settings) -> SelectiveScanSizes:
     width = settings.size("hidden_size")
     rank, given = math.ceil(width / 16), settings.values.get("time_step_rank") != "auto"
     return SelectiveScanSizes(
@@ -59,7 +59,7 @@ def _first(settings: Settings) -> SelectiveScanSizes:
     )
 
 
-def _second(settings: Settings) -> StateSpaceSizes:
+def _read_mamba2(settings: Settings) -> StateSpaceSizes:
     return StateSpaceSizes(
         heads=settings.size("num_heads", 128),
         head_size=settings.size("head_dim", 64),

@@ -26,7 +26,7 @@ from modelbay_mamba.config import MambaConfig, SelectiveScanSizes
 def step(
     state: Formula, x: Formula, dt: Formula, a: Formula, b: Formula, c: Formula
 ) -> tuple[Formula, Formula]:
-    """`state` and `a` are [state size, channels]."""
+    """One token of the selective scan. `state` and `a` are [state size, channels]."""
     state = (dt * a).exp() * state + b.outer(dt * x)
     return state, c @ state
 

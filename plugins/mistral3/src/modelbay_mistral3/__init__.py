@@ -21,7 +21,7 @@ from modelbay.plugin import (
 )
 from modelbay_mistral3.config import Mistral3Config
 from modelbay_mistral3.gguf import read_gguf
-from modelbay_mistral3.prompt import PICTURE, own_format
+from modelbay_mistral3.prompt import PICTURE, builtin_conversation
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -73,7 +73,9 @@ def preprocess_image(
 @hookimpl
 def conversation_template(vocabulary: Vocabulary, template: ChatTemplate | None) -> Conversation:
     return (
-        Conversation(render=template, picture_tag=PICTURE) if template else own_format(vocabulary)
+        Conversation(render=template, picture_tag=PICTURE)
+        if template
+        else builtin_conversation(vocabulary)
     )
 
 

@@ -5,9 +5,9 @@ from typing import Self
 import attrs
 
 from modelbay.plugin import Checkpoint, ModelConfig, Settings, read_rope
-from modelbay_mistral3.tower import Tower
+from modelbay_mistral3.tower import TowerConfig
 
-GROWTH = "llama_4_scaling_beta"
+SCALING_BETA = "llama_4_scaling_beta"
 _ORIGINAL = "original_max_position_embeddings"
 _MINISTRAL_ROPE = {
     "rope_type": "yarn",
@@ -16,7 +16,7 @@ _MINISTRAL_ROPE = {
     _ORIGINAL: 16384,
     "mscale": 1,
     "mscale_all_dim": 1,
-    GROWTH: 0.1,
+    SCALING_BETA: 0.1,
 }
 
 
@@ -30,7 +30,7 @@ class Mistral3Config(ModelConfig):
     growth_period: int
     """Queries are multiplied by `1 + query_growth * log(1 + position // growth_period)`."""
     tied: bool
-    tower: Tower | None
+    tower: TowerConfig | None
 
     @classmethod
     def read(cls, outer: Settings, checkpoint: Checkpoint) -> Self:
@@ -44,7 +44,10 @@ class Mistral3Config(ModelConfig):
         key = "rope_scaling" if "rope_scaling" in settings else "rope_parameters"
         given = settings.section(key)
         rope = given if given.values or older else Settings(_MINISTRAL_ROPE)
-        plain = Settings({**settings.values, key: {**rope.values, GROWTH: None}}, settings.source)
+        plain = Settings(
+            {**settings.values, key: {**rope.values, SCALING_BETA: None}}, settings.source
+        )
+        has_tower = "vision_config" in outer and not checkpoint.lacks("vision_tower")
         return cls(
             layers=settings.size("num_hidden_layers"),
             hidden_size=hidden_size,
@@ -54,21 +57,21 @@ class Mistral3Config(ModelConfig):
             vocab_size=settings.size("vocab_size"),
             context_length=context,
             rope=read_rope(
-                plain if GROWTH in rope else settings, head_dim=head_dim, context_length=context
+                plain if SCALING_BETA in rope else settings,
+                head_dim=head_dim,
+                context_length=context,
             ),
             intermediate_size=settings.size("intermediate_size"),
             activation=settings.activation("hidden_act", "silu"),
             norm_eps=settings.positive("rms_norm_eps", 1e-6 if older else 1e-5),
             window=settings.optional_size("sliding_window", 4096 if older else None),
-            query_growth=rope.number(GROWTH, 0),
+            query_growth=rope.number(SCALING_BETA, 0),
             growth_period=rope.size(_ORIGINAL, context),
             tied=_is_tied(outer, settings),
-            tower=None
-            if "vision_config" not in outer or checkpoint.lacks("vision_tower")
-            else Tower.read(outer),
+            tower=TowerConfig.read(outer) if has_tower else None,
         )
 
 
 def _is_tied(outer: Settings, text: Settings) -> bool:
-    """Mistral Small says it nowhere, and has a head of its own."""
+    """Untied by default: Mistral Small's config omits the key, and has a separate output layer."""
     return text.flag("tie_word_embeddings", outer.flag("tie_word_embeddings", False))

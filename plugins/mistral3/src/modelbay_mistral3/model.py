@@ -1,6 +1,4 @@
-"""Ministral 3: Llama's decoder, with queries that grow along the text, and Pixtral's tower."""
-
-from typing import Any
+"""Ministral 3: Llama's decoder with Llama 4's query scaling by position, and Pixtral's tower."""
 
 from modelbay.layers import (
     MLP,
@@ -25,7 +23,7 @@ from modelbay.layers import (
 )
 from modelbay.plugin import Role
 from modelbay_mistral3.config import Mistral3Config
-from modelbay_mistral3.tower import Tower
+from modelbay_mistral3.tower import TowerConfig
 
 
 class Attention(Module):
@@ -40,11 +38,11 @@ class Attention(Module):
         q, k, v = op.split(qkv, [config.heads, config.heads + config.kv_heads], axis=1)
         q, k = rotate(q, config.rope, batch), rotate(k, config.rope, batch)
         if config.query_growth:
-            q = rowwise(self.grown, q, batch.positions)
+            q = rowwise(self.scale_queries, q, batch.positions)
         return self.o_proj(attend(q, k, v, batch, window=config.window).reshape(batch.tokens, -1))
 
-    def grown(self, q: Formula, position: Formula) -> Formula:
-        # The half keeps a division that is off by its last bit on the right side of a whole number.
+    def scale_queries(self, q: Formula, position: Formula) -> Formula:
+        # Adding 0.5 keeps the division's rounding error from crossing a whole number.
         periods = ((position + 0.5) / self.config.growth_period).floor()
         return q * (1 + self.config.query_growth * (1 + periods).log())
 
@@ -63,7 +61,7 @@ class Block(Module):
 
 
 class Pixtral(Module):
-    def __init__(self, tower: Tower, config: Mistral3Config) -> None:
+    def __init__(self, tower: TowerConfig, config: Mistral3Config) -> None:
         sizes, width = tower.sizes, tower.sizes.width
         self.patch_conv = Linear(3 * sizes.patch_size**2, width, role=Role.VISION)
         self.ln_pre = RMSNorm(width, sizes.norm_eps)
@@ -106,6 +104,6 @@ class Mistral3(LanguageModel):
         pixels = spec.Tensor(["patches", self.vision_tower.patch_conv.inputs], "float32")
         return {"pixels": pixels, "patches": Patches("patches")}
 
-    def embed_picture(self, **arrays: Any) -> Tensor:
+    def embed_picture(self, **arrays: Tensor | Batch) -> Tensor:
         assert self.vision_tower is not None
         return self.vision_tower(**arrays)

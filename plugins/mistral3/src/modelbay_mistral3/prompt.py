@@ -1,4 +1,4 @@
-"""Mistral's chat format, for a checkpoint that leaves it to the publisher's own library."""
+"""Mistral's chat format, for checkpoints that have no template and rely on `mistral-common`."""
 
 import json
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _TURNS = {
 }
 
 
-def own_format(vocabulary: Vocabulary) -> Conversation:
+def builtin_conversation(vocabulary: Vocabulary) -> Conversation:
     def has(name: str) -> bool:
         return vocabulary.token_id(name) in vocabulary.special_ids
 
@@ -49,8 +49,9 @@ def own_format(vocabulary: Vocabulary) -> Conversation:
     )
 
 
-def _calls(calls: Sequence[Message], apart: bool) -> str:
-    if apart or not calls:
+def _calls(calls: Sequence[Message], one_by_one: bool) -> str:
+    """Tool calls, each with its own marker (tokenizers with `[ARGS]`), or as one JSON list."""
+    if one_by_one or not calls:
         return "".join(f"[TOOL_CALLS]{c['name']}[ARGS]{_json(c['arguments'])}" for c in calls)
     return "[TOOL_CALLS]" + _json([{"name": c["name"], "arguments": c["arguments"]} for c in calls])
 

@@ -1,4 +1,4 @@
-"""Pixtral's tower, which takes a picture at its own size: its settings, rules and preprocessing."""
+"""Pixtral's vision tower, which takes pictures of any size: settings, rules and preprocessing."""
 
 import math
 from typing import TYPE_CHECKING, Self
@@ -35,7 +35,7 @@ _LOW_SIDE, _LONGEST_SIDE = 448, 4096
 
 
 @attrs.frozen(kw_only=True)
-class Tower:
+class TowerConfig:
     sizes: TowerSizes
     rope: Rope
     projector_activation: str
@@ -54,7 +54,7 @@ class Tower:
         theta = settings.section("rope_parameters").positive(
             "rope_theta", settings.positive("rope_theta", 1e4)
         )
-        # A patch's row takes the even ones of the usual speeds, and its column the odd ones.
+        # A patch's row gets the even-numbered rope frequencies, and its column the odd ones.
         order = [*range(0, pairs, 2), *range(1, pairs, 2)]
         return cls(
             sizes=sizes,
@@ -86,16 +86,14 @@ class Tower:
         return [
             *(Rename(old, new) for old, new in names.items()),
             Reshape("patch_conv.weight", (width, -1)),
-            # The checkpoint's inputs go channel by channel.
+            # The checkpoint orders the merger's inputs by channel, and the model by patch.
             Reorder("vision_tower.merger", by_patch, columns=True),
         ]
 
     def prepare(self, image: "Image", settings: Settings, detail: str) -> PictureInput:
-        pixels, patch, merge = (
-            Pixels.read(settings, "bicubic", *Pixels.CLIP),
-            self.sizes.patch_size,
-            self.sizes.merge,
-        )
+        pixels = Pixels.read(settings, "bicubic", *Pixels.CLIP)
+        patch = self.sizes.patch_size
+        merge = self.sizes.merge
         settings.require("do_center_crop", False)
         longest = settings.section("size").size("longest_edge", 1024)
         ratio = max(

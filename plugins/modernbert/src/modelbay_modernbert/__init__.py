@@ -23,7 +23,7 @@ def build_model(config: ModernBertConfig) -> "LanguageModel":
 
 @hookimpl
 def default_quantization() -> str:
-    # A few tokens of a text get huge activations, and rounding to 8 bits can change which.
+    # A few tokens of a text get huge activations, and 8-bit rounding can change which ones.
     return "q0f16"
 
 

@@ -18,26 +18,24 @@ class ModernBertConfig(ModelConfig):
     attention_bias: bool
     mlp_bias: bool
     local_layers: tuple[bool, ...]
-    """Which layers take `window` and `local_rope`; the others see everything, with `rope`."""
+    """For each layer, whether it uses `window` and `local_rope`. The others are global, and use
+    `rope`."""
     window: int
     local_rope: Rope
     reranks: bool
     scores_the_mean: bool
+    """Whether the classifier reads the mean of all tokens, and not the CLS token."""
     head_activation: str
     head_bias: bool
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
-        hidden_size, heads = (
-            settings.size("hidden_size", 768),
-            settings.size("num_attention_heads", 12),
-        )
+        hidden_size = settings.size("hidden_size", 768)
+        heads = settings.size("num_attention_heads", 12)
         if hidden_size % heads:
             raise settings.error("num_attention_heads", f"it must divide the width, {hidden_size}")
-        layers, context = (
-            settings.size("num_hidden_layers", 22),
-            settings.size("max_position_embeddings", 8192),
-        )
+        layers = settings.size("num_hidden_layers", 22)
+        context = settings.size("max_position_embeddings", 8192)
         period = settings.size("global_attn_every_n_layers", 3)
         kinds = tuple(_LOCAL if layer % period else _GLOBAL for layer in range(layers))
         if "layer_types" in settings:

@@ -26,7 +26,7 @@ def _norm(config: ModernBertConfig) -> LayerNorm:
 class Block(Module):
     def __init__(self, config: ModernBertConfig, layer: int) -> None:
         width, local = config.hidden_size, config.local_layers[layer]
-        self.attn_norm = _norm(config) if layer else None  # The embedding has just had one.
+        self.attn_norm = _norm(config) if layer else None  # The embedding ends with a norm.
         self.attn = Attention(
             width,
             heads=config.heads,
@@ -50,7 +50,8 @@ class Block(Module):
 
 
 class Pool(Module):
-    """For a classifier that reads the mean: the final norm, then a text's mean in all its rows."""
+    """Mean pooling for the classifier: applies the final norm, then gives each token its text's
+    mean."""
 
     def __init__(self, config: ModernBertConfig, norm: LayerNorm) -> None:
         self.heads, self.norm = config.heads, norm

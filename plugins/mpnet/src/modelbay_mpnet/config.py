@@ -21,10 +21,8 @@ class MPNetConfig(ModelConfig):
     @classmethod
     def read(cls, settings: Settings) -> Self:
         settings.require("relative_attention_num_buckets", BUCKETS)
-        hidden_size, heads = (
-            settings.size("hidden_size", 768),
-            settings.size("num_attention_heads", 12),
-        )
+        hidden_size = settings.size("hidden_size", 768)
+        heads = settings.size("num_attention_heads", 12)
         if hidden_size % heads:
             raise settings.error("num_attention_heads", f"it must divide the width, {hidden_size}")
         if (positions := settings.size("max_position_embeddings", 512)) <= FIRST_POSITION:

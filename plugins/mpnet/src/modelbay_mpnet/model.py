@@ -1,4 +1,4 @@
-"""MPNet: BERT's encoder, with one learned bias by distance on the scores of every layer."""
+"""MPNet: BERT's encoder, with a learned relative position bias that all layers share."""
 
 from collections.abc import Callable, Mapping
 
@@ -22,11 +22,14 @@ from modelbay.plugin import Role
 from modelbay_mpnet.config import BUCKETS, FIRST_POSITION, MPNetConfig
 
 REACH = 128
+"""The largest distance with its own entry in the bias (transformers' `max_distance`)."""
 
 
 def buckets() -> np.ndarray:
-    """For keys from `REACH` places before the query to as many after it. Near ones have a bucket
-    each, and then two buckets share each doubling of the distance."""
+    """The relative position bucket of each key offset from -`REACH` to `REACH`.
+
+    Each small distance has its own bucket. Beyond those, each doubling of the distance has two.
+    """
     ahead = np.arange(-REACH, REACH + 1)
     near, distance = BUCKETS // 4, np.abs(ahead)
     far = near + np.floor(2 * np.log2(np.maximum(distance, near) / near)).clip(max=near - 1)

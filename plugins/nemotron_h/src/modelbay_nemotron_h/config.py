@@ -20,7 +20,7 @@ _KINDS = {
 @attrs.frozen(kw_only=True)
 class NemotronHConfig(ModelConfig):
     pattern: str
-    """A letter for each layer's mixer."""
+    """One letter for each layer's mixer, as in `hybrid_override_pattern`."""
     mamba: StateSpaceSizes
     intermediate_size: int
     routing: Routing | None
@@ -37,10 +37,8 @@ class NemotronHConfig(ModelConfig):
     def read(cls, settings: Settings) -> Self:
         settings.require("attention_bias", False)
         settings.require("sliding_window")
-        pattern, defaults = (
-            _read_pattern(settings),
-            {"n_routed_experts": 8, "num_experts_per_tok": 2},
-        )
+        pattern = _read_pattern(settings)
+        defaults = {"n_routed_experts": 8, "num_experts_per_tok": 2}
         return cls(
             layers=len(pattern),
             hidden_size=settings.size("hidden_size"),

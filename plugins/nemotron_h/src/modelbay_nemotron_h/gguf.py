@@ -1,7 +1,5 @@
 """GGUF files, as llama.cpp's converter writes them."""
 
-from typing import Any
-
 from modelbay.plugin import Checkpoint, GgufImport, Logarithm, Rename, Reshape, Routing, Settings
 from modelbay_nemotron_h.config import ATTENTION, EXPERTS, MAMBA, MLP
 
@@ -32,25 +30,27 @@ _NAMES = {
     "ffn_latent_down": "mixer.fc1_latent_proj",
     "ffn_latent_up": "mixer.fc2_latent_proj",
 }
-_TELLTALES = {"ssm_in": MAMBA, "self_attn.o_proj": ATTENTION, "mlp.gate": EXPERTS}
+_KIND_BY_TENSOR = {"ssm_in": MAMBA, "self_attn.o_proj": ATTENTION, "mlp.gate": EXPERTS}
 
 
 def read_gguf(settings: Settings, checkpoint: Checkpoint) -> GgufImport:
     tensors = checkpoint.tensor_shapes()
 
     def kind(layer: int) -> str:
-        names = {f"model.layers.{layer}.{name}.weight": each for name, each in _TELLTALES.items()}
+        names = {
+            f"model.layers.{layer}.{name}.weight": each for name, each in _KIND_BY_TENSOR.items()
+        }
         return next((each for name, each in names.items() if name in tensors), MLP)
 
     inner = (shape[0] for name, shape in tensors.items() if name.endswith("mlp.up_proj.weight"))
-    config: dict[str, Any] = {
+    config: dict[str, object] = {
         "hybrid_override_pattern": "".join(map(kind, range(settings.size("num_hidden_layers")))),
         "intermediate_size": next(inner, None),
         "mamba_head_dim": settings.size("ssm.inner_size") // settings.size("ssm.time_step_rank"),
         "use_conv_bias": any(name.endswith("ssm_conv1d.bias") for name in tensors),
         "use_bias": any(name.endswith("ssm_in.bias") for name in tensors),
     }
-    # The converter may reorder each head's queries and keys alike, which without rope is harmless.
+    # The converter may permute the query and key rows alike, which is harmless without rope.
     rules = [
         *(Rename(*pair) for pair in _NAMES.items()),
         *(Reshape(f"mixer.{name}", (-1,)) for name in ("A_log", "D", "norm")),

@@ -48,7 +48,7 @@ class SparseMLP(Module):
 class Block(Module):
     def __init__(self, config: NemotronHConfig, layer: int) -> None:
         width, kind = config.hidden_size, config.pattern[layer]
-        self.norm, self.looks_back = RMSNorm(width, config.norm_eps), kind in (MAMBA, ATTENTION)
+        self.norm, self.mixes_tokens = RMSNorm(width, config.norm_eps), kind in (MAMBA, ATTENTION)
         self.mixer: Module
         if kind == MAMBA:
             self.mixer = StateSpace(width, config.mamba, config.norm_eps)
@@ -67,7 +67,7 @@ class Block(Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         normed = self.norm(x)
-        return x + (self.mixer(normed, batch) if self.looks_back else self.mixer(normed))
+        return x + (self.mixer(normed, batch) if self.mixes_tokens else self.mixer(normed))
 
 
 class NemotronH(LanguageModel):

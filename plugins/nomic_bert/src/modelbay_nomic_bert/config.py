@@ -36,13 +36,12 @@ class NomicBertConfig(ModelConfig):
         def size(key: str, older: str, default: int) -> int:
             return settings.size(key, settings.size(older, default))
 
-        hidden_size, heads = (
-            size("hidden_size", "n_embd", 768),
-            size("num_attention_heads", "n_head", 12),
-        )
+        hidden_size = size("hidden_size", "n_embd", 768)
+        heads = size("num_attention_heads", "n_head", 12)
         head_dim = settings.size("head_dim", hidden_size // heads)
         context = size("n_positions", "max_position_embeddings", 2048)
-        if "rotary_scaling_factor" in settings:  # Beyond this the base would follow the length.
+        # Dynamic rope is not applied, so stay within the trained length.
+        if "rotary_scaling_factor" in settings:
             context = settings.size("max_trained_positions", 2048)
         gate = _GATES[settings.choice("activation_function", _GATES, "swiglu")]
         return cls(

@@ -1,4 +1,4 @@
-"""Nomic Embed: BERT's norms after each sum, with rope and gated MLPs."""
+"""Nomic Embed: a post-norm encoder like BERT, with rope and gated MLPs."""
 
 from collections.abc import Callable, Mapping
 

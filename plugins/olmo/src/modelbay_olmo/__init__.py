@@ -42,7 +42,8 @@ def parameter_map() -> list[Rule]:
 
 @hookimpl
 def conversation_template(template: ChatTemplate | None) -> Conversation:
-    # OLMo 3 ends its last turn with <|endoftext|>, which its config lists, and others with this.
+    # OLMo 3 ends its last turn with <|endoftext|>, which its config lists, and earlier turns with
+    # <|im_end|>.
     return Conversation(render=template, stop_tokens=("<|im_end|>",))
 
 

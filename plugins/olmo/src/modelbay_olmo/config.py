@@ -24,11 +24,14 @@ class OlmoConfig(ModelConfig):
     def read(cls, settings: Settings) -> Self:
         settings.require("clip_qkv")
         layers, hidden_size = settings.size("num_hidden_layers"), settings.size("hidden_size")
-        heads, third = settings.size("num_attention_heads"), settings.text("model_type") == "olmo3"
+        heads, is_olmo3 = (
+            settings.size("num_attention_heads"),
+            settings.text("model_type") == "olmo3",
+        )
         head_dim = settings.size("head_dim", hidden_size // heads)
         context = settings.size("max_position_embeddings", 2048)
-        kinds = tuple(SLIDING if third and (n + 1) % 4 else FULL for n in range(layers))
-        if third and "layer_types" in settings:
+        kinds = tuple(SLIDING if is_olmo3 and (n + 1) % 4 else FULL for n in range(layers))
+        if is_olmo3 and "layer_types" in settings:
             kinds = settings.choices("layer_types", (FULL, SLIDING), layers)
 
         def rope(kind: str, theta: float) -> Rope:
@@ -42,7 +45,7 @@ class OlmoConfig(ModelConfig):
             own = Settings(values, settings.source)
             return read_rope(own, head_dim=head_dim, context_length=context, theta=theta)
 
-        full = rope(FULL, 5e5 if third else 1e4)
+        full = rope(FULL, 5e5 if is_olmo3 else 1e4)
         return cls(
             layers=layers,
             hidden_size=hidden_size,
@@ -57,7 +60,7 @@ class OlmoConfig(ModelConfig):
             norm_eps=settings.positive("rms_norm_eps", 1e-5),
             attention_bias=settings.flag("attention_bias", False),
             sliding_layers=tuple(n for n, kind in enumerate(kinds) if kind == SLIDING),
-            window=settings.optional_size("sliding_window", 4096) if third else None,
+            window=settings.optional_size("sliding_window", 4096) if is_olmo3 else None,
             sliding_rope=rope(SLIDING, full.theta),
             tied=settings.flag("tie_word_embeddings", False),
         )

@@ -1,4 +1,4 @@
-"""OLMo 2 and 3: a decoder that norms the result of each branch."""
+"""OLMo 2 and 3: a decoder with a norm after attention and after the MLP, and none before."""
 
 from modelbay.layers import (
     Batch,
@@ -19,7 +19,7 @@ from modelbay_olmo.config import OlmoConfig
 
 
 class Attention(Module):
-    """Queries and keys are normed over all their heads at once."""
+    """Attention whose QK norm spans all heads at once, and not each head separately."""
 
     def __init__(self, config: OlmoConfig, slides: bool) -> None:
         self.size, width, bias = config.head_dim, config.hidden_size, config.attention_bias

@@ -13,6 +13,7 @@ class PhiConfig(ModelConfig):
     activation: str
     norm_eps: float
     head_norms: bool
+    """Whether each head's queries and keys are normalized (`qk_layernorm`)."""
     tied: bool
 
     @classmethod

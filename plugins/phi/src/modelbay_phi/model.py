@@ -1,4 +1,4 @@
-"""Phi: attention and the MLP side by side behind one LayerNorm, with rope on part of each head."""
+"""Phi: attention and the MLP in parallel after one LayerNorm, with rope on part of each head."""
 
 from modelbay.layers import (
     MLP,

@@ -22,7 +22,7 @@ class Phi3Config(ModelConfig):
         hidden_size, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
         head_dim = settings.size("head_dim", hidden_size // heads)
         context = settings.size("max_position_embeddings", 4096)
-        earlier = settings.optional_size("sliding_window")
+        lookback = settings.optional_size("sliding_window")
         return cls(
             layers=settings.size("num_hidden_layers"),
             hidden_size=hidden_size,
@@ -36,13 +36,13 @@ class Phi3Config(ModelConfig):
             activation=settings.activation("hidden_act", "silu"),
             norm_eps=settings.positive("rms_norm_eps", 1e-5),
             # The publisher's window does not count the token itself, hence 2047 in the 4k model.
-            window=earlier + 1 if earlier and earlier < context else None,
+            window=lookback + 1 if lookback and lookback < context else None,
             tied=settings.flag("tie_word_embeddings", False),
         )
 
 
 def _rope_settings(settings: Settings) -> Settings:
-    """Fill in the family's original context, and respell an early name of longrope."""
+    """Add the family's default original context, and accept "yarn" as an early name of longrope."""
     key = "rope_scaling" if settings.section("rope_scaling").values else "rope_parameters"
     rope = dict(settings.section(key).values)
     if "short_factor" in rope and rope.get("rope_type", rope.get("type")) == "yarn":

@@ -13,7 +13,8 @@ _RULES = (
 
 
 def read_mlc(settings: Settings) -> MlcImport:
-    # MLC never keeps the window. It kept no scaling before August 2024, and none without "type".
+    # MLC never keeps `sliding_window`. It dropped `rope_scaling` before August 2024, and still does
+    # if that has no "type".
     missing = [] if "sliding_window" in settings.values else ["sliding_window"]
     missing += [] if "rope_scaling" in settings else ["rope_scaling"]
     return MlcImport(config=settings.values, rules=_RULES, missing=missing)

@@ -1,4 +1,4 @@
-"""The keys of a Phi-3-vision `config.json`, and the tower, which only its tensors describe."""
+"""The keys of a Phi-3-vision `config.json`. The tower's depth is inferred from its tensors."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import attrs
 from modelbay.plugin import ModelConfig, Settings, read_rope
 
 CROP = 336
-"""The side of the square that the tower sees."""
+"""The side in pixels of the tower's square input."""
 PATCH = 14
 GRID = CROP // PATCH // 2
 """A crop's side in tokens, each of which joins 2 x 2 patches."""
@@ -23,6 +23,7 @@ ARRANGEMENT = {
     "hd_transform_order": "sub_glb",
     "projection_cls": "mlp",
 }
+"""The published values of `embd_layer`, which are the only ones supported."""
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -33,11 +34,12 @@ class Tower:
     inner: int
     heads: int
     layers: int
-    """Those that run, up to the one that gives the features."""
+    """The number of layers that run: those up to the one whose output is the features."""
 
     @classmethod
     def read(cls, settings: Settings, shapes: Shapes) -> Self:
-        """Without weights, the sizes are those of CLIP ViT-L/14, as published."""
+        """The depth and MLP size come from the tensors, or else from the published CLIP
+        ViT-L/14."""
         settings.require("name", "clip_vision_model")
         settings.require("type_feature", "patch")
         width = settings.size("image_dim_out", 1024)
@@ -80,7 +82,7 @@ class Phi3VConfig(ModelConfig):
         hidden_size, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
         head_dim = hidden_size // heads
         context = settings.size("max_position_embeddings", 4096)
-        earlier = settings.optional_size("sliding_window")
+        lookback = settings.optional_size("sliding_window")
         return cls(
             layers=settings.size("num_hidden_layers"),
             hidden_size=hidden_size,
@@ -94,14 +96,14 @@ class Phi3VConfig(ModelConfig):
             activation=settings.activation("hidden_act", "silu"),
             norm_eps=settings.positive("rms_norm_eps", 1e-5),
             # The publisher's window does not count the token itself.
-            window=earlier + 1 if earlier and earlier < context else None,
+            window=lookback + 1 if lookback and lookback < context else None,
             tied=settings.flag("tie_word_embeddings", False),
             tower=Tower.read(settings.section("img_processor"), shapes),
         )
 
 
 def _rope_settings(settings: Settings) -> Settings:
-    """Fill in the family's original context."""
+    """Add the family's default original context to a longrope section."""
     key = "rope_scaling" if settings.section("rope_scaling").values else "rope_parameters"
     rope = dict(settings.section(key).values)
     if "short_factor" in rope:

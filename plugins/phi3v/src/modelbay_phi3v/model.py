@@ -1,4 +1,4 @@
-"""Phi-3-vision: Phi-3's decoder, and a CLIP tower that sees a picture whole and in tiles."""
+"""Phi-3-vision: Phi-3's decoder, and a CLIP tower that encodes a global view and tiles."""
 
 from modelbay.layers import (
     MLP,
@@ -22,6 +22,8 @@ from modelbay_phi3v.config import CROP, GRID, PATCH, Phi3VConfig, Tower
 
 
 class PictureEmbedding(Module):
+    """The publisher's HD transform. `row_end` and `tiles_end` are its `sub_GN` and `glb_GN`."""
+
     def __init__(self, tower: Tower, hidden_size: int) -> None:
         self.tower = ClipTower(
             tower.width,
@@ -37,7 +39,7 @@ class PictureEmbedding(Module):
         self.projection = MLP(joined, hidden_size, "gelu", outputs=hidden_size, role=Role.VISION)
 
     def forward(self, pixels: Tensor, order: Tensor) -> Tensor:
-        """`order` picks each token from the two separators and then the crops' features."""
+        """`order` indexes a table of the two separators followed by the crops' features."""
         features = self.tower(pixels)
         rows, width = pixels.shape[0] * GRID, features.shape[1]
         blocks = features.reshape(rows, 2, GRID, 2 * width).permute_dims(0, 2, 1, 3)

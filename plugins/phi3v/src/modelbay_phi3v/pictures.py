@@ -1,4 +1,4 @@
-"""The publisher's cropping: a picture to a global view and tiles, and the order of their tokens."""
+"""The publisher's preprocessing: a global view and tiles, and the order of their tokens."""
 
 import math
 
@@ -20,14 +20,14 @@ def prepare(image: Image.Image, settings: Settings) -> PictureInput:
     whole = pixels.values(Image.fromarray(_fit_to_tiles(image, crops)))
     rows, columns = whole.shape[1] // CROP, whole.shape[2] // CROP
     tiles = whole.reshape(3, rows, CROP, columns, CROP).transpose(1, 3, 0, 2, 4)
-    view = _squeeze(_squeeze(whole, axis=1), axis=2)
+    view = _resize_axis(_resize_axis(whole, axis=1), axis=2)
     views = np.concatenate([view[None], tiles.reshape(-1, 3, CROP, CROP)])
     order = _token_order(rows, columns)
     return PictureInput({"pixels": np.ascontiguousarray(views), "order": order}, len(order))
 
 
 def _fit_to_tiles(image: Image.Image, crops: int) -> np.ndarray:
-    """As large as `crops` tiles allow, and padded with white to whole tiles."""
+    """Resize a picture to as large as `crops` tiles allow, and pad it with white to whole tiles."""
     tall = image.width < image.height
     wide = image.transpose(Image.Transpose.TRANSPOSE) if tall else image
     ratio = wide.width / wide.height
@@ -47,8 +47,9 @@ def _fit_to_tiles(image: Image.Image, crops: int) -> np.ndarray:
     return padded.swapaxes(0, 1) if tall else padded
 
 
-def _squeeze(values: np.ndarray, axis: int) -> np.ndarray:
-    """One axis to a crop's size by torch's bicubic, which, unlike Pillow's, does not antialias."""
+def _resize_axis(values: np.ndarray, axis: int) -> np.ndarray:
+    """Resize one axis to `CROP` with torch's bicubic, which, unlike Pillow's, does not
+    antialias."""
     size = values.shape[axis]
     centres = (np.arange(CROP) + 0.5) * size / CROP - 0.5
     taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
@@ -59,7 +60,8 @@ def _squeeze(values: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _token_order(rows: int, columns: int) -> np.ndarray:
-    """The tiles as one grid, then the global view. A separator ends each row, and the tiles."""
+    """The tiles' tokens as one grid, then the global view's. One separator ends each row, and
+    another stands between the tiles and the global view."""
     features = _FIRST_FEATURE + np.arange((1 + rows * columns) * GRID**2).reshape(-1, GRID, GRID)
     tiles = features[1:].reshape(rows, columns, GRID, GRID).swapaxes(1, 2)
 

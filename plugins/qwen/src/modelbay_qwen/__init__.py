@@ -1,4 +1,4 @@
-"""Qwen2, Qwen3, their mixtures of experts and their picture models for modelbay."""
+"""Qwen2, Qwen3, and their mixture-of-experts and vision models for modelbay."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING

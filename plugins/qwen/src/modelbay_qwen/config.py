@@ -1,4 +1,4 @@
-"""The keys of a Qwen2 or Qwen3 `config.json`: dense, with experts, or with a picture tower."""
+"""The keys of a Qwen2 or Qwen3 `config.json`: dense, with experts, or with a vision tower."""
 
 from typing import Any, Self
 
@@ -16,13 +16,15 @@ from modelbay.plugin import (
 from modelbay_qwen.towers import read_tower
 
 _DECODERS = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3"}
-"""By the type of a picture model."""
+"""The text decoder of each vision model type."""
 _KV_HEADS = {"qwen2": 32, "qwen2_moe": 16, "qwen3": 32, "qwen3_moe": 4}
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 
 
 @attrs.frozen(kw_only=True)
-class Mixture:
+class MoeConfig:
+    """A mixture of `count` experts of intermediate size `inner`, with `chosen` for each token."""
+
     layers: tuple[int, ...]
     """The layers that have experts; the others have a plain MLP."""
     count: int
@@ -30,7 +32,7 @@ class Mixture:
     renormalize: bool
     inner: int
     shared_inner: int | None
-    """The size of Qwen2's further expert, which every token passes through."""
+    """The intermediate size of Qwen2's shared expert, which every token passes through."""
 
     @classmethod
     def read(cls, settings: Settings, layers: int, qwen3: bool) -> Self:
@@ -41,10 +43,8 @@ class Mixture:
         chosen = settings.size("num_experts_per_tok", 8 if qwen3 else 4)
         if chosen > count:
             raise settings.error("num_experts_per_tok", f"there are only {count} experts")
-        step, dense = (
-            settings.size("decoder_sparse_step", 1),
-            settings.numbers("mlp_only_layers", ()),
-        )
+        step = settings.size("decoder_sparse_step", 1)
+        dense = settings.numbers("mlp_only_layers", ())
         return cls(
             layers=tuple(n for n in range(layers) if (n + 1) % step == 0 and n not in dense),
             count=count,
@@ -63,23 +63,24 @@ class QwenConfig(ModelConfig):
     qkv_bias: bool
     output_bias: bool
     head_norms: bool
+    """Whether each head's queries and keys are normalized (Qwen3's QK norm)."""
     windows: tuple[int | None, ...]
-    mixture: Mixture | None
+    mixture: MoeConfig | None
     tied: bool
     tower: GridSizes | None
 
     @classmethod
     def read(cls, outer: Settings, checkpoint: Checkpoint) -> Self:
         model_type = outer.choice("model_type", [*_KV_HEADS, *_DECODERS])
-        kind, sees = _DECODERS.get(model_type, model_type), model_type in _DECODERS
-        settings = _text_settings(outer, kind) if sees else outer
+        kind, has_vision = _DECODERS.get(model_type, model_type), model_type in _DECODERS
+        settings = _text_settings(outer, kind) if has_vision else outer
         qwen3 = kind.startswith("qwen3")
         layers = settings.size("num_hidden_layers")
         hidden_size, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
         head_dim = settings.size("head_dim", 128 if kind == "qwen3" else hidden_size // heads)
         context = settings.size("max_position_embeddings", 32768)
         sizes: dict[str, Any] = {"head_dim": head_dim, "context_length": context}
-        if not sees:
+        if not has_vision:
             rope = read_rope(settings, **sizes)
         elif qwen3:
             rope = read_rope_of_three_axes(settings, (24, 20, 20), in_turn=True, theta=5e5, **sizes)
@@ -105,14 +106,14 @@ class QwenConfig(ModelConfig):
             output_bias=output_bias,
             head_norms=qwen3,
             windows=_windows(settings, kind, layers),
-            mixture=Mixture.read(settings, layers, qwen3) if kind.endswith("moe") else None,
+            mixture=MoeConfig.read(settings, layers, qwen3) if kind.endswith("moe") else None,
             tied=any(each.flag("tie_word_embeddings", False) for each in (outer, settings)),
-            tower=read_tower(outer) if sees and not checkpoint.lacks("visual") else None,
+            tower=read_tower(outer) if has_vision and not checkpoint.lacks("visual") else None,
         )
 
 
 def _text_settings(outer: Settings, kind: str) -> Settings:
-    """Of a picture model. transformers 4 has them beside the tower's section."""
+    """A vision model's decoder settings. transformers 4 has them at the top level."""
     own = outer.section("text_config") if "text_config" in outer else outer
     older = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "max_window_layers": 80}
     defaults = older if kind == "qwen2" else {"max_position_embeddings": 128000}

@@ -1,7 +1,6 @@
-"""Qwen: Llama's decoder with biased (2) or normalized (3) queries and keys, and perhaps experts."""
+"""Qwen: Llama's decoder with QKV biases (Qwen2) or QK norm (Qwen3), and optional experts."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from modelbay.layers import (
     Attention,
@@ -22,13 +21,13 @@ from modelbay.layers import (
     spec,
 )
 from modelbay.plugin import Role
-from modelbay_qwen.config import Mixture, QwenConfig
+from modelbay_qwen.config import MoeConfig, QwenConfig
 
 
 class SparseMLP(Experts):
-    """The chosen experts, and in Qwen2 a shared one behind a gate of its own."""
+    """The routed experts, plus in Qwen2 a shared expert with its own sigmoid gate."""
 
-    def __init__(self, width: int, activation: str, mixture: Mixture) -> None:
+    def __init__(self, width: int, activation: str, mixture: MoeConfig) -> None:
         super().__init__(
             width,
             mixture.inner,
@@ -66,6 +65,7 @@ class Block(Module):
             k_norm=RMSNorm(config.head_dim, eps) if config.head_norms else None,
         )
         self.post_attention_layernorm = RMSNorm(width, eps)
+        # Qwen3-VL's DeepStack: the first blocks add features from the tower's inner layers.
         has_features = config.tower is not None and layer < len(config.tower.deep_layers)
         self.features = f"deep_{layer}" if has_features else None
         self.mlp: Module
@@ -92,6 +92,6 @@ class Qwen(LanguageModel):
     def picture_inputs(self) -> Mapping[str, spec.Tensor | Patches]:
         return self.visual.inputs() if self.visual else {}
 
-    def embed_picture(self, **arrays: Any) -> Mapping[str, Tensor]:
+    def embed_picture(self, **arrays: Tensor | Batch) -> Mapping[str, Tensor]:
         assert self.visual is not None
         return self.visual(**arrays)

@@ -1,4 +1,4 @@
-"""The picture towers of Qwen2-VL, Qwen2.5-VL and Qwen3-VL, as forms of the core's `GridTower`."""
+"""The vision towers of Qwen2-VL, Qwen2.5-VL and Qwen3-VL, as settings of the core's `GridTower`."""
 
 import attrs
 
@@ -7,9 +7,8 @@ from modelbay.plugin import GridSizes, Rename, Rule, Settings
 
 def read_tower(outer: Settings) -> GridSizes:
     settings, model_type = outer.section("vision_config"), outer.text("model_type")
-    return {"qwen2_vl": _second, "qwen2_5_vl": _with_windows, "qwen3_vl": _third}[model_type](
-        settings
-    )
+    readers = {"qwen2_vl": _qwen2_vl, "qwen2_5_vl": _qwen2_5_vl, "qwen3_vl": _qwen3_vl}
+    return readers[model_type](settings)
 
 
 def tower_rules(tower: GridSizes) -> list[Rule]:
@@ -20,8 +19,8 @@ def tower_rules(tower: GridSizes) -> list[Rule]:
     ]
 
 
-def _second(settings: Settings) -> GridSizes:
-    # Here `hidden_size` is the decoder's.
+def _qwen2_vl(settings: Settings) -> GridSizes:
+    # In this version, the section's `hidden_size` is the decoder's width.
     width = settings.size("embed_dim", 1280)
     sizes = {
         "hidden_size": width,
@@ -33,7 +32,7 @@ def _second(settings: Settings) -> GridSizes:
     )
 
 
-def _with_windows(settings: Settings) -> GridSizes:
+def _qwen2_5_vl(settings: Settings) -> GridSizes:
     defaults = {"depth": 32, "hidden_size": 3584, "intermediate_size": 3420, "patch_size": 14}
     tower = GridSizes.read(
         settings, defaults | {"hidden_act": "silu"}, gated=True, patch_bias=False
@@ -44,7 +43,7 @@ def _with_windows(settings: Settings) -> GridSizes:
     return attrs.evolve(tower, window=window, whole_layers=whole)
 
 
-def _third(settings: Settings) -> GridSizes:
+def _qwen3_vl(settings: Settings) -> GridSizes:
     defaults = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
     deep = tuple(map(int, settings.numbers("deepstack_visual_indexes", (8, 16, 24))))
     tower = GridSizes.read(settings, defaults | {"num_position_embeddings": 2304}, deep_layers=deep)

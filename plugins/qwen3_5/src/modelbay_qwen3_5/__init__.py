@@ -49,7 +49,7 @@ def build_model(config: Qwen35Config) -> "LanguageModel":
 def parameter_map(config: Qwen35Config) -> list[Rule]:
     return [
         Ignore("mtp", because="it is a draft head"),
-        # Not MLX's `language_model.model`: those files hold other values for the norms.
+        # MLX's `language_model.model` is left unmapped on purpose: its norms hold other values.
         Rename("^model", ""),
         Rename("^language_model", ""),
         *(

@@ -16,7 +16,7 @@ _LINEAR, _FULL = "linear_attention", "full_attention"
 
 
 @attrs.frozen(kw_only=True)
-class Delta:
+class DeltaSizes:
     """The sizes of a gated delta layer."""
 
     key_heads: int
@@ -43,7 +43,9 @@ class Delta:
 
 
 @attrs.frozen(kw_only=True)
-class Mixture:
+class MoeConfig:
+    """A mixture of `count` experts of intermediate size `inner`, with `chosen` for each token."""
+
     layers: tuple[int, ...]
     """The layers that have experts; the others have a plain MLP."""
     count: int
@@ -77,11 +79,11 @@ class Mixture:
 @attrs.frozen(kw_only=True)
 class Qwen35Config(ModelConfig):
     attention_layers: tuple[int, ...]
-    """The others are gated delta layers."""
+    """The layers with full attention; the others are gated delta layers."""
     attention_bias: bool
-    delta: Delta
+    delta: DeltaSizes
     intermediate_size: int
-    mixture: Mixture | None
+    mixture: MoeConfig | None
     activation: str
     norm_eps: float
     tied: bool
@@ -100,6 +102,7 @@ class Qwen35Config(ModelConfig):
         sparse = settings.number("num_experts", 512) != 0 if is_next else "moe" in kind
         layers, head_dim = settings.size("num_hidden_layers"), settings.size("head_dim", 256)
         context = settings.size("max_position_embeddings", 32768)
+        has_tower = "vision_config" in outer and not checkpoint.lacks("visual")
         return cls(
             layers=layers,
             hidden_size=settings.size("hidden_size"),
@@ -118,15 +121,13 @@ class Qwen35Config(ModelConfig):
             ),
             attention_layers=_attention_layers(settings, layers),
             attention_bias=settings.flag("attention_bias", False),
-            delta=Delta.read(settings),
+            delta=DeltaSizes.read(settings),
             intermediate_size=settings.size("intermediate_size", 5632 if is_next else 12288),
-            mixture=Mixture.read(settings, layers, is_next) if sparse else None,
+            mixture=MoeConfig.read(settings, layers, is_next) if sparse else None,
             activation=settings.activation("hidden_act", "silu"),
             norm_eps=settings.positive("rms_norm_eps", 1e-6),
             tied=outer.flag("tie_word_embeddings", settings.flag("tie_word_embeddings", False)),
-            tower=None
-            if "vision_config" not in outer or checkpoint.lacks("visual")
-            else _tower(outer.section("vision_config")),
+            tower=_tower(outer.section("vision_config")) if has_tower else None,
         )
 
 

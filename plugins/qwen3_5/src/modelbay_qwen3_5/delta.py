@@ -27,12 +27,13 @@ def delta_rule(
     return memory, q @ memory
 
 
-def unit(x: Formula) -> Formula:
+def l2_normalize(x: Formula) -> Formula:
     return x * (1 / ((x * x).sum(keepdims=True) + 1e-6).sqrt())
 
 
 class GatedDeltaNet(Module):
-    """Each value head has a memory. Neighbouring ones share a head of queries and keys."""
+    """Linear attention with a state matrix for each value head. Adjacent value heads share one
+    query and key head."""
 
     def __init__(self, config: Qwen35Config) -> None:
         width, sizes = config.hidden_size, config.delta
@@ -54,7 +55,7 @@ class GatedDeltaNet(Module):
         qkv, z = op.split(self.in_proj_qkvz(x), [2 * self.keys + self.values], axis=1)
         qkv = rowwise(lambda row: row.activate(self.activation), self.conv1d(qkv, batch))
         q, k, v = op.split(qkv, [self.keys, 2 * self.keys], axis=1)
-        q, k = (rowwise(unit, each.reshape(tokens, -1, sizes.key_size)) for each in (q, k))
+        q, k = (rowwise(l2_normalize, each.reshape(tokens, -1, sizes.key_size)) for each in (q, k))
         v, z = (each.reshape(tokens, -1, sizes.value_size) for each in (v, z))
 
         b, a = op.split(self.in_proj_ba(x), 2, axis=1)

@@ -1,7 +1,5 @@
 """GGUF files, as llama.cpp's converter writes them."""
 
-from typing import Any
-
 from modelbay.plugin import (
     GgufImport,
     Logarithm,
@@ -42,10 +40,8 @@ _ZERO_CENTRED = ("^model.norm", "input_layernorm", "post_attention_layernorm", "
 
 
 def read_gguf(settings: Settings) -> GgufImport:
-    layers, interval = (
-        settings.size("num_hidden_layers"),
-        settings.size("full_attention_interval", 4),
-    )
+    layers = settings.size("num_hidden_layers")
+    interval = settings.size("full_attention_interval", 4)
     recurrent = settings.values.get("attention.recurrent_layers") or [
         (layer + 1) % interval > 0 for layer in range(layers)
     ]
@@ -53,7 +49,7 @@ def read_gguf(settings: Settings) -> GgufImport:
     keys, values = 2 * key_heads * settings.size("ssm.state_size"), settings.size("ssm.inner_size")
     size, queries = settings.size("head_dim"), settings.size("num_attention_heads")
     stored = settings.size("num_key_value_heads") * size
-    config: dict[str, Any] = {
+    config: dict[str, object] = {
         "linear_value_head_dim": values // heads,
         "layer_types": ["linear_attention" if r else "full_attention" for r in recurrent[:layers]],
     }
@@ -78,7 +74,8 @@ def read_gguf(settings: Settings) -> GgufImport:
 
 
 def _by_key_head(key_heads: int, heads: int, size: int, keys: int) -> list[Rule]:
-    """The file deals the value heads out to the key heads in turn. Here neighbours share one."""
+    """Rules that reorder the value heads. GGUF assigns them to the key heads round-robin, while the
+    model gives adjacent value heads the same key head."""
     order = [head for first in range(key_heads) for head in range(first, heads, key_heads)]
     rows = [head * size + row for head in order for row in range(size)]
     after_keys = [*range(keys), *(keys + row for row in rows)]

@@ -1,7 +1,6 @@
-"""Qwen3.5: mostly gated delta layers, with gated attention in every few, and perhaps experts."""
+"""Qwen3.5: mostly gated delta layers, with gated attention every few, and optional experts."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from modelbay.layers import (
     Batch,
@@ -23,12 +22,12 @@ from modelbay.layers import (
     spec,
 )
 from modelbay.plugin import Role
-from modelbay_qwen3_5.config import Mixture, Qwen35Config
+from modelbay_qwen3_5.config import MoeConfig, Qwen35Config
 from modelbay_qwen3_5.delta import GatedDeltaNet
 
 
 def zero_centred_norm(width: int, config: Qwen35Config) -> RMSNorm:
-    """Its stored weight is the gain less 1."""
+    """An RMS norm that multiplies by 1 + weight."""
     return RMSNorm(width, config.norm_eps, offset=1)
 
 
@@ -54,9 +53,9 @@ class GatedAttention(Module):
 
 
 class SparseMLP(Experts):
-    """The chosen experts, and a shared one behind a gate of its own."""
+    """The routed experts, plus a shared expert with its own sigmoid gate."""
 
-    def __init__(self, width: int, activation: str, mixture: Mixture) -> None:
+    def __init__(self, width: int, activation: str, mixture: MoeConfig) -> None:
         super().__init__(
             width,
             mixture.inner,
@@ -105,6 +104,6 @@ class Qwen35(LanguageModel):
     def picture_inputs(self) -> Mapping[str, spec.Tensor | Patches]:
         return self.visual.inputs() if self.visual else {}
 
-    def embed_picture(self, **arrays: Any) -> Mapping[str, Tensor]:
+    def embed_picture(self, **arrays: Tensor | Batch) -> Mapping[str, Tensor]:
         assert self.visual is not None
         return self.visual(**arrays)

@@ -60,6 +60,6 @@ def parameter_map(config: Config) -> list[Rule]:
 
 
 def _with_head_block(model: Qwen35Config) -> Qwen35Config:
-    """It attends, and has experts if the model does."""
+    """The config of the head's one block: full attention, and experts if the model has them."""
     mixture = model.mixture and attrs.evolve(model.mixture, layers=(0,))
     return attrs.evolve(model, attention_layers=(0,), mixture=mixture, tower=None)

@@ -1,4 +1,4 @@
-"""How a checkpoint stores a block, in the model and in its draft head."""
+"""The parameter rules for one block, shared by the model and its draft head."""
 
 from modelbay.plugin import Fuse, Regroup, Reshape, Rule, Transpose, expert_rules
 from modelbay_qwen3_5.config import Qwen35Config
@@ -9,7 +9,8 @@ def block_rules(config: Qwen35Config) -> list[Rule]:
     group = delta.value_heads // delta.key_heads
     key, values = delta.key_size, group * delta.value_size
     rules: list[Rule] = [
-        # Qwen3-Next stores these two key head by key head. Qwen3.5 stores their parts.
+        # Qwen3-Next fuses these two, interleaved by key head. Qwen3.5 stores their parts
+        # separately.
         Regroup("in_proj_qkvz", rows=(key, key, values, values)),
         Regroup("in_proj_ba", rows=(group, group)),
         Fuse("in_proj_qkvz", parts=("in_proj_qkv", "in_proj_z")),

@@ -12,11 +12,13 @@ HALVED_EVERY = "halved_every"
 
 @attrs.frozen(kw_only=True)
 class Ranks:
-    """Of the small pairs of matrices. RWKV-6 has the first two."""
+    """The ranks of the low-rank (LoRA) projections. RWKV-6 has only the first two."""
 
     decay: int
     shares: int = 0
+    """For the data-dependent token shift."""
     rate: int = 0
+    """For the in-context learning rate, `a` in the RWKV-7 paper."""
     value: int = 0
     gate: int = 0
 
@@ -32,7 +34,8 @@ class RWKVConfig(ModelConfig):
     norm_eps: float
     head_norm_eps: float
     halved_every: int
-    """In a GGUF file, the matrices that end a branch are halved after each so many layers."""
+    """GGUF files halve the mixers' output matrices again after every this many layers, which the
+    model undoes. 0 for other checkpoints."""
     tied: bool
 
     @classmethod
@@ -58,7 +61,7 @@ class RWKVConfig(ModelConfig):
             kv_heads=0,
             head_dim=0,
             vocab_size=settings.size("vocab_size"),
-            # From RWKV-5 on, the configs' figure is the length of training, and is no limit.
+            # From RWKV-5 on, the config's figure is the training length, and not a limit.
             context_length=settings.size("context_length", 1024) if version == 4 else 1 << 20,
             version=version,
             attention_size=inner,

@@ -1,4 +1,4 @@
-"""RWKV: blocks that mix over time and then over channels. Each version has its own two."""
+"""RWKV: each block does time mixing and then channel mixing. Both differ between versions."""
 
 from modelbay.layers import (
     Batch,
@@ -18,9 +18,8 @@ def mixers(config: RWKVConfig, layer: int) -> tuple[Module, Module]:
     sizes = config.hidden_size, config.intermediate_size
     match config.version:
         case 4:
-            return v4.TimeMixing(config.hidden_size, config.attention_size), v4.ChannelMixing(
-                *sizes
-            )
+            time_mixing = v4.TimeMixing(config.hidden_size, config.attention_size)
+            return time_mixing, v4.ChannelMixing(*sizes)
         case 5:
             return v6.FixedTimeMixing(config), v4.ChannelMixing(*sizes)
         case 6:

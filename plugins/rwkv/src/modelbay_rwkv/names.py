@@ -1,4 +1,4 @@
-"""From the checkpoints' tensors to the parameters, for each version."""
+"""The rules that map each version's tensors to the model's parameters."""
 
 from modelbay.plugin import Fuse, Rename, Reshape, Rule, Transpose
 from modelbay_rwkv.config import RWKVConfig

@@ -9,7 +9,7 @@ _SPEAKERS = {"system": "System", "assistant": "Assistant"}
 
 
 def render(messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
-    """A blank line ends a turn, so a message must have none."""
+    """Render a chat. A blank line ends a turn, so blank lines are removed from the messages."""
     turns = []
     for message in messages:
         lines = filter(str.strip, (message["content"] or "").splitlines())

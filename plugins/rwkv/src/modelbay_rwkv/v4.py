@@ -1,4 +1,4 @@
-"""RWKV-4: a weighted average in each channel."""
+"""RWKV-4: time mixing is a decaying weighted average in each channel."""
 
 from modelbay.layers import Batch, Channel, Linear, Module, Parameter, Recurrence, Tensor, op
 from modelbay_rwkv.shift import mix, token_shift
@@ -9,7 +9,10 @@ State = tuple[Channel, ...]
 def _wkv(
     state: State, key: Channel, value: Channel, decay: Channel, bonus: Channel
 ) -> tuple[Channel, State]:
-    """The average of the values, weighted by exp(key). The sums are kept over exp(peak)."""
+    """One token of WKV: the average of the values, weighted by exp(key) and decayed over time.
+
+    Both sums are stored divided by exp(peak), so that they cannot overflow.
+    """
     numerator, denominator, peak = state
 
     def add(old_exponent: Channel, new_exponent: Channel) -> State:

@@ -1,4 +1,5 @@
-"""RWKV-5 and 6: a decaying matrix in each head. In 6, the decay and the mixing follow the text."""
+"""RWKV-5 and 6: each head has a decaying state matrix. In RWKV-6, the decay and the token shift
+depend on the input."""
 
 from modelbay.layers import (
     Batch,
@@ -20,11 +21,14 @@ from modelbay_rwkv.shift import mix, token_shift
 def step(
     state: Formula, r: Formula, k: Formula, v: Formula, decay: Formula, bonus: Formula
 ) -> tuple[Formula, Formula]:
-    """`state` is [key size, value size]. A token sees itself with the weight `bonus`."""
+    """One token of WKV. `state` is [key size, value size]. `bonus`, the paper's u, weights the
+    current token."""
     return decay[:, None] * state + k.outer(v), r @ state + (r * bonus * k).sum(keepdims=True) * v
 
 
 class _TimeMixing(Module):
+    """The part of time mixing that RWKV-5 and 6 share."""
+
     def __init__(self, config: RWKVConfig) -> None:
         width, inner, size = config.hidden_size, config.attention_size, config.head_size
         self.heads, self.shift = inner // size, token_shift()
@@ -38,7 +42,7 @@ class _TimeMixing(Module):
     def attend(
         self, batch: Batch, decay: Tensor, k: Tensor, v: Tensor, r: Tensor, g: Tensor
     ) -> Tensor:
-        """`decay` is the logarithm of its rate. The others are the matrices' inputs."""
+        """The state decays by exp(-exp(`decay`)). The others are the projections' inputs."""
         parts = self.receptance(r), self.key(k), self.value(v)
         r, k, v = (each.reshape(batch.tokens, self.heads, -1) for each in parts)
         y = self.wkv(batch, r, k, v, op.exp(op.negative(op.exp(decay))), self.time_faaaa)
@@ -46,14 +50,14 @@ class _TimeMixing(Module):
 
 
 class FixedTimeMixing(_TimeMixing):
-    """RWKV-5's."""
+    """RWKV-5's time mixing, whose decay and token shift are learned constants."""
 
     def __init__(self, config: RWKVConfig) -> None:
         super().__init__(config)
-        shares = (Parameter((config.hidden_size,), "float32") for _ in range(4))
-        self.time_mix_key, self.time_mix_value, self.time_mix_receptance, self.time_mix_gate = (
-            shares
-        )
+        self.time_mix_key = Parameter((config.hidden_size,), "float32")
+        self.time_mix_value = Parameter((config.hidden_size,), "float32")
+        self.time_mix_receptance = Parameter((config.hidden_size,), "float32")
+        self.time_mix_gate = Parameter((config.hidden_size,), "float32")
         self.time_decay = Parameter((self.heads, config.head_size), "float32")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -68,7 +72,8 @@ class FixedTimeMixing(_TimeMixing):
 
 
 class TimeMixing(_TimeMixing):
-    """RWKV-6's. `shares` are those of the previous row, for the decay, k, v, r and the gate."""
+    """RWKV-6's time mixing. `shares` holds the previous token's weights in the token shift, for the
+    decay, k, v, r and the gate."""
 
     def __init__(self, config: RWKVConfig) -> None:
         super().__init__(config)
@@ -91,7 +96,8 @@ class TimeMixing(_TimeMixing):
 
 
 class ChannelMixing(Module):
-    """RWKV-6's. Its shares are the previous row's, and not the token's own."""
+    """RWKV-6's channel mixing. Its weights are the previous token's, where RWKV-4's are the current
+    token's."""
 
     def __init__(self, width: int, inner: int) -> None:
         self.shift = token_shift()

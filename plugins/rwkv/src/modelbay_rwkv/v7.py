@@ -1,4 +1,5 @@
-"""RWKV-7: each head's matrix learns by a delta rule, and values lean on the first layer's."""
+"""RWKV-7: each head's state matrix is updated by a delta rule, and later layers mix the first
+layer's values into their own."""
 
 import math
 
@@ -23,14 +24,21 @@ FIRST_VALUES = "first_values"
 
 
 def step(
-    state: Formula, r: Formula, k: Formula, v: Formula, decay: Formula, old: Formula, rate: Formula
+    state: Formula,
+    r: Formula,
+    k: Formula,
+    v: Formula,
+    decay: Formula,
+    removal_key: Formula,
+    rate: Formula,
 ) -> tuple[Formula, Formula]:
-    """`state` is [key size, value size]. What it holds under the key `old` is removed at `rate`."""
-    state = decay[:, None] * state - (old * rate).outer(old @ state) + k.outer(v)
+    """One token of WKV. `state` is [key size, value size]. What it holds under `removal_key` is
+    removed at the in-context learning `rate`."""
+    state = decay[:, None] * state - (removal_key * rate).outer(removal_key @ state) + k.outer(v)
     return state, r @ state
 
 
-def unit(heads: Formula) -> Formula:
+def l2_normalize(heads: Formula) -> Formula:
     return heads / (heads * heads).sum(keepdims=True).sqrt().maximum(1e-12)
 
 
@@ -41,7 +49,8 @@ class LowRank(Module):
 
 
 class TimeMixing(Module):
-    """`shares` are those of the previous row, for r, the decay, k, v, the rate and the gate."""
+    """RWKV-7's time mixing. `shares` holds the previous token's weights in the token shift, for r,
+    the decay, k, v, the rate and the gate."""
 
     def __init__(self, config: RWKVConfig, first: bool) -> None:
         width, size, ranks = config.hidden_size, config.head_size, config.ranks
@@ -66,13 +75,15 @@ class TimeMixing(Module):
         r, k, v = self.r_proj(xr), self.k_proj(xk), self.values(xv, batch)
         decay = op.exp(op.sigmoid(self.w_lora.up(op.tanh(self.w_lora.down(xw)))) * -math.exp(-0.5))
         rate = op.sigmoid(self.a_lora.up(self.a_lora.down(xa)))
-        old, k = rowwise(unit, heads(k * self.k_k)), k * ((rate - 1.0) * self.k_a + 1.0)
-        y = self.wkv(batch, heads(r), heads(k), heads(v), heads(decay), old, heads(rate))
+        removal_key = rowwise(l2_normalize, heads(k * self.k_k))
+        k = k * ((rate - 1.0) * self.k_a + 1.0)
+        y = self.wkv(batch, heads(r), heads(k), heads(v), heads(decay), removal_key, heads(rate))
         bonus = op.sum(heads(r * k * self.r_k), axis=2, keepdims=True) * heads(v)
         y = self.g_norm(y.reshape(batch.tokens, -1)) + bonus.reshape(batch.tokens, -1)
         return self.o_proj(y * self.g_lora.up(op.sigmoid(self.g_lora.down(xg))))
 
     def values(self, x: Tensor, batch: Batch) -> Tensor:
+        """The value residual: every layer after the first mixes in the first layer's values."""
         v = self.v_proj(x)
         if self.v_lora is None:
             batch.streams[FIRST_VALUES] = v

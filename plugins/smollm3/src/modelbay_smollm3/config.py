@@ -17,8 +17,9 @@ class SmolLM3Config(ModelConfig):
     attention_bias: bool
     mlp_bias: bool
     rotates: tuple[bool, ...]
+    """For each layer, whether it applies rope."""
     windows: tuple[int | None, ...]
-    """For each layer, as is `rotates`."""
+    """Each layer's sliding window; `None` for full attention."""
     tied: bool
 
     @classmethod

@@ -14,7 +14,9 @@ class StableLMConfig(ModelConfig):
     norm_eps: float
     qkv_bias: bool
     head_norms: bool
+    """Whether each head's queries and keys are normalized (`qk_layernorm`)."""
     parallel: bool
+    """Whether attention and the MLP both read the block's input (`use_parallel_residual`)."""
     tied: bool
 
     @classmethod

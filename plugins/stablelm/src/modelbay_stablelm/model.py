@@ -1,4 +1,4 @@
-"""StableLM: LayerNorm, rope on part of each head, and SwiGLU after attention or beside it."""
+"""StableLM: LayerNorm, rope on part of each head, and SwiGLU after attention or parallel to it."""
 
 from modelbay.layers import (
     Attention,

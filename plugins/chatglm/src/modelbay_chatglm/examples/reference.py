@@ -19,7 +19,7 @@ def logits(config: dict[str, Any], tensors: dict[str, np.ndarray], ids: list[int
         return x * tensors[f"{name}.weight"] + tensors.get(f"{name}.bias", 0)
 
     def rotate(x: np.ndarray) -> np.ndarray:
-        """Neighbours in the first half of each head turn together."""
+        """Interleaved rope on the first half of each head."""
         positions, base = np.arange(len(x), dtype=float)[:, None, None], 1e4
         if "chatglm2" in config.get("_name_or_path", ""):
             positions /= config["rope_ratio"]

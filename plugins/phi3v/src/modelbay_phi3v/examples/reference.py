@@ -1,5 +1,5 @@
-"""For `modelbay plugin check`. transformers does not know this family, but has its parts: CLIP, and
-Phi-3's decoder."""
+"""The reference for `modelbay plugin check`. transformers lacks this family, so it is assembled
+from CLIP and Phi-3's decoder."""
 
 import copy
 from typing import Any
@@ -31,7 +31,7 @@ def picture_embeddings(
 ) -> np.ndarray:
     """For a picture of 3 : 2 and four crops: it becomes 672 x 448, and then 2 x 2 tiles."""
 
-    def under(prefix: str) -> dict[str, Any]:
+    def under(prefix: str) -> dict[str, torch.Tensor]:
         prefix = f"model.vision_embed_tokens.{prefix}"
         return {
             k[len(prefix) :]: torch.tensor(v) for k, v in tensors.items() if k.startswith(prefix)

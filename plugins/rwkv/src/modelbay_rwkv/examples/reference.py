@@ -1,4 +1,4 @@
-"""RWKV 5 to 7 by their authors' package, `rwkv`, which reads a file of its own layout."""
+"""The reference for RWKV 5 to 7: the authors' `rwkv` package, given a file in its own layout."""
 
 import contextlib
 import importlib
