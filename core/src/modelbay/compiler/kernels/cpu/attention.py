@@ -1,4 +1,4 @@
-"""Attention in three steps: append to the cache, attend segment by segment, write the rows."""
+"""Attention on a CPU: append to the KV cache, attend segment by segment, and merge the results."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -55,23 +55,26 @@ from modelbay.manifest.inputs import ChunkField, RowField
 from modelbay.target import PAGE, Isa
 
 TILE_TOKENS = 24
-"""Rows of one sequence that a task takes through each segment while it is in the cache."""
+"""The most rows in a tile: tokens of one sequence that read a segment while the CPU caches it."""
 FEW_ROWS = 8
 """Up to this many rows, each segment is a task of its own, so that every thread has work."""
-TOGETHER = 6
-"""Queries that share each key once it is loaded."""
+QUERY_BLOCK = 6
+"""In prefill, the queries that share each load of a key."""
 
 
-def arithmetic(attend: Attend, dtype: str) -> tuple[type[Segment], str]:
-    """And the type that it keeps. Rotated integers could not serve as values too."""
+def segment_class(attend: Attend, dtype: str) -> tuple[type[Segment], str]:
+    """The `Segment` subclass for this attention, and the dtype that its cache really has.
+
+    A latent cache is never int8: integer keys are rotated, so they could not serve as values too.
+    """
     if attend.values_in_keys:
         return LatentSegment, "float16" if dtype == "int8" else dtype
     return IntegerSegment if dtype == "int8" else FloatSegment, dtype
 
 
 def page(attend: Attend, dtype: str) -> tuple[tuple[int, int], str]:
-    """Its shape, and the type that it is kept as."""
-    kind, dtype = arithmetic(attend, dtype)
+    """The shape of one page of the KV cache, and the dtype of the tensor that stores it."""
+    kind, dtype = segment_class(attend, dtype)
     return (attend.kv_heads, kind.page_size(attend)), "int32" if dtype == "int8" else dtype
 
 
@@ -79,7 +82,7 @@ def page(attend: Attend, dtype: str) -> tuple[tuple[int, int], str]:
 def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form) -> None:
     rows, pages, sequences, width = map(size_variable, ("rows", "pages", "sequences", "width"))
     paged = attend.cache is not None
-    kind, dtype = arithmetic(attend, dtype if paged or dtype == "int8" else "float32")
+    kind, dtype = segment_class(attend, dtype if paged or dtype == "int8" else "float32")
     shape, word = page(attend, dtype)
     *sources, places, _, table, stored, block, skipped, out = arguments(
         *program.specs(rows),
@@ -124,7 +127,7 @@ def attention(isa: Isa, attend: Attend, program: Program, dtype: str, form: Form
 
     out = CpuRows(out, rows, program.output.size, form)
     for_each_row(
-        rows, lambda row: fused.write(out, row, _merged(attend, scoring, states, splits, row))
+        rows, lambda row: fused.write(out, row, _merge_splits(attend, scoring, states, splits, row))
     )
 
 
@@ -137,7 +140,7 @@ def _prepare(
     block: Buffer,
     row: Value,
 ) -> None:
-    """Run the prologue for a row: keep its scaled queries, and store its keys and values."""
+    """Run the prologue for a row: save its scaled queries, and append its keys and values."""
     q, *others = (x for x in operands if x is not None)
     evaluator = fused.evaluator([q := q * cache.attend.scale, *others], row)
     size = cache.attend.heads * kind.query_size(cache.attend)
@@ -148,7 +151,10 @@ def _prepare(
 
 
 def _cut_into_tiles(cache: CpuPageTable, rows: Value) -> tuple[Buffer, Value]:
-    """The first row of each run of rows from one sequence, then `rows`; and the number of runs."""
+    """Split the rows into tiles that each lie within one sequence.
+
+    Returns a buffer of each tile's first row followed by `rows`, and the number of tiles.
+    """
     starts, count = heap(rows + 1, "int64"), stack(1, "int64")
     store(starts, 0, index(0))
     store(count, 0, index(1))
@@ -164,7 +170,7 @@ def _cut_into_tiles(cache: CpuPageTable, rows: Value) -> tuple[Buffer, Value]:
 
 
 def _is_wanted(skipped: Buffer, block: Buffer, first: Value, end: Value) -> Value:
-    """1 if the result of any of these rows is read, and else 0."""
+    """1 if any of these rows needs its attention computed; 0 if this block skips them all."""
     if skipped is None:
         return 1
     wanted = CpuRegister(index(0))
@@ -182,6 +188,11 @@ def _attend_tile(
     kv_head: Value,
     share: tuple[Value, Value],
 ) -> None:
+    """Accumulate the softmax states of a tile's queries for one KV head.
+
+    `tile` is (first row, end row, `_is_wanted`). `share` is (split, splits): with several splits,
+    this task takes only the segment whose number is `split`.
+    """
     attend, (first, end, wanted), (split, splits) = cache.attend, tile, share
     group, size = attend.heads // attend.kv_heads, padded_size(attend.value_dim)
 
@@ -199,20 +210,20 @@ def _attend_tile(
     def walk(each: int, decoding: bool) -> None:
         with loop(high - low, start=low) as number, loop((count + each - 1) // each) as part:
             valid = let(minimum(count - part * each, each))
-            following = _following(cache, first, kv_head, number) if decoding else None
+            following = _next_segment(cache, first, kv_head, number) if decoding else None
             own = Queries(
                 queries, kv_head, let(first * group + part * each), each, valid, following
             )
             segment(own, let(number * SEGMENT)).merge_into(states, state_at)
 
-    of_one_token = max(n for n in range(1, TOGETHER + 2) if group % n == 0)
-    branch(end - first == 1, lambda: walk(of_one_token, True), lambda: walk(TOGETHER, False))
+    of_one_token = max(n for n in range(1, QUERY_BLOCK + 2) if group % n == 0)
+    branch(end - first == 1, lambda: walk(of_one_token, True), lambda: walk(QUERY_BLOCK, False))
 
 
-def _following(
+def _next_segment(
     cache: CpuPageTable, row: Value, head: Value, segment: Value
 ) -> tuple[Value, Value, Value]:
-    """As `Queries.following`. Tasks go through the segments, then the rows, then the heads."""
+    """The value of `Queries.following`. Tasks go through segments, then rows, then heads."""
     goes_on, is_last = (segment + 1) * SEGMENT < cache.visible(row)[1], row + 1 == cache.rows
     row = let(select(goes_on, row, select(is_last, index(0), row + 1)))
     head = let(select(tirx.all(is_last, ~goes_on), (head + 1) % cache.attend.kv_heads, head))
@@ -220,10 +231,10 @@ def _following(
     return row, head, let(segment * (SEGMENT // PAGE))
 
 
-def _merged(
+def _merge_splits(
     attend: Attend, scoring: CpuScoreParams, states: Buffer, splits: Value, row: Value
 ) -> View:
-    """A row's result, from the softmax states of its splits."""
+    """Merge the softmax states of a row's splits, and normalize them into its result."""
     size = padded_size(attend.value_dim)
     stride, values = size + STATE_EXTRA, View.temporary((attend.heads, attend.value_dim))
     with loop(attend.heads) as head:

@@ -1,4 +1,4 @@
-"""Reads a record of weights, a vector of outputs at a time. See `quantization/records.py`."""
+"""Dequantizes weight records, a vector of outputs at a time. See `quantization/records.py`."""
 
 from typing import Self
 
@@ -23,14 +23,14 @@ from modelbay.quantization.records import (
 
 @attrs.frozen(eq=False)
 class RecordReader:
-    """Where a record lies. Its methods read `lanes` outputs from `column` on."""
+    """Reads the fields of one weight record. Each method loads `lanes` outputs from `column` on."""
 
     format: Format
     matrix: Buffer
     block: Value
-    """The first word of its block."""
+    """The word offset of the record's block in the matrix."""
     number: Value
-    """Within the block."""
+    """The record's index within its block."""
     lanes: int
 
     @classmethod
@@ -42,7 +42,8 @@ class RecordReader:
         return cls(section.format, matrix, word, number, lanes)
 
     def group_of(self, first: int) -> Value:
-        """The row, in the fields that have one for each group, of one of the record's inputs."""
+        """The block's quantization group that the record's input `first` belongs to. It is the row
+        to read in fields such as `scales`."""
         return (self.number * GROUP + first) // self.format.group
 
     def field(self, name: str, row: Value, column: Value, dtype: np.dtype | None = None) -> Value:
@@ -56,7 +57,7 @@ class RecordReader:
         return self.field("codes", self.number * self.format.bits + row, column)
 
     def numbers(self, name: str, group: Value, column: Value) -> Value:
-        """A group's `scales`, `zeros` or `minimums` as float32, with the block's multiplied in."""
+        """A group's `scales`, `zeros` or `minimums` as float32, times the block's if it has one."""
         stored = self.field(name, group, column)
         if name == "scales" and self.format.scales == "e8m0":
             return bits(f"float32x{self.lanes}", cast(stored, "uint32") << self.each(23))
@@ -66,11 +67,12 @@ class RecordReader:
         return cast(cast(stored, "int32"), "float32") * outer
 
     def each(self, number: int) -> Value:
+        """A uint32 constant in every lane."""
         return splat(number, self.lanes, "uint32")
 
 
 class Decoder:
-    """A record's weights as floats, exactly. What all 32 inputs share is read once."""
+    """Dequantizes a record's weights to float32, exactly. What its inputs share is read once."""
 
     def __init__(self, record: RecordReader, column: Value) -> None:
         self._record, self._column, format = record, column, record.format
@@ -89,7 +91,7 @@ class Decoder:
             self._numbers["scales"] = [let(self._numbers["scales"][0] * splat(256.0, record.lanes))]
 
     def weights(self, step: Value) -> Value:
-        """Of the record's input number `step`."""
+        """A vector of outputs' weights for the record's input number `step`."""
         record, format, lanes = self._record, self._record.format, self._record.lanes
         if format == BFLOAT16:
             wide = cast(record.field("codes", step, self._column), "uint32")
@@ -123,7 +125,10 @@ class Decoder:
         return code
 
     def _float8(self, step: Value) -> Value:
-        """Through float16, whose subnormals line up. TVM's own cast gets them and zero wrong."""
+        """Widen FP8 through float16, whose subnormals line up with it.
+
+        TVM's own cast gets subnormals and zero wrong.
+        """
         record, column = self._record, self._column
         # A whole panel is widened at once, in full vectors. LLVM shares that between the columns.
         if whole := isinstance(column, int):
@@ -147,7 +152,7 @@ class Decoder:
 def row_factors(
     matrix: Buffer, place: PanelPlace, output: Value, lanes: int, inverse: bool = False
 ) -> Value:
-    """The powers of two that some outputs of a panel are multiplied by."""
+    """The per-output powers of two that scale the weights; see `quantization/panels.py`."""
     words = load(matrix, place.packing.exponents_start + place.number * PANEL + output, lanes)
     one, shifted = splat(127 << 23, lanes, "uint32"), words << splat(23, lanes, "uint32")
     return bits(f"float32x{lanes}".removesuffix("x1"), one - shifted if inverse else one + shifted)

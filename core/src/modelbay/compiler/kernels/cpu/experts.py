@@ -1,7 +1,7 @@
-"""A mixture of experts: sort the rows by expert, multiply block by block, add up.
+"""A mixture of experts: sort the rows by expert, multiply block by block, and sum the results.
 
-A slot is one token's use of one expert. The slots of an expert lie together and are cut into
-blocks, so the ordinary matrix kernel runs on them, and an expert that nobody chose is never read.
+A slot is one token's use of one expert. An expert's slots are made contiguous and cut into blocks,
+so the ordinary matmul runs on them, and an expert that no token chose is never read.
 """
 
 from collections.abc import Sequence
@@ -32,14 +32,14 @@ from modelbay.compiler.kernels.cpu.ir import (
     stack,
     store,
 )
-from modelbay.compiler.kernels.cpu.matmul import activated, multiply_block
+from modelbay.compiler.kernels.cpu.matmul import apply_activation, multiply_block
 from modelbay.compiler.kernels.cpu.rows import CpuRows
 from modelbay.compiler.kernels.forms import Form, Product, expert_specs
 from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import ROW_BLOCK, Isa
 
 INPUT_FORM = Form.FLOAT_RECORDS
-"""The router reads the same, so the norm before both writes it once."""
+"""The router reads this form too, so the norm before them writes its result only once."""
 
 
 @kernel
@@ -52,7 +52,7 @@ def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
     choices = heap(slots, "int64")
     with loop(slots) as slot:
         store(choices, slot, as_index(load(routing, slot + slot // chosen * chosen), count))
-    plan = _sort(count, choices, slots)
+    plan = _sort_by_expert(count, choices, slots)
 
     def scratch(form: Form, columns: int) -> CpuRows:
         _, (_, words), dtype = form.spec("scratch", slots, columns)
@@ -62,7 +62,7 @@ def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
     hidden = scratch(Form.read_by(down.matrix), down.matrix.inputs)
 
     def scatter(row: Value) -> None:
-        """Round a token once, and copy it to its slots."""
+        """Quantize a token's row once, and copy it to each of its slots."""
         _, (_, words), dtype = inputs.form.spec("rounded", 1, width)
         rounded = CpuRows(stack(words, dtype), index(1), width, inputs.form)
         with loop(whole_groups(width)) as group:
@@ -80,7 +80,7 @@ def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
             (expert, first, count), column = plan.block(task // columns), let(task % columns)
 
             def put(row: Value, sums: Sequence[Value]) -> None:
-                into.put(row, column, activated(product.operation, sums), (first, count))
+                into.put(row, column, apply_activation(product.operation, sums), (first, count))
 
             operands = (source.buffer, matrix, bias)
             multiply_block(isa, product.matrix, operands, (expert, column), (first, count), put)
@@ -108,24 +108,27 @@ def experts(isa: Isa, chosen: int, up: Product, down: Product) -> None:
 
 
 @attrs.frozen(eq=False)
-class _Plan:
+class _SortedSlots:
+    """The slots sorted by expert, and cut into blocks of up to `ROW_BLOCK` rows."""
+
     places: Buffer
     """Each slot's row once sorted by expert."""
     blocks_of: Buffer
+    """Each slot's block."""
     blocks: Buffer
     block_count: Value
 
     def block(self, number: Value) -> tuple[Value, Value, Value]:
-        """Its expert, its first row and its number of rows."""
+        """A block's (expert, first row, number of rows)."""
         expert, first, count = (let(load(self.blocks, number * 3 + field)) for field in range(3))
         return expert, first, count
 
     def slot(self, number: Value) -> tuple[Value, tuple[Value, Value]]:
-        """Its row, and the first row and the size of that row's block."""
+        """A slot's row, and the (first row, size) of that row's block."""
         return let(load(self.places, number)), self.block(load(self.blocks_of, number))[1:]
 
 
-def _sort(experts: int, choices: Buffer, slots: Value) -> _Plan:
+def _sort_by_expert(experts: int, choices: Buffer, slots: Value) -> _SortedSlots:
     places, blocks_of, blocks = heap(slots, "int64"), heap(slots, "int64"), heap(slots * 3, "int64")
     counts, first_blocks = stack(experts, "int64"), stack(experts, "int64")
     with loop(experts) as expert:
@@ -149,4 +152,4 @@ def _sort(experts: int, choices: Buffer, slots: Value) -> _Plan:
         own = let(load(first_blocks, load(choices, slot)) + rank // ROW_BLOCK)
         store(blocks_of, slot, own)
         store(places, slot, load(blocks, own * 3 + 1) + rank % ROW_BLOCK)
-    return _Plan(places, blocks_of, blocks, let(block.get()))
+    return _SortedSlots(places, blocks_of, blocks, let(block.get()))

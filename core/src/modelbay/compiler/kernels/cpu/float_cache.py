@@ -1,6 +1,6 @@
-"""A KV cache of floats, and attention's arithmetic over it.
+"""Attention over a float16 or float32 KV cache.
 
-In a head's page come first the keys, transposed to [dimension][slot], then the values as
+A head's page holds first the keys, transposed to [dimension][slot], then the values as
 [slot][dimension]. Both products are then a scalar times a vector, with no sum across lanes.
 """
 
@@ -21,7 +21,7 @@ from modelbay.compiler.kernels.cpu.ir import (
     store,
 )
 from modelbay.compiler.kernels.cpu.pages import CpuPageTable, padded_size
-from modelbay.compiler.kernels.cpu.segment import RUN, SEGMENT, Runs, Segment, Span
+from modelbay.compiler.kernels.cpu.segment import RUN, SEGMENT, ScoreRow, Segment, Span
 from modelbay.layers.formula import argument
 from modelbay.layers.operations import Attend
 from modelbay.target import FLOAT16_MAX, PAGE
@@ -50,7 +50,7 @@ class FloatSegment(Segment):
             into = View(cache.pages, let(at), source.shape, (cache.page_size, step))
             copy(source, into, lambda x: cast(x, cache.dtype))
         if cache.dtype == "float16":
-            with when(tirx.any(_largest(keys) > FLOAT16_MAX, _largest(values) > FLOAT16_MAX)):
+            with when(tirx.any(_max_abs(keys) > FLOAT16_MAX, _max_abs(values) > FLOAT16_MAX)):
                 cache.report_overflow(row, block)
 
     def score(self, scores: Buffer, pages: Span, end: Value) -> None:
@@ -70,11 +70,11 @@ class FloatSegment(Segment):
                     self._accumulate(sums, factors, keys + step * PAGE + part * width)
                 self._write(sums, scores, page * PAGE + part * width, SEGMENT)
 
-    def weigh(self, runs: Runs, top: Value) -> Value:
+    def weigh(self, runs: ScoreRow, top: Value) -> Value:
         totals = CpuRegister(splat(0.0, RUN))
         with runs.each() as slot:
             runs.put(slot, exp(runs.get(slot) - splat(top, RUN)))
-        runs.hide(0.0)
+        runs.mask(0.0)
         with runs.each() as slot:
             totals.set(totals.get() + runs.get(slot))
         return fold_lanes(totals.get())
@@ -100,7 +100,7 @@ class FloatSegment(Segment):
 
     def _accumulate(self, sums: list[list[CpuRegister]], factors: list[Value], at: Value) -> None:
         lanes, count = self.isa.lanes, self.queries.count
-        # Whichever operand there is less of stays in registers.
+        # Order the loop so that the smaller operand stays in registers.
         cells = [(column, query) for column in range(len(sums)) for query in range(count)]
         if len(sums) <= count:
             cells.sort(key=lambda cell: cell[1])
@@ -121,7 +121,7 @@ class FloatSegment(Segment):
                 prefetch(self.cache.pages, at + line)
 
 
-def _largest(values: View) -> Value:
+def _max_abs(values: View) -> Value:
     x = argument(0, values.shape)
     top = x.maximum(-x).max(0).max()
     return let(read(CpuEvaluator([top], {0: values}).value(top), []))

@@ -1,7 +1,7 @@
-"""Formulas as vector loops.
+"""Compiles formulas to vectorized loops.
 
-As in NumPy, slices, reshapes and broadcasts only change strides. Elementwise steps are not run
-until their result is stored or summed, so a chain of them is one loop with no memory between.
+As in NumPy, slices, reshapes and broadcasts only change strides. Elementwise steps are deferred
+until their result is stored or reduced, so a chain of them is one loop with no temporaries.
 """
 
 import collections
@@ -52,10 +52,13 @@ _CHEAP = ("add", "subtract", "multiply", "copy")
 _LARGEST_ON_STACK = 1 << 15
 
 Place = Sequence[Value]
+"""An index for each axis."""
 
 
 @attrs.frozen(eq=False)
 class View:
+    """A strided view of a buffer. The offset and the strides count elements."""
+
     buffer: Buffer
     offset: Value
     shape: Shape
@@ -76,7 +79,7 @@ class View:
         return sum((each * stride for each, stride in steps if stride), self.offset)
 
     def entry(self, number: Value) -> "View":
-        """The n-th of the first axis."""
+        """Index the first axis, like `view[number]`."""
         offset = let(index(self.offset + number * self.strides[0]))
         return View(self.buffer, offset, self.shape[1:], self.strides[1:])
 
@@ -96,7 +99,7 @@ class View:
         return View(self.buffer, self.offset, shape, strides)
 
     def reshaped(self, shape: Shape) -> "View":
-        """Raises `ValueError` if that takes a copy."""
+        """Raises `ValueError` if the reshape would need a copy."""
         # NumPy works out the strides. This array is never read.
         like = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), self.shape, self.strides)
         return View(self.buffer, self.offset, shape, like.reshape(shape, copy=False).strides)
@@ -104,17 +107,18 @@ class View:
 
 @attrs.frozen(eq=False)
 class _Pending:
-    """An elementwise step that has not run. All its views have the shape of its result."""
+    """A deferred elementwise step. All the views under it have the shape of its result."""
 
     function: str
     operands: tuple["Lazy", ...]
 
 
 Lazy = View | _Pending | float
+"""A formula's value: in memory, deferred, or a constant."""
 
 
 class CpuEvaluator:
-    """Emits the code of some formulas, each step once, where their values are first asked for."""
+    """Emits code for the formulas `roots`: each step once, where its value is first needed."""
 
     def __init__(
         self, roots: Sequence[Formula], arguments: Mapping[int, View], first_column: Value = 0
@@ -128,16 +132,16 @@ class CpuEvaluator:
         if x not in self._values:
             value = self._make(x)
             again = self._uses[x] > 1 and _cost(value) > 2
-            self._values[x] = _stored(value, x.shape) if again else value
+            self._values[x] = _materialize(value, x.shape) if again else value
         return self._values[x]
 
     def view(self, x: Formula) -> View:
         if not isinstance(value := self.value(x), View):
-            value = self._values[x] = _stored(value, x.shape)
+            value = self._values[x] = _materialize(value, x.shape)
         return value
 
     def store(self, x: Formula, into: View) -> None:
-        """`into` must not be among what `x` reads."""
+        """Write `x` to `into`, which must not overlap anything that `x` reads."""
         if x not in self._values and self._uses[x] <= 1:
             if isinstance(x.op, Concat):
                 return self._concat(x, x.op.axis, into)
@@ -148,7 +152,10 @@ class CpuEvaluator:
         return copy(self.value(x), into)
 
     def update(self, x: Formula, state: View) -> bool:
-        """Store `x` over a state that it reads, if each value reads only the one it replaces."""
+        """Overwrite `state` with `x` in place, and return whether that was possible.
+
+        It is possible if each element of `x` reads only the element of `state` that it replaces.
+        """
         value = self.value(x)
         for view in _views(value):
             steps = zip(view.strides, state.strides, state.shape, strict=True)
@@ -204,11 +211,11 @@ def reshaped(value: Lazy, old: Shape, new: Shape) -> Lazy:
     try:
         return _map(value, lambda view: view.reshaped(new))
     except ValueError:
-        return _stored(value, old).reshaped(new)
+        return _materialize(value, old).reshaped(new)
 
 
 def read(value: Lazy, place: Place, axis: int = -1, lanes: int = 1) -> Value:
-    """So many values along an axis, from a place on."""
+    """Evaluate `lanes` consecutive values along `axis`, starting at `place`."""
     if isinstance(value, float):
         return splat(value, lanes)
     if isinstance(value, View):
@@ -238,7 +245,7 @@ def _add(value: Lazy, total: Value, place: Place, axis: int, lanes: int) -> Valu
     return read(value, place, axis, lanes) + total
 
 
-def _stored(value: Lazy, shape: Shape) -> View:
+def _materialize(value: Lazy, shape: Shape) -> View:
     copy(value, result := View.temporary(shape))
     return result
 
@@ -256,13 +263,14 @@ def _views(value: Lazy) -> list[View]:
 
 
 def _cost(value: Lazy) -> int:
+    """A rough cost per element, to decide whether a value used twice is stored or recomputed."""
     if not isinstance(value, _Pending):
         return 0
     return (1 if value.function in _CHEAP else 10) + sum(map(_cost, value.operands))
 
 
 @contextlib.contextmanager
-def _places(shape: Shape) -> Iterator[list[Value]]:
+def _loop_nest(shape: Shape) -> Iterator[list[Value]]:
     with contextlib.ExitStack() as loops:
         yield [loops.enter_context(loop(size)) if size > 1 else 0 for size in shape]
 
@@ -271,34 +279,35 @@ def _vector_axis(shape: Shape) -> int | None:
     return next((axis for axis in range(-1, -len(shape) - 1, -1) if shape[axis] > 1), None)
 
 
-def _moved(place: Place, axis: int, to: Value) -> list[Value]:
+def _with_index(place: Place, axis: int, to: Value) -> list[Value]:
     moved = list(place)
     moved[axis] = to
     return moved
 
 
 def _for_vectors(shape: Shape, emit: Callable[[Place, int, int], None]) -> None:
+    """Loop over a shape in vectors along its `_vector_axis`, calling `emit(place, axis, lanes)`."""
     if (axis := _vector_axis(shape)) is None:
         return emit([0] * len(shape), -1, 1)
     whole, rest = divmod(shape[axis], LANES)
-    with _places(resized(shape, axis, 1)) as place:
+    with _loop_nest(resized(shape, axis, 1)) as place:
         if whole:
-            with _places((whole,)) as (number,):
-                emit(_moved(place, axis, number * LANES), axis, LANES)
+            with _loop_nest((whole,)) as (number,):
+                emit(_with_index(place, axis, number * LANES), axis, LANES)
         if rest:
-            emit(_moved(place, axis, whole * LANES), axis, rest)
+            emit(_with_index(place, axis, whole * LANES), axis, rest)
     return None
 
 
 def _reduce(function: str, value: Lazy, shape: Shape, axis: int, into: View) -> None:
     def fold(place: Place, along: int, lanes: int, steps: range, total: Value = None) -> Value:
-        """Over some entries of the axis, in order."""
+        """Reduce the entries `steps` of the axis, in order."""
         if total is None:
-            total, steps = read(value, _moved(place, axis, steps[0]), along, lanes), steps[1:]
+            total, steps = read(value, _with_index(place, axis, steps[0]), along, lanes), steps[1:]
         result = CpuRegister(let(total))
         if steps:
             with loop(len(steps)) as step:
-                at = _moved(place, axis, step * steps.step + steps.start)
+                at = _with_index(place, axis, step * steps.step + steps.start)
                 if function == "add":
                     result.set(_add(value, result.get(), at, along, lanes))
                 else:
@@ -313,38 +322,38 @@ def _reduce(function: str, value: Lazy, shape: Shape, axis: int, into: View) -> 
         return _for_vectors(into.shape, across)
     lanes = min(LANES, 1 << shape[axis].bit_length() - 1)
     end = shape[axis] // lanes * lanes
-    with _places(into.shape) as place:
+    with _loop_nest(into.shape) as place:
         total = fold_lanes(fold(place, axis, lanes, range(0, end, lanes)), FUNCTIONS[function])
         store(into.buffer, into.at(place), fold(place, axis, 1, range(end, shape[axis]), total))
     return None
 
 
 def _top_k(values: View, into: View) -> None:
-    """Even among NaNs, no index comes twice."""
+    """Write the indices of the largest values. No index repeats, even if there are NaNs."""
     count = values.shape[-1]
     taken = View.temporary((count,))
-    with _places(resized(into.shape, -1, 1)) as place:
+    with _loop_nest(resized(into.shape, -1, 1)) as place:
         copy(0.0, taken)
         with loop(into.shape[-1]) as rank:
             best, top = CpuRegister(index(-1)), CpuRegister(splat(0.0, 1))
             with loop(count) as number:
-                value = let(read(values, _moved(place, -1, number)))
+                value = let(read(values, _with_index(place, -1, number)))
                 better = tirx.any(best.get() < 0, value > top.get())
                 with when(better), when(load(taken.buffer, number) == 0.0):
                     best.set(number)
                     top.set(value)
             store(taken.buffer, best.get(), splat(1.0, 1))
-            store(into.buffer, into.at(_moved(place, -1, rank)), best.get().astype("float32"))
+            store(into.buffer, into.at(_with_index(place, -1, rank)), best.get().astype("float32"))
 
 
 def _gather(values: Lazy, shape: Shape, indices: Lazy, into: View) -> None:
-    with _places(into.shape) as place:
+    with _loop_nest(into.shape) as place:
         at = as_index(read(indices, place), shape[-1])
-        store(into.buffer, into.at(place), read(values, _moved(place, -1, at)))
+        store(into.buffer, into.at(place), read(values, _with_index(place, -1, at)))
 
 
 def as_index(value: Value, count: int) -> Value:
-    """A float as an index below `count`, whatever it holds."""
+    """Convert a float to an index below `count`. Any value, even NaN, gives a valid one."""
     inside = let(value)
     inside = select(inside > 0.0, minimum(inside, float(count - 1)), splat(0.0, 1))
     return let(index(inside))

@@ -1,4 +1,4 @@
-"""Vector forms of exp, the activations and all else that a formula may use.
+"""Vectorized exp, activations and the other elementwise functions of formulas.
 
 The C library's functions work on one value at a time.
 """
@@ -23,11 +23,12 @@ _LOG2_TAIL = (
     -1.15114583,
     -0.99999886,
 )
-"""Fitted to the normal distribution's tail from 0 to 6."""
+"""A polynomial fitted to log2 of the normal distribution's tail probability, from 0 to 6."""
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a small float's nearest integer in the low bits.
 
 
 def _like(x: Value, number: float) -> Value:
+    """A constant vector with as many lanes as `x`."""
     return splat(float(number), lanes_of(x))
 
 
@@ -39,16 +40,17 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def exp(x: Value, limit: int = 80) -> Value:
-    """e**x within 1e-6 of itself, and exactly 1 at 0. It levels off at 2**-limit and 2**limit.
+    """e**x with a relative error below 1e-6, and exactly 1 at 0.
 
-    The default keeps products of the result clear of subnormal numbers, which are slow.
+    The result is clamped between 2**-limit and 2**limit. The default keeps products of it clear of
+    subnormal numbers, which are slow.
     """
     power = minimum(maximum(x * _like(x, math.log2(math.e)), _like(x, -limit)), _like(x, limit))
     return _exp2(let(power))
 
 
 def _exp2(power: Value) -> Value:
-    """For powers within 127 of zero."""
+    """2**power, for a power from -127 to 127."""
     lanes = lanes_of(power)
     floats, ints = vector_type("float32", lanes), vector_type("int32", lanes)
     rounded = let(bits(ints, power + _like(power, _ROUNDER)))
@@ -59,7 +61,7 @@ def _exp2(power: Value) -> Value:
 
 
 def rough_exp2(x: Value) -> Value:
-    """For x up to 127: 2**x within 1e-4 of itself, or zero below -126.5."""
+    """2**x for x up to 127, with a relative error below 1e-4. Below -126.5 it is zero."""
     lanes, power = lanes_of(x), let(maximum(x, _like(x, -127)))
     rounded = let(power + _like(x, _ROUNDER + 127))
     fraction = let(power - (rounded - _like(x, _ROUNDER + 127)))
@@ -76,7 +78,7 @@ def _times_sigmoid(x: Value, argument: Value) -> Value:
 
 
 def _gelu(x: Value) -> Value:
-    """ReLU, less |x| times the normal distribution's tail beyond it."""
+    """GELU as relu(x) - |x| * Q(|x|), where Q is the normal distribution's tail probability."""
     whole = let(llvm(x.ty.dtype, "fabs", x))
     size = let(minimum(whole, _like(x, 6)))
     relu = fma(x, _like(x, 0.5), whole * _like(x, 0.5))  # Unlike a maximum, it keeps a NaN.
@@ -103,13 +105,13 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 
 
 def _full_exp(x: Value) -> Value:
-    """Over float32's range: 0 below it, and infinite above. A NaN stays one."""
+    """exp over float32's whole range: it underflows to 0, overflows to infinity and keeps a NaN."""
     inside = select(x < _like(x, 88), exp(x, 127), x * _like(x, 3e38))
     return select(x < _like(x, -86), _like(x, 0), inside)
 
 
 def _bfloat16(x: Value) -> Value:
-    """Rounded to the nearest, ties to even."""
+    """Round a float32 to bfloat16's precision: to the nearest, ties to even."""
     lanes = lanes_of(x)
     word, each = let(bits(vector_type("uint32", lanes), x)), lambda n: splat(n, lanes, "uint32")
     rounded = word + each(0x7FFF) + (word >> each(16) & each(1)) >> each(16) << each(16)
@@ -138,4 +140,4 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floor": lambda x: llvm(x.ty.dtype, "floor", x),
     "bfloat16": _bfloat16,
 }
-"""By the names of a formula's elementwise steps."""
+"""The implementation of each `Elementwise` function, by name."""

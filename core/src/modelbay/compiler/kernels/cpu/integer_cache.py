@@ -1,18 +1,18 @@
-"""A KV cache of integers, and attention's arithmetic over it, in products of 16 bits.
+"""Attention over a quantized KV cache, with 16-bit integer products.
 
-A value has 8 bits and a key's number 12, each with a scale for its token and head. Real keys have a
-few channels that are a hundred times the rest. A Hadamard rotation, which queries get too, spreads
-those over all channels, and the four more bits keep the rest exact enough beside them.
+Values have 8 bits and keys 12, each with a scale per token and head. Real keys have a few outlier
+channels, a hundred times larger than the rest. A Hadamard rotation, which the queries get too,
+spreads those over all channels, and the four extra bits keep the rest precise enough beside them.
 
-A head's page has, in words:
+A head's page holds, in words:
 
     keys      [pair of dimensions][slot] as int16, for three quarters of the head. The fourth
-              lies in their low bits: see `_fourth`.
+              quarter lies in their low bits: see `_fourth_quarter`.
     values    [pair of slots][dimension][2] as bytes
-    factors   [slot]: the key's scale as a float32, whose low half is, as a bfloat16, what the value
-              was multiplied by
-    logs      [slot]: the logarithm of the value's scale. Added to a score, it puts that scale into
-              the weight, and lets the softmax's own highest score be the weights' scale.
+    factors   [slot]: the key's scale as a float32. Its low 16 bits are also the inverse of the
+              value's scale, as a bfloat16.
+    logs      [slot]: the logarithm of the value's scale. Adding it to a score folds that scale into
+              the softmax weight, so the highest score can serve as the scale of the int16 weights.
 """
 
 import math
@@ -41,17 +41,18 @@ from modelbay.compiler.kernels.cpu.ir import (
     viewed_as,
 )
 from modelbay.compiler.kernels.cpu.pages import CpuPageTable, padded_size
-from modelbay.compiler.kernels.cpu.segment import RUN, SEGMENT, Runs, Segment, Span
+from modelbay.compiler.kernels.cpu.segment import RUN, SEGMENT, ScoreRow, Segment, Span
 from modelbay.layers.operations import Attend
 from modelbay.target import PAGE, Isa
 
-_LARGEST_KEY = 2**15 - 24  # With room for what rounding to given low bits adds.
-_LEAST_STEP = 1e-15  # The product of two is no subnormal number.
+_LARGEST_KEY = 2**15 - 24  # Leaves room for what `_pack_quarters` adds in rounding.
+_LEAST_STEP = 1e-15  # The least scale. The product of two is not subnormal.
 _LEAST_VALUE = 1e-12  # So that a scale's logarithm stays well within a softmax's range.
 _WEIGHT_BITS, _LOG2_E = 14.99, math.log2(math.e)
 _LINE = 16
 _PHASES = (0, 0.3, 0.45, 0.62, 1)
-"""About how much of the time has passed before and after each loop over a page."""
+"""Four loops run over each page. These are about the fractions of the page's time that have passed
+before and after each; see `_prefetch`."""
 
 
 def _key_size(attend: Attend) -> int:
@@ -73,7 +74,7 @@ class IntegerSegment(Segment):
 
     @staticmethod
     def query_size(attend: Attend) -> int:
-        """Pairs of int16, and then their scale."""
+        """A query is saved as pairs of int16, followed by its scale."""
         return _key_size(attend) // 2 + 1
 
     @staticmethod
@@ -81,8 +82,8 @@ class IntegerSegment(Segment):
         size = _key_size(attend)
         with loop(attend.heads) as head:
             query = _Head(queries, head, size, rotated=True)
-            top, whole = query.sizes()
-            # No sum of its products with int16 then leaves int32, whatever rounding adds.
+            top, whole = query.magnitudes()
+            # With this scale, no dot product with int16 keys overflows int32, even after rounding.
             step = let(maximum(maximum(whole / (2**16 - size), top / (2**15 - 1)), _LEAST_STEP))
             start = let(at + head * (size // 2 + 1))
             with loop(size // _LINE) as line:
@@ -97,14 +98,16 @@ class IntegerSegment(Segment):
         with loop(attend.kv_heads) as head:
             start = cache.keys_at(row, head, position // PAGE)
             key, value = _Head(keys, head, size, rotated=True), _Head(values, head, value_size)
-            ratio = bits("uint32", 127.0 / maximum(value.sizes()[0], _LEAST_VALUE)) >> _word(16)
-            least = bits("uint32", maximum(key.sizes()[0] / _LARGEST_KEY, _LEAST_STEP))
+            ratio = bits("uint32", 127.0 / maximum(value.magnitudes()[0], _LEAST_VALUE)) >> _word(
+                16
+            )
+            least = bits("uint32", maximum(key.magnitudes()[0] / _LARGEST_KEY, _LEAST_STEP))
             factors = let((least >> _word(16)) + _word(1) << _word(16) | let(ratio))
             ratio = let(bits("float32", factors << _word(16)))
             key_ratio = let(1.0 / bits("float32", factors))
             with loop(size // _LINE) as four:
                 quarters = [key.rounded(n * size // 4 + four * 4, 4, key_ratio) for n in range(4)]
-                for number, words in enumerate(_packed(quarters)):
+                for number, words in enumerate(_pack_quarters(quarters)):
                     store(pages, start + (number * size // 8 + four * 2) * PAGE + slot, words, PAGE)
             at = (start + _values_start(attend)) * 4 + slot // 2 * 2 * value_size + slot % 2
             with loop(value_size // _LINE) as line:
@@ -143,7 +146,7 @@ class IntegerSegment(Segment):
                     self._prefetch(upcoming, 1, part * turns + turn, parts * turns)
                     for pair in (turn * step + n for n in range(step)):
                         columns = [
-                            _fourth(*(held(pair + n * steps, column) for n in range(3)))
+                            _fourth_quarter(*(held(pair + n * steps, column) for n in range(3)))
                             for column in range(len(sums))
                         ]
                         places = [query + 3 * steps + pair for query in queries]
@@ -153,7 +156,7 @@ class IntegerSegment(Segment):
                     at = first + _scales_start(attend) + column * lanes
                     words, logs = (let(load(self.cache.pages, at + n, lanes)) for n in (0, PAGE))
                     scales, logs = (bits(f"float32x{lanes}", each) for each in (words, logs))
-                    # A slot that was never written may hold anything. This is never a NaN.
+                    # A slot that was never written may hold anything. The clamp rules out NaN.
                     ratios = minimum(
                         words & splat(0x7FFF, lanes, "int32"), splat(0x7F00, lanes, "int32")
                     )
@@ -167,13 +170,13 @@ class IntegerSegment(Segment):
                         score = score * own if attend.softcap else fma(score, own, logs)
                         store(scores, number * SEGMENT + slot, score)
 
-    def after_cap(self, scores: Value, runs: Runs, slot: Value) -> Value:
+    def after_cap(self, scores: Value, runs: ScoreRow, slot: Value) -> Value:
         return scores + load(runs.scores, self._ratios + SEGMENT + slot, RUN)
 
-    def weigh(self, runs: Runs, top: Value) -> Value:
-        """The weights become int16, and the highest nearly fills that."""
+    def weigh(self, runs: ScoreRow, top: Value) -> Value:
+        """The weights become int16, scaled so that the largest nearly fills the range."""
         totals = CpuRegister(splat(0.0, RUN // 2))
-        # If all are hidden, all get zero.
+        # If every score is masked, every weight becomes zero.
         power = let(_WEIGHT_BITS - maximum(top, -1e29) * _LOG2_E)
         with runs.each() as first:
             turn = (runs.at // SEGMENT * PAGE + first % PAGE) // RUN
@@ -182,7 +185,7 @@ class IntegerSegment(Segment):
             self._weigh_run(runs, first, power, totals)
         return fold_lanes(totals.get()) * 2**-_WEIGHT_BITS
 
-    def _weigh_run(self, runs: Runs, first: Value, power: Value, totals: CpuRegister) -> None:
+    def _weigh_run(self, runs: ScoreRow, first: Value, power: Value, totals: CpuRegister) -> None:
         lanes = RUN // 2
         with loop(2) as half:
             slot = let(first + half * lanes)
@@ -206,7 +209,7 @@ class IntegerSegment(Segment):
             with loop(pages[1] - pages[0], start=pages[0]) as page:
                 values = let((self.keys_at(page) + _values_start(attend)) * 4 + part * width * 2)
                 ahead = let(self.keys_at(page + 1) + _values_start(attend) + part * width // 2)
-                # Slots beside those that are read weigh nothing, to the ends of their runs.
+                # The range may be rounded outwards: other slots in its runs have zero weight.
                 slots, upcoming = 2 * self._unrolled, self._upcoming(page)
                 first = let(maximum(read[0] - page * PAGE, 0) // slots)
                 end = (minimum(read[1] - page * PAGE, PAGE) + slots - 1) // slots
@@ -228,12 +231,12 @@ class IntegerSegment(Segment):
 
     @property
     def _unrolled(self) -> int:
-        """Steps in one turn of a loop. Decoding's tiles are too small to repay a turn each."""
+        """The unroll factor. In decode a tile is too small to repay a loop iteration per step."""
         return 2 if self.queries.decoding else 1
 
     @property
     def _ratios(self) -> int:
-        """Where, after the scores, lies what each value was multiplied by."""
+        """The offset, in the scores' buffer, of the spare row with each value's inverse scale."""
         return self.queries.count * SEGMENT
 
     def _accumulate(
@@ -251,19 +254,22 @@ class IntegerSegment(Segment):
                 cells[query].set(total)
 
     def _prefetch_near(self, at: Value, words: int) -> None:
-        """In a prompt, a segment is in the second-level cache, but too large for the first."""
+        """Prefetch into L1 during prefill, where a segment fits in L2 but not in L1."""
         for line in range(0, 0 if self.queries.decoding else words, _LINE):
             prefetch(self.cache.pages, at + line)
 
     def _upcoming(self, page: Value) -> Value:
-        """In decoding, the page to ask for meanwhile: the same of the next segment."""
+        """The page to prefetch in decode: the same page of the next segment. `None` in prefill."""
         if self.queries.following is None:
             return None
         row, head, first = self.queries.following
         return self.cache.keys_at(row, head, first + page)
 
     def _prefetch(self, page: Value, phase: int, turn: Value, turns: int) -> None:
-        """Each of the four loops over a page asks for its share, so that the memory never idles."""
+        """Prefetch one iteration's share of the upcoming page.
+
+        The page is spread over all four loops (`phase`), so that the memory bus never idles.
+        """
         start, stop = (int(self.cache.page_size * each) for each in _PHASES[phase : phase + 2])
         each = -(-(stop - start) // turns)
         for line in range(0, each if page is not None else 0, _LINE):
@@ -271,7 +277,7 @@ class IntegerSegment(Segment):
 
 
 def _add_products(isa: Isa, totals: list[Value], columns: list[Value], pair: Value) -> list[Value]:
-    """To each lane of each total, the products of its column's two int16 with the pair."""
+    """Add to each lane of each total the dot product of its column's two int16 with `pair`."""
     if isa.dot != "vpmaddubsw":
         return [_dot(isa, t, column, pair) for t, column in zip(totals, columns, strict=True)]
     sums = []
@@ -290,15 +296,17 @@ def _dot(isa: Isa, total: Value, a: Value, b: Value) -> Value:
     return total + even + odd
 
 
-def _fourth(a: Value, b: Value, c: Value) -> Value:
-    """The int16 whose 12 high bits three others hold in their 4 low ones. The others' high bits
-    get in too, which costs no masks, and `_packed` allows for them."""
+def _fourth_quarter(a: Value, b: Value, c: Value) -> Value:
+    """Rebuild the int16 whose 12 high bits are stored in the 4 low bits of `a`, `b` and `c`.
+
+    Their higher bits are not masked off, which saves instructions; `_pack_quarters` compensates.
+    """
     four = splat(4, lanes_of(a), "int16")
     return ((a << four) + b << four) + c << four
 
 
-def _packed(all_quarters: list[Value]) -> list[Value]:
-    """Four vectors of 16-bit numbers as three of words. Each keeps 12 bits of precision."""
+def _pack_quarters(all_quarters: list[Value]) -> list[Value]:
+    """Pack four vectors of 16-bit numbers into three, as words. Each keeps 12 bits of precision."""
     *quarters, last = all_quarters
     size = lanes_of(last)
 
@@ -314,12 +322,16 @@ def _packed(all_quarters: list[Value]) -> list[Value]:
 
 
 def _rotation_size(size: int) -> int:
+    """The size of the Hadamard blocks: the largest power of two that divides `size`."""
     return size & -size
 
 
 class _Head:
-    """One head's numbers, padded with zeros. The rotation is by Hadamard matrices, which also makes
-    them longer by the root of `_rotation_size`."""
+    """One head's vector on the stack, zero-padded to `size`, ready to be quantized.
+
+    If `rotated`, it is multiplied by unnormalized Hadamard matrices, which also scales its norm by
+    the square root of `_rotation_size`.
+    """
 
     def __init__(self, heads: View, head: Value, size: int, rotated: bool = False) -> None:
         self._values, self._lines = aligned_stack(size), size // _LINE
@@ -328,8 +340,8 @@ class _Head:
         if rotated:
             self._rotate(_rotation_size(size))
 
-    def sizes(self) -> tuple[Value, Value]:
-        """The largest, and the sum of all."""
+    def magnitudes(self) -> tuple[Value, Value]:
+        """The largest absolute value, and the sum of the absolute values."""
         tops, sums = CpuRegister(splat(0.0, _LINE)), CpuRegister(splat(0.0, _LINE))
         with loop(self._lines) as line:
             own = let(llvm(f"float32x{_LINE}", "fabs", load(self._values, line * _LINE, _LINE)))

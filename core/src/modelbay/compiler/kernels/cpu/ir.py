@@ -1,12 +1,12 @@
-"""The CPU's loops and vectors. Python loops unroll; `with loop(...)` stays a loop.
+"""Loops, buffers and vector operations for CPU kernels.
 
-Every index is int64, because large matrices overflow int32.
+A Python loop is unrolled in the generated code; `with loop(...)` stays a loop. Every index is
+int64, because large matrices overflow int32.
 """
 
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import tvm
 from tvm import tirx
@@ -22,11 +22,14 @@ define <8 x i32> @{_FENCE}(<8 x i32> %given) {{
   ret <8 x i32> %same
 }}
 """
-"""For `fenced`: an empty statement of assembly, which LLVM inlines but cannot move or see into."""
+"""The LLVM IR behind `fenced`: empty inline assembly, which LLVM can neither move nor see into."""
 
 
 class CpuRegister:
-    """A value that a loop updates. LLVM may take a `stack` buffer apart lane by lane instead."""
+    """A mutable scalar or vector, such as an accumulator.
+
+    Use it instead of a plain `stack` buffer, which LLVM may split into single lanes.
+    """
 
     def __init__(self, value: Value) -> None:
         self._cell = stack(1, str(value.ty.dtype))
@@ -45,10 +48,10 @@ def stack(size: int, dtype: str = "float32") -> Buffer:
 
 
 def aligned_stack(size: int) -> Buffer:
-    """Floats that start at a cache line. TVM aligns the stack to 16 bytes only."""
-    room = stack(size + 16)
-    skipped = let((-bits("int64", tirx.address_of(room[index(0)])) & 63) >> 2)
-    return T.decl_buffer((index(size),), "float32", data=room.data, elem_offset=skipped)
+    """A float32 stack buffer that starts on a cache line. TVM aligns the stack to 16 bytes only."""
+    padded = stack(size + 16)
+    skipped = let((-bits("int64", tirx.address_of(padded[index(0)])) & 63) >> 2)
+    return T.decl_buffer((index(size),), "float32", data=padded.data, elem_offset=skipped)
 
 
 def heap(size: Value, dtype: str = "float32") -> Buffer:
@@ -56,7 +59,7 @@ def heap(size: Value, dtype: str = "float32") -> Buffer:
 
 
 def viewed_as(buffer: Buffer, dtype: str) -> Buffer:
-    """A buffer of words, with its memory taken as another type."""
+    """View a buffer of 32-bit words as another dtype."""
     size = buffer.shape[0] * (4 // tvm.DataType(dtype).itemsize)
     return T.decl_buffer((size,), dtype, data=buffer.data)
 
@@ -71,14 +74,15 @@ def loop(count: Value, start: Value = 0) -> Iterator[Value]:
         yield i + start
 
 
-def parallel(count: Value) -> Any:
+def parallel(count: Value) -> contextlib.AbstractContextManager[Value]:
     return T.parallel(index(0), as_extent(index(count)))
 
 
 def for_each_row(rows: Value, emit_row: Callable[[Value], None]) -> None:
-    """Light work for each row, on several threads only where that repays waking them."""
+    """Emit a loop of light work per row. It is parallel only if there are enough rows to repay
+    waking the threads."""
 
-    def emit(kind: Callable[[Value], Any]) -> None:
+    def emit(kind: Callable[[Value], contextlib.AbstractContextManager[Value]]) -> None:
         with kind(rows) as row:
             emit_row(row)
 
@@ -98,7 +102,7 @@ def cast(value: Value, dtype: str) -> Value:
 
 
 def splat(value: Value, lanes: int, dtype: str = "float32") -> Value:
-    """A scalar in every lane. `dtype` applies to a Python number."""
+    """Broadcast a scalar to every lane. `dtype` applies only to a Python number."""
     scalar = tirx.const(value, dtype) if isinstance(value, int | float) else value
     return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
 
@@ -116,7 +120,7 @@ def store(buffer: Buffer, start: Value, value: Value, stride: int = 1) -> None:
 
 
 def prefetch(buffer: Buffer, at: Value, level: int = 1) -> None:
-    """Ask for a line, into a level of the cache. An address outside the buffer does no harm."""
+    """Prefetch a cache line into L1 or a further `level`. An address out of bounds is harmless."""
     address = tirx.address_of(buffer[index(at)])
     T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, 0, 4 - level, 1))
 
@@ -130,14 +134,16 @@ def fma(a: Value, b: Value, c: Value) -> Value:
 
 
 def fenced(total: Value) -> Value:
-    """An AVX2 vector that is computed here, after the fenced ones before it. Left to itself, LLVM
-    finishes a tile's sums one after another, and spills the operands that they share."""
+    """Force an AVX2 vector to be computed here, after all earlier fenced ones.
+
+    Otherwise LLVM finishes a tile's sums one after another, and spills the operands they share.
+    """
     words = tirx.call_extern("int32x8", _FENCE, bits("int32x8", total))
     return let(bits(str(total.ty.dtype), words))
 
 
 def hadamard(x: Value) -> Value:
-    """2**n floats times Sylvester's matrix of 1 and -1."""
+    """The unnormalized Walsh-Hadamard transform (in Sylvester's order) of 2**n floats."""
     lanes, x = lanes_of(x), let(x)
     for distance in (1 << bit for bit in range(lanes.bit_length() - 1)):
         other = tirx.Shuffle([x], [n ^ distance for n in range(lanes)])
@@ -148,7 +154,7 @@ def hadamard(x: Value) -> Value:
 
 
 def fold_lanes(value: Value, combine: Callable[[Value, Value], Value] = operator.add) -> Value:
-    """Add up a vector of 2**n floats by halving; LLVM's own sum is sequential."""
+    """Reduce a vector of 2**n floats by repeated halving. LLVM's own sum is sequential."""
     lanes = lanes_of(value)
     while lanes := lanes // 2:
         halves = (list(range(start, start + lanes)) for start in (0, lanes))

@@ -1,4 +1,7 @@
-"""A KV cache of floats in which the values are the keys' first numbers, and lie only there."""
+"""Attention over a latent KV cache, as in MLA.
+
+The values are the leading dimensions of the keys, so only the keys are stored, as floats.
+"""
 
 from tvm import tirx
 
@@ -28,7 +31,7 @@ class LatentSegment(FloatSegment):
     def add_values(
         self, out: Buffer, stride: int, weights: Buffer, pages: Span, read: Span
     ) -> None:
-        """Keys lie [dimension][slot], so here a lane is a slot, and the lanes are added last."""
+        """The keys are stored [dimension][slot], so a lane is a slot, and lanes are summed last."""
         size, count, lanes = self.cache.attend.value_dim, self.queries.count, self.isa.lanes
         most = max(1, (self.isa.accumulators + 2) // (count + 1))
         together = max(n for n in range(1, most + 1) if size % n == 0)
@@ -56,10 +59,12 @@ class LatentSegment(FloatSegment):
             past_end = tirx.Ramp((slot - end).astype("int32"), 1, lanes)
             written, values = let(past_end >> splat(31, lanes, "int32")), []
             for dimension in range(len(sums)):
-                held = cast(
+                cached = cast(
                     load(self.cache.pages, keys + dimension * PAGE + slot, lanes), "float32"
                 )
-                values.append(let(bits(f"float32x{lanes}", bits(f"int32x{lanes}", held) & written)))
+                values.append(
+                    let(bits(f"float32x{lanes}", bits(f"int32x{lanes}", cached) & written))
+                )
             for query in range(self.queries.count):
                 weight = let(load(scores, query * SEGMENT + start + slot, lanes))
                 for cells, value in zip(sums, values, strict=True):

@@ -1,4 +1,4 @@
-"""Rows of an embedding, read from panels so that a tied head can share them."""
+"""Embedding lookup. It reads a matmul's packed layout, so a tied output head shares the weights."""
 
 from modelbay.compiler.kernels.builder import (
     Value,

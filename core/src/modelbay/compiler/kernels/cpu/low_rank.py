@@ -1,6 +1,6 @@
-"""A low-rank term that each row chooses, as LoRA needs. `manifest.low_rank` has the layout.
+"""LoRA with an adapter for each row. `manifest.low_rank` describes the factors' layout.
 
-One kernel takes a row down to the rank. The matrix kernel takes it up again, before its activation.
+`reduce_rank` computes the down-projection. The matmul adds the up-projection before its activation.
 """
 
 import contextlib
@@ -39,12 +39,12 @@ from modelbay.target import Isa
 
 _HALF, _CACHE_LINE_WORDS = LINE // 2, 16
 _ROWS = 16
-"""In a task. They read the same few factors, which then stay in the core's cache."""
+"""Rows per task. They read the same few factors, which then stay in the core's cache."""
 
 
 @kernel
 def reduce_rank(isa: Isa, sizes: LowRank, width: int, form: Form) -> None:
-    """The rows come in the form that their matrix reads, so no other kernel has to change."""
+    """`down[a] @ x`. It reads `x` in the base matrix's form, so no other kernel has to change."""
     rows, groups, tiles = size_variable("rows"), whole_groups(width), sizes.rank // RANK_TILE
     x, adapters, down, out = arguments(*reduction_specs(sizes, rows, width, form))
     at_once = RANK_TILE if isa.accumulators * isa.lanes >= RANK_TILE * _HALF else RANK_TILE // 2
@@ -74,7 +74,7 @@ def reduce_rank(isa: Isa, sizes: LowRank, width: int, form: Form) -> None:
 def prefetch_low_rank(
     product: Product, operands: Sequence[Buffer], block: tuple[Value, Value], column: Value
 ) -> None:
-    """Before the matrix's own work, which then hides the wait for memory."""
+    """Prefetch `up` for the adapters of a block of rows. The base matmul then hides the latency."""
     (adapters, _, up), (first, count), sizes = operands, block, product.low_rank
     assert sizes is not None
     seen = CpuRegister(tirx.const(0, "uint64"))
@@ -94,14 +94,14 @@ def prefetch_low_rank(
 def add_low_rank(
     product: Product, operands: Sequence[Buffer], row: Value, column: Value, sums: Sequence[Value]
 ) -> list[Value]:
-    """A row's sums for 32 outputs, plus the term. The operands are `Product.low_rank_specs`."""
+    """Add the LoRA term to a row's sums for 32 outputs. `operands` are `Product.low_rank_specs`."""
     (adapters, reduced, up), sizes = operands, product.low_rank
     assert sizes is not None
     totals = [CpuRegister(each) for each in sums]
     with _if_chosen(sizes, adapters, row) as adapter:
         for each in sizes.place(product.matrix.outputs):
             with _if_in(each, sizes, adapter, column) as line:
-                # Even and odd ranks are summed apart, so that no addition waits for the last.
+                # Even and odd ranks are summed apart, to shorten the dependency chain.
                 parts = [[CpuRegister(splat(0.0, _HALF)) for _ in range(2)] for _ in range(2)]
                 with loop(each.band.ranks // RANK_TILE) as tile:
                     for step in range(RANK_TILE):
@@ -121,7 +121,7 @@ def _halves(values: Value) -> list[Value]:
 
 
 def _line(sizes: LowRank, factors: Buffer, number: Value) -> list[Value]:
-    """Its two halves, as float32."""
+    """Load a line of 32 factors as two float32 vectors."""
     words = let(load(factors, number * sizes.line_words, _HALF))
     if sizes.dtype == "float32":
         halves = [words, load(factors, number * LINE + _HALF, _HALF)]
@@ -132,7 +132,7 @@ def _line(sizes: LowRank, factors: Buffer, number: Value) -> list[Value]:
 
 @contextlib.contextmanager
 def _if_in(placed: PlacedBand, sizes: LowRank, adapter: Value, column: Value) -> Iterator[Value]:
-    """Gives the first line of the adapter's ranks for this panel."""
+    """Guard on the band covering this panel, and yield the adapter's first line of `up` for it."""
     panels = placed.panels
     with when(tirx.all(column >= panels.start, column < panels.stop)):
         own = (column - panels.start) * sizes.adapters + adapter
@@ -141,6 +141,7 @@ def _if_in(placed: PlacedBand, sizes: LowRank, adapter: Value, column: Value) ->
 
 @contextlib.contextmanager
 def _if_chosen(sizes: LowRank, adapters: Buffer, row: Value) -> Iterator[Value]:
+    """Guard on the row having an adapter, and yield its number."""
     adapter = let(index(load(adapters, row)))
     with when(tirx.all(adapter >= 0, adapter < sizes.adapters)):
         yield adapter

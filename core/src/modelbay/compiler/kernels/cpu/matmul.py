@@ -1,7 +1,7 @@
-"""Activation records times a packed matrix, with bias, activation and residual fused in.
+"""Activations times a packed matrix, with bias, activation and residual fused in.
 
-The weights stay put: a record is unpacked once and a block of rows streams past it, while the
-sums stay in the first-level cache. A single row, as in decoding, has its own copy of the loop.
+The kernel is weight-stationary: it unpacks a weight record once and streams a block of rows past
+it, while the sums stay in the L1 cache. A single row, as in decode, has its own copy of the loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,14 +65,14 @@ def matmul(isa: Isa, product: Product) -> None:
             let(minimum(ROW_BLOCK, rows - first)),
             CpuRows(out, rows, outputs, product.form),
         )
-        # The rounding has a loop of its own: with the activation, the chain of steps that wait for
-        # each other is too long for the processor to overlap the rows.
+        # Quantizing the result gets a loop of its own. Together with the activation, the dependency
+        # chain would be too long for the processor to overlap the rows.
         unrounded = aligned_stack(ROW_BLOCK * PANEL) if product.form.is_int8 else None
 
         def put(row: Value, sums: Sequence[Value]) -> None:
             if product.low_rank:
                 sums = add_low_rank(product, low_rank, row, column, sums)
-            values = activated(product.operation, sums)
+            values = apply_activation(product.operation, sums)
             if product.residual:
                 values += CpuRows(residual, rows, outputs).get(row, column)
             if unrounded is None:
@@ -92,7 +92,7 @@ def matmul(isa: Isa, product: Product) -> None:
 def head_matmul(isa: Isa, product: Product) -> None:
     """Plain rows [heads * inputs] times a stack that has a matrix for each head.
 
-    The result can be in another form than plain only if a head's outputs fill whole panels.
+    The result must be plain too, unless a head's outputs fill whole panels.
     """
     rows, packing = size_variable("rows"), product.matrix
     heads, outputs, columns = packing.stack, packing.outputs, packing.columns
@@ -119,7 +119,7 @@ def head_matmul(isa: Isa, product: Product) -> None:
         block = block_at(head, task // (heads * columns) * ROW_BLOCK)
 
         def put(place: Value, sums: Sequence[Value]) -> None:
-            row, values = let(place - head * rows), activated(product.operation, sums)
+            row, values = let(place - head * rows), apply_activation(product.operation, sums)
             if product.form is Form.PLAIN:
                 CpuRows(out, rows * heads, outputs).put(row * heads + head, column, values)
             else:
@@ -130,7 +130,7 @@ def head_matmul(isa: Isa, product: Product) -> None:
         multiply_block(isa, packing, (records.buffer, matrix, bias), (head, column), block, put)
 
 
-def activated(operation: Project, sums: Sequence[Value]) -> Value:
+def apply_activation(operation: Project, sums: Sequence[Value]) -> Value:
     return evaluate(operation.formula, sums, FUNCTIONS, lambda number: splat(number, PANEL))
 
 
@@ -142,14 +142,15 @@ def multiply_block(
     block: tuple[Value, Value],
     put: Callable[[Value, Sequence[Value]], None],
 ) -> None:
-    """Give `put` each of a block of rows with its 32 sums, or with the gate's and the value's.
+    """Multiply a block of rows by one column of panels, and call `put(row, sums)` for each row.
 
-    The operands are the activation records, the matrix and the bias. `outputs` is (matrix of the
-    stack, column), and `block` is (first row, count).
+    `sums` is one vector of 32 outputs, or two (gate, value) if the matrix is gated. `operands` is
+    (activation records, matrix, bias), `outputs` is (matrix in the stack, column), and `block` is
+    (first row, count).
     """
     (first, count), sides = block, range(packing.sides)
-    # The unpacked record shares a buffer with the sums. Apart, LLVM would copy it out of the loop
-    # over the rows into registers that it does not have, and spill it to unaligned places.
+    # The unpacked record shares a buffer with the sums. Otherwise LLVM would hoist its loads out of
+    # the loop over the rows, run out of registers, and spill them to unaligned addresses.
     sums = aligned_stack(UNPACKED_WORDS + (packing.sides + 1) * ROW_BLOCK * PANEL)
     with loop(packing.sides) as side:
         panel = _Panel(isa, *operands, PanelPlace(packing, *outputs, side), first)
@@ -168,7 +169,7 @@ def multiply_block(
 
 @attrs.frozen(eq=False)
 class _Panel:
-    """32 outputs of the matrix, and the block of rows that starts at `first`."""
+    """The product of one panel (32 outputs) and the block of rows that starts at `first`."""
 
     isa: Isa
     x: Buffer
@@ -233,7 +234,10 @@ class _Panel:
         of_block: tuple[Buffer, Value],
         total: tuple[Buffer, Value],
     ) -> None:
-        """After a block's last record, move its sums to the total. Each is a buffer and a start."""
+        """After the last record of a block of weights, scale the block's sums into the total.
+
+        `of_block` and `total` are each (buffer, offset).
+        """
         if not isinstance(record, IntegerRecord) or not record.sums_by_block:
             return
         lanes, last = self.isa.lanes, block_records(record.format) - 1
@@ -253,12 +257,14 @@ class _Panel:
         return (self.first * self.place.packing.groups + group * count) * self._form.words
 
     def _start(self, column: int, lanes: int) -> Value:
+        """The sums' initial value: the bias, divided by the `row_factors` that apply at the end."""
         if self.bias is None:
             return splat(0.0, lanes)
         bias = load(self.bias, self.place.number * PANEL + column, lanes)
         return bias * row_factors(self.matrix, self.place, column, lanes, inverse=True)
 
     def _record(self, section: Section, group: Value) -> FloatRecord | IntegerRecord:
+        """The micro-kernel for a group's record. It also prefetches the weights further on."""
         record = RecordReader.at(self.matrix, self.place, section, group, self.isa.lanes)
         words, records = block_words(section.format), block_records(section.format)
         share = -(-words // records)

@@ -1,4 +1,4 @@
-"""Where the attention kernel finds a row's keys and values. A layer's cache is [page][kv head]."""
+"""Addressing the KV cache in the CPU's attention kernel. A layer's cache is [page][kv head]."""
 
 from typing import Self
 
@@ -17,23 +17,28 @@ def padded_size(head_dim: int) -> int:
 
 @attrs.frozen(eq=False)
 class CpuPageTable:
-    """Where each row's sequence lies: by a page table, or without one simply in order."""
+    """Maps a row to its sequence, its position and its pages of the KV cache.
+
+    Without a `table`, the sequences' pages simply follow one another.
+    """
 
     attend: Attend
     pages: Buffer
     dtype: str
     page_size: int
-    """Of one head."""
+    """The elements of one KV head in one page."""
     rows: Value
     places: Buffer
+    """The step's table of `RowField`s."""
     table: Buffer
     table_width: Value
-    """No sequence has more pages."""
+    """The most pages that any sequence has."""
 
     @classmethod
     def for_one_step(
         cls, attend: Attend, dtype: str, size: int, rows: Value, places: Buffer, sequences: Value
     ) -> Self:
+        """Allocate temporary pages, for attention that keeps no KV cache between steps."""
         longest, word = index(attend.span or rows), "int32" if dtype == "int8" else dtype
         sequences = sequences if attend.batched else (rows + longest - 1) // longest
         pages = heap((rows // PAGE + sequences) * attend.kv_heads * size, word)
@@ -60,7 +65,7 @@ class CpuPageTable:
         return let(maximum(position + 1 - window, 0)), let(end)
 
     def keys_at(self, row: Value, head: Value, page: Value) -> Value:
-        """Where a head's keys start in the n-th page of a row's sequence, or else in its last."""
+        """The offset of a head's keys in a page of a row's sequence. `page` is clamped."""
         page = minimum(page, self.table_width - 1)
         if self.table is None:
             number = (row - self.position(row)) // PAGE + self.sequence(row) + page
@@ -69,6 +74,7 @@ class CpuPageTable:
         return let((number * self.attend.kv_heads + head) * self.page_size)
 
     def report_overflow(self, row: Value, block: Buffer) -> None:
+        """Record that this block's keys or values exceed float16, unless an earlier block has."""
         with when(self._field(row, RowField.OVERFLOW) < 0):
             store(self.places, row * len(RowField) + RowField.OVERFLOW, load(block, 0))
 

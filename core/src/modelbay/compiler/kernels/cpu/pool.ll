@@ -1,22 +1,24 @@
 ; The thread pool that runs TVM's parallel loops.
 ;
-; Each thread has a range of a loop's tasks. When it is through, it takes what is left of the others',
-; so a slow core does less, and a worker that the system has put aside holds nobody up. An idle
-; worker spins, then yields, then sleeps. modelbay/runtime/threads.py owns the memory and the threads.
+; Each thread owns a range of a loop's tasks. When it has finished those, it steals from the other
+; ranges, so a slow core does less, and a descheduled worker holds nobody up. An idle worker spins,
+; then yields, then sleeps. modelbay/runtime/threads.py owns the memory and the threads.
+;
+; compiler/library.py fills in the placeholders, and appends pool_posix.ll or pool_windows.ll.
 
-%Task = type { i64, ptr, i64 }  ; its number, then TVM's environment: unused, and the task count
-%Range = type { i32, i32, [30 x i32] }  ; tasks left to claim; how many it has; and padding
+%Task = type { i64, ptr, i64 }  ; the task's number, then TVM's environment: (unused, task count)
+%Range = type { i32, i32, [30 x i32] }  ; tasks left to claim, tasks in all, padding
 %Pool = type {
   i32, [31 x i32],              ; 0: tasks done
   ptr, ptr,                     ; 2, 3: the loop's function and its data
-  i32, i32, i32, i32,           ; 4: tasks a launch, 5: ranges, 6: one failed, 7: sleepers
+  i32, i32, i32, i32,           ; 4: tasks per launch, 5: ranges, 6: a task failed, 7: a worker sleeps
   i32, [23 x i32],              ; 8: stop
   [16 x i64], [16 x i64],       ; 10: mutex, 11: condition
-  [256 x %Range],               ; 12
-  [256 x [32 x %Task]]          ; 13: each range's, the last first
+  [256 x %Range],               ; 12: the ranges
+  [256 x [32 x %Task]]          ; 13: each range's tasks, in reverse order
 }
 
-@current = internal global i64 0  ; the key under which a thread keeps its pool
+@current = internal global i64 0  ; the thread-local storage key for a thread's pool
 @has_key = internal global i1 false
 @hook = private constant [27 x i8] c"__TVMBackendParallelLaunch\00"
 @kind = private constant [12 x i8] c"MemoryError\00"
@@ -26,7 +28,7 @@ declare i32 @TVMBackendParallelLaunch(ptr, ptr, i32)
 declare i32 @TVMFFIEnvModRegisterContextSymbol(ptr, ptr)
 declare void @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
 
-; Wait a moment. After a while, let another thread have the core: it may hold the awaited task.
+; Spin once. After many spins, yield instead: the awaited task's thread may need this core.
 define internal void @idle(i32 %turn) {
   %early = icmp ult i32 %turn, $SPINS
   br i1 %early, label %spin, label %yield
@@ -38,7 +40,7 @@ yield:
   ret void
 }
 
-; Run tasks until none is left to claim, from a range on.
+; Claim and run tasks until none is left: first from range %first, then from the others.
 define internal void @drain(ptr %pool, i32 %first) {
 entry:
   %function.at = getelementptr %Pool, ptr %pool, i32 0, i32 2
@@ -96,13 +98,14 @@ define internal void @wake(ptr %pool) {
   ret void
 }
 
+; Replaces TVMBackendParallelLaunch: publish a loop's tasks, help to run them, and wait for all.
 define internal i32 @launch(ptr %function, ptr %data, i32 %wanted) {
 entry:
   %key = load i64, ptr @current
   %pool = call ptr @get_own(i64 %key)
   %foreign = icmp eq ptr %pool, null
   br i1 %foreign, label %forward, label %publish
-forward:                        ; some other TVM library in this process
+forward:                        ; this thread has no pool, as for another TVM library in the process
   %result = call i32 @TVMBackendParallelLaunch(ptr %function, ptr %data, i32 %wanted)
   ret i32 %result
 publish:
@@ -203,7 +206,7 @@ define $EXPORT i32 @__tvm_ffi_stop(ptr %self, ptr %arguments, i32 %count, ptr %r
   ret i32 0
 }
 
-; A worker's whole life. Its second argument is the number of its range.
+; A worker's main loop, which runs until the pool stops. Its second argument is its range's number.
 define $EXPORT i32 @__tvm_ffi_work(ptr %self, ptr %arguments, i32 %count, ptr %result) {
 entry:
   %pool = call ptr @argument(ptr %arguments)

@@ -1,4 +1,4 @@
-; What pool.ll needs of Linux and macOS.
+; The thread-local storage, mutex and condition variable of pool.ll, on Linux and macOS.
 
 declare i32 @pthread_key_create(ptr, ptr)
 declare ptr @pthread_getspecific(i64)
@@ -23,6 +23,7 @@ define internal void @set_own(i64 %key, ptr %value) {
   call i32 @pthread_setspecific(i64 %key, ptr %value)
   ret void
 }
+; Initialize the mutex and the condition variable on which idle workers sleep.
 define internal void @create_bed(ptr %mutex, ptr %condition) {
   call i32 @pthread_mutex_init(ptr %mutex, ptr null)
   call i32 @pthread_cond_init(ptr %condition, ptr null)

@@ -1,4 +1,4 @@
-; What pool.ll needs of Windows.
+; The thread-local storage, mutex and condition variable of pool.ll, on Windows.
 
 declare i32 @TlsAlloc()
 declare ptr @TlsGetValue(i32)
@@ -24,8 +24,9 @@ define internal void @set_own(i64 %key, ptr %value) {
   call i32 @TlsSetValue(i32 %index, ptr %value)
   ret void
 }
+; Initialize the mutex and the condition variable on which idle workers sleep.
 define internal void @create_bed(ptr %mutex, ptr %condition) {
-  ret void  ; Zeros are a lock and a condition.
+  ret void  ; Zeroed memory is already a valid SRW lock and condition variable.
 }
 define internal void @lock(ptr %mutex) {
   call void @AcquireSRWLockExclusive(ptr %mutex)

@@ -1,7 +1,7 @@
-"""The inner step of a matrix product: one weight record times a few rows of activations.
+"""The matmul micro-kernels: one weight record (32 x 32) times a few rows of activations.
 
-A row's sums are formed in the same order however many rows go with it, so its result does not
-depend on the batch.
+A row's sums are formed in the same order whatever the number of rows, so its result does not depend
+on the batch.
 """
 
 import itertools
@@ -40,14 +40,15 @@ _STEPS = (0, 4, 1, 5, 2, 6, 3, 7)  # Four inputs a step; both halves of an int4 
 _EACH_BYTE = 0x01010101
 _SHUFFLES = {16: "x86.avx512.pshuf.b.512", 8: "x86.avx2.pshuf.b", 4: "aarch64.neon.tbl1"}
 UNPACKED_WORDS = GROUP * PANEL
-"""The most room that an unpacked record takes."""
+"""The size of the largest unpacked record."""
 _Sums = dict[tuple[int, int, int], Value]
-"""By row, column and plane."""
+"""Accumulators, keyed by (row, column, plane)."""
 
 
 @attrs.frozen(eq=False)
 class Tile:
-    """`count` activation records from `at`, and where their 32 sums each are kept."""
+    """The rows that a micro-kernel multiplies together: `count` activation records from `at`, each
+    with 32 running sums from `sums_at`."""
 
     activations: Buffer
     at: Value
@@ -65,7 +66,7 @@ class FloatRecord:
         self.isa, self.format = isa, record.format
         self.tile_rows = max(1, isa.accumulators * isa.lanes // PANEL)
         self.first_rows = 0
-        """So many are multiplied while the record is unpacked, which hides its stores."""
+        """Rows that are multiplied during `unpack`, which hides the cost of its stores."""
         if isa.lanes == 8 and isa.machine:
             self.tile_rows = self.first_rows = 2
         self._decoders = {column: Decoder(record, column) for column in range(0, PANEL, isa.lanes)}
@@ -73,7 +74,7 @@ class FloatRecord:
         self._is_unpacking = False
 
     def unpack(self, scratch: Buffer, first: Tile) -> None:
-        """Decode the record once, for many rows to use, into the start of `scratch`."""
+        """Decode the record into the start of `scratch` for reuse, and multiply `first`."""
         self._unpacked, self._is_unpacking = None if self.format == FLOAT32 else scratch, True
         if first.count:
             self.multiply(first, *self.passes(first.count))
@@ -110,7 +111,7 @@ class FloatRecord:
 
 @attrs.frozen
 class _Group:
-    """The inputs of a record that share a scale: all, a half or a quarter."""
+    """The inputs of a record that share a scale: all 32, a half or a quarter."""
 
     first: int
     steps: Sequence[int]
@@ -120,8 +121,8 @@ class _Group:
 class IntegerRecord:
     """Integer weights times int8 activations, summed exactly and then scaled.
 
-    Each weight becomes a byte that is `offset` above the integer it stands for. The offset, zero
-    points and minimums are all made up for with the sum of the activations.
+    Each weight is decoded to a byte that is `offset` above the integer it stands for. The offset,
+    zero points and minimums are all corrected for afterwards, from the sum of the activations.
     """
 
     def __init__(self, isa: Isa, record: RecordReader, form: Form) -> None:
@@ -135,15 +136,15 @@ class IntegerRecord:
             largest = max(self._table) + self.offset
         else:
             self.offset, largest = format.offset - 128 * self._flipped, 2**format.bits - 1
-        # vpmaddubsw sums in 16 bits. Those hold eight steps of 4-bit weights, fewer steps of wider
-        # ones, and not even one of 8-bit weights, which therefore go in two halves.
+        # vpmaddubsw sums in 16 bits. That holds eight steps of 4-bit weights, fewer of wider ones,
+        # and not even one of 8-bit weights, which are therefore split into two planes of 4 bits.
         self.planes, self._narrow_steps = 1, len(_STEPS)
-        # More fit where the weights less their offset do. The sums then start from minus the
-        # offset's share, and may wrap around on the way.
+        # More steps fit if the sums of the weights without their offset do. The sums then start at
+        # minus the offset's contribution, and may wrap around on the way.
         self._centred = isa.dot == "vpmaddubsw" and centred_steps(format) > 0
         self.sums_by_block = self._centred and format.block > 0
-        """Whether `multiply` leaves the block's scale to its caller. Widening the sums then takes
-        in the group's integer scale, which saves a multiplication."""
+        """Whether `multiply` leaves the block's scale for its caller to apply. The group's integer
+        scale is then folded into the widening of the sums, which saves a multiplication."""
         if self._centred:
             self._narrow_steps = centred_steps(format)
         elif isa.dot == "vpmaddubsw" and largest > 127:
@@ -163,12 +164,12 @@ class IntegerRecord:
         names = ["scales", *["zeros"] * format.zeros, *["minimums"] * format.minimums]
         self._number_rows = list(itertools.product(names, self._groups))
         self.first_rows = 2 if isa.dot == "vpmaddubsw" else 0
-        """So many are multiplied while the record is unpacked, which hides its stores."""
+        """Rows that are multiplied during `unpack`, which hides the cost of its stores."""
         self._unpacked: Buffer = None
         self._is_unpacking = False
 
     def unpack(self, scratch: Buffer, first: Tile) -> None:
-        """Decode the record once, for many rows to use, into the start of `scratch`."""
+        """Decode the record into the start of `scratch` for reuse, and multiply `first`."""
         lanes = self.isa.lanes
         for column in range(0, PANEL, lanes):
             for row, (name, group) in enumerate(self._number_rows):
@@ -183,7 +184,7 @@ class IntegerRecord:
         self._is_unpacking = False
 
     def passes(self, rows: int) -> list[range]:
-        """The outputs, in parts whose sums for so many rows fit the registers."""
+        """Split the 32 outputs into passes whose accumulators for `rows` rows fit in registers."""
         lanes, each = self.isa.lanes, self.planes + (self._narrow_steps < len(_STEPS))
         size = max(1, self.isa.accumulators * 2 // 3 // (rows * each)) * lanes
         return [range(at, min(at + size, PANEL), lanes) for at in range(0, PANEL, size)]
@@ -191,12 +192,13 @@ class IntegerRecord:
     def multiply(self, tile: Tile, columns: range) -> None:
         dots: dict[tuple[int, int], Value] = {}
         for group in self._groups:
-            # Integer scales are in the sums already, so the groups' can be added as they are.
+            # With `sums_by_block` the dots are already scaled, so the groups' can simply be added.
             dots = self._dots(tile, columns, group, dots if self.sums_by_block else {})
             for row in range(0 if self.sums_by_block and group != self._groups[-1] else tile.count):
                 self._add_row(tile, row, group, {column: dots[row, column] for column in columns})
 
     def _add_row(self, tile: Tile, row: int, group: _Group, dots: dict[int, Value]) -> None:
+        """Dequantize one row's integer dot products, and add them to its float sums."""
         lanes, record = self.isa.lanes, tile.at + row * self.form.words
         scale, total = (
             splat(bits("float32", load(tile.activations, record + word)), lanes)
@@ -219,12 +221,13 @@ class IntegerRecord:
             store(tile.sums, at, value)
 
     def _place(self, step: Value, plane: int, column: int) -> int:
+        """The offset of a vector of decoded bytes in the unpacked record, after the scales."""
         return (len(self._number_rows) + step * self.planes + plane) * PANEL + column
 
     def _dots(
         self, tile: Tile, columns: range, group: _Group, dots: dict[tuple[int, int], Value]
     ) -> dict[tuple[int, int], Value]:
-        """Adds the exact dot product of each row with each vector of outputs' bytes."""
+        """Add to `dots` the exact dot products over a group, keyed by (row, column)."""
         steps = group.steps
         for first in range(0, len(steps), self._narrow_steps):
             sums: _Sums = {}
@@ -255,7 +258,7 @@ class IntegerRecord:
                 sums[row, column, plane] = total
 
     def _bytes(self, step: Value, plane: int, column: int) -> Value:
-        """For each output, a word with the bytes of four inputs."""
+        """A vector with one word per output, which holds its weights for a step's four inputs."""
         if self._unpacked is None:
             return self._decoded(step, plane, column)
         lanes, place = self.isa.lanes, self._place(step, plane, column)
@@ -287,17 +290,18 @@ class IntegerRecord:
         return codes
 
     def _numbers(self, name: str, group: _Group, column: int) -> Value:
+        """A group's `scales`, `zeros` or `minimums`, prepared for `_add_row` or `_widen`."""
         lanes = self.isa.lanes
         if self._unpacked is not None:
             return load(
                 self._unpacked, self._number_rows.index((name, group)) * PANEL + column, lanes
             )
-        if self.sums_by_block:  # The integer, in both halves of a word.
+        if self.sums_by_block:  # The integer scale, in both halves of a word.
             scales = self.record.field(name, self.record.group_of(group.first), column)
             low = bits("uint32x8", cast(scales, "int32")) & self.record.each(0xFFFF)
             return bits("float32x8", low | low << self.record.each(16))
         values = self.record.numbers(name, self.record.group_of(group.first), column)
-        # These two meet the activations' word, which is -8 times their sum.
+        # Zeros and minimums multiply the activations' sum word, which is -8 times their sum.
         if name == "zeros":
             return (values - splat(128.0 * self._flipped, lanes)) * splat(1 / 8, lanes)
         if name == "minimums":
@@ -305,6 +309,7 @@ class IntegerRecord:
         return self._in_table_units(values)
 
     def _widen(self, total: Value, plane: int, group: _Group, column: int) -> Value:
+        """Add AVX2's pairs of 16-bit sums into 32-bit lanes. Other ISAs sum in 32 bits already."""
         if self.isa.dot != "vpmaddubsw":
             return total
         factors = splat(16**plane, 16, "int16")
@@ -340,10 +345,11 @@ def _look_up(isa: Isa, table: Sequence[int], codes: Value) -> Value:
 def add_products(
     isa: Isa, totals: Sequence[Value | None], codes: Value, fours: Sequence[Value]
 ) -> list[Value]:
-    """Add to each lane of each row's total the products of its codes with that row's word."""
+    """For each row, add to every lane of its total the dot product of that lane's four weight bytes
+    in `codes` with the row's four activation bytes in `fours`. A total of `None` is zero."""
     if isa.dot != "vpmaddubsw":
         return [let(_dot(isa, t, codes, four)) for t, four in zip(totals, fours, strict=True)]
-    # The multiplications first and then the additions keeps the most of the four pipes busy.
+    # All multiplications and then all additions: this order best fills the four vector pipes.
     products = [
         fenced(llvm("int16x16", "x86.avx2.pmadd.ub.sw", *_as_bytes(isa, codes, four)))
         for four in fours

@@ -1,8 +1,8 @@
-"""The forms in which rows of activations pass between kernels.
+"""Reading and writing activations in each `Form` on a CPU.
 
-A matrix product reads records: [block of rows][group of 32 inputs][row in the block][word], so
-that the rows which share one weight record lie together. Every kernel can write any form, which
-is how norms, attention and activations fuse with the rounding to int8.
+A matmul reads records laid out as [block of rows][group of 32 inputs][row in the block][word], so
+the rows that meet one weight record are contiguous. Every kernel can write any form, which is how
+quantization to int8 is fused into norms, attention and activations.
 """
 
 import operator
@@ -36,8 +36,9 @@ from modelbay.quantization.formats import GROUP, whole_groups
 from modelbay.target import ROW_BLOCK
 
 SUM_WORD, SCALE_WORD, PAIR_SUMS_WORD = 8, 9, 12
+"""Word offsets within an int8 record; `Form` describes the fields."""
 HALF_PAIR_SUMS_WORD = {Form.INT8_SUMS: 13, Form.INT8_COARSE: 10}
-"""The first half's. The second's follows."""
+"""The word that holds the first half's pair of int16 sums. The second half's follows it."""
 PART_SUM_WORDS = {Form.INT8_SUMS: (10, 11), Form.INT8_QUARTERS: (10, 11, 12, 13)}
 
 
@@ -61,7 +62,7 @@ class CpuRows:
         return self._rotated(let(codes * scale), group)
 
     def _rotated(self, values: Value, group: Value) -> Value:
-        """If the form asks for it. Doing it again undoes it."""
+        """Apply the Hadamard rotation if the form is a rotated one. It is its own inverse."""
         if self.form not in (Form.INT8_ROTATED, Form.INT8_COARSE):
             return values
         rotated = hadamard(values) * splat(GROUP**-0.5, GROUP)
@@ -70,7 +71,7 @@ class CpuRows:
         return let(rotated)
 
     def get_stored(self, row: Value, group: Value) -> Value:
-        """A group as it is kept, for `put_stored` of the same form, which rounds nothing again."""
+        """Read a group without dequantizing it, so that `put_stored` can copy it exactly."""
         if not self.form.is_int8:
             return self.get(row, group)
         return let(load(self.buffer, self._record_at(row, group), self.form.words))
@@ -106,7 +107,11 @@ class CpuRows:
     def put(
         self, row: Value, group: Value, values: Value, block: tuple[Value, Value] | None = None
     ) -> None:
-        """`block` is the first row and the size of the row's block, where they are uneven."""
+        """Write 32 float32 values, and quantize them if the form is int8.
+
+        `block` is the (first row, size) of the row's block. It is needed where blocks are uneven,
+        as for experts.
+        """
         values = let(values)
         if self.form is Form.PLAIN:
             return self._put_plain(row, group, values)
@@ -133,7 +138,7 @@ class CpuRows:
         return store(self.buffer, at + SCALE_WORD, bits("int32", scale))
 
     def _put_pair_sums(self, at: Value, codes: Value) -> Value:
-        """Returns the four sums."""
+        """Store the record's int16 sums, and return the four lane sums that they come from."""
 
         def put(word: int, sums: Value) -> None:
             pairs = bits(vector_type("int32", lanes_of(sums) // 2), cast(sums, "int16"))
@@ -160,24 +165,28 @@ class CpuRows:
 
 
 def _added_at(values: Value, distance: int) -> Value:
-    """Half as many: each with the one so many lanes further."""
+    """Halve a vector by adding each pair of lanes that are `distance` apart."""
     firsts = [lane for lane in range(lanes_of(values)) if not lane & distance]
     parts = (tirx.Shuffle([values], [lane + each for lane in firsts]) for each in (0, distance))
     return let(operator.add(*parts))
 
 
 def _lane_sums(values: Value) -> tuple[Value, Value]:
-    """A group's inputs as AVX2 adds their products in a lane of 16 bits: the 16 pairs, and for each
-    half of the group its even pairs and its odd ones."""
+    """Sum a group's 32 values the way AVX2 sums their products in 16-bit lanes.
+
+    Returns the sums of the 16 adjacent pairs, and four lane sums: the even pairs and the odd pairs
+    of each half of the group.
+    """
     pairs = _added_at(let(values), 1)
     return pairs, _added_at(_added_at(pairs, 2), 2)
 
 
 def _with_headroom(sizes: Value) -> Value:
-    """As bits of floats, the numbers that must become no more than 127.
+    """The magnitudes that the scale of `INT8_COARSE` must map to at most 127, as float bits.
 
-    A pair's codes then add up to 128 at most, for bytes up to 255; and a lane's eight to 255, for
-    weights down to -128. Both allow for what rounding adds.
+    A pair's codes then add up to at most 128, which is safe with weight bytes up to 255. A lane's
+    eight codes add up to at most 255, which is safe with weights down to -128. Both bounds allow
+    for rounding.
     """
     pairs, lanes = _lane_sums(sizes)
     lanes = tirx.Shuffle([let(lanes * splat(127 / 251, 4))] * 4, list(range(16)))

@@ -1,4 +1,4 @@
-"""A formula for each row, such as a norm: as a kernel of its own, or within another."""
+"""Per-row formulas, such as norms: as kernels of their own, or fused into another kernel."""
 
 import contextlib
 import math
@@ -41,7 +41,7 @@ from modelbay.layers.formula import (
 from modelbay.quantization.formats import GROUP, whole_groups
 
 _WIDE = 1 << 14
-"""From this width on, as for logits, threads share even one row."""
+"""Rows at least this wide, such as logits, are each split between threads."""
 
 
 @kernel
@@ -61,6 +61,7 @@ def rowwise(program: Program, form: Form) -> None:
 
 @kernel
 def take_rows(width: int, form: Form) -> None:
+    """Gather the rows that `numbers` lists, without requantizing them."""
     rows, kept = size_variable("rows"), size_variable("kept")
     x, numbers, out = arguments(
         form.spec("x", rows, width), ("numbers", (kept,), "int32"), form.spec("out", kept, width)
@@ -76,7 +77,7 @@ def take_rows(width: int, form: Form) -> None:
 
 @attrs.frozen(eq=False)
 class CpuFusedProgram:
-    """A program, with the tensors that it reads."""
+    """A `Program` bound to the buffers of its sources."""
 
     program: Program
     sources: Sequence[Buffer]
@@ -93,8 +94,14 @@ class CpuFusedProgram:
     def stage(
         self, inputs: Sequence[Formula], per_row: Sequence[bool], rows: Value
     ) -> list[Callable[[Value], View]]:
-        """For each input, where a row of it lies. One that is not part of a source is computed."""
-        computed = {x: varies for x, varies in zip(inputs, per_row, strict=True) if not _is_part(x)}
+        """Run the prologue, and return for each input a function from a row to its view.
+
+        An input that is only a view of a source is read in place. The others are computed into
+        buffers.
+        """
+        computed = {
+            x: varies for x, varies in zip(inputs, per_row, strict=True) if not _is_source_view(x)
+        }
         buffers = {x: heap(rows * x.size if varies else x.size) for x, varies in computed.items()}
 
         def find(x: Formula) -> Callable[[Value], View]:
@@ -120,7 +127,7 @@ class CpuFusedProgram:
         result: View | None = None,
         share: tuple[Value, int] = (0, 1),
     ) -> None:
-        """Run the epilogue for a row, or for the n-th of so many shares of it."""
+        """Run the epilogue for a row. With `share` = (n, parts), only for the n-th part of it."""
         output, (part, parts) = self.program.output, share
         value = self.evaluator([output], row, result).value(output)
         value = reshaped(value, output.shape, (output.size,))
@@ -137,8 +144,12 @@ class CpuFusedProgram:
                 out.put(row, index(whole), read(last, [0], -1, GROUP))
 
 
-def _is_part(x: Formula) -> bool:
-    """Whether it is one unbroken run of a source's values."""
+def _is_source_view(x: Formula) -> bool:
+    """Whether `x` is a contiguous run of one source's values."""
     if isinstance(x.op, Slice):
-        return math.prod(x.shape[: x.op.axis]) == 1 and _is_part(x.inputs[0])
-    return _is_part(x.inputs[0]) if isinstance(x.op, ReshapeTerm) else isinstance(x.op, Argument)
+        return math.prod(x.shape[: x.op.axis]) == 1 and _is_source_view(x.inputs[0])
+    return (
+        _is_source_view(x.inputs[0])
+        if isinstance(x.op, ReshapeTerm)
+        else isinstance(x.op, Argument)
+    )

@@ -1,6 +1,8 @@
-"""A token for each row of logits, as the engine's sampler would choose it, but for rounding.
+"""Samples a token for each row of logits. It matches the engine's sampler, up to rounding.
 
-Top-k and top-p each come down to a least weight, whose bits are found by bisection.
+A token's weight is its unnormalized probability. Top-k and top-p each become a threshold on the
+weight, found bit by bit without sorting. One random number then picks a stretch of `STRETCH`
+tokens, and another picks a token within it.
 """
 
 from collections.abc import Callable
@@ -38,7 +40,7 @@ from modelbay.manifest.inputs import AdjustmentField, DrawField
 from modelbay.target import STRETCH
 
 _LANES = 32
-_HIDDEN = float("-inf")
+_MASKED = float("-inf")
 
 
 @kernel
@@ -68,6 +70,7 @@ def choose_tokens(vocabulary: int) -> None:
 
 
 def _adjust(logits: Buffer, vocabulary: int, table: Buffer, lines: Value) -> None:
+    """Apply the penalties and biases of the adjustments' table to the logits, in place."""
     with loop(lines) as line:
         row, token, penalty, bias = (
             let(load(table, line * len(AdjustmentField) + int(n))) for n in AdjustmentField
@@ -79,15 +82,22 @@ def _adjust(logits: Buffer, vocabulary: int, table: Buffer, lines: Value) -> Non
 
 
 class _Row:
-    """Its logits in whole stretches, and then its weights; and one number for each stretch."""
+    """Scratch memory for sampling one row.
+
+    It holds the logits, padded to whole stretches, which `draw` turns into weights. After them
+    comes a summary of each stretch: its maximum, and at the end of `draw` its total weight.
+    """
 
     def __init__(self, scratch: Buffer, start: Value, stretches: int) -> None:
         self._scratch, self._start, self._stretches = scratch, start, stretches
-        self._own = let(start + stretches * STRETCH)
+        self._summaries = let(start + stretches * STRETCH)
 
     def fill(self, logits: Buffer, at: Value, count: int, masks: Buffer, mask: Value) -> Value:
-        """Returns the highest logit, or NaN if there is one. A stretch's number is its highest."""
-        store(self._scratch, self._own - STRETCH, splat(_HIDDEN, STRETCH))
+        """Copy the logits in, apply the token mask, and summarize each stretch by its maximum.
+
+        Returns the highest logit, or NaN if any logit is NaN.
+        """
+        store(self._scratch, self._summaries - STRETCH, splat(_MASKED, STRETCH))
         with loop(count // _LANES) as run:
             self._put(run * _LANES, load(logits, at + run * _LANES, _LANES))
         if rest := count % _LANES:
@@ -96,21 +106,22 @@ class _Row:
             word = splat(bits("int32", load(masks, index(mask) * words + run)), _LANES)
             allowed = word << tirx.Ramp(31, -1, _LANES) < splat(0, _LANES, "int32")
             self._put(
-                run * _LANES, select(allowed, self._get(run * _LANES), splat(_HIDDEN, _LANES))
+                run * _LANES, select(allowed, self._get(run * _LANES), splat(_MASKED, _LANES))
             )
-        top = CpuRegister(splat(_HIDDEN, 1))
+        top = CpuRegister(splat(_MASKED, 1))
         with loop(self._stretches) as stretch:
-            highest = self._over(stretch, _HIDDEN, _higher, lambda x: x)
-            store(self._scratch, self._own + stretch, highest)
-            top.set(_higher(top.get(), highest))
+            highest = self._reduce(stretch, _MASKED, _max_or_nan, lambda x: x)
+            store(self._scratch, self._summaries + stretch, highest)
+            top.set(_max_or_nan(top.get(), highest))
         return let(top.get())
 
     def find(self, logit: Value) -> Value:
-        """The first token that has it."""
-        stretch = _first(self._stretches, lambda n: self._of(n) == logit)
-        return stretch * STRETCH + _first(STRETCH, lambda n: self._one(stretch, n) == logit)
+        """The first token whose logit is `logit`, for greedy decoding."""
+        stretch = _first_where(self._stretches, lambda n: self._summary(n) == logit)
+        return stretch * STRETCH + _first_where(STRETCH, lambda n: self._token(stretch, n) == logit)
 
     def draw(self, top: Value, field: Callable[[DrawField], Value], fields: Value) -> Value:
+        """Sample a token with temperature, top-k, top-p and min-p. `top` is the highest logit."""
         sharpness, gap = field(DrawField.SHARPNESS), field(DrawField.GAP)
         with loop(self._stretches * STRETCH // _LANES) as run:
             power = let((self._get(run * _LANES) - splat(top, _LANES)) * splat(sharpness, _LANES))
@@ -118,7 +129,9 @@ class _Row:
             self._put(run * _LANES, select(likely, exp(power, 120), splat(0.0, _LANES)))
         with loop(self._stretches) as stretch:
             store(
-                self._scratch, self._own + stretch, self._over(stretch, 0.0, maximum, lambda x: x)
+                self._scratch,
+                self._summaries + stretch,
+                self._reduce(stretch, 0.0, maximum, lambda x: x),
             )
         least, count, share = (
             CpuRegister(splat(0.0, 1)),
@@ -126,48 +139,50 @@ class _Row:
             field(DrawField.TOP_P),
         )
         with when(count > 0.0):
-            least.set(self._least(count, counting=True))
+            least.set(self._find_threshold(count, counting=True))
         with when(share > 0.0):
             wanted = let(share * self._total(let(least.get()), counting=False))
-            least.set(maximum(least.get(), self._least(wanted, counting=False)))
+            least.set(maximum(least.get(), self._find_threshold(wanted, counting=False)))
         with when(fields > int(DrawField.GAP)):
             least.set(maximum(least.get(), exp(splat(0.0, 1) - gap * sharpness, 120)))
-        floor = let(least.get())
-        with loop(self._stretches) as stretch, when(self._of(stretch) > 0.0):
+        threshold = let(least.get())
+        with loop(self._stretches) as stretch, when(self._summary(stretch) > 0.0):
             mass = CpuRegister(splat(0.0, 1))
-            with when(self._of(stretch) >= floor):
-                mass.set(self._sum(stretch, floor, counting=False))
-            store(self._scratch, self._own + stretch, mass.get())
-        stretch = _pick(self._stretches, self._of, field(DrawField.COARSE))
+            with when(self._summary(stretch) >= threshold):
+                mass.set(self._sum(stretch, threshold, counting=False))
+            store(self._scratch, self._summaries + stretch, mass.get())
+        stretch = _pick(self._stretches, self._summary, field(DrawField.COARSE))
 
         def weight(n: Value) -> Value:
-            return self._one(stretch, n) * (self._one(stretch, n) >= floor).astype("float32")
+            return self._token(stretch, n) * (self._token(stretch, n) >= threshold).astype(
+                "float32"
+            )
 
         return stretch * STRETCH + _pick(STRETCH, weight, field(DrawField.FINE))
 
-    def _least(self, wanted: Value, counting: bool) -> Value:
-        """The highest weight from which on the tokens' weight, or number, is as much as wanted."""
+    def _find_threshold(self, wanted: Value, counting: bool) -> Value:
+        """The highest threshold that keeps `wanted` tokens if `counting`, else `wanted` weight."""
         found = CpuRegister(splat(0, 1, "int32"))
-        with loop(30) as step:  # No weight is above 1, whose highest bit is the 29th.
+        with loop(30) as step:  # No weight exceeds 1.0, whose highest set bit is bit 29.
             tried = let(found.get() | splat(1 << 29, 1, "int32") >> step.astype("int32"))
             with when(self._total(bits("float32", tried), counting) >= wanted):
                 found.set(tried)
         return let(bits("float32", found.get()))
 
-    def _total(self, floor: Value, counting: bool) -> Value:
-        total, floor = CpuRegister(splat(0.0, 1)), let(floor)
-        with loop(self._stretches) as stretch, when(self._of(stretch) >= floor):
-            total.set(total.get() + self._sum(stretch, floor, counting))
+    def _total(self, threshold: Value, counting: bool) -> Value:
+        total, threshold = CpuRegister(splat(0.0, 1)), let(threshold)
+        with loop(self._stretches) as stretch, when(self._summary(stretch) >= threshold):
+            total.set(total.get() + self._sum(stretch, threshold, counting))
         return let(total.get())
 
-    def _sum(self, stretch: Value, floor: Value, counting: bool) -> Value:
+    def _sum(self, stretch: Value, threshold: Value, counting: bool) -> Value:
         def term(x: Value) -> Value:
             own = splat(1.0, _LANES) if counting else x
-            return select(x < splat(floor, _LANES), splat(0.0, _LANES), own)
+            return select(x < splat(threshold, _LANES), splat(0.0, _LANES), own)
 
-        return self._over(stretch, 0.0, lambda a, b: a + b, term)
+        return self._reduce(stretch, 0.0, lambda a, b: a + b, term)
 
-    def _over(
+    def _reduce(
         self,
         stretch: Value,
         start: float,
@@ -181,10 +196,10 @@ class _Row:
             )
         return fold_lanes(result.get(), combine)
 
-    def _of(self, stretch: Value) -> Value:
-        return load(self._scratch, self._own + stretch)
+    def _summary(self, stretch: Value) -> Value:
+        return load(self._scratch, self._summaries + stretch)
 
-    def _one(self, stretch: Value, place: Value) -> Value:
+    def _token(self, stretch: Value, place: Value) -> Value:
         return load(self._scratch, self._start + stretch * STRETCH + place)
 
     def _get(self, at: Value) -> Value:
@@ -194,12 +209,13 @@ class _Row:
         store(self._scratch, self._start + at, values)
 
 
-def _higher(a: Value, b: Value) -> Value:
-    """NaN if either is."""
+def _max_or_nan(a: Value, b: Value) -> Value:
+    """The maximum, or NaN if either operand is NaN."""
     return llvm(a.ty.dtype, "maximum", a, b)
 
 
-def _first(count: int, holds: Callable[[Value], Value]) -> Value:
+def _first_where(count: int, holds: Callable[[Value], Value]) -> Value:
+    """The first index below `count` at which `holds` is true, or 0 if there is none."""
     place = CpuRegister(index(0))
     with loop(count) as step, when(holds(count - 1 - step)):
         place.set(count - 1 - step)
@@ -207,7 +223,7 @@ def _first(count: int, holds: Callable[[Value], Value]) -> Value:
 
 
 def _pick(count: int, weight: Callable[[Value], Value], share: Value) -> Value:
-    """Where the running sum reaches a share of the whole. It is never at a weight of zero."""
+    """The index where the cumulative weight reaches `share` of the total; never one of weight 0."""
     whole, before = (CpuRegister(splat(0.0, 1, "float64")) for _ in range(2))
     with loop(count) as at:
         whole.set(whole.get() + weight(at).astype("float64"))

@@ -1,8 +1,8 @@
-"""A scan along each sequence.
+"""The scan of a recurrent layer along each sequence.
 
-A task takes some columns of one head of one sequence. It copies their state from the sequence's
-slot, keeps it in the first-level cache while all the chunk's tokens run, and writes it wherever a
-row asks. A slot holds one task's values after another, so those copies read straight through.
+A task takes some columns of one head of one sequence. It loads their state from the sequence's
+slot, keeps it in the L1 cache while all the chunk's tokens run, and saves it after each row that
+names a slot. A slot holds the tasks' states one after another, so those copies are contiguous.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,21 +43,24 @@ from modelbay.layers.operations import Recur
 from modelbay.manifest.inputs import ChunkField, RowField
 
 _TASK_FLOATS = 4096
-"""A task's state should fit half of a first-level cache."""
+"""A task's state should fit in half of an L1 cache."""
 _WIDEST = 256
 
 
 @attrs.frozen
-class _Tasks:
+class _TaskPlan:
+    """How a head's state is split into tasks of `width` columns."""
+
     recur: Recur
-    """What one task runs."""
+    """The recurrence that one task runs."""
     columns: Columns | None
+    """`None` if the columns depend on each other; one task then takes the whole head."""
     width: int
     count: int
-    """For each head."""
+    """Tasks per head."""
 
     @classmethod
-    def plan(cls, recur: Recur) -> "_Tasks":
+    def plan(cls, recur: Recur) -> "_TaskPlan":
         if (columns := find_columns(recur)) is None:
             return cls(recur, None, 0, 1)
         each = sum(update.size for update in recur.updates) // columns.count
@@ -71,24 +74,25 @@ class _Tasks:
 
     @property
     def vectors(self) -> list[int]:
-        """Of each state."""
+        """The size of each state in vectors."""
         return [-(-update.size // LANES) for update in self.recur.updates]
 
     @property
     def words(self) -> list[int]:
+        """The size of each state in a slot, in words. A bfloat16 state takes half as many."""
         dtypes = zip(self.vectors, self.recur.dtypes, strict=True)
         return [count * LANES // (1 if dtype == "float32" else 2) for count, dtype in dtypes]
 
 
 def slot_shape(recur: Recur) -> tuple[int, ...]:
-    tasks = _Tasks.plan(recur)
+    tasks = _TaskPlan.plan(recur)
     return (recur.heads or 1) * tasks.count, sum(tasks.words)
 
 
 @kernel
 def scan(recur: Recur, program: Program, form: Form) -> None:
     rows, sequences, slots = map(size_variable, ("rows", "sequences", "slots"))
-    tasks, heads, shape = _Tasks.plan(recur), recur.heads or 1, slot_shape(recur)
+    tasks, heads, shape = _TaskPlan.plan(recur), recur.heads or 1, slot_shape(recur)
     *sources, places, chunks, stored, out = arguments(
         *program.specs(rows),
         ("places", (rows, len(RowField)), "int32"),
@@ -104,7 +108,7 @@ def scan(recur: Recur, program: Program, form: Form) -> None:
     def result_of(row: Value) -> View:
         return View.dense(results, row * size, (heads, *recur.output.shape))
 
-    # Sequences vary fastest, so that every thread gets its share of a long one.
+    # Sequences vary fastest, so that a long sequence is spread over all threads.
     with parallel(shape[0] * sequences) as number:
         task, sequence = let(number // sequences), let(number % sequences)
         head, column = let(task // tasks.count), let(task % tasks.count * tasks.width)
@@ -132,11 +136,12 @@ def scan(recur: Recur, program: Program, form: Form) -> None:
 def _step(
     recur: Recur, states: Sequence[View], inputs: Sequence[View], output: View, column: Value
 ) -> None:
+    """Run one token: write its output, and update the states, in place where that is safe."""
     roots = [*recur.updates, recur.output]
     evaluator = CpuEvaluator(roots, dict(enumerate([*states, *inputs])), column)
     later = []
     for number, (update, state) in enumerate(zip(recur.updates, states, strict=True)):
-        if _is_read_beside(argument(number, state.shape), update, roots) or not evaluator.update(
+        if _is_read_elsewhere(argument(number, state.shape), update, roots) or not evaluator.update(
             update, state
         ):
             copy(evaluator.value(update), new := View.temporary(state.shape))
@@ -146,15 +151,17 @@ def _step(
         copy(new, state)
 
 
-def _is_read_beside(state: Formula, update: Formula, roots: Sequence[Formula]) -> bool:
-    """Whether the old state is still needed once its update has been made."""
+def _is_read_elsewhere(state: Formula, update: Formula, roots: Sequence[Formula]) -> bool:
+    """Whether anything but its own update reads the old state."""
     return state in in_order(roots, lambda x: x is update)
 
 
 class _States:
-    """A task's states on the stack."""
+    """A task's states on the stack, with their copies from and to a slot."""
 
-    def __init__(self, tasks: _Tasks, stored: Buffer, start_of: Callable[[Value], Value]) -> None:
+    def __init__(
+        self, tasks: _TaskPlan, stored: Buffer, start_of: Callable[[Value], Value]
+    ) -> None:
         self._tasks, self._stored, self._start_of = tasks, stored, start_of
         self.views = [
             View.dense(aligned_stack(count * LANES), 0, update.shape)

@@ -1,8 +1,8 @@
 """Attention of a few queries over one segment of a sequence, and the merging of segments.
 
-A segment is a fixed range of positions. Its softmax is taken on its own, and segments are merged
-in order, so a row's result is the same whether its segments go to one thread or to many, and
-whichever rows go with it.
+A segment is a fixed range of positions. Each gets its own softmax, and the partial results are
+merged in order. A row's result therefore depends neither on the number of threads nor on the other
+rows in the batch.
 """
 
 import abc
@@ -34,11 +34,13 @@ from modelbay.target import PAGE, Isa
 SEGMENT = 8 * PAGE
 LOWEST = -1e30
 STATE_EXTRA = 16
-"""A softmax state is the weighted values, then the highest score and the sum of the weights."""
+"""A softmax state is the weighted sum of the values, then this many more floats. The first two are
+the highest score and the sum of the weights."""
 RUN = 32
-"""Scores that a softmax takes at a time."""
+"""The number of scores that the softmax processes as one vector."""
 
 Span = tuple[Value, Value]
+"""A half-open range: (start, end)."""
 
 
 def clear_state(states: Buffer, at: Value, size: int) -> None:
@@ -47,7 +49,7 @@ def clear_state(states: Buffer, at: Value, size: int) -> None:
 
 
 def merge_state(into: Buffer, at: Value, other: Buffer, other_at: Value, size: int) -> None:
-    """Add one state to another. Merging with an empty state changes no bit."""
+    """Merge the softmax state in `other` into the one in `into`. An empty state changes no bit."""
     tops = let(load(into, at + size)), let(load(other, other_at + size))
     top = let(maximum(*tops))
     keep, add = (exp(each - top) for each in tops)
@@ -61,7 +63,7 @@ def merge_state(into: Buffer, at: Value, other: Buffer, other_at: Value, size: i
 
 @attrs.frozen(eq=False)
 class CpuScoreParams:
-    """The learned numbers that enter the scores, where the model has them."""
+    """The ALiBi slopes, relative position bias and attention sinks, where the model has them."""
 
     slopes: View | None
     bias: View | None
@@ -70,18 +72,18 @@ class CpuScoreParams:
 
 @attrs.frozen(eq=False)
 class Queries:
-    """`count` neighbours among the pairs of a row and a head that share a KV head."""
+    """`count` consecutive queries that share a KV head. A query is a pair of a row and a head."""
 
     buffer: Buffer
     kv_head: Value
     first: Value
-    """Counted through all rows, with the heads varying fastest."""
+    """The first one's index among this KV head's queries of all rows; heads vary fastest."""
     count: int
     valid: Value
-    """Beyond so many, the last one is repeated."""
+    """How many are real. The rest repeat the last real one."""
     following: tuple[Value, Value, Value] | None
-    """In decoding, where keys and values come from memory: the row, the KV head and the first
-    page of the segment that is read next."""
+    """The (row, KV head, first page) of the segment that is read next, for prefetching. It is set
+    only in decode, where keys and values come from main memory."""
 
     @property
     def decoding(self) -> bool:
@@ -90,7 +92,10 @@ class Queries:
 
 @attrs.frozen(eq=False)
 class Segment(abc.ABC):
-    """A subclass has the arithmetic of one kind of cache."""
+    """Attention of `queries` over the segment that begins at position `start`.
+
+    Each subclass implements the layout and the arithmetic of one kind of KV cache.
+    """
 
     isa: Isa
     cache: CpuPageTable
@@ -99,86 +104,94 @@ class Segment(abc.ABC):
     start: Value
 
     def merge_into(self, states: Buffer, state_at: Callable[[Value, Value], Value]) -> None:
-        """`state_at` gives the position of a row's and a head's state."""
+        """Attend, and merge each query's result into `states` at `state_at(row, head)`."""
         count, size = self.queries.count, padded_size(self.cache.attend.value_dim)
-        low, high = self._visible(self.who(0)[0])[0], self._visible(self.who(count - 1)[0])[1]
+        low, high = (
+            self._visible(self.row_and_head(0)[0])[0],
+            self._visible(self.row_and_head(count - 1)[0])[1],
+        )
         read, stride = (let(maximum(low, 0)), let(minimum(high, SEGMENT))), size + STATE_EXTRA
         with when(read[0] < read[1]):
             pages = (let(read[0] // PAGE), let((read[1] + PAGE - 1) // PAGE))
             scores, own = aligned_stack((count + 2) * SEGMENT), aligned_stack(count * stride)
             self.score(scores, pages, let((read[1] + RUN - 1) // RUN * RUN))
             with loop(count) as query:
-                (row, head), at = self.who(query), query * SEGMENT
-                runs = Runs(scores, at, read, self._visible(row))
-                top = self._top(runs, row, head)
+                (row, head), at = self.row_and_head(query), query * SEGMENT
+                runs = ScoreRow(scores, at, read, self._visible(row))
+                top = self._finish_scores(runs, row, head)
                 store(own, query * stride + size, top)
                 store(own, query * stride + size + 1, self.weigh(runs, top))
             self.add_values(own, stride, scores, pages, read)
             with loop(self.queries.valid) as query:
-                merge_state(states, let(state_at(*self.who(query))), own, query * stride, size)
+                merge_state(
+                    states, let(state_at(*self.row_and_head(query))), own, query * stride, size
+                )
 
     @staticmethod
     @abc.abstractmethod
     def page_size(attend: Attend) -> int:
-        """Of one head."""
+        """The elements of one KV head in one page."""
 
     @staticmethod
     @abc.abstractmethod
     def query_size(attend: Attend) -> int:
-        """The floats in which one head's is kept."""
+        """The floats that `keep_queries` writes for each head."""
 
     @staticmethod
     @abc.abstractmethod
     def keep_queries(attend: Attend, queries: View, into: Buffer, at: Value) -> None:
-        """A row's, as `score` reads them."""
+        """Save a row's queries in the layout that `score` reads."""
 
     @staticmethod
     @abc.abstractmethod
     def append(cache: CpuPageTable, keys: View, values: View, block: Buffer, row: Value) -> None:
-        """Store a row's keys and values, [kv head, size]."""
+        """Store a row's keys and values, each [kv head, size], in the cache."""
 
     @abc.abstractmethod
     def score(self, scores: Buffer, pages: Span, end: Value) -> None:
-        """Write [query][SEGMENT] for some of the segment's pages, at least up to a slot."""
+        """Write the scores [query][SEGMENT] for the segment's `pages`, at least to slot `end`."""
 
     @abc.abstractmethod
-    def weigh(self, runs: "Runs", top: Value) -> Value:
-        """Turn a query's scores into weights, which are zero where hidden, and return their sum.
+    def weigh(self, runs: "ScoreRow", top: Value) -> Value:
+        """Turn a query's scores into softmax weights, zero where masked, and return their sum.
 
-        They stay in its row of the scores, after which two more rows are spare.
+        The weights stay in the query's row of the scores' buffer, which ends with two spare rows.
         """
 
     @abc.abstractmethod
     def add_values(
         self, out: Buffer, stride: int, weights: Buffer, pages: Span, read: Span
-    ) -> None: ...
+    ) -> None:
+        """Write each query's weighted sum of the values in the slots `read`, `stride` apart."""
 
-    def after_cap(self, scores: Value, runs: "Runs", slot: Value) -> Value:
-        """What `score` adds to a run of scores, unless they are yet to be capped."""
+    def after_cap(self, scores: Value, runs: "ScoreRow", slot: Value) -> Value:
+        """Add to soft-capped scores the term that `score` adds itself when there is no cap."""
         return scores
 
-    def who(self, query: Value) -> tuple[Value, Value]:
-        """A query's row and head."""
+    def row_and_head(self, query: Value) -> tuple[Value, Value]:
+        """The row and the head of the n-th query."""
         own, group = self.queries, self.cache.attend.heads // self.cache.attend.kv_heads
         number = let(own.first + minimum(index(query), own.valid - 1))
         return let(number // group), let(own.kv_head * group + number % group)
 
     def query_starts(self, size: int) -> list[Value]:
-        pairs = map(self.who, range(self.queries.count))
+        pairs = map(self.row_and_head, range(self.queries.count))
         return [let((row * self.cache.attend.heads + head) * size) for row, head in pairs]
 
     def keys_at(self, page: Value) -> Value:
-        return self.cache.keys_at(self.who(0)[0], self.queries.kv_head, self.start // PAGE + page)
+        return self.cache.keys_at(
+            self.row_and_head(0)[0], self.queries.kv_head, self.start // PAGE + page
+        )
 
     def columns_at_once(self, columns: int) -> int:
-        """As many as divide `columns` and fit the registers."""
+        """The widest tile that divides `columns` and whose accumulators fit in registers."""
         vectors = columns // self.isa.lanes
         # The columns themselves take registers too.
         most = max(1, (self.isa.accumulators + 2) // (self.queries.count + 1))
         return max(n for n in range(1, most + 1) if vectors % n == 0) * self.isa.lanes
 
     def zeros(self, width: int, dtype: str) -> list[list[CpuRegister]]:
-        """[vector of columns][query]"""
+        """Zeroed accumulators, as [vector of columns][query]."""
         zero, columns = splat(0, self.isa.lanes, dtype), range(width // self.isa.lanes)
         return [[CpuRegister(zero) for _ in range(self.queries.count)] for _ in columns]
 
@@ -186,8 +199,8 @@ class Segment(abc.ABC):
         low, high = self.cache.visible(row)
         return let(low - self.start), let(high - self.start)
 
-    def _top(self, runs: "Runs", row: Value, head: Value) -> Value:
-        """Finish a query's scores, and find the highest."""
+    def _finish_scores(self, runs: "ScoreRow", row: Value, head: Value) -> Value:
+        """Apply the soft cap, the biases and the mask to a query's scores. Return the highest."""
         softcap, tops = self.cache.attend.softcap, CpuRegister(splat(LOWEST, RUN))
         if softcap or self.scoring.slopes is not None or self.scoring.bias is not None:
             with runs.each() as slot:
@@ -196,13 +209,13 @@ class Segment(abc.ABC):
                     runs.put(slot, self.after_cap(capped * splat(softcap, RUN), runs, slot))
                 for bias in self._biases(row, head, slot):
                     runs.put(slot, runs.get(slot) + bias)
-        runs.hide(LOWEST)
+        runs.mask(LOWEST)
         with runs.each() as slot:
             tops.set(maximum(tops.get(), runs.get(slot)))
         return fold_lanes(tops.get(), maximum)
 
     def _biases(self, row: Value, head: Value, slot: Value) -> Iterator[Value]:
-        """What is added to a query's scores for the keys from a slot on."""
+        """The position biases of a query, for the `RUN` keys from `slot` on."""
         slopes, table, reach = self.scoring.slopes, self.scoring.bias, self.cache.attend.bias_reach
         if slopes is None and table is None:
             return
@@ -227,8 +240,12 @@ class Segment(abc.ABC):
             yield load(biases, 0, RUN)
 
 
-class Runs:
-    """One query's scores over all that is `read`. It sees only the `visible` ones."""
+class ScoreRow:
+    """One query's scores, in runs of `RUN` slots.
+
+    They cover the slots `read` by any of the `Queries`. This query attends only to the `visible`
+    ones.
+    """
 
     def __init__(self, scores: Buffer, at: Value, read: Span, visible: Span) -> None:
         self.scores, self.at, self._first = scores, at, let(read[0] // RUN)
@@ -247,9 +264,10 @@ class Runs:
     def put(self, slot: Value, values: Value) -> None:
         store(self.scores, self.at + slot, values)
 
-    def hide(self, hidden: float) -> None:
+    def mask(self, fill: float) -> None:
+        """Overwrite the slots that the query does not attend to."""
         first, end = self._first * RUN, (self._first + self._count) * RUN
         low = let(minimum(maximum(self._visible[0], first), end))
         for start, stop in ((first, low), (maximum(self._visible[1], low), end)):
             with loop(stop - start, start=start) as slot:
-                store(self.scores, self.at + slot, splat(hidden, 1))
+                store(self.scores, self.at + slot, splat(fill, 1))
