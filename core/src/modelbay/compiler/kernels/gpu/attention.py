@@ -1,7 +1,8 @@
-"""Attention: append to the cache, then attend.
+"""Attention on a GPU: append to the KV cache, then attend.
 
-In prefill a block takes several tokens of one sequence through all their pages. In decoding there
-are too few tokens to fill a GPU, so blocks share each token's pages, and their results are merged.
+In prefill a block takes several tokens of one sequence through all their pages. In decode there are
+too few tokens to fill a GPU, so several blocks share each token's pages, and their results are
+merged. `flash.py` does both on tensor cores; the functions here do without.
 """
 
 import functools
@@ -30,7 +31,7 @@ from modelbay.compiler.kernels.gpu.ir import (
 from modelbay.compiler.kernels.gpu.pages import PAGE_DTYPE, GpuPageTable, PageLayout
 from modelbay.compiler.kernels.gpu.rows import GpuRows
 from modelbay.compiler.kernels.gpu.rowwise import GpuFusedProgram
-from modelbay.compiler.kernels.gpu.softmax import GpuScoreParams, Softmax, Tiling
+from modelbay.compiler.kernels.gpu.softmax import GpuScoreParams, OnlineSoftmax, Tiling
 from modelbay.compiler.kernels.gpu.splits import Splits
 from modelbay.compiler.kernels.program import Program
 from modelbay.layers.operations import Attend
@@ -38,7 +39,7 @@ from modelbay.manifest.inputs import ChunkField, RowField
 from modelbay.target import PAGE, Gpu
 
 FEW_ROWS = 8
-"""For each sequence, on average. Up to this many, a step counts as decoding."""
+"""A step counts as decode if it has at most this many rows per sequence, on average."""
 _BUSY_BLOCKS = 2048
 
 
@@ -82,12 +83,15 @@ def attention(gpu: Gpu, attend: Attend, program: Program, dtype: str, form: Form
 
 def _walk(
     cache: GpuPageTable,
-    softmax: Softmax,
+    softmax: OnlineSoftmax,
     queries: Buffer,
     tile: tuple[Value, Value, Value],
     share: tuple[Value, Value] = (0, 1),
 ) -> None:
-    """Take (first row, tokens, first head) through the n-th of every so many pages."""
+    """Attend a tile of queries, (first row, tokens, first head), over its visible pages.
+
+    With `share` = (split, splits), it takes every `splits`-th page from number `split` on.
+    """
     (row, tokens, head), (split, splits) = tile, share
     softmax.begin(queries, row, tokens, head)
     last, kv_head = let(row + tokens - 1), head // (cache.attend.heads // cache.attend.kv_heads)
@@ -100,12 +104,12 @@ def _walk(
 def _prefill(
     cache: GpuPageTable, scoring: GpuScoreParams, queries: Buffer, out: GpuRows, rows: Value
 ) -> None:
-    """Every row has a block, but only those at which a tile begins have work."""
+    """A block is launched for every row, but only those of a tile's first row do any work."""
     attend, tiling = cache.attend, Tiling.plan(cache, prefill=True)
     with launch(tiling.threads, attend.heads // tiling.heads, rows) as (thread, part, row):
-        softmax, head = Softmax(cache, scoring, tiling, thread), let(part * tiling.heads)
-        with cache.if_tile_begins(row, tiling.tokens) as room:
-            tokens = cache.rows_of_sequence(row, room)
+        softmax, head = OnlineSoftmax(cache, scoring, tiling, thread), let(part * tiling.heads)
+        with cache.if_tile_begins(row, tiling.tokens) as max_rows:
+            tokens = cache.rows_of_sequence(row, max_rows)
             _walk(cache, softmax, queries, (row, tokens, head))
             with softmax.results() as (query, dim, total), when(query < tokens * tiling.heads):
                 own = let(head + query % tiling.heads)
@@ -120,7 +124,7 @@ def _decode(
     parts = attend.heads // tiling.heads
     splits = Splits(cache, rows, 1, ceil_div(_BUSY_BLOCKS, rows * parts))
     with launch(tiling.threads, rows, parts, splits.count) as (thread, row, part, split):
-        softmax, head = Softmax(cache, scoring, tiling, thread), let(part * tiling.heads)
+        softmax, head = OnlineSoftmax(cache, scoring, tiling, thread), let(part * tiling.heads)
         _walk(cache, softmax, queries, (row, 1, head), (split, splits.count))
         with softmax.results() as (query, dim, total), when(query < tiling.heads):
             state = total, softmax.peaks[query], softmax.totals[query]

@@ -1,7 +1,7 @@
-"""A record's weights as floats, exactly. `quantization/records.py` describes the records.
+"""Dequantizes weight records to float32, exactly. `quantization/records.py` describes them.
 
-A warp reads a whole record with a few wide loads: a thread takes a quad, which is four
-neighbouring outputs, and a part, which is the inputs 4p to 4p + 3 of each half of the group.
+A warp reads a whole record with a few wide loads. Each thread takes a *quad*, which is four
+adjacent outputs, and a *part* p, which is the inputs 4p to 4p + 3 of each half of the group.
 """
 
 import functools
@@ -32,13 +32,13 @@ EACH_BYTE = 0x01010101
 
 
 @attrs.frozen(eq=False)
-class Run:
-    """Four inputs of four outputs."""
+class WeightPatch:
+    """The weights of four outputs for four inputs."""
 
     codes: list[list[Value]]
     """[output][input]"""
     scales: list[Value] | None
-    """For each output."""
+    """Each output's scale, or `None` if the codes are the weights already."""
 
     def weights(self) -> list[list[Value]]:
         if self.scales is None:
@@ -48,8 +48,8 @@ class Run:
 
 
 @attrs.frozen(eq=False)
-class Share:
-    """Which weights of a panel a thread reads, for one group of inputs."""
+class ThreadShare:
+    """The weights of a panel that one thread reads, for one group of inputs."""
 
     gpu: Gpu
     matrix: Buffer
@@ -58,28 +58,31 @@ class Share:
     quad: Value
     part: Value
     later: Value = 0
-    """So many groups after `group`. They must lie in its block, or have blocks of their own."""
+    """An offset to `group`. The group that it leads to must lie in the same block, unless each
+    record is a block of its own."""
 
-    def run(self, half: Value) -> Run:
-        """From whichever sections have the panel."""
+    def run(self, half: Value) -> WeightPatch:
+        """Decode one half of the share, summed over all sections that contain the panel."""
         first, *others = sections = self.place.packing.sections
         if not others:
-            return Piece(self, first).run(half)
+            return ShareDecoder(self, first).run(half)
         total = local(16)
         for at in range(16):
             store(total, at, real(0))
         for section in sections:
             with self.place.if_in(section):
-                weights = Piece(self, section).run(half).weights()
+                weights = ShareDecoder(self, section).run(half).weights()
                 for at in range(16):
                     store(total, at, total[at] + weights[at // 4][at % 4])
-        return Run([[total[output * 4 + step] for step in range(4)] for output in range(4)], None)
+        return WeightPatch(
+            [[total[output * 4 + step] for step in range(4)] for output in range(4)], None
+        )
 
 
-class Piece:
-    """A thread's share of one section's record. What both halves need is read once."""
+class ShareDecoder:
+    """Decodes a thread's share of one section's record. What both halves need is read only once."""
 
-    def __init__(self, share: Share, section: Section) -> None:
+    def __init__(self, share: ThreadShare, section: Section) -> None:
         self._share, self._section, self.format = share, section, section.format
         self._block, self._record = share.place.record(section, share.group)
         if block_records(section.format) == 1:
@@ -88,12 +91,12 @@ class Piece:
             self._record += share.later
         self._shared: dict[str, list[Value]] = {}
 
-    def run(self, half: Value) -> Run:
+    def run(self, half: Value) -> WeightPatch:
         format = self.format
         if format.floats:
             rows = [self._floats(half * 4 + step) for step in range(4)]
             codes = [list(column) for column in zip(*rows, strict=True)]
-            return Run(codes, self.numbers("scales", half) if format.is_float8 else None)
+            return WeightPatch(codes, self.numbers("scales", half) if format.is_float8 else None)
         words, shift = self.code_words(half)
         if format.table:
             codes = [[self._looked_up(w, shift + 8 * byte) for byte in range(4)] for w in words]
@@ -103,18 +106,18 @@ class Piece:
         if format.zeros:
             pairs = zip(codes, self.numbers("zeros", half), strict=True)
             codes = [[let(code - zero) for code in own] for own, zero in pairs]
-        run = Run(codes, self.numbers("scales", half))
+        run = WeightPatch(codes, self.numbers("scales", half))
         if not format.minimums:
             return run
         pairs = zip(run.weights(), self.numbers("minimums", half), strict=True)
-        return Run([[let(value + least) for value in own] for own, least in pairs], None)
+        return WeightPatch([[let(value + least) for value in own] for own, least in pairs], None)
 
     def words(self, name: str, number: Value) -> list[Value]:
-        """One of the `loads_of` the format: the quad's values in a row of a field."""
+        """Load the quad's values in one row of a field. `loads_of` lists the valid arguments."""
         return load_vector(self._share.matrix, *self.place_of(name, number))
 
     def place_of(self, name: str, number: Value) -> tuple[Value, int]:
-        """Which run of how many words those are."""
+        """Where `words` loads from: the vector's index, and its size in words."""
         format, lanes = self.format, field_dtype(self.format, name).itemsize
         start = self._block * (block_words(format) // lanes)
         start += (self._section.start + field_word(format, name)) // lanes
@@ -179,12 +182,16 @@ class Piece:
         return [self.words("codes", plane) for plane in range(len(planes(self.format)))]
 
     def _integers(self, packed: Value, width: int, shift: int, zero: int) -> list[Value]:
-        """From each byte of a word, the code of `width` bits at `shift`, less `zero`."""
+        """The `width`-bit code at `shift` in each byte of a word, minus `zero`, as floats."""
         pairs = packed, let(packed >> word(16))
-        return [self._exactly(pair, width, at, zero) for pair in pairs for at in (shift, shift + 8)]
+        return [
+            self._code_to_float(pair, width, at, zero)
+            for pair in pairs
+            for at in (shift, shift + 8)
+        ]
 
-    def _exactly(self, packed: Value, width: int, shift: int, zero: int) -> Value:
-        """A code becomes the last bits of a large float: converting an integer would be slower."""
+    def _code_to_float(self, packed: Value, width: int, shift: int, zero: int) -> Value:
+        """Put a code into a large float's mantissa and subtract, which beats a conversion."""
         mask, exponent = word(2**width - 1 << shift), word(127 + 23 - shift << 23)
         if self._share.gpu.kind == "cuda":
             large = ptx.mask_and_set(packed, mask, exponent)
@@ -193,7 +200,7 @@ class Piece:
         return let(bits("float32", large) - real(2 ** (23 - shift) + zero))
 
     def _looked_up(self, packed: Value, shift: int) -> Value:
-        """The table's value for the code at a bit of a word."""
+        """The table's value for the code that starts at bit `shift` of a word."""
         table, unit = self.format.table, self.format.table_unit
 
         def is_set(bit: int) -> Value:
@@ -203,7 +210,9 @@ class Piece:
             return let(bits("float32", choose_by_bits([*map(_float_bits, table)], is_set)))
         fours = [word(each) for each in as_words([int(value / unit) + 128 for value in table])]
         four = choose_by_bits(fours, lambda bit: is_set(bit + 2))
-        level = self._exactly(four >> ((packed >> word(shift) & word(3)) << word(3)), 8, 0, 128)
+        level = self._code_to_float(
+            four >> ((packed >> word(shift) & word(3)) << word(3)), 8, 0, 128
+        )
         return level if unit == 1 else let(level * bits("float32", _float_bits(unit)))
 
     def numbers(self, name: str, half: Value) -> list[Value]:
@@ -239,7 +248,7 @@ class Piece:
 
 
 def loads_of(format: Format) -> list[tuple[str, int]]:
-    """All that a thread reads of a record, as the field and a number within it."""
+    """Every load that a thread makes from a record, as (field, number within the field)."""
     codes = 8 if format.floats else 2 if format.bits == 8 else len(planes(format))
     halves = 2 if format.group % GROUP else 1
     return [
@@ -250,19 +259,19 @@ def loads_of(format: Format) -> list[tuple[str, int]]:
 
 
 def _float_bits(value: float) -> Value:
-    """TVM writes a float into a GPU's source with seven digits, which are not enough."""
+    """A float32 constant as its bits. TVM prints floats with seven digits, which is not exact."""
     return word(int(np.float32(value).view(np.uint32)))
 
 
 def code_unit(format: Format) -> int:
-    """A `Run` has codes this many times too small, and scales to match.
+    """The factor by which a `WeightPatch`'s codes are too small and its scales too large.
 
-    E4M3's bits are read with float16's exponent bias.
+    It arises because E4M3's bits are read with float16's exponent bias.
     """
     return 256 if format == E4M3 else 1
 
 
 def row_factor(matrix: Buffer, place: PanelPlace, output: Value) -> Value:
-    """The power of two that an output of a panel is multiplied by."""
+    """The power of two that scales one output's weights; see `quantization/panels.py`."""
     exponent = matrix[place.packing.exponents_start + place.number * PANEL + output]
     return bits("float32", (exponent << word(23)) + word(127 << 23))

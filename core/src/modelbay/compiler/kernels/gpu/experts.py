@@ -1,7 +1,7 @@
-"""A mixture of experts: multiply, add up. An expert that nobody chose is never read.
+"""A mixture of experts: multiply, and sum the results. An expert that no token chose is not read.
 
-A slot is one token's use of one expert. A few slots are each a product of their own. Many are
-first listed by expert, so that tiles of them share the weights.
+A slot is one token's use of one expert. With few slots, each is a product of its own. With many,
+they are first grouped by expert, so that a tile of slots shares each read of the weights.
 """
 
 from collections.abc import Callable
@@ -38,12 +38,12 @@ from modelbay.compiler.kernels.gpu.ir import (
     store,
 )
 from modelbay.compiler.kernels.gpu.matmul import multiply_few, multiply_many
-from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batches, Operands, RowTile
+from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Operands, RowTile, RowTiles
 from modelbay.compiler.kernels.gpu.rows import GpuRows, form_for
 from modelbay.target import Gpu
 
 FEW_SLOTS = 4
-"""For each expert, on average. Beyond this many, tiles are used."""
+"""With more slots per expert than this on average, they are grouped into tiles."""
 
 
 @kernel
@@ -58,7 +58,7 @@ def experts(gpu: Gpu, chosen: int, up: Product, down: Product) -> None:
     inputs = GpuRows(x, width).as_form(form_for(gpu, up.matrix), rows)
     hidden = GpuRows.scratch(slots, down.matrix.inputs, form_for(gpu, down.matrix))
     results = GpuRows.scratch(slots, width)
-    # Each product, with the number of slots that share a row of its input.
+    # The up and the down projection, each with the number of slots that share a row of its input.
     steps = (
         (Operands(up, inputs, up_matrix, hidden, up_bias), chosen),
         (Operands(attrs.evolve(down, residual=False), hidden, down_matrix, results, down_bias), 1),
@@ -66,14 +66,14 @@ def experts(gpu: Gpu, chosen: int, up: Product, down: Product) -> None:
 
     def one_by_one() -> None:
         for operands, sharing in steps:
-            multiply_few(gpu, operands, 1, Batches(slots, _single_slot(choices, sharing), True))
+            multiply_few(gpu, operands, 1, RowTiles(slots, _single_slot(choices, sharing), True))
 
     def by_expert() -> None:
         members, counts = _list_by_expert(count, chosen, choices, rows)
         batches = let(ceil_div(rows, TILE_ROWS) * count)
         for operands, sharing in steps:
             find = _listed_slots(count, members, counts, rows, sharing)
-            multiply_many(gpu, operands, Batches(batches, find, routed=True))
+            multiply_many(gpu, operands, RowTiles(batches, find, routed=True))
 
     _read_routing(count, chosen, routing, choices, shares, rows)
     branch(slots <= FEW_SLOTS * count, one_by_one, by_expert)
@@ -110,7 +110,11 @@ def _listed_slots(
 def _read_routing(
     experts: int, chosen: int, routing: Buffer, choices: Buffer, shares: Buffer, rows: Value
 ) -> None:
-    """An expert that a row names again gets one slot, with both weights. The other slot gets -1."""
+    """Split `routing` into each slot's expert (`choices`) and weight (`shares`).
+
+    If a row names an expert twice, the first slot gets both weights and the other gets the expert
+    -1.
+    """
     with for_each(rows, chosen) as (row, rank):
         first = let(row * 2 * chosen)
         own = as_index(routing[first + rank], experts)
@@ -126,7 +130,10 @@ def _read_routing(
 def _list_by_expert(
     experts: int, chosen: int, choices: Buffer, rows: Value
 ) -> tuple[Buffer, Buffer]:
-    """[expert][up to `rows` slots], and how many each has. A thread reads a run of slots."""
+    """Group the slots by expert. Returns the lists, as [expert][up to `rows`], and their lengths.
+
+    Each thread counts the matches in its range of slots, and writes them after a prefix sum.
+    """
     members, counts = scratch(rows * experts, "int32"), scratch(experts, "int32")
     with launch(THREADS, experts) as (thread, expert):
         found, slots = shared(THREADS, "int32"), let(rows * chosen)

@@ -1,7 +1,7 @@
-"""A matrix times 8 or 16 rows on the tensor cores, as in decoding, where reading it counts most.
+"""A matrix times 8 or 16 rows on tensor cores. This is decode, bound by memory bandwidth.
 
-A block has one panel, or a gate's and a value's. Its warps share the sum along the inputs, and
-their parts meet in shared memory at the end.
+A block has one panel, or a gate's and a value's. Its warps split the inputs between them, and their
+partial sums are reduced in shared memory at the end.
 """
 
 from modelbay.compiler.kernels.builder import Value, let, minimum, select, when
@@ -18,25 +18,25 @@ from modelbay.compiler.kernels.gpu.ir import (
     loop,
     real,
     shared,
-    spread,
     store,
     store_vector,
+    strided_loop,
     unrolled,
     word,
 )
-from modelbay.compiler.kernels.gpu.operands import Batches, Operands, OutputLane
+from modelbay.compiler.kernels.gpu.operands import Operands, OutputLane, RowTiles
 from modelbay.compiler.kernels.gpu.overlap import wait_for_inputs
 from modelbay.quantization.panels import Section
 from modelbay.quantization.records import PANEL, block_records
 from modelbay.target import Gpu
 
 _BUSY_WARPS = 2048
-"""With fewer in a launch, a large card waits for memory."""
-_HELD_WORDS = 8
-"""Of codes, that a thread loads in a step, while it multiplies those of the step before."""
+"""A launch with fewer warps than this cannot hide a large card's memory latency."""
+_STEP_WORDS = 8
+"""The words of codes that a thread loads in a step, while it multiplies the previous step's."""
 
 
-def few_rows(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> None:
+def few_rows(gpu: Gpu, operands: Operands, height: int, batches: RowTiles) -> None:
     sides, warps = operands.packing.sides, _warps(gpu, operands, height)
     with launch(warps * WARP, operands.packing.columns, batches.count) as (thread, column, number):
         partial = shared(warps * height * sides * PANEL)
@@ -54,7 +54,7 @@ def few_rows(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> Non
                 store_vector(partial, line * QUADS + warp.quad, warp.four_sums(tile, side, row))
         barrier()
 
-        with spread(height, own, warps) as row, when(row < batch.count):
+        with strided_loop(height, own, warps) as row, when(row < batch.count):
             totals = [GpuRegister(real(0)) for _ in range(sides)]
             with unrolled(warps) as other:
                 for side, total in enumerate(totals):
@@ -63,7 +63,7 @@ def few_rows(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> Non
 
 
 def _warps(gpu: Gpu, operands: Operands, height: int) -> int:
-    """Few columns need many warps each."""
+    """Warps per block: more if there are few columns."""
     packing = operands.packing
     most = min(gpu.threads // WARP, gpu.shared_bytes // (height * packing.sides * PANEL * 4))
     useful = min(most, packing.groups, max(4, _BUSY_WARPS // packing.columns))
@@ -71,9 +71,10 @@ def _warps(gpu: Gpu, operands: Operands, height: int) -> int:
 
 
 def _add_section(warp: Warp, section: Section, first: Value, own: Value, warps: int) -> None:
+    """Accumulate warp number `own`'s share of a section, with double-buffered loads."""
     x, groups, format = warp.operands.x, warp.operands.packing.groups, section.format
     records, words = block_records(format), min(format.bits, max(format.bits // 4, 1) * 4)
-    depth = max(1, _HELD_WORDS // (words * warp.panels))
+    depth = max(1, _STEP_WORDS // (words * warp.panels))
     depth = 1 << min(depth, ceil_div(groups, warps)).bit_length() - 1
     # Records that lie in one block share their address, and the block's scales.
     aligned = groups % depth == 0 and (
@@ -108,13 +109,13 @@ def _add_section(warp: Warp, section: Section, first: Value, own: Value, warps: 
         store(sources, tile, warp.batch.source_of(tile * TILE + warp.quad))
     with when(steps > 0):
         load_inputs(0, 0)
-    with loop(ceil_div(steps, 2)) as turn, unrolled(2) as held:
-        step = let(turn * 2 + held)
+    with loop(ceil_div(steps, 2)) as turn, unrolled(2) as stage:
+        step = let(turn * 2 + stage)
         with when(step + 1 < steps):
-            load_weights(step + 1, 1 - held)
-            load_inputs(step + 1, 1 - held)
+            load_weights(step + 1, 1 - stage)
+            load_inputs(step + 1, 1 - stage)
         with when(step < steps), unrolled(depth) as n:
-            slot = held * depth + n
+            slot = stage * depth + n
             weights.unpack(slot)
             weights.multiply(
                 lambda tile: [inputs[(slot * warp.tiles + tile) * 4 + k] for k in range(4)]

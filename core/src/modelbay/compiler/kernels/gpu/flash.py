@@ -1,14 +1,14 @@
-"""Attention on the tensor cores, in float16 with float32 sums.
+"""FlashAttention on tensor cores, in float16 with float32 sums.
 
-A warp has up to 16 queries: some heads that share their keys, of some neighbouring tokens. It takes
-a strip of slots at a time, and updates its softmax as it goes. Pages lie as the instruction wants
-them, so keys and values go straight to registers. Thread 4g + t has the queries g and g + 8.
+A warp has up to 16 queries: adjacent tokens, times heads that share a KV head. It runs an online
+softmax over one strip of 32 slots at a time. Pages are laid out as `mma` reads them, so keys and
+values go straight to registers. Thread 4g + t has the queries g and g + 8.
 """
 
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from modelbay.compiler.kernels.builder import (
     Buffer,
@@ -35,8 +35,8 @@ from modelbay.compiler.kernels.gpu.ir import (
     loop,
     real,
     shared,
-    spread,
     store,
+    strided_loop,
     unrolled,
     word,
     zeros,
@@ -44,32 +44,32 @@ from modelbay.compiler.kernels.gpu.ir import (
 from modelbay.compiler.kernels.gpu.overlap import wait_for_inputs
 from modelbay.compiler.kernels.gpu.pages import STRIP, GpuPageTable, slot_of
 from modelbay.compiler.kernels.gpu.rows import GpuRows
-from modelbay.compiler.kernels.gpu.softmax import HIDDEN, GpuScoreParams
-from modelbay.compiler.kernels.gpu.splits import Splits, merged
+from modelbay.compiler.kernels.gpu.softmax import MASKED, GpuScoreParams
+from modelbay.compiler.kernels.gpu.splits import Splits, merge_states
 from modelbay.target import PAGE
 
 _QUERIES = 16
 _HALVES = "f16", "f16"
 _WARPS, _STAGES = 4, 2
 _SPLIT_PAGES = 4
-"""In decoding, a block takes at least so many."""
+"""In decode, a context is split between at most one block for every so many pages."""
 
 
 def prefill(
     cache: GpuPageTable, scoring: GpuScoreParams, queries: Buffer, out: GpuRows, rows: Value
 ) -> None:
-    """Every row has a block, but only those at which a tile begins have work."""
+    """A block is launched for every row, but only those of a tile's first row do any work."""
     attend, heads, warps = cache.attend, _heads(cache), _WARPS
     each, words = _QUERIES // heads, STRIP * (cache.key_words + cache.value_words)
     stages = min(_STAGES, cache.gpu.shared_bytes // (4 * words))
     with launch(warps * WARP, rows, attend.heads // heads) as (thread, number, part):
         staged = shared(stages * words, "uint32")
-        row = let(rows - 1 - number)  # The longest first.
-        with cache.if_tile_begins(row, warps * each) as room:
-            tokens, skipped = cache.rows_of_sequence(row, room), let(thread // WARP * each)
+        row = let(rows - 1 - number)  # The tiles with the longest context start first.
+        with cache.if_tile_begins(row, warps * each) as max_rows:
+            tokens, skipped = cache.rows_of_sequence(row, max_rows), let(thread // WARP * each)
             first = let(row + minimum(skipped, tokens - 1))
             own = let(maximum(minimum(tokens - skipped, each), 1))
-            softmax = _Softmax(cache, scoring, thread, (first, own, part * heads))
+            softmax = _WarpSoftmax(cache, scoring, thread, (first, own, part * heads))
             softmax.load(queries)
             strips = _Strips(cache, row, tokens, part * heads)
 
@@ -79,7 +79,7 @@ def prefill(
                     for start, size in zip(
                         strips.places(step), (cache.key_words, cache.value_words), strict=True
                     ):
-                        with spread(size * STRIP // 4, thread, warps * WARP) as four:
+                        with strided_loop(size * STRIP // 4, thread, warps * WARP) as four:
                             ptx.begin_copy(staged, to + four * 4, cache.pages, start + four * 4)
                         to += size * STRIP
                 ptx.commit_copies()
@@ -110,14 +110,14 @@ def prefill(
 def decode(
     cache: GpuPageTable, scoring: GpuScoreParams, queries: Buffer, out: GpuRows, rows: Value
 ) -> None:
-    """A block's warps share a token's strips, and so do several blocks if there are many."""
+    """A block's warps share a token's strips. A long context is also split between blocks."""
     attend, heads, size = cache.attend, _heads(cache), cache.attend.value_dim
     parts, stride = attend.heads // heads, size + 2
     warps = min(_WARPS, cache.gpu.shared_bytes // (4 * heads * stride) // 2 * 2)
     splits = Splits(cache, rows, _SPLIT_PAGES, maximum(BUSY_BLOCKS // (rows * parts), 1))
     with launch(warps * WARP, rows, parts, splits.count) as (thread, row, part, split):
         states, own = shared(warps * heads * stride), let(thread // WARP)
-        softmax = _Softmax(cache, scoring, thread, (row, 1, part * heads))
+        softmax = _WarpSoftmax(cache, scoring, thread, (row, 1, part * heads))
         strips = _Strips(cache, row, 1, part * heads, (split * warps + own, splits.count * warps))
         strips.prefetch(0, thread % WARP)
         wait_for_inputs(cache.gpu)
@@ -134,10 +134,10 @@ def decode(
                 with softmax.results(query) as (dim, value):
                     store(states, at + dim, value)
         barrier()
-        with spread(heads * size, thread, warps * WARP) as number:
+        with strided_loop(heads * size, thread, warps * WARP) as number:
             dim, head = let(number % size), let(part * heads + number // size)
             fields = dim, size, size + 1
-            value, peak, total = state = merged(
+            value, peak, total = state = merge_states(
                 warps, lambda n: [states[(n * heads + number // size) * stride + f] for f in fields]
             )
             branch(
@@ -152,12 +152,13 @@ def decode(
 
 
 def _heads(cache: GpuPageTable) -> int:
+    """How many of the heads that share a KV head one warp takes."""
     group = cache.attend.heads // cache.attend.kv_heads
     return max(n for n in range(1, _QUERIES + 1) if group % n == 0)
 
 
 class _Strips:
-    """The n-th of every so many of those that some rows see."""
+    """The strips that `tokens` rows attend to. `share` = (n, m) takes every m-th from the n-th."""
 
     def __init__(
         self,
@@ -177,7 +178,7 @@ class _Strips:
         return let((self._first + step * self._stride) * STRIP)
 
     def places(self, step: Value) -> tuple[Value, Value]:
-        """Of its keys and its values."""
+        """The offsets of a strip's keys and of its values."""
         cache, start = self._cache, self.start(step)
         page, slot = cache.keys_at(self._row, self._kv_head, start // PAGE), start % PAGE
         values = page + PAGE * cache.key_words + slot * cache.value_words
@@ -187,12 +188,12 @@ class _Strips:
         with when(step < self.count):
             sizes = self._cache.key_words, self._cache.value_words
             for start, lines in zip(self.places(step), sizes, strict=True):
-                with spread(lines, lane, WARP) as line:
+                with strided_loop(lines, lane, WARP) as line:
                     ptx.prefetch(self._cache.pages, start + line * STRIP)
 
 
 class _Query:
-    """One of a thread's two. Spare places repeat the last token's."""
+    """One of a thread's two queries, with its softmax state. Padding repeats the last token's."""
 
     def __init__(
         self, cache: GpuPageTable, tile: tuple[Value, Value, Value], g: Value, side: int
@@ -202,10 +203,12 @@ class _Query:
         self.row = let(row + minimum(self.number // heads, tokens - 1))
         self.head, self.position = let(head + self.number % heads), let(cache.position(self.row))
         self.low, self.high = cache.visible(self.row)
-        self.peak, self.total = GpuRegister(real(HIDDEN)), GpuRegister(real(0))
+        self.peak, self.total = GpuRegister(real(MASKED)), GpuRegister(real(0))
 
 
-class _Softmax:
+class _WarpSoftmax:
+    """A warp's online softmax, with its queries and sums in registers."""
+
     def __init__(
         self,
         cache: GpuPageTable,
@@ -221,7 +224,7 @@ class _Softmax:
         self._q, self._sums = local(self._runs * 8, "uint32"), zeros(self._eights * 4)
 
     def add(self, source: Buffer, places: Sequence[Value], strips: _Strips, step: Value) -> None:
-        """A strip, whose keys and values lie at those places."""
+        """Attend over one strip, whose keys and values lie at the offsets `places` in `source`."""
         scores, start = self._score(source, places[0]), strips.start(step)
         for query in self.queries:
             self._weigh(query, scores, start)
@@ -229,7 +232,7 @@ class _Softmax:
 
     def finish(self) -> None:
         for query in self.queries:
-            query.total.set(_across(query.total.get(), operator.add))
+            query.total.set(_reduce_query(query.total.get(), operator.add))
 
     @contextlib.contextmanager
     def results(self, query: _Query) -> Iterator[tuple[Value, Value]]:
@@ -250,7 +253,7 @@ class _Softmax:
                     store(self._q, (run * 2 + half) * 4 + n * 2 + query.side, pair)
 
     def _score(self, source: Buffer, keys: Value) -> Buffer:
-        """[8 slots][query][2]"""
+        """The thread's scores for a strip, as [run of 8 slots][query][2 slots]."""
         scores = zeros(STRIP // 2)
         with unrolled(self._runs) as run, unrolled(STRIP // 8) as eight:
             at = keys // 4 + (eight * self._runs + run) * WARP + self._lane
@@ -261,25 +264,25 @@ class _Softmax:
         return scores
 
     def _weigh(self, query: _Query, scores: Buffer, start: Value) -> None:
-        """Turn a query's scores into weights, and fade what it has so far."""
+        """Turn a query's scores into weights, and rescale its sums so far to the new maximum."""
         cap, before = self._cache.attend.softcap, let(query.peak.get())
         with unrolled(STRIP // 8) as eight, unrolled(2) as n:
             at, position = eight * 4 + query.side * 2 + n, let(start + eight * 8 + self._t * 2 + n)
             score = tanh(scores[at] / real(cap)) * real(cap) if cap else scores[at]
             score = self._scoring.biased(score, query.head, position - query.position)
             seen = both(query.low <= position, position < query.high)
-            store(scores, at, select(seen, score, real(2 * HIDDEN)))  # Far below any peak.
+            store(scores, at, select(seen, score, real(2 * MASKED)))  # Far below any maximum.
             query.peak.set(maximum(query.peak.get(), scores[at]))
-        query.peak.set(_across(query.peak.get(), maximum))
-        fade = ptx.exp(before - query.peak.get())
-        query.total.set(query.total.get() * fade)
+        query.peak.set(_reduce_query(query.peak.get(), maximum))
+        rescale = ptx.exp(before - query.peak.get())
+        query.total.set(query.total.get() * rescale)
         with unrolled(STRIP // 8) as eight, unrolled(2) as n:
             at = eight * 4 + query.side * 2 + n
             store(scores, at, ptx.exp(scores[at] - query.peak.get()))
             query.total.add(scores[at])
         with unrolled(self._eights) as eight, unrolled(2) as n:
             at = eight * 4 + query.side * 2 + n
-            store(self._sums, at, self._sums[at] * fade)
+            store(self._sums, at, self._sums[at] * rescale)
 
     def _add_values(self, weights: Buffer, source: Buffer, values: Value, written: Value) -> None:
         pairs = [ptx.pack_pair("f16", weights[n], weights[n + 1]) for n in range(0, STRIP // 2, 2)]
@@ -295,6 +298,6 @@ class _Softmax:
                 ptx.multiply_add(_HALVES, self._sums, eight * 4, [*pairs[4 * half :][:4], *value])
 
 
-def _across(value: Value, combine: Value) -> Value:
-    """Of the four threads that share a query."""
+def _reduce_query(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduce a value over the four threads that share a query."""
     return functools.reduce(lambda x, d: let(combine(x, ptx.exchange(x, d))), (1, 2), let(value))

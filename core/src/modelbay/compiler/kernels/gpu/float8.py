@@ -1,7 +1,7 @@
-"""The arithmetic of `tiles.py` in FP8, on NVIDIA's tensor cores. Sums stay in float32.
+"""The FP8 arithmetic of `tiles.py`, on NVIDIA's tensor cores. Sums stay in float32.
 
-A row's group of inputs is scaled to fill E4M3's range, the codes are multiplied as they are, and
-both scales apply to the group's sum.
+Each group of a row's inputs is scaled to fill E4M3's range. The FP8 codes are multiplied as they
+are, and the scales of the inputs and the weights are applied to the group's sum.
 """
 
 import contextlib
@@ -9,18 +9,18 @@ from collections.abc import Iterator
 
 from modelbay.compiler.kernels.builder import Value, let, maximum, when
 from modelbay.compiler.kernels.gpu import ptx
-from modelbay.compiler.kernels.gpu.decode import QUADS, Run, code_unit
+from modelbay.compiler.kernels.gpu.decode import QUADS, WeightPatch, code_unit
 from modelbay.compiler.kernels.gpu.ir import WARP, real, shared, store, unrolled, zeros
 from modelbay.compiler.kernels.gpu.operands import TILE_ROWS
 from modelbay.quantization.formats import E4M3, Format
 from modelbay.quantization.records import PANEL
 
 _E4M3_LARGEST = 448
-_STRIDE = 8 + 4  # Of a line of 8 words, so that a warp's words lie in 32 different banks.
+_STRIDE = 8 + 4  # A line of 8 words, padded so that a warp's words lie in 32 different banks.
 
 
-class Float8Cores:
-    """A warp has the sums of 32 rows, for 16 outputs of both panels."""
+class Float8Tile:
+    """A block's tile in FP8. Each warp accumulates 32 rows by 16 outputs of both panels."""
 
     def __init__(self, thread: Value, format: Format) -> None:
         self._kind, self._unit = "e4m3" if format == E4M3 else "e5m2", real(code_unit(format))
@@ -31,7 +31,7 @@ class Float8Cores:
         self._g, self._t = let(thread % WARP // 4), let(thread % 4)
         self._row, self._column = let(thread // (2 * WARP) * 32), let(thread // WARP % 2 * 16)
 
-    def put_weights(self, side: Value, quad: Value, run: Value, weights: Run) -> None:
+    def put_weights(self, side: Value, quad: Value, run: Value, weights: WeightPatch) -> None:
         for output, (codes, scale) in enumerate(
             zip(weights.codes, weights.scales or (), strict=True)
         ):

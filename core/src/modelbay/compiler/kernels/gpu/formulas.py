@@ -1,7 +1,7 @@
-"""Formulas for a thread that works out one value at a time.
+"""Compiles formulas to GPU code in which a thread computes one element at a time.
 
-Nothing is stored between steps, but for sums and top-k, which many values read. A block's threads
-share the work of those for a row; a scan's thread does it alone.
+Only reductions and top-k are stored, because many elements read them. For a row's formula a block's
+threads compute those together; in a scan one thread does it alone.
 """
 
 import math
@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 
 from modelbay.compiler.columns import OwnColumns
 from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, select, when
-from modelbay.compiler.kernels.gpu.functions import FUNCTIONS, either_value, finite, order_of
+from modelbay.compiler.kernels.gpu.functions import FUNCTIONS, finite, select_float, sort_key
 from modelbay.compiler.kernels.gpu.ir import (
     GpuRegister,
     Reducer,
@@ -22,8 +22,8 @@ from modelbay.compiler.kernels.gpu.ir import (
     loop,
     real,
     shared,
-    spread,
     store,
+    strided_loop,
     unravel,
 )
 from modelbay.errors import ModelbayError
@@ -45,12 +45,13 @@ from modelbay.layers.formula import (
 from modelbay.target import Gpu
 
 Reader = Callable[[Value], Value]
-"""A tensor's n-th value, counted through all its axes."""
+"""Maps a flat index to the element of a tensor."""
 _Loop = Callable[[int], AbstractContextManager[Value]]
 _FEW_SUMS = 4
 
 
 def stored_steps(roots: Sequence[Formula]) -> list[Formula]:
+    """The reductions and top-k steps under `roots`, which must run before any element is read."""
     return [x for x in in_order(roots) if isinstance(x.op, Reduce | TopK)]
 
 
@@ -60,7 +61,7 @@ class GpuEvaluator:
         self._stored: dict[Formula, Buffer] = {}
 
     def at(self, x: Formula, number: Value) -> Value:
-        """The n-th value of `x`. Its `stored_steps` must have run."""
+        """The element of `x` at a flat index. Its `stored_steps` must have run."""
         known: dict[tuple[Formula, int], tuple[Value, Value]] = {}
 
         def value(x: Formula, number: Value) -> Value:
@@ -91,7 +92,7 @@ class GpuEvaluator:
             if isinstance(x.op, Reduce) and x.size <= _FEW_SUMS:
                 self._sum_together(x, x.op, result, reducer, thread, threads)
             else:
-                share = lambda count: spread(count, thread, threads)  # noqa: E731
+                share = lambda count: strided_loop(count, thread, threads)  # noqa: E731
                 self._fill(x, result, share, lambda size: shared(size, "int32"), barrier)
             barrier()
 
@@ -101,7 +102,7 @@ class GpuEvaluator:
         combine, count = FUNCTIONS[op.function], x.inputs[0].shape[op.axis]
         for number in range(x.size):
             total = GpuRegister(real(0 if op.function == "add" else -3.4e38))
-            with spread(count, thread, threads) as step:
+            with strided_loop(count, thread, threads) as step:
                 total.set(combine(total.get(), self._term(x, op.axis, integer(number), step)))
             combined = reducer(total.get(), combine)
             with when(thread == 0):
@@ -116,10 +117,11 @@ class GpuEvaluator:
         allocate: Callable[[int], Buffer],
         wait: Callable[[], None],
     ) -> None:
+        """Compute all of `x` into a buffer. The callables adapt it to one thread or to a block."""
         if isinstance(x.op, TopK):
             source, orders = x.inputs[0], allocate(x.inputs[0].size)
             with each(source.size) as number:
-                store(orders, number, order_of(self.at(source, number)))
+                store(orders, number, sort_key(self.at(source, number)))
             wait()
             with each(source.size) as number:
                 _place_by_rank(orders, number, source.shape[-1], into, x.shape[-1])
@@ -136,8 +138,8 @@ class GpuEvaluator:
         self._stored[x] = into
 
     def _term(self, x: Formula, axis: int, number: Value, step: Value) -> Value:
-        outer, _, inner = around(number, x.shape, axis)
-        return self.at(x.inputs[0], joined(outer, step, inner, x.inputs[0].shape, axis))
+        outer, _, inner = split_index(number, x.shape, axis)
+        return self.at(x.inputs[0], join_index(outer, step, inner, x.inputs[0].shape, axis))
 
     def _make(self, x: Formula, number: Value, value: Callable[[Formula, Value], Value]) -> Value:
         if x in self._stored:
@@ -159,15 +161,15 @@ class GpuEvaluator:
                 place[axis], place[-1] = place[-1], place[axis]
                 return value(x.inputs[0], _ravel(place, x.inputs[0].shape))
             case Slice(axis) | OwnColumns(axis):
-                outer, own, inner = around(number, x.shape, axis)
+                outer, own, inner = split_index(number, x.shape, axis)
                 own += x.op.start if isinstance(x.op, Slice) else self._first_column
-                return value(x.inputs[0], joined(outer, own, inner, x.inputs[0].shape, axis))
+                return value(x.inputs[0], join_index(outer, own, inner, x.inputs[0].shape, axis))
             case Concat(axis):
-                (outer, own, inner), start, result = around(number, x.shape, axis), 0, None
+                (outer, own, inner), start, result = split_index(number, x.shape, axis), 0, None
                 for part in x.inputs:
                     inside = minimum(maximum(own - start, 0), part.shape[axis] - 1)
-                    each = value(part, joined(outer, inside, inner, part.shape, axis))
-                    result = each if result is None else either_value(own < start, result, each)
+                    each = value(part, join_index(outer, inside, inner, part.shape, axis))
+                    result = each if result is None else select_float(own < start, result, each)
                     start += part.shape[axis]
                 return result
         assert isinstance(x.op, Gather)
@@ -177,11 +179,12 @@ class GpuEvaluator:
 
 
 def as_index(value: Value, count: int) -> Value:
-    """A float as an index below `count`, whatever it holds."""
+    """Convert a float to an index below `count`. Any value gives a valid one."""
     return let(minimum(maximum(integer(value), 0), count - 1))
 
 
 def _place_by_rank(orders: Buffer, number: Value, count: int, into: Buffer, chosen: int) -> None:
+    """Top-k without sorting: count the elements ahead of this one, and store its index there."""
     own, first, rank = let(orders[number]), let(number // count * count), GpuRegister(integer(0))
     with loop(count) as step:
         other = let(first + step)
@@ -191,8 +194,8 @@ def _place_by_rank(orders: Buffer, number: Value, count: int, into: Buffer, chos
         store(into, number // count * chosen + rank.get(), real(number - first))
 
 
-def around(number: Value, shape: Shape, axis: int) -> list[Value]:
-    """The place before an axis, along it, and after it."""
+def split_index(number: Value, shape: Shape, axis: int) -> list[Value]:
+    """Split a flat index into three indices: before `axis`, along it, and after it."""
     inner = math.prod(shape[axis:][1:])
     return [
         let(number // (inner * shape[axis])),
@@ -201,7 +204,8 @@ def around(number: Value, shape: Shape, axis: int) -> list[Value]:
     ]
 
 
-def joined(outer: Value, own: Value, inner: Value, shape: Shape, axis: int) -> Value:
+def join_index(outer: Value, own: Value, inner: Value, shape: Shape, axis: int) -> Value:
+    """The inverse of `split_index`."""
     return let((outer * shape[axis] + own) * math.prod(shape[axis:][1:]) + inner)
 
 

@@ -1,8 +1,8 @@
-"""A warp's products on the tensor cores, which `few_rows` and `many_rows` are made of.
+"""A warp's tensor-core products, from which `few_rows` and `many_rows` are built.
 
-The weights are the left operand. They go from memory to registers, and are unpacked there to 16
+The weights are the left operand. They go from memory to registers, and are dequantized there to 16
 bits. A tile of 8 rows of activations is the right operand. Thread 4g + t has quad g and part t of a
-record, as `decode.py` calls them, and the sums of that quad for the tile's rows 2t and 2t + 1.
+record (see `decode.py`), and that quad's sums for the tile's rows 2t and 2t + 1.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import numpy as np
 
 from modelbay.compiler.kernels.builder import Buffer, Value, let, maximum, minimum, when
 from modelbay.compiler.kernels.gpu import ptx
-from modelbay.compiler.kernels.gpu.decode import EACH_BYTE, Piece, Share, loads_of
+from modelbay.compiler.kernels.gpu.decode import EACH_BYTE, ShareDecoder, ThreadShare, loads_of
 from modelbay.compiler.kernels.gpu.ir import (
     both,
     load_vector,
@@ -36,11 +36,11 @@ TILE = 8
 """Rows of activations in one product."""
 _KINDS = {FLOAT16: "f16", BFLOAT16: "bf16"}
 _BASE = 0x43
-"""Under this high byte, a low byte n of 7 bits is the bfloat16 128 + n."""
+"""A bfloat16 with this high byte and a low byte n < 128 has the value 128 + n."""
 
 
 class Warp:
-    """The sums of some neighbouring panels, for some tiles."""
+    """A warp's accumulators. `shape` is (adjacent panels, tiles of rows)."""
 
     def __init__(
         self, gpu: Gpu, operands: Operands, batch: RowTile, lane: Value, shape: tuple[int, int]
@@ -48,20 +48,21 @@ class Warp:
         self.gpu, self.operands, self.batch = gpu, operands, batch
         self.panels, self.tiles = shape
         self.few = self.tiles <= 2
-        """Then a block has one column, and no other block reads its weights."""
+        """True in decode, where a block has one column and no other block reads its weights."""
         self.quad, self.part = let(lane // 4), let(lane % 4)
         self.sums = zeros(self.tiles * self.panels * 8)
 
     def four_sums(self, tile: Value, panel: Value, row: int) -> list[Value]:
-        """The quad's, for the first or the second of the thread's two rows."""
+        """The four sums of the thread's quad, for the first or the second of its two rows."""
         return [self.sums[(tile * self.panels + panel) * 8 + 2 * n + row] for n in range(4)]
 
 
 class WeightFragments:
-    """Registers that hold a warp's records of one section, for `depth` groups of inputs.
+    """Registers that hold a warp's weight records of one section, in `depth` slots of one group.
 
-    With `scale_sums`, the tensor cores take the bare codes where they can, and each group's sums
-    are scaled. That takes fewer instructions for a few tiles, and more for many.
+    With `scale_sums`, the tensor cores multiply the unscaled codes where the format allows, and
+    each group's sums are scaled afterwards. That takes fewer instructions for a few tiles, but more
+    for many.
     """
 
     def __init__(
@@ -78,11 +79,11 @@ class WeightFragments:
         self._scales = local(warp.panels * 4)
 
     def load(self, slot: Value, group: Value, later: Value = 0) -> None:
-        """The records of the group `group + later`, as `Share` has them."""
-        with self._pieces(slot, group, later) as (_, share, first):
-            piece = Piece(share, self._section)
+        """Load the records of group `group + later` into a slot; see `ThreadShare.later`."""
+        with self._each_panel(slot, group, later) as (_, share, first):
+            decoder = ShareDecoder(share, self._section)
             for key, start in self._starts.items():
-                run, words = piece.place_of(*key)
+                run, words = decoder.place_of(*key)
                 if self._warp.few and not key[0].startswith("block_"):
                     ptx.load_once(self._words, first + start, share.matrix, run * words, words)
                     continue
@@ -90,26 +91,29 @@ class WeightFragments:
                     store(self._words, first + start + number, value)
 
     def unpack(self, slot: Value) -> None:
-        """Make a slot's records the ones that `multiply` takes. The slot is then free."""
+        """Dequantize a slot's records for the next `multiply`. The slot is then free."""
         if len(self._warp.operands.packing.sections) > 1:
             with unrolled(self._warp.panels * 16) as at:
                 store(self._pairs, at, word(0))
                 store(self._scales, at // 4, real(0))
-        with self._pieces(slot, 0) as (panel, share, first):
-            held = {
+        with self._each_panel(slot, 0) as (panel, share, first):
+            loaded = {
                 key: [self._words[first + start + n] for n in range(self._sizes[key])]
                 for key, start in self._starts.items()
             }
-            piece, kind = _HeldPiece(share, self._section, held), self._warp.operands.x.kind
+            decoder, kind = (
+                _LoadedShareDecoder(share, self._section, loaded),
+                self._warp.operands.x.kind,
+            )
             for half in (0, 1):
-                pairs = piece.pairs(half, kind) if self._zero is None else piece.codes(half)
+                pairs = decoder.pairs(half, kind) if self._zero is None else decoder.codes(half)
                 for number, pair in enumerate(itertools.chain(*pairs)):
                     store(self._pairs, panel * 16 + half * 8 + number, pair)
-            for number, scale in enumerate(() if self._zero is None else piece.scales(0)):
+            for number, scale in enumerate(() if self._zero is None else decoder.scales(0)):
                 store(self._scales, panel * 4 + number, scale)
 
     def multiply(self, inputs: Callable[[Value], list[Value]]) -> None:
-        """`inputs` gives the four words of a tile's row g that are the thread's part."""
+        """Accumulate the unpacked records. `inputs(tile)` is the thread's four words of row g."""
         warp, kinds = self._warp, (self._warp.operands.x.kind,) * 2
 
         def add(sums: Buffer, at: Value, first: Value, half: int, x: list[Value]) -> None:
@@ -123,7 +127,7 @@ class WeightFragments:
                     with unrolled(warp.panels * 2) as n:
                         add(warp.sums, start + n * 4, n // 2 * 16 + n % 2 * 4, half, x)
                 return
-            # The codes are too large by a constant, whose share each sum starts without.
+            # The codes are too large by a constant, so each sum starts at minus its contribution.
             excess, less = zeros(4), [_constant_pair(-128 - self._zero)] * 4
             for half in (0, 1):
                 ptx.multiply_add(kinds, excess, 0, [*less, *x[2 * half :][:2]])
@@ -138,10 +142,13 @@ class WeightFragments:
                     store(warp.sums, at, warp.sums[at] + own[k] * self._scales[n * 2 + k // 2])
 
     @contextlib.contextmanager
-    def _pieces(
+    def _each_panel(
         self, slot: Value, group: Value, later: Value = 0
-    ) -> Iterator[tuple[Value, Share, Value]]:
-        """A loop over the panels that lie in the section, with where each one's words are held."""
+    ) -> Iterator[tuple[Value, ThreadShare, Value]]:
+        """Loop over the warp's panels that lie in the section.
+
+        Yields the panel, the thread's share of it, and the offset of its words in the registers.
+        """
         warp, operands, section = self._warp, self._warp.operands, self._section
         packing, columns = operands.packing, section.columns
         with unrolled(warp.panels) as panel:
@@ -155,29 +162,33 @@ class WeightFragments:
             tests = [side == section.sides.start] if len(section.sides) < packing.sides else []
             tests += [nearest == column] if len(columns) < packing.columns and not warp.few else []
             with when(both(*tests)) if tests else contextlib.nullcontext():
-                share = Share(warp.gpu, operands.matrix, place, group, warp.quad, warp.part, later)
+                share = ThreadShare(
+                    warp.gpu, operands.matrix, place, group, warp.quad, warp.part, later
+                )
                 yield panel, share, (slot * warp.panels + panel) * self._size
 
 
 def if_any_in(
     operands: Operands, section: Section, first: Value, count: int
 ) -> contextlib.AbstractContextManager[None]:
-    """For statements that are to run only if a section has some of `count` panels."""
+    """Guard statements on `section` having any of the `count` panels from `first` on."""
     sides, columns = operands.packing.sides, section.columns
     if len(columns) == operands.packing.columns:
         return contextlib.nullcontext()
     return when(both(first < columns.stop * sides, first + count > columns.start * sides))
 
 
-class _HeldPiece(Piece):
+class _LoadedShareDecoder(ShareDecoder):
+    """Dequantizes words that are already in registers, to pairs of 16-bit floats."""
+
     def __init__(
-        self, share: Share, section: Section, held: dict[tuple[str, int], list[Value]]
+        self, share: ThreadShare, section: Section, loaded: dict[tuple[str, int], list[Value]]
     ) -> None:
         super().__init__(share, section)
-        self._held = held
+        self._loaded = loaded
 
     def words(self, name: str, number: Value) -> list[Value]:
-        return self._held[name, number]
+        return self._loaded[name, number]
 
     def pairs(self, half: int, kind: str) -> list[list[Value]]:
         """For each output, its four weights as two words."""
@@ -196,7 +207,7 @@ class _HeldPiece(Piece):
         return [[ptx.pack_pair(kind, *four[n : n + 2]) for n in (0, 2)] for four in weights]
 
     def codes(self, half: int) -> list[list[Value]]:
-        """As `pairs`, of 128 plus each code, for a format that has a `_zero_of`."""
+        """Like `pairs`, but unscaled: 128 plus each code. The format must have a `_zero_of`."""
         format, base = self.format, word(_BASE * EACH_BYTE)
         if format.table:
             choice = 0x4240 + 0x0101 * half
@@ -208,13 +219,13 @@ class _HeldPiece(Piece):
         return [[ptx.permute(four, base, choice) for choice in (0x4140, 0x4342)] for four in fours]
 
     def scales(self, half: int) -> list[Value]:
-        """Of those codes."""
+        """Each output's scale for `codes`."""
         unit = (self.format.table and self.format.table_unit) or 1
         scales = self.numbers("scales", half)
         return scales if unit == 1 else [let(scale * real(unit)) for scale in scales]
 
     def _small_integers(self, half: int, zero: int) -> list[list[Value]]:
-        """Two at a time, by arithmetic in bfloat16. Only the scale and the product are rounded."""
+        """Dequantize two codes at once in bfloat16. Only the scale and the product are rounded."""
         scales, offsets = self._scales_and_offsets(half if self.format.group % GROUP else 0, zero)
         one, centre, fma = _constant_pair(1), _constant_pair(-128 - zero), ptx.multiply_add_pairs
         return [
@@ -223,20 +234,24 @@ class _HeldPiece(Piece):
         ]
 
     def _scales_and_offsets(self, half: int, zero: int) -> tuple[list[Value], list[Value]]:
-        """As pairs, for codes less `zero`."""
+        """Each output's scale and offset as bfloat16 pairs, for the codes minus `zero`."""
         format, scales, offsets = self.format, self.scales(half), [_constant_pair(-0.0)] * 4
         if format.zeros or format.minimums:
             own = self.numbers("zeros" if format.zeros else "minimums", half)
             offsets = [
-                _twice((real(zero) - each) * scale if format.zeros else each + real(zero) * scale)
+                _bfloat16_pair(
+                    (real(zero) - each) * scale if format.zeros else each + real(zero) * scale
+                )
                 for each, scale in zip(own, scales, strict=True)
             ]
-        return [*map(_twice, scales)], offsets
+        return [*map(_bfloat16_pair, scales)], offsets
 
     @functools.cached_property
     def _levels(self) -> list[list[Value]]:
-        """For each output, two words with the table's bytes for the codes in the order of their
-        bits: the halves alternate."""
+        """The codes looked up in the table, as two words of bytes for each output.
+
+        The bytes are in the order of the codes' bits, so the group's halves alternate.
+        """
         levels = _levels_of(self.format)
         t0, t1, t2, t3 = map(word, as_words([level - min(levels) for level in levels]))
         found = []
@@ -257,7 +272,7 @@ def _levels_of(format: Format) -> list[int]:
 
 
 def _zero_of(format: Format) -> int | None:
-    """The code to centre on, if the format's weights are integers of 7 bits times a scale."""
+    """The code to centre on if the weights are 7-bit integers times a scale, else `None`."""
     if not format.table:
         return 2 ** (format.bits - 1) if format.bits < 8 else None
     levels = _levels_of(format)
@@ -265,7 +280,7 @@ def _zero_of(format: Format) -> int | None:
     return -min(levels) if fits else None
 
 
-def _twice(value: Value) -> Value:
+def _bfloat16_pair(value: Value) -> Value:
     return ptx.pack_pair("bf16", value := let(value), value)
 
 

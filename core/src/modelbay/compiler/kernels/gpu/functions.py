@@ -1,4 +1,4 @@
-"""exp, the activations and all else that a formula may use, for one value."""
+"""Scalar exp, activations and the other elementwise functions of formulas, for GPUs."""
 
 import math
 import operator
@@ -11,18 +11,18 @@ from modelbay.compiler.kernels.gpu.ir import integer, real, word
 
 
 def exp(x: Value) -> Value:
-    """It levels off at e**80: WebGPU and Metal leave the result of an overflow open."""
+    """e**x, clamped at e**80: WebGPU and Metal leave the result of an overflow undefined."""
     return tirx.exp(select(x > real(80), real(80), x))
 
 
 def finite(number: float) -> Value:
-    """WGSL has no infinity."""
+    """A constant, clamped to float32's finite range, because WGSL has no infinity."""
     return real(min(max(number, -3.4e38), 3.4e38))
 
 
-def either_value(test: Value, then: Value, otherwise: Value) -> Value:
-    """A choice between two floats. TVM takes a `select` of them for a range of integers, and
-    fails where that is multiplied."""
+def select_float(test: Value, then: Value, otherwise: Value) -> Value:
+    """`select` for floats. TVM analyzes a plain `select` of floats as a range of integers, and
+    fails where the result is multiplied."""
     return tirx.if_then_else(test, then, otherwise)
 
 
@@ -30,20 +30,21 @@ def tanh(x: Value) -> Value:
     return real(1) - real(2) / (exp(let(x * real(2))) + real(1))
 
 
-def order_of(x: Value) -> Value:
+def sort_key(x: Value) -> Value:
     """An integer that sorts as `x` does, with NaN above all. Floats have no total order."""
     whole = let(bits("int32", x))
-    size = let(minimum(whole & 0x7FFFFFFF, INFINITE + 1))
-    return let(select(tirx.all(whole < 0, size <= INFINITE), integer(0) - size, size))
+    size = let(minimum(whole & 0x7FFFFFFF, INFINITY_KEY + 1))
+    return let(select(tirx.all(whole < 0, size <= INFINITY_KEY), integer(0) - size, size))
 
 
-def with_order(order: Value) -> Value:
+def from_sort_key(order: Value) -> Value:
+    """The float that has this `sort_key`."""
     size = let(bits("float32", maximum(order, integer(0) - order)))
     return let(select(order < 0, real(0) - size, size))
 
 
-INFINITE = 0x7F800000
-"""The order of infinity."""
+INFINITY_KEY = 0x7F800000
+"""The `sort_key` of infinity."""
 
 
 def _times_sigmoid(x: Value, argument: Value) -> Value:
@@ -80,7 +81,7 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 
 
 def _bfloat16(x: Value) -> Value:
-    """Rounded to the nearest, ties to even."""
+    """Round a float32 to bfloat16's precision: to the nearest, ties to even."""
     whole = let(bits("uint32", x))
     rounded = whole + word(0x7FFF) + (whole >> word(16) & word(1))
     return bits("float32", rounded >> word(16) << word(16))
@@ -96,7 +97,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "minimum": minimum,
     "less": lambda a, b: select(a < b, real(1), real(0)),
     "less_equal": lambda a, b: select(a <= b, real(1), real(0)),
-    "where": lambda test, a, b: either_value(test == real(0), b, a),
+    "where": lambda test, a, b: select_float(test == real(0), b, a),
     "exp": lambda x: tirx.exp(select(x > real(88.7), real(88.7), x)),
     "tanh": tanh,
     "log": tirx.log,
@@ -104,4 +105,4 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floor": tirx.floor,
     "bfloat16": _bfloat16,
 }
-"""By the names of a formula's elementwise steps."""
+"""The implementation of each `Elementwise` function, by name."""

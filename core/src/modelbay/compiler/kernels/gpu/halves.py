@@ -17,7 +17,7 @@ def unpack_halves(gpu: Gpu, pair: Value) -> list[Value]:
 
 
 def _widen(high: Value) -> Value:
-    """Of a word's high half. It passes through no subnormal float32, which a GPU may flush."""
+    """Convert a word's high half to float32, avoiding subnormal float32s, which a GPU may flush."""
     size = let((high & word(0x7FFF0000)) >> word(3))
     small = bits("float32", size + word(_LEAST_NORMAL)) - bits("float32", word(_LEAST_NORMAL))
     large = size + select(size >= word(31 << 23), word(2 * _REBIAS), word(_REBIAS))
@@ -26,7 +26,7 @@ def _widen(high: Value) -> Value:
 
 
 def pack_halves(low: Value, high: Value) -> Value:
-    """Rounds to the nearest, ties to even. What is too large becomes the largest number."""
+    """Round two floats to float16, ties to even. An overflow saturates at 65504."""
     return _round(low) | _round(high) << word(16)
 
 
@@ -34,7 +34,7 @@ def _round(value: Value) -> Value:
     whole = let(bits("uint32", value))
     unsigned = let(whole & word(0x7FFFFFFF))
     size = let(minimum(unsigned, word(_LARGEST)))
-    # Beside one half, a float32's last bit is worth as much as a subnormal float16's.
+    # Adding 0.5 makes a float32's last bit worth as much as a subnormal float16's.
     small = bits("uint32", bits("float32", size) + real(0.5)) - word(0x3F000000)
     large = (size - word(_REBIAS - 0xFFF) + (size >> word(13) & word(1))) >> word(13)
     finite = select(size < word(_LEAST_NORMAL), small, large)

@@ -1,8 +1,11 @@
-"""A GPU's blocks, threads and memories. Python loops unroll; `with loop(...)` stays a loop.
+"""Launches, loops, buffers and reductions for GPU kernels.
 
-Kernels keep to what WebGPU allows: 32-bit numbers only, and barriers only where the path depends
-on nothing but the block's number and tensors that the kernel does not write. OpenCL wants shared
-memory declared first, outside any loop or branch.
+A Python loop is unrolled in the generated code; `with loop(...)` stays a loop. `integer`, `word`
+and `real` convert a value to int32, uint32 and float32.
+
+Kernels keep to what WebGPU allows: 32-bit numbers only, and barriers only where control flow
+depends on nothing but the block's index and tensors that the kernel does not write. OpenCL wants
+shared memory declared first, outside any loop or branch.
 """
 
 import contextlib
@@ -17,9 +20,9 @@ from modelbay.compiler.kernels.gpu import ptx
 
 WARP = 32
 BUSY_BLOCKS = 264
-"""Two for each multiprocessor of a large card. A launch with fewer splits its sums."""
+"""Two blocks for each SM of a large card. A launch with fewer splits its sums between more."""
 THREADS = 128
-"""In a block, where nothing speaks for another number."""
+"""The default number of threads in a block."""
 both, either = tirx.all, tirx.any
 
 
@@ -38,7 +41,7 @@ def real(value: Value) -> Value:
 
 
 def narrow(size: Value) -> Value:
-    """One of a tensor's sizes, in the type that the device computes with."""
+    """Narrow a tensor's int64 size to the int32 that the device computes with."""
     return let(integer(size))
 
 
@@ -57,7 +60,7 @@ def _grid(blocks: Value, threads: int) -> Iterator[tuple[Value, Value]]:
 
 @contextlib.contextmanager
 def launch(threads: int, *extents: Value) -> Iterator[list[Value]]:
-    """A kernel with a block for each place in `extents`. Gives the thread, then the place."""
+    """Launch one block for each index in `extents`. Yields the thread's index, then the block's."""
     blocks = let(integer(math.prod(extents)))
     with _grid(blocks, threads) as (block, thread):
         # WebGPU's runtime may add a block to a large grid. That one repeats the last one's work.
@@ -66,7 +69,7 @@ def launch(threads: int, *extents: Value) -> Iterator[list[Value]]:
 
 @contextlib.contextmanager
 def for_each(*extents: Value) -> Iterator[list[Value]]:
-    """A kernel with exactly one thread for each place in `extents`."""
+    """Launch exactly one thread for each index in `extents`, and yield that index."""
     count = let(integer(math.prod(extents)))
     with _grid(let(ceil_div(count, THREADS)), THREADS) as (block, thread):
         number = let(block * THREADS + thread)
@@ -75,7 +78,7 @@ def for_each(*extents: Value) -> Iterator[list[Value]]:
 
 
 def unravel(number: Value, extents: Sequence[Value]) -> list[Value]:
-    """The last extent varies fastest."""
+    """Split a flat index into one index per extent. The last varies fastest."""
     place = []
     for extent in reversed(extents[1:]):
         place.append(let(number % extent))
@@ -88,13 +91,13 @@ def loop(count: Value) -> Value:
 
 
 def unrolled(count: int) -> Value:
-    """Left for the vendor's compiler to unroll, which keeps `local` arrays in registers."""
+    """A loop for the vendor's compiler to unroll, which keeps `local` arrays in registers."""
     return T.unroll(integer(0), integer(count))
 
 
 @contextlib.contextmanager
-def spread(count: int, thread: Value, threads: int) -> Iterator[Value]:
-    """A loop whose turns a block's threads share."""
+def strided_loop(count: int, thread: Value, threads: int) -> Iterator[Value]:
+    """A loop over `count` that the threads share: each takes every `threads`-th index."""
     with loop(ceil_div(count, threads)) as step:
         number = let(step * threads + thread)
         with when(number < count) if count % threads else contextlib.nullcontext():
@@ -121,12 +124,12 @@ def zeros(size: int) -> Buffer:
 
 
 def scratch(size: Value, dtype: str = "float32") -> Buffer:
-    """Device memory that passes from one launch to the next."""
+    """A temporary in device memory, which passes data from one launch to the next."""
     return T.alloc_buffer((integer(size).astype("int64"),), dtype, scope="global")
 
 
 class GpuRegister:
-    """A value that a loop updates."""
+    """A thread's mutable value, such as an accumulator."""
 
     def __init__(self, value: Value) -> None:
         self._cell = local(1, str(value.ty.dtype))
@@ -147,7 +150,7 @@ def store(buffer: Buffer, at: Value, value: Value) -> None:
 
 
 def load_vector(buffer: Buffer, number: Value, lanes: int = 4) -> list[Value]:
-    """A buffer's n-th run of `lanes` values, in one instruction."""
+    """Load the `lanes` values from index `number * lanes` on, in one instruction."""
     if lanes == 1:
         return [let(buffer[number])]
     values = local(lanes, str(buffer.dtype))
@@ -176,14 +179,14 @@ def dot(left: Sequence[Value], right: Sequence[Value], start: Value = None) -> V
 
 
 class Reducer:
-    """Combines a value from each of a block's threads, in a fixed order, and tells them all."""
+    """An all-reduce over a block's threads, in a fixed order."""
 
     _WAYS = 16
 
     def __init__(
         self, thread: Value, threads: int, dtype: str = "float32", in_warps: bool = False
     ) -> None:
-        """`in_warps` is for floats on NVIDIA's cards."""
+        """`in_warps` reduces with warp shuffles first. It needs float32 and an NVIDIA card."""
         self._thread, self._threads, self._in_warps = thread, threads, in_warps
         self._values, self._parts = shared(threads, dtype), shared(self._WAYS, dtype)
 

@@ -1,4 +1,4 @@
-"""Rows of an embedding, read from panels so that a tied head can share them."""
+"""Embedding lookup. It reads a matmul's packed layout, so a tied output head shares the weights."""
 
 from modelbay.compiler.kernels.builder import (
     arguments,
@@ -11,7 +11,7 @@ from modelbay.compiler.kernels.builder import (
     when,
 )
 from modelbay.compiler.kernels.forms import Form
-from modelbay.compiler.kernels.gpu.decode import PARTS, Share, row_factor
+from modelbay.compiler.kernels.gpu.decode import PARTS, ThreadShare, row_factor
 from modelbay.compiler.kernels.gpu.ir import for_each, narrow, store
 from modelbay.compiler.kernels.packed import PanelPlace
 from modelbay.quantization.formats import GROUP
@@ -31,7 +31,7 @@ def lookup(gpu: Gpu, packing: Packing) -> None:
     with for_each(narrow(rows), packing.groups, 2, PARTS) as (row, group, half, part):
         chosen = let(minimum(maximum(ids[row], 0), packing.outputs - 1))
         place, quad = PanelPlace(packing, 0, let(chosen // PANEL), 0), let(chosen % PANEL // 4)
-        outputs = Share(gpu, matrix, place, group, quad, part).run(half).weights()
+        outputs = ThreadShare(gpu, matrix, place, group, quad, part).run(half).weights()
         factor = let(row_factor(matrix, place, chosen % PANEL))
         for step in range(4):
             value, column = outputs[0][step], let(group * GROUP + half * 16 + part * 4 + step)

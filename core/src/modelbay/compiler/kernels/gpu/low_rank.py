@@ -1,6 +1,6 @@
-"""A low-rank term that each row chooses, as LoRA needs. `manifest.low_rank` has the layout.
+"""LoRA with an adapter for each row. `manifest.low_rank` describes the factors' layout.
 
-One kernel takes a row down to the rank. The matrix kernel takes it up again, before its activation.
+`reduce_rank` computes the down-projection. The matmul adds the up-projection before its activation.
 """
 
 import contextlib
@@ -27,8 +27,8 @@ from modelbay.compiler.kernels.gpu.ir import (
     loop,
     narrow,
     real,
-    spread,
     store,
+    strided_loop,
     word,
 )
 from modelbay.compiler.kernels.gpu.rows import GpuRows
@@ -42,7 +42,10 @@ def reduce_rank(sizes: LowRank, width: int, form: Form) -> None:
     x, adapters, down, out = arguments(*reduction_specs(sizes, rows, width, form))
     with launch(THREADS, narrow(rows), rank) as (thread, row, step):
         reduce, own = Reducer(thread, THREADS), GpuRegister(real(0))
-        with _if_chosen(sizes, adapters, row) as adapter, spread(width, thread, THREADS) as at:
+        with (
+            _if_chosen(sizes, adapters, row) as adapter,
+            strided_loop(width, thread, THREADS) as at,
+        ):
             tile = (adapter * rank + step) // RANK_TILE
             line = (tile * groups + at // LINE) * RANK_TILE + step % RANK_TILE
             own.add(GpuRows(x, width, form).at(row, at) * _value(sizes, down, line, at % LINE))
@@ -54,7 +57,7 @@ def reduce_rank(sizes: LowRank, width: int, form: Form) -> None:
 def add_low_rank(
     product: Product, operands: Sequence[Buffer], row: Value, output: Value, sums: Sequence[Value]
 ) -> list[Value]:
-    """A row's sums for one output, plus the term. The operands are `Product.low_rank_specs`."""
+    """Add the LoRA term to a row's sums for one output. `operands` are `Product.low_rank_specs`."""
     (adapters, reduced, up), sizes = operands, product.low_rank
     assert sizes is not None
     totals, panel = [GpuRegister(each) for each in sums], let(output // LINE)
@@ -78,6 +81,7 @@ def _value(sizes: LowRank, factors: Buffer, line: Value, lane: Value) -> Value:
 
 @contextlib.contextmanager
 def _if_chosen(sizes: LowRank, adapters: Buffer, row: Value) -> Iterator[Value]:
+    """Guard on the row having an adapter, and yield its number."""
     adapter = let(adapters[row])
     with when(both(adapter >= 0, adapter < sizes.adapters)):
         yield adapter

@@ -1,8 +1,8 @@
-"""A matrix times many rows on the tensor cores, as in prefill, where the arithmetic counts.
+"""A matrix times many rows on tensor cores. This is prefill, bound by arithmetic.
 
-A block has 64 rows, and two panels for each warp. The rows pass through shared memory, a few
-stages ahead of their use. Where that makes too few blocks, several share the sum along the inputs,
-and a second launch adds their parts.
+A block has 64 rows, and two panels for each warp. The rows are copied to shared memory a few
+pipeline stages ahead of their use. If that makes too few blocks, several split the inputs between
+them (split-K), and a second launch adds their partial sums.
 """
 
 import contextlib
@@ -40,21 +40,21 @@ from modelbay.compiler.kernels.gpu.ir import (
     store_vector,
     unrolled,
 )
-from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batches, Operands, OutputLane
+from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Operands, OutputLane, RowTiles
 from modelbay.quantization.panels import Section
 from modelbay.quantization.records import PANEL, block_records, block_words
 from modelbay.target import Gpu
 
 _WARPS, _PANELS = 4, 2
 _RECORDS, _STAGES = 2, 3
-"""A stage of shared memory has so many records of each row."""
+"""A pipeline stage in shared memory holds `_RECORDS` records of each row."""
 _AHEAD = 8
-"""Records of weights that are asked into the cache before their turn."""
+"""How many records ahead the weights are prefetched."""
 _LINE = _WARPS * _PANELS * PANEL + 4
-"""Words between two rows of results, so that they begin in different banks."""
+"""The stride in words between rows of results, padded to avoid bank conflicts."""
 
 
-def many_rows(gpu: Gpu, operands: Operands, batches: Batches) -> None:
+def many_rows(gpu: Gpu, operands: Operands, batches: RowTiles) -> None:
     sides, turns = operands.packing.sides, ceil_div(operands.packing.groups, _RECORDS)
     blocks, splits = ceil_div(operands.panels, _WARPS * _PANELS), integer(1)
     width, may_split = blocks * _WARPS * _PANELS * PANEL, turns >= 4 and not batches.routed
@@ -79,7 +79,7 @@ def many_rows(gpu: Gpu, operands: Operands, batches: Batches) -> None:
                 for n in range(_PANELS // sides)
             ]
             with loop(ceil_div(batch.count, TILE)) as tile:
-                read = _by_output(warp, tile, results, own, lane)
+                read = _transpose_sums(warp, tile, results, own, lane)
 
                 def sums(column: int, row: Value) -> list[Value]:
                     return [read(row, column * sides + side) for side in range(sides)]
@@ -99,7 +99,7 @@ def many_rows(gpu: Gpu, operands: Operands, batches: Batches) -> None:
 
     if may_split:
         with when(splits > 1):
-            _add_parts(operands, batches, parts, splits, width)
+            _reduce_splits(operands, batches, parts, splits, width)
 
 
 def _add_section(
@@ -110,7 +110,7 @@ def _add_section(
     staged: Buffer,
     span: tuple[Value, Value],
 ) -> None:
-    """`span` is the first turn and the end. A turn takes the records of one stage."""
+    """Accumulate one section. `span` is the range of iterations; each takes one stage's records."""
     operands, (begin, end) = warp.operands, span
     x, groups, at_once = operands.x, operands.packing.groups, _WARPS * WARP // (4 * _RECORDS)
     part, record, row = let(thread % 4), let(thread // 4 % _RECORDS), let(thread // (4 * _RECORDS))
@@ -154,7 +154,7 @@ def _add_section(
 def _prefetch(
     warp: Warp, section: Section, first: Value, group: Value, count: int, lane: Value
 ) -> None:
-    """About the words of so many records, from a group on. Half of a warp takes each panel."""
+    """Prefetch about `count` records from `group` on. Half of the warp takes each panel."""
     operands, format = warp.operands, section.format
     each = block_words(format) // block_records(format)
     place = operands.place(
@@ -168,12 +168,13 @@ def _prefetch(
         ptx.prefetch(operands.matrix, start + minimum(word, section.panel_words - 1))
 
 
-def _by_output(
+def _transpose_sums(
     warp: Warp, tile: Value, results: Buffer, own: Value, lane: Value
 ) -> Callable[[Value, Value], Value]:
-    """Hands a tile's sums round, so that a thread has one output of each row and panel."""
+    """Pass a tile's sums through shared memory, so that each thread has one output of every row and
+    panel. Returns a function from (row, panel) to that sum."""
     barrier()
-    # Registers cannot be chosen by a number that is not known when compiling.
+    # Registers cannot be indexed at run time, so this tests for each tile in turn.
     with unrolled(warp.tiles) as each, when(each == tile), unrolled(warp.panels) as panel:
         for row in (0, 1):
             at = (warp.part * 2 + row) * (_LINE // 4) + (own * warp.panels + panel) * (PANEL // 4)
@@ -182,9 +183,10 @@ def _by_output(
     return lambda row, panel: results[row * _LINE + (own * warp.panels + panel) * PANEL + lane]
 
 
-def _add_parts(
-    operands: Operands, batches: Batches, parts: Buffer, splits: Value, width: int
+def _reduce_splits(
+    operands: Operands, batches: RowTiles, parts: Buffer, splits: Value, width: int
 ) -> None:
+    """The second launch of split-K: add the partial sums, and run the epilogue."""
     packing = operands.packing
     with for_each(batches.count, TILE_ROWS, packing.columns, PANEL) as (number, row, column, lane):
         batch = batches.find(number)

@@ -1,4 +1,8 @@
-"""Rows times a packed matrix, with bias, activation and residual fused in."""
+"""Activations times a packed matrix, with bias, activation and residual fused in.
+
+This module chooses the implementation by the number of rows: `few_rows` or `many_rows` on tensor
+cores, and otherwise `matvec` or `tiles`. FP8 arithmetic is in `tiles` too.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,18 +22,18 @@ from modelbay.compiler.kernels.gpu.fragments import TILE
 from modelbay.compiler.kernels.gpu.ir import ceil_div, narrow
 from modelbay.compiler.kernels.gpu.many_rows import many_rows
 from modelbay.compiler.kernels.gpu.matvec import HEIGHT, matvec
-from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Batches, Operands, RowTile
+from modelbay.compiler.kernels.gpu.operands import TILE_ROWS, Operands, RowTile, RowTiles
 from modelbay.compiler.kernels.gpu.rows import GpuRows, form_for
 from modelbay.compiler.kernels.gpu.tiles import multiplies_in_float8, tiles
 from modelbay.target import Gpu
 
 FEW_ROWS = 32
-"""Beyond this many, the kernel for prefill is used."""
+"""With more rows than this, the prefill kernel is used."""
 
 
 @kernel
 def matmul(gpu: Gpu, product: Product) -> None:
-    """A stack has a matrix for each head, and then a plain row has every head's inputs."""
+    """If the matrix is a stack of one per head, the input is plain and has every head's inputs."""
     size, packing = size_variable("rows"), product.matrix
     heads, form = packing.stack, form_for(gpu, packing)
     given = Form.PLAIN if heads > 1 else form
@@ -44,7 +48,7 @@ def matmul(gpu: Gpu, product: Product) -> None:
     inputs = GpuRows(x, packing.inputs, given).as_form(form, rows * heads)
     operands = Operands(product, inputs, matrix, results, bias, residual, low_rank)
 
-    def batches(height: int) -> Batches:
+    def batches(height: int) -> RowTiles:
         def find(number: Value) -> RowTile:
             first, head = let(number // heads * height), let(number % heads) if heads > 1 else 0
 
@@ -53,7 +57,7 @@ def matmul(gpu: Gpu, product: Product) -> None:
 
             return RowTile(let(minimum(height, rows - first)), place, place, head)
 
-        return Batches(let(ceil_div(rows, height) * heads), find)
+        return RowTiles(let(ceil_div(rows, height) * heads), find)
 
     def few(height: int) -> Callable[[], None]:
         return lambda: multiply_few(gpu, operands, height, batches(height))
@@ -68,16 +72,16 @@ def matmul(gpu: Gpu, product: Product) -> None:
     )
 
 
-def multiply_few(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> None:
-    """For batches of up to `height` rows."""
+def multiply_few(gpu: Gpu, operands: Operands, height: int, batches: RowTiles) -> None:
+    """Emit the decode kernel, for tiles of up to `height` rows."""
     if operands.x.form is Form.PLAIN:
         matvec(gpu, operands, height, batches)
     else:
         few_rows(gpu, operands, max(height, TILE), batches)
 
 
-def multiply_many(gpu: Gpu, operands: Operands, batches: Batches) -> None:
-    """For batches of up to `TILE_ROWS`."""
+def multiply_many(gpu: Gpu, operands: Operands, batches: RowTiles) -> None:
+    """Emit the prefill kernel, for tiles of up to `TILE_ROWS` rows."""
     if operands.x.form is Form.PLAIN or multiplies_in_float8(operands.product):
         tiles(gpu, operands, batches)
     else:

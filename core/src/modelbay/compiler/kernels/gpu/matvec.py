@@ -1,13 +1,13 @@
-"""A matrix times a few rows without tensor cores, as in decoding: reading it is all that counts.
+"""A matrix times a few rows without tensor cores. This is decode, bound by memory bandwidth.
 
-A block has one panel, or a gate's and a value's. Its warps take turns at the records, each weight
-is unpacked in a register and used at once, and the sums meet in shared memory at the end.
+A block has one panel, or a gate's and a value's. Its warps take the records in turn, each weight is
+dequantized in a register and used at once, and the sums are reduced in shared memory.
 """
 
 import contextlib
 
 from modelbay.compiler.kernels.builder import Buffer, let, when
-from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, Piece, Share
+from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, ShareDecoder, ThreadShare
 from modelbay.compiler.kernels.gpu.ir import (
     WARP,
     GpuRegister,
@@ -24,7 +24,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     unrolled,
     zeros,
 )
-from modelbay.compiler.kernels.gpu.operands import Batches, Operands, OutputLane
+from modelbay.compiler.kernels.gpu.operands import Operands, OutputLane, RowTiles
 from modelbay.quantization.panels import Section
 from modelbay.quantization.records import PANEL
 from modelbay.target import Gpu
@@ -34,7 +34,7 @@ HEIGHT = 4
 _BUSY_WARPS = 4096  # About as many as a large card needs, to keep its memory busy.
 
 
-def matvec(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> None:
+def matvec(gpu: Gpu, operands: Operands, height: int, batches: RowTiles) -> None:
     together, groups = operands.packing.sides, operands.packing.groups
     warps, columns = _warps(gpu, operands), operands.panels // together
     threads, ways = warps * WARP, warps // together
@@ -53,8 +53,8 @@ def matvec(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> None:
             with place.if_in(section), loop(steps // at_once) as step, unrolled(at_once) as turn:
                 group = let((step * at_once + turn) * ways + way)
                 with when(group < groups) if groups % ways else contextlib.nullcontext():
-                    own = Share(gpu, operands.matrix, place, group, quad, part)
-                    _add_piece(operands, own, section, sources, sums, height)
+                    own = ThreadShare(gpu, operands.matrix, place, group, quad, part)
+                    _add_record(operands, own, section, sources, sums, height)
         with unrolled(height) as row:
             store_vector(partial, row * threads + thread, [sums[row * 4 + n] for n in range(4)])
         barrier()
@@ -70,18 +70,26 @@ def matvec(gpu: Gpu, operands: Operands, height: int, batches: Batches) -> None:
 
 
 def _warps(gpu: Gpu, operands: Operands) -> int:
-    """Few panels need many warps each. The number is the same for every height, and so is a sum."""
+    """Warps per block: more if there are few panels.
+
+    The number does not depend on the tile's height, so neither does the order of summation.
+    """
     together, groups = operands.packing.sides, operands.packing.groups
     most = min(gpu.threads // WARP, gpu.shared_bytes // (HEIGHT * WARP * 16))
     useful = min(most, groups * together, _BUSY_WARPS * together // operands.panels)
     return max(HEIGHT, 1 << max(useful, 1).bit_length() - 1)
 
 
-def _add_piece(
-    operands: Operands, share: Share, section: Section, sources: Buffer, sums: Buffer, height: int
+def _add_record(
+    operands: Operands,
+    share: ThreadShare,
+    section: Section,
+    sources: Buffer,
+    sums: Buffer,
+    height: int,
 ) -> None:
-    piece = Piece(share, section)
-    runs = [piece.run(half) for half in (0, 1)]
+    decoder = ShareDecoder(share, section)
+    runs = [decoder.run(half) for half in (0, 1)]
     with unrolled(height) as row:
         xs = [
             operands.x.four(sources[row], share.group, half * PARTS + share.part) for half in (0, 1)

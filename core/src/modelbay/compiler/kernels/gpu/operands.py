@@ -1,4 +1,4 @@
-"""What the matrix kernels share: which rows a block takes, and how their results leave."""
+"""What the GPU's matmul kernels share: their operands, the tiling of rows, and the epilogue."""
 
 from collections.abc import Callable, Sequence
 
@@ -28,28 +28,31 @@ class RowTile:
 
     count: Value
     source: Callable[[Value], Value]
-    """Where its n-th row lies among the inputs."""
+    """Maps a row of the tile to its row in the input."""
     target: Callable[[Value], Value]
+    """Maps a row of the tile to its row in the output."""
     matrix: Value = 0
-    """Of the stack: an expert's or a head's."""
+    """The expert's or head's index in the stack."""
 
     def source_of(self, row: Value) -> Value:
-        """Past the end it repeats the last row, whose results are then not stored."""
+        """Like `source`, but rows past the end repeat the last one, and are never stored."""
         return self.source(minimum(row, self.count - 1))
 
 
 @attrs.frozen(eq=False)
-class Batches:
-    """All of a launch's."""
+class RowTiles:
+    """All the row tiles of one launch. `find(n)` emits the code that locates the n-th."""
 
     count: Value
     find: Callable[[Value], RowTile]
     routed: bool = False
-    """Whether `find` reads what an earlier kernel has written."""
+    """Whether `find` reads what an earlier kernel wrote, as with the experts' routing."""
 
 
 @attrs.frozen(eq=False)
 class Operands:
+    """The tensors of one matmul."""
+
     product: Product
     x: GpuRows
     matrix: Buffer
@@ -64,7 +67,7 @@ class Operands:
 
     @property
     def panels(self) -> int:
-        """Of one matrix of the stack."""
+        """The number of panels in one matrix of the stack."""
         return self.packing.columns * self.packing.sides
 
     def place(self, batch: RowTile, panel: Value) -> PanelPlace:
@@ -74,7 +77,10 @@ class Operands:
 
 
 class OutputLane:
-    """One lane of a column of panels. What does not depend on the row is loaded at once."""
+    """The epilogue for one output: lane `lane` of the panels in `column`.
+
+    The constructor loads what is the same for every row: the exponents and the bias.
+    """
 
     def __init__(self, operands: Operands, batch: RowTile, column: Value, lane: Value) -> None:
         self._operands, self._batch, packing = operands, batch, operands.packing
@@ -87,9 +93,10 @@ class OutputLane:
     def finish(
         self, first: Value, sums_of: Callable[[Value], Sequence[Value]], rows: int = 1
     ) -> None:
-        """Store it for some of the batch's rows, from the n-th's sum, or its gate's and value's.
+        """Run the epilogue for `rows` rows of the tile from `first` on, and store the results.
 
-        All loads come before the stores, so that they are on their way together.
+        `sums_of(n)` is the n-th row's sum, or its gate's and its value's. All loads come before the
+        stores, so that they are in flight together.
         """
         batch, out, values = self._batch, self._operands.out, local(rows)
         with unrolled(rows) as n:

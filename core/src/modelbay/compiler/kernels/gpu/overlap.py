@@ -1,11 +1,9 @@
-"""Kernels that begin while the one before them still runs, as they can from sm_90 on.
+"""Programmatic dependent launch (sm_90 on): a kernel starts while the one before it still runs.
 
-A decoding step has hundreds of kernels that take a few microseconds each, so the memory would idle
-between them. Each therefore lets the next one start at once, and itself waits before it touches
-anything but weights. A matrix kernel uses that time to load its first weights.
+A decode step has hundreds of kernels that take a few microseconds each, so the memory bus would
+idle between them. Each kernel therefore lets the next one start at once, and itself waits before it
+touches anything but weights. A matmul uses that time to load its first weights.
 """
-
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -20,7 +18,7 @@ _EARLY_LAUNCH = "tirx.use_programtic_dependent_launch"  # As TVM spells it.
 
 
 def wait_for_inputs(gpu: Gpu) -> None:
-    """For a kernel that has something to do first. Any other waits at its start."""
+    """Wait here for the earlier kernels. A kernel that never calls this waits at its start."""
     if gpu.has(OVERLAP):
         T.evaluate(ptx.wait_for_earlier_kernels())
 
@@ -31,16 +29,19 @@ def _has_overlap(function: tirx.PrimFunc) -> bool:
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
-def launch_early(function: tirx.PrimFunc, module: tvm.IRModule, context: Any) -> tirx.PrimFunc:
-    """Before the host's code is split from the device's."""
+def launch_early(function: tirx.PrimFunc, module: tvm.IRModule, context: object) -> tirx.PrimFunc:
+    """Mark kernels for dependent launch. This pass runs before host and device code are split."""
     if not _has_overlap(function):
         return function
     return function.with_attr("tirx.kernel_launch_params", [_EARLY_LAUNCH])
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
-def add_waits(function: tirx.PrimFunc, module: tvm.IRModule, context: Any) -> tirx.PrimFunc:
-    """After that split."""
+def add_waits(function: tirx.PrimFunc, module: tvm.IRModule, context: object) -> tirx.PrimFunc:
+    """Make each kernel release the next, and wait at its start unless it has a wait of its own.
+
+    This pass runs after host and device code are split.
+    """
     if not (_has_overlap(function) and function.attrs.get("tirx.is_global_func")):
         return function
     texts: list[str] = []
@@ -52,5 +53,5 @@ def add_waits(function: tirx.PrimFunc, module: tvm.IRModule, context: Any) -> ti
         *([] if ptx.WAIT in texts else [ptx.wait_for_earlier_kernels()]),
     ]
     body = tirx.SeqStmt([*map(tirx.Evaluate, calls), function.body])
-    # nvcc would take what `__restrict__` pointers read for constant, and load it before the wait.
+    # With `__restrict__` pointers, nvcc would hoist the loads of inputs above the wait.
     return function.with_body(body).with_attr("tirx.noalias", False)

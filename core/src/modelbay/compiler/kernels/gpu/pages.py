@@ -1,13 +1,13 @@
-"""The KV cache as the attention kernel sees it, and the writing of new keys and values.
+"""The layout of the KV cache on a GPU: addressing it, and appending keys and values.
 
 A layer's cache is [page][kv head], in words that are one float32 or two float16. The keys come
-first, then the values. Both lie so that neighbouring threads read neighbouring memory:
+first, then the values. Both are laid out so that a warp's reads are coalesced:
 
-                        keys                                  values
-    for plain cores     [four words][slot][4 words]           [slot][word]
-    for tensor cores    [8 slots][32 dims][slot][32 dims]     [32 slots][dim][32 slots]
+                         keys                                  values
+    without tensor cores [four words][slot][4 words]           [slot][word]
+    with tensor cores    [8 slots][32 dims][slot][32 dims]     [32 slots][dim][32 slots]
 
-The last 32 slots are in the order of `slot_of`.
+The innermost 32 slots of the values are in the order of `slot_of`.
 """
 
 import contextlib
@@ -48,22 +48,26 @@ from modelbay.target import FLOAT16_MAX, PAGE, Gpu
 from modelbay.target.gpu import TENSOR_CORES
 
 PAGE_DTYPE = "uint32"
-
-
 STRIP = 32
 """Slots that the tensor cores take at a time."""
 _LARGEST_HEAD = 256  # Beyond it, a warp's sums do not fit its registers.
 
 
 def slot_of(part: Value, word: int) -> Value:
-    """The first of two slots of a strip. The n-th four words of a dimension's values are a part."""
+    """The first of the two slots of a strip that one word of values holds.
+
+    A dimension's values in a strip are four parts of four words each.
+    """
     return word * 8 + part * 2
 
 
 @attrs.frozen
 class PageLayout:
+    """Where keys and values lie within a page."""
+
     attend: Attend
     in_a_word: int
+    """Elements per word: 2 for float16, and 1 for float32."""
     for_tensor_cores: bool
 
     @classmethod
@@ -74,7 +78,7 @@ class PageLayout:
 
     @property
     def key_words(self) -> int:
-        """Of one head at one position."""
+        """The padded size of one head's key, in words."""
         unit = 16 if self.for_tensor_cores else 4
         return ceil_div(self.attend.head_dim, unit * self.in_a_word) * unit
 
@@ -88,7 +92,7 @@ class PageLayout:
         return self.attend.kv_heads, PAGE * (self.key_words + own_values)
 
     def value_at(self, slot: Value, word: Value) -> Value:
-        """Within a head's page, unless that is for tensor cores."""
+        """The offset of a word of values in a head's page. Not for the tensor cores' layout."""
         if self.attend.values_in_keys:
             return (word // 4 * PAGE + slot) * 4 + word % 4
         return PAGE * self.key_words + slot * self.value_words + word
@@ -119,7 +123,10 @@ class PageLayout:
 
 @attrs.frozen(eq=False)
 class GpuPageTable:
-    """Where each row's sequence lies: by a page table, or without one simply in order."""
+    """Maps a row to its sequence, its position and its pages of the KV cache.
+
+    Without a `table`, the sequences' pages simply follow one another.
+    """
 
     gpu: Gpu
     attend: Attend
@@ -127,9 +134,10 @@ class GpuPageTable:
     layout: PageLayout
     rows: Value
     places: Buffer
+    """The step's table of `RowField`s."""
     table: Buffer
     table_width: Value
-    """No sequence has more pages."""
+    """The most pages that any sequence has."""
 
     @property
     def key_words(self) -> int:
@@ -145,7 +153,7 @@ class GpuPageTable:
 
     @property
     def size(self) -> int:
-        """A query's dimensions, padded with zeros."""
+        """The head dimension of a query, with its zero padding."""
         return self.key_words * self.in_a_word
 
     def position(self, row: Value) -> Value:
@@ -168,13 +176,16 @@ class GpuPageTable:
 
     @contextlib.contextmanager
     def if_tile_begins(self, row: Value, size: int) -> Iterator[Value]:
-        """Tiles lie at multiples of `size` in a sequence. Gives the rows that this one may have."""
+        """Guard on `row` being the first of a tile, and yield the most rows that the tile may have.
+
+        A tile begins at a chunk's first row, and at each position that is a multiple of `size`.
+        """
         offset, other = let(self.position(row) % size), self.sequence(maximum(row - 1, 0))
         with when(either(offset == 0, row == 0, other != self.sequence(row))):
             yield let(minimum(size - offset, self.rows - row))
 
     def rows_of_sequence(self, row: Value, most: Value) -> Value:
-        """How many from `row` on are of the same one."""
+        """How many of the `most` rows from `row` on belong to the same sequence as `row`."""
         count = GpuRegister(integer(0))
         with loop(most) as n:
             count.add(select(self.sequence(row + n) == self.sequence(row), integer(1), integer(0)))
@@ -194,14 +205,14 @@ class GpuPageTable:
     def append(
         self, fused: GpuFusedProgram, operands: Sequence[Formula], queries: Buffer, block: Buffer
     ) -> None:
-        """Run the prologue: keep the rows' scaled queries, and store their keys and values."""
+        """Run the prologue: save the rows' scaled queries, and append their keys and values."""
         q, *others = operands
         roots = [q * self.attend.scale, *others[: 1 if self.attend.values_in_keys else 2]]
         words = [self.key_words, self.key_words, self.value_words]
         counts = [x.shape[0] * each for x, each in zip(roots, words, strict=False)]
         with (
-            fused.for_values(roots, sum(counts)) as (row, turns, evaluator),
-            turns.each() as (_, number),
+            fused.for_values(roots, sum(counts)) as (row, elements, evaluator),
+            elements.each() as (_, number),
         ):
             for which, x in enumerate(roots):
                 own = let(number - sum(counts[:which]))

@@ -1,4 +1,4 @@
-"""The instructions that only NVIDIA's cards have, each as a function around one line of PTX."""
+"""NVIDIA-only instructions, each emitted as a CUDA device function around inline PTX."""
 
 import math
 from collections.abc import Sequence
@@ -39,12 +39,12 @@ def unpack_halves(pair: Value) -> list[Value]:
 
 
 def pack_pair(kind: str, low: Value, high: Value) -> Value:
-    """As two `f16` or `bf16` in a word. What is too large becomes infinity."""
+    """Convert two floats to `f16` or `bf16`, packed in a word. An overflow becomes infinity."""
     return _instruction(f"pack_{kind}", "uint32", f"cvt.rn.{kind}x2.f32 %0, %2, %1;", low, high)
 
 
 def pack_four(kind: str, values: list[Value]) -> Value:
-    """As four `e4m3` or `e5m2` in a word."""
+    """Convert four floats to `e4m3` or `e5m2`, packed in a word."""
     convert = f"cvt.rn.satfinite.{kind}x2.f32"
     text = (
         f"{{.reg .b16 low, high; {convert} low, %2, %1; {convert} high, %4, %3; "
@@ -54,21 +54,21 @@ def pack_four(kind: str, values: list[Value]) -> Value:
 
 
 def store_half(words: Buffer, at: Value, high: Value, pair: Value) -> None:
-    """The low half of `pair` becomes the low (0) or the high (1) half of a word."""
+    """Store the low 16 bits of `pair` in the low (`high` = 0) or high (1) half of `words[at]`."""
     assembly = '"st.global.b16 [%0], %1;" :: "l"((short*)to + high), "h"((short)pair)'
     address = tirx.address_of(words[at])
     _statement("store_half", "void* to, int high, unsigned pair", assembly, address, high, pair)
 
 
 def mask_and_set(value: Value, mask: Value, ones: Value) -> Value:
-    """`value & mask | ones`, which nvcc would make two instructions of."""
+    """`value & mask | ones` in one instruction. nvcc would use two."""
     return _instruction(
         "mask_and_set", "uint32", "lop3.b32 %0, %1, %2, %3, 0xEA;", value, mask, ones
     )
 
 
 def permute(low: Value, high: Value, choice: Value) -> Value:
-    """Four of two words' eight bytes: the n-th is the one that the n-th digit of `choice` names."""
+    """Pick four of two words' eight bytes. The n-th hex digit of `choice` selects byte n."""
     choice = tirx.const(choice, "uint32") if isinstance(choice, int) else choice
     return _instruction("permute", "uint32", "prmt.b32 %0, %1, %2, %3;", low, high, choice)
 
@@ -79,22 +79,22 @@ def multiply_add_pairs(a: Value, b: Value, c: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """To about 22 bits, and 0 in place of a subnormal."""
+    """e**x to about 22 bits. Subnormal results are flushed to 0."""
     return _instruction("exp2", "float32", "ex2.approx.ftz.f32 %0, %1;", x * math.log2(math.e))
 
 
 def exchange(value: Value, distance: int) -> Value:
-    """The value of the thread whose number differs in the bits of `distance`."""
+    """A butterfly shuffle: the value of the warp's lane `own ^ distance`."""
     text = f"shfl.sync.bfly.b32 %0, %1, {distance}, 31, -1;"
     return _instruction(f"exchange_{distance}", "float32", text, value)
 
 
 def multiply_add(kinds: tuple[str, str], sums: Buffer, at: Value, words: Sequence[Value]) -> None:
-    """A warp adds [16 rows, 8 words] times [8 columns, 8 words] to its sums.
+    """A warp's `mma`: add [16 rows, 8 words] times [8 columns, 8 words] to `sums`.
 
-    Thread 4g + t gives the words t and t + 4: of rows g and g + 8 in the order (g, t), (g + 8, t),
-    (g, t + 4), (g + 8, t + 4), then of column g. From `at` on it has the sums of columns 2t and
-    2t + 1, for row g and then for row g + 8.
+    Thread 4g + t supplies the words t and t + 4: first of rows g and g + 8, in the order (g, t), (g
+    + 8, t), (g, t + 4), (g + 8, t + 4), then of column g. Its four sums from `at` on are those of
+    columns 2t and 2t + 1, for row g and then for row g + 8.
     """
     depth = 16 if kinds[0].endswith("16") else 32
     parameters = ", ".join(["float* d", *(f"unsigned a{n}" for n in range(6))])
@@ -109,7 +109,7 @@ def multiply_add(kinds: tuple[str, str], sums: Buffer, at: Value, words: Sequenc
 
 
 def begin_copy(shared: Buffer, to: Value, source: Buffer, start: Value) -> None:
-    """Of four words, which go to shared memory while the thread goes on."""
+    """Start an asynchronous copy of four words from global to shared memory."""
     assembly = (
         '"cp.async.cg.shared.global [%0], [%1], 16;" '
         ':: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(from) : "memory"'
@@ -119,17 +119,17 @@ def begin_copy(shared: Buffer, to: Value, source: Buffer, start: Value) -> None:
 
 
 def commit_copies() -> None:
-    """The copies that were begun since the last call become a group."""
+    """Commit the copies begun since the last call as one group."""
     _statement("commit_copies", "", '"cp.async.commit_group;" ::: "memory"')
 
 
 def await_copies(pending: int) -> None:
-    """Until at most so many of the thread's groups are on their way."""
+    """Wait until at most `pending` of the thread's groups of copies are in flight."""
     _statement(f"await_copies_{pending}", "", f'"cp.async.wait_group {pending};" ::: "memory"')
 
 
 def load_once(into: Buffer, to: Value, source: Buffer, start: Value, words: int) -> None:
-    """Of 1, 2 or 4 words that no kernel writes. They are the first to leave the caches."""
+    """A streaming load of 1, 2 or 4 words that no kernel writes. The caches evict them first."""
     registers = ", ".join(f"%{n}" for n in range(words))
     kind = f"v{words}.b32 {{{registers}}}" if words > 1 else "b32 %0"
     outputs = ", ".join(f'"=r"(to[{n}])' for n in range(words))
@@ -139,13 +139,13 @@ def load_once(into: Buffer, to: Value, source: Buffer, start: Value, words: int)
 
 
 def prefetch(buffer: Buffer, at: Value) -> None:
-    """Into the second-level cache."""
+    """Prefetch into the L2 cache."""
     assembly = '"prefetch.global.L2 [%0];" :: "l"(from)'
     _statement("prefetch", "const void* from", assembly, tirx.address_of(buffer[at]))
 
 
 def start_next_kernel() -> Value:
-    """Lets it begin, up to its own `wait_for_earlier_kernels`."""
+    """Let the next kernel start, and run up to its own `wait_for_earlier_kernels`."""
     body = 'asm volatile("griddepcontrol.launch_dependents;");'
     return _call("ptx_start_next_kernel", "void", "", body)
 

@@ -1,4 +1,4 @@
-"""The input of a matrix in a rotated format."""
+"""The Hadamard rotation of activations, for a matrix whose format is `rotated`."""
 
 from modelbay.compiler.kernels.builder import arguments, kernel, let, minimum, select, size_variable
 from modelbay.compiler.kernels.forms import Form
@@ -9,7 +9,7 @@ from modelbay.quantization.formats import GROUP
 
 @kernel
 def rotate(width: int, form: Form) -> None:
-    """As `rotate_groups`: a last group that is not whole stays as it is."""
+    """Rotate each group of 32 as `rotate_groups` does. A partial last group stays as it is."""
     rows = size_variable("rows")
     x, out = arguments(Form.PLAIN.spec("x", rows, width), form.spec("out", rows, width))
     x, out = GpuRows(x, width), GpuRows(out, width, form)

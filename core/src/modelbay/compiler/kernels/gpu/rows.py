@@ -1,7 +1,7 @@
-"""Rows of activations between kernels: plain, or in 16 bits for the tensor cores.
+"""Reading and writing activations on a GPU: plain float32, or 16-bit records for tensor cores.
 
-A 16-bit record has its 32 values in the order in which a warp wants them: the inputs 4p to 4p + 3
-of both halves lie side by side, so one load gives a thread its part. Padding is zero.
+A 16-bit record has its 32 values in the order that a warp reads them. The inputs 4p to 4p + 3 of
+both halves are adjacent, so one load gives a thread its part. Padding is zero.
 """
 
 import attrs
@@ -17,7 +17,11 @@ from modelbay.target.gpu import TENSOR_CORES
 
 
 def form_for(gpu: Gpu, matrix: Packing) -> Form:
-    """The form in which a matrix reads its input. Some models' activations exceed float16."""
+    """The form in which a matrix reads its input.
+
+    Tensor cores get bfloat16 unless the weights are float16, because some models' activations
+    overflow float16.
+    """
     if FLOAT32 in matrix.formats or not gpu.has(TENSOR_CORES):
         return Form.PLAIN
     return Form.FLOAT16_RECORDS if matrix.formats == [FLOAT16] else Form.BFLOAT16_RECORDS
@@ -25,6 +29,8 @@ def form_for(gpu: Gpu, matrix: Packing) -> Form:
 
 @attrs.frozen(eq=False)
 class GpuRows:
+    """A tensor of activations in one `Form`."""
+
     buffer: Buffer
     width: int
     form: Form = Form.PLAIN
@@ -41,7 +47,7 @@ class GpuRows:
 
     @property
     def padded(self) -> int:
-        """The columns that must be stored."""
+        """The width with its padding. A kernel must store all of these columns."""
         return self.width if self.form is Form.PLAIN else whole_groups(self.width) * GROUP
 
     def store(self, row: Value, column: Value, value: Value) -> None:
@@ -61,7 +67,7 @@ class GpuRows:
         return select(place % 2 == 0, low, high)
 
     def four(self, row: Value, group: Value, run: Value) -> list[Value]:
-        """The n-th four values of a group. Padding reads as zero."""
+        """The values 4 * run to 4 * run + 3 of a group. Padding reads as zero."""
         if self.form is not Form.PLAIN:
             pairs = load_vector(self.buffer, self._place(row, group * GROUP + run * 4) // 4, 2)
             return [value for pair in pairs for value in self._unpack(pair)]
@@ -74,11 +80,11 @@ class GpuRows:
         ]
 
     def part(self, row: Value, group: Value, part: Value) -> Value:
-        """Which four words of a buffer of 16-bit records hold a thread's part of a group."""
+        """The index, in vectors of four words, of a thread's part of a 16-bit record."""
         return (row * whole_groups(self.width) + group) * 4 + part
 
     def as_form(self, form: Form, count: Value) -> "GpuRows":
-        """Plain rows as a matrix reads them, at the cost of a launch."""
+        """Convert `count` plain rows to `form`. Any real conversion costs a launch."""
         if form is self.form:
             return self
         made = GpuRows.scratch(count, self.width, form)

@@ -1,4 +1,4 @@
-"""A formula for each row, such as a norm: as a kernel of its own, or within another."""
+"""Per-row formulas, such as norms: as kernels of their own, or fused into another kernel."""
 
 import contextlib
 import itertools
@@ -43,8 +43,8 @@ _AT_ONCE, _LINE = 8, 32
 
 
 @attrs.frozen(eq=False)
-class Turns:
-    """Some of a row's turns, for one thread. The last ones may lie past the row's end."""
+class ThreadElements:
+    """The elements of a row that one thread computes. The last ones may lie past the row's end."""
 
     first: Value
     count: int = 1
@@ -52,7 +52,7 @@ class Turns:
 
     @contextlib.contextmanager
     def each(self) -> Iterator[tuple[Value, Value]]:
-        """A loop over them, counted within the thread and within the row."""
+        """Loop over the elements, yielding each one's index in the thread and in the row."""
         with unrolled(self.count) as turn:
             yield turn, let(self.first + turn * self.stride)
 
@@ -68,7 +68,7 @@ def rowwise(gpu: Gpu, program: Program, form: Form) -> None:
 
 @attrs.frozen(eq=False)
 class GpuFusedProgram:
-    """A program, with the tensors that it reads."""
+    """A `Program` bound to the buffers of its sources."""
 
     gpu: Gpu
     program: Program
@@ -78,12 +78,16 @@ class GpuFusedProgram:
     @contextlib.contextmanager
     def for_values(
         self, roots: Sequence[Formula], count: int, result: Buffer = None, rows: Value = None
-    ) -> Iterator[tuple[Value, Turns, GpuEvaluator]]:
-        """A launch with `count` turns for each row. Gives the row, a thread's turns, the values."""
+    ) -> Iterator[tuple[Value, ThreadElements, GpuEvaluator]]:
+        """Launch a kernel over `count` elements of each row.
+
+        Yields the row, the thread's elements, and an evaluator for `roots`. A row gets a block if
+        the formulas have reductions or top-k; otherwise each element gets a thread.
+        """
         rows = self.rows if rows is None else rows
         if not stored_steps(roots):
             with for_each(rows, count) as (row, number):
-                yield row, Turns(number), self._evaluator(roots, row, result)
+                yield row, ThreadElements(number), self._evaluator(roots, row, result)
             return
         widest = max(x.size for x in in_order(roots))
         threads = min(self.gpu.threads, ceil_div(widest, 4 * WARP) * WARP)
@@ -93,27 +97,34 @@ class GpuFusedProgram:
             values = self._evaluator(roots, row, result)
             values.run_in_block(self.gpu, roots, thread, threads)
             with loop(ceil_div(count, threads * at_once)) as step:
-                yield row, Turns(let(step * at_once * threads + thread), at_once, threads), values
+                yield (
+                    row,
+                    ThreadElements(let(step * at_once * threads + thread), at_once, threads),
+                    values,
+                )
 
     def write(
         self, roots: Sequence[Formula], out: GpuRows, result: Buffer = None, rows: Value = None
     ) -> None:
-        """Each row of `out` gets the roots' values, side by side."""
+        """Write the concatenated values of `roots` to each row of `out`."""
         edges = list(itertools.accumulate((x.size for x in roots), initial=0))
-        with self.for_values(roots, out.padded, result, rows) as (row, turns, values):
-            # No store comes between the loads, so they are on their way together.
-            kept = zeros(turns.count)
-            with turns.each() as (turn, number):
+        with self.for_values(roots, out.padded, result, rows) as (row, elements, values):
+            # No store comes between the loads, so they are in flight together.
+            kept = zeros(elements.count)
+            with elements.each() as (turn, number):
                 number = let(minimum(number, out.width - 1))
                 for x, (start, stop) in zip(roots, itertools.pairwise(edges), strict=True):
                     inside = both(start <= number, number < stop)
                     with when(inside) if len(roots) > 1 else contextlib.nullcontext():
                         store(kept, turn, values.at(x, number - start))
-            with turns.each() as (turn, number), when(number < out.padded):
+            with elements.each() as (turn, number), when(number < out.padded):
                 out.store(row, number, kept[turn])
 
     def stage(self, roots: Sequence[Formula], per_row: bool) -> list[Callable[[Value], Reader]]:
-        """For each root, a reader of any of its rows. All that are no sources share one launch."""
+        """Run the prologue, and return for each root a function from a row to its reader.
+
+        A root that is a source is read in place. The others are computed, all in one launch.
+        """
         computed = list(dict.fromkeys(x for x in roots if self.source_of(x) is None))
         *starts, width = itertools.accumulate((x.size for x in computed), initial=0)
         rows = self.rows if per_row else 1
@@ -129,13 +140,13 @@ class GpuFusedProgram:
         return list(map(find, roots))
 
     def source_of(self, x: Formula) -> Buffer:
-        """The source that `x` is, if any."""
+        """The source's buffer if `x` is only a source, perhaps reshaped. Otherwise `None`."""
         op = x.inputs[0].op if isinstance(x.op, ReshapeTerm) else x.op
         return self.sources[op.number] if isinstance(op, Argument) else None
 
     @contextlib.contextmanager
     def result(self, size: int, out: Buffer, form: Form) -> Iterator[GpuRows]:
-        """Where the operation writes its rows of `size`. The epilogue then takes them to `out`."""
+        """Yield where the operation writes its rows of `size`; then run the epilogue into `out`."""
         final = GpuRows(out, self.program.output.size, form)
         if not self.program.has_epilogue and final.padded == size:
             yield final
@@ -144,7 +155,7 @@ class GpuFusedProgram:
         self.write([self.program.output], final, result.buffer)
 
     def _prefetch_weights(self, thread: Value) -> None:
-        """A norm's gains are read only after its sum, and come from memory."""
+        """Prefetch weights such as a norm's gains, which are read only after the reduction."""
         if self.gpu.has(OVERLAP):
             for source, buffer in zip(self.program.sources, self.sources, strict=True):
                 if not source.per_row:

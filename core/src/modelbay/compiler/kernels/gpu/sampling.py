@@ -1,7 +1,7 @@
-"""A token for each row of logits, so that only its id crosses to the host.
+"""Samples a token for each row of logits on the device, so that only its id goes to the host.
 
 As in the engine's sampler, one random number picks a stretch of the vocabulary and another a token
-in it. So a seed gives the same reply whichever side chooses, but for rounding.
+in it. A seed therefore gives the same reply on the host and on the device, up to rounding.
 """
 
 import operator
@@ -19,7 +19,7 @@ from modelbay.compiler.kernels.builder import (
     when,
 )
 from modelbay.compiler.kernels.forms import sampling_specs
-from modelbay.compiler.kernels.gpu.functions import INFINITE, either_value, with_order
+from modelbay.compiler.kernels.gpu.functions import INFINITY_KEY, from_sort_key, select_float
 from modelbay.compiler.kernels.gpu.ir import (
     GpuRegister,
     Reducer,
@@ -34,11 +34,11 @@ from modelbay.compiler.kernels.gpu.ir import (
     real,
     scratch,
     shared,
-    spread,
     store,
+    strided_loop,
     word,
 )
-from modelbay.compiler.kernels.gpu.truncation import Logits, find_floors
+from modelbay.compiler.kernels.gpu.truncation import Logits, find_thresholds
 from modelbay.manifest.inputs import AdjustmentField, DrawField
 from modelbay.target import STRETCH
 
@@ -52,22 +52,22 @@ def choose_tokens(vocabulary: int) -> None:
     logits = Logits(values, narrow(size), vocabulary, draws, narrow(fields))
     rows, stretches = logits.rows, ceil_div(vocabulary, STRETCH)
     tops, bests = scratch(rows * stretches, "int32"), scratch(rows * stretches, "int32")
-    masses, floors = scratch(rows * stretches), scratch(rows, "int32")
+    masses, thresholds = scratch(rows * stretches), scratch(rows, "int32")
     truncates = logits.fields > int(DrawField.GAP)
     with when(words > 1):
         _mask(logits, masks)
     with when(changes > 1):
         _adjust(logits, adjustments, narrow(changes))
 
-    def weight(row: Value, order: Value, top: Value, floored: Value) -> Value:
-        floor = GpuRegister(integer(-INFINITE))
-        with when(floored):
-            floor.set(floors[row])
-        return let(select(order >= floor.get(), logits.weight(row, order, top), real(0)))
+    def weight(row: Value, order: Value, top: Value, truncated: Value) -> Value:
+        threshold = GpuRegister(integer(-INFINITY_KEY))
+        with when(truncated):
+            threshold.set(thresholds[row])
+        return let(select(order >= threshold.get(), logits.weight(row, order, top), real(0)))
 
     with loop(select(truncates, integer(2), integer(1))) as turn:
         with when(turn == 1):
-            find_floors(logits, tops, floors)
+            find_thresholds(logits, tops, thresholds)
         with launch(STRETCH, rows, stretches) as (thread, row, stretch):
             compare, add = Reducer(thread, STRETCH, "int32"), Reducer(thread, STRETCH)
             token = let(stretch * STRETCH + thread)
@@ -83,7 +83,7 @@ def choose_tokens(vocabulary: int) -> None:
         compare, picked = Reducer(thread, STRETCH, "int32"), shared(1, "int32")
         coarse, fine = shared(stretches), shared(STRETCH)
         top, earliest = logits.peak(row, tops, thread, compare), GpuRegister(integer(vocabulary))
-        with spread(stretches, thread, STRETCH) as stretch:
+        with strided_loop(stretches, thread, STRETCH) as stretch:
             at = let(row * stretches + stretch)
             store(coarse, stretch, masses[at] * logits.weight(row, let(tops[at]), top))
             with when(tops[at] == top):
@@ -100,21 +100,23 @@ def choose_tokens(vocabulary: int) -> None:
             chosen = GpuRegister(best)
             with when(sampled):
                 chosen.set(picked[0] + _pick(fine, STRETCH, logits.field(row, DrawField.FINE)))
-            finite = both(top > -INFINITE, top < INFINITE)
+            finite = both(top > -INFINITY_KEY, top < INFINITY_KEY)
             store(out, row, select(finite, chosen.get(), integer(-1)))
 
 
 def _mask(logits: Logits, masks: Buffer) -> None:
+    """Set the logits that a row's token mask forbids to -infinity."""
     with for_each(logits.rows, logits.vocabulary) as (row, token):
         number = let(integer(logits.field(row, DrawField.MASK)))
         with when(number >= 0):
             allowed = masks[number * ceil_div(logits.vocabulary, 32) + token // 32]
             with when(allowed >> word(token % 32) & word(1) == word(0)):
-                banned = with_order(let(integer(-INFINITE)))
+                banned = from_sort_key(let(integer(-INFINITY_KEY)))
                 store(logits.values, row * logits.vocabulary + token, banned)
 
 
 def _adjust(logits: Logits, adjustments: Buffer, count: Value) -> None:
+    """Apply the penalties and biases of the adjustments' table to the logits, in place."""
     with for_each(count) as (number,):
         row, token, penalty, bias = (
             let(adjustments[number * len(AdjustmentField) + int(n)]) for n in AdjustmentField
@@ -122,12 +124,12 @@ def _adjust(logits: Logits, adjustments: Buffer, count: Value) -> None:
         with when(row >= real(0)):
             at = let(integer(row) * logits.vocabulary + integer(token))
             value = let(logits.values[at])
-            factor = either_value(value > real(0), real(1) / penalty, penalty)
+            factor = select_float(value > real(0), real(1) / penalty, penalty)
             store(logits.values, at, value * factor + bias)
 
 
 def _pick(weights: Buffer, count: Value, share: Value) -> Value:
-    """Where the running sum reaches a share of the whole. It is never at a weight of zero."""
+    """The index where the cumulative weight reaches `share` of the total; never one of weight 0."""
     whole, before, place = GpuRegister(real(0)), GpuRegister(real(0)), GpuRegister(integer(0))
     with loop(count) as at:
         whole.add(weights[at])

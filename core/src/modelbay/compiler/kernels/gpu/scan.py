@@ -1,8 +1,8 @@
-"""A scan along each sequence, with a thread for each column of each head of each sequence.
+"""The scan of a recurrent layer, with a thread for each column of each head of each sequence.
 
-The thread keeps its column of the state while the chunk's tokens run. A slot is float32
-[value in a column][head][column], so neighbouring threads read neighbouring memory. Where the
-columns mix, one thread takes a whole head.
+The thread keeps its column of the state while the chunk's tokens run. A slot is float32 [value in a
+column][head][column], so accesses are coalesced. If the columns depend on each other, one thread
+takes a whole head.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from modelbay.compiler.kernels.builder import (
     when,
 )
 from modelbay.compiler.kernels.forms import Form
-from modelbay.compiler.kernels.gpu.formulas import GpuEvaluator, Reader, around, joined
+from modelbay.compiler.kernels.gpu.formulas import GpuEvaluator, Reader, join_index, split_index
 from modelbay.compiler.kernels.gpu.ir import for_each, local, loop, narrow, real, store
 from modelbay.compiler.kernels.gpu.rowwise import GpuFusedProgram, reader
 from modelbay.compiler.kernels.program import Program
@@ -90,8 +90,10 @@ def scan(gpu: Gpu, recur: Recur, program: Program, form: Form) -> None:
             with loop(own.output.size) as at:
                 place = at
                 if columns:
-                    outer, _, inner = around(at, own.output.shape, columns.output_axis)
-                    place = joined(outer, column, inner, recur.output.shape, columns.output_axis)
+                    outer, _, inner = split_index(at, own.output.shape, columns.output_axis)
+                    place = join_index(
+                        outer, column, inner, recur.output.shape, columns.output_axis
+                    )
                 value = step.at(own.output, at)
                 result.store(row, let(head * recur.output.size + place), value)
             for update, start in zip(own.updates, starts, strict=False):

@@ -1,8 +1,8 @@
-"""A block's queries against one page after another, with a softmax that is updated as it goes.
+"""Attention without tensor cores: an online softmax over one page after another.
 
-The block has teams of 64 threads, and a team has up to eight queries. For the scores a thread
-takes one slot of the page, and for the weighted values one word of the head. So each key and value
-is read once for all of a team's queries, and no sum crosses threads.
+A block has teams of 64 threads, and a team has up to eight queries. For the scores a thread takes
+one slot of the page, and for the weighted values one word of the head. So each key and value is
+read once for all of a team's queries, and no sum crosses threads.
 """
 
 import contextlib
@@ -26,8 +26,8 @@ from modelbay.compiler.kernels.gpu.ir import (
     loop,
     real,
     shared,
-    spread,
     store,
+    strided_loop,
     unrolled,
     zeros,
 )
@@ -35,15 +35,15 @@ from modelbay.compiler.kernels.gpu.pages import GpuPageTable
 from modelbay.errors import ModelbayError
 from modelbay.target import PAGE
 
-HIDDEN = -1e30
-"""The score of what a query may not see."""
-_STRIDE = PAGE + 4  # Between two queries' scores, so that they begin in different banks.
+MASKED = -1e30
+"""The score of a position that the query does not attend to."""
+_STRIDE = PAGE + 4  # Between two queries' scores, padded to avoid bank conflicts.
 _IN_A_TEAM = 8
 
 
 @attrs.frozen
 class Tiling:
-    """A block's queries: some heads that share their keys, of some neighbouring tokens."""
+    """The shape of a block's queries: adjacent `tokens`, times `heads` that share a KV head."""
 
     tokens: int
     heads: int
@@ -67,7 +67,7 @@ class Tiling:
 
     @property
     def each(self) -> int:
-        """A team's queries."""
+        """Queries per team."""
         return ceil_div(self.tokens * self.heads, self.teams)
 
     @property
@@ -77,7 +77,7 @@ class Tiling:
 
 @attrs.frozen(eq=False)
 class GpuScoreParams:
-    """The learned numbers that enter the scores, where the model has them."""
+    """The ALiBi slopes, relative position bias and attention sinks, where the model has them."""
 
     slopes: Reader | None
     bias: Reader | None
@@ -85,7 +85,7 @@ class GpuScoreParams:
     reach: int
 
     def biased(self, score: Value, head: Value, offset: Value) -> Value:
-        """`offset` is the key's position less the query's."""
+        """Add the position biases to a score. `offset` is the key's position minus the query's."""
         if self.slopes is not None:
             score -= self.slopes(head) * real(maximum(offset, integer(0) - offset))
         if self.bias is not None:
@@ -94,36 +94,39 @@ class GpuScoreParams:
         return score
 
     def total(self, total: Value, peak: Value, head: Value) -> Value:
-        """The sum of a softmax's weights, with the sink's."""
+        """The softmax's denominator: `total`, plus the weight of the head's sink."""
         return total if self.sinks is None else total + exp(let(self.sinks(head) - peak))
 
 
-class Softmax:
+class OnlineSoftmax:
+    """A block's running softmax. For each query, `peaks` has the highest score so far, and `totals`
+    the sum of the weights."""
+
     def __init__(
         self, cache: GpuPageTable, scoring: GpuScoreParams, tiling: Tiling, thread: Value
     ) -> None:
         self._cache, self._scoring, self._tiling, self._thread = cache, scoring, tiling, thread
         self._count = count = tiling.teams * tiling.each
         self._queries, self._scores = shared(count * cache.size), shared(count * _STRIDE)
-        self.peaks, self.totals, self._fades = shared(count), shared(count), shared(count)
+        self.peaks, self.totals, self._rescales = shared(count), shared(count), shared(count)
         self._lane, self._first = let(thread % PAGE), let(thread // PAGE * tiling.each)
         self._turns = ceil_div(cache.value_words, PAGE)
         self._sums = zeros(tiling.each * self._turns * cache.in_a_word)
 
     def begin(self, queries: Buffer, row: Value, tokens: Value, head: Value) -> None:
-        """Take the queries from a row and a head on. Spare places repeat the last token's."""
+        """Load the queries from `row` and `head` on. Padding repeats the last token's queries."""
         cache, heads, self._head = self._cache, self._tiling.heads, head
-        with spread(self._count * cache.size, self._thread, self._tiling.threads) as at:
+        with strided_loop(self._count * cache.size, self._thread, self._tiling.threads) as at:
             query = let(at // cache.size)
             own = (row + minimum(query // heads, tokens - 1)) * cache.attend.heads + query % heads
             store(self._queries, at, queries[(own + head) * cache.size + at % cache.size])
         with when(self._thread < self._count):
-            store(self.peaks, self._thread, real(HIDDEN))
+            store(self.peaks, self._thread, real(MASKED))
             store(self.totals, self._thread, real(0))
         barrier()
 
     def add_page(self, keys: Value, start: Value, first: Value, last: Value) -> None:
-        """The page holds the positions from `start` on; the queries are rows `first` to `last`."""
+        """Attend rows `first` to `last` over the page at `keys`, from position `start` on."""
         self._score(keys, start, first, last)
         barrier()
         with when(self._thread < self._count):
@@ -131,16 +134,16 @@ class Softmax:
             with self._own_scores() as scores:
                 peak.set(functools.reduce(maximum, scores, peak.get()))
             store(self.peaks, self._thread, peak.get())
-            store(self._fades, self._thread, exp(let(before - peak.get())))
+            store(self._rescales, self._thread, exp(let(before - peak.get())))
         barrier()
         with unrolled(self._tiling.each) as n:
             at = let((self._first + n) * _STRIDE + self._lane)
             score = let(self._scores[at])
             weight = exp(let(score - self.peaks[self._first + n]))
-            store(self._scores, at, select(score == real(HIDDEN), real(0), weight))
+            store(self._scores, at, select(score == real(MASKED), real(0), weight))
         barrier()
         with when(self._thread < self._count):
-            total = GpuRegister(self.totals[self._thread] * self._fades[self._thread])
+            total = GpuRegister(self.totals[self._thread] * self._rescales[self._thread])
             with self._own_scores() as weights:
                 total.add(functools.reduce(operator.add, weights))
             store(self.totals, self._thread, total.get())
@@ -159,7 +162,7 @@ class Softmax:
 
     @contextlib.contextmanager
     def _own_scores(self) -> Iterator[list[Value]]:
-        """A loop over them, four at a time, for a thread that stands for a query."""
+        """Loop over the scores of the query whose number is the thread's, four at a time."""
         with loop(PAGE // 4) as step:
             yield load_vector(self._scores, self._thread * (_STRIDE // 4) + step)
 
@@ -181,13 +184,13 @@ class Softmax:
             score = self._scoring.biased(score, head, start + self._lane - cache.position(row))
             seen = both(low <= start + self._lane, start + self._lane < high)
             at = (self._first + n) * _STRIDE + self._lane
-            store(self._scores, at, select(seen, score, real(HIDDEN)))
+            store(self._scores, at, select(seen, score, real(MASKED)))
 
     def _add_values(self, page: Value, written: Value) -> None:
         cache, each, in_a_word = self._cache, self._tiling.each, self._cache.in_a_word
         with unrolled(each) as n, unrolled(self._turns * in_a_word) as k:
             at = n * self._turns * in_a_word + k
-            store(self._sums, at, self._sums[at] * self._fades[self._first + n])
+            store(self._sums, at, self._sums[at] * self._rescales[self._first + n])
         with loop(ceil_div(written, 4)) as step, unrolled(self._turns) as turn:
             word = let(minimum(turn * PAGE + self._lane, cache.value_words - 1))
             # A slot that was never written may hold a NaN, which no weight of zero would undo.

@@ -1,9 +1,13 @@
-"""In decoding, blocks share a token's context. Each keeps its softmax, and a launch merges them."""
+"""Split-KV attention for decode, as in Flash-Decoding.
+
+Several blocks share a token's context. Each stores its partial softmax, and another launch merges
+them.
+"""
 
 from collections.abc import Callable, Sequence
 
 from modelbay.compiler.kernels.builder import Value, let, maximum, minimum, when
-from modelbay.compiler.kernels.gpu.functions import either_value, exp
+from modelbay.compiler.kernels.gpu.functions import exp, select_float
 from modelbay.compiler.kernels.gpu.ir import (
     GpuRegister,
     ceil_div,
@@ -17,17 +21,17 @@ from modelbay.compiler.kernels.gpu.ir import (
 )
 from modelbay.compiler.kernels.gpu.pages import GpuPageTable
 from modelbay.compiler.kernels.gpu.rows import GpuRows
-from modelbay.compiler.kernels.gpu.softmax import HIDDEN, GpuScoreParams
+from modelbay.compiler.kernels.gpu.softmax import MASKED, GpuScoreParams
 from modelbay.target import PAGE
 
 State = Sequence[Value]
-"""Of a softmax over some positions: one dimension's sum, the peak, and the weights' total."""
+"""A partial softmax: one dimension's weighted sum, the highest score, and the total weight."""
 _MOST, _AT_ONCE = 64, 16
 
 
-def merged(count: Value, state_of: Callable[[Value], State]) -> State:
-    """Several states are loaded at once, since each load takes long."""
-    value, peak, total = GpuRegister(real(0)), GpuRegister(real(HIDDEN)), GpuRegister(real(0))
+def merge_states(count: Value, state_of: Callable[[Value], State]) -> State:
+    """Merge `count` partial softmaxes. Several are loaded at once, to hide the latency."""
+    value, peak, total = GpuRegister(real(0)), GpuRegister(real(MASKED)), GpuRegister(real(0))
     at_once = count if isinstance(count, int) else _AT_ONCE
     with loop(ceil_div(count, at_once)) as step:
         states, before = local(3 * at_once), let(peak.get())
@@ -35,20 +39,22 @@ def merged(count: Value, state_of: Callable[[Value], State]) -> State:
             for field, each in enumerate(state_of(minimum(step * at_once + n, count - 1))):
                 store(states, 3 * n + field, each)
             peak.set(maximum(peak.get(), states[3 * n + 1]))
-        fade = let(exp(let(before - peak.get())))
-        value.set(value.get() * fade)
-        total.set(total.get() * fade)
+        rescale = let(exp(let(before - peak.get())))
+        value.set(value.get() * rescale)
+        total.set(total.get() * rescale)
         with unrolled(at_once) as n:
             weight = exp(let(states[3 * n + 1] - peak.get()))
-            weight = let(either_value(step * at_once + n < count, weight, real(0)))
+            weight = let(select_float(step * at_once + n < count, weight, real(0)))
             value.add(states[3 * n] * weight)
             total.add(states[3 * n + 2] * weight)
     return value.get(), peak.get(), total.get()
 
 
 class Splits:
+    """The partial softmaxes of every row, head and split, in device memory."""
+
     def __init__(self, cache: GpuPageTable, rows: Value, pages: int, wanted: Value) -> None:
-        """Up to `wanted` blocks for each row, where each can have so many `pages`."""
+        """Plan up to `wanted` splits per row, but no more than one for every `pages` pages."""
         self._attend, self._rows, window = cache.attend, rows, cache.attend.window
         most = min(_MOST, ceil_div(ceil_div(window, PAGE) + 1, pages)) if window else _MOST
         self.count = let(minimum(minimum(ceil_div(cache.table_width, pages), most), wanted))
@@ -65,7 +71,7 @@ class Splits:
     def merge(self, scoring: GpuScoreParams, out: GpuRows) -> None:
         size = self._attend.value_dim
         with for_each(self._rows, self._attend.heads, size) as (row, head, dim):
-            value, peak, total = merged(
+            value, peak, total = merge_states(
                 self.count, lambda n: [self._states[at] for at in self._places(row, head, n, dim)]
             )
             out.store(row, let(head * size + dim), value / scoring.total(total, peak, head))

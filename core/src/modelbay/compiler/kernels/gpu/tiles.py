@@ -1,7 +1,7 @@
-"""A matrix times many rows in float32 or in FP8, as in prefill, where the arithmetic counts.
+"""A matrix times many rows in float32 or FP8. This is prefill, bound by arithmetic.
 
-A block has 64 rows and two panels. For each group of inputs its threads unpack two records and
-the rows' values into shared memory, and then multiply them there.
+A block has 64 rows and two panels. For each group of inputs, its threads unpack two weight records
+and the rows' values into shared memory, and then multiply them from there.
 """
 
 import contextlib
@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from modelbay.compiler.kernels.builder import Value, let, minimum, when
 from modelbay.compiler.kernels.forms import Product
-from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, Run, Share
-from modelbay.compiler.kernels.gpu.float8 import Float8Cores
+from modelbay.compiler.kernels.gpu.decode import PARTS, QUADS, ThreadShare, WeightPatch
+from modelbay.compiler.kernels.gpu.float8 import Float8Tile
 from modelbay.compiler.kernels.gpu.ir import (
     THREADS,
     barrier,
@@ -26,7 +26,7 @@ from modelbay.compiler.kernels.gpu.ir import (
     unrolled,
     zeros,
 )
-from modelbay.compiler.kernels.gpu.operands import RUNS, TILE_ROWS, Batches, Operands, OutputLane
+from modelbay.compiler.kernels.gpu.operands import RUNS, TILE_ROWS, Operands, OutputLane, RowTiles
 from modelbay.quantization.formats import E4M3, E5M2, GROUP
 from modelbay.quantization.records import PANEL
 from modelbay.target import Gpu
@@ -38,11 +38,11 @@ def multiplies_in_float8(product: Product) -> bool:
     return product.float8_arithmetic and product.matrix.formats in ([E4M3], [E5M2])
 
 
-def tiles(gpu: Gpu, operands: Operands, batches: Batches) -> None:
+def tiles(gpu: Gpu, operands: Operands, batches: RowTiles) -> None:
     product, pairs = operands.product, ceil_div(operands.panels, 2)
     with launch(THREADS, pairs, batches.count) as (thread, pair, number):
         format, in_float8 = product.matrix.formats[0], multiplies_in_float8(product)
-        tile = Float8Cores(thread, format) if in_float8 else _PlainCores(thread)
+        tile = Float8Tile(thread, format) if in_float8 else _Float32Tile(thread)
         batch = batches.find(number)
         with when(batch.count > 0):
             sources = local(TILE_ROWS // _AT_ONCE, "int32")
@@ -52,7 +52,7 @@ def tiles(gpu: Gpu, operands: Operands, batches: Batches) -> None:
             side = let(thread // (QUADS * RUNS))
             place = operands.place(batch, minimum(pair * 2 + side, operands.panels - 1))
             with loop(product.matrix.groups) as group:
-                share = Share(gpu, operands.matrix, place, group, quad, let(run % PARTS))
+                share = ThreadShare(gpu, operands.matrix, place, group, quad, let(run % PARTS))
                 tile.put_weights(side, quad, run, share.run(let(run // PARTS)))
                 with unrolled(TILE_ROWS // _AT_ONCE) as turn:
                     values = operands.x.four(sources[turn], group, thread % RUNS)
@@ -68,15 +68,15 @@ def tiles(gpu: Gpu, operands: Operands, batches: Batches) -> None:
                     OutputLane(operands, batch, pair * 2 + 1, lane).finish(row, lambda _: sums[1:])
 
 
-class _PlainCores:
-    """In float32. A thread has the sums of four rows, for one quad of both panels."""
+class _Float32Tile:
+    """A block's tile in float32. Each thread accumulates four rows by one quad of both panels."""
 
     def __init__(self, thread: Value) -> None:
         self._inputs, self._weights = shared(TILE_ROWS * GROUP), shared(GROUP * 2 * PANEL)
         self._sums = zeros(4 * 2 * 4)
         self._quad, self._first = let(thread % QUADS), let(thread // QUADS * 4)
 
-    def put_weights(self, side: Value, quad: Value, run: Value, weights: Run) -> None:
+    def put_weights(self, side: Value, quad: Value, run: Value, weights: WeightPatch) -> None:
         for step, values in enumerate(zip(*weights.weights(), strict=True)):
             store_vector(self._weights, ((run * 4 + step) * 2 + side) * QUADS + quad, values)
 
