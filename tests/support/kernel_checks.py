@@ -31,7 +31,7 @@ def plain():
 
 
 def program(shapes, per_row, output=None, result=None):
-    """Its inputs are its sources. The output is a function of them, or a kernel's `result`."""
+    """A `Program` whose inputs are its sources. It outputs a function of them, or the `result`."""
     from modelbay.compiler.kernels.program import RESULT, Program, ProgramInput
     from modelbay.layers.formula import argument, node
 
@@ -43,7 +43,7 @@ def program(shapes, per_row, output=None, result=None):
 
 
 def in_form(x, form):
-    """Rows as a GPU's kernel reads them, and the values that it then has."""
+    """Convert rows to a GPU's form. Also return their values after that rounding."""
     if form is plain():
         return x, x
     dtype = (FLOAT16 if form.value == "float16" else BFLOAT16).dtype
@@ -75,7 +75,7 @@ def steps(counts):
 
 
 def _random_step(dice, x, values, other, others):
-    """One more step of a formula, and the same of its values for all rows."""
+    """Apply one random operation both to a formula and to its NumPy values for all rows."""
     from modelbay.layers import Formula
 
     axis = dice.randrange(-x.ndim, 0)
@@ -146,7 +146,7 @@ def _delta_rule(states, q, k, v, decay):
 
 
 def _rows_apart(states, a, b):
-    """Its sums run along the last axis, and it has a second state."""
+    """A recurrence that reduces along the last axis, and has a second state."""
     memory = states[0] * 0.9 + a[:, None] * b[None, :]
     return [memory, states[1] * 0.5 + a[:, None] * b[None, :2]], memory @ b + states[1].sum(-1)
 
@@ -256,7 +256,7 @@ def _attend(sizes, **more):
 
 
 def _unwritten_pages(kernels, attend, dtype, count):
-    """They hold NaNs, which must not count."""
+    """Pages full of NaNs, which attention must never let into a result."""
     shape, word = kernels.page(attend, dtype)
     pages = np.empty((count, *shape), word)
     pages.view(np.uint8)[...] = 255
@@ -264,7 +264,7 @@ def _unwritten_pages(kernels, attend, dtype, count):
 
 
 def block(kernels, number, places):
-    """Its number; and on a CPU, that no row's attention is skipped."""
+    """The block's number and, on a CPU, a `skipped` argument that skips no row."""
     return [np.int32([number]), *[np.full(len(places), -1, np.int32)] * hasattr(kernels, "isa")]
 
 

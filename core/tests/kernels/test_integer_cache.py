@@ -22,12 +22,12 @@ def gap_to_floats(folder, quantization, plant):
 
 
 def huge_biases(q, k, tensors):
-    """As Qwen2 has them, in channels that rotate slowly."""
+    """Plant outlier key biases like Qwen2's, in channels that RoPE rotates slowly."""
     tensors[f"{k}.bias"].reshape(-1, 64)[:, [30, 63]] = 120, -120
 
 
 def huge_weights(q, k, tensors):
-    """The queries make up for them, so the model is the same."""
+    """Plant outlier key channels. The queries shrink to match, so the scores do not change."""
     for name, factor in ((k, 100), (q, 0.01)):
         tensors[f"{name}.weight"].reshape(-1, 64, 96)[:, [5, 37]] *= factor
         tensors[f"{name}.bias"].reshape(-1, 64)[:, [5, 37]] *= factor

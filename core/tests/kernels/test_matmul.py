@@ -51,7 +51,7 @@ def normal(seed, *shape):
 
 
 def records(build, isa, x, packing):
-    """The form of `x` that a matrix reads, and the values that it stands for."""
+    """Convert `x` to the form that a matrix reads. Also return the values after that rounding."""
     form = Form.read_by(packing)
     _, shape, dtype = form.spec("x", *x.shape)
     copy = Program(sources=(ProgramInput(x.shape[1:], True),), output=argument(0, x.shape[1:]))
@@ -101,7 +101,7 @@ def test_rotated_products_are_exact_at_the_extremes_and_tame_outliers(build, isa
         Form.read_by(packing),
     )
     x = normal(0, 70, 320)
-    # Once rotated: all alike, a pair alone, and a lane's eight alone, which overflow first.
+    # The rotated inputs that overflow first: all equal, only one pair, only one lane's eight.
     for row, places in enumerate((slice(None), [0, 1], [0, 1, 4, 5, 8, 9, 12, 13])):
         x[row] = 0
         x[row, places] = 1

@@ -44,8 +44,11 @@ def product(matrix, activation=None, **more):
 
 
 def allowed_error(kernels, packing, x, weights):
-    """For each sum. Tensor cores round a scale, and then a weight, to bfloat16: each by 2**-8 at
-    most. The errors of a sum's terms are independent, and this is six standard deviations."""
+    """The tolerance for each output.
+
+    Tensor cores round a scale, and then a weight, to bfloat16: each by 2**-8 at most. The errors of
+    a sum's terms are independent, and this is six standard deviations.
+    """
     share = 1e-5 if kernels.form_for(packing).value == "plain" else 2**-6
     return share * np.sqrt(x**2 @ (weights**2).swapaxes(-1, -2)) + 1e-5
 

@@ -1,4 +1,8 @@
-"""What the kernels of every target are built from: a small vocabulary over TVM's IR builder."""
+"""A small vocabulary over TVM's IR builder, shared by the kernels of every target.
+
+Most helpers, such as `let`, emit a statement when they are called. The order in which Python
+evaluates them is therefore the order of the generated code.
+"""
 
 import contextlib
 import functools
@@ -14,7 +18,9 @@ from tvm.tirx.script import builder as T  # noqa: N812
 Value = Any
 """A scalar or vector expression, or a Python number."""
 Buffer = Any
+"""A TVM buffer, or `None` for an optional argument that a kernel does not have."""
 TensorSpec = tuple[str, Sequence[Value], str]
+"""A kernel argument's name, shape and dtype."""
 P = ParamSpec("P")
 
 let = T.Bind
@@ -23,12 +29,12 @@ select = tirx.Select
 minimum = tirx.min
 maximum = tirx.max
 OPAQUE = 8
-"""Relax's pattern for a kernel that it must not fuse."""
+"""The `op_pattern` that stops Relax from fusing a kernel."""
 LOW = "modelbay.low_level"
-"""Marks a kernel that is ready for the code generator as it is written."""
+"""The attribute of a kernel that goes to the code generator as written, without scheduling."""
 
-# No index is negative. Rounding down would add a test of the sign to each division, and TVM's
-# code generator takes exponential time over nested tests.
+# No index is negative, so divisions can truncate. Floor division would add a sign test to each,
+# and TVM's code generator takes exponential time over nested tests.
 _TRUNCATE = [
     (tirx.FloorDiv, lambda node: tirx.truncdiv(node.a, node.b)),
     (tirx.FloorMod, lambda node: tirx.truncmod(node.a, node.b)),
@@ -40,7 +46,7 @@ def kernel(emit: Callable[P, None]) -> Callable[P, tirx.PrimFunc]:
 
     @functools.cache
     @functools.wraps(emit)
-    def make(*args: Any, **kwargs: Any) -> tirx.PrimFunc:
+    def make(*args: P.args, **kwargs: P.kwargs) -> tirx.PrimFunc:
         with IRBuilder() as builder, T.prim_func(s_tir=True, private=True):
             T.func_name(emit.__name__)
             T.func_attr(
@@ -53,7 +59,10 @@ def kernel(emit: Callable[P, None]) -> Callable[P, tirx.PrimFunc]:
 
 
 def as_extent(count: Value) -> Value:
-    """TVM would rewrite a loop's (4 - n) // 2 as -n // 2 + 2, which must not be truncated."""
+    """Bind a loop's extent to a variable, so that TVM cannot simplify it.
+
+    TVM would rewrite (4 - n) // 2 as -n // 2 + 2, which is wrong once divisions truncate.
+    """
     return count if isinstance(count, int | tirx.IntImm | tirx.Var) else let(count)
 
 
@@ -63,7 +72,7 @@ def size_variable(name: str) -> tirx.Var:
 
 def arguments(*specs: TensorSpec | None) -> list[Buffer]:
     """Declare a kernel's tensors and return flat views of them. `None` is passed through."""
-    declared: list[Any] = [spec and T.arg(spec[0], T.buffer(*spec[1:])) for spec in specs]
+    declared: list[Buffer] = [spec and T.arg(spec[0], T.buffer(*spec[1:])) for spec in specs]
     return [
         spec and T.decl_buffer((_wide(math.prod(spec[1])),), spec[2], data=tensor.data)
         for spec, tensor in zip(specs, declared, strict=True)
@@ -76,6 +85,7 @@ def _wide(value: Value) -> Value:
 
 @contextlib.contextmanager
 def when(condition: Value) -> Iterator[None]:
+    """Emit an `if`, whose body is what the `with` block emits."""
     with T.If(condition), T.Then():
         yield
 

@@ -1,4 +1,4 @@
-"""The kernels of a target, as lowering asks for them."""
+"""The interface between lowering and the kernels: one class for CPUs and one for GPUs."""
 
 import attrs
 from tvm import tirx
@@ -36,6 +36,7 @@ from modelbay.target import Gpu, Isa, Target
 class CpuKernels:
     isa: Isa
     experts_read = cpu_experts.INPUT_FORM
+    """The form in which the experts' kernel reads its input."""
 
     def form_for(self, matrix: Packing) -> Form:
         """The form in which a matrix wants its input."""
@@ -46,6 +47,7 @@ class CpuKernels:
         return cpu_attention.page(attend, dtype)
 
     def slot_shape(self, recur: Recur) -> tuple[int, ...]:
+        """The shape of one sequence's recurrent state, as the scan kernel stores it."""
         return cpu_scan.slot_shape(recur)
 
     def lookup(self, matrix: Packing) -> tirx.PrimFunc:
@@ -58,7 +60,7 @@ class CpuKernels:
         return cpu_rowwise.rowwise(program, form)
 
     def matmul(self, product: Product) -> tirx.PrimFunc:
-        """A stack has a matrix for each head. Its input is then plain, and nothing is added."""
+        """Per-head matrices have their own kernel: plain input, and no residual or LoRA term."""
         kernel = cpu_matmul.head_matmul if product.matrix.stack > 1 else cpu_matmul.matmul
         return kernel(self.isa, product)
 

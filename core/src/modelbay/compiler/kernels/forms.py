@@ -1,4 +1,4 @@
-"""What lowering tells a kernel of any target about its operands."""
+"""The layouts of activations between kernels, and the signatures that all targets share."""
 
 import enum
 
@@ -13,13 +13,17 @@ from modelbay.quantization.panels import Packing
 
 
 def _has_odd_groups(format: Format) -> bool:
+    """Whether the quantization group is neither half a record nor a multiple of one, as 40 is."""
     return format.group != GROUP // 2 and format.group % GROUP > 0
 
 
 def centred_steps(format: Format) -> int:
-    """How many steps of four inputs a sum of 16 bits holds, if it starts without the offset's
-    share: eight for integers from -16 to 16, four for those from -32 to 32 or with coarse
-    inputs, and else 0."""
+    """How many steps of four inputs fit in AVX2's 16-bit sums, if the weights are centred.
+
+    Centring starts each sum at minus the contribution of the weights' offset. Eight steps then fit
+    for weights from -16 to 16, and four for weights from -32 to 32 or with coarse inputs. The
+    result is 0 for a format that cannot be summed this way.
+    """
     if format.coarse_inputs:
         return 4
     if format.zeros or not format.integer_products or _has_odd_groups(format):
@@ -31,32 +35,40 @@ def centred_steps(format: Format) -> int:
 
 
 class Form(enum.Enum):
-    """How rows of activations pass between kernels. Records are for one kind of target."""
+    """The memory layout in which rows of activations pass between kernels.
+
+    Every form but `PLAIN` stores each group of 32 values as a record. The 16-bit records are for
+    GPUs, and the others for CPUs.
+    """
 
     PLAIN = "plain"
     """float32 [rows, width]."""
     INT8_RECORDS = "int8"
-    """32 int8 codes; -8 times the values' sum, which undoes the weights' offset; their scale."""
+    """32 int8 codes; -8 times the sum of the values, to cancel the weights' offset; the scale."""
     INT8_SUMS = "int8 sums"
-    """The same; such a sum for each half, for weights in groups of 16; and two int16, which are
-    -16 times the sums of the codes at 4n and 4n + 1, and at 4n + 2 and 4n + 3; and such a
-    pair for each half, with -32."""
+    """`INT8_RECORDS`, followed by:
+
+    - such a sum for each half of the group, for weights in groups of 16;
+    - a pair of int16 for `centred_steps`: -16 times the sum of the codes at 4n and 4n + 1, and at
+      4n + 2 and 4n + 3;
+    - such a pair for each half, with a factor of -32.
+    """
     INT8_QUARTERS = "int8 quarters"
-    """The first; then such a sum for each quarter, for weights whose groups may end after any."""
+    """`INT8_RECORDS`, then such a sum per quarter, for weight groups that end at any quarter."""
     INT8_ROTATED = "int8 rotated"
-    """As the first, of the values times a Hadamard matrix; see `Format.rotated`."""
+    """`INT8_RECORDS` of the values times a Hadamard matrix; see `Format.rotated`."""
     INT8_COARSE = "int8 coarse"
-    """The same, with a scale that leaves the headroom of `Format.coarse_inputs`; and for each half
-    a pair of int16 as in `INT8_SUMS`, with -128."""
+    """`INT8_ROTATED` with a scale that leaves the headroom of `Format.coarse_inputs`, then a pair
+    of int16 for each half as in `INT8_SUMS`, with a factor of -128."""
     FLOAT_RECORDS = "float"
     """32 float32 values."""
     BFLOAT16_RECORDS = "bfloat16"
     FLOAT16_RECORDS = "float16"
-    """32 values for tensor cores, as `gpu/rows.py` orders them."""
+    """Both 16-bit forms hold 32 values for tensor cores, in the order that `gpu/rows.py` gives."""
 
     @staticmethod
     def read_by(matrix: Packing) -> "Form":
-        """On a CPU."""
+        """The form in which a CPU's matrix kernel reads its input."""
         if matrix.rotated:
             return Form.INT8_COARSE if matrix.formats[0].coarse_inputs else Form.INT8_ROTATED
         if not all(format.integer_products for format in matrix.formats):
@@ -72,10 +84,16 @@ class Form(enum.Enum):
 
     @property
     def words(self) -> int:
-        halves = dict.fromkeys((Form.BFLOAT16_RECORDS, Form.FLOAT16_RECORDS), GROUP // 2)
-        int8 = {Form.INT8_RECORDS: 10, Form.INT8_SUMS: 15, Form.INT8_QUARTERS: 14}
-        int8 |= {Form.INT8_ROTATED: 10, Form.INT8_COARSE: 12}
-        return (int8 | halves).get(self, GROUP)
+        """The size of one record in 32-bit words."""
+        return {
+            Form.INT8_RECORDS: 10,
+            Form.INT8_SUMS: 15,
+            Form.INT8_QUARTERS: 14,
+            Form.INT8_ROTATED: 10,
+            Form.INT8_COARSE: 12,
+            Form.BFLOAT16_RECORDS: GROUP // 2,
+            Form.FLOAT16_RECORDS: GROUP // 2,
+        }.get(self, GROUP)
 
     def spec(self, name: str, rows: Value, width: int) -> TensorSpec:
         if self is Form.PLAIN:
@@ -85,8 +103,8 @@ class Form(enum.Enum):
 
 
 def reduction_specs(sizes: LowRank, rows: Value, width: int, form: Form) -> list[TensorSpec]:
-    """The rows, each one's adapter, `down`, and `down[a] @ x`. A row whose number is not that of
-    an adapter, such as -1, gets no term."""
+    """The arguments of LoRA's down-projection: the rows, each row's adapter, `down`, and the result
+    `down[a] @ x`. A row whose adapter number is out of range, such as -1, gets no LoRA term."""
     return [
         form.spec("x", rows, width),
         ("adapters", (rows,), "int32"),
@@ -104,7 +122,7 @@ class Product:
     biased: bool = False
     residual: bool = False
     form: Form = Form.PLAIN
-    """Of the result."""
+    """The form in which the result is written."""
     low_rank: LowRank | None = None
     float8_arithmetic: bool = False
 
@@ -114,7 +132,7 @@ class Product:
         return [(name, self.matrix.shape, "uint32"), bias if self.biased else None]
 
     def low_rank_specs(self, rows: Value) -> list[TensorSpec | None]:
-        """Each row's adapter, `down[a] @ x`, and `up`."""
+        """The LoRA arguments: each row's adapter, `down[a] @ x`, and `up`."""
         if (sizes := self.low_rank) is None:
             return [None] * 3
         return [
@@ -127,7 +145,7 @@ class Product:
 def expert_specs(
     rows: Value, chosen: int, up: Product, down: Product, form: Form = Form.PLAIN
 ) -> list[TensorSpec | None]:
-    """The arguments of a kernel for `ExpertProduct`, and its result. `form` is the input's."""
+    """The arguments of an `ExpertProduct` kernel, with the result last. `form` is the input's."""
     matrices, biases = zip(up.matrix_specs("up"), down.matrix_specs("down"), strict=True)
     residual, out = (Form.PLAIN.spec(name, rows, up.matrix.inputs) for name in ("residual", "out"))
     x, routing = (
@@ -140,8 +158,10 @@ def expert_specs(
 def sampling_specs(
     rows: Value, vocabulary: int, fields: Value, changes: Value, words: Value
 ) -> list[TensorSpec]:
-    """Of a kernel that chooses tokens; `manifest/inputs.py` describes the tables. It may overwrite
-    the logits. A row whose largest logit is not a finite number gives -1."""
+    """The arguments of a sampling kernel; `manifest/inputs.py` describes the tables.
+
+    The kernel may overwrite the logits. It returns -1 for a row whose largest logit is not finite.
+    """
     return [
         ("logits", (rows, vocabulary), "float32"),
         ("draws", (rows, fields), "float32"),

@@ -1,4 +1,4 @@
-"""What the matrix kernels of every target share: code tables, and finding a record."""
+"""Helpers that all targets' matrix kernels share: table lookups, and addressing packed weights."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from modelbay.quantization.records import block_records
 
 
 def choose_by_bits(values: Sequence[Value], is_set: Callable[[int], Value]) -> Value:
-    """One of 2**n values, without reading memory. `is_set(k)` tests bit k of its number."""
+    """Select one of 2**n values without reading memory. `is_set(k)` tests bit k of the index."""
     for bit in range(len(values).bit_length() - 1):
         test, pairs = is_set(bit), zip(values[::2], values[1::2], strict=True)
         values = [let(select(test, odd, even)) for even, odd in pairs]
@@ -20,28 +20,29 @@ def choose_by_bits(values: Sequence[Value], is_set: Callable[[int], Value]) -> V
 
 
 def as_words(table: Sequence[int]) -> list[int]:
-    """Bytes, four to a word."""
+    """Pack bytes into little-endian 32-bit words."""
     data = bytes(value % 256 for value in table)
     return [int.from_bytes(data[at : at + 4], "little") for at in range(0, len(data), 4)]
 
 
 @attrs.frozen(eq=False)
 class PanelPlace:
-    """Which panel of a packed matrix is meant."""
+    """The coordinates of one panel (32 outputs) in a packed matrix."""
 
     packing: Packing
     matrix: Value
-    """Of the stack."""
+    """The expert's or head's index in the stack."""
     column: Value
     side: Value
+    """In a gated matrix, 0 for the gate and 1 for the value. Otherwise 0."""
 
     @property
     def number(self) -> Value:
-        """In the order of a bias, and of the exponents."""
+        """The panel's flat index, by which the bias and the exponents are ordered."""
         return (self.matrix * self.packing.columns + self.column) * self.packing.sides + self.side
 
     def if_in(self, section: Section) -> contextlib.AbstractContextManager[None]:
-        """For statements that are to run only if the section has this panel."""
+        """Guard statements so that they run only if `section` contains this panel."""
         tests = []
         for index, own, count in (
             (self.column, section.columns, self.packing.columns),
@@ -52,7 +53,7 @@ class PanelPlace:
         return when(tirx.all(*tests)) if tests else contextlib.nullcontext()
 
     def record(self, section: Section, group: Value) -> tuple[Value, Value]:
-        """The number of a group's block within the section, and that of its record in the block."""
+        """Locate the record of a group of inputs: (block in the section, record in the block)."""
         column = self.matrix * len(section.columns) + (self.column - section.columns.start)
         panel = column * len(section.sides) + (self.side - section.sides.start)
         if (records := block_records(section.format)) == 1:

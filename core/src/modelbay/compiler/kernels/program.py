@@ -1,4 +1,4 @@
-"""The formulas that are fused into a kernel, before and after its own work."""
+"""The formulas that are fused into a kernel as its prologue and epilogue."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +25,7 @@ class ProgramInput:
     """A float32 tensor that formulas read. The n-th is their `Argument(n)`."""
 
     shape: Shape
-    """Of one row, or of the whole if it has no rows."""
+    """The shape of one row if `per_row`, and otherwise of the whole tensor."""
     per_row: bool
 
     @property
@@ -35,6 +35,8 @@ class ProgramInput:
 
 @attrs.frozen(kw_only=True)
 class Program:
+    """A kernel's fused prologue and epilogue, and the tensors that they read."""
+
     sources: tuple[ProgramInput, ...]
     inputs: tuple[Formula, ...] = ()
     """The prologue: each operand of the kernel's operation, for one row."""
@@ -59,7 +61,7 @@ def evaluate(
     functions: Mapping[str, Callable[..., Value]],
     number: Callable[[float], Value],
 ) -> Value:
-    """An elementwise formula, of values that a kernel holds in registers."""
+    """Emit an elementwise formula whose arguments the kernel already holds in registers."""
     values: dict[Formula, Value] = {}
     for each in in_order([x]):
         match each.op:
