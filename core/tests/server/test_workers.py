@@ -135,9 +135,9 @@ def test_many_pictures_before_the_first_step_are_not_a_hang():
     }
     worker = mock.Mock(_done=0, _progress_at=time.monotonic() - 1000, _preparing={})
     worker._model.loop.metrics = lambda: metrics
-    assert Dispatcher._pulse(worker)["stuck_seconds"] >= 1000
+    assert Dispatcher._heartbeat(worker)["stuck_seconds"] >= 1000
     metrics["pictures_total"] = 1
-    assert Dispatcher._pulse(worker)["stuck_seconds"] == 0
+    assert Dispatcher._heartbeat(worker)["stuck_seconds"] == 0
 
 
 def test_an_engine_that_fails_is_retried_until_it_loads_again(pair, other, fault):

@@ -16,10 +16,10 @@ from modelbay.server.metrics import Metrics
 from modelbay.server.wire import RequestUsage
 
 PROBES = ("/health", "/live", "/ready", "/metrics")
-"""Machines ask for these all day, so their answers are logged only under `--debug`."""
+"""Monitoring polls these routes all day, so successful requests are logged only under `--debug`."""
 
 ID_HEADERS = ("x-request-id", "request-id")
-"""As OpenAI's and Anthropic's clients read it."""
+"""The headers in which OpenAI's and Anthropic's clients look for the request id."""
 
 _USABLE_ID = re.compile(r"[!-~]{1,200}")
 
@@ -31,14 +31,15 @@ class AccessRecord:
     id: str
     began: float = attrs.field(factory=time.perf_counter)
     key: int | None = None
-    """Which of the API keys it came with, counted from 1."""
+    """The position of the request's API key among the server's, counted from 1."""
     tenant: str = ""
+    """The hash of the API key; empty on a server without keys."""
     model: str | None = None
     response_id: str | None = None
     notice: str | None = None
     status: int = 500
     failure: HttpError | None = None
-    """For a stream, it may come after the status 200 was sent."""
+    """A stream can fail after the status 200 was sent, so this may differ from `status`."""
     usage: RequestUsage = attrs.field(factory=RequestUsage)
     first_token_seconds: float | None = None
 
@@ -52,6 +53,8 @@ class AccessRecord:
 
 
 class AccessLog:
+    """The outermost ASGI middleware. It creates each request's `AccessRecord` and logs it."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics, counted_routes: Collection[str]) -> None:
         self._app, self._metrics, self._counted_routes = app, metrics, counted_routes
 

@@ -1,4 +1,4 @@
-"""The routes."""
+"""Assembles the ASGI application: its routes and its middleware."""
 
 from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -21,7 +21,7 @@ from modelbay.server.responses_routes import ResponsesRelay, add_stored_response
 from modelbay.server.stored import ResponseStore
 from modelbay.server.wrong_route import wrong_route
 
-# A path: its call in a worker, and the engine's call that this comes to.
+# Each path maps to the name of its handler in the worker, and the engine call that serves it.
 _OPENAI = {
     "/v1/chat/completions": ("chat", "chat"),
     "/v1/completions": ("completions", "completions"),
@@ -49,7 +49,7 @@ _OLLAMA = {
 def create_app(
     catalog: Catalog, metrics: Metrics, doctor: Doctor, store: ResponseStore, on_loopback: bool
 ) -> ASGIApp:
-    """For the catalog's present settings. After a reload, another is made."""
+    """Build the application for the catalog's current settings. A reload builds a new one."""
     settings = catalog.settings
     # FastAPI's own documentation pages would load scripts from the internet.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: wrong_route})
@@ -71,7 +71,7 @@ def create_app(
         return JSONResponse({"plugins": await doctor.plugins()})
 
     app.add_middleware(Gate, settings=settings, on_loopback=on_loopback)
-    if settings.allow_origins:  # Added last, it comes first: a preflight request carries no key.
+    if settings.allow_origins:  # Added last to run first: a preflight request has no API key.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allow_origins,

@@ -1,21 +1,22 @@
-"""A request's body, read within limits before any model sees it."""
+"""Reads and parses a request's body, within limits on size, speed and nesting."""
 
 import asyncio
 import itertools
 import json
 import re
 import time
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from fastapi import Request
 
+from modelbay.json_types import JsonObject
 from modelbay.server.connections import PATIENCE_SECONDS
 from modelbay.server.failure import HttpError
 from modelbay.server.memory import Claim
 
 MAX_BODY_MIB = 64
 MAX_TEXT_MIB = 8
-"""Of the body without its pictures. Text costs far more to parse and tokenize than they do."""
+"""The limit on a body without its pictures. Text costs far more to parse and tokenize."""
 MAX_DEPTH = 64
 MAX_CONTAINERS = 200_000
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -28,7 +29,8 @@ _PICTURE = re.compile(  # As OpenAI, Anthropic and Ollama write them.
 
 
 async def read_body(request: Request, claim: Claim) -> bytearray:
-    # A stated length is only checked. To claim it would let a client hold memory without sending.
+    """Read the whole body, charging it to `claim`. A client that sends too slowly gets 408."""
+    # Content-Length is checked but not claimed, or a client could hold memory without sending.
     check_size(stated := int(request.headers.get("content-length", 0)))
     claim.check(stated)
     body, more, began = bytearray(), True, time.monotonic()
@@ -73,7 +75,7 @@ def check_text_size(*parts: bytes | bytearray) -> None:
         )
 
 
-def parse_body(body: bytes | bytearray) -> dict[str, Any]:
+def parse_body(body: bytes | bytearray) -> JsonObject:
     check_text_size(body)
     _check_structure(body)
     try:
@@ -86,10 +88,11 @@ def parse_body(body: bytes | bytearray) -> dict[str, Any]:
 
 
 def _check_structure(body: bytes | bytearray) -> None:
-    """Before parsing: to build millions of lists would stop every stream for seconds."""
+    """Limit the number and depth of arrays and objects before parsing, since building millions of
+    lists would stall every stream for seconds."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
-    brackets = b"".join(bytes(marks).split(b'"')[::2])  # Those outside strings.
+    brackets = b"".join(bytes(marks).split(b'"')[::2])  # Only the brackets outside strings.
     if len(brackets) > 2 * MAX_CONTAINERS:
         raise HttpError(
             413,

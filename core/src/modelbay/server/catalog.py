@@ -1,11 +1,11 @@
-"""The models that are served now: which one a request means, and replacing them in a reload."""
+"""The served models: finds the one that a request names, and replaces them in a reload."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import Any
 
+from modelbay.json_types import Json
 from modelbay.server.demand import OnDemand
 from modelbay.server.failure import HttpError
 from modelbay.server.memory import Quota
@@ -21,9 +21,10 @@ class Catalog:
         self.settings = settings
         self._demand = OnDemand(settings, lambda: [*self.pinned, *self._retiring])
         self.pinned = [Replicas(m, settings, self._demand.make_room) for m in settings.models]
-        """Those that the settings name. They are always loaded."""
+        """The models that the settings name. They are always loaded."""
         self.quota = Quota(settings.max_queue_mib << 20)
         self._retiring: dict[Replicas, asyncio.Task[None]] = {}
+        """Pinned models that a reload has replaced, and that are finishing their requests."""
         self._former_names: set[str] = set()
         self._cached: Sequence[ServedModel] = []
         self._reading, self._readings = asyncio.Lock(), 0
@@ -32,7 +33,7 @@ class Catalog:
 
     @property
     def models(self) -> list[Replicas]:
-        """Those that are loaded or loading."""
+        """The models that are loaded or loading."""
         return [*self.pinned, *self._demand.models]
 
     @property
@@ -41,7 +42,7 @@ class Catalog:
         return sum(served.in_flight + served.waiting for served in running)
 
     async def offers(self) -> list[ListedModel]:
-        """All that a request may name. This loads nothing."""
+        """Every model and adapter that a request may name. This loads nothing."""
         models = await self._offered()
         loaded = {served.model.source: served for served in self.models}
         return await asyncio.to_thread(
@@ -56,11 +57,11 @@ class Catalog:
 
     @contextlib.asynccontextmanager
     async def use(
-        self, name: Any, *, purpose: Purpose = "generation", keep_alive: float | None = None
+        self, name: Json, *, purpose: Purpose = "generation", keep_alive: float | None = None
     ) -> AsyncIterator[tuple[Replicas, str]]:
-        """The model for a request whose `model` is `name`, and the id that the reply carries.
+        """Yield the model for a request whose `model` is `name`, and the id that the reply carries.
 
-        It is loaded first if need be, and stays for as long as the block or its requests last.
+        The model is loaded first if need be, and stays loaded while the block or its requests last.
         One that was loaded on demand then stays for `keep_alive` seconds.
         """
         served = await self._choose(name, purpose)
@@ -72,10 +73,10 @@ class Catalog:
             await self._demand.wait_until_loaded(served)
             yield served, served.model.id_for(name)
         finally:
-            served.waiting, served.used = served.waiting - 1, time.monotonic()
+            served.waiting, served.last_used = served.waiting - 1, time.monotonic()
 
     async def unload(self, name: str) -> None:
-        """If it was loaded on demand. It finishes its requests first."""
+        """Unload a model that was loaded on demand, once it has finished its requests."""
         served = (await self.offer(name)).served
         if served in self._demand.models:
             self._demand.unload(served, "a client asked for that")
@@ -88,10 +89,10 @@ class Catalog:
             await served.start()
 
     async def replace(self, settings: ServerSettings) -> list[str]:
-        """Serve other settings, or raise and change nothing. Returns the ids that were loaded.
+        """Apply new settings, or raise and change nothing. Returns the ids of newly loaded models.
 
-        A model whose options and files are as before keeps its workers. The others load beside
-        the old ones, which stop once their last request has ended.
+        A model whose options and files are as before keeps its workers. The others load beside the
+        old ones, which stop once their last request has ended.
         """
         models: list[Replicas] = []
         try:
@@ -119,7 +120,7 @@ class Catalog:
         stops = [served.stop() for served in (*self.pinned, *self._retiring)]
         await asyncio.gather(self._demand.stop(), *stops)
 
-    async def _choose(self, name: Any, purpose: Purpose) -> Replicas:
+    async def _choose(self, name: Json, purpose: Purpose) -> Replicas:
         if name is not None and not isinstance(name, str):
             raise HttpError(400, "model must be a string.", param="model")
         if served := self._running(name, purpose):
@@ -137,14 +138,17 @@ class Catalog:
             return next(iter(meant or self.pinned), None)
         if found := next((served for served in self.models if served.model.answers_to(name)), None):
             return found
-        # Another model's vectors would spoil a store, so that name is never a placeholder.
+        # Another model's vectors would corrupt a vector store, so embeddings need the right name.
         if len(meant) == 1 and purpose != "embeddings" and self._is_placeholder(name):
             return meant[0]
         return None
 
     def _is_placeholder(self, name: str) -> bool:
-        """Many clients must send some name, or have one built in. A hub id, a path or a name that
-        was served here earlier means one particular model."""
+        """Whether an unknown `name` may stand for the only served model.
+
+        Many clients must send some name, or have one built in. But a hub id, a path or a name that
+        was served here earlier means one particular model.
+        """
         return not (
             self.settings.exact_names
             or "/" in name
@@ -166,7 +170,7 @@ class Catalog:
         return f"{choose}The server's --served-model-name adds a name."
 
     async def _offered(self) -> list[ServedModel]:
-        """With the cache as it is now. Requests that come together share one reading of it."""
+        """The pinned models and those now in the cache. Concurrent callers share one scan of it."""
         if not self.settings.on_demand:
             return [served.model for served in self.pinned]
         begun = self._readings

@@ -10,7 +10,6 @@ import math
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -23,10 +22,11 @@ from modelbay.system import native
 PATIENCE_SECONDS = 60
 """How long a client may pause in sending its request or in reading its reply."""
 KEEP_ALIVE_SECONDS = 75
-"""Longer than clients keep an idle connection, or they would race with its closing."""
+"""How long an idle connection stays open. It is longer than clients keep theirs, or their next
+request could race with the close."""
 
-MakeProtocol = Callable[[dict[str, Any]], asyncio.Protocol]
-"""It takes the state that the scope of each of the connection's requests carries."""
+MakeProtocol = Callable[[dict[str, object]], asyncio.Protocol]
+"""Makes a connection's protocol. The argument becomes `scope["state"]` of each of its requests."""
 
 _MOST_REFUSALS = 8
 _FILES_OF_THE_FRONT, _FILES_PER_WORKER = 24, 8
@@ -48,6 +48,8 @@ def connection_limit(settings: ServerSettings) -> int:
 
 
 class Connection:
+    """One client's socket, with the times that tell whether it is idle or has stopped reading."""
+
     def __init__(self, client: socket.socket) -> None:
         self.socket = client
         self.transport: asyncio.Transport | None = None
@@ -66,6 +68,8 @@ class Connection:
 
 
 class Connections:
+    """All open connections of the server."""
+
     def __init__(self, limit: int, on_refusal: Callable[[], object]) -> None:
         self.limit, self._on_refusal = limit, on_refusal
         self._all: set[Connection] = set()
@@ -74,7 +78,7 @@ class Connections:
 
     @staticmethod
     def watched(app: ASGIApp) -> ASGIApp:
-        """`app`, noting when each connection is idle and when it waits for its client."""
+        """Wrap `app` to record when each connection is idle, and when a send blocks."""
 
         async def watching(scope: Scope, receive: Receive, send: Send) -> None:
             connection: Connection = scope["state"]["connection"]
@@ -94,7 +98,7 @@ class Connections:
         return watching
 
     async def accept(self, listener: socket.socket, protocol: MakeProtocol) -> None:
-        """Until cancelled."""
+        """Accept clients until cancelled. Those past the limit get 503."""
         loop = asyncio.get_running_loop()
         while True:
             try:
@@ -136,12 +140,12 @@ class Connections:
             client.close()
 
     def _make_room(self) -> bool:
-        """At the limit, the connection that has been idle longest gives up its place."""
+        """Whether another connection fits. At the limit, the one idle for longest is closed."""
         if len(self._all) >= self.limit:
             self._all = {connection for connection in self._all if connection.is_open}
         if len(self._all) < self.limit:
             return True
-        # One that is newer may have a request on its way.
+        # A connection that has been idle for under 2 seconds may have a request on its way.
         idle = (c for c in self._all if not c.requests and c.idle_since < time.monotonic() - 2)
         if oldest := min(idle, key=lambda connection: connection.idle_since, default=None):
             oldest.abort()
@@ -158,7 +162,7 @@ class Connections:
         failure = HttpError(503, f"{reason} Try again soon.", "too_many_connections")
         self._refusals.add(task := asyncio.create_task(_answer_and_close(client, failure)))
         task.add_done_callback(self._refusals.discard)
-        if len(self._refusals) >= _MOST_REFUSALS:  # Others wait in the kernel, and take no file.
+        if len(self._refusals) >= _MOST_REFUSALS:  # Others wait in the backlog, and take no file.
             await asyncio.wait(self._refusals, return_when=asyncio.FIRST_COMPLETED)
 
     def _warn(self, text: str) -> None:

@@ -1,4 +1,4 @@
-"""The models that are loaded for a request, and unloaded when they idle or others need room."""
+"""Loads models when a request needs them, and unloads them when idle or to make room for others."""
 
 import asyncio
 import time
@@ -11,35 +11,39 @@ from modelbay.errors import ModelbayError
 from modelbay.progress import in_bytes
 from modelbay.server.failure import HttpError
 from modelbay.server.logs import log
+from modelbay.server.model_memory import MemoryNeed, free_on_cpu
 from modelbay.server.names import hide_paths
 from modelbay.server.replicas import Replicas
-from modelbay.server.room import Need, free_on_cpu
 from modelbay.server.settings import ServedModel, ServerSettings
-from modelbay.server.wire import PULSE_SECONDS
+from modelbay.server.wire import HEARTBEAT_SECONDS
 
 _IDLE_WHEN_SHORT = 5.0
-"""While memory is short, the seconds for which an idle model stays."""
+"""While memory is short, an idle model is unloaded after this many seconds."""
 
 
 class OnDemand:
-    """Models load one at a time, in the order in which they were asked for. One that must make
-    room takes no new requests: those wait for its next turn, so that no model starves another."""
+    """The models that are loaded on demand.
+
+    They load one at a time, in the order in which they were asked for. A model that is being
+    unloaded takes no new requests. Those wait for it to load again, so no model starves another.
+    """
 
     def __init__(self, settings: ServerSettings, others: Callable[[], Sequence[Replicas]]) -> None:
-        """`others` gives the models that are always loaded."""
+        """`others` returns the models that are not loaded on demand, whose memory counts too."""
         self.settings, self._others = settings, others
         self.models: list[Replicas] = []
-        """Loaded, loading or waiting for their turn."""
+        """The models that are loaded, loading, or waiting for their turn to load."""
         self._loading: dict[Replicas, asyncio.Task[HttpError | None]] = {}
-        self._leaving: dict[Replicas, asyncio.Task[None]] = {}
+        self._unloading: dict[Replicas, asyncio.Task[None]] = {}
         self._turn = asyncio.Lock()
 
     @property
     def running(self) -> list[Replicas]:
-        return [*self.models, *self._leaving]
+        """Every model that may have a worker, including those that are being unloaded."""
+        return [*self.models, *self._unloading]
 
     def take(self, model: ServedModel) -> Replicas:
-        """Begin to load it, unless that has been done."""
+        """The model's replicas. Loading starts in the background if they do not exist yet."""
         served = next((s for s in self.models if s.model.source == model.source), None)
         if served is None:
             served = Replicas(model, self.settings, self.make_room)
@@ -58,14 +62,15 @@ class OnDemand:
             raise failure.reworded(str(failure))
 
     def unload(self, served: Replicas, why: str) -> asyncio.Task[None]:
-        """It takes no more requests, and stops after those that it has."""
+        """Give the model no more requests. The task ends once it has drained and stopped."""
         if served in self.models:
             self.models.remove(served)
-            self._leaving[served] = asyncio.create_task(self._retire(served, why))
-        return self._leaving[served]
+            self._unloading[served] = asyncio.create_task(self._retire(served, why))
+        return self._unloading[served]
 
     def follow(self, cached: Sequence[ServedModel]) -> None:
-        """Take the ids that the cache's models have now. A new namesake changes them."""
+        """Update the models to the cache's current list: unload those that have gone, and rename
+        the rest, since a new model of the same name changes an id."""
         by_source = {model.source: model for model in cached}
         for served in list(self.models):
             if now := by_source.get(served.model.source):
@@ -75,7 +80,7 @@ class OnDemand:
                 self.unload(served, "it is no longer offered on demand")
 
     async def replace(self, settings: ServerSettings, offered: Sequence[ServedModel]) -> None:
-        """After a reload. A model with other files or options loads again at its next request."""
+        """Apply a reload. A model with other files or options loads again when next asked for."""
         former, self.settings = self.settings, settings
         for served in list(self.models):
             same = next(filter(served.model.runs_like, offered), None)
@@ -90,28 +95,28 @@ class OnDemand:
                 self.unload(served, "its files or options have changed")
 
     async def unload_idle_models(self) -> None:
-        """Until it is cancelled."""
+        """Keep unloading the models that are idle or over the limit, until cancelled."""
         while True:
-            await asyncio.sleep(PULSE_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             now = time.monotonic()
             for served in self._by_last_use():
                 if served.busy:
-                    served.used = now
+                    served.last_used = now
                 elif served.status == "replaced":
                     self.unload(served, "its files were replaced")
-                elif now - served.used >= served.keep_alive:
+                elif now - served.last_used >= served.keep_alive:
                     self.unload(served, f"it was idle for {served.keep_alive:g} seconds")
-                elif now - served.used >= _IDLE_WHEN_SHORT and self._crowds_the_cpu(served):
+                elif now - served.last_used >= _IDLE_WHEN_SHORT and self._crowds_the_cpu(served):
                     self.unload(served, "memory is short")
             for served in self._by_last_use()[: -self.settings.max_loaded_models]:
                 self.unload(served, "--max-loaded-models was lowered")
 
-    async def make_room(self, loading: Replicas, need: Need) -> bool:
-        """Unload one model, if the `loading` one needs its memory."""
+    async def make_room(self, loading: Replicas, need: MemoryNeed) -> bool:
+        """Unload one model if the `loading` one needs its memory, and return whether one was."""
         free = self._free_on_cpu() if need.free_on_gpu is None else need.free_on_gpu
         if free >= need.comfortable_bytes:
             return False
-        rivals = [s for s in self._in_order_of_leaving() if s.device == need.device]
+        rivals = [s for s in self._eviction_order() if s.device == need.device]
         most = free + sum(served.memory_bytes for served in rivals)
         if need.weight_bytes > most:
             if not loading.model.on_demand:
@@ -140,7 +145,7 @@ class OnDemand:
                 if not served.waiting:  # Its clients have left.
                     self._forget(served)
                     return None
-                while len(others := self._in_order_of_leaving()) >= self.settings.max_loaded_models:
+                while len(others := self._eviction_order()) >= self.settings.max_loaded_models:
                     why = f"{served.model.name} needs its place (--max-loaded-models)"
                     await asyncio.wait([self.unload(others[0], why)])
                 log.info("Loading the model.", extra=fields)
@@ -155,7 +160,7 @@ class OnDemand:
             return HttpError(500, hide_paths(message, served.model), "model_load_failed")
         finally:
             del self._loading[served]
-        served.used = time.monotonic()
+        served.last_used = time.monotonic()
         log.info("The model is ready.", extra=fields)
         return None
 
@@ -163,7 +168,7 @@ class OnDemand:
         if task := self._loading.get(served):
             await asyncio.wait([task])
         await served.retire()
-        del self._leaving[served]
+        del self._unloading[served]
         log.info("Unloaded the model: %s.", why, extra={"fields": {"model": served.model.name}})
 
     def _forget(self, served: Replicas) -> None:
@@ -172,15 +177,16 @@ class OnDemand:
 
     def _by_last_use(self) -> list[Replicas]:
         loaded = [served for served in self.models if served not in self._loading]
-        return sorted(loaded, key=lambda served: (served.busy, served.used))
+        return sorted(loaded, key=lambda served: (served.busy, served.last_used))
 
-    def _in_order_of_leaving(self) -> list[Replicas]:
-        """The loaded models: idle before busy, and of each kind first those that leave anyway."""
-        leaving = [served for served in self._leaving if served not in self._loading]
-        return sorted([*leaving, *self._by_last_use()], key=lambda served: served.busy)
+    def _eviction_order(self) -> list[Replicas]:
+        """The loaded models in eviction order: idle before busy, and within each group first those
+        that are being unloaded anyway, then the least recently used."""
+        unloading = [served for served in self._unloading if served not in self._loading]
+        return sorted([*unloading, *self._by_last_use()], key=lambda served: served.busy)
 
     def _free_on_cpu(self) -> int:
-        return free_on_cpu(served.holding for served in (*self._others(), *self.running))
+        return free_on_cpu(served.memory_use for served in (*self._others(), *self.running))
 
     def _crowds_the_cpu(self, served: Replicas) -> bool:
-        return served.device == "cpu" and not self._leaving and self._free_on_cpu() < 0
+        return served.device == "cpu" and not self._unloading and self._free_on_cpu() < 0

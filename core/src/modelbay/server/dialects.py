@@ -1,20 +1,20 @@
-"""How each API writes an error. The front process needs this even when no worker answers."""
+"""How each API formats an error. The front process needs this even when no worker answers."""
 
 import re
 import time
-from typing import Any
 
 from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from modelbay.json_types import JsonObject
 from modelbay.server.access import AccessRecord
 from modelbay.server.failure import HttpError
 from modelbay.server.wire import as_event, as_json
 
 
 class Dialect:
-    """OpenAI's."""
+    """An API's format for errors and streams. This base class is OpenAI's."""
 
     stream_type = b"text/event-stream; charset=utf-8"
 
@@ -22,17 +22,17 @@ class Dialect:
         return failure.body()
 
     def stream_error(self, failure: HttpError, record: AccessRecord, tail: bytes) -> bytes:
-        """The end of a stream that fails. `tail` is the end of its last event."""
+        """The events that end a failed stream. `tail` is the last bytes of the last event sent."""
         return as_event(self.error(failure, record))
 
 
 class _Responses(Dialect):
     def stream_error(self, failure: HttpError, record: AccessRecord, tail: bytes) -> bytes:
-        """OpenAI's SDK raises at the first of these events, and Codex reads only the second."""
+        """Two events: OpenAI's SDK raises at `error`, and Codex reads only `response.failed`."""
         sent = re.search(rb'"sequence_number":(\d+)}\Z', tail)
         number, error = int(sent[1]) + 1 if sent else 0, failure.as_dict()
         code = "server_error" if failure.status >= 500 else "invalid_prompt"
-        response: dict[str, Any] = {
+        response: JsonObject = {
             "id": record.response_id,
             "object": "response",
             "created_at": int(time.time() - record.seconds),
@@ -44,7 +44,7 @@ class _Responses(Dialect):
             "tool_choice": "auto",
             "parallel_tool_calls": True,
         }
-        events: list[dict[str, Any]] = [
+        events: list[JsonObject] = [
             error | {"type": "error", "error": error, "sequence_number": number},
             {"type": "response.failed", "response": response, "sequence_number": number + 1},
         ]
@@ -61,7 +61,7 @@ class _Anthropic(Dialect):
         message = error["message"]
         if failure.code == "context_length_exceeded":  # At these words, agents compact the chat.
             message = f"prompt is too long. {message}"
-        body: dict[str, Any] = {"type": kind.get(failure.status, usual), "message": message}
+        body: JsonObject = {"type": kind.get(failure.status, usual), "message": message}
         return as_json({"type": "error", "error": body, "request_id": record.id})
 
     def stream_error(self, failure: HttpError, record: AccessRecord, tail: bytes) -> bytes:

@@ -1,7 +1,7 @@
-"""Inside a worker: requests from the front process to the engine, and replies back.
+"""Inside a worker: passes requests from the front process to the engine, and replies back.
 
-The main thread reads requests, pools prepare them (templates, tokens, pictures), the engine's
-thread runs them, and one more thread encodes and sends whatever each step has produced.
+The main thread reads requests, thread pools prepare them (templates, tokens, pictures), the
+engine's thread runs them, and one more thread encodes and sends whatever each step has produced.
 """
 
 import contextlib
@@ -13,7 +13,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import attrs
 import psutil
@@ -22,19 +21,27 @@ from modelbay.engine.batching.loop import Event, Ticket, cancel
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError, WorkerLostError
 from modelbay.server.apis import table
-from modelbay.server.apis.answer import Answer, Question
+from modelbay.server.apis.responder import IncomingRequest, Responder
 from modelbay.server.failure import HttpError
 from modelbay.server.footprint import Footprint
 from modelbay.server.memory import Claim, Quota
-from modelbay.server.wire import PULSE_SECONDS, Envelope, RequestUsage, WorkerFrame, as_json
+from modelbay.server.wire import (
+    HEARTBEAT_SECONDS,
+    Capabilities,
+    Envelope,
+    Heartbeat,
+    RequestUsage,
+    WorkerFrame,
+    as_json,
+)
 from modelbay.system.channel import Channel, frame
 
 MAX_REPLY_MIB = 512
-"""The memory that one reply may take while it is kept whole."""
+"""The most memory that one reply may take when it is buffered whole."""
 SILENCE_SECONDS = 5
-"""After this long without output a stream shows that it is alive, or proxies would drop it."""
+"""After this long without output a stream sends a keep-alive, or proxies would drop it."""
 
-# Each kind of slow preparation has threads of its own, so that it holds up only its like.
+# Each kind of slow preparation has its own thread pool, so it delays only requests of that kind.
 _THREADS = {"pictures": 8, "large": 2, "grammar": 4, "plain": 4}
 _LARGE_BYTES = 128 << 10
 _PICTURES = re.compile(rb'"(?:image|image_url|source)"\s*:|"images"\s*:\s*\[\s*"')
@@ -44,13 +51,15 @@ _CANCELLED = HttpError(499, "The client has gone.")
 
 @attrs.define
 class _Request:
+    """A request's state in the worker, from its arrival to its USAGE frame."""
+
     number: int
     payload: bytes
     claim: Claim
     arrived: float = attrs.field(factory=time.perf_counter)
     ended: bool = False
     notice: str = ""
-    answer: Answer | None = None
+    responder: Responder | None = None
     footprint: Footprint | None = None
     silent_since: float = attrs.field(factory=time.monotonic)
     finish_reasons: set[str] = attrs.field(factory=set)
@@ -61,7 +70,7 @@ class Dispatcher:
         self._model, self._write = model, write
         self._requests: dict[int, _Request] = {}
         self._preparing: dict[int, float] = {}
-        """When each request's preparation began. A cancelled one may hang there too."""
+        """When each running preparation began. A cancelled request can hang there too."""
         self._quota, self._ending = Quota(0), threading.Lock()
         self._outbox: queue.SimpleQueue[tuple[_Request, Event | Exception | bytes]] = (
             queue.SimpleQueue()
@@ -73,8 +82,8 @@ class Dispatcher:
         self._done, self._progress_at = 0, time.monotonic()
 
     def serve(self, channel: Channel) -> None:
-        """Returns when the front process has gone."""
-        self._write(frame(WorkerFrame.READY, 0, as_json(_abilities(self._model))))
+        """Handle requests until the front process closes the channel."""
+        self._write(frame(WorkerFrame.READY, 0, as_json(_capabilities(self._model))))
         threading.Thread(target=self._send, name="modelbay-send", daemon=True).start()
         with contextlib.suppress(EOFError):
             while True:
@@ -95,64 +104,67 @@ class Dispatcher:
             envelope, body, stored = Envelope.unwrap(request.payload)
             request.payload, self._quota.limit = b"", envelope.memory_limit
             model = self._model.adapted(envelope.model)
-            self._start(request, Question(model, envelope, json.loads(body), stored))
+            self._start(request, IncomingRequest(model, envelope, json.loads(body), stored))
         except Exception as error:
             lost = isinstance(error, WorkerLostError)
             self._outbox.put((request, error if lost else HttpError.of(error)))
         finally:
             del self._preparing[number]
 
-    def _start(self, request: _Request, question: Question) -> None:
+    def _start(self, request: _Request, incoming: IncomingRequest) -> None:
         try:
-            answer = table.answer(question)
+            responder = table.handle(incoming)
         except RequestError as error:
-            detail = question.field_at_fault(error)
+            detail = incoming.field_at_fault(error)
             raise HttpError(400, str(error), error.code, error.param, detail) from None
-        request.notice = " ".join(question.notices)
-        if isinstance(answer, dict):
-            self._outbox.put((request, as_json(answer)))
+        request.notice = " ".join(incoming.notices)
+        if isinstance(responder, dict):
+            self._outbox.put((request, as_json(responder)))
             return
-        call = answer.call
-        footprint = Footprint(call.jobs, answer.keeps_reply, answer.asked, answer.held_bytes)
+        call = responder.call
+        footprint = Footprint(
+            call.jobs, responder.keeps_reply, responder.asked, responder.held_bytes
+        )
         with self._ending:
             if not request.ended:
                 request.claim.resize(footprint.prompts)
-                request.answer, request.footprint = answer, footprint
+                request.responder, request.footprint = responder, footprint
                 self._model.loop.submit(
                     Ticket(call.jobs, lambda event: self._outbox.put((request, event)), call.stream)
                 )
 
     def _end(self, request: _Request) -> bytes:
-        """Let go of a request, and return its last frame."""
+        """Cancel a request's jobs, release its memory, and return its last frame, USAGE."""
         with self._ending:
             request.ended = True
         usage = _usage(request)
-        if request.answer is not None:
-            cancel(request.answer.call.jobs)
+        if request.responder is not None:
+            cancel(request.responder.call.jobs)
         request.claim.release()
         del self._requests[request.number]
         return frame(WorkerFrame.USAGE, request.number, as_json(usage))
 
     def _send(self) -> None:
-        next_pulse = 0.0
+        """The sending thread: writes replies, keep-alives and heartbeats until the worker exits."""
+        next_heartbeat = 0.0
         try:
             while True:
                 self._write(b"".join(self._take_frames()))
-                if time.monotonic() >= next_pulse:
+                if time.monotonic() >= next_heartbeat:
                     self._count_replies()
                     self._write(b"".join(self._keep_streams_alive()))
-                    self._write(frame(WorkerFrame.PULSE, 0, as_json(self._pulse())))
-                    next_pulse = time.monotonic() + PULSE_SECONDS
-        except WorkerLostError as loss:  # The front tells every request, and starts another.
+                    self._write(frame(WorkerFrame.HEARTBEAT, 0, as_json(self._heartbeat())))
+                    next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
+        except WorkerLostError as loss:  # The front fails every request and restarts this worker.
             self._write(frame(WorkerFrame.FAILURE, 0, HttpError(503, loss.cause).pack()))
         finally:  # The link is broken, or the engine's thread has died.
             os._exit(1)
 
     def _take_frames(self) -> list[bytes]:
-        """All that is ready, so that a step costs one write however many streams it serves."""
+        """Drain the outbox, so that a step costs one write however many streams it serves."""
         frames = []
         with contextlib.suppress(queue.Empty):
-            request, event = self._outbox.get(timeout=PULSE_SECONDS)
+            request, event = self._outbox.get(timeout=HEARTBEAT_SECONDS)
             frames.append(self._frames(request, event))
             frames += [self._frames(*self._outbox.get()) for _ in range(self._outbox.qsize())]
         return frames
@@ -172,31 +184,33 @@ class Dispatcher:
     def _encode(
         self, request: _Request, event: Event | Exception | bytes
     ) -> dict[WorkerFrame, bytes]:
+        """The frames for one outbox item: an error, a finished reply, or the engine's updates. An
+        `event` of `None` means that the engine has finished the request."""
         if isinstance(event, Exception):
             return {WorkerFrame.FAILURE: HttpError.of(event).pack()}
         if isinstance(event, bytes):
             return {WorkerFrame.REPLY: event}
-        answer = request.answer
-        assert answer is not None
+        responder = request.responder
+        assert responder is not None
         if event is None:
-            last, kind = (
-                answer.finish(),
-                WorkerFrame.LAST_EVENTS if answer.stream else WorkerFrame.REPLY,
-            )
+            last = responder.finish()
+            kind = WorkerFrame.LAST_EVENTS if responder.stream else WorkerFrame.REPLY
             # Stored first, since the client may refer to it as soon as the reply has ended.
-            return {WorkerFrame.STORE: answer.to_store(), kind: last}
+            return {WorkerFrame.STORE: responder.to_store(), kind: last}
         request.finish_reasons.update(u.finish_reason for u in event if u.finish_reason)
-        return {WorkerFrame.EVENTS: answer.add(event)}
+        return {WorkerFrame.EVENTS: responder.add(event)}
 
     def _keep_streams_alive(self) -> Iterator[bytes]:
-        """Only once a request has been accepted, so that a refusal keeps its status."""
+        """Keep-alive frames for silent streams. A request that is still being prepared gets none,
+        so that it can still be refused with an error status."""
         due = time.monotonic() - SILENCE_SECONDS
         for request in list(self._requests.values()):
-            if (answer := request.answer) and answer.stream and request.silent_since < due:
-                yield _framed(request, {WorkerFrame.KEEP_ALIVE: answer.keep_alive()})
+            if (responder := request.responder) and responder.stream and request.silent_since < due:
+                yield _framed(request, {WorkerFrame.KEEP_ALIVE: responder.keep_alive()})
 
     def _count_replies(self) -> None:
-        """A growing reply keeps new requests out, but is itself ended only by its own size."""
+        """Charge buffered replies to the quota. A growing reply can keep new requests out, but is
+        itself aborted only when it exceeds `MAX_REPLY_MIB`."""
         for request in list(self._requests.values()):
             if (footprint := request.footprint) and (reply := footprint.reply()):
                 request.claim.resize(footprint.prompts + reply, force=True)
@@ -207,7 +221,7 @@ class Dispatcher:
                     )
                     self._outbox.put((request, HttpError(400, message, "reply_too_large")))
 
-    def _pulse(self) -> dict[str, Any]:
+    def _heartbeat(self) -> Heartbeat:
         self._model.loop.check_workers()
         metrics, now = self._model.loop.metrics(), time.monotonic()
         idle = not (metrics["sequences_running"] or metrics["sequences_waiting"])
@@ -221,6 +235,7 @@ class Dispatcher:
 
 
 def _kind_of_work(payload: bytes) -> str:
+    """Choose the thread pool that prepares a request, without parsing its JSON."""
     if _PICTURES.search(payload):
         return "pictures"
     if len(payload) > _LARGE_BYTES:
@@ -229,18 +244,19 @@ def _kind_of_work(payload: bytes) -> str:
 
 
 def _framed(request: _Request, parts: dict[WorkerFrame, bytes]) -> bytes:
+    """Frame the non-empty parts, after the request's notice if that has not been sent yet."""
     if not any(parts.values()):
         return b""
-    parts = {WorkerFrame.LEFT_OUT: request.notice.encode(), **parts}
+    parts = {WorkerFrame.REQUEST_NOTICE: request.notice.encode(), **parts}
     request.notice, request.silent_since = "", time.monotonic()
     return b"".join([frame(kind, request.number, part) for kind, part in parts.items() if part])
 
 
 def _usage(request: _Request) -> RequestUsage:
-    if (answer := request.answer) is None:
+    if (responder := request.responder) is None:
         return RequestUsage()
-    call = answer.call
-    prompts = call.jobs[:: answer.asked["n"] or 1]
+    call = responder.call
+    prompts = call.jobs[:: responder.asked["n"] or 1]
     first = min((job.first_token_at for job in call.jobs if job.first_token_at), default=None)
     return RequestUsage(
         prompt_tokens=sum(job.prompt_tokens for job in prompts),
@@ -251,7 +267,7 @@ def _usage(request: _Request) -> RequestUsage:
     )
 
 
-def _abilities(model: RunningModel) -> dict[str, Any]:
+def _capabilities(model: RunningModel) -> Capabilities:
     return {
         "plugin": model.manifest.plugin,
         "purpose": model.purpose,

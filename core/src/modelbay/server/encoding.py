@@ -1,4 +1,4 @@
-"""The engine's replies as JSON. This runs once for each streamed token."""
+"""Encodes the engine's replies as JSON. This is a hot path: it runs for each streamed token."""
 
 import datetime
 import functools
@@ -21,7 +21,7 @@ def _names(kind: type) -> list[str]:
     return [field.name for field in attrs.fields(kind)]
 
 
-def _as_dict(reply: Any) -> dict[str, Any]:
+def _as_dict(reply: Any) -> dict[str, object]:
     return {
         name: value
         for name in _names(reply.__class__)
@@ -34,11 +34,11 @@ _ENCODER = json.JSONEncoder(
 )
 
 
-def encode_reply(reply: Any) -> bytes:
+def encode_reply(reply: object) -> bytes:
     return _ENCODER.encode(reply).encode()
 
 
-def encode_chunks(chunks: Iterable[Any]) -> bytes:
+def encode_chunks(chunks: Iterable[object]) -> bytes:
     return b"".join([as_event(encode_reply(chunk)) for chunk in chunks])
 
 

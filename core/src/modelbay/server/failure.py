@@ -1,13 +1,14 @@
-"""Errors as OpenAI's clients expect them, and what the log may say of them."""
+"""Errors in OpenAI's format, and descriptions of them that are safe to log."""
 
 import json
 import os
 import re
 import traceback
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 from modelbay.errors import ModelbayError, RequestError, describe
+from modelbay.json_types import JsonObject
 from modelbay.server.wire import as_json
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -29,8 +30,11 @@ _FOLDERS = re.compile(r"""(?<![\w.:/#])~?/(?:[^\s/'"]+/)+""")
 
 
 class HttpError(ModelbayError):
-    """The message may quote the request, so only the client gets it. The log gets `reason`,
-    `detail` and `trace`, which never do."""
+    """An error with an HTTP status.
+
+    The message may quote the request, so only the client gets it. The log gets `reason`, `detail`
+    and `trace`, which never quote it.
+    """
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class HttpError(ModelbayError):
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
+        """Convert any exception: a `RequestError` becomes status 400, and anything unknown 500."""
         if isinstance(error, cls):
             return error
         if isinstance(error, RequestError):
@@ -65,15 +70,17 @@ class HttpError(ModelbayError):
         return self.code or _REASONS.get(self.status, "server_error")
 
     def pack(self) -> bytes:
+        """Serialize the error for a FAILURE frame."""
         return as_json([self.status, str(self), self.code, self.param, self.detail, self.trace])
 
     def reworded(self, message: str) -> Self:
+        """A copy with another message, and without the Python traceback."""
         return type(self)(self.status, message, self.code, self.param, self.detail, self.trace)
 
     def body(self) -> bytes:
         return as_json({"error": self.as_dict()})
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> JsonObject:
         ours = self.status >= 500
         kind = _TYPES.get(self.status, "server_error" if ours else "invalid_request_error")
         message = without_folders(str(self)) if ours else str(self)
@@ -81,7 +88,7 @@ class HttpError(ModelbayError):
 
 
 def without_folders(text: str) -> str:
-    """Each absolute path cut down to its last name."""
+    """Cut each absolute path in `text` down to its last component."""
     return _FOLDERS.sub("", text)
 
 
@@ -103,7 +110,7 @@ def bare_traceback(error: BaseException) -> str:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(16):  # A chain can be a loop.
+    for _ in range(16):  # Bounded, since a chain of causes can be a cycle.
         if error is None:
             return
         yield error

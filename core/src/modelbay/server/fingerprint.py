@@ -13,28 +13,32 @@ from modelbay.server.names import FILE_OPTIONS, local_path
 from modelbay.server.settings import ServedModel
 
 Stamps = dict[str, object]
+"""Maps each file or hub id to a value that changes with its content."""
 
 _LARGEST_HASHED = 16 << 20
 _MODEL_FILES = (
-    *(
-        "*.json",
-        "*.jinja",
-        "*.model",
-        "*.tiktoken",
-        "merges.txt",
-        "*vocab*.txt",
-        "1_Pooling/*.json",
-    ),
-    *("*.safetensors", "*.bin", "*.gguf"),
+    "*.json",
+    "*.jinja",
+    "*.model",
+    "*.tiktoken",
+    "merges.txt",
+    "*vocab*.txt",
+    "1_Pooling/*.json",
+    "*.safetensors",
+    "*.bin",
+    "*.gguf",
 )
 
 
 class ReplacedError(ModelbayError):
-    """A worker would load other files than the model's earlier workers did."""
+    """The model's files have changed since its first worker loaded them."""
 
 
 class Fingerprint:
-    """One model's, shared by its replicas. The methods read files, so call them in a thread."""
+    """The identity of one model's files, shared by its replicas.
+
+    The methods read files, so call them in a thread.
+    """
 
     def __init__(self, model: ServedModel) -> None:
         files = [str(given) for name in FILE_OPTIONS if (given := model.options.get(name))]
@@ -45,13 +49,15 @@ class Fingerprint:
         return self._take() == self._loaded
 
     def before_loading(self) -> Stamps:
-        """A missing file is left to the worker, which names it or downloads it again."""
+        """Stamp the files, and refuse any that have changed since the first load. A missing file is
+        left to the worker, which reports it or downloads it again."""
         now = self._take()
         if self._loaded is not None:
             self._refuse_any(_differing(now, self._loaded))
         return now
 
     def after_loading(self, before: Stamps) -> None:
+        """Record the files that a worker has loaded, unless they changed in the meantime."""
         now = self._take()
         if self._loaded is not None:
             self._refuse_any(_differing(now, self._loaded) + _differing(self._loaded, now))
@@ -92,6 +98,7 @@ def _stamps(source: str) -> Stamps:
 
 def _stamp(file: Path) -> object:
     status = file.stat()
-    if status.st_size > _LARGEST_HASHED:  # A fine-tune has its base's size, and perhaps its time.
+    if status.st_size > _LARGEST_HASHED:
+        # The inode counts too: a fine-tune has its base model's size, and perhaps its mtime.
         return status.st_size, status.st_mtime_ns, status.st_ino
     return hashlib.sha256(file.read_bytes()).digest()

@@ -5,9 +5,9 @@ of pixels, so the body's size does not tell.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from modelbay.engine.batching.job import Job
+from modelbay.json_types import Json
 
 _JOB_BYTES = 4 << 10
 _PROMPT_TOKEN_BYTES = 48
@@ -16,10 +16,12 @@ _LOGPROB_BYTES = 128
 
 
 class Footprint:
+    """`prompts` is the estimate in bytes for the request, and `reply()` that for its output."""
+
     def __init__(
-        self, jobs: Sequence[Job], keeps_reply: bool, request: Mapping[str, Any], held: int
+        self, jobs: Sequence[Job], keeps_reply: bool, request: Mapping[str, Json], held: int
     ) -> None:
-        """`held` counts what is kept of the request itself."""
+        """`held` is the size in bytes of what the responder keeps of the request itself."""
         self._jobs, self._keeps_reply = jobs, keeps_reply
         top = request.get("top_logprobs") or request.get("logprobs")
         scores = _LOGPROB_BYTES * (2 + top) if isinstance(top, int) and top is not False else 0
@@ -30,5 +32,6 @@ class Footprint:
         self._per_generated = _GENERATED_TOKEN_BYTES + scores
 
     def reply(self) -> int:
+        """The bytes of the output so far; 0 if it is streamed and not kept."""
         kept = sum(job.generated for job in self._jobs) if self._keeps_reply else 0
         return self._per_generated * kept

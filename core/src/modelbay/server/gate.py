@@ -1,4 +1,4 @@
-"""What every request passes through: the host, the origin, the key, and errors as JSON."""
+"""Middleware that checks each request's host, origin and API key, and turns errors into JSON."""
 
 import contextlib
 import hashlib
@@ -38,8 +38,8 @@ class Gate:
             await error_response(record.failure, scope)(scope, receive, send)
 
     def _check_host(self, headers: Headers) -> None:
-        """A site can point its own name at this machine, and its pages are then of one origin
-        with the server. It cannot do that with a bare address."""
+        """Guard against DNS rebinding: a site can point its own name at this machine, which gives
+        its pages the server's origin. It cannot do that with a bare IP address."""
         if self._any_host or (host := headers.get("host")) is None:
             return
         with contextlib.suppress(ValueError):
@@ -72,7 +72,8 @@ class Gate:
         )
 
     def _check_origin(self, headers: Headers) -> None:
-        """CORS only hides the reply from another site's page; this keeps the work from starting."""
+        """Refuse a request from another site's page. CORS alone would only hide the reply from that
+        page, after the work was done."""
         origin, allowed = headers.get("origin"), self._settings.allow_origins
         if not origin or "*" in allowed or origin in allowed:
             return
@@ -83,8 +84,11 @@ class Gate:
             )
 
     def _is_foreign(self, headers: Headers) -> bool:
-        """Browsers send no Sec-Fetch-Site over plain HTTP, except to localhost. With API keys
-        there is no need to guess, since another site's page has none."""
+        """Guess from Origin and Host whether a request is cross-site.
+
+        Browsers send no Sec-Fetch-Site over plain HTTP, except to localhost. With API keys there is
+        no need to guess, since another site's page has none.
+        """
         scheme, _, place = headers["origin"].lower().partition("://")
         if self._digests or scheme not in ("http", "https", "null"):  # As from a desktop program.
             return False

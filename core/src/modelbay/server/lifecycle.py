@@ -6,7 +6,6 @@ import ipaddress
 import logging
 import socket
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -28,7 +27,7 @@ _BACKLOG = 2048
 
 
 class _Uvicorn(uvicorn.Server):
-    """It speaks HTTP on the connections that `Connections` accepts, and listens to no signal."""
+    """uvicorn without its listener and signal handlers. `Connections` accepts the clients."""
 
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
@@ -44,8 +43,8 @@ class _Uvicorn(uvicorn.Server):
         config.load()
         super().__init__(config)
 
-    def protocol(self, state: dict[str, Any]) -> asyncio.Protocol:
-        kind: Any = self.config.http_protocol_class
+    def protocol(self, state: dict[str, object]) -> asyncio.Protocol:
+        kind: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
         return kind(config=self.config, server_state=self.server_state, app_state=state)
 
     @contextlib.contextmanager
@@ -54,6 +53,8 @@ class _Uvicorn(uvicorn.Server):
 
 
 class _Server:
+    """The front process: owns the listener, the catalog and the current application."""
+
     def __init__(
         self,
         settings: ServerSettings,
@@ -98,6 +99,7 @@ class _Server:
                 await self._catalog.stop()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Pass a request to the current application, which a reload replaces."""
         await self._app(scope, receive, send)
 
     def _create_app(self) -> ASGIApp:
@@ -106,7 +108,7 @@ class _Server:
         )
 
     def _on_hangup(self) -> None:
-        """A terminal that closes sends SIGHUP too, and must not leave a server behind."""
+        """SIGHUP means reload, but one from a closing terminal must stop the server."""
         closed = self._on_terminal and not progress.on_terminal()
         (self._stop_asked if closed else self._reload_asked).set()
 
@@ -144,6 +146,7 @@ class _Server:
         await self._announce()
 
     async def _drain(self, serving: asyncio.Task[None]) -> None:
+        """Let the requests in flight finish within the grace period, then fail the rest."""
         self._http.should_exit, grace = True, self._catalog.settings.grace_period
         if waiting := self._catalog.in_flight:
             log.info(
@@ -160,7 +163,7 @@ class _Server:
             await serving
 
     async def _wait_for(self, *tasks: asyncio.Task[None], timeout: float | None = None) -> None:
-        """Until one of the tasks ends, or a signal asks to stop."""
+        """Wait until one of the tasks ends, a signal asks to stop, or the timeout passes."""
         asked = asyncio.create_task(self._stop_asked.wait())
         await asyncio.wait([asked, *tasks], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         asked.cancel()
@@ -181,7 +184,7 @@ class _Server:
 
 
 def run_server(settings: ServerSettings, read_settings: Callable[[], ServerSettings]) -> None:
-    """Returns after SIGTERM or SIGINT. SIGHUP applies what `read_settings` gives then."""
+    """Serve until SIGTERM or SIGINT. SIGHUP calls `read_settings` and applies the result."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     # With the protocol named, asyncio turns off Nagle's algorithm, which would delay tokens.
     with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:

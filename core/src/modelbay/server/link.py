@@ -1,4 +1,4 @@
-"""The front's end of one worker process: its channel, and the requests that it holds."""
+"""The front process's connection to one worker: its channel, and the requests in flight on it."""
 
 import asyncio
 import contextlib
@@ -17,34 +17,36 @@ from modelbay.system.channel import HEADER, frame
 from modelbay.system.child import Child
 
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-Keeper = Callable[[bytes], None]
+StoreResponse = Callable[[bytes], None]
+"""Takes the payload of a STORE frame: a response to keep for later requests."""
 
 
 class Exchange:
-    """One request to a worker, and what has come back for it."""
+    """One request to a worker, and a buffer of the reply that the client has not been sent yet."""
 
-    def __init__(self, number: int, body_claim: Claim, store: Keeper | None = None) -> None:
+    def __init__(self, number: int, body_claim: Claim, store: StoreResponse | None = None) -> None:
         self.number, self._store = number, store
         self.notice: str | None = None
         self.first_chunk_at: float | None = None
         self.usage = RequestUsage()
         self.settled = asyncio.Event()
-        """Set when the worker holds the request no more."""
+        """Set when the worker has released the request."""
         self._body_claim, self._reply_claim = body_claim, Claim(body_claim.quota)
         self._kind: int = WorkerFrame.EVENTS
         self._unread = bytearray()
         self._taken = 0
-        """The size of what the client is being sent now."""
+        """The size of the piece that is being sent to the client. It still counts in the quota."""
         self.failure: HttpError | None = None
         self._arrived = asyncio.Event()
 
     def put(self, kind: int, payload: bytes) -> None:
+        """Take in a frame from the worker."""
         if self.failure is not None:
             return
         if kind == WorkerFrame.FAILURE:
             self.fail(HttpError.unpack(payload))
             return
-        if kind == WorkerFrame.LEFT_OUT:
+        if kind == WorkerFrame.REQUEST_NOTICE:
             self.notice = payload.decode()
             return
         if kind == WorkerFrame.STORE:
@@ -63,13 +65,13 @@ class Exchange:
         self._arrived.set()
 
     def fail(self, failure: HttpError) -> None:
-        """The failure follows what is unread."""
+        """Fail the request after the buffered output, unless the reply is already complete."""
         if self.failure is None and self._kind == WorkerFrame.EVENTS:
             self.failure = failure
             self._arrived.set()
 
     def abandon(self, failure: HttpError) -> None:
-        """The failure takes the place of what is unread."""
+        """Fail the request at once, and discard the buffered output."""
         self.failure, self._unread = self.failure or failure, bytearray()
         self._reply_claim.resize(self._taken)
         self._arrived.set()
@@ -84,7 +86,7 @@ class Exchange:
         self.settled.set()
 
     async def take(self) -> tuple[int, bytearray]:
-        """All that is unread, and the kind of its last frame."""
+        """Wait for output. Return the kind of its last frame, and all that is buffered."""
         self._taken = 0
         self._reply_claim.resize(len(self._unread))
         await self._arrived.wait()
@@ -97,6 +99,7 @@ class Exchange:
         return self._kind, payload
 
     def _make_room(self, size: int) -> None:
+        """Claim memory for `size` more bytes of output, or fail a client that reads too slowly."""
         claim, behind = self._reply_claim, self._taken + len(self._unread)
         if not behind:
             claim.resize(size)
@@ -109,16 +112,19 @@ class Exchange:
 
 
 class Link:
+    """A worker process, with the channel over which its requests are multiplexed by number."""
+
     def __init__(self, child: Child, channel: _Streams, output: _Streams) -> None:
         self._child, self._channel, self._output = child, channel, output
         self._numbers = itertools.count(1)
         self.exchanges: dict[int, Exchange] = {}
-        """A cancelled one stays until the worker confirms, since it holds memory until then."""
+        """A cancelled request stays here until the worker confirms, since it still holds memory."""
         self._cancelled: set[int] = set()
 
     @classmethod
     async def spawn(cls, source: str, options: Mapping[str, Any], *, to_terminal: bool) -> Self:
-        """With `to_terminal` the worker draws its own progress bars, and `printed` has nothing."""
+        """Start a worker. With `to_terminal` it draws its own progress bars on stderr, and
+        `printed` yields nothing."""
         ours, theirs = native.socket_pair()
         with contextlib.ExitStack() as on_failure, theirs, native.output_to(theirs) as printed:
             output = await asyncio.open_connection(sock=ours)
@@ -134,8 +140,8 @@ class Link:
             on_failure.pop_all()
         return cls(child, channel, output)
 
-    def open(self, request: bytes, claim: Claim, store: Keeper | None = None) -> Exchange:
-        """The exchange takes over the request's `claim`."""
+    def open(self, request: bytes, claim: Claim, store: StoreResponse | None = None) -> Exchange:
+        """Send a request to the worker. The exchange takes over the request's `claim`."""
         exchange = Exchange(next(self._numbers), claim, store)
         self.exchanges[exchange.number] = exchange
         self._write(frame(WorkerFrame.REQUEST, exchange.number, request))
@@ -147,11 +153,12 @@ class Link:
             self._write(frame(WorkerFrame.CANCEL, exchange.number))
 
     def answer(self, kind: int, payload: bytes) -> None:
-        """To one of the worker's `reports`."""
+        """Reply to one of the worker's `reports`."""
         self._write(frame(kind, 0, payload))
 
     async def reports(self) -> AsyncIterator[tuple[int, bytes]]:
-        """What the worker says about itself, until it is gone. Replies go to their exchanges."""
+        """Read the channel until the worker is gone, and yield the frames about the worker itself.
+        Frames about a request go to its exchange."""
         reader, _ = self._channel
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
@@ -176,7 +183,7 @@ class Link:
                     yield line
 
     def kill(self) -> None:
-        """End the worker and its children, and with that `reports`."""
+        """Kill the worker and its children, which also ends `reports`."""
         self._child.kill()
         self._channel[1].transport.abort()
 

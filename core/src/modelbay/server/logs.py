@@ -9,14 +9,13 @@ import queue
 import re
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from modelbay import progress
 from modelbay.server.failure import bare_traceback, origin
 
 log = logging.getLogger("modelbay.server")
-"""`extra={"fields": {...}}` adds named values to a line. What a client chose goes only there,
-where it is quoted."""
+"""`extra={"fields": {...}}` adds named values to a line. Text from a client must go only there,
+since fields are quoted and the message is not."""
 
 _NEEDS_NO_QUOTES = re.compile(r"[\w.:/@+-]+", re.ASCII)
 _MOST_WAITING_LINES = 10_000
@@ -43,9 +42,10 @@ class _Formatter(logging.Formatter):
         return "\n  ".join([*line.splitlines(), *trace.splitlines()])  # Only entries start a line.
 
 
-def _quoted(value: Any) -> str:
-    plain = isinstance(value, str) and _NEEDS_NO_QUOTES.fullmatch(value)
-    return value if plain else json.dumps(value)
+def _quoted(value: object) -> str:
+    if isinstance(value, str) and _NEEDS_NO_QUOTES.fullmatch(value):
+        return value
+    return json.dumps(value)
 
 
 class _Stderr(logging.Handler):

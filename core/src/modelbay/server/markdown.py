@@ -20,7 +20,7 @@ from modelbay.system import parent
 
 _MAX_HTML_CHARACTERS = 4_000_000
 
-# The parser escapes HTML already. The sanitizer is a second guard, and the judge of links.
+# The parser escapes HTML already. The sanitizer is a second guard, and it filters link URLs.
 _SANITIZER = nh3.Cleaner(
     tags={
         *("p", "br", "hr", "blockquote", "ul", "ol", "li", "h1", "h2", "h3", "h4", "h5", "h6"),
@@ -47,15 +47,15 @@ def _lexer(language: str) -> Lexer | None:
         return None
 
 
-@functools.lru_cache(64)  # A growing reply comes again and again with the same blocks.
+@functools.lru_cache(64)  # A streaming reply is rendered many times with the same code blocks.
 def _highlight(code: str, language: str, _attributes: str) -> str:
-    """For an empty result, markdown-it escapes the code itself."""
+    """The code as highlighted HTML, or an empty string, for which markdown-it escapes it itself."""
     lexer = _lexer(language) if language else None
     return pygments.highlight(code, lexer, _FORMATTER) if lexer else ""
 
 
 def _images_to_links(state: StateCore) -> None:
-    """An image would load without a click, and its address could carry the chat to a stranger."""
+    """Turn images into links: an image loads without a click, and its URL could leak the chat."""
     for block in state.tokens:
         tokens: list[Token] = []
         in_link = False
@@ -77,7 +77,7 @@ _PARSER.core.ruler.push("images_to_links", _images_to_links)
 
 
 def to_html(text: str) -> str | None:
-    """`None` if it is too large, as a long link that is used many times can make it."""
+    """Sanitized HTML, or `None` if that is too large, as when a long link is used many times."""
     html = _PARSER.render(text)
     return _SANITIZER.clean(html) if len(html) <= _MAX_HTML_CHARACTERS else None
 

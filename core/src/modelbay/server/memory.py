@@ -10,6 +10,8 @@ ones. The limits on requests and connections bound the sum."""
 
 
 class Quota:
+    """The limit in bytes, and the sum of the claims against it."""
+
     def __init__(self, limit: int) -> None:
         self.limit, self.used = limit, 0
         self.lock = threading.Lock()
@@ -22,8 +24,8 @@ class Claim:
         self.quota, self._counted = quota, 0
 
     def check(self, size: int) -> None:
-        """Refuse a size that does not fit now. Any size fits while no other claim counts, so a
-        request that is refused can always succeed later."""
+        """Raise 429 if `size` does not fit now. Any size fits while no other claim uses the quota,
+        so a refused request can always succeed later."""
         others, counted = self.quota.used - self._counted, size - FREE_BYTES
         if others and counted > max(self._counted, self.quota.limit - others):
             raise HttpError(
@@ -34,7 +36,10 @@ class Claim:
             )
 
     def resize(self, size: int, *, force: bool = False) -> None:
-        if size <= FREE_BYTES and not self._counted:  # As for nearly every streamed token.
+        """Set the claim to `size` bytes. With `force` it may exceed the quota."""
+        if (
+            size <= FREE_BYTES and not self._counted
+        ):  # The fast path of nearly every streamed token.
             return
         with self.quota.lock:
             if not force:

@@ -12,6 +12,8 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 
 
 
 class Metrics(Collector):
+    """The front process's own counters, and a collector of those that the workers report."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._registry = registry = prometheus.CollectorRegistry()
@@ -75,6 +77,6 @@ class Metrics(Collector):
             "modelbay_replica_requests", "Requests sent to a replica.", labels=["model", "replica"]
         )
         for served in self._catalog.models:
-            for number, replica in enumerate(served.each, 1):
+            for number, replica in enumerate(served.supervisors, 1):
                 routed.add_metric([served.model.name, str(number)], replica.requests)
         yield routed

@@ -1,4 +1,4 @@
-"""What clients call a model, and the local paths that they must not see."""
+"""The ids and aliases by which clients name a model, and the hiding of local paths from them."""
 
 import collections
 import hashlib
@@ -63,7 +63,7 @@ def name_models(models: Sequence[ServedModel], served_names: Sequence[str]) -> l
 
 
 def name_cached(cached: Sequence[ServedModel], given: Sequence[ServedModel]) -> list[ServedModel]:
-    """The cache's models with their ids, but for those that are among the `given` already."""
+    """The `cached` models with their ids, leaving out any that is among the `given` ones."""
     taken = {name for model in given for name in model.names}
     places = {local_path(model.source) or hub_id(model.source) for model in given}
     others = [model for model in cached if model.source not in places]
@@ -77,7 +77,7 @@ def name_cached(cached: Sequence[ServedModel], given: Sequence[ServedModel]) -> 
 
 
 def _suffix(place: str) -> str:
-    """From the path, so that the models' order cannot swap ids."""
+    """Tells apart models of one name. It is a hash of the path, so reordering cannot swap ids."""
     return "-" + hashlib.sha256(os.fsencode(place)).hexdigest()[:6]
 
 
@@ -106,7 +106,7 @@ def _chosen_names(models: Sequence[ServedModel], served_names: Sequence[str]) ->
 
 
 def hide_paths(message: str, model: ServedModel) -> str:
-    """`message` with the model's id for its path, and with no other path that the server knows."""
+    """Replace the model's path in `message` by its id, and other known paths by labels."""
     shown = {str(cache.home()): "MODELBAY_HOME", sys.prefix: "the Python environment"}
     shown[str(hub_cache())] = "HF_HUB_CACHE"
     files = [str(given) for option in FILE_OPTIONS if (given := model.options.get(option))]

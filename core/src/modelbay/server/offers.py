@@ -1,4 +1,4 @@
-"""What a client can ask for by name, loaded or not, and what its files say of it."""
+"""The models and adapters that a client can ask for, loaded or not, with facts from their files."""
 
 import contextlib
 import hashlib
@@ -15,30 +15,34 @@ from modelbay.server.settings import ServedModel, ServerSettings
 
 @attrs.frozen(kw_only=True)
 class ListedModel:
+    """An entry in the list of models. An adapter's is a copy of its base model's, with its own
+    `name`, `parent` and `digest`."""
+
     name: str
     model: ServedModel
     parent: str | None = None
     """For an adapter, the id of the model that it adapts."""
     served: Replicas | None = None
-    """If it is loaded or loading."""
+    """The model's replicas, if it is loaded or loading."""
     modified: int = 0
     bytes: int = 0
-    """Of its weights' files."""
+    """The size of the weight files."""
     digest: str = ""
-    """Changes when those do. An adapter has its base's other facts."""
+    """A hash that changes when the weight files do."""
     model_type: str | None = None
     quantization: str | None = None
     context_length: int | None = None
 
     @property
     def purpose(self) -> str:
-        """What its flag says, or else what the loaded model can do."""
-        known = self.served.abilities if self.served and self.model.purpose == "generation" else {}
-        return str(known.get("purpose", self.model.purpose))
+        """The purpose that the model's flag gives it, or else the one that its worker reports."""
+        if self.served and self.model.purpose == "generation":
+            return self.served.capabilities.get("purpose", self.model.purpose)
+        return self.model.purpose
 
 
 def offers_of(model: ServedModel, served: Replicas | None) -> list[ListedModel]:
-    """The model, and then its adapters. It reads files, so call it in a thread."""
+    """The entries for a model and then its adapters. This reads files, so call it in a thread."""
     offer = ListedModel(
         name=model.name,
         model=model,
@@ -49,9 +53,9 @@ def offers_of(model: ServedModel, served: Replicas | None) -> list[ListedModel]:
     )
     with contextlib.suppress(ModelbayError, OSError):  # It may still be downloading.
         offer = _with_files(offer)
-    if served and (holding := served.holding):
-        context = served.abilities.get("max_model_len", offer.context_length)
-        offer = attrs.evolve(offer, quantization=holding.quantization, context_length=context)
+    if served and (memory_use := served.memory_use):
+        context = served.capabilities.get("max_model_len", offer.context_length)
+        offer = attrs.evolve(offer, quantization=memory_use.quantization, context_length=context)
     return [offer, *(_of_adapter(offer, name) for name in model.adapters)]
 
 
@@ -79,7 +83,7 @@ def _with_files(offer: ListedModel) -> ListedModel:
 
 
 def models_on_demand(settings: ServerSettings) -> Sequence[ServedModel]:
-    """It reads the cache, so call it in a thread."""
+    """The cached models that can be loaded on demand. This reads files, so call it in a thread."""
     if (template := settings.on_demand) is None:
         return []
     models = [_as_served(cached, template) for cached in cached_models()]
@@ -87,9 +91,9 @@ def models_on_demand(settings: ServerSettings) -> Sequence[ServedModel]:
 
 
 def _as_served(cached: CachedModel, template: ServedModel) -> ServedModel:
-    """What `pull` was told for one model comes before what `serve` was told for all."""
+    """The flags that `pull` recorded for this model override those that `serve` has for all."""
     usual = template.options.get("quantization") or cached.packed_as
     options = {**template.options, "quantization": None if cached.is_quantized else usual}
     if "quantization" in cached.pulled_with:
-        options["dataset"] = None  # It goes with the server's quantization.
+        options["dataset"] = None  # The server's dataset is only for the server's quantization.
     return attrs.evolve(template, source=cached.source, options=options | {**cached.pulled_with})

@@ -5,12 +5,12 @@ import importlib.metadata
 import math
 import re
 import time
-from typing import Any
 
 import attrs
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
+from modelbay.json_types import Json, JsonObject
 from modelbay.server.access import AccessRecord
 from modelbay.server.body import parse_body, read_body
 from modelbay.server.catalog import Catalog
@@ -18,19 +18,20 @@ from modelbay.server.encoding import timestamp
 from modelbay.server.failure import HttpError
 from modelbay.server.memory import Claim
 from modelbay.server.offers import ListedModel
-from modelbay.server.relay import Errand, Relay
+from modelbay.server.relay import Relay, RelayPlan
 from modelbay.server.replicas import Replicas
 from modelbay.server.settings import purpose_of
+from modelbay.server.wire import Capabilities
 
 API_VERSION = "0.14.0"
-"""Clients read a version of Ollama to learn which routes and fields they may use."""
+"""The Ollama version that is reported. Clients read it to learn which routes and fields exist."""
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _TERM = rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})"
 _NEVER = 9e9
-"""As a time in the 23rd century: the API has no other way to say it."""
-_WORK = {"chat": "messages", "generate": "prompt", "embed": "input", "embeddings": "prompt"}
-_EMPTY_REPLIES: dict[str, dict[str, Any]] = {
+"""A Unix time in the 23rd century. The API has no other way to say "never expires"."""
+_INPUT_FIELDS = {"chat": "messages", "generate": "prompt", "embed": "input", "embeddings": "prompt"}
+_EMPTY_REPLIES: dict[str, JsonObject] = {
     "chat": {"message": {"role": "assistant", "content": ""}},
     "generate": {"response": ""},
     "embed": {"embeddings": []},
@@ -39,27 +40,28 @@ _EMPTY_REPLIES: dict[str, dict[str, Any]] = {
 
 
 class OllamaRelay(Relay):
-    def _read(self, request: dict[str, Any], record: AccessRecord) -> Errand:
+    def _read(self, request: JsonObject, record: AccessRecord) -> RelayPlan:
         route = self._call.removeprefix("ollama.")
-        errand = attrs.evolve(
+        plan = attrs.evolve(
             super()._read(request, record), keep_alive=read_keep_alive(request.get("keep_alive"))
         )
         if any(
-            request.get(name) not in (None, "", []) for name in (_WORK[route], "suffix", "images")
+            request.get(name) not in (None, "", [])
+            for name in (_INPUT_FIELDS[route], "suffix", "images")
         ):
-            return errand
-        return attrs.evolve(errand, instead=functools.partial(self._load, route, errand, record))
+            return plan
+        return attrs.evolve(plan, answer_locally=functools.partial(self._load, route, plan, record))
 
-    async def _load(self, route: str, errand: Errand, record: AccessRecord) -> Response:
-        """A request with nothing to read loads its model, or with `keep_alive` 0 unloads it."""
-        if unload := errand.keep_alive == 0:
-            record.model = (await self._catalog.offer(_model_name(errand.model))).name
+    async def _load(self, route: str, plan: RelayPlan, record: AccessRecord) -> Response:
+        """A request with no input only loads its model, or unloads it if `keep_alive` is 0."""
+        if unload := plan.keep_alive == 0:
+            record.model = (await self._catalog.offer(_model_name(plan.model))).name
             await self._catalog.unload(record.model)
         else:
             async with self._catalog.use(
-                errand.model,
-                purpose=purpose_of(self._work),
-                keep_alive=errand.keep_alive,
+                plan.model,
+                purpose=purpose_of(self._engine_call),
+                keep_alive=plan.keep_alive,
             ) as (served, record.model):
                 served.check_ready()
         head = {"model": record.model, "created_at": timestamp(time.time())}
@@ -67,8 +69,8 @@ class OllamaRelay(Relay):
         return JSONResponse(head | _EMPTY_REPLIES[route] | end)
 
 
-def read_keep_alive(given: Any) -> float | None:
-    """Seconds, or a duration as Go writes it. Below zero means for ever."""
+def read_keep_alive(given: Json) -> float | None:
+    """Parse a number of seconds or a Go duration such as "5m". A negative one means for ever."""
     match given:
         case None:
             return None
@@ -85,7 +87,7 @@ def read_keep_alive(given: Any) -> float | None:
     return seconds if 0 <= seconds < _NEVER else math.inf
 
 
-def _model_name(name: Any) -> str:
+def _model_name(name: Json) -> str:
     if not (name and isinstance(name, str)):
         raise HttpError(400, "model must be a name from /api/tags.", param="model")
     return name
@@ -119,11 +121,11 @@ def add_ollama_reports(app: FastAPI, catalog: Catalog) -> None:
     app.add_route("/api/show", show, ["POST"])
 
 
-def _named_in(request: dict[str, Any]) -> str:
+def _named_in(request: JsonObject) -> str:
     return _model_name(request.get("model") or request.get("name"))
 
 
-def _details(offer: ListedModel) -> dict[str, Any]:
+def _details(offer: ListedModel) -> JsonObject:
     return {
         "parent_model": offer.parent or "",
         "format": "modelbay",
@@ -134,7 +136,7 @@ def _details(offer: ListedModel) -> dict[str, Any]:
     }
 
 
-def _listed(offer: ListedModel) -> dict[str, Any]:
+def _listed(offer: ListedModel) -> JsonObject:
     return {
         "name": offer.name,
         "model": offer.name,
@@ -145,7 +147,7 @@ def _listed(offer: ListedModel) -> dict[str, Any]:
     }
 
 
-def _loaded(offer: ListedModel, served: Replicas) -> dict[str, Any]:
+def _loaded(offer: ListedModel, served: Replicas) -> JsonObject:
     on_gpu = served.device not in (None, "cpu")
     return _listed(offer) | {
         "size": served.memory_bytes,
@@ -155,7 +157,7 @@ def _loaded(offer: ListedModel, served: Replicas) -> dict[str, Any]:
     }
 
 
-def _shown(offer: ListedModel) -> dict[str, Any]:
+def _shown(offer: ListedModel) -> JsonObject:
     family = offer.model_type or "unknown"
     facts = {"general.architecture": family, "general.basename": offer.name}
     context = {f"{family}.context_length": offer.context_length} if offer.context_length else {}
@@ -169,10 +171,10 @@ def _shown(offer: ListedModel) -> dict[str, Any]:
 
 
 def _capabilities(offer: ListedModel) -> list[str]:
-    """Of a model that is not loaded, only what nearly every one can do is known."""
+    """Ollama's capability names. A model that is not loaded gets those that nearly all have."""
     if offer.purpose != "generation":
         return ["embedding"] if offer.purpose == "embeddings" else []
-    known = offer.served.abilities if offer.served else {}
+    known: Capabilities = offer.served.capabilities if offer.served else {}
     can = {
         "completion": True,
         "tools": known.get("has_chat_template", True),

@@ -18,7 +18,7 @@ PAGE_FILES = {
     "/": _FOLDER / "index.html",
     **{f"/page/{file.name}": file for file in _FOLDER.iterdir() if file.suffix in (".css", ".js")},
 }
-"""By their paths on the server. They need no API key, since the page is what asks for one."""
+"""The page's files by URL path. They need no API key, since the page is what asks for one."""
 
 _HEADERS = {
     # Inline styles are for the alignment of a table's cells. Nothing that they name can load.
@@ -69,12 +69,12 @@ def _file_endpoint(file: Path) -> Callable[[Request], Awaitable[Response]]:
 def _read_texts(body: bytearray) -> list[str]:
     texts = parse_body(body).get("texts")
     if isinstance(texts, list) and len(texts) <= MAX_TEXTS and all(type(t) is str for t in texts):
-        return [text.encode(errors="replace").decode() for text in texts]  # Lone surrogates.
+        return [text.encode(errors="replace").decode() for text in texts]  # No lone surrogates.
     raise HttpError(400, f"texts must be a list of up to {MAX_TEXTS} strings.", param="texts")
 
 
 def _render(text: str) -> str | None:
-    """`None` for a text that takes too much. The page then shows it as it is."""
+    """The HTML, or `None` if the text is too long or costly. The page then shows it unrendered."""
     if len(text) > MAX_CHARACTERS:
         return None
     try:

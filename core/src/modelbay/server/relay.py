@@ -1,14 +1,14 @@
-"""One HTTP request to a model: sending it to a worker, and copying the reply to the client."""
+"""Relays one HTTP request to a model's worker, and copies the reply back to the client."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
 
 import attrs
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from modelbay.json_types import Json, JsonObject
 from modelbay.server.access import AccessRecord
 from modelbay.server.body import check_size, check_text_size, parse_body, read_body
 from modelbay.server.catalog import Catalog
@@ -23,30 +23,39 @@ from modelbay.server.wire import Envelope, WorkerFrame
 
 NOTICE_HEADER = "x-modelbay-notice"
 PIECE_BYTES = 64 << 10
-"""A reply is handed on in pieces, so that what the client has not read stays in the quota."""
+"""A reply is sent in pieces of this size, so that backpressure keeps what the client has not read
+in the quota rather than in the transport's buffer."""
 _TAIL_BYTES = 64
 
 
 @attrs.frozen
-class Errand:
-    """What the front process needs to know of a request."""
+class RelayPlan:
+    """What the front process reads from a request's body to relay it."""
 
-    model: Any
+    model: Json
+    """The `model` field as the client sent it, not yet checked."""
     keep_alive: float | None = None
     stored: bytes = b""
     """For the worker: the stored responses that the request refers to."""
     store: Callable[[bytes], None] | None = None
-    """Takes what the worker gives to keep."""
-    instead: Callable[[], Awaitable[Response]] | None = None
-    """Answers a request for which a worker has nothing to do."""
+    """Takes the response that the worker returns for storing."""
+    answer_locally: Callable[[], Awaitable[Response]] | None = None
+    """If set, this answers the request in the front process, and no worker gets it."""
 
 
 class Relay:
-    """The ASGI application behind a route that a worker answers. `call` is its name there, and
-    `work` is the engine's name for what it comes to."""
+    """The ASGI application behind a route that a worker answers.
 
-    def __init__(self, call: str, work: str, catalog: Catalog, metrics: Metrics) -> None:
-        self._call, self._work, self._catalog, self._metrics = call, work, catalog, metrics
+    `call` names the handler in the worker, and `engine_call` the engine call that serves it.
+    """
+
+    def __init__(self, call: str, engine_call: str, catalog: Catalog, metrics: Metrics) -> None:
+        self._call, self._engine_call, self._catalog, self._metrics = (
+            call,
+            engine_call,
+            catalog,
+            metrics,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         submitted = await self._submit(Request(scope, receive), AccessRecord.of(scope))
@@ -55,36 +64,37 @@ class Relay:
         else:
             await self._copy_reply(*submitted, scope, receive, send)
 
-    def _read(self, request: dict[str, Any], record: AccessRecord) -> Errand:
-        if self._work == "embeddings" and not self._catalog.settings.allow_embedding_ids:
+    def _read(self, request: JsonObject, record: AccessRecord) -> RelayPlan:
+        if self._engine_call == "embeddings" and not self._catalog.settings.allow_embedding_ids:
             _refuse_ids(request.get("input"))
-        return Errand(request.get("model"))
+        return RelayPlan(request.get("model"))
 
     async def _submit(
         self, http: Request, record: AccessRecord
     ) -> tuple[ServedModel, Link, Exchange] | Response:
-        """The body lives only in here: it may be large, and the wait for the reply long."""
+        """Read the request and send it to a worker. The body is local to this method, so that a
+        large one is freed before the long wait for the reply."""
         with contextlib.ExitStack() as unless_sent:
             unless_sent.callback((claim := Claim(self._catalog.quota)).release)
             body = await read_body(http, claim)
-            errand = self._read(parse_body(body), record)
-            if errand.stored:
-                check_size(size := len(body) + len(errand.stored))
-                check_text_size(body, errand.stored)
+            plan = self._read(parse_body(body), record)
+            if plan.stored:
+                check_size(size := len(body) + len(plan.stored))
+                check_text_size(body, plan.stored)
                 claim.resize(size)
             async with _while_connected(http.receive):  # A model may have to be loaded.
-                if errand.instead:
-                    return await errand.instead()
+                if plan.answer_locally:
+                    return await plan.answer_locally()
                 async with self._catalog.use(
-                    errand.model,
-                    purpose=purpose_of(self._work),
-                    keep_alive=errand.keep_alive,
+                    plan.model,
+                    purpose=purpose_of(self._engine_call),
+                    keep_alive=plan.keep_alive,
                 ) as (served, record.model):
                     # Parsed again: while a request waits, the quota counts only its bytes.
-                    request = parse_body(body) if len(served.each) > 1 else {}
-                    link = served.admit(self._work, request, record.tenant)
+                    request = parse_body(body) if len(served.supervisors) > 1 else {}
+                    link = served.admit(self._engine_call, request, record.tenant)
                     envelope = Envelope(self._call, record.model, record.tenant, claim.quota.limit)
-                    exchange = link.open(envelope.wrap(body, errand.stored), claim, errand.store)
+                    exchange = link.open(envelope.wrap(body, plan.stored), claim, plan.store)
             unless_sent.pop_all()
             return served.model, link, exchange
 
@@ -132,9 +142,12 @@ class Relay:
             await _record_usage(exchange, record, submitted)
 
 
-def _refuse_ids(given: Any) -> None:
-    """LangChain sends the ids of OpenAI's tokenizer, whatever the model. Nothing tells them from
-    the model's own, and their vectors would be noise."""
+def _refuse_ids(given: Json) -> None:
+    """Refuse token ids as the input of embeddings.
+
+    LangChain sends the ids of OpenAI's tokenizer, whatever the model. They cannot be told from the
+    model's own, and their vectors would be noise.
+    """
     if isinstance(given, list) and any(type(item) in (int, list) for item in given):
         raise HttpError(
             400,
@@ -159,7 +172,7 @@ def _json_headers(length: int) -> list[tuple[bytes, bytes]]:
 
 
 def _last_event(payload: bytearray) -> bytes:
-    """Only its end. Comments do not count."""
+    """The last bytes of the payload's last JSON event. SSE comments are skipped."""
     end = payload.rfind(b"}\n") + 1
     return bytes(payload[max(end - _TAIL_BYTES, 0) : end])
 
@@ -182,6 +195,7 @@ async def _record_usage(exchange: Exchange, record: AccessRecord, submitted: flo
 
 
 async def _disconnect(receive: Receive) -> HttpError:
+    """Wait until the client hangs up, and return the error for that."""
     while (await receive())["type"] != "http.disconnect":
         pass
     return HttpError(499, "The client has gone.")

@@ -1,10 +1,9 @@
 """The routes that say what is served: the list of models, the probes, and `/ps`."""
 
-from typing import Any
-
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
+from modelbay.json_types import JsonObject
 from modelbay.server.catalog import Catalog
 from modelbay.server.dialects import is_from_anthropic_client
 from modelbay.server.encoding import timestamp
@@ -35,7 +34,7 @@ def add_reports(app: FastAPI, catalog: Catalog) -> None:
     _add_probes(app, catalog)
 
 
-def _describe(offer: ListedModel) -> dict[str, Any]:
+def _describe(offer: ListedModel) -> JsonObject:
     served = offer.served
     if served and served.status == "loading" and not offer.model.on_demand:
         served.check_ready()  # Scripts take an answer here to mean that the server is up.
@@ -46,13 +45,13 @@ def _describe(offer: ListedModel) -> dict[str, Any]:
         "owned_by": "modelbay",
         "parent": offer.parent,
         "status": served.status if served else "unloaded",
-        **(served.abilities if served else {}),
+        **(served.capabilities if served else {}),
         "purpose": offer.purpose,
         "for_embeddings": offer.purpose == "embeddings",
     }
 
 
-def _describe_for_anthropic(offer: ListedModel) -> dict[str, Any]:
+def _describe_for_anthropic(offer: ListedModel) -> JsonObject:
     return {
         "type": "model",
         "id": offer.name,
@@ -63,15 +62,15 @@ def _describe_for_anthropic(offer: ListedModel) -> dict[str, Any]:
     }
 
 
-def _describe_loaded(served: Replicas) -> dict[str, Any]:
+def _describe_loaded(served: Replicas) -> JsonObject:
     return {
         "id": served.model.name,
         **served.progress,
         "adapters": list(served.model.adapters),
         "on_demand": served.model.on_demand,
         "device": served.device,
-        "quantization": served.holding and served.holding.quantization,
-        "max_model_len": served.abilities.get("max_model_len"),
+        "quantization": served.memory_use and served.memory_use.quantization,
+        "max_model_len": served.capabilities.get("max_model_len"),
         "memory_bytes": served.memory_bytes,
         "requests": served.in_flight + served.waiting,
         "expires_at": served.expires_at,
@@ -79,7 +78,8 @@ def _describe_loaded(served: Replicas) -> dict[str, Any]:
 
 
 def _add_probes(app: FastAPI, catalog: Catalog) -> None:
-    """A model that loads on demand is shown, but does not make the server unready."""
+    """Add `/live`, `/ready` and `/health`. A model that is loading on demand is shown, but does not
+    make the server unready."""
 
     async def live(_: Request) -> Response:
         return JSONResponse({"status": "alive"})
@@ -102,10 +102,10 @@ def _add_probes(app: FastAPI, catalog: Catalog) -> None:
         models = catalog.models
         states = {served.model.name: served.status for served in models}
         counted = [s for s in models if not (s.model.on_demand and s.status == "loading")]
-        whole = all(served.ready == served.each for served in counted)
-        report: dict[str, Any] = {"status": "ok" if whole else "degraded", "models": states}
-        if several := [served for served in models if len(served.each) > 1]:
-            report["replicas"] = {s.model.name: [r.status for r in s.each] for s in several}
+        whole = all(served.ready == served.supervisors for served in counted)
+        report: JsonObject = {"status": "ok" if whole else "degraded", "models": states}
+        if several := [served for served in models if len(served.supervisors) > 1]:
+            report["replicas"] = {s.model.name: [r.status for r in s.supervisors] for s in several}
         return JSONResponse(report, 200 if all(s.ready for s in catalog.pinned) else 503)
 
     for path, endpoint in {"/live": live, "/ready": ready, "/health": health}.items():

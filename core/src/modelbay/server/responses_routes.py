@@ -1,18 +1,18 @@
-"""The front process's part of `/v1/responses`: keeping responses, and finding them again."""
+"""The front process's part of `/v1/responses`: storing responses, and looking them up."""
 
 import functools
 from collections.abc import AsyncIterator
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
+from modelbay.json_types import Json, JsonObject
 from modelbay.server.access import AccessRecord
 from modelbay.server.body import check_size
 from modelbay.server.catalog import Catalog
 from modelbay.server.failure import HttpError
 from modelbay.server.metrics import Metrics
-from modelbay.server.relay import PIECE_BYTES, Errand, Relay
+from modelbay.server.relay import PIECE_BYTES, Relay, RelayPlan
 from modelbay.server.stored import (
     ResponseStore,
     StoredResponse,
@@ -24,26 +24,26 @@ from modelbay.server.stored import (
 
 class ResponsesRelay(Relay):
     def __init__(
-        self, call: str, work: str, catalog: Catalog, metrics: Metrics, store: ResponseStore
+        self, call: str, engine_call: str, catalog: Catalog, metrics: Metrics, store: ResponseStore
     ) -> None:
-        super().__init__(call, work, catalog, metrics)
+        super().__init__(call, engine_call, catalog, metrics)
         self._store = store
 
-    def _read(self, request: dict[str, Any], record: AccessRecord) -> Errand:
+    def _read(self, request: JsonObject, record: AccessRecord) -> RelayPlan:
         id = record.response_id = new_response_id()
         previous = self._previous(request.get("previous_response_id"), record.tenant)
         found = (self._store.find(record.tenant, each) for each in _referred_to(request))
         outputs = [stored.output for stored in found if stored]
         check_size(sum(map(len, outputs)))
         parts = id.encode(), previous.messages, previous.output, b",".join(outputs)
-        return Errand(
+        return RelayPlan(
             request.get("model"),
             stored=b'{"id":"%b","messages":%b,"output":%b,"referred_to":[%b]}' % parts,
             store=functools.partial(self._store.put, record.tenant, id),
         )
 
-    def _previous(self, id: Any, tenant: str) -> StoredResponse:
-        if not isinstance(id, str):  # The worker refuses all but None.
+    def _previous(self, id: Json, tenant: str) -> StoredResponse:
+        if not isinstance(id, str):  # The worker refuses any such value but null.
             return StoredResponse(b"null", b"[]", b"[]")
         if (stored := self._store.find(tenant, id)) is None:
             field = "previous_response_id"
@@ -51,8 +51,8 @@ class ResponsesRelay(Relay):
         return stored
 
 
-def _referred_to(request: dict[str, Any]) -> set[str]:
-    """The responses whose items the input names, without repeating them."""
+def _referred_to(request: JsonObject) -> set[str]:
+    """The ids of the stored responses whose items the input refers to by id alone."""
     items = request.get("input")
     return {
         response_of(item["id"])
@@ -78,6 +78,6 @@ def add_stored_responses(app: FastAPI, store: ResponseStore) -> None:
 
 
 async def _in_pieces(body: bytes) -> AsyncIterator[bytes]:
-    """So that a client that does not read holds no copy of it."""
+    """Yield `body` in pieces, so that a client that does not read causes no whole copy of it."""
     for start in range(0, len(body), PIECE_BYTES):
         yield body[start : start + PIECE_BYTES]

@@ -1,25 +1,28 @@
-"""Which replica takes a request: the least busy, unless another has seen how its prompt begins."""
+"""Prefix-aware routing: a request goes to the least busy replica, unless another one is likely to
+have the start of its prompt in the prefix cache."""
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
+from modelbay.json_types import Json
 from modelbay.server.wire import as_json
 
 AFFINITY = 3
-"""How many more requests than another a replica may hold, for having seen the whole prompt."""
+"""How many more requests than another a replica may hold and still be chosen, if it has seen the
+whole prompt. A partial match counts in proportion."""
 _BLOCK_BYTES, _MOST_BLOCKS, _REMEMBERED_BLOCKS = 128, 4096, 1 << 15
 _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "prompt", "input")
 
 Replica = TypeVar("Replica")
 
 
-def prefix_keys(request: Mapping[str, Any], tenant: str = "") -> list[int]:
-    """A hash of the prompt up to the end of each block. The front has no tokenizer, but requests
-    that begin with the same text begin with the same tokens.
+def prefix_keys(request: Mapping[str, Json], tenant: str = "") -> list[int]:
+    """A hash of the prompt up to the end of each block of bytes.
 
-    The hashes are kept apart as the prefix cache is. Else the replica that a request goes to would
-    tell what another client has sent.
+    The front process has no tokenizer, but requests that begin with the same text begin with the
+    same tokens. The hashes are salted by tenant and user, like the prefix cache. Otherwise the
+    choice of replica would reveal what another client has sent.
     """
     owner = hash(as_json([tenant, *map(request.get, ("user", "safety_identifier", "cache_salt"))]))
     text = as_json([request.get(name) for name in _PROMPT_FIELDS])
@@ -30,11 +33,13 @@ def prefix_keys(request: Mapping[str, Any], tenant: str = "") -> list[int]:
 
 
 class Router(Generic[Replica]):
+    """Chooses among one model's replicas, and remembers which prefixes each has seen."""
+
     def __init__(self) -> None:
-        self._seen: dict[Replica, dict[int, None]] = {}  # Both with the oldest first.
+        self._seen: dict[Replica, dict[int, None]] = {}  # Both dicts are in LRU order.
 
     def choose(self, loads: Mapping[Replica, int], keys: list[int]) -> Replica:
-        """`loads` has the replicas that can take a request. Equals take turns."""
+        """`loads` maps each ready replica to its requests in flight. Ties go round robin."""
 
         def cost(replica: Replica) -> float:
             seen = self._seen.get(replica, {})
@@ -47,7 +52,7 @@ class Router(Generic[Replica]):
         return chosen
 
     def forget(self, replica: Replica) -> None:
-        """It has lost its cache."""
+        """Drop a replica's prefixes, because its worker has ended and its cache is lost."""
         self._seen.pop(replica, None)
 
     def _remember(self, replica: Replica, keys: Iterable[int]) -> None:

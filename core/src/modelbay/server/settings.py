@@ -1,4 +1,4 @@
-"""How a server is set up."""
+"""The settings of a server, and of each model that it serves."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -9,22 +9,24 @@ Purpose = Literal["generation", "embeddings", "rerank"]
 
 
 def purpose_of(call: str) -> Purpose:
-    """Of one of the engine's calls."""
+    """The purpose that a model must have to serve the engine call named `call`."""
     return "embeddings" if call == "embeddings" else "rerank" if call == "rerank" else "generation"
 
 
 @attrs.frozen
 class ServedModel:
+    """One model's source, engine options and names."""
+
     source: str
     """The folder or hub id, as it was typed. Clients are never shown a folder's path."""
     options: Mapping[str, Any]
-    """The engine's."""
+    """The options of the engine in each worker."""
     purpose: Purpose = "generation"
-    """Requests of this kind that name no model go to it."""
+    """A request of this kind that names no model goes to this one."""
     replicas: int = 1
     uses_local_ray: bool = False
     on_demand: bool = False
-    """Whether it is loaded for a request. Nothing is downloaded for such a model."""
+    """Whether it is loaded only when a request needs it. Nothing is downloaded for such a model."""
     name: str = ""
     """The id that clients see."""
     aliases: frozenset[str] = frozenset()
@@ -32,7 +34,7 @@ class ServedModel:
 
     @property
     def adapters(self) -> Mapping[str, str]:
-        """Each one's name, and its folder or hub id."""
+        """Maps each LoRA adapter's name to its folder or hub id."""
         return self.options.get("lora_modules") or {}
 
     @property
@@ -45,20 +47,23 @@ class ServedModel:
         return asked if asked in self.adapters else self.name
 
     def answers_to(self, name: str) -> bool:
-        """Ollama's clients add a tag to a name that has none."""
+        """Whether `name` means this model. Ollama's clients add `:latest` to an untagged name."""
         return not self.names.isdisjoint({name, name.removesuffix(":latest")})
 
     def runs_like(self, other: "ServedModel") -> bool:
-        """Whether the same workers would do for both."""
+        """Whether the two differ only in their names, so that the same workers can serve both."""
         return attrs.evolve(self, name=other.name, aliases=other.aliases) == other
 
 
 @attrs.frozen(kw_only=True)
 class ServerSettings:
+    """The flags of `modelbay serve`, parsed. A reload makes a new instance."""
+
     models: Sequence[ServedModel]
-    """Those that are always loaded."""
+    """The pinned models, which are always loaded."""
     on_demand: ServedModel | None
-    """If the cache's models are offered too, how they run. Its source is empty."""
+    """The template for models that are loaded on demand, with an empty `source`. `None` if the
+    cache's models are not offered."""
     keep_alive: float
     max_loaded_models: int
     host: str

@@ -1,4 +1,4 @@
-"""The responses that `previous_response_id` can name.
+"""The stored responses of the Responses API, which `previous_response_id` can name.
 
 They are kept in the front process, which outlives workers and is shared by replicas. It never
 parses them.
@@ -17,12 +17,12 @@ _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 
 
 class StoredResponse(NamedTuple):
-    """Each part is JSON on one line."""
+    """A response, its output items, and the chat that led to it, each as one line of JSON."""
 
     response: bytes
     output: bytes
     messages: bytes
-    """The whole chat before `output`, so that no response depends on another's staying."""
+    """The whole chat before `output`, so that evicting one response never breaks another."""
 
     @classmethod
     def unpack(cls, payload: bytes) -> Self:
@@ -45,12 +45,13 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
 
 
 def response_of(item_id: str) -> str:
+    """The id of the response that an item belongs to; empty if `item_id` is not one of ours."""
     return f"resp_{match[1]}" if (match := _ITEM_ID.fullmatch(item_id)) else ""
 
 
 class ResponseStore:
-    """Each API key sees only its own. The key that holds the most gives up its least recently
-    used first, so one client cannot push out everyone else's."""
+    """An LRU store in which each API key sees only its own responses. Eviction takes from the key
+    that holds the most, so one client cannot push out everyone else's."""
 
     def __init__(self, limit: int = MAX_STORED_MIB << 20) -> None:
         self._limit = limit

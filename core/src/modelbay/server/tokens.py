@@ -1,7 +1,5 @@
 """`/tokenize` and `/detokenize`, with the field names of both vLLM and llama.cpp."""
 
-from typing import Any
-
 from modelbay.engine.api.call import read_ids
 from modelbay.engine.api.limits import prompt_limit
 from modelbay.engine.api.prompt import Chat
@@ -9,10 +7,11 @@ from modelbay.engine.api.tools.offer import ToolSet
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
+from modelbay.json_types import JsonObject
 from modelbay.text.encoding import Limit
 
 
-def tokenize(model: RunningModel, fields: Fields) -> dict[str, Any]:
+def tokenize(model: RunningModel, fields: Fields) -> JsonObject:
     given = [name for name in ("prompt", "content", "messages") if name in fields]
     if len(given) != 1:
         raise RequestError("Give exactly one of prompt, content and messages.", param="prompt")
@@ -33,7 +32,7 @@ def tokenize(model: RunningModel, fields: Fields) -> dict[str, Any]:
     return {"tokens": ids, "count": len(ids), "max_model_len": model.budget.context}
 
 
-def detokenize(model: RunningModel, fields: Fields) -> dict[str, Any]:
+def detokenize(model: RunningModel, fields: Fields) -> JsonObject:
     given, limit = fields.get("tokens"), prompt_limit(model, "tokens", past_context=True)
     if isinstance(given, list) and len(given) > limit.tokens:
         raise limit.exceeded()

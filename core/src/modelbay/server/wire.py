@@ -2,52 +2,77 @@
 
 import enum
 import json
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypedDict
 
-PULSE_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 
 
 class WorkerFrame(enum.IntEnum):
+    """The kinds of frame. A frame also carries its request's number, or 0."""
+
     # To the worker.
     REQUEST = enum.auto()
-    """An `Envelope`, the stored responses that it needs, and its body, with line breaks between."""
+    """An `Envelope`, the stored responses that it refers to, and the body, joined by newlines."""
     CANCEL = enum.auto()
     # From the worker about itself, with the number 0.
     NOTICE = enum.auto()
     STAGE = enum.auto()
-    """While it loads: the stage's title, and the part of it that is done."""
-    ROOM = enum.auto()
-    """While it loads: the memory that its weights need. The answer, a ROOM too, says whether to ask
-    again."""
-    HOLDS = enum.auto()
-    """Its device, and the memory that it takes there."""
+    """While loading: the current stage's title, and the fraction that is done."""
+    MAKE_ROOM = enum.auto()
+    """While loading: a `MemoryNeed`. The front answers with a frame of the same kind, which says
+    whether it unloaded a model, so that the worker should ask again."""
+    MEMORY_USE = enum.auto()
+    """A `MemoryUse`: the model's device, and the memory that it takes there."""
     READY = enum.auto()
-    """What the model can do."""
-    PULSE = enum.auto()
-    """The engine's metrics, and for how long work has been stuck."""
+    """The model is loaded. The payload is its `Capabilities`."""
+    HEARTBEAT = enum.auto()
+    """A `Heartbeat`, sent every `HEARTBEAT_SECONDS`."""
     # From the worker about a request. It encodes replies itself, so the front only copies bytes.
-    LEFT_OUT = enum.auto()
-    """Before the reply: a notice of what was not served as it was asked for."""
+    REQUEST_NOTICE = enum.auto()
+    """Before the reply: a notice of what in the request was dropped or served differently."""
     KEEP_ALIVE = enum.auto()
-    """Part of a stream that only shows that it is alive."""
+    """Stream bytes that carry no output, and only keep the connection alive."""
     EVENTS = enum.auto()
     """Part of a stream."""
     STORE = enum.auto()
-    """Before the reply's end: a response to keep."""
+    """Before the reply's end: a response for the front process to store."""
     LAST_EVENTS = enum.auto()
+    """The end of a stream."""
     REPLY = enum.auto()
+    """A whole reply that is not streamed."""
     FAILURE = enum.auto()
     """Ends a request or, with the number 0, the worker itself."""
     USAGE = enum.auto()
-    """The last frame of every request, a cancelled one too: the worker has let go of it."""
+    """The last frame of every request, even a cancelled one: the worker has released it."""
+
+
+class Capabilities(TypedDict, total=False):
+    """What a loaded model can do. It is empty until a worker is ready. `/v1/models` shows it."""
+
+    plugin: str
+    purpose: str
+    max_model_len: int
+    has_chat_template: bool
+    takes_pictures: bool
+    thinks: bool
+    fills_in_the_middle: bool
+
+
+class Heartbeat(TypedDict):
+    metrics: dict[str, int]
+    stuck_seconds: float
+    """How long the engine, or the oldest preparation of a request, has made no progress."""
 
 
 class Envelope(NamedTuple):
+    """What the front process tells the worker about a request, beside its body."""
+
     call: str
+    """The name of the handler in `apis.table`."""
     model: str
-    """The id that the reply carries."""
+    """The id of the model or adapter, which the reply carries."""
     tenant: str
-    """Stands for the request's API key; empty on a server without keys."""
+    """The hash of the request's API key; empty on a server without keys."""
     memory_limit: int
     """The bytes that the worker's waiting requests may hold together."""
 
@@ -65,13 +90,14 @@ class RequestUsage(NamedTuple):
     cached_tokens: int | None = None
     completion_tokens: int | None = None
     first_token_seconds: float | None = None
-    """From the request's arrival at the worker."""
+    """Measured from the request's arrival at the worker."""
     finish_reason: str | None = None
 
 
-def as_json(value: Any) -> bytes:
+def as_json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
 def as_event(data: bytes) -> bytes:
+    """Wrap `data` as a server-sent event (SSE)."""
     return b"data: %b\n\n" % data

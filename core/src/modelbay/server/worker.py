@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from modelbay import progress
 from modelbay.server.failure import HttpError
-from modelbay.server.room import Holding
+from modelbay.server.model_memory import MemoryUse
 from modelbay.server.wire import WorkerFrame, as_json
 from modelbay.system import parent, resources
 from modelbay.system.channel import frame
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class _Front:
-    """Writes whole frames to the front process, from any thread."""
+    """The worker's connection to the front process. Any thread may write whole frames to it."""
 
     def __init__(self) -> None:
         self.channel, self._lock = parent.connect(), threading.Lock()
@@ -33,16 +33,18 @@ class _Front:
         self.write(frame(WorkerFrame.NOTICE, 0, as_json(text)))
 
     def stage(self, title: str, done: float | None) -> None:
+        """Report the progress of loading, unless it rounds to what was last reported."""
         if (stage := (title, done and round(min(done, 1), 2))) != self._stage:
             self._stage = stage
             self.write(frame(WorkerFrame.STAGE, 0, as_json(stage)))
 
     def make_room(self, device: "Device", needed: int) -> None:
-        """The front unloads one model at a time. Only this process can measure a GPU."""
+        """Ask the front process to unload other models until the weights fit or it stops. It
+        unloads one for each question, because only this process can measure a GPU's free memory."""
         again = True
         while again:
             free = device.free_memory() if device.is_gpu else None
-            self.write(frame(WorkerFrame.ROOM, 0, as_json([device.name, needed, free])))
+            self.write(frame(WorkerFrame.MAKE_ROOM, 0, as_json([device.name, needed, free])))
             again = json.loads(self.channel.receive().payload)
 
 
@@ -70,10 +72,10 @@ def _serve(front: _Front, source: str, options: dict[str, Any]) -> None:
     loaded = load_model(source, options, front.make_room)
     device, manifest = loaded.backend.prepared.device, loaded.manifest
     place = "ray" if loaded.options.uses_ray else device.name
-    holds = Holding(
+    memory_use = MemoryUse(
         place, manifest.quantization, manifest.weight_bytes, loaded.backend.budget.bytes
     )
-    front.write(frame(WorkerFrame.HOLDS, 0, as_json(holds)))
+    front.write(frame(WorkerFrame.MEMORY_USE, 0, as_json(memory_use)))
     Dispatcher(RunningModel(loaded), front.write).serve(front.channel)
 
 

@@ -1,4 +1,4 @@
-"""What to tell a client that asks for a route that does not exist."""
+"""The error for an unknown route or a wrong method, with advice for the client."""
 
 from collections.abc import Collection
 from typing import Any
@@ -25,7 +25,7 @@ async def wrong_route(request: Request, error: Any) -> Response:
 
 
 def _advice(path: str, paths: Collection[str]) -> str:
-    """The base URL is blamed only where another one would lead to a route."""
+    """Suggest another base URL only if that would lead to a route."""
     if f"/v1{path}" in paths:
         return f"There is /v1{path}: for OpenAI's clients, the base URL ends in /v1."
     if found := next((known for known in paths if path.endswith(known)), None):

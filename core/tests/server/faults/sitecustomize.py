@@ -43,13 +43,13 @@ if "modelbay.server.worker" in sys.orig_argv:
     Tokenizer._encode_within = faulty_encode
 
 if "serve" in sys.orig_argv:
-    from modelbay.server import room
+    from modelbay.server import model_memory
 
-    free_on_cpu = room.free_on_cpu
+    free_on_cpu = model_memory.free_on_cpu
 
-    def faulty_free(holdings):
+    def faulty_free(uses):
         if (Path(os.environ["FAULTS"]) / "room for one").exists():
-            return 0 if any(holdings) else 1 << 40
-        return free_on_cpu(holdings)
+            return 0 if any(uses) else 1 << 40
+        return free_on_cpu(uses)
 
-    room.free_on_cpu = faulty_free
+    model_memory.free_on_cpu = faulty_free

@@ -1,20 +1,19 @@
-"""A chat's messages, put together from another API's items or blocks."""
+"""Builds the messages of an OpenAI chat from another API's items or blocks."""
 
-from typing import Any
+from modelbay.json_types import JsonObject
+from modelbay.server.apis.responder import IncomingRequest
 
-from modelbay.server.apis.answer import Question
-
-Part = dict[str, Any]
+Part = JsonObject
 
 
 class ChatBuilder:
-    def __init__(self, question: Question) -> None:
-        self._question = question
-        self.messages: list[dict[str, Any]] = []
+    def __init__(self, incoming: IncomingRequest) -> None:
+        self._incoming = incoming
+        self.messages: list[JsonObject] = []
 
     @property
     def ends_in_a_reply(self) -> bool:
-        """Whether the last message is the assistant's text, which a reply could go on from."""
+        """Whether the last message is the assistant's text, which the model should continue."""
         is_text = self._last_is("content") and not self._last_is("tool_calls")
         return is_text and self.messages[-1]["role"] == "assistant"
 
@@ -34,19 +33,19 @@ class ChatBuilder:
         self._turn().setdefault("tool_calls", []).append(call)
 
     def add_result(self, id: str | None, parts: list[Part], name: str | None = None) -> None:
-        """Templates have no place for a picture in a tool's result, so a user's message shows it.
+        """Add a tool's result. Templates have no place for its pictures, so a user message follows.
 
-        An agent cannot take a result back, so a text model is told of the picture instead of the
-        request being refused for ever.
+        A text model is told that there was a picture. An agent cannot take a result back, so a
+        refusal would fail every later request.
         """
         texts = [part for part in parts if part["type"] == "text"]
         pictures = [part for part in parts if part["type"] != "text"]
-        if pictures and not self._question.model.takes_pictures:
-            self._question.notice("Left out a picture in a tool's result: this is a text model.")
+        if pictures and not self._incoming.model.takes_pictures:
+            self._incoming.notice("Left out a picture in a tool's result: this is a text model.")
             texts.append(text_part("[A picture, which you cannot see.]"))
             pictures = []
         result = {"role": "tool", "tool_call_id": id, "name": name, "content": texts or ""}
-        # Results must follow their calls directly, so they go before an earlier one's pictures.
+        # Results must directly follow their calls, so earlier results' pictures move after this.
         shown = self.messages.pop()["content"] if self._last_is("from_tools") else []
         self.messages.append(result)
         if shown or pictures:
@@ -54,19 +53,19 @@ class ChatBuilder:
             self.messages.append({"role": "user", "content": shown, "from_tools": True})
 
     def turn_starts(self) -> list[int]:
-        """Where the chat can be cut without parting a call from its result."""
+        """The indices at which the chat can be cut without separating a call from its result."""
         numbered = enumerate(self.messages)
         return [i for i, m in numbered if m["role"] == "user" and not m.get("from_tools")]
 
-    def from_turn(self, start: int) -> list[dict[str, Any]]:
-        """With the system messages before it."""
+    def from_turn(self, start: int) -> list[JsonObject]:
+        """The messages from `start` on, after any system messages that came before."""
         return [m for m in self.messages[:start] if m["role"] == "system"] + self.messages[start:]
 
     def _last_is(self, key: str) -> bool:
         return bool(self.messages and self.messages[-1].get(key))
 
-    def _turn(self, ended_by: tuple[str, ...] = ()) -> dict[str, Any]:
-        """The assistant's message that is being put together."""
+    def _turn(self, ended_by: tuple[str, ...] = ()) -> JsonObject:
+        """The assistant message being built. A new one starts if it has any key of `ended_by`."""
         going_on = self.messages and self.messages[-1]["role"] == "assistant"
         if not going_on or any(map(self._last_is, ended_by)):
             self.messages.append({"role": "assistant"})

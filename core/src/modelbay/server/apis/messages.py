@@ -1,13 +1,13 @@
-"""A reply in Anthropic's Messages API."""
+"""Renders a reply in Anthropic's Messages API."""
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from modelbay.engine.api.replies import TokenLogprob, Usage
-from modelbay.server.apis.answer import Question
+from modelbay.json_types import JsonObject
 from modelbay.server.apis.messages_request import read_request
 from modelbay.server.apis.rendering import Block, Event, ReplyRenderer, reasoning_tokens
+from modelbay.server.apis.responder import IncomingRequest
 
 _SIGNATURE = "unsigned"
 """Clients send thinking back only if it has a signature. Nothing here checks it."""
@@ -18,13 +18,13 @@ _DELTAS = {
 }
 
 
-def count_tokens(question: Question) -> dict[str, Any]:
-    return {"input_tokens": read_request(question).count_tokens()}
+def count_tokens(incoming: IncomingRequest) -> JsonObject:
+    return {"input_tokens": read_request(incoming).count_tokens()}
 
 
-class MessageAnswer(ReplyRenderer):
-    def __init__(self, question: Question) -> None:
-        request = read_request(question)
+class MessagesRenderer(ReplyRenderer):
+    def __init__(self, incoming: IncomingRequest) -> None:
+        request = read_request(incoming)
         super().__init__(request, stream=request.fields.flag("stream"))
         self._id, self._max_tokens = f"msg_{os.urandom(12).hex()}", request.values.get("max_tokens")
 
@@ -32,7 +32,7 @@ class MessageAnswer(ReplyRenderer):
         stop = {"stop_reason": None, "stop_sequence": None}
         return [{"type": "message_start", "message": self._message([], stop, None)}]
 
-    def _still_here(self) -> Iterable[Event]:
+    def _keep_alive_events(self) -> Iterable[Event]:
         return [{"type": "ping"}]
 
     def _open(self, block: Block) -> Iterable[Event]:
@@ -71,7 +71,7 @@ class MessageAnswer(ReplyRenderer):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _usage(self, usage: Usage | None) -> Event:
-        """Here the input's tokens do not include those from the cache."""
+        """In this API, `input_tokens` leaves out the tokens that came from the prefix cache."""
         (job,) = self.call.jobs
         cached = job.cached_tokens or 0
         return {

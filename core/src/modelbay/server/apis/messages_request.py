@@ -1,12 +1,12 @@
-"""A request to Anthropic's Messages API, as a chat."""
+"""Rewrites a request to Anthropic's Messages API as a chat request."""
 
 import json
-from typing import Any
 
 from modelbay.fields import Fields
-from modelbay.server.apis.answer import Question
+from modelbay.json_types import JsonObject
 from modelbay.server.apis.history import Part, base64_picture_part, picture_part, text_part
-from modelbay.server.apis.rewriting import Rewritten, required_text
+from modelbay.server.apis.responder import IncomingRequest
+from modelbay.server.apis.rewriting import RewrittenRequest, required_text
 
 _NAMES = {
     "stop": "stop_sequences",
@@ -17,9 +17,9 @@ _NAMES = {
 _BILLING_LINE = "x-anthropic-billing-header:"
 
 
-def read_request(question: Question) -> Rewritten:
-    """All but `stream`."""
-    request = Rewritten(question, _NAMES)
+def read_request(incoming: IncomingRequest) -> RewrittenRequest:
+    """Read every field but `stream`, which the caller reads."""
+    request = RewrittenRequest(incoming, _NAMES)
     fields = request.fields
     # Claude Code starts with a line for the vendor's accounts. It changes with each request, and
     # would keep all that follows out of the prefix cache.
@@ -64,11 +64,11 @@ def _blocks(fields: Fields, name: str) -> list[Fields]:
     return fields.sections(name)
 
 
-def _parts(request: Rewritten, fields: Fields, name: str) -> list[Part]:
+def _parts(request: RewrittenRequest, fields: Fields, name: str) -> list[Part]:
     return [part for block in _blocks(fields, name) for part in _read_block(request, block)]
 
 
-def _read_message(request: Rewritten, message: Fields) -> None:
+def _read_message(request: RewrittenRequest, message: Fields) -> None:
     role = message.choice("role", ("user", "assistant", "system"), "")
     if "content" not in message and role != "system":
         raise message.error("content", "is required")
@@ -96,7 +96,7 @@ def _read_message(request: Rewritten, message: Fields) -> None:
         request.chat.add_message(role, parts)
 
 
-def _read_block(request: Rewritten, block: Fields) -> list[Part]:
+def _read_block(request: RewrittenRequest, block: Fields) -> list[Part]:
     match kind := required_text(block, "type"):
         case "text":
             return [text_part(required_text(block, "text"))]
@@ -126,7 +126,7 @@ def _heading(block: Fields, *names: str) -> list[Part]:
     return [text_part(required_text(block, name)) for name in names if name in block]
 
 
-def _read_tools(request: Rewritten) -> None:
+def _read_tools(request: RewrittenRequest) -> None:
     for tool in request.fields.sections("tools"):
         if (kind := tool.text("type", "custom")) != "custom":
             request.leave_out(kind)
@@ -134,7 +134,7 @@ def _read_tools(request: Rewritten) -> None:
         schema = "input_schema", tool.get("input_schema")
         request.add_tool(tool, required_text(tool, "name"), tool.text("description"), schema)
     choice = request.fields.section("tool_choice")
-    chosen: Any = choice.choice("type", ("auto", "any", "tool", "none"), "auto")
+    chosen: str | JsonObject = choice.choice("type", ("auto", "any", "tool", "none"), "auto")
     if chosen == "tool":
         chosen = {"type": "function", "function": {"name": required_text(choice, "name")}}
     request.set(
@@ -143,8 +143,8 @@ def _read_tools(request: Rewritten) -> None:
     )
 
 
-def _read_thinking(request: Rewritten, thinking: Fields, effort: str | None) -> None:
-    """It is off unless asked for: programs take the first block to be the text."""
+def _read_thinking(request: RewrittenRequest, thinking: Fields, effort: str | None) -> None:
+    """Thinking is off unless asked for, since programs take the first block to be the text."""
     kinds = ("enabled", "adaptive", "between_tools", "disabled")
     if thinking.choice("type", kinds, "disabled") != "disabled":
         budget = thinking.integer("budget_tokens", None, 0)

@@ -1,62 +1,63 @@
-"""A reply in Ollama's API."""
+"""Renders a reply in Ollama's API."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from modelbay.engine.api.replies import TextLogprobs, TokenLogprob, TopLogprob, Usage
+from modelbay.engine.api.replies import TextChoice, TextLogprobs, TokenLogprob, TopLogprob, Usage
 from modelbay.engine.batching.job import Update
-from modelbay.server.apis.answer import Answer, Question
 from modelbay.server.apis.ollama_request import read_chat, read_embed, read_generate
 from modelbay.server.apis.rendering import Block, Event, ReplyRenderer
-from modelbay.server.apis.rewriting import Rewritten
+from modelbay.server.apis.responder import IncomingRequest, Responder
+from modelbay.server.apis.rewriting import RewrittenRequest
 from modelbay.server.encoding import encode_reply, timestamp
 
 
-def chat(question: Question) -> Answer:
-    return _Lines(read_chat(question), _as_message)
+def chat(incoming: IncomingRequest) -> Responder:
+    return _Lines(read_chat(incoming), _as_message)
 
 
-def generate(question: Question) -> Answer:
-    request = read_generate(question)
+def generate(incoming: IncomingRequest) -> Responder:
+    request = read_generate(incoming)
     return (_Lines if request.kind == "chat" else _TextLines)(request, _as_response)
 
 
-def embed(question: Question) -> Answer:
-    return _Vectors(read_embed(question, "input"), several=True)
+def embed(incoming: IncomingRequest) -> Responder:
+    return _Vectors(read_embed(incoming, "input"), several=True)
 
 
-def embed_one(question: Question) -> Answer:
-    """The older route, which many programs still call."""
-    request = read_embed(question, "prompt")
-    request.fields.text("prompt")  # One text, and no list.
+def embed_one(incoming: IncomingRequest) -> Responder:
+    """`/api/embeddings`, the older route for a single text, which many programs still call."""
+    request = read_embed(incoming, "prompt")
+    request.fields.text("prompt")  # Refuses a list.
     return _Vectors(request, several=False)
 
 
-def _as_message(content: str = "", **others: Any) -> Event:
+def _as_message(content: str = "", **others: object) -> Event:
     given = {name: value for name, value in others.items() if value}
     return {"message": {"role": "assistant", "content": content, **given}}
 
 
-def _as_response(content: str = "", **others: Any) -> Event:
+def _as_response(content: str = "", **others: object) -> Event:
     return {"response": content} | {name: value for name, value in others.items() if value}
 
 
 class _Lines(ReplyRenderer):
-    """A stream has an object on each line. A call comes whole, since its arguments are no text."""
+    """Renders a chat as NDJSON, an object on each line. A tool call is sent whole, since its
+    arguments are an object here and not text."""
 
-    def __init__(self, request: Rewritten, shape: Callable[..., Event]) -> None:
+    def __init__(self, request: RewrittenRequest, shape: Callable[..., Event]) -> None:
         super().__init__(request, stream=request.fields.flag("stream", True))
         self._shape = shape
         self._calls = 0
 
     def keep_alive(self) -> bytes:
-        return self._send(self._still_here())  # JSON has no comments.
+        return self._send(self._keep_alive_events())  # JSON has no comments.
 
     def _frame(self, event: Event) -> bytes:
         return encode_reply(event) + b"\n"
 
-    def _still_here(self) -> Iterable[Event]:
+    def _keep_alive_events(self) -> Iterable[Event]:
         return [self._line()]
 
     def _extend(self, block: Block, piece: str, logprobs: list[TokenLogprob]) -> Iterable[Event]:
@@ -95,7 +96,7 @@ class _Lines(ReplyRenderer):
         function = {"index": self._calls - 1, "name": block.name, "arguments": arguments}
         return {"id": block.id, "function": function}
 
-    def _line(self, logprobs: list[TokenLogprob] | None = None, **parts: Any) -> Event:
+    def _line(self, logprobs: list[TokenLogprob] | None = None, **parts: object) -> Event:
         head = {"model": self.call.name, "created_at": timestamp(time.time())}
         scores = {"logprobs": logprobs} if logprobs else {}
         return head | self._shape(**parts) | scores | {"done": False}
@@ -115,15 +116,17 @@ class _Lines(ReplyRenderer):
 
 
 class _TextLines(_Lines):
-    """For a prompt that goes to the model without a template."""
+    """Renders a text completion, for a prompt that goes to the model without a template."""
 
-    def _read(self, choice: Any) -> Iterator[Event]:
+    def _read(self, choice: TextChoice) -> Iterator[Event]:
         logprobs = _as_in_chats(choice.logprobs) if choice.logprobs else []
         if choice.text or logprobs:
             yield from self._write("text", choice.text, logprobs)
 
 
 def _as_in_chats(scores: TextLogprobs) -> list[TokenLogprob]:
+    """Convert a text completion's logprobs to the form that chats have."""
+
     def described(token: str, logprob: Any) -> tuple[str, float, list[int]]:
         return token, logprob, list(token.encode())
 
@@ -137,8 +140,10 @@ def _as_in_chats(scores: TextLogprobs) -> list[TokenLogprob]:
     ]
 
 
-class _Vectors(Answer):
-    def __init__(self, request: Rewritten, *, several: bool) -> None:
+class _Vectors(Responder):
+    """The reply of `/api/embed`, or without `several` that of `/api/embeddings`."""
+
+    def __init__(self, request: RewrittenRequest, *, several: bool) -> None:
         super().__init__(request.start(), request.values, stream=False)
         self._several, self._began = several, time.perf_counter()
 
@@ -159,5 +164,5 @@ class _Vectors(Answer):
 
 
 def _nanoseconds(seconds: float) -> int:
-    """Never 0, since clients divide by it."""
+    """A duration in nanoseconds. It is never 0, since clients divide by it."""
     return max(round(seconds * 1e9), 1)

@@ -1,12 +1,12 @@
-"""A request to Ollama's API, as a chat, a completion or embeddings."""
+"""Rewrites a request to Ollama's API as a chat, a completion or an embeddings request."""
 
 import collections
 import json
 
 from modelbay.fields import Fields
-from modelbay.server.apis.answer import Question
 from modelbay.server.apis.history import Part, base64_picture_part, text_part
-from modelbay.server.apis.rewriting import Rewritten, required_text
+from modelbay.server.apis.responder import IncomingRequest
+from modelbay.server.apis.rewriting import RewrittenRequest, required_text
 
 _NAMES = {
     "max_tokens": "options.num_predict",
@@ -19,11 +19,11 @@ _FOR_LOADING = (
     *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram"),
     *("f16_kv", "logits_all", "vocab_only", "use_mmap", "use_mlock", "embedding_only"),
 )
-"""Options that say how to load a model, which here is for the server's operator to say."""
+"""Options about loading a model. They are ignored: the server's operator decides that."""
 
 
-def read_chat(question: Question) -> Rewritten:
-    request = _generating(question)
+def read_chat(incoming: IncomingRequest) -> RewrittenRequest:
+    request = _generating(incoming)
     fields = request.fields
     _read_messages(request, fields.sections("messages"))
     request.set(continue_final_message=request.chat.ends_in_a_reply or None)
@@ -32,15 +32,15 @@ def read_chat(question: Question) -> Rewritten:
     return _with_options(request)
 
 
-def read_generate(question: Question) -> Rewritten:
-    request = _generating(question)
+def read_generate(incoming: IncomingRequest) -> RewrittenRequest:
+    request = _generating(incoming)
     fields = request.fields
     prompt = required_text(fields, "prompt") if "prompt" in fields else ""
     system, suffix, pictures = fields.text("system"), fields.text("suffix"), _pictures(fields)
     fields.only("template", "")
     if fields.get("context"):
         raise fields.error("context", "is not supported; use /api/chat for a conversation")
-    if not (fields.flag("raw") or suffix) and question.model.tokenizer.has_chat_template:
+    if not (fields.flag("raw") or suffix) and incoming.model.tokenizer.has_chat_template:
         if system:
             request.chat.add_message("system", [text_part(required_text(fields, "system"))])
         request.chat.add_message("user", [*pictures, text_part(prompt)])
@@ -53,8 +53,8 @@ def read_generate(question: Question) -> Rewritten:
     return _with_options(request)
 
 
-def read_embed(question: Question, name: str) -> Rewritten:
-    request = Rewritten(question, {"input": name})
+def read_embed(incoming: IncomingRequest, name: str) -> RewrittenRequest:
+    request = RewrittenRequest(incoming, {"input": name})
     request.kind, fields = "embeddings", request.fields
     request.set(
         input=fields.get(name),
@@ -66,14 +66,15 @@ def read_embed(question: Question, name: str) -> Rewritten:
     return request
 
 
-def _generating(question: Question) -> Rewritten:
-    request = Rewritten(question, _NAMES)
+def _generating(incoming: IncomingRequest) -> RewrittenRequest:
+    request = RewrittenRequest(incoming, _NAMES)
     request.fields.ignore("stream", "keep_alive", "truncate", "shift")
     return request
 
 
-def _read_messages(request: Rewritten, messages: list[Fields]) -> None:
-    """Calls may have no id here: a result names its tool, or answers the oldest open call."""
+def _read_messages(request: RewrittenRequest, messages: list[Fields]) -> None:
+    """Tool calls may lack ids here. A result then belongs to the oldest unanswered call of the tool
+    that it names, or of the first tool with such a call."""
     waiting: dict[str, collections.deque[str]] = {}
     for number, message in enumerate(messages):
         role = required_text(message, "role").lower()
@@ -108,7 +109,8 @@ def _pictures(fields: Fields) -> list[Part]:
     return list(map(base64_picture_part, pictures))
 
 
-def _with_options(request: Rewritten) -> Rewritten:
+def _with_options(request: RewrittenRequest) -> RewrittenRequest:
+    """Read the fields that chat and generate share: `format`, `think`, logprobs and `options`."""
     fields, options = request.fields, request.fields.section("options")
     match fields.get("format", ""):
         case "":
@@ -135,7 +137,7 @@ def _with_options(request: Rewritten) -> Rewritten:
     window, penalty = options.integer("repeat_last_n", -1, -1), options.get("repeat_penalty")
     request.set(repetition_penalty=penalty if window else 1)
     if window > 0 and penalty not in (None, 1):
-        request.question.notice(
+        request.incoming.notice(
             "repeat_penalty holds for the whole context, not for repeat_last_n."
         )
     options.only("mirostat", 0)

@@ -1,4 +1,4 @@
-"""A chat's deltas as a run of blocks, which is how the other APIs see a reply."""
+"""Regroups a chat's deltas into blocks of thinking, text and tool calls, for the other APIs."""
 
 import abc
 import json
@@ -8,22 +8,27 @@ from typing import Any, Literal
 
 import attrs
 
-from modelbay.engine.api.replies import TokenLogprob, Usage
+from modelbay.engine.api.replies import Completion, TokenLogprob, Usage
 from modelbay.engine.batching.job import Update
-from modelbay.server.apis.answer import Answer
-from modelbay.server.apis.rewriting import Rewritten
+from modelbay.json_types import JsonObject
+from modelbay.server.apis.responder import Responder
+from modelbay.server.apis.rewriting import RewrittenRequest
 from modelbay.server.encoding import encode_reply
 
-Event = dict[str, Any]
+Event = JsonObject
+"""A stream event or a whole reply, in the API's JSON."""
+BlockKind = Literal["thinking", "text", "call"]
 
 
 @attrs.define
 class Block:
-    kind: Literal["thinking", "text", "call"]
+    """A contiguous part of a reply: thinking, text, or one tool call."""
+
+    kind: BlockKind
     index: int
     id: str = ""
     name: str = ""
-    """These two are a call's."""
+    """`id` and `name` are set only for a tool call."""
     pieces: list[str] = attrs.field(factory=list)
     logprobs: list[TokenLogprob] = attrs.field(factory=list)
 
@@ -31,8 +36,8 @@ class Block:
     def text(self) -> str:
         return "".join(self.pieces)
 
-    def arguments(self) -> dict[str, Any] | None:
-        """A call's; `None` if they are cut off or malformed."""
+    def arguments(self) -> JsonObject | None:
+        """A tool call's parsed arguments; `None` if they are cut off or malformed."""
         try:
             value = json.loads(self.text or "{}", parse_float=_finite, parse_constant=_finite)
         except (ValueError, RecursionError):
@@ -40,7 +45,7 @@ class Block:
         return value if isinstance(value, dict) else None
 
     def call_as_text(self) -> str:
-        """For an API that has no place for arguments that are not an object."""
+        """A malformed call as plain text, for an API whose arguments must be an object."""
         return f"{self.name}({self.text}"
 
 
@@ -50,13 +55,17 @@ def _finite(text: str) -> float:
     return number
 
 
-class ReplyRenderer(Answer):
-    """A subclass gives the events for each thing that happens, and the whole reply."""
+class ReplyRenderer(Responder):
+    """Splits a reply into blocks, and lets a subclass render them in its API.
 
-    def __init__(self, request: Rewritten, *, stream: bool) -> None:
+    A stream calls `_begin`, then `_open`, `_extend` and `_close` for each block, then `_end`. A
+    reply that is not streamed runs the same block hooks, drops their events, and calls `_whole`.
+    """
+
+    def __init__(self, request: RewrittenRequest, *, stream: bool) -> None:
         super().__init__(request.start(), request.values, stream=stream)
         self.blocks: list[Block] = []
-        """Those that have ended, if the reply is kept."""
+        """The finished blocks, if the reply is kept."""
         self.finish_reason: str | None = None
         self.stop_string: str | None = None
         self._block: Block | None = None
@@ -83,8 +92,8 @@ class ReplyRenderer(Answer):
     def _whole(self, usage: Usage) -> Event: ...
 
     @abc.abstractmethod
-    def _still_here(self) -> Iterable[Event]:
-        """Events that add nothing, for clients that do not count a comment as a sign of life."""
+    def _keep_alive_events(self) -> Iterable[Event]:
+        """Events without content, for clients that do not count an SSE comment as a keep-alive."""
 
     def _frame(self, event: Event) -> bytes:
         return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode_reply(event))
@@ -96,17 +105,16 @@ class ReplyRenderer(Answer):
         chunks = list(self.call.last_chunks())
         events = self._send(self._events(chunks)) + self._send(self._close_block())
         usage = chunks[-1].usage
-        return (
-            events + self._send(self._end(usage))
-            if self.stream
-            else encode_reply(self._whole(usage))
-        )
+        assert usage is not None  # `RewrittenRequest.start` asks for it.
+        if self.stream:
+            return events + self._send(self._end(usage))
+        return encode_reply(self._whole(usage))
 
     def keep_alive(self) -> bytes:
-        return super().keep_alive() + self._send(self._still_here())
+        return super().keep_alive() + self._send(self._keep_alive_events())
 
     def _send(self, events: Iterable[Event]) -> bytes:
-        """Each event is encoded as it comes, since it may show a block that goes on growing."""
+        """Encode each event as it is produced, since it may refer to a block that keeps growing."""
         if not self.stream:
             for _ in events:
                 pass
@@ -115,7 +123,7 @@ class ReplyRenderer(Answer):
         self._begun = True
         return b"".join([*opening, *map(self._frame, events)])
 
-    def _events(self, chunks: Iterable[Any]) -> Iterator[Event]:
+    def _events(self, chunks: Iterable[Completion]) -> Iterator[Event]:
         for choice in (choice for chunk in chunks for choice in chunk.choices):
             if choice.finish_reason:
                 self.finish_reason = choice.finish_reason
@@ -124,10 +132,11 @@ class ReplyRenderer(Answer):
             yield from self._read(choice)
 
     def _read(self, choice: Any) -> Iterator[Event]:
+        """Add a `ChatChunkChoice` to the blocks. A subclass may read `TextChoice` instead."""
         delta, logprobs = choice.delta, choice.logprobs.content if choice.logprobs else []
         if thinking := getattr(delta, "reasoning_content", None):
             yield from self._write("thinking", thinking, logprobs)
-        # The first bytes of a character have a score, and no text yet.
+        # The first bytes of a character have a logprob, but no text yet.
         elif delta.content or (logprobs and self._block and self._block.kind == "text"):
             yield from self._write("text", delta.content or "", logprobs)
         for call in delta.tool_calls or ():
@@ -136,7 +145,7 @@ class ReplyRenderer(Answer):
             if call.function.arguments:
                 yield from self._write("call", call.function.arguments, [])
 
-    def _write(self, kind: Any, piece: str, logprobs: list[TokenLogprob]) -> Iterator[Event]:
+    def _write(self, kind: BlockKind, piece: str, logprobs: list[TokenLogprob]) -> Iterator[Event]:
         if self._block is None or self._block.kind != kind:
             yield from self._open_block(kind)
         block = self._block
@@ -146,7 +155,7 @@ class ReplyRenderer(Answer):
             block.logprobs += logprobs
         yield from self._extend(block, piece, logprobs)
 
-    def _open_block(self, kind: Any, id: str = "", name: str = "") -> Iterator[Event]:
+    def _open_block(self, kind: BlockKind, id: str = "", name: str = "") -> Iterator[Event]:
         yield from self._close_block()
         self._block = Block(kind, self._opened, id, name)
         self._opened += 1

@@ -1,18 +1,18 @@
-"""A reply in OpenAI's Responses API."""
+"""Renders a reply in OpenAI's Responses API."""
 
 import itertools
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from modelbay.engine.api.replies import TokenLogprob, Usage
-from modelbay.server.apis.answer import Question
+from modelbay.json_types import JsonObject
 from modelbay.server.apis.rendering import Block, Event, ReplyRenderer, reasoning_tokens
+from modelbay.server.apis.responder import IncomingRequest
 from modelbay.server.apis.responses_request import ResponseRequest, ToolName
 from modelbay.server.encoding import encode_reply
 from modelbay.server.stored import StoredResponse, item_id
 
-# An item's type: the start of its id, and of its events' names.
+# Each item type maps to the prefix of its id, and the prefix of its events' names.
 _ITEMS = {
     "reasoning": ("rs", "reasoning_text"),
     "message": ("msg", "output_text"),
@@ -21,14 +21,14 @@ _ITEMS = {
 }
 
 
-def count_tokens(question: Question) -> dict[str, Any]:
-    tokens = ResponseRequest(question).count_tokens()
+def count_tokens(incoming: IncomingRequest) -> JsonObject:
+    tokens = ResponseRequest(incoming).count_tokens()
     return {"object": "response.input_tokens", "input_tokens": tokens}
 
 
-class ResponseAnswer(ReplyRenderer):
-    def __init__(self, question: Question) -> None:
-        request = ResponseRequest(question)
+class ResponsesRenderer(ReplyRenderer):
+    def __init__(self, incoming: IncomingRequest) -> None:
+        request = ResponseRequest(incoming)
         super().__init__(request, stream=request.fields.flag("stream"))
         self.keeps_reply = True  # A stream's last event holds all of it.
         self._response_id, self._settings = request.id, request.settings
@@ -48,7 +48,7 @@ class ResponseAnswer(ReplyRenderer):
         ).pack()
 
     def _frame(self, event: Event) -> bytes:
-        # The number stands last, where the front process finds it if the stream fails.
+        # The sequence number comes last, where the front process finds it if the stream fails.
         numbered = {"type": f"response.{event['type']}", "sequence_number": next(self._numbers)}
         return super()._frame(event | numbered)
 
@@ -56,13 +56,12 @@ class ResponseAnswer(ReplyRenderer):
         response = self._response("in_progress")
         return [{"type": kind, "response": response} for kind in ("created", "in_progress")]
 
-    def _still_here(self) -> Iterable[Event]:
-        """Once there is output, clients would put this response in the place of their own."""
-        return (
-            []
-            if self._opened
-            else [{"type": "in_progress", "response": self._response("in_progress")}]
-        )
+    def _keep_alive_events(self) -> Iterable[Event]:
+        """Repeat `in_progress` only before any output. Later, clients would replace the response
+        that they have built up with this empty one."""
+        if self._opened:
+            return []
+        return [{"type": "in_progress", "response": self._response("in_progress")}]
 
     def _open(self, block: Block) -> Iterator[Event]:
         item = self._item(block, "in_progress")
@@ -73,7 +72,7 @@ class ResponseAnswer(ReplyRenderer):
             yield self._about(block, "content_part.added", part=_part(block))
 
     def _extend(self, block: Block, piece: str, logprobs: list[TokenLogprob]) -> Iterable[Event]:
-        if (kind := self._type(block)) == "custom_tool_call":  # Its text is inside JSON so far.
+        if (kind := self._type(block)) == "custom_tool_call":  # Sent whole, once its JSON ends.
             return []
         scores = {"logprobs": logprobs} if kind == "message" else {}
         return [self._about(block, f"{_ITEMS[kind][1]}.delta", delta=piece, **scores)]
@@ -140,7 +139,8 @@ class ResponseAnswer(ReplyRenderer):
     def _id(self, block: Block) -> str:
         return item_id(_ITEMS[self._type(block)][0], self._response_id, block.index)
 
-    def _about(self, block: Block, kind: str, **values: Any) -> Event:
+    def _about(self, block: Block, kind: str, **values: object) -> Event:
+        """An event about the item that `block` becomes."""
         place = {} if block.kind == "call" else {"content_index": 0}
         return {
             "type": kind,

@@ -1,12 +1,13 @@
-"""A request to OpenAI's Responses API, as a chat."""
+"""Rewrites a request to OpenAI's Responses API as a chat request."""
 
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from modelbay.fields import Fields
-from modelbay.server.apis.answer import Question
+from modelbay.json_types import JsonObject
 from modelbay.server.apis.history import Part, picture_part, text_part
-from modelbay.server.apis.rewriting import Rewritten, required_text
+from modelbay.server.apis.responder import IncomingRequest
+from modelbay.server.apis.rewriting import RewrittenRequest, required_text
 
 MAX_METADATA_CHARACTERS = 1 << 16
 
@@ -23,11 +24,13 @@ _FREE_TEXT = {
     "required": ["input"],
     "additionalProperties": False,
 }
-"""A custom tool takes any text. To the model it is a function with this one argument."""
+"""A custom tool takes any text. The model sees it as a function with this one argument."""
 _VENDOR_ITEMS = ("_call", "_call_output", "_search_output", "_list_tools", "_request", "_response")
 
 
 class ToolName(NamedTuple):
+    """A tool as the client names it. The model sees one flat name."""
+
     name: str
     namespace: str | None = None
     custom: bool = False
@@ -37,10 +40,10 @@ class ToolName(NamedTuple):
         return f"{self.namespace}__{self.name}" if self.namespace else self.name
 
 
-class ResponseRequest(Rewritten):
-    def __init__(self, question: Question) -> None:
-        super().__init__(question, _NAMES)
-        fields, stored = self.fields, json.loads(question.stored)
+class ResponseRequest(RewrittenRequest):
+    def __init__(self, incoming: IncomingRequest) -> None:
+        super().__init__(incoming, _NAMES)
+        fields, stored = self.fields, json.loads(incoming.stored)
         self.id: str = stored["id"]
         self.tool_names: dict[str, ToolName] = {}
         self._referable = {item["id"]: item for output in stored["referred_to"] for item in output}
@@ -69,12 +72,12 @@ class ResponseRequest(Rewritten):
             "max_output_tokens": fields.integer("max_output_tokens", None, 0),
             **{name: fields.get(name) for name in ("temperature", "top_p", "top_logprobs")},
         }
-        """What a response repeats of its request."""
+        """The request fields that a response echoes."""
         self._read_options()
 
     @property
-    def history(self) -> list[dict[str, Any]]:
-        """What a later response goes on from. Instructions hold for one response only."""
+    def history(self) -> list[JsonObject]:
+        """The messages that a later response continues from. Instructions do not carry over."""
         return self.chat.messages[bool(self._instructions) :]
 
     def _read_item(self, item: Fields) -> None:
@@ -102,7 +105,7 @@ class ResponseRequest(Rewritten):
             case "function_call_output" | "custom_tool_call_output":
                 self.chat.add_result(item.text("call_id"), _parts(item, "output"))
             case "item_reference":
-                # Each only once, or a few bytes of references could stand for gigabytes.
+                # Each item may be used once, or a few bytes of references could expand to GBs.
                 if (found := self._referable.pop(required_text(item, "id"), None)) is None:
                     raise item.error("id", "must name a stored item, once. Send the item itself")
                 self._read_item(Fields(found))
@@ -122,8 +125,8 @@ class ResponseRequest(Rewritten):
         if not self.chat.messages:
             raise self.fields.error("input", "must be a string, or a list of messages and items")
 
-    def _read_tools(self, fields: Fields, namespace: str | None = None) -> list[dict[str, Any]]:
-        """Returns the tools that the model gets, in this API's form."""
+    def _read_tools(self, fields: Fields, namespace: str | None = None) -> list[JsonObject]:
+        """Add the tools to the request, and return those that were kept, in this API's form."""
         kept = []
         for tool in fields.sections("tools"):
             kind = tool.text("type", "function")
@@ -151,10 +154,10 @@ class ResponseRequest(Rewritten):
     def _with_grammar(self, tool: Fields, description: str | None) -> str | None:
         if (grammar := tool.section("format").text("definition")) is None:
             return description
-        self.question.notice("A custom tool's grammar is shown to the model, but not enforced.")
+        self.incoming.notice("A custom tool's grammar is shown to the model, but not enforced.")
         return f"{description or ''}\nThe input must match this grammar:\n{grammar}".strip()
 
-    def _read_tool_choice(self) -> Any:
+    def _read_tool_choice(self) -> str | JsonObject:
         if isinstance(given := self.fields.get("tool_choice", "auto"), str):
             self.set(tool_choice=given)
             return given
@@ -171,11 +174,11 @@ class ResponseRequest(Rewritten):
         names = [{"type": tool.get("type"), "name": tool.get("name")} for tool in tools]
         return {"type": "allowed_tools", "mode": mode, "tools": names}
 
-    def _chosen(self, tool: Fields) -> dict[str, Any]:
+    def _chosen(self, tool: Fields) -> JsonObject:
         name = ToolName(required_text(tool, "name"), tool.text("namespace")).for_the_model
         return {"type": "function", "function": {"name": name}}
 
-    def _read_format(self, form: Fields) -> dict[str, Any]:
+    def _read_format(self, form: Fields) -> JsonObject:
         kind = form.choice("type", ("text", "json_object", "json_schema"), "text")
         if kind != "json_schema":
             self.set(response_format={"type": kind} if kind == "json_object" else None)

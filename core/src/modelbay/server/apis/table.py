@@ -1,32 +1,32 @@
-"""What answers each call that the front process can name."""
+"""Maps each call name that the front process can send to its handler."""
 
 from collections.abc import Callable
-from typing import Any
 
 from modelbay.engine.model import RunningModel
 from modelbay.fields import Fields
+from modelbay.json_types import JsonObject
 from modelbay.server import tokens
 from modelbay.server.apis import messages, ollama, responses
-from modelbay.server.apis.answer import Answer, EngineAnswer, Question
+from modelbay.server.apis.responder import EngineResponder, IncomingRequest, Responder
 
-Handler = Callable[[Question], Answer | dict[str, Any]]
-"""A dict is a whole reply, for which the model need not run."""
-
-
-def _in_the_engine(question: Question) -> Answer:
-    return EngineAnswer(question.call(question.envelope.call, question.values), question.values)
+Handler = Callable[[IncomingRequest], Responder | JsonObject]
+"""Returns a responder, or a whole JSON reply if the model need not run."""
 
 
-def _at_once(answer: Callable[[RunningModel, Fields], dict[str, Any]]) -> Handler:
-    return lambda question: answer(question.model, question.engine_fields(question.values))
+def _in_the_engine(incoming: IncomingRequest) -> Responder:
+    return EngineResponder(incoming.call(incoming.envelope.call, incoming.values), incoming.values)
+
+
+def _without_running(compute: Callable[[RunningModel, Fields], JsonObject]) -> Handler:
+    return lambda incoming: compute(incoming.model, incoming.engine_fields(incoming.values))
 
 
 _HANDLERS: dict[str, Handler] = {
-    "tokenize": _at_once(tokens.tokenize),
-    "detokenize": _at_once(tokens.detokenize),
-    "responses": responses.ResponseAnswer,
+    "tokenize": _without_running(tokens.tokenize),
+    "detokenize": _without_running(tokens.detokenize),
+    "responses": responses.ResponsesRenderer,
     "responses.count": responses.count_tokens,
-    "messages": messages.MessageAnswer,
+    "messages": messages.MessagesRenderer,
     "messages.count": messages.count_tokens,
     "ollama.chat": ollama.chat,
     "ollama.generate": ollama.generate,
@@ -35,5 +35,5 @@ _HANDLERS: dict[str, Handler] = {
 }
 
 
-def answer(question: Question) -> Answer | dict[str, Any]:
-    return _HANDLERS.get(question.envelope.call, _in_the_engine)(question)
+def handle(incoming: IncomingRequest) -> Responder | JsonObject:
+    return _HANDLERS.get(incoming.envelope.call, _in_the_engine)(incoming)
