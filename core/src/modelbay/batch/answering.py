@@ -1,9 +1,8 @@
-"""Runs the lines that are not done, with enough at once to keep the engine's batch full."""
+"""Runs a batch's unanswered lines, with enough in flight to keep the engine's batch full."""
 
 import asyncio
 import collections
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import attrs
 
@@ -13,6 +12,7 @@ from modelbay.batch.results import Results
 from modelbay.engine.api.asynchronous import AsyncEngine
 from modelbay.engine.mlc_names import request_fields
 from modelbay.errors import RequestError
+from modelbay.json_types import Json, JsonObject
 from modelbay.loading.options import Options
 from modelbay.server.encoding import encode_reply
 from modelbay.server.failure import HttpError
@@ -23,18 +23,22 @@ _WAITING_CHARACTERS = 256 << 20
 
 @attrs.frozen(kw_only=True)
 class Defaults:
-    """What the command's flags add to a line."""
+    """The values that the command's flags give to lines that do not set their own."""
 
-    sampling: Mapping[str, Any]
+    sampling: Mapping[str, object]
     system: str | None
     allow_control_tokens: bool
 
 
 @attrs.define
 class Tally:
+    """The outcome of a batch, for its final report."""
+
     total: int
     earlier: int
+    """The number of lines that an earlier run answered."""
     statuses: collections.Counter[int] = attrs.field(factory=collections.Counter)
+    """How many of this run's lines ended with each HTTP status."""
     first_error: str | None = None
 
     @property
@@ -69,9 +73,8 @@ class _Batch:
     async def run(self, lines: Lines, results: Results, tally: Tally) -> None:
         def keep(line: Line, outcome: bytes | HttpError | None) -> None:
             results.add(line, outcome)
-            tally.statuses[
-                200 if isinstance(outcome, bytes) else getattr(outcome, "status", 400)
-            ] += 1
+            status = 200 if isinstance(outcome, bytes) else getattr(outcome, "status", 400)
+            tally.statuses[status] += 1
             if not isinstance(outcome, bytes) and tally.first_error is None:
                 tally.first_error = line.fault or f"Line {line.number}: {outcome}"
             bar.update()
@@ -96,7 +99,7 @@ class _Batch:
                     keep(line, outcome)
 
         async def catch_up() -> None:
-            """What the engine was too full for runs alone."""
+            """Finish the running lines, then retry one by one those that the engine refused."""
             while running:
                 await collect()
             while refused:
@@ -122,7 +125,7 @@ class _Batch:
         except Exception as error:
             return HttpError.of(error)
 
-    def _request(self, line: Line) -> tuple[str, dict[str, Any]]:
+    def _request(self, line: Line) -> tuple[str, JsonObject]:
         call, body, defaults = line.call, request_fields(line.body), self._defaults
         for name in ("stream", "stream_options", "request_id"):  # They change no reply.
             body.pop(name, None)
@@ -138,9 +141,12 @@ class _Batch:
         given = {name: value for name, value in body.items() if value is not None}
         return call, usual | given | {"model": self._id_for(body.get("model"))}
 
-    def _id_for(self, name: Any) -> str:
-        """A file that was written for OpenAI names one of its models. As in the server, a hub id,
-        a path, or any name where there are adapters, means one particular model."""
+    def _id_for(self, name: Json) -> str:
+        """The model or adapter that serves a line whose `model` is `name`.
+
+        Most unknown names are accepted, since a file written for OpenAI names one of its models. As
+        in the server, a hub id, a path, or any name where there are adapters must match.
+        """
         model = self._model
         if not isinstance(name, str):
             return model.name

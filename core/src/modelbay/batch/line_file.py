@@ -1,4 +1,4 @@
-"""A file that has a text on each line, or an object in JSON."""
+"""Reads a file that has a plain text or a JSON object on each line."""
 
 import contextlib
 import io
@@ -8,9 +8,10 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import IO, Any, Self
+from typing import IO, Self
 
 from modelbay.errors import RequestError
+from modelbay.json_types import JsonObject
 from modelbay.paths import user_path
 from modelbay.server.body import MAX_BODY_MIB, parse_body
 
@@ -21,12 +22,12 @@ _UNDECODED = re.compile(r"[\0\udc80-\udcff]")
 
 
 class LineFile:
-    """Its lines are read again at each iteration, so a file of any size takes little memory."""
+    """An input file. Each iteration reads it again, so a file of any size takes little memory."""
 
     key_of_text: str
     """A line that is only a text becomes an object with this key."""
     json_line: re.Pattern[str]
-    """What only a line of JSON begins with."""
+    """Matches the start of a line that can only be JSON, to detect the file's format."""
 
     def __init__(self, file: IO[bytes], name: str, form: str | None) -> None:
         self._file, self._name = file, name
@@ -46,20 +47,20 @@ class LineFile:
                 file = copy
             yield cls(file, "Standard input" if path == "-" else path, form)
 
-    def _parse(self, text: str) -> dict[str, Any]:
+    def _parse(self, text: str) -> JsonObject:
         if len(text) > _LONGEST:
             raise RequestError(f"It is longer than {MAX_BODY_MIB} MiB. Shorten it.")
         if _UNDECODED.search(text):
             raise RequestError("It is not UTF-8 text. Save the file as UTF-8.")
         if not self._is_json:
             return {self.key_of_text: text}
-        text = text.strip().removeprefix("\ufeff")  # Files that were joined have several.
+        text = text.strip().removeprefix("\ufeff")  # Concatenated files have several BOMs.
         if text.startswith('"') and text.endswith('"'):
             text = f"{{{json.dumps(self.key_of_text)}: {text}}}"
         return parse_body(text.encode())
 
     def _looks_like_json(self) -> bool:
-        """Decided for the whole file, so that damaged JSON is never taken as a text."""
+        """Decided once for the whole file, so that a damaged JSON line is not read as text."""
         by_name, all_quoted = self._name.lower().endswith(_JSON_SUFFIXES), True
         for _, text in self._texts():
             if self.json_line.match(text) or (by_name and text.lstrip().startswith(("{", "["))):

@@ -4,13 +4,13 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import attrs
 
 from modelbay.batch.line_file import LineFile
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.fields import Fields
+from modelbay.json_types import Json, JsonObject
 
 MAX_ID_CHARACTERS = 1024
 CALLS = {
@@ -26,13 +26,13 @@ class Line:
     number: int
     custom_id: str
     key: str
-    """Stands for the `custom_id` and the request, however their JSON is spaced."""
+    """A hash of the `custom_id` and the request, which does not depend on their JSON's spacing."""
     size: int
     call: str | None = None
-    """`None` for a bare prompt, which is a message if the model can chat."""
-    body: dict[str, Any] = attrs.field(factory=dict)
+    """The engine call. `None` for a bare prompt, which becomes a message if the model can chat."""
+    body: JsonObject = attrs.field(factory=dict)
     fault: str | None = None
-    """Why it is no request."""
+    """The error message, if the line is not a valid request."""
 
 
 class Lines(LineFile):
@@ -44,7 +44,7 @@ class Lines(LineFile):
     def __iter__(self) -> Iterator[Line]:
         first_uses: dict[str, int] = {}
         for number, text in self._texts():
-            custom_id, call, body, fault = f"line-{number}", None, dict[str, Any](), None
+            custom_id, call, body, fault = f"line-{number}", None, JsonObject(), None
             try:
                 values = self._parse(text)
                 if (given := values.pop("custom_id", None)) is not None:
@@ -66,13 +66,13 @@ class Lines(LineFile):
             )
 
 
-def _custom_id(given: Any) -> str:
+def _custom_id(given: Json) -> str:
     if type(given) not in (str, int) or len(str(given)) > MAX_ID_CHARACTERS:
         raise RequestError(f"custom_id must be a string of up to {MAX_ID_CHARACTERS:,} characters.")
     return str(given)
 
 
-def _request(values: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+def _request(values: JsonObject) -> tuple[str | None, JsonObject]:
     if "body" not in values and "url" not in values:
         if "messages" in values:
             return "chat", values

@@ -1,6 +1,7 @@
-"""A batch's output. It is also the record of what is done, so nothing else must survive a kill.
+"""A batch's output file. It is also the record of what is done, so a killed run needs nothing else
+to resume.
 
-A result's `id` is made of a hash of the model and its flags, and the key of its line.
+A result's `id` consists of a hash of the model and its flags, and the key of its input line.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 from modelbay.batch.lines import Line
 from modelbay.errors import ModelbayError, RequestError
@@ -24,12 +25,14 @@ _WAY_OUT = "Choose another -o, or add --overwrite to start afresh."
 
 
 class Results:
-    def __init__(self, name: str, settings: Any) -> None:
-        """`settings` are all that the replies depend on, beside their lines."""
+    """The locked output file. Results are appended as they finish, and put in order at the end."""
+
+    def __init__(self, name: str, settings: object) -> None:
+        """`settings` is JSON data of everything but the input that the replies depend on."""
         self._name, self._path = name, Path(os.path.realpath(user_path(name)))
         self._run = _PREFIX + hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8]
         self._places: dict[str, tuple[int, int]] = {}
-        """Where each result that counts lies in the file, by its line's key."""
+        """The offset and size of each valid result in the file, by its line's key."""
         if self._path.exists() and not self._path.is_file():
             raise RequestError(f"{name} is not a regular file. Give -o a file's name.")
         self._is_new = not self._path.exists()
@@ -66,7 +69,7 @@ class Results:
             start += len(text)
 
     def add(self, line: Line, outcome: bytes | HttpError | None) -> None:
-        """`outcome` is the reply, or its failure. A line with a fault of its own has none."""
+        """Append a result. `outcome` is the reply or its error, or `None` for an invalid line."""
         response, error = None, {"code": "invalid_line", "message": line.fault}
         if outcome is not None:
             failure = outcome if isinstance(outcome, HttpError) else None
@@ -104,7 +107,8 @@ class Results:
                 copy.write(self._file.read(size))
             copy.flush()
             os.fsync(copy.fileno())
-            if not native.REPLACES_OPEN_FILES:  # Then nobody else's open file is replaced either.
+            if not native.REPLACES_OPEN_FILES:
+                # Dropping the locks is safe here: a file that another run opens is not replaced.
                 copy.close()
                 self._file.close()
             partial.replace(self._path)
@@ -132,7 +136,7 @@ class Results:
         return file
 
     def _read(self, text: bytes, place: str) -> str | None:
-        """The key of a whole reply; `None` for what may be dropped."""
+        """The line key of a successful result; `None` for an error, a blank or a cut-off line."""
         with contextlib.suppress(ValueError, RecursionError):
             match json.loads(text):
                 case {"id": str(id), "error": error} if id.startswith(self._run):

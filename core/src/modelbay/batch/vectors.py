@@ -1,9 +1,9 @@
-"""A file of texts to a file of their vectors."""
+"""`modelbay embed`: reads a file of texts, and writes their embeddings."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from modelbay import progress
 from modelbay.batch.line_file import LineFile
@@ -11,14 +11,15 @@ from modelbay.engine.api.embeddings import EmbeddingCall
 from modelbay.engine.api.sync import Engine
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.fields import Fields
+from modelbay.json_types import Json, JsonObject
 
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 1 << 18
 
 
 class Text(NamedTuple):
     number: int
-    record: dict[str, Any]
-    """The line's object. It is written again, with the vector."""
+    record: JsonObject
+    """The line's JSON object. It is written out again with the embedding added."""
 
 
 class Texts(LineFile):
@@ -36,14 +37,14 @@ class Texts(LineFile):
             yield Text(number, record)
 
     def count(self, key: str) -> int:
-        """Refuses a file with any bad line."""
+        """The number of texts. Raises if there is none, or if any line is invalid."""
         if not (count := sum(1 for _ in self.read(key))):
             raise RequestError(f"{self._name} has no text. Give one on each line.")
         return count
 
 
 def write_vectors(
-    engine: Engine, texts: Texts, key: str, count: int, request: Mapping[str, Any], out: IO[bytes]
+    engine: Engine, texts: Texts, key: str, count: int, request: Mapping[str, Json], out: IO[bytes]
 ) -> None:
     _check_lengths(engine, texts, key, request)
     with progress.bar("Embedding", count, unit=" texts") as bar:
@@ -54,8 +55,8 @@ def write_vectors(
             bar.update(len(part))
 
 
-def _check_lengths(engine: Engine, texts: Texts, key: str, request: Mapping[str, Any]) -> None:
-    """Before any work, which a refusal near the end of a large file would waste."""
+def _check_lengths(engine: Engine, texts: Texts, key: str, request: Mapping[str, Json]) -> None:
+    """Check every text first, since a refusal near the end of a large file would waste the work."""
     model = engine._model
     EmbeddingCall(model, Fields({"input": [0], **request}))  # A bad option is no line's fault.
     for text in texts.read(key):

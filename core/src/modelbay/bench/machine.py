@@ -1,4 +1,4 @@
-"""The physical limits that a model runs against here."""
+"""Measures this machine's memory bandwidth and int8 throughput, which bound a model's speed."""
 
 import contextlib
 import time
@@ -20,6 +20,8 @@ _PRODUCT_STEPS, _CHAINS = 4096, 8
 
 
 def limit_kernels(isa: Isa) -> Path:
+    """The object file of the measuring kernels, compiled once and cached."""
+
     def make(out: Path) -> None:
         try:
             with Child("modelbay.compiler.limits") as compiler:
@@ -32,7 +34,7 @@ def limit_kernels(isa: Isa) -> Path:
 
 
 def measure_limits(isa: Isa, threads: int) -> dict[str, float]:
-    """The best of several runs. Call it after a model has loaded the thread pool's code."""
+    """Each limit as the best of several runs. A model must have loaded the thread pool's code."""
     kernels = ffi.load_objects([limit_kernels(isa)])
     memory = ffi.tensor(np.broadcast_to(np.int32(1), (SLICES, _MEMORY_WORDS)), "int32")
     values = ffi.tensor(np.ones(_PRODUCT_STEPS), "int32")

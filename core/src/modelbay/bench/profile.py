@@ -3,20 +3,28 @@
 import collections
 import statistics
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypedDict
 
 from modelbay.bench.speed import Workload, run_once
 from modelbay.engine.api.sync import Engine
 from modelbay.runtime.runner import LocalRunner
 
-_Step = collections.Counter[str]
+_Step = collections.defaultdict[str, float]
+"""The seconds of one step: in all (`step`), in compiled code (`library`), and in each kernel."""
 
 
-def profile(engine: Engine, work: Workload, temperature: float) -> dict[str, Any]:
-    """Milliseconds in a typical step, or in the whole prompt if that is what `work` times.
+class StepProfile(TypedDict):
+    step_ms: float
+    library_ms: float
+    python_ms: float
+    kernel_ms: dict[str, float]
 
-    The kernels are timed in a run of their own, since watching them slows the step down.
+
+def profile(engine: Engine, work: Workload, temperature: float) -> StepProfile:
+    """The milliseconds of the median decode step, or of the whole prefill if `work` has no steps.
+
+    The kernels are timed in a separate run, since watching them slows the step down.
     """
     runner = _runner(engine)
     plain = _steps(engine, work, temperature, lambda step: None)
@@ -44,20 +52,21 @@ def _runner(engine: Engine) -> LocalRunner:
     return runner
 
 
-def _steps(engine: Engine, work: Workload, temperature: float, begin: Any) -> list[_Step]:
-    """Run a workload with a stopwatch on each step of the engine."""
+def _steps(
+    engine: Engine, work: Workload, temperature: float, begin: Callable[[_Step], None]
+) -> list[_Step]:
+    """Run a workload and time each step of the engine. `begin` is called before each."""
     scheduler, runner = engine._model.loop.live_scheduler(), _runner(engine)
     steps: list[_Step] = []
     ordinary = scheduler.step
 
     def timed() -> None:
-        step: _Step = collections.Counter()
+        step: _Step = collections.defaultdict(float)
         begin(step)
         start, inside = time.perf_counter(), runner.library_seconds
         ordinary()
-        step.update(
-            {"step": time.perf_counter() - start, "library": runner.library_seconds - inside}
-        )
+        step["step"] = time.perf_counter() - start
+        step["library"] = runner.library_seconds - inside
         steps.append(step)
 
     setattr(scheduler, "step", timed)  # noqa: B010
@@ -69,10 +78,12 @@ def _steps(engine: Engine, work: Workload, temperature: float, begin: Any) -> li
 
 
 class _Clock:
-    def __init__(self, step: Any) -> None:
+    """A watcher for `LocalRunner.watch` that adds each kernel's time to a step."""
+
+    def __init__(self, step: _Step) -> None:
         self._step, self._start = step, 0.0
 
-    def __call__(self, kernel: str, arguments: Sequence[Any], before: bool) -> None:
+    def __call__(self, kernel: str, arguments: Sequence[object], before: bool) -> None:
         if before:
             self._start = time.perf_counter()
         else:

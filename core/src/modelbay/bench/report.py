@@ -1,4 +1,4 @@
-"""A whole benchmark, as data."""
+"""Runs the workloads of `modelbay bench`, and gathers the figures into one report."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -58,7 +58,7 @@ def benchmark(
 
 
 def work_done(model: RunningModel, work: Workload, tokens_per_s: float) -> dict[str, float]:
-    """The rates at which weights and cache are read, and weights multiplied."""
+    """The GOPS spent on the weights and, for decode, the GB/s read from weights and cache."""
     manifest = model.manifest
     sizes = {parameter.names[0]: parameter.size for parameter in manifest.parameters}
     calls = [*manifest.blocks, manifest.entry_points[LOGITS]] if work.steps else manifest.blocks

@@ -1,4 +1,4 @@
-"""Tokens a second through the public API, with scheduling, sampling and text included."""
+"""Measures tokens per second through the public API: scheduling, sampling and text included."""
 
 import random
 import statistics
@@ -12,10 +12,12 @@ from modelbay.engine.api.sync import Engine
 
 @attrs.frozen
 class Workload:
+    """A number of sequences, each with `prompt` random tokens."""
+
     sequences: int
     prompt: int
     steps: int
-    """With none, the prompt is what is timed."""
+    """The decode steps to time. With 0, the prefill is timed instead."""
     top_p: float = 1.0
 
 
@@ -27,6 +29,7 @@ class Timing:
 
 
 def run_once(engine: Engine, work: Workload, temperature: float) -> Timing:
+    """Run a workload. Decode is timed from the moment when every sequence has its first token."""
     ids = range(min(engine._model.vocab_size, 30000))
     prompts = [random.choices(ids, k=work.prompt) for _ in range(work.sequences)]  # Never cached.
     cut: dict[str, Any] = {"top_p": work.top_p} if work.top_p < 1 else {}
@@ -55,6 +58,7 @@ def run_once(engine: Engine, work: Workload, temperature: float) -> Timing:
 
 
 def measure(engine: Engine, work: Workload, temperature: float, rounds: int) -> dict[str, float]:
+    """The median speed and time to first token of `rounds` runs."""
     timings = [run_once(engine, work, temperature) for _ in range(rounds)]
     return {
         "tokens_per_s": statistics.median(each.tokens / each.seconds for each in timings),

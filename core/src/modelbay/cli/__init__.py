@@ -2,7 +2,6 @@
 
 import os
 import sys
-from typing import Any
 
 import click
 
@@ -34,7 +33,7 @@ def _remember_debug(context: click.Context, _: click.Parameter, value: bool) -> 
         context.meta["debug"] = True
 
 
-def _in_words(error: BaseException) -> str:
+def _error_message(error: BaseException) -> str:
     from modelbay.system import resources
 
     if isinstance(error, ModelbayError):
@@ -44,14 +43,15 @@ def _in_words(error: BaseException) -> str:
 
 
 class _Commands(click.Group):
-    """Turns any failure into a few lines, unless `--debug` stands anywhere on the command line."""
+    """The command group. It shows a failure as a short message, or as a traceback if `--debug` is
+    anywhere on the command line."""
 
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
         for inner in getattr(cmd, "commands", {}).values():
-            completion.offered(_debug(inner))
-        super().add_command(completion.offered(_debug(cmd)), name)
+            completion.add_completion(_debug(inner))
+        super().add_command(completion.add_completion(_debug(cmd)), name)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort):
@@ -65,7 +65,7 @@ class _Commands(click.Group):
                 ctx.exit(130)
             if ctx.meta.get("debug"):
                 raise
-            raise click.ClickException(_in_words(error)) from error
+            raise click.ClickException(_error_message(error)) from error
 
 
 _debug = click.option(

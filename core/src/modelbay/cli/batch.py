@@ -1,4 +1,4 @@
-"""`batch`."""
+"""`modelbay batch`: answers a file of requests, and can resume after a stop."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from modelbay.paths import user_path
 from modelbay.progress import notice
 
 _CHANGE_REPLIES = ("quantization", "dataset", "conv_template", "plugin", "lora_modules")
-"""The engine options that a batch must keep when it goes on. Others, as threads, may differ."""
+"""The engine options that may not change when a batch resumes. Others, such as threads, may."""
 
 
 @click.command(cls=options.WithLists)

@@ -1,4 +1,4 @@
-"""`bench`."""
+"""`modelbay bench`: measures a model's speed and memory, or its quality after quantization."""
 
 import contextlib
 from typing import Any, BinaryIO
@@ -18,7 +18,7 @@ _NOT_FOR_QUALITY = (
 )
 
 
-def _size(flag: str, default: int, help: str) -> Any:
+def _size(flag: str, default: int, help: str) -> options.Decorator:
     return click.option(flag, type=click.IntRange(1), default=default, show_default=True, help=help)
 
 
@@ -59,7 +59,7 @@ def bench(model: str, tests: tuple[str, ...], profile: bool, as_json: bool, **fl
         "depth": Workload(1, flags.pop("depth"), steps),
     }
     chosen = {name: workloads[name] for name in tests or _TESTS}
-    # Nothing is asked twice, so a prefix cache would only add to the memory.
+    # No prompt is sent twice, so a prefix cache would only add to the memory.
     usual = {"prefix_cache_mode": "disable", "max_num_sequence": workloads["batch"].sequences}
     with Engine(model, **options.engine_options(flags, **usual)) as engine:
         report = benchmark(engine, chosen, temperature, rounds, profile)

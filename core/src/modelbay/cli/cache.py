@@ -1,4 +1,4 @@
-"""`cache`."""
+"""`modelbay cache`: lists, verifies and removes the entries under MODELBAY_HOME."""
 
 import datetime
 from collections.abc import Sequence
@@ -86,7 +86,7 @@ def verify(names: tuple[str, ...], as_json: bool) -> None:
 
 
 def _named(names: Sequence[str]) -> list[inventory.CacheEntry]:
-    """Every entry, if there are no names."""
+    """The entries that match any of `names`, or all of them if there are no names."""
     entries = inventory.entries()
     for name in names:
         if not any(entry.is_named(name) for entry in entries):

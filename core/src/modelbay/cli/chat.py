@@ -1,4 +1,4 @@
-"""`chat`."""
+"""`modelbay chat`: an interactive chat in the terminal. `conversation` holds its logic."""
 
 from typing import Any
 
@@ -37,6 +37,7 @@ def chat(
     if resume is not None:
         ChatFile(resume).read()  # A wrong file is reported before the wait for the model.
     with Engine(model, **options.engine_options(flags, mode="interactive")) as engine:
+        # A model without a chat template is refused now, not after the first message.
         engine.tokenizer.apply_chat_template([{"role": "user", "content": "Is there a template?"}])
         conversation = ChatSession(
             engine, system, settings, allow_control_tokens, markdown=markdown

@@ -1,4 +1,4 @@
-"""A saved chat. The chat page exports and imports the same JSON."""
+"""The file format of a saved chat. The chat page exports and imports the same JSON."""
 
 import base64
 import io
@@ -22,7 +22,7 @@ _MOST_PNG_PIXELS = 2_000_000
 
 @attrs.define
 class Turn:
-    """A message of the user's, and the reply. A picture is an image or a data URI."""
+    """A user message and its reply. A picture is an image or a data URI."""
 
     text: str
     pictures: list[Image.Image | str] = attrs.field(factory=list)
@@ -46,7 +46,7 @@ class SavedChat:
 
 
 class ChatFile:
-    """It replaces only what it has itself read or written, and never leaves half a file."""
+    """A chat's file. Writes are atomic, and replace only content that this object read or wrote."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
@@ -59,7 +59,7 @@ class ChatFile:
                 raise RequestError(f"{self.name} is not a file. Name a saved chat.")
             content = self.path.read_bytes()
             values = json.loads(content)
-            json.dumps(values, ensure_ascii=False).encode()  # It fails on half a character.
+            json.dumps(values, ensure_ascii=False).encode()  # Fails on a lone surrogate.
         except OSError as error:
             raise RequestError(
                 f"Cannot read {self.name}: {error.strerror}. Check the path."
@@ -76,7 +76,7 @@ class ChatFile:
         text = json.dumps(_to_json(chat), indent=2, ensure_ascii=False) + "\n"
         content = text.encode(errors="replace")
         try:
-            # The staged file is private to its owner, and so the chat is.
+            # mkstemp makes the file private to its owner, and the saved chat keeps that mode.
             descriptor, staged = tempfile.mkstemp(".partial", ".chat-", self.path.parent)
             try:
                 with open(descriptor, "wb") as file:
@@ -158,7 +158,8 @@ def _from_json(values: object, name: str) -> SavedChat:
 
 
 def _add_message(chat: SavedChat, message: object, previous_role: str | None) -> str:
-    """Returns its role. A message that got no reply has an empty one, as after Ctrl-C."""
+    """Add a saved message to `chat`, and return its role. A user message without a reply gets an
+    empty one, as after Ctrl-C."""
     if not isinstance(message, Mapping):
         raise ValueError("is no object")
     role, (text, pictures) = message.get("role"), _read_content(message.get("content"))
@@ -176,7 +177,8 @@ def _add_message(chat: SavedChat, message: object, previous_role: str | None) ->
 
 
 def _read_content(content: object) -> tuple[str, list[str]]:
-    """Pictures must be inside the file: one from a stranger may not name a path or a URL."""
+    """A message's text and pictures. Pictures must be data URIs, so that a stranger's file cannot
+    make us read a path or fetch a URL."""
     texts, pictures = [], []
     for part in content if isinstance(content, list) else [{"text": content}]:
         match part:

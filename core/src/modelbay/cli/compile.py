@@ -1,4 +1,4 @@
-"""`compile`."""
+"""`modelbay compile`: exports a model's compiled library, without its weights."""
 
 from pathlib import Path
 from typing import Any
@@ -38,14 +38,17 @@ def compile_model(
     quantization: str | None,
     device: str,
     host: str,
-    overrides: dict[str, Any],
+    overrides: dict[str, int | float | str],
     debug_dump: Path | None,
     kv_cache_dtype: str | None,
     plugin: str | None,
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Compile MODEL into a library. It is for --model-lib or an application; no weights needed."""
+    """Compile MODEL into a library. Use it with --model-lib or in an application.
+
+    No weights are needed.
+    """
     from modelbay.loading.saved import to_save
     from modelbay.pipeline.export import export_library
     from modelbay.pipeline.source import Source
@@ -68,7 +71,7 @@ def compile_model(
         click.echo(f"Wrote {output} ({scheme.name} for {target.name}, {in_bytes(size)}).")
 
 
-def _check_overrides(given: dict[str, Any]) -> None:
+def _check_overrides(given: dict[str, int | float | str]) -> None:
     from modelbay.loading.saved import SAVED
 
     known = (*SAVED, "max_batch_size", "disaggregation")

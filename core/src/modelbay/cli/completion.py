@@ -1,4 +1,4 @@
-"""What a shell offers for the values of arguments and flags. It imports no plugin."""
+"""Shell completion for the values of arguments and flags. It imports no plugin."""
 
 import glob
 import os
@@ -37,7 +37,7 @@ def _devices(_: str) -> list[str]:
     return ["auto", "cpu", "cuda", *(GPUS if compiling else ())]
 
 
-_OFFERS: dict[str, Callable[[str], Iterable[str]]] = {
+_COMPLETERS: dict[str, Callable[[str], Iterable[str]]] = {
     **dict.fromkeys(("model", "embedding_model", "rerank_model", "lora_adapter"), _models),
     **dict.fromkeys(("plugin", "plugins"), _plugins),
     **dict.fromkeys(("quantization", "quantizations"), _quantizations),
@@ -53,12 +53,13 @@ class _Text(click.types.StringParamType):
         if param.name in _FILES:
             return [CompletionItem(incomplete, type="file")]
         with ctx.scope(cleanup=False):
-            offers = _OFFERS[str(param.name)](incomplete)
+            offers = _COMPLETERS[str(param.name)](incomplete)
         return [CompletionItem(offer) for offer in offers if offer.startswith(incomplete)]
 
 
-def offered(command: click.Command) -> click.Command:
+def add_completion(command: click.Command) -> click.Command:
+    """Add completion to the command's text parameters that have known values or name files."""
     for param in command.params:
-        if param.type is click.STRING and param.name in (*_OFFERS, *_FILES):
+        if param.type is click.STRING and param.name in (*_COMPLETERS, *_FILES):
             param.type = _Text()
     return command

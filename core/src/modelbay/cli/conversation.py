@@ -56,12 +56,12 @@ def user_message(
 
 
 def open_picture(place: str, name: str) -> Image.Image:
-    """Whoever types a command may read their own files and network."""
+    """Read a picture from a path or a URL. A local user may read their own files and network."""
     return read_picture(place, name, ("file", "url"))
 
 
 def cut_off(engine: Engine, generated: int, max_tokens: int | None) -> str:
-    """Why a reply ended before the model did."""
+    """The notice that says which limit cut a reply off."""
     if generated == max_tokens:
         return f"The reply was cut off: max_tokens is {generated}."
     if generated == engine._model.sampling.max_new_tokens:
@@ -115,6 +115,8 @@ def _public_name(model: str) -> str:
 
 
 class ChatSession:
+    """One terminal chat: handles each typed line as a slash command or as a message."""
+
     def __init__(
         self,
         engine: Engine,
@@ -127,9 +129,9 @@ class ChatSession:
         self._engine, self._markdown = engine, markdown
         self._allow_control_tokens = allow_control_tokens
         self._flags = SavedChat(system=system, settings=dict(settings))
-        """What the command line asked for. It replaces what a resumed chat has."""
+        """What the command line asked for. It overrides the values of a resumed chat."""
         self._chat = SavedChat(_public_name(engine._model.name), system, dict(settings))
-        """All that was said, and what is saved."""
+        """The whole conversation, as it is saved, including turns that the model no longer sees."""
         self._turns: list[Message] = []
         """The messages that the model still sees."""
         self._file: ChatFile | None = None
@@ -138,7 +140,7 @@ class ChatSession:
         self._usage: Usage | None = None
 
     def handle(self, line: str) -> None:
-        """A mistake costs the user that line and nothing else."""
+        """Handle one line. A `RequestError` is printed, and the chat goes on."""
         try:
             if command := re.fullmatch(r"(/[a-z]+)(?:\s+(.*))?", line.strip(), re.DOTALL):
                 self._command(command[1], command[2] or "")
@@ -166,7 +168,7 @@ class ChatSession:
         self._chat, self._turns, self._file, self._pictures = chat, turns, file, []
 
     def close(self) -> None:
-        """If the chat could not be saved to its file, it goes to a new one beside that."""
+        """Retry a failed save. If that fails too, save to a new file beside the chat's own."""
         if not (self._file and self._unsaved):
             return
         path = self._file.path
@@ -236,7 +238,7 @@ class ChatSession:
         return user_message(turn.text, [read_picture(p, "A picture", ()) for p in turn.pictures])
 
     def _recall(self, chat: SavedChat, name: str) -> None:
-        """Says what was resumed, and on a terminal shows where it had got to."""
+        """Say what was resumed and, on a terminal, show the last turns."""
         count = "1 turn" if len(chat.turns) == 1 else f"{len(chat.turns)} turns"
         notice(f"Resumed {name}, with {count}. Each further reply is saved there.")
         if chat.model and chat.model != self._chat.model:
@@ -322,7 +324,7 @@ class ChatSession:
         return Fields(self._chat.settings).integer("max_tokens", None, -1)
 
     def _make_room(self, message: Message) -> ReplyStream:
-        """The request, without the oldest turns if they would leave no room for the reply."""
+        """Make the request, first dropping the oldest turns if they leave no room for the reply."""
         model = self._engine._model
         context = min(model.longest, prompt_limit(model, "messages").tokens)
         asked = self._max_tokens
@@ -339,12 +341,12 @@ class ChatSession:
 
         if self._turns and (stream := fitting(0, context - reserve)):
             return stream
-        # Down to half, so that the next few turns begin alike and come from the prefix cache.
+        # Drop to half the context, so the next few turns share a prefix and hit the prefix cache.
         turns, half = range(len(self._turns) // 2), context // 2
         dropped = bisect.bisect(turns, False, key=lambda n: fitting(n, half) is not None)
         if dropped == len(turns) > 1 and fitting(dropped - 1, context - reserve):
             dropped -= 1  # The last turn is worth more than the cache.
-        stream = self._request(dropped, message)  # If the message alone is too long, nothing goes.
+        stream = self._request(dropped, message)  # If this raises, no turn is dropped.
         if dropped:
             del self._turns[: 2 * dropped]
             which = "turn is" if dropped == 1 else f"{dropped} turns are"
@@ -353,7 +355,8 @@ class ChatSession:
         return stream
 
     def _request(self, dropped: int, message: Message) -> ReplyStream:
-        """A stream runs only once it is read, so this is also how a prompt is measured."""
+        """A stream without the `dropped` oldest turns. It runs only once it is read, so this also
+        serves to count a prompt's tokens."""
         system = self._chat.system
         opening = [] if system is None else [{"role": "system", "content": system}]
         return self._engine.chat.completions.create(

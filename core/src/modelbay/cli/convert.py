@@ -1,4 +1,4 @@
-"""`convert`, and its two halves under MLC-LLM's names."""
+"""`modelbay convert`, and its halves under MLC-LLM's names: `convert_weight` and `gen_config`."""
 
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ _chat = options.together(
 @_weights
 @_chat
 def convert(**flags: Any) -> None:
-    """Quantize MODEL into a folder. That runs anywhere, without the original."""
+    """Quantize MODEL into a folder. The folder runs anywhere, without the original."""
     _convert(**flags)
 
 
@@ -60,7 +60,7 @@ def convert(**flags: Any) -> None:
 @_folder
 @_weights
 def convert_weight(**flags: Any) -> None:
-    """The weights' half of `convert`."""
+    """Write only the weights: one half of `convert`."""
     _convert(**flags)
 
 
@@ -68,7 +68,10 @@ def convert_weight(**flags: Any) -> None:
 @_folder
 @_chat
 def gen_config(**flags: Any) -> None:
-    """The config's half of `convert`. That is the tokenizer, chat format and default options."""
+    """Write only the config: the other half of `convert`.
+
+    That is the tokenizer, the chat format and the default options.
+    """
     _convert(**flags)
 
 
@@ -81,6 +84,7 @@ def _convert(
     as_json: bool,
     **flags: Any,
 ) -> None:
+    """Run any of the three commands. The keys in `flags` tell which halves to write."""
     from modelbay.loading.saved import SAVED, to_save
     from modelbay.pipeline import convert as converting
     from modelbay.pipeline.source import Source

@@ -1,6 +1,6 @@
-"""A command's flags from the environment and from a TOML file.
+"""Reads a command's flags from the environment and from a TOML file.
 
-The command line comes first, then the environment, then the file. The values become click's
+The command line overrides the environment, which overrides the file. The values become click's
 defaults, so they pass the same checks as typed ones.
 """
 
@@ -23,14 +23,16 @@ class StringList(click.ParamType):
 
     name = "list"
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> list[str]:
         if (values := _json_strings(value)) is None:
             self.fail("""give a JSON list of strings, such as '["*"]'""", param, ctx)
         return values
 
 
 def read_defaults(context: click.Context, config: click.Parameter, path: str | None) -> None:
-    """The callback of an eager `--config`."""
+    """Set the command's defaults. This is the callback of the eager option `--config`."""
     params = {
         _key(param): param
         for param in context.command.params
@@ -74,7 +76,7 @@ def _is_set(variable: str, text: str | None) -> bool:
     return bool(text) and not (variable == "MODELBAY_PORT" and str(text).startswith("tcp://"))
 
 
-def _read_file(path: str) -> dict[str, Any]:
+def _read_file(path: str) -> dict[str, object]:
     try:
         return tomllib.loads(user_path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -85,8 +87,8 @@ def _read_file(path: str) -> dict[str, Any]:
         raise click.UsageError(f"{path} is not valid TOML: {error}.") from error
 
 
-def _from_toml(param: click.Parameter, value: Any, origin: str) -> Any:
-    """A value as it would be typed, so that `port = 80.5` is refused rather than rounded."""
+def _from_toml(param: click.Parameter, value: object, origin: str) -> object:
+    """Convert a TOML value to text as if typed, so `port = 80.5` is refused, not rounded."""
     if param.multiple or isinstance(param.type, StringList):
         values = value if isinstance(value, list) else [value]
         if all(isinstance(each, str) for each in values):

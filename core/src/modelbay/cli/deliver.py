@@ -1,4 +1,4 @@
-"""`deliver`."""
+"""`modelbay deliver`: converts the models that a spec lists, and publishes them."""
 
 import functools
 import traceback
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from modelbay.shipping.delivery.spec import Delivery
 
 _DONE = {"converted": "delivered", "renewed": "config renewed"}
-_FORESEEN = {"converted": "would convert", "renewed": "would renew the config"}
+_DRY_RUN = {"converted": "would convert", "renewed": "would renew the config"}
 
 
 @click.command()
@@ -60,7 +60,7 @@ def deliver(
         except Exception as error:
             if was_interrupted(error):
                 raise
-            outcome = run.Outcome(status="failed", error=_in_words(error))
+            outcome = run.Outcome(status="failed", error=_error_message(error))
             debug = click.get_current_context().meta.get("debug")
             notice(traceback.format_exc() if debug else f"Failed: {outcome.error}")
         results.append((delivery, outcome))
@@ -78,7 +78,7 @@ def _chosen(deliveries: "list[Delivery]", only: Sequence[str]) -> "list[Delivery
     return [each for each in deliveries if not only or each.model_id in only]
 
 
-def _in_words(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     from modelbay.system import resources
 
     if isinstance(error, ModelbayError):
@@ -100,7 +100,7 @@ def _print_table(results: "Sequence[tuple[Delivery, Outcome]]", dry_run: bool) -
     rows = [("MODEL", "QUANTIZATION", "DESTINATION", "RESULT")]
     for each, outcome in results:
         visibility = {None: "", True: " (private)", False: " (public)"}[outcome.private]
-        result = (_FORESEEN if dry_run else _DONE).get(outcome.status)
+        result = (_DRY_RUN if dry_run else _DONE).get(outcome.status)
         result = result or outcome.status.replace("_", " ")
         result += f", {in_bytes(outcome.bytes)}" if outcome.bytes else ""
         result += f"; your {', '.join(outcome.kept)} kept" if outcome.kept else ""

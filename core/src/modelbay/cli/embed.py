@@ -1,4 +1,4 @@
-"""`embed`."""
+"""`modelbay embed`: writes an embedding for each line of a file."""
 
 import contextlib
 import os
@@ -60,7 +60,7 @@ def embed(
 
 @contextlib.contextmanager
 def _writing(output: str | None) -> Iterator[IO[bytes]]:
-    """A file appears only once it is whole."""
+    """Open the output. A regular file is staged, and appears only once it is complete."""
     import tempfile
 
     from modelbay.pipeline.output import writing

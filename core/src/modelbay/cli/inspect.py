@@ -1,4 +1,4 @@
-"""`inspect`."""
+"""`modelbay inspect`: a model's sizes and memory needs, from its config alone."""
 
 import click
 

@@ -26,7 +26,7 @@ Line = list[Segment]
 
 
 class _Code(CodeBlock):
-    """Without a margin, so that it can be copied from the screen as it is."""
+    """A code block without a margin, so that it can be copied from the screen as it is."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_light", word_wrap=True)
@@ -63,10 +63,10 @@ def _prepare(tokens: Iterable[Token]) -> None:
 
 
 class LiveMarkdown:
-    """Finished blocks are printed for good, and only the last one is drawn again as it grows.
+    """Renders streaming Markdown. Finished blocks are printed once; only the last is redrawn.
 
     The cursor cannot reach what has scrolled off, so the top of a block that is taller than the
-    screen is printed for good too.
+    screen is printed permanently too.
     """
 
     def __init__(self, console: Console | None = None) -> None:
@@ -76,7 +76,7 @@ class LiveMarkdown:
         self._pending = ""
         """The text from the start of the last block."""
         self._printed = 0
-        """How many of its rendered lines are printed for good."""
+        """How many rendered lines of `_pending` are printed permanently."""
         self._follows_block = False
         self._next_drawing = 0.0
 
@@ -119,7 +119,8 @@ class LiveMarkdown:
 
 
 def _start_of_last_block(text: str) -> int:
-    """An unfinished line does not count: it may yet turn out to belong to the block before it."""
+    """The offset at which the last top-level block starts. An unfinished line is ignored, since it
+    may yet turn out to belong to the block before it."""
     lines = text.split("\n")[:-1]
     tokens = _PARSER.parse("\n".join(lines))
     starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
@@ -127,7 +128,7 @@ def _start_of_last_block(text: str) -> int:
 
 
 def _trimmed(line: Line) -> Line:
-    """Without the spaces that rich pads it with, which would be copied, and wrap on a resize."""
+    """Strip rich's trailing padding, which would be copied with the text and wrap on a resize."""
     while line and not line[-1].text.strip(" "):
         line = line[:-1]
     return [*line[:-1], Segment(line[-1].text.rstrip(" "), line[-1].style)] if line else []

@@ -1,4 +1,5 @@
-"""MLC-LLM's flags that mean nothing here. One is accepted only if the result is the same."""
+"""Hidden flags that keep MLC-LLM's command lines working. They change nothing here, so one is
+accepted only if ignoring it gives the same result."""
 
 import os
 from collections.abc import Mapping
@@ -43,6 +44,7 @@ _WITHOUT_EFFECT = {
 
 
 def check(source: "Source", flags: Mapping[str, Any]) -> None:
+    """Refuse the flags that would have changed the result, and give a notice for some others."""
     given = {name: value for name, value in flags.items() if value not in (None, False, "auto", "")}
     if "disaggregation" in given and given["disaggregation"] not in ("false", "False"):
         raise RequestError("Disaggregated serving is not supported. See `serve --replicas`.")

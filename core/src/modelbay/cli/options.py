@@ -36,6 +36,8 @@ original_config = click.option(
 
 
 def together(*decorators: Decorator) -> Decorator:
+    """Combine several click decorators into one, keeping their order in the help."""
+
     def apply(function: Any) -> Any:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -59,7 +61,7 @@ def _at_revision(context: click.Context, _: click.Parameter, model: str | None) 
 
 
 def model(*, required: bool = True) -> Decorator:
-    """MODEL, into which --revision goes as `org/name@revision`."""
+    """The MODEL argument and `--revision`, which is merged into it as `org/name@revision`."""
     return together(
         click.argument("model", required=required, callback=_at_revision),
         click.option(
@@ -73,7 +75,7 @@ def model(*, required: bool = True) -> Decorator:
 
 
 def parse_assignments(text: str) -> dict[str, str]:
-    """MLC's `name=value;name=value`."""
+    """Parse MLC-LLM's syntax `name=value;name=value`."""
     pairs = [part.partition("=") for part in text.split(";") if part.strip()]
     for name, equals, _ in pairs:
         if not equals or not name.strip():
@@ -90,7 +92,9 @@ def as_number(text: str) -> int | float | str:
     return text
 
 
-def read_overrides(_: click.Context, __: click.Parameter, text: str) -> dict[str, Any]:
+def read_overrides(
+    _: click.Context, __: click.Parameter, text: str
+) -> dict[str, int | float | str]:
     try:
         return {name: as_number(value) for name, value in parse_assignments(text).items()}
     except ValueError as error:
@@ -134,7 +138,7 @@ engine = together(
 def _read_adapters(
     _: click.Context, __: click.Parameter, texts: Sequence[str]
 ) -> dict[str, str] | None:
-    """vLLM's two forms: `NAME=PATH`, and a JSON object with `name` and `path`."""
+    """Parse vLLM's two forms: `NAME=PATH`, and a JSON object with `name` and `path`."""
     adapters: dict[str, str] = {}
     for text in texts:
         name, _equals, place = text.partition("=")
@@ -198,11 +202,13 @@ sampling = together(
 
 
 def take_sampling(flags: dict[str, Any]) -> dict[str, Any]:
+    """Remove the sampling flags from `flags`, and return them as request fields."""
     names = ("max_tokens", "temperature", "top_p", "seed", "reasoning_effort")
     return {name: flags.pop(name) for name in names}
 
 
 def engine_options(flags: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    """Merge the options for `Engine`: `--overrides` wins over flags, and flags over `defaults`."""
     given = defaults | flags
     overrides = given.pop("overrides")
     if taken := overrides.keys() & {"model", "self"}:  # `Engine` itself refuses any other name.
@@ -210,7 +216,7 @@ def engine_options(flags: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     return given | overrides
 
 
-def print_json(report: Any) -> None:
+def print_json(report: object) -> None:
     click.echo(json.dumps(report, indent=2, ensure_ascii=False))
 
 

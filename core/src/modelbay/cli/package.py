@@ -1,4 +1,4 @@
-"""`package`."""
+"""`modelbay package`: writes a bundle for a browser or an application."""
 
 from pathlib import Path
 

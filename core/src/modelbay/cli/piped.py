@@ -24,7 +24,8 @@ def read_input() -> str:
 
 
 def read_document() -> str:
-    """What is piped in beside a prompt. Standard input may also be open for no reason."""
+    """The text that is piped in beside a prompt argument, if any. A caller may leave standard input
+    open without ever writing to it, so that case must not hang."""
     if not is_piped():
         return ""
     try:

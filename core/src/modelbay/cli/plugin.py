@@ -3,7 +3,6 @@
 import json
 import shlex
 from pathlib import Path
-from typing import Any
 
 import attrs
 import click
@@ -81,7 +80,7 @@ def check(
     """
     from modelbay.registry.discovery import installed_plugins
     from modelbay.testing.check.suite import check_plugins
-    from modelbay.testing.results import verdict
+    from modelbay.testing.results import Result, verdict
 
     if every:
         plugins += tuple(each.name for each in installed_plugins())
@@ -89,7 +88,7 @@ def check(
         raise click.UsageError("Give a plugin's name or folder, or --all with some installed.")
     announced = set()
 
-    def show(name: str, result: Any) -> None:
+    def show(name: str, result: Result) -> None:
         if as_json:
             return
         if name not in announced:

@@ -1,4 +1,4 @@
-"""`list` and `doctor`."""
+"""`modelbay list` and `modelbay doctor`: the installed plugins, and whether they work."""
 
 import platform
 from importlib import metadata
@@ -59,7 +59,7 @@ def doctor(names: tuple[str, ...], quick: bool, as_json: bool) -> None:
                 *((name, version or "missing") for name, version in system["versions"].items()),
                 ("cpu", f"{cpu['machine']}, {cpu['cores']} cores"),
                 ("instruction sets", ", ".join(cpu["instruction_sets"])),
-                *([("gpu", _in_words(gpu)) for gpu in system["gpus"]] or [("gpus", "none")]),
+                *([("gpu", _describe_gpu(gpu)) for gpu in system["gpus"]] or [("gpus", "none")]),
                 ("cache", system["cache"]),
             ]
         )
@@ -70,7 +70,7 @@ def doctor(names: tuple[str, ...], quick: bool, as_json: bool) -> None:
     raise click.exceptions.Exit(1 if errors else 0)
 
 
-def _in_words(gpu: dict[str, Any]) -> str:
+def _describe_gpu(gpu: dict[str, Any]) -> str:
     name = gpu["name"]
     if "device" in gpu:
         name = f"{gpu['device']}, {name}, {gpu['architecture']}, {in_bytes(gpu['memory_bytes'])}"

@@ -1,4 +1,4 @@
-"""`ps`."""
+"""`modelbay ps`: asks a running server which models it has loaded."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ import click
 from modelbay.cli import options
 from modelbay.cli.serve import serve
 from modelbay.errors import ModelbayError, describe
+from modelbay.json_types import JsonObject
 from modelbay.progress import in_bytes
 
 _TIMEOUT_SECONDS, _LONGEST_ANSWER = 10, 1 << 20
@@ -40,7 +41,7 @@ def ps(as_json: bool, **flags: Any) -> None:
         click.echo("No model is loaded.")
 
 
-def _ask(host: str, port: int, key: str | None) -> list[dict[str, Any]]:
+def _ask(host: str, port: int, key: str | None) -> list[JsonObject]:
     import http.client  # Unlike urllib, it hands the key to no proxy and follows no redirect.
 
     where = f"port {port} of {host}"
@@ -70,7 +71,7 @@ def _ask(host: str, port: int, key: str | None) -> list[dict[str, Any]]:
     )
 
 
-def _row(model: dict[str, Any]) -> list[object]:
+def _row(model: JsonObject) -> list[object]:
     status = model["status"]
     if "stage" in model:
         done = f", {model['progress']:.0%}" if model["progress"] else ""
@@ -80,7 +81,7 @@ def _row(model: dict[str, Any]) -> list[object]:
     return [model["id"], status, *(f or "-" for f in facts), model["requests"], _unloads(model)]
 
 
-def _unloads(model: dict[str, Any]) -> str:
+def _unloads(model: JsonObject) -> str:
     if model["expires_at"] is None:
         return "for memory" if model["on_demand"] else "never"
     seconds = max(model["expires_at"] - time.time(), 0)

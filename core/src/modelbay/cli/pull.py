@@ -1,4 +1,4 @@
-"""`pull`."""
+"""`modelbay pull`: downloads, compiles and converts a model ahead of its first use."""
 
 import os
 from typing import Any
@@ -35,7 +35,7 @@ def pull(model: str, device: str, threads: int | None, as_json: bool, **flags: A
     given = {name: value for name, value in flags.items() if value is not None}
     source = Source.open(model, flags["plugin"], flags["original_config"], update=True)
     source = source.fetched(weights=False)
-    tokenizer_of(source, flags["conv_template"])  # A fault here should cost no conversion.
+    tokenizer_of(source, flags["conv_template"])  # Fail before the slow conversion.
     threads = threads or usable_cores()
     prepared = prepare(source, flags["quantization"], device, threads, dataset=flags["dataset"])
     for name in given.keys() & {"dataset", "original_config", "conv_template"}:

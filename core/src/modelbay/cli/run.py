@@ -1,4 +1,4 @@
-"""`run`."""
+"""`modelbay run`: prints one reply to one prompt."""
 
 from typing import Any
 

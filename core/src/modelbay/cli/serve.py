@@ -1,4 +1,4 @@
-"""`serve`."""
+"""`modelbay serve`: its flags, and their conversion to `ServerSettings`."""
 
 import functools
 import math
@@ -25,7 +25,9 @@ _OF_THE_FIRST_MODEL = (
     "spec_tree_width",
     "speculative_mode",
 )
+"""The engine options that apply only to MODEL, and not to additional or on-demand models."""
 _OF_ANY_MODEL = ("dataset", "device", "gpu_memory_utilization", "mode", "quantization", "threads")
+"""The engine options that apply to the embedding and rerank models too."""
 _ARGUMENTS = "modelbay.arguments"
 _LIST = defaults.StringList()
 
@@ -40,7 +42,9 @@ class _Serve(options.WithLists):
             raise
 
 
-def _check_keys(context: click.Context, _: click.Parameter, keys: tuple[str, ...]) -> Any:
+def _check_keys(
+    context: click.Context, _: click.Parameter, keys: tuple[str, ...]
+) -> tuple[str, ...]:
     if not keys and "api_keys" in (context.default_map or {}):
         raise click.BadParameter("give at least one key, or leave the setting out")
     if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in keys):
@@ -231,6 +235,7 @@ def read_settings(context: click.Context) -> "ServerSettings":
 
 
 def _read_settings_again(first: click.Context) -> "ServerSettings":
+    """For a reload: parse the first command line again, which rereads the `--config` file."""
     try:
         context = first.command.make_context(first.info_name, list(first.meta[_ARGUMENTS]))
         if (
@@ -256,7 +261,7 @@ def _models(
     replicas: int,
     **flags: Any,
 ) -> tuple[list["ServedModel"], "ServedModel | None"]:
-    """Those that are always loaded, and how the cache's run if they are offered."""
+    """The pinned models, and the template for on-demand models if those are offered."""
     from modelbay.engine import mlc_names
     from modelbay.loading.options import Options
     from modelbay.server.settings import ServedModel
@@ -274,7 +279,7 @@ def _models(
     allowed = {"public_url": allow_picture_urls, "url": allow_private_picture_urls}
     first["picture_sources"] = [source for source, wanted in allowed.items() if wanted]
     others = mlc_names.take_draft_model(first, [(name, lib or None) for name, _, lib in additional])
-    # The share of memory is the whole server's, as in MLC.
+    # As in MLC, gpu_memory_utilization is for the whole server, so the models divide it.
     read, generating = Options.read(first), (model is not None) + len(others)
     count = generating + (embedding_model is not None) + (rerank_model is not None) + on_demand
     first["gpu_memory_utilization"] = read.gpu_memory_utilization / count

@@ -1,4 +1,4 @@
-"""Keeps a model's text from acting on the terminal."""
+"""Keeps control characters in a model's text from acting on the terminal."""
 
 # A control character becomes the symbol for it, so that no escape sequence can begin.
 _SYMBOLS: dict[int, str | None] = {

@@ -1,4 +1,4 @@
-"""A streamed reply on the terminal."""
+"""Prints a streamed reply to the terminal, and collects its text."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Transcript:
-    """Thinking goes to standard error, dimmed, so that a pipe gets only the answer.
+    """One reply. Thinking goes to standard error, dimmed, so that a pipe gets only the answer.
 
     With `markdown`, the answer is rendered if it goes to a terminal that can redraw it.
     """

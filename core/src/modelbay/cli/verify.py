@@ -1,4 +1,4 @@
-"""`verify`."""
+"""`modelbay verify`: compares a model's output with that of transformers."""
 
 import math
 from pathlib import Path
