@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that a command or a plugin loads only what it needs.
-_HOMES = {
+_LAZY_IMPORTS = {
     "AsyncEngine": "modelbay.engine.api.asynchronous",
     "AsyncMLCEngine": "modelbay.engine.api.mlc",
     "Engine": "modelbay.engine.api.sync",
@@ -42,9 +42,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'modelbay' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_LAZY_IMPORTS[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The `modelbay` program. It catches what can go wrong before and after a command runs."""
+"""The `modelbay` program: runs the command, and turns failures into messages and exit codes."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ def run() -> None:
             main()
         except SystemExit:
             if sys.stdout is not None:
-                sys.stdout.flush()  # Else a full device would fail only as Python exits.
+                sys.stdout.flush()  # Otherwise a full disk fails only during Python's exit.
             try:
                 print(end="", file=sys.stderr, flush=True)
             except OSError:
@@ -28,10 +28,11 @@ def run() -> None:
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
     except (KeyboardInterrupt, Exception) as error:
-        _leave(error)
+        _exit_with(error)
 
 
-def _leave(error: BaseException) -> NoReturn:
+def _exit_with(error: BaseException) -> NoReturn:
+    """Exit with a message for an expected failure. An unexpected one is raised again."""
     from modelbay.errors import ModelbayError, was_interrupted
     from modelbay.system.resources import explain
 
@@ -54,7 +55,7 @@ def _leave(error: BaseException) -> NoReturn:
 
 
 def _discard_output() -> None:
-    """Python would report, as it exits, that what is still in the buffers cannot be written."""
+    """Send stdout and stderr to the null device, so that the flush at exit cannot fail."""
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

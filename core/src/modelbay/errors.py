@@ -23,7 +23,7 @@ class RequestError(ModelbayError):
 
 
 def describe(error: BaseException) -> str:
-    """An unexpected exception in one line."""
+    """A one-line summary of an unexpected exception."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return type(error).__name__ + (f": {lines[0][:300]}" if lines else "")
 
@@ -38,12 +38,12 @@ def causes(error: BaseException | None) -> list[BaseException]:
 
 
 def was_interrupted(error: BaseException) -> bool:
-    """Whether Ctrl-C is behind it. An interrupted import often ends in another exception."""
+    """Whether Ctrl-C caused the error. An interrupted import often raises another exception."""
     return any(isinstance(cause, KeyboardInterrupt) for cause in causes(error))
 
 
 class WorkerLostError(ModelbayError):
-    """A worker has died or failed, and its share of every sequence with it."""
+    """A worker died or failed, and its part of every sequence's state is lost."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause} Send the request again, which starts new workers.")

@@ -1,13 +1,16 @@
-"""Named values from a user, read one by one with errors that name the field."""
+"""Validation of named values from a user, with errors that name the field."""
 
 import difflib
 import math
 import numbers
 import os
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TypeVar
 
 from modelbay.errors import RequestError
+from modelbay.json_types import Json, JsonObject
+
+_Default = TypeVar("_Default")
 
 
 class Fields:
@@ -16,7 +19,7 @@ class Fields:
     `finish` refuses whatever was not read, so that no field is ever silently ignored.
     """
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, values: Mapping[str, Json], prefix: str = "") -> None:
         self._values = {name: value for name, value in values.items() if value is not None}
         self._prefix = prefix
         self._read: set[str] = set()
@@ -26,18 +29,22 @@ class Fields:
 
     @property
     def place(self) -> str:
-        """A section's name in the whole."""
+        """The path of this section within the request, such as `messages[0]`."""
         return self._prefix.removesuffix(".")
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: Json = None) -> Json:
         self._read.add(name)
         return self._values.get(name, default)
 
-    def integer(self, name: str, default: Any, low: int, high: float = math.inf) -> Any:
+    def integer(
+        self, name: str, default: _Default, low: int, high: float = math.inf
+    ) -> int | _Default:
         value = self._in_range(name, numbers.Integral, "a whole number", low, high)
         return default if value is None else int(value)
 
-    def number(self, name: str, default: Any, low: float, high: float = math.inf) -> Any:
+    def number(
+        self, name: str, default: _Default, low: float, high: float = math.inf
+    ) -> float | _Default:
         value = self._in_range(name, numbers.Real, "a number", low, high)
         return default if value is None else float(value)
 
@@ -46,7 +53,7 @@ class Fields:
             raise self.error(name, "must be true or false")
         return value
 
-    def text(self, name: str, default: Any = None) -> Any:
+    def text(self, name: str, default: str | None = None) -> Json:
         if name in self and not isinstance(self.get(name), str):
             raise self.error(name, "must be a string")
         return self.get(name, default)
@@ -61,6 +68,7 @@ class Fields:
         return str(value)
 
     def section(self, name: str) -> "Fields":
+        """A nested object, which is empty if the field is absent."""
         if not isinstance(value := self.get(name, {}), Mapping):
             raise self.error(name, "must be an object")
         return Fields(value, f"{self._prefix}{name}.")
@@ -73,7 +81,7 @@ class Fields:
         return [Fields(value, f"{self._prefix}{name}[{i}].") for i, value in enumerate(values)]
 
     def only(self, name: str, *harmless: object) -> None:
-        """Accept a field that is not supported, but only with a value that changes nothing."""
+        """Accept an unsupported field only if it has one of the `harmless` values."""
         if name in self and self.get(name) not in harmless:
             raise self.error(name, "is not supported; leave it out")
 
@@ -82,13 +90,14 @@ class Fields:
         self._read.update(names)
 
     def was_read(self, name: str) -> bool:
-        """If so, `name` is one of ours, and not only the user's."""
+        """Whether the field was asked for, which shows that modelbay knows its name."""
         return name in self._read
 
-    def unread(self) -> dict[str, Any]:
+    def unread(self) -> JsonObject:
         return {name: value for name, value in self._values.items() if name not in self._read}
 
     def finish(self) -> None:
+        """Refuse any field that was not read, and suggest a similar name."""
         for name in sorted(f"{name!s:.100}" for name in self._values.keys() - self._read):
             close = difflib.get_close_matches(name, self._read, 1, 0.75)
             advice = f"Did you mean {close[0]}?" if close else "Leave it out."
@@ -98,7 +107,7 @@ class Fields:
         got = f" (got {self._values[name]!r:.60})" if name in self else ""
         return RequestError(f"{self._prefix}{name} {reason}{got}.", param=self._prefix + name)
 
-    def _in_range(self, name: str, kind: Any, noun: str, low: float, high: float) -> Any:
+    def _in_range(self, name: str, kind: type, noun: str, low: float, high: float) -> Json:
         value = self.get(name)
         fits = isinstance(value, kind) and not isinstance(value, bool)
         if value is not None and not (fits and low <= value <= min(high, 1e30)):

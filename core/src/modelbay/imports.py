@@ -1,4 +1,4 @@
-"""Importing TVM: the right one, and without what a model never needs."""
+"""Checks TVM's version, and keeps its import from loading slow optional packages."""
 
 import contextlib
 import re
@@ -13,9 +13,9 @@ TVM = {
     "apache-tvm-ffi": "0.1.14.post1",
     "apache-tvm-ffi-orcjit": "0.1.3",
 }
-"""As pinned in pyproject.toml."""
+"""The versions that pyproject.toml pins."""
 RUNTIME_ONLY = "tvm_runtime"
-"""The package that stands in for apache-tvm in a kit. It has no compiler."""
+"""The package that replaces apache-tvm in a runtime-only kit. It has no compiler."""
 
 
 def unusable_tvm(cause: object) -> ModelbayError:
@@ -24,10 +24,13 @@ def unusable_tvm(cause: object) -> ModelbayError:
 
 
 def tvm_versions() -> dict[str, str]:
-    """Another build of the same release will do, since only such a one has ROCm or Vulkan."""
+    """The installed versions of TVM's packages, which must be the pinned releases.
+
+    Any build of a release is accepted, since ROCm and Vulkan need a custom build.
+    """
     found = {}
     for name, pinned in TVM.items():
-        with contextlib.suppress(metadata.PackageNotFoundError):  # Its import will tell.
+        with contextlib.suppress(metadata.PackageNotFoundError):  # The import reports it.
             found[name] = version = _version(name)
             if re.findall(r"\d+", version)[:3] != pinned.split(".")[:3]:
                 raise unusable_tvm(f"{name} is at {version}, which modelbay was not tested with")
@@ -44,7 +47,7 @@ def _version(name: str) -> str:
 
 @contextlib.contextmanager
 def without_tvm_extras(names: Sequence[str] = ("torch", "ml_dtypes")) -> Iterator[None]:
-    """TVM imports torch and ml_dtypes if it can, which takes seconds. Here it cannot."""
+    """Hide torch and ml_dtypes, which TVM would otherwise spend seconds importing."""
     hidden = [name for name in names if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:

@@ -1,14 +1,17 @@
-"""What a user is told while waiting. All of it goes to stderr."""
+"""Notices and progress bars, all on stderr."""
 
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 on_notice: Callable[[str], None] | None = None
-"""If set, it gets the notices in place of stderr. The server logs them."""
+"""If set, receives the notices in place of stderr. The server logs them."""
 on_stage: Callable[[str, float | None], None] | None = None
-"""If set, it is told each long stage's title and, where that is known, the part that is done."""
+"""If set, receives each long stage's title and the fraction that is done, if known."""
 
 
 def notice(text: str) -> None:
@@ -24,8 +27,8 @@ def stage(title: str, done: float | None = None) -> None:
         on_stage(title, done)
 
 
-def bar(title: str, total: int | None, **options: Any) -> Any:
-    """A tqdm bar on a terminal; elsewhere one line."""
+def bar(title: str, total: int | None, **options: object) -> "tqdm":
+    """A tqdm progress bar. Without a terminal, only the title is printed."""
     from tqdm import tqdm
 
     class Bar(tqdm):

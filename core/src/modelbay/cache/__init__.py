@@ -1,4 +1,7 @@
-"""The folder of things made on first use. An entry is whole or absent, never half written."""
+"""The disk cache of compiled libraries, packed weights and other things made on first use.
+
+An entry is a folder that is either complete or absent, never half written.
+"""
 
 import contextlib
 import functools
@@ -22,12 +25,15 @@ from modelbay.progress import notice
 __all__ = ["Holds", "history_file", "hold", "home", "mark_used"]
 
 ABOUT = "about.json"
+"""The file that says which model an entry belongs to."""
 SEAL = "entry.json"
+"""The file, written last, with the size, mtime and checksum of an entry's other files."""
 PRIVATE = 0o700
 """The mode of the cache's folders. They hold copies of weights that others may not read."""
 
 
 def key_of(*parts: object) -> str:
+    """A hash of the parts' `repr`, which must therefore be the same in every process."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
@@ -47,14 +53,14 @@ def entry(
 ) -> Path:
     """The folder `kind/key`. If it is absent or damaged, `make` fills a new one first.
 
-    `about` has the `model` and the `form` under which `modelbay cache` lists it.
+    `about` has the `model` and the `form` (such as a quantization) that `modelbay cache` lists.
     """
     hold(folder := home() / kind / key)
-    if _is_whole(folder):
+    if _is_intact(folder):
         mark_used(folder)
         return folder
     with locked(folder):
-        if not _is_whole(folder):
+        if not _is_intact(folder):
             partial = folder.with_name(f"{key}.partial")
             for stale in (folder, partial):
                 shutil.rmtree(stale, ignore_errors=True)
@@ -75,7 +81,7 @@ def locked(folder: Path) -> Iterator[None]:
     with writing():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(OSError):
-            (home() / "weights").chmod(PRIVATE)  # With whatever it holds already.
+            (home() / "weights").chmod(PRIVATE)  # Also protects the entries that exist already.
         with taking_turns(folder.with_name(f"{folder.name}.lock"), "making the same files"):
             yield
 
@@ -97,6 +103,7 @@ def taking_turns(file: Path, activity: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing() -> Iterator[None]:
+    """Turn an `OSError` into advice about the cache's location."""
     try:
         yield
     except OSError as error:
@@ -111,7 +118,7 @@ def without_hub_prefix(name: str) -> str:
 
 
 def model_names(name: str) -> tuple[str, str]:
-    """What a model is listed as if `name` is a folder or its config, and if it is a hub id."""
+    """The two names that a model may be listed under: as an absolute path, and as a hub id."""
     path = user_path(name)
     folder = path.parent if path.suffix == ".json" else path
     return os.path.abspath(folder), without_hub_prefix(name)
@@ -126,11 +133,11 @@ def _seal(folder: Path) -> None:
     seal = {}
     for file in sorted(folder.iterdir()):
         file.chmod(0o600)
-        seal[file.name] = integrity.marks_of(file)
+        seal[file.name] = integrity.fingerprint_of(file)
     (folder / SEAL).write_text(json.dumps(seal))
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
         seal = json.loads((folder / SEAL).read_bytes())
         return ABOUT in seal and all(integrity.is_intact(folder / n, m) for n, m in seal.items())

@@ -1,4 +1,4 @@
-"""Which entries running processes use, so that `modelbay cache` leaves them.
+"""Tracks the entries that running processes use, so that `modelbay cache` does not remove them.
 
 A holder lists its entries in `holds/<pid>-<random>.held` and locks the `.lock` file beside it. The
 system drops that lock however the process ends, so a list whose lock is free is stale.
@@ -20,11 +20,11 @@ class Holds:
     """The entries that one user of the cache, such as an engine, has asked for."""
 
     def __init__(self) -> None:
-        self._lists: dict[Path, _List] = {}
+        self._lists: dict[Path, _HoldFile] = {}
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        """What this thread takes from the cache meanwhile is held until `release`."""
+        """Hold every entry that this thread uses within the block, until `release`."""
         token = _collector.set(self)
         try:
             yield
@@ -32,12 +32,12 @@ class Holds:
             _collector.reset(token)
 
     def add(self, entry: Path) -> None:
-        # A read-only cache still serves, and this user could remove nothing from it.
+        # A read-only cache needs no holds, since this user cannot remove anything from it.
         with contextlib.suppress(OSError), frozen():
             own = self._lists.get(root := home())
             if own is None or own.process != os.getpid() or not own.file.exists():
-                holders()  # Sweeps up after processes that were killed.
-                own = self._lists[root] = _List(root)
+                holders()  # Removes the files of processes that were killed.
+                own = self._lists[root] = _HoldFile(root)
             own.add(entry)
 
     def release(self) -> None:
@@ -45,7 +45,9 @@ class Holds:
             self._lists.popitem()[1].close()
 
 
-class _List:
+class _HoldFile:
+    """One `.held` file, which stays locked until it is closed."""
+
     def __init__(self, root: Path) -> None:
         self.process, self._root, self._entries = os.getpid(), root, set[Path]()
         self.file = root / "holds" / f"{self.process}-{os.urandom(4).hex()}.held"
@@ -70,13 +72,16 @@ class _List:
         _discard(self.file)
 
 
-_open: dict[Path, _List] = {}
+_open: dict[Path, _HoldFile] = {}
 _until_exit = Holds()
 _collector: contextvars.ContextVar[Holds | None] = contextvars.ContextVar("holds", default=None)
 
 
 def hold(entry: Path) -> None:
-    """Call this before looking at an entry. Outside `Holds.collecting` it lasts until exit."""
+    """Protect an entry from removal. Call this before looking at the entry.
+
+    Outside `Holds.collecting`, the hold lasts until the process exits.
+    """
     (_collector.get() or _until_exit).add(entry)
 
 
@@ -87,7 +92,7 @@ def mark_used(entry: Path) -> None:
 
 @contextlib.contextmanager
 def frozen() -> Iterator[None]:
-    """Nobody takes a new hold meanwhile."""
+    """Keep every process from taking a new hold within the block."""
     home().mkdir(parents=True, exist_ok=True)
     (folder := home() / "holds").mkdir(exist_ok=True)
     with filelock.FileLock(folder / "all"):
@@ -95,7 +100,10 @@ def frozen() -> Iterator[None]:
 
 
 def holders() -> dict[Path, list[int]]:
-    """The other processes that hold each entry. Call this while the holds are `frozen`."""
+    """The ids of the other processes that hold each entry. Call this within `frozen`.
+
+    Stale lists are removed on the way.
+    """
     found: dict[Path, list[int]] = {}
     for file in (home() / "holds").glob("[0-9]*-*.held"):
         if file in _open:
@@ -104,7 +112,7 @@ def holders() -> dict[Path, list[int]]:
             with filelock.FileLock(file.with_suffix(".lock"), blocking=False):
                 _discard(file)
         except (filelock.Timeout, PermissionError):
-            with contextlib.suppress(FileNotFoundError):  # It has just ended.
+            with contextlib.suppress(FileNotFoundError):  # The holder has just ended.
                 for name in file.read_text(encoding="utf-8").splitlines():
                     found.setdefault(home() / name, []).append(int(file.name.partition("-")[0]))
     return found

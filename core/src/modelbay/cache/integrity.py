@@ -1,27 +1,27 @@
-"""Whether a cached file is still what was written."""
+"""Checks that a cached file is still what was written."""
 
 import contextlib
 import hashlib
 import os
 from pathlib import Path
-from typing import Any
 
+from modelbay.json_types import Json
 from modelbay.system import native
 
 ALWAYS_READ = 16 << 20
-"""A larger file is read only if its time has changed, to keep a start quick."""
+"""A file above this size is hashed only if its mtime has changed, to keep start-up fast."""
 
 
-def marks_of(file: Path) -> tuple[int, int, str]:
-    """Its size, its time and its checksum, once it is on the disk."""
+def fingerprint_of(file: Path) -> tuple[int, int, str]:
+    """Flush a file to the disk, and return its size, mtime and checksum."""
     native.flush_to_disk(file)
     return file.stat().st_size, file.stat().st_mtime_ns, checksum_of(file)
 
 
-def is_intact(file: Path, marks: Any, *, thorough: bool = False) -> bool:
-    """With `thorough`, a file of any size is read."""
+def is_intact(file: Path, fingerprint: Json, *, thorough: bool = False) -> bool:
+    """Whether a file matches its recorded fingerprint. `thorough` hashes a file of any size."""
     try:
-        (size, written, checksum), status = marks, file.stat()
+        (size, written, checksum), status = fingerprint, file.stat()
         untouched = (status.st_size, status.st_mtime_ns) == (size, written)
         if untouched and size > ALWAYS_READ and not thorough:
             return True
@@ -29,7 +29,7 @@ def is_intact(file: Path, marks: Any, *, thorough: bool = False) -> bool:
             return False
     except (OSError, TypeError, ValueError):
         return False
-    if status.st_mtime_ns != written:  # The cache was copied. Read this file only once.
+    if status.st_mtime_ns != written:  # Copied. Restore the mtime, to hash the file only once.
         with contextlib.suppress(OSError, TypeError, OverflowError):
             os.utime(file, ns=(status.st_atime_ns, written))
     return True

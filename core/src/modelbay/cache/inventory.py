@@ -1,4 +1,4 @@
-"""What the cache holds."""
+"""Lists, verifies and removes the cache's entries."""
 
 import contextlib
 import json
@@ -23,15 +23,17 @@ class CacheEntry:
     kind: str
     model: str
     form: str
+    """What sets it apart from the model's other entries, such as a quantization."""
     bytes: int
     used: float
+    """The time of its last use."""
     path: Path
 
     def is_named(self, name: str) -> bool:
         return bool(name) and (name == self.id or self.model in cache.model_names(name))
 
     def remove(self) -> list[int]:
-        """Unless processes are using it or making it. Then it stays, and their ids are returned."""
+        """Remove the entry. If other processes use or write it, keep it and return their ids."""
         with cache.writing(), holds.frozen(), contextlib.suppress(FileNotFoundError):
             whole = self.path.with_name(self.path.name.removesuffix(".partial"))
             if users := holds.holders().get(whole):
@@ -45,7 +47,7 @@ class CacheEntry:
         return []
 
     def discard_damaged(self) -> list[Path]:
-        """Read every file. Those that differ from their checksums go, to be made again on use."""
+        """Hash every file, and discard and return the damaged ones. The next use remakes them."""
         if self.kind == "history" or self.form == "unfinished":
             return []
         if not self._damaged():
@@ -62,7 +64,7 @@ class CacheEntry:
     def _damaged(self) -> list[Path]:
         seal = self.path / cache.SEAL
         try:
-            marks = dict(json.loads(seal.read_bytes()))
+            fingerprints = dict(json.loads(seal.read_bytes()))
         except FileNotFoundError:  # Removed meanwhile.
             return []
         except OSError as error:
@@ -73,12 +75,13 @@ class CacheEntry:
         return [
             file
             for file, name in sorted(named.items())
-            if name in marks and not integrity.is_intact(file, marks[name], thorough=True)
+            if name in fingerprints
+            and not integrity.is_intact(file, fingerprints[name], thorough=True)
         ]
 
 
 def entries(kinds: Collection[str] | None = None) -> list[CacheEntry]:
-    """Only folders that modelbay made: MODELBAY_HOME may hold a user's own files too."""
+    """The cache's entries. A user's own files under MODELBAY_HOME are never listed."""
     found = []
     if kinds is None or "history" in kinds:
         with contextlib.suppress(OSError):

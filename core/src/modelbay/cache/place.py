@@ -1,4 +1,4 @@
-"""Where the cache lies."""
+"""The location of the cache and of the chat history."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ def home() -> Path:
 
 
 def history_file() -> Path:
-    """What was typed in chats. Call this before each write: it may have been cleared."""
+    """The terminal chat's input history. Call this before each write: it may have been cleared."""
     home().mkdir(parents=True, exist_ok=True)
     (file := home() / HISTORY).touch(0o600)
     file.chmod(0o600)
