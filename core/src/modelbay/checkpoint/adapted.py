@@ -1,7 +1,6 @@
 """A checkpoint and a LoRA adapter, seen as one folder."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from modelbay.checkpoint.folder import ADAPTER_CONFIG, SMALL_FILES, TEKKEN, Folder, SavedTemplate
 from modelbay.checkpoint.lora import Adapter
@@ -16,7 +15,10 @@ _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 
 
 class AdaptedFolder(Folder):
-    """The adapter's tokenizer, template and settings replace the base's: it was trained on them."""
+    """A base model with a LoRA adapter merged into its tensors.
+
+    The adapter's tokenizer, template and settings replace the base's, since it was trained on them.
+    """
 
     takes_adapter = False
 
@@ -33,7 +35,7 @@ class AdaptedFolder(Folder):
         return None if _TEMPLATES[0] in self._replaced else self._base.saved_template()
 
     def own_settings(self) -> dict[str, bytes | None]:
-        """Of the small files, those that are not as the base has them; `None` for an absent one."""
+        """The contents of the small files that differ from the base's; `None` for an absent one."""
 
         def content(folder: Folder, name: str) -> bytes | None:
             return folder.read_bytes(name) if folder.has_file(name) else None
@@ -44,20 +46,20 @@ class AdaptedFolder(Folder):
     def tensors(self) -> dict[str, StoredTensor]:
         return self._adapter.merged(super().tensors(), self._rules, self._untie)
 
-    def weights_stamp(self) -> list[Any]:
+    def weights_stamp(self) -> list[object]:
         settings = self._adapter.settings(ADAPTER_CONFIG).values
         return [*super().weights_stamp(), self._adapter.weights_stamp(), settings]
 
 
 def adapted(base: Folder, adapter: Adapter, family: Family, config: ModelConfig) -> Folder:
-    """A tied head is parted from the embedding if the adapter changes either."""
-    rules, parted = base.rules(family, config), untied(base)
-    untie = adapter.changes_embedding_or_head(rules) and parted.parse_config(family) != config
-    return AdaptedFolder(parted if untie else base, adapter, rules, untie)
+    """Merge an adapter into `base`. A tied head is untied if the adapter changes either matrix."""
+    rules, untied_base = base.rules(family, config), untied(base)
+    untie = adapter.changes_embedding_or_head(rules) and untied_base.parse_config(family) != config
+    return AdaptedFolder(untied_base if untie else base, adapter, rules, untie)
 
 
 def _replaced_files(adapter: Adapter) -> set[str]:
-    """Those that the adapter has, and those of the base that would take precedence over them."""
+    """The adapter's small files, and the base's files that would take precedence over them."""
     names = {name for name in SMALL_FILES if adapter.has_file(name)} - {"config.json"}
     if names.intersection(_VOCABULARIES):
         names |= {*_VOCABULARIES, "merges.txt", "added_tokens.json"}

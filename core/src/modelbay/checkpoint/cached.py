@@ -1,4 +1,4 @@
-"""The models that the cache knows, and that can run without a download."""
+"""Lists the cached models that can run without a download."""
 
 import contextlib
 import json
@@ -28,12 +28,14 @@ class CachedModel:
     pulled_with: Mapping[str, str]
     """The engine options that the last `modelbay pull` of it was given."""
     packed_as: str | None
-    """The quantization in which it was last used."""
+    """The quantization in which the model was last used."""
     is_quantized: bool
-    """Whether its own files are."""
+    """Whether the checkpoint itself is stored in a quantization scheme."""
 
 
 def record_pull(source: str, options: Mapping[str, str]) -> None:
+    """Save the engine options of a `modelbay pull`, for a server that loads the model later."""
+
     def write(out: Path) -> None:
         (out / _OPTIONS).write_text(json.dumps(options))
 
@@ -42,22 +44,24 @@ def record_pull(source: str, options: Mapping[str, str]) -> None:
 
 
 def mark_pull_used(source: str) -> None:
-    """So that `cache remove --unused-for` leaves the options of a model that is in use."""
+    """Keep `cache remove --unused-for` from removing the options of a model that is in use."""
     own = [entry for entry in inventory.entries(kinds=[_PULLED]) if entry.model == source]
     if own:
         cache.mark_used(max(own, key=lambda entry: entry.used).path)
 
 
 def cached_models() -> list[CachedModel]:
-    """Those that modelbay has used, and whose weights are here. Others in the Hugging Face cache
-    are none of a server's business."""
+    """The models that modelbay has used, and whose weights are on this machine.
+
+    Other models in the Hugging Face cache are left out, since a server should not offer them.
+    """
     entries: dict[str, list[inventory.CacheEntry]] = {}
     for entry in inventory.entries(kinds=("listings", "weights", _PULLED)):
         if entry.form != "unfinished":
             entries.setdefault(entry.model, []).append(entry)
     found = []
     for source, own in entries.items():
-        with contextlib.suppress(ModelbayError, OSError, ValueError):  # An adapter, for one.
+        with contextlib.suppress(ModelbayError, OSError, ValueError):  # Such as an adapter.
             folder = folder_at_hand(source)
             if folder and folder.model_type() and folder.weights_are_here():
                 found.append(_read(source, folder, sorted(own, key=lambda entry: -entry.used)))
@@ -65,10 +69,10 @@ def cached_models() -> list[CachedModel]:
 
 
 def folder_at_hand(source: str) -> Folder | None:
-    """As much of a model as is on this machine. This asks nothing of the hub."""
+    """Open whatever part of a model is on this machine, without contacting the hub."""
     path = user_path(source)
     if not os.path.exists(path) and (name := HubName.parse(source)):
-        cached = HubModel(name).path_at_hand()
+        cached = HubModel(name).cached_path()
         return open_folder(cached) if cached else None
     if os.path.isfile(path) and not is_gguf(path):
         path = path.parent

@@ -15,11 +15,11 @@ from modelbay.errors import CheckpointError
 _Rows = TypeVar("_Rows")
 
 VOCABULARIES = ("merges.txt", "tokenizer.model", "vocab.txt")
-"""Checked like the weights, since they would still be read after losing their end."""
+"""These are checked like the weights, since a truncated one would still parse."""
 
 
 def small_checksum(data: bytes) -> str:
-    """Of any file but the weights. Git on Windows changes line ends, and that is no damage."""
+    """The checksum of a file other than weights. It ignores CRLF, which Git adds on Windows."""
     return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
 
 
@@ -30,20 +30,24 @@ def damaged(file: Path) -> CheckpointError:
 
 
 class CheckedFile:
-    """A file of weights, checked at its first read. A start that finds them packed reads none."""
+    """A weights file whose checksum is verified at its first read.
+
+    A start that finds the packed weights in the cache thus never hashes the file.
+    """
 
     def __init__(self, path: Path, checksum: str) -> None:
         self._path, self._expected = path, checksum
         self._found: str | None = None
         self._lock = threading.Lock()
 
-    def guarding(self, tensor: StoredTensor) -> StoredTensor:
+    def checked(self, tensor: StoredTensor) -> StoredTensor:
+        """The tensor, with each read preceded by the check."""
         coding = tensor.coding
         if isinstance(coding, Coding):
-            coding = attrs.evolve(coding, read=self._after(coding.read))
-        return attrs.evolve(tensor, read=self._after(tensor.read), coding=coding)
+            coding = attrs.evolve(coding, read=self._with_check(coding.read))
+        return attrs.evolve(tensor, read=self._with_check(tensor.read), coding=coding)
 
-    def _after(self, read: Callable[[int, int], _Rows]) -> Callable[[int, int], _Rows]:
+    def _with_check(self, read: Callable[[int, int], _Rows]) -> Callable[[int, int], _Rows]:
         def checked(start: int, stop: int) -> _Rows:
             with self._lock:
                 try:

@@ -1,10 +1,9 @@
-"""A folder that `convert` wrote. Its format, in docs/converting.md, is a promise to users."""
+"""Reads a folder that `convert` wrote. Its format, in docs/converting.md, must stay readable."""
 
 import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import attrs
 from packaging.version import InvalidVersion, Version
@@ -15,6 +14,7 @@ from modelbay.checkpoint.folder import CHAT_CONFIG, Folder, SavedTemplate
 from modelbay.checkpoint.rows import joined_rows
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError, RequestError
+from modelbay.json_types import JsonObject
 from modelbay.plugin import ModelConfig, Rule, Settings
 from modelbay.plugin.mapping import find
 from modelbay.quantization.formats import FORMATS, Format, RowRange
@@ -54,19 +54,19 @@ class ConvertedFolder(Folder):
         return data
 
     def settings(self, name: str) -> Settings:
-        """As in MLC, sampling defaults may be added to the chat config."""
+        """As in MLC, sampling defaults in the chat config override generation_config.json."""
         settings = super().settings(name)
         if name != "generation_config.json":
             return settings
         chat = self.settings(CHAT_CONFIG)
         own = {key: chat.number(key) for key in _SAMPLING if key in chat}
-        sampled: dict[str, Any] = {}
+        sampled: JsonObject = {}
         if own.keys() & {"temperature", "top_p"} and not settings.flag("do_sample", False):
             sampled = {"do_sample": True, "top_k": settings.values.get("top_k", 0)}
         return Settings({**settings.values, **own, **sampled}, name)
 
     def plugin_name(self) -> str | None:
-        """The one that converted it, so that a later claim on its type changes nothing."""
+        """The plugin that converted the folder, even if another now claims its model type."""
         name, model_type = self.manifest.section("plugin").text("name"), self.model_type()
         installed = any(p.name == name and model_type in p.modules for p in installed_plugins())
         return name if installed else None
@@ -83,7 +83,7 @@ class ConvertedFolder(Folder):
         return SavedTemplate(name=saved.name, is_fallback=False)
 
     def rules(self, family: Family, config: ModelConfig) -> Sequence[Rule]:
-        """The tensors have the names that the parameters had when the folder was converted."""
+        """The plugin's migrations from the parameter names that it used at conversion."""
         plugin = self.manifest.section("plugin")
         if plugin.text("name") != family.plugin.name:
             return ()
@@ -104,7 +104,7 @@ class ConvertedFolder(Folder):
 
     @property
     def has_weights(self) -> bool:
-        """`gen_config` alone leaves none."""
+        """False for a folder in which only `gen_config` has run."""
         return bool(self.manifest.section("parameters").values)
 
     def stored_scheme(self) -> Scheme:
@@ -112,7 +112,7 @@ class ConvertedFolder(Folder):
         exceptions, mixed, known = (
             formats.section("exceptions"),
             formats.section("mixed"),
-            self._known,
+            self._formats,
         )
         layout = Layout(
             body=_format(formats, "body", known),
@@ -139,7 +139,7 @@ class ConvertedFolder(Folder):
             self.stored_scheme().layout.reordered,
         )
         return {
-            name: _entry(name, listed.section(name), name in reordered, self._known)
+            name: _entry(name, listed.section(name), name in reordered, self._formats)
             for name in listed.values
         }
 
@@ -169,8 +169,8 @@ class ConvertedFolder(Folder):
         return tensors
 
     @functools.cached_property
-    def _known(self) -> dict[str, Format]:
-        """The core's formats, and those that the manifest describes."""
+    def _formats(self) -> dict[str, Format]:
+        """The weight formats by name: the core's, and those that the manifest describes."""
         described, known = self.manifest.section("formats").section("descriptors"), dict(FORMATS)
         for name in described.values:
             try:
@@ -186,25 +186,26 @@ class ConvertedFolder(Folder):
         if entry.file not in self._checksums:
             return entry.open(self.path)
         file = CheckedFile(self.path / entry.file, self._checksums.text(entry.file))
-        return self._checked.setdefault(entry.file, file).guarding(entry.open(self.path))
+        return self._checked.setdefault(entry.file, file).checked(entry.open(self.path))
 
     def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """Those of the original checkpoint, which a plugin may read sizes from."""
+        """The shapes in the original checkpoint, which a plugin may read sizes from."""
         shapes = self.settings(SHAPES)
         return {name: tuple(map(int, shapes.numbers(name))) for name in shapes.values}
 
     def lacks(self, pattern: str) -> bool:
-        """Among its own parameters: the plugin that converted it may have left some out."""
+        """Whether no stored parameter matches. Conversion may have left out some tensors."""
         names = self.manifest.section("parameters").values
         return bool(names) and not any(find(pattern, name) for name in names)
 
-    def weights_stamp(self) -> list[Any]:
+    def weights_stamp(self) -> list[object]:
         return [*super().weights_stamp(), self.manifest.values.get("parameters")]
 
 
 def manifest_of(
     scheme: Scheme, plugin: str, version: str, model_type: str, entries: list[ParameterEntry]
-) -> dict[str, Any]:
+) -> JsonObject:
+    """The contents of modelbay.json, apart from its `origin` and `checksums`."""
     layout = scheme.layout
     used = [layout.body, layout.embeddings, *layout.exceptions.values()]
     used += [entry.format for entry in entries]
@@ -239,7 +240,7 @@ def manifest_of(
     }
 
 
-def _descriptor(format: Format) -> dict[str, Any]:
+def _descriptor(format: Format) -> JsonObject:
     left_out = ("name", "floats", "rounding")
     return attrs.asdict(format, filter=lambda field, _: field.name not in left_out)
 
@@ -266,7 +267,10 @@ def _ranges(mixed: Settings, name: str, known: Mapping[str, Format]) -> tuple[Ro
 
 
 def _are_parts(entries: Sequence[ParameterEntry | None], ranges: Sequence[RowRange]) -> bool:
-    """Whether each has its range's format, and its rows equally many times."""
+    """Whether the entries are the parts of one mixed-format matrix.
+
+    Each must have its range's format, and all must repeat their range's rows equally often.
+    """
     shapes = set()
     for entry, (rows, format) in zip(entries, ((r.rows, r.format) for r in ranges), strict=True):
         if not entry or entry.format != format or entry.reordered or len(entry.shape) != 2:

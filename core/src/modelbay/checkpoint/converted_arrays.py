@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
@@ -15,25 +15,32 @@ from modelbay.quantization.exponents import HIGHEST, LOWEST
 from modelbay.quantization.formats import Format, Quantized, in_groups, whole_groups
 from modelbay.quantization.records import from_e8m0, to_e8m0
 
-_SPELLINGS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint8": "U8"}
-_SPELLINGS |= {"int8": "I8", "int32": "I32"}
+if TYPE_CHECKING:
+    from safetensors import safe_open
+
+_SAFETENSORS_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint8": "U8"}
+_SAFETENSORS_DTYPES |= {"int8": "I8", "int32": "I32"}
 EXPONENTS = ".exponents"
-"""Ends the name of the entry that holds the exponents of another's rows."""
+"""The suffix of the entry that holds a matrix's per-row exponents."""
 
 
 @attrs.frozen
 class ParameterEntry:
+    """A parameter as the manifest lists it, with the means to encode and read its arrays."""
+
     name: str
     file: str
     shape: tuple[int, ...]
     format: Format
     group: int
+    """How many columns share a scale; 0 for floats."""
     reordered: bool
+    """Whether the columns are permuted, as its `order` array says."""
     wide_scales: bool = False
-    """For writing: float32 scales. A reader takes either kind."""
+    """Whether to write the scales as float32. The reader accepts float16 and float32."""
 
     def arrays(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
-        """The dtype and the shape of each, by its name in the file."""
+        """The dtype and the shape of each array, by its name in the file."""
         if not self.format.has_codes:
             return {self.name: (self.format.dtype, self.shape)}
         arrays: dict[str, tuple[np.dtype, tuple[int, ...]]] = {
@@ -45,7 +52,7 @@ class ParameterEntry:
         return arrays
 
     def arrays_of(self, rows: Quantized) -> dict[str, np.ndarray]:
-        """A range of rows of each array but `order`."""
+        """Encode a range of rows into each array but `order`."""
         if not self.format.has_codes:
             return {self.name: rows.codes}
         given = rows.arrays()
@@ -79,14 +86,14 @@ class ParameterEntry:
             return rows.astype(np.float32, copy=False)
 
         coding = Coding(self.format, self.group, codes, order) if self.format.has_codes else None
-        dtype = "F32" if coding else _SPELLINGS[self.format.name]
+        dtype = "F32" if coding else _SAFETENSORS_DTYPES[self.format.name]
         return StoredTensor(self.name, self.shape, dtype, read, coding)
 
-    def _check(self, file: Any, path: Path) -> None:
+    def _check(self, file: "safe_open", path: Path) -> None:
         for name, (dtype, shape) in self.arrays().items():
             stored = file.get_slice(name)
             scales = self.format.has_codes and dtype.kind == "f"
-            dtypes = ("F16", "F32") if scales else (spelling(dtype),)
+            dtypes = ("F16", "F32") if scales else (safetensors_dtype(dtype),)
             if tuple(stored.get_shape()) != shape or stored.get_dtype() not in dtypes:
                 raise _damaged(path, f"{name} is not what the manifest lists")
 
@@ -116,7 +123,7 @@ class _Field:
 
     dtype: str
     length: int
-    """Of a row."""
+    """The number of stored elements in a row."""
     encode: Callable[[np.ndarray], np.ndarray]
     decode: Callable[[np.ndarray], np.ndarray]
 
@@ -126,7 +133,10 @@ def _plain(count: int, dtype: str) -> _Field:
 
 
 def _bit_stream(count: int, bits: int, offset: int, dtype: np.dtype) -> _Field:
-    """Bytes plus `offset`, each cut to `bits`, as one stream for each row, the lowest bit first."""
+    """A field that adds `offset` to each value and packs it into `bits` bits.
+
+    Each row is one stream, with the lowest bit first.
+    """
     # Eight values fill `bits` bytes, so they can be shifted together in a 64-bit word.
     length, shifts = whole_groups(count * bits, 8), np.arange(8, dtype=np.uint64) * bits
 
@@ -152,7 +162,7 @@ def _bit_stream(count: int, bits: int, offset: int, dtype: np.dtype) -> _Field:
 
 
 def with_exponents(tensor: StoredTensor, stored: StoredTensor, folder: Path) -> StoredTensor:
-    """A matrix whose rows are multiplied by powers of two."""
+    """The matrix with each row multiplied by two to the power of its entry in `stored`."""
 
     @functools.cache
     def exponents() -> np.ndarray:
@@ -173,13 +183,13 @@ def with_exponents(tensor: StoredTensor, stored: StoredTensor, folder: Path) -> 
     return attrs.evolve(tensor, read=read, coding=coding and attrs.evolve(coding, read=read_codes))
 
 
-def spelling(dtype: np.dtype) -> str:
-    return _SPELLINGS[dtype.name]
+def safetensors_dtype(dtype: np.dtype) -> str:
+    return _SAFETENSORS_DTYPES[dtype.name]
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """Anew each time: a lasting map would keep the whole file resident."""
+def _opened(path: Path) -> Iterator["safe_open"]:
+    """Open a safetensors file for one read: a lasting mmap would keep all of it resident."""
     import safetensors
 
     try:

@@ -1,4 +1,4 @@
-"""Reading a stranger's file as bytes, text or JSON."""
+"""Reads untrusted files as bytes, text or JSON, within limits and with helpful errors."""
 
 import contextlib
 import io
@@ -12,11 +12,13 @@ from typing import Any, BinaryIO
 
 from modelbay.checkpoint import limits
 from modelbay.errors import CheckpointError
+from modelbay.json_types import Json, JsonObject
 
-_HALF, _LONE_HALF = re.compile(r"\\u[dD][89a-fA-F]"), re.compile(r"[\ud800-\udfff]")
+_ESCAPED_SURROGATE, _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]"), re.compile(r"[\ud800-\udfff]")
 
 
 def read_start(file: Path, count: int) -> bytes:
+    """The first `count` bytes of a file. Missing files and Git LFS pointers are explained."""
     try:
         if not stat.S_ISREG(file.stat().st_mode):  # A pipe or a device might never end.
             raise CheckpointError(f"{file} is not a regular file. Download it again.")
@@ -53,14 +55,14 @@ def decode_text(data: bytes, source: object) -> str:
 
 
 def text_lines(stream: BinaryIO, source: object) -> Iterator[str]:
-    """Each as it arrives, since a program may wait for one reply before it writes on."""
+    """Yield each line as it arrives: the writer may wait for a reply before it sends the next."""
     with _as_text(stream, source) as lines:
         yield from (line.removesuffix("\n") for line in lines)
 
 
 @contextlib.contextmanager
 def _as_text(stream: Any, source: object) -> Iterator[io.TextIOWrapper]:
-    """In any of Unicode's encodings, as `json.loads` reads bytes, and with any line ends."""
+    """Decode UTF-8, UTF-16 or UTF-32, detected as `json.loads` does, with any line ends."""
     buffered = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
     text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)))
     try:
@@ -69,10 +71,11 @@ def _as_text(stream: Any, source: object) -> Iterator[io.TextIOWrapper]:
         cause = getattr(error, "reason", error)
         raise CheckpointError(f"{source} is not UTF-8 text ({cause}). Save it as UTF-8.") from error
     finally:
-        text.detach()  # Or it would close the stream.
+        text.detach()  # Otherwise the wrapper would close the stream.
 
 
-def parse_object(text: str, source: object) -> dict[str, Any]:
+def parse_object(text: str, source: object) -> JsonObject:
+    """Parse a JSON object, refusing too many containers, deep nesting and lone surrogates."""
     if text.count("[") + text.count("{") > limits.JSON_CONTAINERS:
         raise limits.exceeded(source, limits.JSON_CONTAINERS, "lists and objects")
     try:
@@ -85,13 +88,15 @@ def parse_object(text: str, source: object) -> dict[str, Any]:
         ) from error
     if not isinstance(values, dict):
         raise CheckpointError(f"{source} must hold a JSON object.")
-    level: list[Any] = [values]
+    level: list[Json] = [values]
     for _ in range(limits.JSON_DEPTH):
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [inner for each in members for inner in each if isinstance(inner, dict | list)]
     if level:
         raise limits.exceeded(source, limits.JSON_DEPTH, "levels of nesting")
-    if _HALF.search(text) and _LONE_HALF.search(json.dumps(values, ensure_ascii=False)):
+    if _ESCAPED_SURROGATE.search(text) and _SURROGATE.search(
+        json.dumps(values, ensure_ascii=False)
+    ):
         raise CheckpointError(
             f"{source} escapes half a character, which is no Unicode. Restore the publisher's file."
         )
@@ -99,7 +104,7 @@ def parse_object(text: str, source: object) -> dict[str, Any]:
 
 
 def inside(name: object, listing: str) -> str:
-    """A file's name that `listing` gives, unless it leads out of the folder."""
+    """Return a file name that came from `listing`, or refuse it if it leads out of the folder."""
     if isinstance(name, str) and name.isprintable() and not set(name) & set("\\:"):
         parts = PurePosixPath(name).parts
         if parts and len(name) <= 255 and not name.startswith("/") and ".." not in parts:

@@ -1,4 +1,4 @@
-"""What every kind of model folder answers, and a checkpoint in transformers' format as the default.
+"""`Folder`: the interface to every kind of model folder, implemented for transformers' format.
 
 Code above this package calls these methods and never asks which kind it has. A new kind overrides
 those that differ, and `kinds.open_folder` learns to recognize it.
@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import attrs
 
@@ -24,6 +24,7 @@ from modelbay.checkpoint.quantized.declared import quantizer_settings, read_decl
 from modelbay.checkpoint.quantized.joined import join_quantized
 from modelbay.checkpoint.tensors import StoredTensor, open_safetensors
 from modelbay.errors import CheckpointError, RequestError
+from modelbay.json_types import Json
 from modelbay.plugin import ModelConfig, Rule, Settings
 from modelbay.plugin.mapping import find
 from modelbay.quantization.schemes import Scheme
@@ -72,16 +73,16 @@ class SavedTemplate:
     name: str | None = None
     jinja: str | None = None
     is_fallback: bool
-    """Whether the model's own comes first. MLC's `gen_config` insists on recording some format."""
+    """Whether the model's own template wins. MLC's `gen_config` always records some format."""
 
 
 class Folder:
-    """Implements `modelbay.plugin.Checkpoint`."""
+    """A checkpoint in transformers' format. Implements `modelbay.plugin.Checkpoint`."""
 
     takes_adapter = True
     """Whether its tensors have the names that an adapter was trained against."""
     is_private: bool | None = None
-    """Whether the hub keeps it from the public, if it is known to come from there."""
+    """Whether its hub repository is private; `None` if that is unknown or it is local."""
     weight_names: tuple[str, ...] = WEIGHT_FILES
 
     def __init__(self, path: Path) -> None:
@@ -98,7 +99,7 @@ class Folder:
         return self.owner_of(name).path / name
 
     def has_file(self, name: str) -> bool:
-        """A link that leads nowhere counts, so that reading it says what is wrong."""
+        """A broken link counts as a file, so that reading it reports what is wrong."""
         return os.path.lexists(file := self.path_of(name)) and not os.path.isdir(file)
 
     def file_names(self) -> list[str]:
@@ -108,7 +109,7 @@ class Folder:
             raise CheckpointError(f"Cannot read {self.path}: {error.strerror}.") from error
 
     def read_bytes(self, name: str, count: int | None = None) -> bytes:
-        if name.endswith((".jinja", ".txt")):  # Any file would pass for one, and reach a prompt.
+        if name.endswith((".jinja", ".txt")):  # A link could put any private file into a prompt.
             refuse_outside_link(self.owner_of(name).path, name)
         file = self.path_of(name)
         return read_whole(file) if count is None else read_start(file, count)
@@ -117,6 +118,7 @@ class Folder:
         return decode_text(self.read_bytes(name), self.path_of(name))
 
     def settings(self, name: str) -> Settings:
+        """A JSON file of the folder, parsed once. It is empty if the file is absent."""
         if name not in self._settings:
             if not self.has_file(name):  # Not remembered, since it may yet be downloaded.
                 return Settings({}, name)
@@ -146,7 +148,11 @@ class Folder:
         return None
 
     def read_by(self, family: Family, original: "Folder | None" = None) -> Self:
-        """With a config.json in the family's terms. `original` supplies what a conversion lost."""
+        """This folder with a config.json that the family's plugin can parse.
+
+        GGUF files and MLC's folders translate theirs here. `original` supplies what a conversion
+        lost.
+        """
         if original is not None:
             raise RequestError(
                 f"{self.path} has all of its config. Leave out --original-config, which is for "
@@ -155,7 +161,7 @@ class Folder:
         return self
 
     def check_complete(self) -> None:
-        """Refuse a folder that does not determine the model's maths."""
+        """Refuse a folder that lacks settings on which the model's results depend."""
 
     def parse_config(self, family: Family) -> ModelConfig:
         settings = self.settings("config.json")
@@ -163,8 +169,8 @@ class Folder:
         limits.check_sizes(config := family.parse_config(settings, self))
         return config
 
-    def with_config(self, values: Mapping[str, Any], source: str | None = None) -> Self:
-        """A copy in which these stand for config.json. Errors say that they are in `source`."""
+    def with_config(self, values: Mapping[str, Json], source: str | None = None) -> Self:
+        """A copy that has `values` as its config.json. Errors name `source` as their file."""
         changed = copy.copy(self)
         config = Settings(values, source or self.settings("config.json").source)
         changed._settings = self._settings | {"config.json": config}
@@ -188,7 +194,7 @@ class Folder:
     # Weights
 
     def rules(self, family: Family, config: ModelConfig) -> Sequence[Rule]:
-        """What turns `tensors` into the model's parameters."""
+        """The rules that turn `tensors` into the model's parameters."""
         return family.parameter_map(config)
 
     def mismatch_advice(self, family: Family) -> str:
@@ -196,7 +202,7 @@ class Folder:
         return ""
 
     def token_list(self) -> str | None:
-        """The name of a file that lists a vocabulary as Python's literals."""
+        """The name of a vocabulary file that lists its tokens as Python literals, if any."""
         for name in sorted(fnmatch.filter(self.file_names(), TOKEN_LISTS)):
             start = self.read_bytes(name, 256)
             if _LITERAL.match(start.decode(json.detect_encoding(start), "replace")):
@@ -209,12 +215,12 @@ class Folder:
         return declared.scheme(self.settings("config.json")) if declared else None
 
     def keeps_quantization(self, asked: str | None) -> bool:
-        """Whether `-q asked` means the weights as they are."""
+        """Whether `-q asked` means to use the stored weights without quantizing them again."""
         stored = self.stored_scheme()
         return stored is not None and asked in (None, stored.name)
 
     def weights_entry(self, present: Collection[str]) -> str | None:
-        """Which of these files holds the tensors or, if it is JSON, lists those that do."""
+        """The file among `present` that holds the tensors, or the JSON index of their shards."""
         usual = [name + end for name in self.weight_names for end in ("", ".index.json")]
         if found := next((name for name in usual if name in present), None):
             return found
@@ -230,7 +236,7 @@ class Folder:
         return None
 
     def weight_files(self) -> list[str]:
-        """The files that hold the tensors, present or not; none if nothing names any."""
+        """The files that hold the tensors, downloaded or not. Empty if none is known."""
         if (entry := self.weights_entry(self.file_names())) is None:
             return []
         return self.shards(entry) if entry.endswith(".json") else [entry]
@@ -240,6 +246,7 @@ class Folder:
         return bool(files) and all(os.path.isfile(self.path / name) for name in files)
 
     def shards(self, index: str) -> list[str]:
+        """The files that the index `index` lists."""
         names = self.settings(index).section("weight_map").values.values()
         shards = sorted({inside(name, index) for name in names})
         if len(shards) > limits.SHARDS:
@@ -247,11 +254,12 @@ class Folder:
         return shards
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """A quantized matrix is one tensor here, under the name that it would have as floats."""
+        """The tensors, with each quantized matrix joined into one under its unquantized name."""
         declared = read_declared(self)
         return join_quantized(self.stored_tensors(), declared)
 
     def stored_tensors(self) -> dict[str, StoredTensor]:
+        """The tensors exactly as the files hold them, with codes and scales apart."""
         files = self.weight_files()
         if not files:
             raise CheckpointError(
@@ -292,15 +300,16 @@ class Folder:
         return {name: tensor.shape for name, tensor in tensors.items()}
 
     def lacks(self, pattern: str) -> bool:
+        """Whether the weights are here, and no tensor matches `pattern`."""
         return self.weights_are_here() and not any(find(pattern, n) for n in self.tensor_shapes())
 
     def original_shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """Of the tensors that an adapter was trained against, by their names then."""
+        """The shapes of the original checkpoint's tensors, by the names that adapters use."""
         return self.tensor_shapes()
 
-    def weights_stamp(self) -> list[Any]:
-        """Changes whenever the weights may have."""
-        stamp: list[Any] = [str(self.path.resolve()), dict(quantizer_settings(self).values)]
+    def weights_stamp(self) -> list[object]:
+        """A part of cache keys, which changes whenever the weights may have changed."""
+        stamp: list[object] = [str(self.path.resolve()), dict(quantizer_settings(self).values)]
         stamp.append(self._weight_map())
         for name in self.weight_files():
             self.read_bytes(name, 64)
@@ -308,7 +317,7 @@ class Folder:
             stamp.append((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         return stamp
 
-    def _weight_map(self) -> Mapping[str, Any]:
+    def _weight_map(self) -> Mapping[str, Json]:
         """The shard of each tensor, if there is an index."""
         entry = self.weights_entry(self.file_names()) or ""
         return self.settings(entry).section("weight_map").values if entry.endswith(".json") else {}

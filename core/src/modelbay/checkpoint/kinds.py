@@ -1,4 +1,4 @@
-"""From what a user names to the kind of folder that it is."""
+"""Resolves a path or a hub id, and opens it as the right kind of `Folder`."""
 
 import os
 from pathlib import Path
@@ -54,7 +54,10 @@ def open_folder(path: Path) -> Folder:
 
 
 def open_original(name: str) -> Folder:
-    """A checkpoint's settings, from a JSON file, a folder or the hub. No weights are fetched."""
+    """Open the settings of an original checkpoint: a JSON file, a folder or a hub id.
+
+    No weights are fetched.
+    """
     if os.path.isfile(file := user_path(name)):
         return ConfigFile(file.absolute())
     path, remote = locate(name)

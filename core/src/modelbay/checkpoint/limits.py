@@ -1,4 +1,4 @@
-"""What a model's folder may hold. Each is far above any real model's; docs/isolation.md lists them.
+"""Limits on a model's files, each far above any real model's. docs/isolation.md lists them.
 
 `Settings.size` bounds the numbers in a config, since plugins read those themselves.
 """
@@ -7,21 +7,21 @@ from modelbay.errors import CheckpointError
 from modelbay.plugin import ModelConfig
 
 FILE_BYTES = 128 << 20
-"""Any file but the weights."""
+"""The size of any file but the weights."""
 JSON_BYTES = 32 << 20
-"""What Python parses: settings, indexes, and a safetensors header."""
+"""The size of JSON that Python parses: settings, indexes, and a safetensors header."""
 JSON_CONTAINERS = 1_000_000
 JSON_DEPTH = 64
 SHARDS = 10_000
 TENSORS = 500_000
 NAME_CHARACTERS = 1024
-"""Of a tensor or an added token."""
+"""The length of a tensor's name or of an added token."""
 AXES = 8
 EXPERTS = 4096
 GGUF_HEADER_BYTES = 64 << 20
 GGUF_KEYS = 4096
 GGUF_ITEMS = 1 << 22
-"""In all of a file's lists, such as its tokens."""
+"""The total number of items in a GGUF file's lists, such as its tokens."""
 GGUF_TENSORS = 20_000
 ADDED_TOKENS = 100_000
 TOKEN_IDS = 1 << 24
@@ -31,7 +31,7 @@ TEMPLATE_CHARACTERS = 1 << 20
 TEMPLATE_SECONDS = 5
 TEMPLATE_MEMORY = 1 << 30
 PROMPT_GROWTH = 16
-"""How many times longer than its messages and tools a prompt may be, beside a template's length."""
+"""How many times longer a prompt may be than its messages and tools, apart from the template."""
 PATTERN_SECONDS = 1
 _SIZES = {
     "layers": 512,

@@ -1,4 +1,4 @@
-"""Symbolic links in a model's folder. One from git or an archive can lead to any of your files."""
+"""Checks a model's symbolic links. One from git or an archive can lead to any private file."""
 
 import os
 import re
@@ -11,9 +11,9 @@ _HUB_BLOB = re.compile(r".*/(models--[^/]+/blobs/[^/]+|blobs/([0-9a-f]{2})/\2[0-
 
 
 def refuse_outside_link(folder: Path, name: str) -> None:
-    """Links within the folder are fine, and so are those that the hub's cache is made of."""
+    """Refuse a link that leads out of the folder, unless it leads to a blob in the hub's cache."""
     root, target = Path(os.path.realpath(folder)), Path(os.path.realpath(folder / name))
-    if target.is_relative_to(root) or not os.path.exists(target):  # Reading explains the latter.
+    if target.is_relative_to(root) or not os.path.exists(target):  # A read reports a broken link.
         return
     own_blobs = [each.with_name("blobs") for each in root.parents if each.name == "snapshots"]
     if target.parent not in own_blobs and not _HUB_BLOB.fullmatch(target.as_posix()):

@@ -22,16 +22,18 @@ _UNMERGEABLE = (
     *("trainable_token_indices", "use_bdlora", "use_qalora", "kasa_config", "monteclora_config"),
 )
 _KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-"""The other ways to start an adapter, such as PiSSA, change the model's own weights too."""
+"""Values of `init_lora_weights` that keep the base weights. Others, such as PiSSA, change them."""
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+?)\.(lora_.+|base_layer\.\w+|\w+)")
 _ADVICE = "Check that the adapter was trained on this model."
-_STRIP = 1 << 22
+_CHUNK_VALUES = 1 << 22
+"""About how many values are read at once."""
 
 Parts = dict[str, StoredTensor]
+"""One module's tensors, by the rest of their names, such as `lora_A.weight`."""
 
 
 @attrs.frozen
-class Pair:
+class LoraPair:
     """What an adapter adds to one matrix: `up @ down * scale`."""
 
     down: StoredTensor
@@ -44,9 +46,12 @@ class Pair:
 
 
 class Adapter(Folder):
+    """The folder of a PEFT adapter."""
+
     weight_names = ("adapter_model.safetensors", "adapter_model.bin")
 
     def check(self) -> None:
+        """Refuse an adapter whose config asks for something that modelbay cannot merge."""
         if not self.has_file(CONFIG):
             raise CheckpointError(f"{self.path} has no {CONFIG}. Give the folder that PEFT saved.")
         config = self.settings(CONFIG)
@@ -66,7 +71,10 @@ class Adapter(Folder):
     def merged(
         self, base: Mapping[str, StoredTensor], rules: Sequence[Rule], untie: bool
     ) -> dict[str, StoredTensor]:
-        """With `untie`, the head gets a copy of the embedding before either is changed."""
+        """The base's tensors with the adapter merged in. Nothing is computed until they are read.
+
+        With `untie`, the head gets a copy of the embedding before either is changed.
+        """
         tensors, modules = dict(base), self.modules()
         # The names in a file may lack a prefix that the modules have, which the rules remove.
         names = {renamed(name, rules): name for name in tensors}
@@ -77,21 +85,21 @@ class Adapter(Folder):
             for name in (EMBEDDING, HEAD):
                 tensors[names.setdefault(name, name)] = tensors[shared]
 
-        def own(name: str) -> str:
+        def stored_name(name: str) -> str:
             if (found := name if name in tensors else names.get(renamed(name, rules))) is None:
-                raise lacking(name)
+                raise missing_tensor(name)
             return found
 
         for module, parts in modules.items():
             for part in [part for part in parts if not part.startswith("lora_")]:
-                name = own(f"{module}.{part.removeprefix('base_layer.')}")
+                name = stored_name(f"{module}.{part.removeprefix('base_layer.')}")
                 tensors[name] = _replaced(tensors[name], parts.pop(part))
             if parts:
-                name = own(f"{module}.weight")
-                turned = is_transposed(name, rules) and not tensors[name].outputs_first
-                tensors[name], scale = self._updated(module, tensors[name], parts, turned)
+                name = stored_name(f"{module}.weight")
+                transposed = is_transposed(name, rules) and not tensors[name].outputs_first
+                tensors[name], scale = self._updated(module, tensors[name], parts, transposed)
                 if bias := parts.pop("lora_B.bias", None):
-                    name = own(f"{module}.bias")
+                    name = stored_name(f"{module}.bias")
                     tensors[name] = _shifted(tensors[name], bias, scale)
             if parts:
                 unknown = next(iter(parts.values())).name
@@ -99,6 +107,7 @@ class Adapter(Folder):
         return tensors
 
     def modules(self) -> dict[str, Parts]:
+        """The adapter's tensors, grouped by the module that they change."""
         modules: dict[str, Parts] = {}
         for name, tensor in self.stored_tensors().items():
             if not (found := _TENSOR.fullmatch(name)) or tensor.dtype not in FLOAT_DTYPES:
@@ -109,8 +118,11 @@ class Adapter(Folder):
             raise CheckpointError(f"The adapter in {self.path} is empty. Save it again.")
         return modules
 
-    def take_pair(self, module: str, parts: Parts, shape: Sequence[int] | None = None) -> Pair:
-        """Out of a module's parts. `shape` is its matrix's outputs and inputs, if that is known."""
+    def take_pair(self, module: str, parts: Parts, shape: Sequence[int] | None = None) -> LoraPair:
+        """Remove a module's A and B factors from `parts`, and return them with their scale.
+
+        `shape` is the base matrix's (outputs, inputs), if that is known.
+        """
         embedding = "lora_embedding_A" in parts
         names = [f"lora_embedding_{n}" if embedding else f"lora_{n}.weight" for n in "AB"]
         down, up = (_take(module, parts, name) for name in names)
@@ -118,33 +130,37 @@ class Adapter(Folder):
         outputs, inputs = shape or (math.prod(up.shape[:1]), math.prod(down.shape[-1:]))
         for tensor, wanted in ((down, (rank, inputs)), (up, (outputs, rank))):
             if tensor.shape != wanted:
-                raise misfit(tensor, wanted)
+                raise shape_mismatch(tensor, wanted)
         alpha = self._setting(module, "lora_alpha", "alpha_pattern")
         stable = self.settings(CONFIG).flag("use_rslora", False)
-        return Pair(down, up, alpha / (math.sqrt(rank) if stable else rank))
+        return LoraPair(down, up, alpha / (math.sqrt(rank) if stable else rank))
 
     def _updated(
-        self, module: str, weight: StoredTensor, parts: Parts, turned: bool
+        self, module: str, weight: StoredTensor, parts: Parts, transposed: bool
     ) -> tuple[StoredTensor, float]:
-        """Takes the parts that it uses. `turned` says that the weight is [inputs, outputs]."""
-        turned = turned or "lora_embedding_A" in parts
-        shape = weight.shape[:: -1 if turned else 1] if len(weight.shape) == 2 else (0, 0)
+        """The merged weight and the pair's scale. The tensors used are removed from `parts`.
+
+        `transposed` says that the weight is stored as [inputs, outputs].
+        """
+        transposed = transposed or "lora_embedding_A" in parts
+        shape = weight.shape[:: -1 if transposed else 1] if len(weight.shape) == 2 else (0, 0)
         pair = self.take_pair(module, parts, shape)
 
         def read(start: int, stop: int) -> np.ndarray:
             down, up = pair.down.whole(), pair.up.whole()
-            left, right = (down.T, up.T) if turned else (up, down)
+            left, right = (down.T, up.T) if transposed else (up, down)
             return weight.read(start, stop) + left[start:stop] @ right * np.float32(pair.scale)
 
         merged = attrs.evolve(weight, read=read, coding=None)
         if self.settings(CONFIG).flag("use_dora", False):
-            if (lengths := _take(module, parts, "lora_magnitude_vector")).shape != shape[:1]:
-                raise misfit(lengths, shape[:1])
-            merged = _with_lengths(merged, lengths, turned)
+            if (magnitudes := _take(module, parts, "lora_magnitude_vector")).shape != shape[:1]:
+                raise shape_mismatch(magnitudes, shape[:1])
+            merged = _with_magnitudes(merged, magnitudes, transposed)
         return merged, pair.scale
 
     def _setting(self, module: str, key: str, patterns: str) -> float:
-        import regex  # Unlike re, it can give up on a pattern that would take for ever.
+        """A module's rank or alpha: from the first matching key in `patterns`, or else `key`."""
+        import regex  # Unlike re, it has a timeout against catastrophic backtracking.
 
         config = self.settings(CONFIG)
         exceptions = config.section(patterns)
@@ -165,11 +181,11 @@ def _take(module: str, parts: Parts, name: str) -> StoredTensor:
     return parts.pop(name)
 
 
-def lacking(name: str) -> CheckpointError:
+def missing_tensor(name: str) -> CheckpointError:
     return CheckpointError(f"The adapter changes {name}, which the model lacks. {_ADVICE}")
 
 
-def misfit(tensor: StoredTensor, shape: Collection[int]) -> CheckpointError:
+def shape_mismatch(tensor: StoredTensor, shape: Collection[int]) -> CheckpointError:
     return CheckpointError(
         f"The adapter's {tensor.name} has the shape {list(tensor.shape)}, but the model and "
         f"{CONFIG} imply {list(shape)}. {_ADVICE} If it adds tokens, merge it with PEFT."
@@ -178,31 +194,33 @@ def misfit(tensor: StoredTensor, shape: Collection[int]) -> CheckpointError:
 
 def _replaced(tensor: StoredTensor, new: StoredTensor | None) -> StoredTensor:
     if new is not None and new.shape != tensor.shape:
-        raise misfit(new, tensor.shape)
+        raise shape_mismatch(new, tensor.shape)
     return new or tensor
 
 
 def _shifted(bias: StoredTensor, shift: StoredTensor, scale: float) -> StoredTensor:
     if shift.shape != bias.shape:
-        raise misfit(shift, bias.shape)
+        raise shape_mismatch(shift, bias.shape)
     return StoredTensor(
         bias.name, bias.shape, bias.dtype, lambda *r: bias.read(*r) + shift.read(*r) * scale
     )
 
 
-def _with_lengths(tensor: StoredTensor, lengths: StoredTensor, turned: bool) -> StoredTensor:
-    """DoRA: each output's weights keep their direction, and get a length of their own."""
-    rows, step = tensor.shape[0], max(1, _STRIP // tensor.shape[1])
+def _with_magnitudes(
+    tensor: StoredTensor, magnitudes: StoredTensor, transposed: bool
+) -> StoredTensor:
+    """DoRA: normalize each output's weights, and scale them by its learned magnitude."""
+    rows, step = tensor.shape[0], max(1, _CHUNK_VALUES // tensor.shape[1])
 
     @functools.cache
     def column_factors() -> np.ndarray:
-        strips = (tensor.read(at, min(at + step, rows)) for at in range(0, rows, step))
-        return lengths.whole() / np.sqrt(sum(np.square(strip).sum(0) for strip in strips))
+        chunks = (tensor.read(at, min(at + step, rows)) for at in range(0, rows, step))
+        return magnitudes.whole() / np.sqrt(sum(np.square(chunk).sum(0) for chunk in chunks))
 
     def read(start: int, stop: int) -> np.ndarray:
         values = tensor.read(start, stop)
-        if turned:
+        if transposed:
             return values * column_factors()
-        return values * (lengths.read(start, stop) / np.linalg.norm(values, axis=1))[:, None]
+        return values * (magnitudes.read(start, stop) / np.linalg.norm(values, axis=1))[:, None]
 
     return attrs.evolve(tensor, read=read)

@@ -55,8 +55,8 @@ def match_parameters(
             matched[parameter.names[0]] = tensor
     claimed = {name for parameter in parameters for name in parameter.names}
     surplus = [t.name for name, t in tensors.items() if name not in claimed and not t.spare]
-    problems = [f"lacks {_some(missing)}"] if missing else []
-    problems += [f"holds {_some(surplus)}, which the model has no place for"] if surplus else []
+    problems = [f"lacks {_abridged(missing)}"] if missing else []
+    problems += [f"holds {_abridged(surplus)}, which the model has no place for"] if surplus else []
     if problems:
         raise CheckpointError(f"The checkpoint {', and '.join(problems)}. {_ADVICE}")
     return matched
@@ -76,6 +76,7 @@ def renamed(name: str, rules: Sequence[Rule]) -> str:
 
 
 def is_transposed(name: str, rules: Sequence[Rule]) -> bool:
+    """Whether a `Transpose` rule applies to the tensor that the checkpoint calls `name`."""
     return any(
         isinstance(rule, Transpose) and find(rule.pattern, renamed(name, rules[:index]))
         for index, rule in enumerate(rules)
@@ -83,6 +84,7 @@ def is_transposed(name: str, rules: Sequence[Rule]) -> bool:
 
 
 def _unpadded(tensor: StoredTensor, shape: Sequence[int]) -> StoredTensor:
+    """Drop the columns that a quantizer added to fill the last group."""
     if not len(tensor.shape) == len(shape) == 2:
         return tensor
     columns, coding = shape[1], tensor.coding if isinstance(tensor.coding, Coding) else None
@@ -102,7 +104,7 @@ def _unpadded(tensor: StoredTensor, shape: Sequence[int]) -> StoredTensor:
     )
 
 
-def _some(names: Sequence[str]) -> str:
+def _abridged(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
@@ -140,7 +142,7 @@ def _apply(rule: Rule, tensors: Tensors) -> Tensors:
         case Shift():
             return _each(rule, tensors, lambda t: _computed(t, lambda x: x + np.float32(rule.by)))
         case Logarithm():
-            return _each(rule, tensors, lambda tensor: _computed(tensor, _log_of_size))
+            return _each(rule, tensors, lambda tensor: _computed(tensor, _log_abs))
 
 
 def _each(rule: Rule, tensors: Tensors, change: Callable[[StoredTensor], StoredTensor]) -> Tensors:
@@ -148,6 +150,7 @@ def _each(rule: Rule, tensors: Tensors, change: Callable[[StoredTensor], StoredT
 
 
 def _unique(pairs: Iterable[tuple[str, StoredTensor]]) -> Tensors:
+    """Collect named tensors, and refuse two with the same name."""
     tensors: dict[str, StoredTensor] = {}
     for name, tensor in pairs:
         if tensors.setdefault(name, tensor) is not tensor:
@@ -166,6 +169,7 @@ def _renamed(name: str, rule: Rename) -> str:
 
 
 def _fuse(rule: Fuse, tensors: Tensors) -> Tensors:
+    """Concatenate the rows of sibling tensors, such as Q, K and V."""
     parent, dot, target = rule.pattern.rpartition(".")
     groups: dict[str, dict[str, StoredTensor]] = {}
     others = []
@@ -181,12 +185,13 @@ def _fuse(rule: Fuse, tensors: Tensors) -> Tensors:
         part, tensor = next(iter(group.items()))
         if absent := [each for each in rule.parts if each not in group]:
             names = [each.join(tensor.name.rsplit(part, 1)) for each in absent]
-            raise CheckpointError(f"The checkpoint lacks {_some(names)}. {_ADVICE}")
+            raise CheckpointError(f"The checkpoint lacks {_abridged(names)}. {_ADVICE}")
         others.append((name, _joined([group[each] for each in rule.parts])))
     return _unique(others)
 
 
 def _stack(rule: Stack, tensors: Tensors) -> Tensors:
+    """Concatenate the rows of numbered tensors, such as a layer's experts."""
     groups: dict[str, dict[int, StoredTensor]] = {}
     others = []
     for name, tensor in tensors.items():
@@ -219,6 +224,7 @@ def _joined(parts: Sequence[StoredTensor]) -> StoredTensor:
 
 
 def _regrouped(tensor: StoredTensor, rows: Sequence[int]) -> StoredTensor:
+    """Turn interleaved groups of rows (Q0 K0 V0 Q1 K1 V1) into whole parts (Q0 Q1 K0 K1 V0 V1)."""
     if not tensor.shape or tensor.shape[0] % sum(rows):
         raise CheckpointError(f"{tensor.name} is not made of groups of {sum(rows)} rows. {_ADVICE}")
     groups = range(0, tensor.shape[0], sum(rows))
@@ -257,11 +263,12 @@ def _computed(tensor: StoredTensor, function: Callable[[np.ndarray], np.ndarray]
     return StoredTensor(tensor.name, tensor.shape, "F32", lambda *s: function(tensor.read(*s)))
 
 
-def _log_of_size(values: np.ndarray) -> np.ndarray:
+def _log_abs(values: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(np.abs(values), np.finfo(np.float32).tiny))
 
 
 def _transposed(tensor: StoredTensor, matrices: int) -> StoredTensor:
+    """Transpose each of the `matrices` that are stacked along the tensor's rows."""
     if len(tensor.shape) == 3:
         return _transposed(_reshaped(tensor, (-1, tensor.shape[2])), tensor.shape[0])
     if len(tensor.shape) != 2 or (tensor.outputs_first and matrices == 1):
@@ -269,13 +276,13 @@ def _transposed(tensor: StoredTensor, matrices: int) -> StoredTensor:
     if matrices > 1:
         _check_size(tensor, 0, (size := tensor.shape[0] // matrices) * matrices)
         parts = (from_runs(tensor, [(tensor, n * size, size)]) for n in range(matrices))
-        turned = [_transposed(attrs.evolve(part, outputs_first=False), 1) for part in parts]
-        return from_runs(turned[0], [(part, 0, part.shape[0]) for part in turned])
+        transposed = [_transposed(attrs.evolve(part, outputs_first=False), 1) for part in parts]
+        return from_runs(transposed[0], [(part, 0, part.shape[0]) for part in transposed])
     rows, step = tensor.shape[0], max(1, (1 << 22) // max(1, tensor.shape[1]))
 
     def read(start: int, stop: int) -> np.ndarray:
-        strips = (tensor.read(at, min(at + step, rows)) for at in range(0, rows, step))
-        return np.concatenate([strip[:, start:stop].T.copy() for strip in strips], axis=1)
+        chunks = (tensor.read(at, min(at + step, rows)) for at in range(0, rows, step))
+        return np.concatenate([chunk[:, start:stop].T.copy() for chunk in chunks], axis=1)
 
     return attrs.evolve(tensor, shape=tensor.shape[::-1], read=read, coding=None)
 
@@ -293,7 +300,7 @@ def _reshaped(tensor: StoredTensor, shape: Sequence[int]) -> StoredTensor:
     old_row, new_row = (max(1, math.prod(each[1:])) for each in (tensor.shape, new))
 
     def read(start: int, stop: int) -> np.ndarray:
-        """Only the old rows that hold these: a layer's stacked experts can be gigabytes."""
+        """Read only the source rows that are needed: stacked experts can be gigabytes."""
         first, last = start * new_row // old_row, -(-stop * new_row // old_row)
         values = tensor.read(first, last).ravel()[start * new_row - first * old_row :]
         return values[: (stop - start) * new_row].reshape(-1, *new[1:])

@@ -6,7 +6,7 @@ names what is missing; the original checkpoint's config then has to supply it.
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 from modelbay.checkpoint.files import inside
 from modelbay.checkpoint.folder import CHAT_CONFIG, Folder
@@ -15,16 +15,18 @@ from modelbay.checkpoint.mlc_original import check_original
 from modelbay.checkpoint.quantized.declared import AWQ, unsupported
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError
+from modelbay.json_types import JsonObject
 from modelbay.plugin import MlcImport, ModelConfig, Rule, Settings
 from modelbay.quantization.schemes import SCHEMES, Scheme
 from modelbay.registry.family import Family
 
 LISTINGS = ("tensor-cache.json", "ndarray-cache.json")
-"""The list of the tensors, and its earlier name."""
-_READ = (
+"""The index of MLC's tensors, under its current and its earlier name."""
+_SUPPORTED = (
     *("q0f16", "q0bf16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f16_2"),
     *("q4bf16_0", "q4bf16_1", "q4f32_1", "e4m3_e4m3_f16", "e5m2_e5m2_f16"),
 )
+"""The quantizations of MLC's that modelbay reads, apart from AWQ."""
 _RENAMED = {
     "position_embedding_base": "rope_theta",
     "context_window_size": "max_position_embeddings",
@@ -36,6 +38,7 @@ _DEFAULT_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0
 
 
 def _is_unset(value: object) -> bool:
+    """MLC writes 0 or -1 for a setting that has no value."""
     return type(value) is int and value in (0, -1)
 
 
@@ -93,7 +96,7 @@ class MlcFolder(Folder):
         return [*self._imported.rules, *super().rules(family, config)]
 
     def _model_config(self) -> Settings:
-        """With transformers' names for the keys that MLC renames in every family."""
+        """MLC's `model_config`, with transformers' names for the keys that MLC always renames."""
         own = self.chat_config.section("model_config")
         values = {key: value for key, value in own.values.items() if not _is_unset(value)}
         for mlc, usual in _RENAMED.items():
@@ -110,7 +113,7 @@ class MlcFolder(Folder):
         name = self.chat_config.text("quantization").removesuffix("_max_calibrate")
         if name == AWQ.name:
             return AWQ.scheme(Settings({}))
-        if name not in _READ:
+        if name not in _SUPPORTED:
             raise unsupported(f"MLC's {name:.60}")
         return SCHEMES[name]
 
@@ -137,21 +140,22 @@ class MlcFolder(Folder):
         return tensors
 
     def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """As they are listed, so that no shard is needed."""
+        """The shapes in the index, so that no shard needs to be downloaded."""
         listed = (record for shard in self._shards() for record in records(shard))
         return {record.text("name"): shape_of(record) for record in listed}
 
     def original_shapes(self) -> Mapping[str, tuple[int, ...]]:
         return {}
 
-    def weights_stamp(self) -> list[Any]:
+    def weights_stamp(self) -> list[object]:
         return [*super().weights_stamp(), [shard.values for shard in self._shards()]]
 
     def _shards(self) -> list[Settings]:
         listing = self.weights_entry(self.file_names())
         return records(self.settings(listing)) if listing else []
 
-    def _generation_config(self) -> dict[str, Any]:
+    def _generation_config(self) -> JsonObject:
+        """Rebuild generation_config.json from the chat config and the original's, if given."""
         config = self.chat_config
         many = isinstance(config.values.get("eos_token_id"), list) or "eos_token_id" not in config
         stops = [*config.numbers("eos_token_id", ())] if many else [config.number("eos_token_id")]
@@ -161,14 +165,14 @@ class MlcFolder(Folder):
             for key, default in _DEFAULT_SAMPLING.items()
             if key in config and config.number(key) != original.get(key, default)
         }
-        # MLC drops do_sample and always samples. Values of the folder's own show that it is meant.
+        # MLC drops do_sample and always samples. A changed value shows that sampling is intended.
         if own.keys() & {"temperature", "top_p"}:
             own |= {"do_sample": True, "top_k": original.get("top_k", 0)}
         return {**original, **own, "eos_token_id": sorted(set(map(int, stops)))}
 
 
-def _unquantized(original: Folder) -> dict[str, Any]:
-    """The weights are MLC's, in whatever form the original had them."""
+def _unquantized(original: Folder) -> JsonObject:
+    """The original's config without its quantization keys, since the weights are MLC's."""
     original.model_type()  # Explains a folder that has no config.
     values = original.settings("config.json").values
     return {key: value for key, value in values.items() if not key.startswith("quantization")}

@@ -1,4 +1,4 @@
-"""The weights in a folder that MLC-LLM converted: shards of bare bytes, and their list."""
+"""The weights in a folder that MLC-LLM converted: shards of raw bytes, and their JSON index."""
 
 import math
 from pathlib import Path
@@ -23,13 +23,14 @@ from modelbay.errors import CheckpointError
 from modelbay.plugin import Settings
 from modelbay.quantization.formats import E4M3, INT4, Format, Quantized
 
-_SPELLINGS = {name: spelling for spelling, name in DTYPES.items()}
-_SPELLINGS |= {"e4m3_float8": "F8_E4M3", "e5m2_float8": "F8_E5M2"}
+_SAFETENSORS_DTYPES = {name: spelling for spelling, name in DTYPES.items()}
+_SAFETENSORS_DTYPES |= {"e4m3_float8": "F8_E4M3", "e5m2_float8": "F8_E5M2"}
 _GROUP_WORDS = 4
+"""The 32-bit words that hold one group's codes."""
 
 
 def records(listing: Settings) -> list[Settings]:
-    """The shards of the whole list, or the tensors of a shard."""
+    """The `records` of an object: the shards of the whole index, or the tensors of a shard."""
     values = listing.values.get("records")
     if not isinstance(values, list) or not all(isinstance(each, dict) for each in values):
         raise listing.error("records", "it must be a list of objects")
@@ -46,7 +47,7 @@ def shape_of(record: Settings) -> tuple[int, ...]:
 
 def open_record(shard: Path, record: Settings) -> StoredTensor:
     name, shape = record.text("name"), shape_of(record)
-    dtype = _SPELLINGS[record.choice("dtype", _SPELLINGS)]
+    dtype = _SAFETENSORS_DTYPES[record.choice("dtype", _SAFETENSORS_DTYPES)]
     if record.choice("format", ("raw", "f32-to-bf16")) != "raw" and dtype == "F32":
         dtype = "BF16"
     size, offset = math.prod(shape) * numpy_dtype(dtype).itemsize, int(record.number("byteOffset"))
@@ -78,20 +79,21 @@ def join_mlc(tensors: dict[str, StoredTensor], quantization: str, format: Format
 
 
 def _stacked(experts: StoredTensor) -> StoredTensor:
-    """With the rows of one expert after another."""
+    """Flatten [experts, rows, columns] into one matrix, with one expert's rows after another."""
     shape = math.prod(experts.shape[:2]), experts.shape[2]
     return attrs.evolve(experts, shape=shape, raw=lambda: experts.array().reshape(shape))
 
 
 def _grouped(words: StoredTensor, scales: StoredTensor, format: Format) -> StoredTensor:
-    turned = words.shape[0] != scales.shape[0]  # The linear layers of a `_0` quantization.
-    rows, count = scales.shape[:: -1 if turned else 1]
-    if words.shape[:: -1 if turned else 1] != (rows, count * _GROUP_WORDS):
+    """A matrix in MLC's 3-bit or 4-bit group quantization, from its packed codes and scales."""
+    transposed = words.shape[0] != scales.shape[0]  # As in linear layers of a `_0` quantization.
+    rows, count = scales.shape[:: -1 if transposed else 1]
+    if words.shape[:: -1 if transposed else 1] != (rows, count * _GROUP_WORDS):
         raise damaged(words.name, "does not fit its scales")
-    middle = 2 ** (format.bits - 1) - 1
+    zero_point = 2 ** (format.bits - 1) - 1
 
     def rows_of(tensor: StoredTensor, start: int, stop: int) -> np.ndarray:
-        return (tensor.array().T if turned else tensor.array())[start:stop]
+        return (tensor.array().T if transposed else tensor.array())[start:stop]
 
     def read(start: int, stop: int) -> Quantized:
         packed = rows_of(words, start, stop)
@@ -100,11 +102,11 @@ def _grouped(words: StoredTensor, scales: StoredTensor, format: Format) -> Store
         else:  # Ten to a word, which leaves two bits over.
             fields = [(packed >> shift & 7).astype(np.uint8) for shift in range(0, 30, 3)]
             codes = np.stack(fields, axis=2).reshape(len(packed), -1)
-        if codes.max() > 2 * middle:
+        if codes.max() > 2 * zero_point:
             raise damaged(words.name, "holds a code that MLC never writes")
         dtype = np.float16 if scales.dtype == "F16" else np.float32
         own = np.array(rows_of(scales, start, stop), dtype, order="C")
-        return Quantized(format, codes.view(np.int8) - np.int8(middle), own)
+        return Quantized(format, codes.view(np.int8) - np.int8(zero_point), own)
 
     shape, coding = (rows, count * format.group), Coding(format, format.group, read)
     tensor = StoredTensor(words.name, shape, scales.dtype, lambda *r: read(*r).values(), coding)

@@ -1,22 +1,22 @@
-"""The config of the checkpoint that MLC-LLM converted a folder from, and whether it is that one."""
+"""Checks that `--original-config` names the checkpoint that an MLC-LLM folder came from."""
 
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from modelbay.checkpoint.folder import Folder
 from modelbay.errors import CheckpointError
+from modelbay.json_types import Json
 from modelbay.plugin import ModelConfig, Settings
 from modelbay.registry.family import Family
 
 _SIZES = ("layers", "hidden_size", "heads", "kv_heads", "head_dim", "vocab_size")
 _NOT_COMPARED = ("max_position_embeddings", "rope_theta", "use_cache")
-"""MLC's flags can override the first, and it writes 10000 for the second if it finds none."""
+"""MLC's flags can override the context length, and it writes 10000 for a missing `rope_theta`."""
 
 
 class ConfigFile(Folder):
-    """A config.json under any name, without the files that happen to lie beside it."""
+    """A lone config.json under any name. The files beside it are ignored."""
 
     def __init__(self, file: Path) -> None:
         super().__init__(file.parent)
@@ -30,7 +30,10 @@ class ConfigFile(Folder):
 
 
 def check_original(restored: Folder, bare: Folder, recorded: Settings, family: Family) -> None:
-    """`restored` is the folder with the original's config, and `bare` with only what MLC kept."""
+    """Refuse an original config that contradicts what MLC `recorded`.
+
+    `restored` is the folder with the original's config, and `bare` with only what MLC kept.
+    """
     original = restored.settings("config.json")
     differences = list(_different_values(recorded.values, original.values))
     if (theirs := original.text("model_type")) not in family.plugin.modules:
@@ -49,9 +52,12 @@ def check_original(restored: Folder, bare: Folder, recorded: Settings, family: F
 
 
 def _different_values(
-    recorded: Mapping[str, Any], original: Mapping[str, Any]
-) -> Iterator[tuple[str, Any, Any]]:
-    """Numbers and flags that both have. MLC respells names, and token ids are not the maths."""
+    recorded: Mapping[str, Json], original: Mapping[str, Json]
+) -> Iterator[tuple[str, object, object]]:
+    """Yield (key, original, recorded) for the numbers, flags and lists that differ.
+
+    Strings are skipped because MLC respells them, and token ids because they do not affect results.
+    """
     for key, ours in recorded.items():
         theirs = original.get(key)
         if theirs is None or key in _NOT_COMPARED or key.endswith("_token_id"):
@@ -62,8 +68,10 @@ def _different_values(
             yield key, theirs, ours
 
 
-def _different_sizes(bare: ModelConfig, restored: ModelConfig) -> Iterator[tuple[str, Any, Any]]:
-    """As the plugin reads them, since the two files may spell or default a key differently."""
+def _different_sizes(
+    bare: ModelConfig, restored: ModelConfig
+) -> Iterator[tuple[str, object, object]]:
+    """Compare the parsed configs, since the two files may spell or default a key differently."""
     for name in _SIZES:
         if getattr(bare, name) != getattr(restored, name):
             yield name, getattr(restored, name), getattr(bare, name)

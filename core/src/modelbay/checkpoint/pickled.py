@@ -1,4 +1,4 @@
-"""`pytorch_model.bin` files. torch's `weights_only` reader builds tensors and runs nothing else."""
+"""Reads `pytorch_model.bin` files with torch's `weights_only` loader, which runs no code."""
 
 import functools
 import pickle
@@ -6,12 +6,15 @@ import threading
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from modelbay.checkpoint.tensors import DTYPES, StoredTensor, numpy_dtype
 from modelbay.errors import CheckpointError, describe
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _DTYPES = {name: spelling for spelling, name in DTYPES.items()}
 _lock = threading.Lock()
@@ -20,7 +23,7 @@ _lock = threading.Lock()
 def open_pickled(path: Path) -> dict[str, StoredTensor]:
     stamp = path.stat().st_mtime_ns
 
-    def stored(name: str, tensor: Any) -> StoredTensor:
+    def stored(name: str, tensor: "Tensor") -> StoredTensor:
         def read(start: int, stop: int) -> np.ndarray:
             with _lock:
                 whole = _load(path, stamp)[name].detach()
@@ -41,11 +44,13 @@ def open_pickled(path: Path) -> dict[str, StoredTensor]:
 
 
 def close_pickled() -> None:
+    """Release the loaded files. A later read loads them again."""
     _load.cache_clear()
 
 
 @functools.lru_cache(2)  # The format before torch 1.6 cannot be mapped, so few stay in memory.
-def _load(path: Path, stamp: int) -> dict[str, Any]:
+def _load(path: Path, stamp: int) -> dict[str, "Tensor"]:
+    """Load a state dict. `stamp`, the file's mtime, only serves as part of the cache key."""
     try:
         import torch
     except ImportError as error:
@@ -71,7 +76,7 @@ def _load(path: Path, stamp: int) -> dict[str, Any]:
             f"{path} is cut off or damaged ({describe(error):.120}). Download it again."
         ) from error
 
-    def is_dense(value: Any) -> bool:
+    def is_dense(value: "Tensor") -> bool:
         plain = torch.is_tensor(value) and value.layout == torch.strided
         return plain and not (value.is_meta or value.is_nested)
 

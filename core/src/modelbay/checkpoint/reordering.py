@@ -1,4 +1,4 @@
-"""Tensors with their rows or columns in another order, which keep their codes."""
+"""Permutes a tensor's rows or columns without dequantizing it."""
 
 import attrs
 import numpy as np
@@ -8,7 +8,7 @@ from modelbay.quantization.formats import Quantized
 
 
 def with_rows(tensor: StoredTensor, order: np.ndarray) -> StoredTensor:
-    """Row n is the tensor's row `order[n]`."""
+    """The tensor whose row n is `tensor`'s row `order[n]`."""
     coding = tensor.coding if isinstance(tensor.coding, Coding) else None
 
     def span(start: int, stop: int) -> tuple[int, int, np.ndarray]:
@@ -29,8 +29,11 @@ def with_rows(tensor: StoredTensor, order: np.ndarray) -> StoredTensor:
 
 
 def with_columns(tensor: StoredTensor, order: np.ndarray) -> StoredTensor:
-    """Column n is the tensor's column `order[n]`. Codes move with their scales where whole blocks
-    do. Otherwise they stay, and the input is gathered in their order."""
+    """The tensor whose column n is `tensor`'s column `order[n]`.
+
+    If whole quantization blocks move, the codes move with their scales. Otherwise the codes stay,
+    and the kernel gathers its input in their order.
+    """
     coding = tensor.coding if isinstance(tensor.coding, Coding) else None
 
     def read_codes(start: int, stop: int) -> Quantized:
@@ -57,6 +60,7 @@ def with_columns(tensor: StoredTensor, order: np.ndarray) -> StoredTensor:
 
 
 def _keeps_runs(order: np.ndarray, size: int) -> bool:
+    """Whether `order` moves only whole, aligned runs of `size` columns."""
     if len(order) % size:
         return False
     runs = order.reshape(-1, size)

@@ -1,4 +1,4 @@
-"""Tensors made of the rows of others, which keep their codes wherever they can."""
+"""Slices and concatenates tensors by rows, without dequantizing them wherever possible."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,10 @@ Run = tuple[StoredTensor, int, int]
 
 
 def from_runs(like: StoredTensor, runs: Sequence[Run]) -> StoredTensor:
+    """Concatenate runs of rows into a tensor with the name and dtype of `like`.
+
+    Runs in different formats get a `MixedCoding`, unless any of them has permuted columns.
+    """
     runs = [leaf for run in runs for leaf in _unmixed(*run)]
     tensor = _concatenated(like, runs)
     codings = [source.coding for source, _, _ in runs if source.coding]
@@ -31,7 +35,7 @@ def from_runs(like: StoredTensor, runs: Sequence[Run]) -> StoredTensor:
 
 
 def split_rows(tensor: StoredTensor, sizes: Sequence[int]) -> list[StoredTensor]:
-    """The parts of a `MixedCoding` with these sizes."""
+    """Split a tensor into the parts that a `MixedCoding` with these `sizes` would have."""
     repeats, starts = range(0, tensor.shape[0], sum(sizes)), itertools.accumulate(sizes, initial=0)
     return [
         from_runs(tensor, [(tensor, repeat + start, size) for repeat in repeats])
@@ -50,13 +54,14 @@ def joined_rows(name: str, sizes: Sequence[int], parts: Sequence[StoredTensor]) 
 
 
 def form_of(tensor: StoredTensor) -> object:
-    """Equal for tensors whose rows are stored alike."""
+    """A value that is equal for tensors whose rows are stored in the same formats."""
     if isinstance(coding := tensor.coding, MixedCoding):
         return coding.sizes, [form_of(part) for part in coding.parts]
     return (coding.format, coding.group) if coding else tensor.dtype
 
 
 def _unmixed(tensor: StoredTensor, first: int, count: int) -> Iterator[Run]:
+    """Break a run of a mixed-format tensor into runs of its single-format parts."""
     if not isinstance(coding := tensor.coding, MixedCoding):
         yield tensor, first, count
         return
@@ -70,7 +75,7 @@ def _unmixed(tensor: StoredTensor, first: int, count: int) -> Iterator[Run]:
 
 
 def _concatenated(like: StoredTensor, runs: Sequence[Run]) -> StoredTensor:
-    """It has codes if one coding describes all the rows."""
+    """Concatenate runs. The result stays quantized only if one coding fits all of them."""
     *starts, total = itertools.accumulate((count for _, _, count in runs), initial=0)
 
     def within(start: int, stop: int) -> list[Run]:
@@ -95,6 +100,7 @@ def _concatenated(like: StoredTensor, runs: Sequence[Run]) -> StoredTensor:
 
 
 def _shared_coding(codings: Sequence[Coding | MixedCoding | None]) -> Coding | None:
+    """The coding that fits all, if any. INT4 fits INT4_ZEROS, with zero points of 0."""
     known = [coding for coding in codings if isinstance(coding, Coding)]
     if len(known) < len(codings) or not known:
         return None

@@ -1,4 +1,4 @@
-"""What sentence-transformers saves beside a model: how a text's hidden states become a vector."""
+"""Reads sentence-transformers' files, which say how hidden states become an embedding."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ _POOLINGS = {
     "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }
-"""By the end of the flag that older files have for each. Several are joined in this order."""
+"""Pooling modes by the suffix of their flag in older files, in the order of concatenation."""
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Identity": lambda x: x,
     "Tanh": np.tanh,
@@ -47,20 +47,23 @@ def normalize(vector: np.ndarray) -> np.ndarray:
 
 @attrs.frozen(kw_only=True, eq=False)
 class Recipe:
+    """How to embed a text: its prompt, the pooling, and the layers after that."""
+
     poolings: Sequence[str]
-    """Their results are joined."""
+    """The pooling modes, whose results are concatenated."""
     pools_prompt: bool
+    """Whether the prompt's tokens take part in the pooling."""
     layers: Sequence[Callable[[np.ndarray], np.ndarray]]
-    """What follows the pooling."""
+    """The Dense and Normalize layers after the pooling."""
     prompts: Mapping[str, str]
     """Texts to put before the input, by name."""
     default_prompt: str
     longest: int | None
-    """In tokens."""
+    """The maximum length of an input, in tokens."""
     lower_case: bool
 
     def dimensions(self, width: int) -> int:
-        """Of a vector, for hidden states of this width."""
+        """The size of an embedding, for hidden states of this width."""
         size = width * len(self.poolings)
         for layer in (each for each in self.layers if isinstance(each, Dense)):
             if layer.weight.shape[1] != size:
@@ -73,10 +76,10 @@ class Recipe:
 
 
 def read_recipe(folder: Folder, *, is_encoder: bool) -> Recipe:
-    """Without the files, an encoder's tokens are averaged, and a decoder gives its last."""
+    """Without pooling settings, an encoder gets mean pooling and a decoder last-token pooling."""
     modules, pooling = _modules(folder), folder.settings(f"{_POOLING}/config.json")
     if modules and not pooling.values and (_POOLING, "Pooling") in modules:
-        folder.read_bytes(f"{_POOLING}/config.json")  # Says that it is missing.
+        folder.read_bytes(f"{_POOLING}/config.json")  # Raises if it is missing.
     text, own = (
         folder.settings(f"{n}.json")
         for n in ("sentence_bert_config", "config_sentence_transformers")
@@ -101,7 +104,7 @@ def read_recipe(folder: Folder, *, is_encoder: bool) -> Recipe:
 
 
 def _modules(folder: Folder) -> list[tuple[str, str]]:
-    """Each one's folder and kind."""
+    """The folder and the type of each module in modules.json."""
     if not folder.has_file(_MODULES):
         return []
     try:

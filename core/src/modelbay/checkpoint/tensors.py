@@ -22,19 +22,20 @@ DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "BOOL": "bool",
 }
-"""From safetensors' spelling to that of NumPy and torch."""
+"""The NumPy and torch name of each safetensors dtype."""
 
 
 @attrs.frozen(eq=False)
 class Coding:
-    """A matrix as codes and scales, so that it reaches the kernels without a second rounding."""
+    """Access to a quantized matrix's codes and scales, so that it need not be quantized again."""
 
     format: Format
     group: int
+    """How many columns share a scale."""
     read: Callable[[int, int], Quantized]
-    """A range of rows."""
+    """Reads the rows from `start` to `stop`."""
     order: np.ndarray | None = None
-    """If the columns are not in the inputs' order: the input that each one belongs to."""
+    """If the columns are permuted (activation order): the input that each one belongs to."""
 
 
 @attrs.frozen(eq=False)
@@ -42,37 +43,41 @@ class MixedCoding:
     """A matrix whose ranges of rows are stored in different ways."""
 
     sizes: tuple[int, ...]
-    """The rows in each range. The ranges repeat to the end, as they do in a stack of experts."""
+    """The number of rows in each range. The ranges repeat, as in a stack of experts."""
     parts: tuple["StoredTensor", ...]
     """For each range, its rows from every repeat."""
     order: None = None
+    """Always `None`, so that callers can ask either kind of coding."""
 
 
 @attrs.frozen
 class StoredTensor:
+    """A tensor's shape and dtype, with functions that read its values on demand."""
+
     name: str
     """Its name in the checkpoint, for messages."""
     shape: tuple[int, ...]
     dtype: str
-    """As safetensors spells it."""
+    """The dtype in safetensors' spelling, such as `BF16`."""
     read: Callable[[int, int], np.ndarray]
-    """A range of the first axis, as float32."""
+    """Reads from `start` to `stop` along the first axis, as float32."""
     coding: Coding | MixedCoding | None = None
-    """If it is quantized. `dtype` is then the float type to fall back on."""
+    """Set if the tensor is quantized. `dtype` is then the float type to fall back on."""
     raw: Callable[[], np.ndarray] | None = None
     """Maps the whole tensor in its file's dtype. It is stale once a rule has been applied."""
     outputs_first: bool = False
     """Whether it is known to be [outputs, inputs], even in a family that stores the transpose."""
     padding: int = 0
-    """How many of its last columns may only be there to fill a group."""
+    """How many of its last columns may be padding that fills a quantization group."""
     spare: bool = False
-    """Whether it has no effect, so that a model need not have a place for it."""
+    """Whether it has no effect, like a bias of zeros, so that a model may ignore it."""
 
     def array(self) -> np.ndarray:
+        """The whole tensor in its file's dtype if that is available, or else as float32."""
         return self.whole() if self.raw is None else self.raw()
 
     def read_in(self, format: Format, start: int, stop: int) -> Quantized:
-        """A range of rows as it is stored in a format: its codes, or else its values narrowed."""
+        """Read rows in `format`: a quantized tensor's own codes, or else floats cast to it."""
         if isinstance(self.coding, Coding):
             return self.coding.read(start, stop)
         assert not format.has_codes
@@ -93,6 +98,8 @@ def numpy_dtype(spelling: str) -> np.dtype:
 def mapped_tensor(
     name: str, shape: tuple[int, ...], dtype: str, path: Path, offset: int
 ) -> StoredTensor:
+    """A tensor that is read by memory-mapping `path` at `offset`."""
+
     def raw() -> np.ndarray:
         try:  # Mapped anew each time: a lasting map would keep the whole file resident.
             mapped = np.memmap(path, numpy_dtype(dtype), "r", offset, shape or (1,))

@@ -1,4 +1,4 @@
-"""A head that the config ties to the embedding, and the cases in which the two must be parted."""
+"""Tied embeddings: detects checkpoints whose LM head differs although the config ties it."""
 
 import json
 import math
@@ -19,19 +19,21 @@ from modelbay.registry.family import Family
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 """The parameters' names in a `LanguageModel`."""
-_STRIP = 1 << 22
+_CHUNK_VALUES = 1 << 22
+"""About how many values are compared at once."""
 
 F = TypeVar("F", bound=Folder)
 
 
 def untied(folder: F) -> F:
+    """A copy of the folder whose config sets `tie_word_embeddings` to false."""
     settings, untie = folder.settings("config.json"), {"tie_word_embeddings": False}
     inner = settings.section("text_config").values
     nested = {"text_config": {**inner, **untie}} if inner else {}
     return folder.with_config({**settings.values, **untie, **nested})
 
 
-def stores_another_head(folder: Folder, family: Family, config: ModelConfig) -> bool:
+def stores_untied_head(folder: Folder, family: Family, config: ModelConfig) -> bool:
     """Whether the config ties the head, but the weights hold one that is not the embedding.
 
     transformers then uses the stored head. Fine-tunes that trained it often leave the config alone.
@@ -55,7 +57,7 @@ def stores_another_head(folder: Folder, family: Family, config: ModelConfig) -> 
 
 
 def check_copies(tensors: Mapping[str, StoredTensor], parameters: Sequence[ParameterInfo]) -> None:
-    """Refuse copies that differ, where the model can only have one parameter for them."""
+    """Refuse a checkpoint that stores different values under the names of one tied parameter."""
     for parameter in parameters:
         copies = [tensors[name] for name in parameter.names if name in tensors]
         for other in copies[1:]:
@@ -70,7 +72,10 @@ def check_copies(tensors: Mapping[str, StoredTensor], parameters: Sequence[Param
 def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
     if first.shape != second.shape:
         return False
-    rows, step = math.prod(first.shape[:1]), math.ceil(_STRIP / max(math.prod(first.shape[1:]), 1))
-    strips = ((at, min(at + step, rows)) for at in range(0, rows, step))
-    pairs = ((first.read(*strip), second.read(*strip)) for strip in strips)
+    rows, step = (
+        math.prod(first.shape[:1]),
+        math.ceil(_CHUNK_VALUES / max(math.prod(first.shape[1:]), 1)),
+    )
+    chunks = ((at, min(at + step, rows)) for at in range(0, rows, step))
+    pairs = ((first.read(*chunk), second.read(*chunk)) for chunk in chunks)
     return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)

@@ -1,1 +1,1 @@
-"""A name or a folder to a runnable model: fetch, compile, convert, and keep each in the cache."""
+"""Turns a hub id or a folder into a runnable model: fetches, compiles, converts and caches it."""

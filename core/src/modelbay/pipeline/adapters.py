@@ -1,4 +1,4 @@
-"""The adapters that run beside a model: what its library must compute for them, and their weights.
+"""Unmerged LoRA adapters: the terms that a library must compute for them, and their weights.
 
 The model's own packed weights are the same with any adapters as with none.
 """
@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from modelbay import cache
-from modelbay.checkpoint.factors import LiveAdapter, Term, not_live
+from modelbay.checkpoint.factors import LiveAdapter, LoraTerm, needs_merging
 from modelbay.checkpoint.kinds import open_adapter
 from modelbay.errors import CheckpointError
 from modelbay.manifest import Manifest
@@ -25,7 +25,7 @@ from modelbay.text.tokenizer import Tokenizer
 
 
 def open_adapters(places: Mapping[str, str]) -> dict[str, LiveAdapter]:
-    """From each one's name, and its folder or hub id."""
+    """Open the adapters in a map from names to folders or hub ids."""
     opened = {}
     for name, place in places.items():
         with _naming(name):
@@ -36,8 +36,11 @@ def open_adapters(places: Mapping[str, str]) -> dict[str, LiveAdapter]:
 def settings_of(
     opened: Mapping[str, LiveAdapter], base: Source, tokenizer: Tokenizer, conv_template: str | None
 ) -> dict[str, tuple[Source, Tokenizer]]:
-    """An adapter's own tokenizer, template and settings apply, as they do when it is merged.
-    Trainers save a copy with each, so those that are alike are read once."""
+    """Each adapter's source and tokenizer.
+
+    An adapter's own tokenizer, template and settings apply, as they do when it is merged. Trainers
+    save a copy with each adapter, so equal ones are loaded only once.
+    """
     found, read = {}, {cache.key_of({}): (base, tokenizer)}
     for name, adapter in opened.items():
         with _naming(name):
@@ -51,15 +54,16 @@ def settings_of(
 
 @attrs.frozen
 class Adapters:
-    """Each has the number of its place in `opened`."""
+    """The adapters of one model. An adapter's number is its position in `opened`."""
 
     opened: Mapping[str, LiveAdapter]
-    _terms: Mapping[str, Mapping[str, Sequence[Term]]]
-    """By the adapter's name, and then the parameter's."""
+    _terms: Mapping[str, Mapping[str, Sequence[LoraTerm]]]
+    """The terms by the adapter's name, and then by the parameter's."""
     _shapes: Mapping[str, Sequence[int]]
 
     @classmethod
     def fit(cls, opened: Mapping[str, LiveAdapter], source: Source, base: Manifest) -> Self:
+        """Match the adapters to the model's parameters, and refuse one that does not fit."""
         rules, terms = source.family.parameter_map(source.config), {}
         for name, adapter in opened.items():
             with _naming(name):
@@ -68,7 +72,10 @@ class Adapters:
         return cls(opened, terms, {each.names[0]: each.shape for each in base.parameters})
 
     def added_to(self, layout: Layout) -> Layout:
-        """Beside quantized weights the factors are bfloat16, since they cost memory traffic."""
+        """The layout with the adapters' low-rank terms.
+
+        Beside quantized weights the factors are bfloat16, to save memory bandwidth.
+        """
         low_rank = {
             parameter: LowRank(
                 adapters=len(self.opened),
@@ -80,7 +87,7 @@ class Adapters:
         return attrs.evolve(layout, low_rank=low_rank)
 
     def weights(self, manifest: Manifest) -> Iterator[tuple[Factor, np.ndarray]]:
-        """For a library, or a worker's part of one."""
+        """The packed factors for a library, or for a worker's part of one."""
         cuts = {each.names[0]: each.cut for each in manifest.parameters if each.cut}
         for factor in manifest.factors:
             values, cut = self._dense(factor), cuts.get(factor.parameter)
@@ -90,13 +97,13 @@ class Adapters:
             else:
                 columns = slice(*cut.columns) if cut and cut.columns else slice(None)
                 yield factor, pack_down(factor.sizes, values[:, :, columns])
-        for name, adapter in self.opened.items():  # Workers that start again read them again.
+        for name, adapter in self.opened.items():  # A restarted worker reads the files again.
             with _naming(name):
                 if adapter.folder.weights_stamp() != adapter.stamp:
                     raise CheckpointError("Its files have changed. Load the model again.")
 
     def _bands(self, parameter: str) -> dict[tuple[int, int], Band]:
-        """By their rows. Adapters of the same rows share a band, as wide as the largest rank."""
+        """A parameter's bands by row span. Terms with one span share a band of the largest rank."""
         ranks: dict[tuple[int, int], int] = {}
         for own in self._terms.values():
             for term in own.get(parameter, ()):
@@ -108,7 +115,7 @@ class Adapters:
         return bands
 
     def _dense(self, factor: Factor) -> np.ndarray:
-        """[adapters, ranks, rows or inputs] of the whole matrix."""
+        """One factor of all adapters, unsharded, as [adapters, ranks, rows or inputs]."""
         bands, (rows, inputs) = self._bands(factor.parameter), self._shapes[factor.parameter]
         rank = sum(band.ranks for band in bands.values())
         dense = np.zeros((len(self.opened), rank, rows if factor.is_up else inputs), np.float32)
@@ -128,23 +135,26 @@ class Adapters:
 
 
 def _check_matrices(changed: Collection[str], base: Manifest) -> None:
-    """Only an ordinary product in a step can take a term."""
+    """Refuse terms on anything but an ordinary linear layer of the language model."""
     in_tower = set(base.picture.weights if base.picture else ())
     for number, weight in enumerate(base.weights):
         if weight.parameter not in changed:
             continue
         if number in in_tower:
-            raise not_live(f"it changes {weight.parameter}, which works on pictures")
+            raise needs_merging(f"it changes {weight.parameter}, which works on pictures")
         if weight.layout == "plain" or weight.stack > 1:
-            raise not_live(f"it changes {weight.parameter}, which is no plain linear layer here")
+            raise needs_merging(
+                f"it changes {weight.parameter}, which is no plain linear layer here"
+            )
 
 
-def _span(term: Term) -> tuple[int, int]:
+def _span(term: LoraTerm) -> tuple[int, int]:
     return int(term.rows.min()), int(term.rows.max()) + 1
 
 
 @contextlib.contextmanager
 def _naming(name: str) -> Iterator[None]:
+    """Put the adapter's name before the message of a `CheckpointError`."""
     try:
         yield
     except CheckpointError as error:

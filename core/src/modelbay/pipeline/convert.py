@@ -1,10 +1,9 @@
-"""A checkpoint to a converted folder, which runs on any target without the original."""
+"""Writes a checkpoint as a converted folder, which runs on any target without the original."""
 
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import attrs
 
@@ -14,6 +13,7 @@ from modelbay.checkpoint.files import read_whole
 from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES
 from modelbay.checkpoint.kinds import open_adapter
 from modelbay.errors import RequestError
+from modelbay.json_types import JsonObject
 from modelbay.paths import user_path
 from modelbay.pipeline import origin, shareable
 from modelbay.pipeline.library.compile import list_parameters
@@ -35,12 +35,12 @@ class ChatConfig:
 
     conv_template: str | None = None
     options: Mapping[str, int | None] = attrs.field(factory=dict)
-    """`None` removes one that was saved."""
+    """Defaults for the engine's options. `None` removes one that was saved earlier."""
 
 
 @attrs.frozen(kw_only=True)
 class WeightOptions:
-    """How `convert_weight` works."""
+    """The options of `convert_weight`."""
 
     threads: int
     dataset: str | None = None
@@ -62,37 +62,37 @@ def convert(
     if source.folder.saved_options().values:
         chat = chat or ChatConfig()  # A converted folder's settings go where its weights go.
     shareable.check_links(source.folder)
-    ours = {"config": origin.config_digest(source.folder)}
+    digests = {"config": origin.config_digest(source.folder)}
     with output_folder(folder, source.folder.path, overwrite) as output:
-        output.claim(scheme.name, ours)  # Before anything is downloaded.
+        output.claim(scheme.name, digests)  # Before anything is downloaded.
         source = source.fetched(weights=False)
-        ours["settings"] = origin.settings_digest(source.folder)
+        digests["settings"] = origin.settings_digest(source.folder)
         if chat and not (weights and weights.adapter):
-            tokenizer_of(source, chat.conv_template)  # A fault in it should cost no download.
+            tokenizer_of(source, chat.conv_template)  # Fail before the weights are downloaded.
         source = source.fetched(weights=weights is not None)
         if source.folder.weights_are_here():
-            if source.remote:  # Or damage would get a checksum of its own.
-                source.remote.mend_weights(source.folder)
-            ours["checkpoint"] = origin.weights_digest(source.folder)
+            if source.remote:  # Otherwise the digest would be that of a damaged file.
+                source.remote.repair_weights(source.folder)
+            digests["checkpoint"] = origin.weights_digest(source.folder)
             output.mode_mask = shareable.readers(source.folder)
         if weights and weights.adapter is not None:
             source, adapter = source.with_adapter(weights.adapter), open_adapter(weights.adapter)
             shareable.check_links(adapter)
-            ours["adapter"] = origin.weights_digest(adapter)
+            digests["adapter"] = origin.weights_digest(adapter)
             output.mode_mask &= shareable.readers(adapter)
             if chat:
                 tokenizer_of(source, chat.conv_template)
         if weights:
-            ours["weights"] = origin.inputs_digest(
-                ours.get("checkpoint"), ours.get("adapter"), text
+            digests["weights"] = origin.inputs_digest(
+                digests.get("checkpoint"), digests.get("adapter"), text
             )
-        output.claim(scheme.name, ours)
+        output.claim(scheme.name, digests)
 
-        kept = output.kept or {}
-        beside_weights = weights is None and bool(kept.get("parameters"))
+        existing = output.existing or {}
+        beside_weights = weights is None and bool(existing.get("parameters"))
         renewed = {*SMALL_FILES, SHAPES}
-        if beside_weights:  # They were converted with this config, and an adapter's tokenizer.
-            renewed = set() if "adapter" in kept["origin"] else SMALL_FILES - {"config.json"}
+        if beside_weights:  # Keep the config, and an adapter's tokenizer, that they need.
+            renewed = set() if "adapter" in existing["origin"] else SMALL_FILES - {"config.json"}
         files = {name: data for name, data in _small_files(source).items() if name in renewed}
         if chat:
             files |= _chat_files(output, source, scheme, chat)
@@ -102,15 +102,15 @@ def convert(
             entries = _write_weights(output, source, scheme, weights.threads, text)
         plugin = source.family.plugin
         manifest = manifest_of(scheme, plugin.name, plugin.version, source.model_type, entries)
-        manifest = {"origin": dict(sorted(ours.items()))} | manifest
+        manifest = {"origin": dict(sorted(digests.items()))} | manifest
         if beside_weights:
-            manifest = kept | {"origin": kept["origin"] | {"settings": ours["settings"]}}
+            manifest = existing | {"origin": existing["origin"] | {"settings": digests["settings"]}}
         output.commit(manifest, files, renewed)
     return scheme
 
 
 def config_files(source: Source, scheme: Scheme, chat: ChatConfig) -> dict[str, bytes]:
-    """What a new folder gets that does not depend on the weights. Nothing is written."""
+    """The files of a new folder that do not depend on the weights. Nothing is written."""
     shareable.check_links(source.folder)
     tokenizer_of(source, chat.conv_template)
     return shareable.small_files(source.folder) | _chat_files(None, source, scheme, chat)
@@ -139,10 +139,13 @@ def _small_files(source: Source) -> dict[str, bytes]:
 def _chat_files(
     output: OutputFolder | None, source: Source, scheme: Scheme, chat: ChatConfig
 ) -> dict[str, bytes]:
-    """Flags come first, then what the output has saved already, then what the source has."""
+    """The chat config and, if needed, its template file.
+
+    Flags take precedence over what the output has saved already, and that over the source's.
+    """
     folder, files = source.folder, {}
-    saved: dict[str, Any]
-    if output and output.kept and not output.overwrite and output.folder.has_file(CHAT_CONFIG):
+    saved: JsonObject
+    if output and output.existing and not output.overwrite and output.folder.has_file(CHAT_CONFIG):
         saved = dict(output.folder.settings(CHAT_CONFIG).values)
     else:
         inherited = folder.settings(CHAT_CONFIG).values.get("conv_template")

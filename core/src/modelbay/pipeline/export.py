@@ -1,4 +1,4 @@
-"""Compiles a library for somewhere else than the cache."""
+"""Compiles a library into a file of the user's, for `modelbay compile`."""
 
 import shutil
 from collections.abc import Mapping
@@ -41,6 +41,7 @@ def export_library(
 
 
 def dump_stages(source: Source, scheme: Scheme, target: Target, folder: Path) -> None:
+    """Write the IR of each compiler stage to `folder`, for `--debug-dump`."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise RequestError(f"{folder} exists already. Give --debug-dump a new or an empty folder.")
     library = compile_library(source, scheme, target, extras=["ir"])

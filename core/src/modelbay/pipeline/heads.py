@@ -1,4 +1,7 @@
-"""A draft head: finding its plugin, and preparing it beside the model whose weights it borrows."""
+"""Draft heads for speculative decoding: opens one, and prepares it beside its target model.
+
+A head may borrow the target's embedding and LM head in place of having its own.
+"""
 
 from collections.abc import Mapping
 from typing import Self
@@ -29,6 +32,8 @@ from modelbay.registry.probe import load_family
 
 @attrs.frozen
 class HeadSource(Source):
+    """A draft head's source, with the config of the model that it drafts for."""
+
     config: HeadConfig = attrs.field(kw_only=True)
     target: ModelConfig = attrs.field(kw_only=True)
 
@@ -43,13 +48,13 @@ class HeadSource(Source):
 class PreparedHead:
     prepared: Prepared
     borrowed: Mapping[int, int]
-    """For some numbers among its weights, the number among the model's."""
+    """The index of each borrowed weight in the target, by its index in the head."""
     token_ids: np.ndarray | None
-    """What each logit stands for, if they are for only some tokens."""
+    """The token id of each logit, if the head has a reduced vocabulary."""
 
 
 def open_head(mode: str, name: str | None, target: Source, *, weights: bool) -> HeadSource:
-    """Without a `name`, the head in the model's own checkpoint."""
+    """Open the head in the checkpoint `name`, or without a name, in the target's own."""
     names = head_names()
     claim = next((each for each in (f"{mode}.{target.model_type}", mode) if each in names), None)
     if claim is None:
@@ -110,27 +115,28 @@ def _check_fits(head: HeadSource, target: Source) -> None:
     config, model = head.config, target.config
     offered = model.hidden_size * max(len(config.feature_blocks), 1)
     if config.vocab_size != model.vocab_size:
-        misfit = f"{config.vocab_size} tokens, and the model has {model.vocab_size}"
+        mismatch = f"{config.vocab_size} tokens, and the model has {model.vocab_size}"
     elif config.feature_size != offered:
-        misfit = f"features of {config.feature_size} numbers, and the model's have {offered}"
+        mismatch = f"features of {config.feature_size} numbers, and the model's have {offered}"
     elif absent := [block for block in config.feature_blocks if not 0 <= block <= model.layers]:
-        misfit = f"the input of block {absent[0]}, and the model has {model.layers} blocks"
+        mismatch = f"the input of block {absent[0]}, and the model has {model.layers} blocks"
     else:
         return
     raise CheckpointError(
-        f"The draft head {head.name} was not trained for {target.name}: it reads {misfit}. Choose "
-        "the head that belongs to this model."
+        f"The draft head {head.name} was not trained for {target.name}: it reads {mismatch}. "
+        "Choose the head that belongs to this model."
     )
 
 
 def _scheme_for(head: HeadSource, target: Prepared) -> Scheme:
-    """Rounding a head changes only how often it is right, so it needs no careful scheme."""
+    """A simple scheme suffices, since quantizing a head affects only its acceptance rate."""
     body = target.scheme.layout.body
     name = "q0f32" if body == FLOAT32 else "q4" if body.bits <= 4 else "q8"
     return choose_scheme(head, None if head.folder.stored_scheme() else name)
 
 
 def _lender(target: Prepared, role: Role) -> ParameterInfo:
+    """The target's parameter that a head borrows for `role`."""
     config, parameters = target.source.config, target.library.manifest.parameters
     fitting = [p for p in parameters if p.shape == [config.vocab_size, config.hidden_size]]
     for wanted in (role, Role.EMBEDDING):  # A tied head has the embedding's role.
@@ -140,7 +146,7 @@ def _lender(target: Prepared, role: Role) -> ParameterInfo:
 
 
 def _borrowing(scheme: Scheme, target: Prepared, lenders: Mapping[str, ParameterInfo]) -> Scheme:
-    """With the formats that the borrowed matrices have in the model."""
+    """The scheme with each borrowed matrix in the format that it has in the target."""
     ours, theirs = scheme.layout, target.scheme.layout
     exceptions, mixed, reordered = dict(ours.exceptions), dict(ours.mixed), list(ours.reordered)
     for name, lender in lenders.items():

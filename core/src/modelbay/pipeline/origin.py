@@ -1,20 +1,20 @@
-"""Which checkpoint a converted folder came from, so that `convert` never mixes two of them.
+"""Records which checkpoint a converted folder came from, so that `convert` never mixes two.
 
 The manifest's `origin` has digests of the checkpoint's `config`, of its `settings` (tokenizer,
-template and the like) and, if they were at hand, of its weights (`checkpoint`). Once the folder has
-weights, `weights` covers those with the `adapter` and the calibration text. None depends on a
-place or a time, so a checkpoint may be moved or downloaded again.
+template and the like) and, if they were downloaded, of its weights (`checkpoint`). Once the folder
+has weights, `weights` covers those with the `adapter` and the calibration text. None depends on a
+path or a time, so a checkpoint may be moved or downloaded again.
 """
 
 import concurrent.futures
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from modelbay import cache
 from modelbay.cache.integrity import checksum_of
 from modelbay.checkpoint.checksums import small_checksum
 from modelbay.checkpoint.folder import ADAPTER_CONFIG, Folder
+from modelbay.json_types import Json
 from modelbay.pipeline import shareable
 
 
@@ -29,7 +29,7 @@ def settings_digest(folder: Folder) -> str:
 
 
 def weights_digest(folder: Folder) -> str:
-    """Of every byte, since a fine-tune may differ in a few rows."""
+    """A digest of every byte of the weights, since a fine-tune may differ in only a few rows."""
     for name in (names := folder.weight_files()):
         folder.read_bytes(name, 64)  # Explains a file that cannot be read.
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -38,12 +38,12 @@ def weights_digest(folder: Folder) -> str:
 
 
 def inputs_digest(checkpoint: str | None, adapter: str | None, text: str | None) -> str:
-    """Of what the converted weights are made from: two `weights_digest`s and a calibration text."""
+    """A digest of all inputs to the weights: two `weights_digest`s and a calibration text."""
     return cache.key_of(checkpoint, adapter, text)
 
 
-def difference(theirs: Mapping[str, Any], ours: Mapping[str, str]) -> str | None:
-    """What a folder with the origin `theirs` holds, unless that is our model."""
+def difference(theirs: Mapping[str, Json], ours: Mapping[str, str]) -> str | None:
+    """Describe what a folder with the origin `theirs` holds; `None` if it is our model."""
 
     def differs(part: str) -> bool:
         return part in theirs and part in ours and theirs[part] != ours[part]
@@ -52,5 +52,5 @@ def difference(theirs: Mapping[str, Any], ours: Mapping[str, str]) -> str | None
         return "a model that was converted from another checkpoint"
     if "checkpoint" in theirs and "checkpoint" in ours:
         return "this model with another adapter or dataset" if differs("weights") else None
-    # Without both sides' weights, equal settings show that nothing foreign would get in.
+    # If the weights cannot be compared, equal settings ensure that no other model's files get in.
     return "a model with another tokenizer, template or settings" if differs("settings") else None

@@ -1,9 +1,8 @@
-"""Everything that must exist before a model can run."""
+"""Prepares a model to run: chooses its quantization, compiles its library and packs its weights."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import attrs
 import numpy as np
@@ -30,15 +29,18 @@ from modelbay.pipeline.weights.tensors import as_found, as_stored
 from modelbay.progress import in_bytes, notice
 from modelbay.quantization.schemes import Scheme
 from modelbay.runtime.device import Device, open_device
+from modelbay.runtime.ffi import Tensor
 from modelbay.runtime.runner import LocalRunner
 from modelbay.runtime.step import Capacity
 
 MakeRoom = Callable[[Device, int], None]
-"""Is told the bytes that weights need on a device, before they are refused as too many."""
+"""Called with the bytes that weights need, so that memory can be freed before it is checked."""
 
 
 @attrs.frozen
 class Prepared:
+    """A model's compiled library and packed weights, ready to start on `device`."""
+
     source: Source
     scheme: Scheme
     device: Device
@@ -49,10 +51,12 @@ class Prepared:
     adapters: Adapters | None = None
 
     def factors(self, manifest: Manifest) -> Iterable[tuple[Factor, np.ndarray]]:
-        """For its library, or a worker's part of it."""
+        """The adapters' packed factors for the library, or for a worker's part of it."""
         return self.adapters.weights(manifest) if self.adapters else ()
 
-    def start(self, capacity: Capacity, borrowed: Mapping[int, Any] | None = None) -> LocalRunner:
+    def start(
+        self, capacity: Capacity, borrowed: Mapping[int, Tensor] | None = None
+    ) -> LocalRunner:
         library, vocab_size = self.library, self.source.config.vocab_size
         return LocalRunner(
             library.manifest,
@@ -79,9 +83,10 @@ def prepare(
     check_memory: bool = True,
     make_room: MakeRoom = lambda device, needed: None,
 ) -> Prepared:
-    """`package` is a library that was compiled beforehand.
+    """Compile the library, check the memory, and then fetch and pack the weights.
 
-    Without `check_memory`, the weights may be larger than the device: others will hold them.
+    `package` is a library that was compiled beforehand. Without `check_memory`, the weights may be
+    larger than the device's memory, because workers will hold them.
     """
     if source.remote:
         notice(f"Using {source.remote.name.repository} at revision {source.remote.commit[:12]}.")
@@ -135,7 +140,7 @@ def prepare(
 def with_adapters(
     base: Prepared, opened: Mapping[str, LiveAdapter], *, check_memory: bool = True
 ) -> Prepared:
-    """Another library over the same file of weights."""
+    """The model with a library that also computes the adapters, over the same weights file."""
     if not opened:
         return base
     adapters = Adapters.fit(opened, base.source, base.library.manifest)
@@ -151,7 +156,7 @@ def with_adapters(
 
 
 def with_features(base: Prepared, blocks: tuple[int, ...]) -> Prepared:
-    """Another library over the same weights, which also gives a draft head those blocks' inputs."""
+    """The model with a library that also gives a draft head the inputs of `blocks`."""
     if not blocks:
         return base
     layout = attrs.evolve(base.scheme.layout, feature_blocks=blocks)
@@ -166,7 +171,7 @@ def _order(library: Library) -> list[tuple[str, str]]:
 
 
 def _refuse_enormous(source: Source, device: Device, make_room: MakeRoom) -> None:
-    """From the config alone, since a model that is far too large is also slow to build."""
+    """Refuse a model that is far too large from its config alone, since it is slow to build."""
     config = source.config
     least = (config.vocab_size + config.layers * config.hidden_size) * config.hidden_size // 2
     if least > device.free_memory():

@@ -34,7 +34,7 @@ _HOOK = "quantizations"
 
 
 def choose_scheme(source: Source, name: str | None) -> Scheme:
-    """With the plugin's quantization map in its layout."""
+    """The scheme `name`, or else the stored or default one, with the plugin's map applied."""
     stored = source.folder.stored_scheme()
     if stored is not None and source.folder.keeps_quantization(name):
         return _with_map(source, stored, refusable=False)
@@ -54,6 +54,7 @@ def choose_scheme(source: Source, name: str | None) -> Scheme:
 
 
 def default_of(source: Source) -> Scheme:
+    """The plugin's default quantization, or else the core's for a model of this size."""
     if (name := source.family.default_quantization(source.config)) is not None:
         if name not in (offered := _offered(source)):
             reason = f"there is no quantization {name!r}"
@@ -70,6 +71,7 @@ def default_of(source: Source) -> Scheme:
 
 
 def accepted_schemes(source: Source) -> dict[str, Scheme]:
+    """The schemes that the plugin's `quantization_map` does not refuse."""
     accepted = {}
     for name, scheme in _offered(source).items():
         with contextlib.suppress(CheckpointError):
@@ -86,10 +88,10 @@ def weight_sizes(source: Source) -> dict[str, int]:
     }
 
 
-def best_that_fits(sizes: Mapping[str, int], room: float) -> str | None:
-    """Of the quantizations for everyday use. `sizes` are from `weight_sizes`."""
+def best_that_fits(sizes: Mapping[str, int], budget: float) -> str | None:
+    """The most precise common quantization below `budget` bytes, by `weight_sizes`."""
     usual = ("q8", "q6", "q5", "q4_mixed")
-    return next((name for name in usual if sizes.get(name, room) < room), None)
+    return next((name for name in usual if sizes.get(name, budget) < budget), None)
 
 
 def _choices(source: Source) -> str:
@@ -97,12 +99,13 @@ def _choices(source: Source) -> str:
 
 
 def _with_map(source: Source, scheme: Scheme, refusable: bool = True) -> Scheme:
+    """Apply the plugin's `quantization_map`, and the scheme's mixture of formats, to its layout."""
     try:
         least = dict(source.family.quantization_map(source.config, scheme.name))
     except CheckpointError:
         if refusable:
             raise
-        least = {}  # Weights that exist are run as they are.
+        least = {}  # Weights that are already quantized run as they are.
     layout = attrs.evolve(scheme.layout, least=least)
     if scheme.mixture:
         layout = scheme.mixture.applied(layout, list_parameters(source))
@@ -110,6 +113,7 @@ def _with_map(source: Source, scheme: Scheme, refusable: bool = True) -> Scheme:
 
 
 def _offered(source: Source) -> dict[str, Scheme]:
+    """The core's schemes and the plugin's own, by name."""
     offered, plugin = dict(SCHEMES), source.family.plugin
     for own in source.family.quantizations(source.config):
         if own.name in offered:
@@ -125,7 +129,7 @@ def _offered(source: Source) -> dict[str, Scheme]:
 
 def _layout(source: Source, own: Quantization) -> Layout:
     def plain(format: Storage) -> Format:
-        """Without the plugin's function, since a layout goes to other processes."""
+        """The format without the plugin's rounding function, since a layout is pickled."""
         return FORMATS[format] if isinstance(format, str) else attrs.evolve(format, rounding=None)
 
     exceptions, mixed, unused = {}, {}, set(own.exceptions)
@@ -152,7 +156,7 @@ def _layout(source: Source, own: Quantization) -> Layout:
 
 @attrs.frozen
 class _PluginRounding:
-    """Its `repr` goes into the key of the cached weights."""
+    """Calls a plugin's rounding, and checks the result. Its `repr` is in the weights' cache key."""
 
     _own: Quantization = attrs.field(repr=lambda own: own.name)
     _formats: Mapping[str, Format] = attrs.field(repr=False)

@@ -1,16 +1,19 @@
-"""What a converted folder takes from its checkpoint: nothing private, since it may be shared."""
+"""Copies a checkpoint's small files for a converted folder, without paths or access tokens.
+
+A converted folder may be shared, so it must hold nothing private.
+"""
 
 import contextlib
 import json
 import re
 import stat
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from modelbay.checkpoint.converted import TEMPLATE
 from modelbay.checkpoint.folder import CHAT_CONFIG, SMALL_FILES, WEIGHT_FILES, Folder
 from modelbay.checkpoint.links import refuse_outside_link
 from modelbay.errors import CheckpointError, ModelbayError
+from modelbay.json_types import Json, JsonObject
 from modelbay.pipeline.source import Source
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
@@ -21,7 +24,7 @@ _PATH = re.compile(r"(/[^/\s]+/|~\w*/|\.\.?/|[A-Za-z]:[\\/]|\\\\\w|file://)")
 
 
 def small_files(folder: Folder) -> dict[str, bytes]:
-    """The tokenizer, the template and the settings. `config` gives the one that is left out."""
+    """The tokenizer, the template and the settings, except config.json, which `config` gives."""
     files = {}
     for name in sorted(SMALL_FILES - {CONFIG}):
         needless = name.endswith(".bin") and folder.has_file(name.replace(*WEIGHT_FILES[::-1]))
@@ -32,17 +35,20 @@ def small_files(folder: Folder) -> dict[str, bytes]:
                 values = folder.settings(name).values
                 if (kept := without_paths(values)) != values:
                     files[name] = as_json(kept)
-    if listed := folder.token_list():  # It is known by its content, so one name does for all.
+    if listed := folder.token_list():  # Recognized by its content, so it can be renamed.
         refuse_outside_link(folder.owner_of(listed).path, listed)
         files["vocab.txt"] = folder.read_bytes(listed)
-    # MLC's folders have these in their chat config. Ours pass on their chat config itself.
+    # MLC keeps the sampling defaults in its chat config. Our own chat config is copied whole.
     if not folder.saved_options().values and (generation := folder.settings(GENERATION).values):
         files[GENERATION] = as_json(without_paths(generation))
     return files
 
 
-def config(source: Source) -> dict[str, Any]:
-    """Without local paths. If the plugin goes by the model's name, the word that it needs stays."""
+def config(source: Source) -> JsonObject:
+    """config.json without local paths.
+
+    If the plugin depends on `_name_or_path`, the one or two words of it that matter are kept.
+    """
     values = unquantized(source.folder.settings(CONFIG).values)
     bare, name = without_paths(values), str(values.get("_name_or_path", ""))
     if bare == values:
@@ -57,15 +63,16 @@ def config(source: Source) -> dict[str, Any]:
     )
 
 
-def unquantized(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The manifest says how the weights are stored, so the config no longer does."""
+def unquantized(values: Mapping[str, Json]) -> JsonObject:
+    """The config without its quantization keys, which the manifest replaces."""
     return {key: value for key, value in values.items() if not key.startswith("quantization")}
 
 
-def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Trainers leave paths in `_name_or_path`, `tokenizer_file` and keys of their own.
+def without_paths(values: Mapping[str, Json]) -> JsonObject:
+    """The settings without local paths and hub access tokens.
 
-    Some also save their access token to the hub, as `token` or `use_auth_token`. That goes too.
+    Trainers leave paths in `_name_or_path`, `tokenizer_file` and keys of their own, and some save
+    their access token as `token` or `use_auth_token`.
     """
     return {
         key: value if _TEXT_KEY.fullmatch(key) else _cleaned(value)
@@ -76,14 +83,14 @@ def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_links(folder: Folder) -> None:
-    """Of the files that `small_files` does not cover."""
+    """Refuse links out of the folder, among the files that `small_files` does not check."""
     weights = folder.weight_files() if folder.weights_are_here() else []
     for name in (CONFIG, CHAT_CONFIG, TEMPLATE, *weights):
         refuse_outside_link(folder.owner_of(name).path, name)
 
 
 def readers(folder: Folder) -> int:
-    """A mask for the mode of a copy of these weights, which lets in nobody whom they keep out."""
+    """A mode mask that makes a copy of the weights no more widely readable than they are."""
     if folder.is_private is not None:
         return 0o700 if folder.is_private else 0o777
     files = folder.weight_files()
@@ -94,27 +101,27 @@ def readers(folder: Folder) -> int:
     return 0o700 | (0o070 if group else 0) | (0o007 if others else 0)
 
 
-def as_json(values: Any) -> bytes:
+def as_json(values: object) -> bytes:
     return (json.dumps(values, indent=2) + "\n").encode()
 
 
-def _is_path(key: str, value: Any) -> bool:
+def _is_path(key: str, value: object) -> bool:
     if isinstance(value, list):
         return any(_is_path(key, each) for each in value)
     return isinstance(value, str) and bool(_PATH_KEY.fullmatch(key) or _PATH.match(value))
 
 
-def _cleaned(value: Any) -> Any:
+def _cleaned(value: Json) -> Json:
     if isinstance(value, list):
         return [_cleaned(each) for each in value]
     return without_paths(value) if isinstance(value, dict) else value
 
 
 def _parts(path: str) -> Iterator[str]:
-    """Its words, then pairs of neighbouring words, each from the end."""
+    """The words of a path, then pairs of neighbouring words, each starting from the end."""
     yield from reversed(re.findall(r"[^\W_]+", path))
     yield from reversed(re.findall(r"(?<![^\W_])(?=([^\W_]+[-_.][^\W_]+))", path))
 
 
-def _parsed(source: Source, values: Mapping[str, Any]) -> object:
+def _parsed(source: Source, values: Mapping[str, Json]) -> object:
     return source.folder.with_config(values).parse_config(source.family)

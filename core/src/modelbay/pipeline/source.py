@@ -11,7 +11,7 @@ from modelbay.checkpoint.folder import Folder
 from modelbay.checkpoint.hub.model import HubModel
 from modelbay.checkpoint.kinds import locate, open_adapter, open_folder, open_original
 from modelbay.checkpoint.tensors import StoredTensor
-from modelbay.checkpoint.tied import stores_another_head, untied
+from modelbay.checkpoint.tied import stores_untied_head, untied
 from modelbay.errors import CheckpointError
 from modelbay.manifest import ParameterInfo
 from modelbay.plugin import ModelConfig, Rule
@@ -23,6 +23,8 @@ ModelName = str | os.PathLike[str]
 
 @attrs.frozen
 class Source:
+    """An opened model: its folder, its family's plugin and its parsed config."""
+
     name: str
     folder: Folder
     remote: HubModel | None
@@ -30,9 +32,9 @@ class Source:
     family: Family
     config: ModelConfig
     in_order: bool = False
-    """Whether a matrix whose columns are stored in an order of their own must be decoded."""
+    """Whether matrices with permuted columns must be decoded, as tensor parallelism needs."""
     parameters: Sequence[ParameterInfo] = ()
-    """As a finished library lists them, so that the compiler need not be asked."""
+    """The parameters from a precompiled library, if any, so that no compiler is needed."""
 
     @classmethod
     def open(
@@ -44,10 +46,11 @@ class Source:
         tokenizer_only: bool = False,
         update: bool = False,
     ) -> Self:
-        """From the hub this fetches the config and nothing else, but a GGUF file whole.
+        """Open a folder, a GGUF file or a hub id.
 
-        With `tokenizer_only`, the config need not determine the model's maths. With `update`, a
-        model from the hub is taken at its newest commit.
+        From the hub this fetches only the config, but a GGUF file whole. With `tokenizer_only`, the
+        config may lack settings that the model's results depend on. With `update`, a model from the
+        hub is taken at its newest commit.
         """
         path, remote = locate(name := os.fspath(model), update=update)
         folder = open_folder(path)
@@ -61,7 +64,7 @@ class Source:
         return cls(name, folder, remote, model_type, family, folder.parse_config(family))
 
     def fetched(self, *, weights: bool) -> Self:
-        """With the tokenizer's files and perhaps the weights, which the config may depend on."""
+        """Download the tokenizer's files and perhaps the weights, and parse the config again."""
         source = self
         if self.remote is not None:
             self.remote.fetch_small_files()
@@ -71,14 +74,14 @@ class Source:
         return source.as_weights_show() if weights else source
 
     def as_weights_show(self) -> Self:
-        """With the config corrected by the weights, if they are here."""
+        """The source with its head untied, if the weights are here and hold a separate one."""
         if not self.folder.weights_are_here():
             return self
-        differs = stores_another_head(self.folder, self.family, self.config)
+        differs = stores_untied_head(self.folder, self.family, self.config)
         return self._with_folder(untied(self.folder)) if differs else self
 
     def with_adapter(self, adapter: str) -> Self:
-        """With a LoRA adapter, from a folder or the hub, merged into the weights."""
+        """The source with a LoRA adapter, from a folder or the hub, merged into the weights."""
         if not self.folder.takes_adapter:
             raise CheckpointError(
                 f"{self.name} is already converted, and an adapter names the tensors of the "
@@ -99,11 +102,11 @@ class Source:
         return self.folder.tensors()
 
     def rules(self) -> Sequence[Rule]:
-        """What turns `tensors` into the model's parameters."""
+        """The rules that turn `tensors` into the model's parameters."""
         return self.folder.rules(self.family, self.config)
 
     def weights_stamp(self) -> object:
-        """Changes whenever the parameters' values may have."""
+        """A part of cache keys, which changes whenever the parameters' values may have changed."""
         return [self.folder.weights_stamp(), self.rules()]
 
     def _with_folder(self, folder: Folder) -> Self:

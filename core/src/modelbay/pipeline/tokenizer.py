@@ -19,7 +19,7 @@ from modelbay.text.template import JinjaTemplate
 from modelbay.text.tokenizer import Tokenizer
 
 Choice = ChatFormat | str | None
-"""A format, the text of a Jinja template, or the model's own."""
+"""A chat format, the text of a Jinja template, or `None` for the model's own."""
 
 
 def load_tokenizer(
@@ -38,7 +38,7 @@ def load_tokenizer(
 
 
 def tokenizer_of(source: Source, conv_template: str | None) -> Tokenizer:
-    settings, vocabulary, conversation = _own(source)
+    settings, vocabulary, conversation = _load_own(source)
     if conv_template is None:
         choice = _saved(source, has_own=conversation.render is not None)
     else:
@@ -64,10 +64,11 @@ def jinja_of(source: Source, conv_template: str | None) -> str | None:
 
 def uses_saved_template(source: Source) -> bool:
     """Whether the format that `gen_config` recorded is the one that a chat gets."""
-    return _saved(source, has_own=_own(source)[2].render is not None) is not None
+    return _saved(source, has_own=_load_own(source)[2].render is not None) is not None
 
 
-def _own(source: Source) -> tuple[TokenizerSettings, Vocabulary, Conversation]:
+def _load_own(source: Source) -> tuple[TokenizerSettings, Vocabulary, Conversation]:
+    """Load the model's own tokenizer and conversation, before any template replaces that."""
     settings = TokenizerSettings(source.folder)
     readers = Readers(source.folder, settings)
     own = source.family.load_tokenizer(source.config, source.folder, readers)
@@ -79,7 +80,7 @@ def _own(source: Source) -> tuple[TokenizerSettings, Vocabulary, Conversation]:
 
 
 def _find_template(source: Source, name: str, *, files: bool = True) -> Choice:
-    """Other plugins are asked last, so that they are loaded only for a name of theirs."""
+    """Resolve a Jinja file or a format's name. Other plugins are loaded only as a last resort."""
     if files and os.path.isfile(path := user_path(name)):
         return decode_text(read_whole(path), name)
     known: dict[str, ChatFormat | None] = {**CORE_FORMATS, **source.family.chat_formats()}
@@ -98,17 +99,18 @@ def _find_template(source: Source, name: str, *, files: bool = True) -> Choice:
 def _formats_of_others(source: Source) -> Iterator[Mapping[str, ChatFormat | None]]:
     for plugin in installed_plugins():
         if plugin.modules and plugin.name != source.family.plugin.name:
-            with contextlib.suppress(ModelbayError):  # Its faults are not this model's.
+            with contextlib.suppress(ModelbayError):  # A broken plugin must not affect this model.
                 yield load_family(next(iter(plugin.modules)), plugin.name).chat_formats()
 
 
 def _inline(source: Source) -> ChatFormat | None:
+    """The chat format that MLC's chat config spells out in full, if any."""
     saved = source.folder.saved_template()
     return read_inline(saved.inline) if saved and saved.inline else None
 
 
 def _saved(source: Source, has_own: bool) -> Choice:
-    """What `gen_config` chose."""
+    """The template that `gen_config` saved, unless the model's own takes precedence."""
     saved = source.folder.saved_template()
     if saved is None or (saved.is_fallback and has_own):
         return None
@@ -126,6 +128,7 @@ def _replaced(
     vocabulary: Vocabulary,
     settings: TokenizerSettings,
 ) -> Conversation:
+    """The model's conversation with `choice` as its template."""
     tokens, prefix = settings.named_tokens(), []
     template: ChatTemplate
     if isinstance(choice, str):

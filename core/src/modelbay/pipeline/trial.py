@@ -25,7 +25,7 @@ _USUAL_CONFIG = {
 
 
 def try_hooks(name: str, model_type: str) -> None:
-    """With the plugin's first example; without one, with the keys that most configs have."""
+    """Call the plugin's hooks on its first example, or without one, on a generic config."""
     family = Family(find_plugin(model_type, name), model_type)
     examples = [
         file for place in family.plugin.places() for file in place.glob("examples/*/config.json")

@@ -1,4 +1,4 @@
-"""GGUF's types as weight formats. Their blocks are taken apart, and no value changes."""
+"""Unpacks GGUF's quantized blocks into modelbay's weight formats, without changing any value."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,19 +15,24 @@ _Arrays = dict[str, np.ndarray]
 
 @attrs.frozen
 class BlockType:
+    """A GGUF type: its weight format, the layout of a block, and how to unpack blocks."""
+
     format: Format
     fields: np.dtype
     _unpack: Callable[[np.ndarray], _Arrays]
 
     def read(self, rows: np.ndarray) -> Quantized:
-        """From bytes, [rows, bytes in a row]."""
+        """Unpack raw rows of the shape [rows, bytes in a row]."""
         arrays = self._unpack(rows.view(self.fields)).items()
         flat: dict[str, Any] = {name: np.array(a).reshape(len(rows), -1) for name, a in arrays}
         return Quantized(self.format, **flat)
 
 
 def _bits(packed: np.ndarray, width: int, run: int) -> np.ndarray:
-    """Each `run` bytes hold several runs of numbers of `width` bits, the first in the low bits."""
+    """Unpack numbers of `width` bits.
+
+    Each `run` bytes hold several runs of numbers, the first run in the bytes' lowest bits.
+    """
     runs = packed.reshape(*packed.shape[:2], -1, 1, run)
     numbers = runs >> np.arange(0, 8, width, dtype=np.uint8)[:, None] & np.uint8(2**width - 1)
     return numbers.reshape(*packed.shape[:2], -1)
@@ -42,7 +47,7 @@ def _five_bits(b: np.ndarray) -> np.ndarray:
 
 
 def _with_minimums(b: np.ndarray, codes: np.ndarray) -> _Arrays:
-    """Eight scales and eight minimums of 6 bits share 12 bytes."""
+    """Unpack the scales of Q4_K and Q5_K: 8 scales and 8 minimums of 6 bits share 12 bytes."""
     scales, minimums, rest = np.split(b["scales"], 3, axis=2)
     return {
         "codes": codes,
@@ -77,13 +82,14 @@ def _iq4_xs(b: np.ndarray) -> _Arrays:
 
 
 def _fields(**sizes: int) -> np.dtype:
-    """In the order of the file: `d` and `m` are float16, and the others so many bytes."""
+    """A block's layout in file order: `d` and `m` are float16, and the others byte arrays."""
     return np.dtype(
         [(n, "<f2") if n in ("d", "m") else (n, "u1", (size,)) for n, size in sizes.items()]
     )
 
 
 def _k_type(name: str, bits: int, **more: Any) -> Format:
+    """The format of a K-quant, in whose blocks of 256 the groups' scales are quantized too."""
     return Format(name=name, bits=bits, block=256, signed_scales="minimums" not in more, **more)
 
 
@@ -152,4 +158,4 @@ BLOCK_TYPES = {
         lambda b: {"codes": _bits(b["low"], 4, 16), "scales": from_e8m0(b["exponent"])},
     ),
 }
-"""The types that the kernels read as they are."""
+"""The GGUF types that the kernels run without requantization."""

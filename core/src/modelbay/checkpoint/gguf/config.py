@@ -1,17 +1,17 @@
-"""A GGUF file's keys, as the config.json that they were made from."""
+"""Translates a GGUF file's metadata keys into the config.json that they were made from."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError
+from modelbay.json_types import JsonObject
 from modelbay.plugin import Settings
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-"""They hold what a config would: the factors that slow each pair of a head's values."""
+"""Tensors that belong in the config: the divisors of RoPE's frequencies."""
 POOLING = "pooling_type"
-_MOST_PAIRS = 2048
+_MAX_ROPE_PAIRS = 2048
 _NO_SUCH_TENSOR = "its tensors are smaller than that. Download the file again"
 _KEYS = {
     "context_length": "max_position_embeddings",
@@ -38,23 +38,27 @@ _YARN_KEYS = {
 }
 _KV_HEADS = "attention.head_count_kv"
 _SCALING = "rope.scaling."
-_READ = {
+_KNOWN_KEYS = {
     *_KEYS,
     *("block_count", "nextn_predict_layers", "vocab_size", POOLING, "rope.dimension_count"),
     *("attention.head_count_kv", "attention.key_length", "attention.value_length"),
     *(_SCALING + key for key in ("type", "factor", "attn_factor", "finetuned", *_YARN_KEYS)),
 }
+"""The keys that the core understands. A plugin must account for any other."""
 
 
 def layers_of(keys: Settings) -> int:
-    """Without the draft head's."""
+    """The number of layers, without those of a multi-token prediction (draft) head."""
     if (count := keys.size("block_count") - int(keys.number("nextn_predict_layers", 0))) < 1:
         raise keys.error("nextn_predict_layers", "a draft head does not run alone")
     return count
 
 
-def usual_config(keys: Settings, tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
-    """What all architectures spell alike. `keys` are without the architecture's name."""
+def common_config(keys: Settings, tensors: Mapping[str, StoredTensor]) -> JsonObject:
+    """The part of config.json that all architectures share.
+
+    `keys` have the architecture's prefix removed.
+    """
     if (embedding := tensors.get("model.embed_tokens.weight")) is None:
         raise CheckpointError(f"{keys.source} has no token_embd.weight. Download it again.")
     widest = max(max(tensor.shape) for tensor in tensors.values())
@@ -70,7 +74,7 @@ def usual_config(keys: Settings, tensors: Mapping[str, StoredTensor]) -> dict[st
     }
     if keys.number("attention.head_count", 0):
         config |= _heads(keys)
-        # Keys of a latent's size, which all heads share, are no measure of the queries' matrix.
+        # With latent attention there is one KV head, whose size is the latent's and not a query's.
         shared = config["num_key_value_heads"] == 1
         size = keys.size("rope.dimension_count", 1) if shared else config["head_dim"]
         if max(config["num_attention_heads"], config["num_key_value_heads"]) > widest // size:
@@ -80,17 +84,17 @@ def usual_config(keys: Settings, tensors: Mapping[str, StoredTensor]) -> dict[st
 
 
 def unread(keys: Settings) -> list[str]:
-    """With those that have a value for which the usual config has no place."""
+    """The keys that `common_config` does not read, or whose values it cannot express."""
     size, unusual = keys.values.get("attention.key_length"), []
     if size and keys.values.get("attention.value_length", size) != size:
         unusual.append("attention.value_length")
     if isinstance(counts := keys.values.get(_KV_HEADS), list) and len(set(counts) - {0}) > 1:
         unusual.append(_KV_HEADS)
-    return [*sorted(keys.values.keys() - _READ), *unusual]
+    return [*sorted(keys.values.keys() - _KNOWN_KEYS), *unusual]
 
 
 def _check_sizes(keys: Settings, most: int) -> None:
-    """Plugins list rows and layers by these numbers, so a false one would take all memory."""
+    """Refuse a size above `most`. Plugins allocate by them, so a false one could fill memory."""
     for key, value in keys.values.items():
         counts_tokens = key.endswith(("context_length", "sliding_window"))
         items = value if isinstance(value, list) else [value]
@@ -98,7 +102,7 @@ def _check_sizes(keys: Settings, most: int) -> None:
             raise keys.error(key, _NO_SUCH_TENSOR)
 
 
-def _heads(keys: Settings) -> dict[str, Any]:
+def _heads(keys: Settings) -> JsonObject:
     heads, key = keys.size("attention.head_count"), _KV_HEADS
     size = keys.size("attention.key_length", keys.size("embedding_length") // heads)
     if "attention.key_length" not in keys:
@@ -113,8 +117,8 @@ def _heads(keys: Settings) -> dict[str, Any]:
     }
 
 
-def _rope(keys: Settings, head_dim: int, tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
-    config: dict[str, Any] = {}
+def _rope(keys: Settings, head_dim: int, tensors: Mapping[str, StoredTensor]) -> JsonObject:
+    config: JsonObject = {}
     if dims := keys.number("rope.dimension_count", 0):
         fraction = dims / head_dim  # Readers multiply this by the size, and round down.
         exact = int(fraction * head_dim) == dims
@@ -146,6 +150,6 @@ def _rope(keys: Settings, head_dim: int, tensors: Mapping[str, StoredTensor]) ->
 def _factors(tensor: StoredTensor | None) -> list[float]:
     if tensor is None:
         return []
-    if len(tensor.shape) != 1 or tensor.shape[0] > _MOST_PAIRS:
+    if len(tensor.shape) != 1 or tensor.shape[0] > _MAX_ROPE_PAIRS:
         raise CheckpointError(f"{tensor.name} is too large for a rope. Download the file again.")
     return [float(str(factor)) for factor in tensor.whole()]

@@ -1,4 +1,4 @@
-"""A GGUF file, or the parts of a split one, answering as a checkpoint's folder does."""
+"""A GGUF file, or the parts of a split one, behind the interface of `Folder`."""
 
 import collections
 import functools
@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import gguf
 
@@ -17,10 +17,10 @@ from modelbay.checkpoint.gguf import config, names
 from modelbay.checkpoint.gguf.header import read_header
 from modelbay.checkpoint.gguf.tensors import (
     ROUNDED_TO,
-    each_expert_apart,
     format_of,
-    is_kept,
     named_tensors,
+    runs_natively,
+    split_experts,
 )
 from modelbay.checkpoint.gguf.tokenizer import GgufVocabulary
 from modelbay.checkpoint.mapping import apply_rules
@@ -44,7 +44,7 @@ _NOT_MODELS = {
 
 
 class GgufFolder(Folder):
-    """Its `path` is the first file. Whatever else lies in that folder is not the model's."""
+    """A GGUF model. Its `path` is the first file, and other files beside it are ignored."""
 
     takes_adapter = False
     _imported = GgufImport()
@@ -64,7 +64,8 @@ class GgufFolder(Folder):
             self._infos += read_header(file.with_name(name)).tensors
         if len({each.name for each in self._infos}) < len(self._infos):
             raise CheckpointError(f"The parts of {self.path} overlap. Download them again.")
-        self._made: dict[str, Callable[[], bytes]] = {}
+        self._generated: dict[str, Callable[[], bytes]] = {}
+        """Makers of the files that are generated from the metadata, such as tokenizer.json."""
 
     # Files
 
@@ -72,18 +73,18 @@ class GgufFolder(Folder):
         return self._beside if name in self._parts else self
 
     def has_file(self, name: str) -> bool:
-        return name in self._made or name in self._parts
+        return name in self._generated or name in self._parts
 
     def file_names(self) -> list[str]:
-        return sorted([*self._made, *self._parts])
+        return sorted([*self._generated, *self._parts])
 
     def read_bytes(self, name: str, count: int | None = None) -> bytes:
-        if name in self._made:
-            return self._made[name]()[:count]
+        if name in self._generated:
+            return self._generated[name]()[:count]
         return self.owner_of(name).read_bytes(name, count) if name in self._parts else b""
 
     def settings(self, name: str) -> Settings:
-        if name not in self._settings and name in self._made:
+        if name not in self._settings and name in self._generated:
             source = f"{self.path} (as {name})"
             values = parse_object(self.read_text(name), source)
             self._settings[name] = Settings(values, source)
@@ -96,13 +97,13 @@ class GgufFolder(Folder):
         kind = "mmproj" if architecture == "clip" else self._keys.text("general.type", "model")
         if kind in _NOT_MODELS:
             raise CheckpointError(f"{self.path} is {_NOT_MODELS[kind]}.")
-        present = {key for key, value in self._own_keys.values.items() if value}
+        present = {key for key, value in self._model_keys.values.items() if value}
         return gguf_model_type(architecture, present)
 
     def read_by(self, family: Family, original: Folder | None = None) -> Self:
         super().read_by(family, original)
-        own, tensors = self._own_keys, self._named
-        usual = config.usual_config(own, tensors) | {"model_type": self.model_type()}
+        own, tensors = self._model_keys, self._named
+        usual = config.common_config(own, tensors) | {"model_type": self.model_type()}
         given = Settings({**own.values, **usual, _NAME: self._keys.text(_NAME, "")}, own.source)
         if (imported := family.import_gguf(given, self)) is None:
             raise CheckpointError(
@@ -119,11 +120,12 @@ class GgufFolder(Folder):
         folder._imported = imported
         files = GgufVocabulary(self._keys, imported).files() | self._pooling()
         files["config.json"] = lambda: json.dumps(values).encode()
-        folder._made = {name: functools.cache(make) for name, make in files.items()}
+        folder._generated = {name: functools.cache(make) for name, make in files.items()}
         return folder
 
     def check_complete(self) -> None:
-        if others := sorted({each.kind.name for each in self._infos if not is_kept(each)}):
+        """Refuse nothing, but warn of requantized tensors and of an unused vision tower."""
+        if others := sorted({each.kind.name for each in self._infos if not runs_natively(each)}):
             notice(
                 f"modelbay has no kernels for {', '.join(others)}. Those tensors are decoded and "
                 f"rounded again to {ROUNDED_TO.bits} bits, which takes more memory than the file."
@@ -134,7 +136,7 @@ class GgufFolder(Folder):
     # Weights
 
     def stored_scheme(self) -> Scheme:
-        """Named as llama.cpp names the file's type. Each matrix has a format of its own."""
+        """The scheme, under llama.cpp's name for the file type. Each matrix has its own format."""
         sizes = collections.Counter[str]()
         for each in self._infos:
             sizes[each.kind.name] += math.prod(each.shape)
@@ -162,12 +164,12 @@ class GgufFolder(Folder):
 
     def tensors(self) -> dict[str, StoredTensor]:
         weights = {name: t for name, t in self._named.items() if name not in config.ROPE_TENSORS}
-        return each_expert_apart(apply_rules(weights, self._imported.rules), self._infos)
+        return split_experts(apply_rules(weights, self._imported.rules), self._infos)
 
     def stored_tensors(self) -> dict[str, StoredTensor]:
         return self.tensors()
 
-    def weights_stamp(self) -> list[Any]:
+    def weights_stamp(self) -> list[object]:
         files = [os.stat(self.path_of(name)) for name in self._parts]
         marks = [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in files]
         return [str(self.path.resolve()), marks, self._imported.rules]
@@ -176,7 +178,8 @@ class GgufFolder(Folder):
         return {name: tensor.shape for name, tensor in self.tensors().items()}
 
     @functools.cached_property
-    def _own_keys(self) -> Settings:
+    def _model_keys(self) -> Settings:
+        """The architecture's keys, without its prefix."""
         prefix = f"{self._keys.text('general.architecture')}."
         own = {
             k.removeprefix(prefix): v for k, v in self._keys.values.items() if k.startswith(prefix)
@@ -185,13 +188,13 @@ class GgufFolder(Folder):
 
     @functools.cached_property
     def _named(self) -> dict[str, StoredTensor]:
-        return named_tensors(self._infos, config.layers_of(self._own_keys))
+        return named_tensors(self._infos, config.layers_of(self._model_keys))
 
     def _pooling(self) -> dict[str, Callable[[], bytes]]:
-        """An embedding model's, as sentence-transformers states it."""
-        if not (kind := self._own_keys.number(config.POOLING, 0)):
+        """An embedding model's pooling mode, as the file that sentence-transformers would write."""
+        if not (kind := self._model_keys.number(config.POOLING, 0)):
             return {}
         if kind not in _POOLING_MODES:
-            raise self._own_keys.error(config.POOLING, "rerankers are not supported")
+            raise self._model_keys.error(config.POOLING, "rerankers are not supported")
         mode = {f"pooling_mode_{name}": number == kind for number, name in _POOLING_MODES.items()}
         return {"1_Pooling/config.json": lambda: json.dumps(mode).encode()}

@@ -1,17 +1,19 @@
-"""A GGUF file's keys and its list of tensors."""
+"""Reads a GGUF file's metadata keys and its list of tensors."""
 
 import struct
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import attrs
 import gguf
 import numpy as np
+from numpy.typing import DTypeLike
 
 from modelbay.checkpoint import limits
 from modelbay.checkpoint.files import read_start
 from modelbay.errors import CheckpointError
+from modelbay.json_types import Json
 
 _LENGTH = struct.Struct("<Q")
 _Kind = gguf.GGUFValueType
@@ -22,14 +24,14 @@ class TensorInfo:
     name: str
     kind: gguf.GGMLQuantizationType
     shape: tuple[int, ...]
-    """With the inputs last, as in NumPy. The file lists the axes the other way round."""
+    """The shape in NumPy's order, with the inputs last. The file lists the axes in reverse."""
     file: Path
     offset: int
 
 
 @attrs.frozen
 class Header:
-    keys: Mapping[str, Any]
+    keys: Mapping[str, Json]
     tensors: list[TensorInfo]
 
 
@@ -62,28 +64,37 @@ def _unreadable(file: Path, error: Exception) -> CheckpointError:
 
 
 class _BoundedReader(gguf.GGUFReader):
-    """The package's reader trusts every count, and takes seconds over a vocabulary because it
-    makes an array of each item. This one checks the counts, and reads a list in one go."""
+    """A GGUF reader that checks every count, and reads each list in one pass.
+
+    The gguf package's reader trusts the counts, and takes seconds over a vocabulary because it
+    makes an array of each item.
+    """
 
     def __init__(self, file: Path) -> None:
-        self._lists: dict[int, list[Any]] = {}
+        self._lists: dict[int, list[Json]] = {}
         self._items_left = limits.GGUF_ITEMS
         with np.errstate(over="ignore"):
             super().__init__(file)
 
-    def value_of(self, field: gguf.ReaderField) -> Any:
+    def value_of(self, field: gguf.ReaderField) -> Json:
         if field.types[0] == _Kind.ARRAY:
             return self._lists[id(field.parts[-1])]
         if field.types[0] == _Kind.FLOAT32:  # 1e-5, and not 9.99999974e-06.
             return float(str(field.parts[-1][0]))
         return field.contents()
 
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+    def _get(
+        self,
+        offset: int,
+        dtype: DTypeLike,
+        count: int = 1,
+        override_order: Literal["I", "S", "<"] | None = None,
+    ) -> np.ndarray:
         if (end := int(offset) + int(count) * np.dtype(dtype).itemsize) > len(self.data):
             raise ValueError(f"it has {len(self.data):,} bytes, but lists data up to {end:,}")
         return super()._get(offset, dtype, count, override_order)
 
-    def _get_str(self, offset: int) -> Any:
+    def _get_str(self, offset: int) -> tuple[np.ndarray, np.ndarray]:
         parts = super()._get_str(offset)
         self._check_end(offset + parts[1].size)
         return parts
@@ -92,14 +103,16 @@ class _BoundedReader(gguf.GGUFReader):
         _check_count(count, limits.GGUF_KEYS, "keys")
         return super()._build_fields(offs, count)
 
-    def _build_tensor_info(self, offs: int, count: int) -> Any:
+    def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[gguf.ReaderField]]:
         _check_count(count, limits.GGUF_TENSORS, "tensors")
         end, fields = super()._build_tensor_info(offs, count)
         for field in fields:
             _check_count(field.parts[2][0], limits.AXES, "axes for a tensor")
         return end, fields
 
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+    def _get_field_parts(
+        self, orig_offs: int, raw_type: int
+    ) -> tuple[int, list[np.ndarray], list[int], list[gguf.GGUFValueType]]:
         if raw_type != _Kind.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         kind, length = self._get(orig_offs, np.uint32), self._get(orig_offs + 4, np.uint64)

@@ -1,4 +1,4 @@
-"""What the names of GGUF files say: which are parts of one model, and in which type."""
+"""Parses the names of GGUF files: which are parts of one model, and in which quantization."""
 
 import functools
 import os
@@ -12,11 +12,11 @@ from modelbay.progress import notice
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _TYPE = re.compile(r"(?<![a-z\d])(?:ud-)?(?:[it]?q\d(?:_[a-z\d]+)*|b?f16|f32|mxfp4\w*)(?![a-z\d])")
 _DEFAULT = "Q4_K_M"
-"""As in llama.cpp and Ollama."""
+"""The type to choose among several, as in llama.cpp and Ollama."""
 
 
 def is_gguf(path: Path) -> bool:
-    """Ollama's files have no suffix, so the content counts too."""
+    """Whether a file has GGUF's suffix or its magic bytes. Ollama's files have no suffix."""
     if not os.path.isfile(path):
         return False
     try:
@@ -27,7 +27,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def parts_of(name: str) -> list[str]:
-    """All the files of the model that has this one."""
+    """The names of all parts of the model that `name` belongs to."""
     if not (found := _PART.fullmatch(name)):
         return [name]
     stem, _, count, suffix = found.groups()
@@ -35,7 +35,7 @@ def parts_of(name: str) -> list[str]:
 
 
 def models_among(names: Collection[str]) -> list[str]:
-    """The first part of each. Picture towers, draft heads and importance matrices are none."""
+    """The first part of each model. Vision towers, draft heads and imatrix files are skipped."""
     firsts = {parts_of(name)[0] for name in names if _has_suffix(name)}
     return sorted(n for n in firsts if not re.search(r"mmproj|^mtp-|^imatrix|imatrix\.", _base(n)))
 

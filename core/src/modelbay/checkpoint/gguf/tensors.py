@@ -19,7 +19,7 @@ from modelbay.quantization.formats import INT5, Format, Quantized
 from modelbay.quantization.rounding import round_nearest
 
 ROUNDED_TO = INT5
-"""For the other types. They have under 4 bits or little more, so a second rounding adds little."""
+"""The format for types without kernels. They have about 4 bits or fewer, so little is lost."""
 _EXPERTS = "_exps"
 _NAMES = {
     "token_embd": "model.embed_tokens",
@@ -48,8 +48,11 @@ _IN_BLOCK = {
 
 
 def named_tensors(infos: Iterable[TensorInfo], layers: int) -> dict[str, StoredTensor]:
-    """A name that has no usual form stays. Blocks past `layers` are a draft head, and left out.
-    The rows of a layer's experts follow one another, as do those of any stack with codes."""
+    """The tensors by transformers' names. A name without a known equivalent is kept.
+
+    Blocks past `layers` are a draft head, and are left out. Experts, and any other quantized stack,
+    are flattened into one matrix.
+    """
     tensors: dict[str, StoredTensor] = {}
     for info in infos:
         block = re.fullmatch(r"blk\.(\d{1,9})\.(.*)", info.name)
@@ -61,22 +64,23 @@ def named_tensors(infos: Iterable[TensorInfo], layers: int) -> dict[str, StoredT
         is_coded_stack = len(info.shape) == 3 and info.kind.name not in FLOAT_DTYPES
         if stem.endswith(_EXPERTS) or is_coded_stack:
             info = attrs.evolve(info, shape=(math.prod(info.shape[:2]), *info.shape[2:]))
-        tensors[name] = attrs.evolve(opened(info), outputs_first=stem in usual)
+        tensors[name] = attrs.evolve(open_tensor(info), outputs_first=stem in usual)
     return tensors
 
 
 def format_of(info: TensorInfo) -> Format | None:
-    """`None` for floats."""
+    """The weight format that a tensor runs in; `None` for floats."""
     if info.kind.name in FLOAT_DTYPES:
         return None
-    return BLOCK_TYPES[info.kind.name].format if is_kept(info) else ROUNDED_TO
+    return BLOCK_TYPES[info.kind.name].format if runs_natively(info) else ROUNDED_TO
 
 
-def is_kept(info: TensorInfo) -> bool:
+def runs_natively(info: TensorInfo) -> bool:
+    """Whether the tensor runs as it is stored, without requantization."""
     return info.kind.name in FLOAT_DTYPES or info.kind.name in BLOCK_TYPES
 
 
-def opened(info: TensorInfo) -> StoredTensor:
+def open_tensor(info: TensorInfo) -> StoredTensor:
     if (format := format_of(info)) is None:
         return mapped_tensor(info.name, info.shape, info.kind.name, info.file, info.offset)
     in_bytes = gguf.quant_shape_to_byte_shape(info.shape, info.kind)
@@ -94,7 +98,7 @@ def opened(info: TensorInfo) -> StoredTensor:
             ) from error
 
     def read_codes(start: int, stop: int) -> Quantized:
-        if is_kept(info):
+        if runs_natively(info):
             return BLOCK_TYPES[info.kind.name].read(packed()[start:stop])
         return round_in_range(read(start, stop), format, lambda rows: round_nearest(rows, format))
 
@@ -102,10 +106,10 @@ def opened(info: TensorInfo) -> StoredTensor:
     return StoredTensor(info.name, info.shape, "F32", read, coding)
 
 
-def each_expert_apart(
+def split_experts(
     tensors: Mapping[str, StoredTensor], infos: Iterable[TensorInfo]
 ) -> dict[str, StoredTensor]:
-    """A layer's experts are one tensor in the file, and one each in most checkpoints."""
+    """Split each layer's experts, one tensor in GGUF, into one each as in most checkpoints."""
     counts = {each.name: each.shape[0] for each in infos if f"{_EXPERTS}." in each.name}
     apart = {}
     for name, tensor in tensors.items():

@@ -1,14 +1,14 @@
-"""The tokenizer, the chat template and the sampling defaults in a GGUF file, as the usual files."""
+"""Generates transformers' tokenizer, template and sampling files from a GGUF file's metadata."""
 
 import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from gguf import TokenType
 
 from modelbay.errors import CheckpointError
+from modelbay.json_types import Json, JsonObject
 from modelbay.plugin import GgufImport, Settings
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
@@ -17,13 +17,13 @@ _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p":
 
 
 @functools.cache
-def _known() -> dict[str, Any]:
-    """A file only names the way in which its text is split. These are the names' meanings."""
+def _tokenizer_table() -> JsonObject:
+    """The table in tokenizers.json. A GGUF file only names its pre-tokenizer; this defines it."""
     return dict(json.loads(Path(__file__).with_name("tokenizers.json").read_bytes()))
 
 
 def _quoted(text: str) -> str:
-    """As `repr` chose: double quotes only around a single one that it did not escape."""
+    """Put back the quotes that `repr` chose: double only if the text has just single ones."""
     return f'"{text}"' if "'" in text and '"' not in text else f"'{text}'"
 
 
@@ -32,14 +32,16 @@ class GgufVocabulary:
         own = {k.removeprefix(_PREFIX): v for k, v in keys.values.items() if k.startswith(_PREFIX)}
         self._all, self._keys = keys, Settings(own, f"{keys.source} (tokenizer.ggml)")
         self._imported = imported
-        self._kind = _known()["models"][self._keys.choice("model", _known()["models"])]
+        self._kind = _tokenizer_table()["models"][
+            self._keys.choice("model", _tokenizer_table()["models"])
+        ]
         self._tokens = self._list("tokens", str)
         self._types = self._list("token_type", int, [TokenType.NORMAL] * len(self._tokens))
 
     def files(self) -> dict[str, Callable[[], bytes]]:
-        """Each is made when it is wanted."""
+        """A maker for each file, so that only those that are read are generated."""
         name, make = {
-            "sentencepiece": ("tokenizer.model", self._pieces),
+            "sentencepiece": ("tokenizer.model", self._sentencepiece),
             "bpe": ("tokenizer.json", self._bpe),
             "longest match": ("vocab.txt", self._literals),
         }[self._kind]
@@ -49,14 +51,14 @@ class GgufVocabulary:
             "generation_config.json": lambda: json.dumps(self._generation()).encode(),
         }
 
-    def _config(self) -> dict[str, Any]:
+    def _config(self) -> JsonObject:
         keys, pieces = self._keys, self._kind == "sentencepiece"
-        config: dict[str, Any] = {
+        config: JsonObject = {
             f"{ours}_token": self._tokens[token]
             for theirs, ours in _NAMED.items()
             if (token := self._id(theirs)) is not None
         }
-        usual = pieces or (self._kind == "bpe" and "bos" in self._splitting)
+        usual = pieces or (self._kind == "bpe" and "bos" in self._pre_tokenizer)
         config["add_bos_token"] = keys.flag("add_bos_token", usual)
         config["add_eos_token"] = keys.flag("add_eos_token", False)
         if pieces:
@@ -72,10 +74,10 @@ class GgufVocabulary:
             config["chat_template"] = templates if len(templates) > 1 else templates[0]["template"]
         return config
 
-    def _generation(self) -> dict[str, Any]:
+    def _generation(self) -> JsonObject:
         ends = {token for name in ("eos", "eot", "eom") if (token := self._id(name)) is not None}
-        # The file has room for only three, so llama.cpp also goes by the tokens' names.
-        names = set(_known()["ends"])
+        # GGUF has keys for only three stop tokens, so llama.cpp also recognizes them by name.
+        names = set(_tokenizer_table()["ends"])
         ends |= {
             each["id"] for each in self._added() if each["special"] and each["content"] in names
         }
@@ -90,8 +92,11 @@ class GgufVocabulary:
             config["suppress_tokens"] = self._keys.values["suppress_tokens"]
         return config | {"eos_token_id": sorted(ends)}
 
-    def _added(self) -> list[dict[str, Any]]:
-        """The tokens that are found by their names. SentencePiece finds runs of spaces itself."""
+    def _added(self) -> list[JsonObject]:
+        """The added tokens, which are matched as text before the rest is tokenized.
+
+        Runs of spaces are left to SentencePiece, which finds them itself.
+        """
         special = (TokenType.CONTROL, TokenType.UNKNOWN)
         flags = {"lstrip": False, "single_word": False, "normalized": False}
         return [
@@ -102,7 +107,8 @@ class GgufVocabulary:
             if self._kind != "sentencepiece" or name.replace("▁", " ").strip()
         ]
 
-    def _pieces(self) -> bytes:
+    def _sentencepiece(self) -> bytes:
+        """A SentencePiece tokenizer.model."""
         from sentencepiece import sentencepiece_model_pb2
 
         scores = self._list("scores", float, [0.0] * len(self._tokens))
@@ -134,24 +140,26 @@ class GgufVocabulary:
         return bytes(model.SerializeToString())
 
     def _literals(self) -> bytes:
-        """The file has what stands between the quotes of each token's literal."""
+        """A vocab.txt of Python byte literals. GGUF stores each without its quotes."""
         kinds = enumerate(zip(self._tokens, self._types, strict=True))
         named = ((token, name) for token, (name, kind) in kinds if kind == TokenType.NORMAL)
         return "".join(f"{token} b{_quoted(name)} 0\n" for token, name in named).encode()
 
     def _bpe(self) -> bytes:
+        """A tokenizer.json for byte-level BPE."""
         used = max((n for n, kind in enumerate(self._types) if kind != TokenType.UNUSED), default=0)
         vocabulary: dict[str, int] = {}
         for token, name in enumerate(self._tokens[: used + 1]):
             vocabulary[f"[unused {token}]" if name in vocabulary else name] = token
-        pairs = (merge.split(" ") for merge in self._list("merges", str, [], as_many=False))
+        pairs = (merge.split(" ") for merge in self._list("merges", str, [], per_token=False))
         merges = [
             p for p in pairs if len(p) == 2 and all(x in vocabulary for x in (*p, p[0] + p[1]))
         ]
-        own = self._splitting
+        own = self._pre_tokenizer
         split = {"type": "Split", "behavior": "Isolated", "invert": False}
         steps = [
-            split | {"pattern": {"Regex": _known()["patterns"][name]}} for name in own["split"]
+            split | {"pattern": {"Regex": _tokenizer_table()["patterns"][name]}}
+            for name in own["split"]
         ]
         plain = {"add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         as_bytes = {"type": "ByteLevel", **plain}
@@ -169,9 +177,10 @@ class GgufVocabulary:
         return json.dumps(tokenizer, ensure_ascii=False).encode()
 
     @functools.cached_property
-    def _splitting(self) -> dict[str, Any]:
+    def _pre_tokenizer(self) -> JsonObject:
+        """The pre-tokenizer's entry in tokenizers.json."""
         name = self._keys.text("pre", "default")
-        for each in _known()["splittings"]:
+        for each in _tokenizer_table()["splittings"]:
             if name in each["names"]:
                 return dict(each)
         if name == "default":
@@ -189,12 +198,15 @@ class GgufVocabulary:
         return int(token) if 0 <= token < len(self._tokens) else None
 
     def _list(
-        self, key: str, kind: type, default: list[Any] | None = None, *, as_many: bool = True
-    ) -> list[Any]:
-        """With a `default`, it has an item for each token, unless it need not have `as_many`."""
+        self, key: str, kind: type, default: list[Json] | None = None, *, per_token: bool = True
+    ) -> list[Json]:
+        """The metadata list `key`, whose items have the type `kind`.
+
+        With `per_token`, it must not be empty, and must be as long as `default` if that is given.
+        """
         items = self._keys.values.get(key, default)
         fits = isinstance(items, list) and all(isinstance(item, kind) for item in items[:1])
-        if not fits or (as_many and (not items or len(items) != len(default or items))):
+        if not fits or (per_token and (not items or len(items) != len(default or items))):
             raise CheckpointError(
                 f"{self._all.source} has no sound list {_PREFIX}{key}. Download it again."
             )

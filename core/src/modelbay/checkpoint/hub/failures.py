@@ -1,4 +1,4 @@
-"""What the hub's client raises, in words that say what to do."""
+"""Turns the exceptions of huggingface_hub into errors that say what to do."""
 
 import contextlib
 import logging

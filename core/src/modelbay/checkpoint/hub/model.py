@@ -9,7 +9,7 @@ import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from modelbay import cache, progress
 from modelbay.checkpoint import lora
@@ -38,7 +38,17 @@ _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt")
 _LISTING = "listing.json"
 
 may_download = True
-"""Off in a process that loads a model because a server's client asked for it."""
+"""False in a process that loads a model on a client's request, which must not download."""
+
+
+class _Listing(TypedDict):
+    """The files of a repository at one commit."""
+
+    commit: str
+    files: list[str]
+    private: NotRequired[bool]
+    failure: NotRequired[CheckpointError]
+    """Set if the hub did not answer. `files` then has only those in the cache."""
 
 
 class HubModel:
@@ -50,7 +60,7 @@ class HubModel:
 
     @property
     def cached_commit(self) -> str | None:
-        """This asks nothing of the hub."""
+        """The revision's commit according to the cache, without contacting the hub."""
         return self._store.commit_of(self._revision)
 
     @property
@@ -61,14 +71,14 @@ class HubModel:
     def is_private(self) -> bool | None:
         return self._listing.get("private")
 
-    def path_at_hand(self) -> Path | None:
-        """Its folder or GGUF file, if the cache has that. This asks nothing of the hub."""
+    def cached_path(self) -> Path | None:
+        """The cached folder or GGUF file, if there is one, without contacting the hub."""
         if (commit := self.cached_commit) is None or not (files := self._store.files(commit)):
             return None
         return self._store.snapshot(commit) / (self._choose_gguf(files) or "")
 
     def fetch_config(self) -> Path:
-        """Whatever tells the kind of model and its architecture. Returns its folder or file."""
+        """Fetch the files that give the kind and architecture. Return the folder or GGUF file."""
         self._gguf = self._choose_gguf(self._files)
         if self._gguf is not None:
             self._fetch(gguf_names.parts_of(self._gguf))
@@ -79,19 +89,19 @@ class HubModel:
         return self._store.snapshot(self.commit) / (self._gguf or "")
 
     def keep_commit(self) -> None:
-        """Make it the one that the revision means from now on, for other tools too."""
+        """Point the cached revision at this commit, for other tools too."""
         with explained(self.name):
             self._store.point(self._revision, self.commit)
 
     def fetch_small_files(self) -> None:
-        """The tokenizer, the template and the other settings."""
+        """Fetch the tokenizer, the template and the other settings."""
         if self._gguf is None:
             self._fetch([*sorted(SMALL_FILES), TEMPLATE, *fnmatch.filter(self._files, TOKEN_LISTS)])
         elif towers := gguf_names.towers_among(self._files):
             gguf_names.mention_unused(towers[0])
 
     def fetch_weights(self, folder: Folder) -> None:
-        """`folder` is this model's, which knows how its kind stores weights."""
+        """Fetch the weights. `folder` is this model's, and knows which files hold them."""
         if self._gguf is not None:
             return
         if not isinstance(folder, ConvertedFolder):
@@ -106,8 +116,8 @@ class HubModel:
             self._raise_if_unlisted()
         self._fetch(folder.weight_files())
 
-    def mend_weights(self, folder: Folder) -> None:
-        """Read the weights in full, as a start does not, and fetch again those that are damaged."""
+    def repair_weights(self, folder: Folder) -> None:
+        """Hash the weights, which a normal start does not, and download damaged files again."""
         names = gguf_names.parts_of(self._gguf) if self._gguf else folder.weight_files()
         for name in names:
             if name in self._files and self._store.is_damaged(self.commit, name):
@@ -115,7 +125,10 @@ class HubModel:
                 self._download([name], again=True)
 
     def _choose_gguf(self, files: Sequence[str]) -> str | None:
-        """Many repositories of GGUF files have a config.json too, but no other weights."""
+        """The GGUF file to use, or `None` if the model is not to be read from one.
+
+        A config.json decides nothing, since many repositories with only GGUF weights have one too.
+        """
         only = gguf_names.models_among(files) and not any(n.endswith(_OTHER_WEIGHTS) for n in files)
         if not only and not self.name.variant:
             return None
@@ -127,14 +140,14 @@ class HubModel:
         return list(self._listing["files"])
 
     @functools.cached_property
-    def _listing(self) -> dict[str, Any]:
-        """From the hub, once for each commit. If that fails, the files at hand must do."""
+    def _listing(self) -> _Listing:
+        """The commit's files, asked of the hub once. If that fails, those in the cache."""
         commit = self.cached_commit
         try:
             if commit is None or self._update:
-                listing = self._ask(self._revision)
-                return self._remembered(listing["commit"], listing)
-            return self._remembered(commit)
+                listing = self._fetch_listing(self._revision)
+                return self._cached_listing(listing["commit"], listing)
+            return self._cached_listing(commit)
         except CheckpointError as error:
             if commit is None or not (files := self._store.files(commit)):
                 raise
@@ -144,15 +157,16 @@ class HubModel:
                 )
             return {"commit": commit, "files": files, "failure": error}
 
-    def _remembered(self, commit: str, known: dict[str, Any] | None = None) -> dict[str, Any]:
+    def _cached_listing(self, commit: str, known: _Listing | None = None) -> _Listing:
         def write(out: Path) -> None:
-            (out / _LISTING).write_text(json.dumps(known or self._ask(commit)))
+            (out / _LISTING).write_text(json.dumps(known or self._fetch_listing(commit)))
 
         key = cache.key_of(self.name.repository, commit)
         entry = cache.entry("listings", key, write, {"model": str(self.name)})
-        return dict(json.loads((entry / _LISTING).read_bytes())) | {"commit": commit}
+        listing: _Listing = json.loads((entry / _LISTING).read_bytes())
+        return listing | {"commit": commit}
 
-    def _ask(self, revision: str) -> dict[str, Any]:
+    def _fetch_listing(self, revision: str) -> _Listing:
         self._check_may_download("files")
         import huggingface_hub
 
@@ -160,13 +174,13 @@ class HubModel:
             info = huggingface_hub.HfApi().model_info(
                 self.name.repository, revision=None if revision == "main" else revision, timeout=10
             )
-        if not COMMIT.fullmatch(info.sha or ""):
+        if not COMMIT.fullmatch(commit := info.sha or ""):
             raise CheckpointError(f"The hub names no commit for {self.name}. Check HF_ENDPOINT.")
         files = [sibling.rfilename for sibling in info.siblings or ()]
-        return {"commit": info.sha, "files": files, "private": bool(info.private)}
+        return {"commit": commit, "files": files, "private": bool(info.private)}
 
     def _raise_if_unlisted(self) -> None:
-        """For a file that the cache lacks, where the hub did not say which files there are."""
+        """Raise the hub's failure, if any: a file that seems absent may only be uncached."""
         if failure := self._listing.get("failure"):
             raise failure
 

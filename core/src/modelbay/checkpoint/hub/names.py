@@ -1,4 +1,4 @@
-"""What a user calls a model on the hub."""
+"""Parses hub ids."""
 
 import os
 import re
@@ -23,7 +23,7 @@ class HubName:
     repository: str
     revision: str | None = None
     variant: str | None = None
-    """The type or the name of a GGUF file."""
+    """A GGUF file's quantization type or file name."""
 
     @classmethod
     def parse(cls, model: str) -> Self | None:
@@ -42,6 +42,7 @@ def hub_id(model: str) -> str | None:
 
 
 def at_revision(model: str, revision: str | None) -> str:
+    """The hub id `model` with `@revision` added."""
     if revision is None:
         return model
     if os.path.exists(user_path(model)) or not (name := HubName.parse(model)):

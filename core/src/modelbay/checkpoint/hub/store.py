@@ -1,4 +1,4 @@
-"""One repository in the Hugging Face cache, whose layout the hub's documentation lays down."""
+"""Reads and writes one repository in the Hugging Face cache, in the hub's documented layout."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ class HubCache:
         return sorted(file.relative_to(snapshot).as_posix() for file in found)
 
     def commit_of(self, revision: str) -> str | None:
-        """As it was when a tool last asked the hub."""
+        """The commit that `revision` meant when a tool last asked the hub."""
         if COMMIT.fullmatch(revision):
             return revision
         with contextlib.suppress(OSError, ValueError):
@@ -47,13 +47,14 @@ class HubCache:
         self.snapshot(commit).mkdir(parents=True, exist_ok=True)
 
     def point(self, revision: str, commit: str) -> None:
+        """Make the ref `revision` name `commit`."""
         if self.commit_of(revision) != commit:
             (ref := self.path / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
             (partial := self.path / f"ref.{os.getpid()}.incomplete").write_text(commit)
             partial.replace(ref)
 
     def is_damaged(self, commit: str, name: str) -> bool:
-        """It reads the whole file. One that is no link to a blob has no checksum to go by."""
+        """Hash a whole file, and compare that with its blob's name. Other files count as intact."""
         file = self.snapshot(commit) / name
         blob = Path(os.readlink(file)).name if file.is_symlink() else ""
         return bool(_SHA256.fullmatch(blob)) and checksum_of(file) != blob
@@ -68,8 +69,10 @@ class HubCache:
         )
 
     def _download_blob(self, commit: str, name: str) -> None:
-        """The hub's client starts a file over after a kill or a lost connection. So a large file
-        is put in its place from here, and the client only links it."""
+        """Download a large file's blob resumably, so that the hub's client only has to link it.
+
+        The client itself would start over after a kill or a lost connection.
+        """
         import huggingface_hub
         from huggingface_hub import constants, file_download
 

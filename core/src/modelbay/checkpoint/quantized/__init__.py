@@ -1,1 +1,1 @@
-"""Checkpoints that come quantized: each matrix's several tensors become one, with its codes."""
+"""Pre-quantized checkpoints: each matrix's codes, scales and zero points become one tensor."""

@@ -10,7 +10,7 @@ from modelbay.quantization.formats import INT4, INT4_ZEROS, INT8, whole_groups
 
 
 def join_compressed(tensors: dict[str, StoredTensor]) -> None:
-    """Replace each matrix of integers and its companions by a `weight`. Layers may differ."""
+    """Replace each integer matrix and its scales by a `weight`. Layers may differ in format."""
     for name, tensor in list(tensors.items()):
         layer, _, part = name.rpartition(".")
         if part == "weight_packed" or (part == "weight" and tensor.dtype == "I8"):
@@ -42,7 +42,7 @@ def _matrix(tensors: dict[str, StoredTensor], name: str, *, packed: bool) -> Sto
     groups = np.arange(inputs, dtype=np.int32) // (inputs // count)
     if f"{name}_g_idx" in tensors:
         listed = np.array(take(tensors, f"{name}_g_idx", ("I32", "I64"), 1).array(), np.int32)
-        if listed.max() >= 0:  # Else it was never filled in.
+        if listed.max() >= 0:  # Otherwise g_idx was never filled in.
             if len(listed) != inputs or listed.min() < 0 or listed.max() >= count:
                 raise damaged(stored.name, f"does not put {inputs} inputs into {count} groups")
             groups = listed
@@ -60,7 +60,7 @@ def _matrix(tensors: dict[str, StoredTensor], name: str, *, packed: bool) -> Sto
 def _zero_points(
     tensors: dict[str, StoredTensor], name: str, shape: tuple[int, int], bits: int
 ) -> Rows:
-    """Unsigned. Packed ones are packed along the outputs."""
+    """A reader of unsigned zero points. Packed ones are packed along the outputs."""
     if name not in tensors:
         points = np.broadcast_to(np.uint8(2 ** (bits - 1)), shape)
         return lambda start, stop: points[start:stop]

@@ -22,24 +22,28 @@ from modelbay.quantization.schemes import Scheme
 
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Where the quantizers wrote their settings before config.json had a place for them."""
-_SPELLINGS = {"bitsandbytes_4bit": "bitsandbytes", "exl2": "EXL2", "exl3": "EXL3"}
+_DISPLAY_NAMES = {"bitsandbytes_4bit": "bitsandbytes", "exl2": "EXL2", "exl3": "EXL3"}
 _FLOAT_LAYOUTS = ("float-quantized", "naive-quantized")
 _INTEGER_LAYOUTS = ("pack-quantized", "int-quantized", "naive-quantized")
 
 
 @attrs.frozen(kw_only=True)
-class Declared:
+class DeclaredQuantization:
+    """A checkpoint's `quantization_config`, in terms that all methods share."""
+
     method: Literal["awq", "gptq", "fp8", "mxfp4", "compressed"]
     name: str
+    """The name of the scheme, as `-q` takes it."""
     body: Format
+    """The weight format of the linear layers."""
     group: int = 0
-    """AWQ and GPTQ: the inputs that share a scale, or 0 for all."""
+    """AWQ and GPTQ: how many inputs share a scale, or 0 for all."""
     symmetric: bool = False
     activation_order: bool = False
     lowered_zeros: Literal["no", "each", "by word"] = "no"
-    """How GPTQ's first format took 1 from the zero points; by word, a 0 borrows from the next."""
+    """How GPTQ v1 subtracted 1 from its zero points. By word, a 0 borrows from the next."""
     block: tuple[int, ...] = ()
-    """FP8: the rows and the columns that share a scale."""
+    """FP8: how many rows and columns share a scale."""
 
     def scheme(self, config: Settings) -> Scheme:
         dtype = config.values.get("dtype") or config.values.get("torch_dtype")
@@ -47,8 +51,8 @@ class Declared:
         return Scheme(self.name, Layout(self.body, embeddings))
 
 
-AWQ = Declared(method="awq", name="q4f16_autoawq", body=INT4_ZEROS, group=128)
-FLOAT8 = Declared(method="fp8", name="fp8", body=E4M3)
+AWQ = DeclaredQuantization(method="awq", name="q4f16_autoawq", body=INT4_ZEROS, group=128)
+FLOAT8 = DeclaredQuantization(method="fp8", name="fp8", body=E4M3)
 
 
 def unsupported(form: str) -> CheckpointError:
@@ -59,7 +63,7 @@ def unsupported(form: str) -> CheckpointError:
 
 
 def quantizer_settings(folder: Checkpoint) -> Settings:
-    """config.json's section over the side file's keys; empty if the checkpoint has neither."""
+    """The quantizer's settings, if any. Those in config.json override a side file's."""
     config = folder.settings("config.json")
     places = (
         config.section("quantization_config"),
@@ -74,7 +78,8 @@ def quantizer_settings(folder: Checkpoint) -> Settings:
     return own
 
 
-def read_declared(folder: Checkpoint) -> Declared | None:
+def read_declared(folder: Checkpoint) -> DeclaredQuantization | None:
+    """Parse the quantizer's settings. `None` means that they declare no quantization."""
     config, settings = folder.settings("config.json"), quantizer_settings(folder)
     if config.number("quantization_bit", 0):
         raise unsupported(
@@ -96,13 +101,13 @@ def read_declared(folder: Checkpoint) -> Declared | None:
         case "modelopt" if settings.text("quant_algo", "") == "FP8":
             return FLOAT8
         case "mxfp4":
-            return Declared(method="mxfp4", name="mxfp4", body=MXFP4)
+            return DeclaredQuantization(method="mxfp4", name="mxfp4", body=MXFP4)
         case "compressed-tensors":
             return _compressed(settings)
-    raise unsupported(_SPELLINGS.get(method, method[:40]) or 'something with no "quant_method"')
+    raise unsupported(_DISPLAY_NAMES.get(method, method[:40]) or 'something with no "quant_method"')
 
 
-def _awq(settings: Settings) -> Declared:
+def _awq(settings: Settings) -> DeclaredQuantization:
     for key in ("version", "format", "checkpoint_format"):
         if (layout := settings.text(key, "gemm").lower().rpartition(".")[2]) != "gemm":
             raise unsupported(f"AWQ in the {layout:.40} layout")
@@ -114,7 +119,7 @@ def _awq(settings: Settings) -> Declared:
     return attrs.evolve(AWQ, group=max(int(group), 0))
 
 
-def _gptq(settings: Settings) -> Declared:
+def _gptq(settings: Settings) -> DeclaredQuantization:
     layout = settings.text("checkpoint_format", settings.text("format", "gptq")).lower()
     layout = "marlin" if settings.flag("is_marlin_format", False) else layout
     if layout not in ("gptq", "gptq_v2"):
@@ -129,7 +134,7 @@ def _gptq(settings: Settings) -> Declared:
     symmetric = settings.flag("sym", True)
     bodies = (FLOAT16, INT8) if bits == 8 else (INT4_ZEROS, INT4)
     by_word = "gptqmodel" in str(settings.section("meta").values.get("quantizer"))
-    return Declared(
+    return DeclaredQuantization(
         method="gptq",
         name=f"gptq_int{bits}",
         body=bodies[symmetric],
@@ -140,7 +145,7 @@ def _gptq(settings: Settings) -> Declared:
     )
 
 
-def _float8(settings: Settings, key: str) -> Declared:
+def _float8(settings: Settings, key: str) -> DeclaredQuantization:
     block = tuple(map(int, settings.numbers(key, ())))
     if block and (len(block) != 2 or min(block) < 1):
         raise settings.error(key, "it must be two sizes")
@@ -148,7 +153,7 @@ def _float8(settings: Settings, key: str) -> Declared:
     return attrs.evolve(FLOAT8, body=body, block=block)
 
 
-def _compressed(settings: Settings) -> Declared:
+def _compressed(settings: Settings) -> DeclaredQuantization:
     layout, groups = settings.text("format", "dense"), settings.section("config_groups")
     if (sparse := settings.section("sparsity_config").text("format", "dense")) != "dense":
         raise unsupported(f"compressed-tensors ({sparse:.40})")
@@ -164,7 +169,9 @@ def _compressed(settings: Settings) -> Declared:
             found.append(_float8(weights, "block_structure"))
         elif kind == "int" and 2 <= bits <= 8 and own in _INTEGER_LAYOUTS:
             body = ((INT4_ZEROS, INT4) if bits <= 4 else (FLOAT16, INT8))[symmetric]
-            found.append(Declared(method="compressed", name=f"compressed_int{bits}", body=body))
+            found.append(
+                DeclaredQuantization(method="compressed", name=f"compressed_int{bits}", body=body)
+            )
         else:
             raise unsupported(f"compressed-tensors ({own:.40}, {kind:.20}{bits})")
     if not found:

@@ -32,7 +32,7 @@ def float8_matrix(
 ) -> StoredTensor:
     given = (1, 1) if scales is None else scales.shape
     grid = (*given, 1, 1)[:2]
-    sizes = [_block(codes.shape[axis], grid[axis], block[axis : axis + 1]) for axis in (0, 1)]
+    sizes = [_block_size(codes.shape[axis], grid[axis], block[axis : axis + 1]) for axis in (0, 1)]
     if len(given) > 2 or not all(sizes) or (len(given) == 1 and 1 < sizes[0] < codes.shape[0]):
         raise damaged(codes.name, f"is {list(codes.shape)}, which scales {list(given)} do not fit")
     (height, width), table = sizes, _table(scales, grid)
@@ -52,8 +52,8 @@ def _table(scales: StoredTensor | None, grid: tuple[int, ...]) -> Callable[[], n
     return lambda: np.ones(grid, np.float32) if scales is None else scales.whole().reshape(grid)
 
 
-def _block(length: int, count: int, declared: tuple[int, ...]) -> int:
-    """How many of `length` share each of `count` scales; 0 if that cannot be told."""
+def _block_size(length: int, count: int, declared: tuple[int, ...]) -> int:
+    """The block size along an axis of `length` that has `count` scales; 0 if it is unclear."""
     if count in (1, length):
         return length // count
     guesses = {_USUAL_BLOCK, *([] if length % count else [length // count])}

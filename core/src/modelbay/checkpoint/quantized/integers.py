@@ -5,7 +5,7 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
-from modelbay.checkpoint.quantized.declared import Declared, unsupported
+from modelbay.checkpoint.quantized.declared import DeclaredQuantization, unsupported
 from modelbay.checkpoint.quantized.parts import WORDS, damaged, take, unpack
 from modelbay.checkpoint.tensors import FLOAT_DTYPES, Coding, StoredTensor
 from modelbay.quantization.formats import (
@@ -19,12 +19,13 @@ from modelbay.quantization.formats import (
 )
 
 Rows = Callable[[int, int], np.ndarray]
+"""Reads the values for the outputs from `start` to `stop`."""
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
-"""Where in its word each of eight outputs is."""
+"""The position of each of eight outputs within their 32-bit word."""
 
 
-def join_integers(tensors: dict[str, StoredTensor], declared: Declared) -> None:
-    """Replace each `qweight` and its companions by a `weight`."""
+def join_integers(tensors: dict[str, StoredTensor], declared: DeclaredQuantization) -> None:
+    """Replace each `qweight`, with its scales, zero points and `g_idx`, by a `weight`."""
     for layer in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
         words, zeros = (take(tensors, f"{layer}.{part}", WORDS) for part in ("qweight", "qzeros"))
         scales = take(tensors, f"{layer}.scales", FLOAT_DTYPES)
@@ -44,9 +45,9 @@ def join_integers(tensors: dict[str, StoredTensor], declared: Declared) -> None:
 
 
 def _awq(
-    words: StoredTensor, zeros: StoredTensor, scales: StoredTensor, declared: Declared
+    words: StoredTensor, zeros: StoredTensor, scales: StoredTensor, declared: DeclaredQuantization
 ) -> StoredTensor:
-    """[inputs, outputs / 8], and the zero points likewise by group."""
+    """An AWQ matrix. Its codes are [inputs, outputs / 8], and its zeros [groups, outputs / 8]."""
     count, outputs = scales.shape
     if words.shape[1] * 8 != outputs or zeros.shape != (count, words.shape[1]):
         raise damaged(words.name, "does not fit its scales and zero points in AWQ's layout")
@@ -68,9 +69,9 @@ def _gptq(
     zeros: StoredTensor,
     scales: StoredTensor,
     listed: StoredTensor | None,
-    declared: Declared,
+    declared: DeclaredQuantization,
 ) -> StoredTensor:
-    """The codes are packed along the inputs, but the zero points along the outputs."""
+    """A GPTQ matrix. Its codes are packed along the inputs, and its zeros along the outputs."""
     count, outputs = scales.shape
     bits, rest = divmod(zeros.shape[1] * 32, outputs)  # Layers may differ from the config.
     fits = not rest and bits in (2, 3, 4, 8) and words.shape[0] * 32 % bits == 0
@@ -87,7 +88,7 @@ def _gptq(
     def codes(start: int, stop: int) -> np.ndarray:
         return unpack(words.array()[:, start:stop].T, bits)
 
-    def points(start: int, stop: int) -> np.ndarray:
+    def zero_points(start: int, stop: int) -> np.ndarray:
         first = start // 32  # Whatever the bits, 32 outputs fill whole words.
         packed = zeros.array()[:, first * bits : whole_groups(stop, 32) * bits].view(np.uint32)
         if declared.lowered_zeros == "by word" and bits != 3:
@@ -96,9 +97,9 @@ def _gptq(
             fields = unpack(packed, bits) + np.uint8(declared.lowered_zeros != "no") & 2**bits - 1
         return fields.T[start - first * 32 : stop - first * 32]
 
-    symmetric = declared.symmetric and bool((points(0, outputs) == 2 ** (bits - 1)).all())
+    symmetric = declared.symmetric and bool((zero_points(0, outputs) == 2 ** (bits - 1)).all())
     formats = (None, INT8) if bits == 8 else (INT4_ZEROS, INT4)
-    return grouped_matrix(words.name, codes, points, scales, groups, formats[symmetric], bits)
+    return grouped_matrix(words.name, codes, zero_points, scales, groups, formats[symmetric], bits)
 
 
 def _even_groups(name: str, inputs: int, count: int, size: int) -> np.ndarray:
@@ -116,7 +117,11 @@ def grouped_matrix(
     format: Format | None,
     bits: int,
 ) -> StoredTensor:
-    """`groups` has each input's group. Sorted by it, the columns are what the kernels take."""
+    """A matrix with the values `(codes - zeros) * scales`. `groups` has each input's group.
+
+    The kernels take the columns sorted by group. Without a `format`, or if the kernels cannot run
+    such groups, the matrix is read only as floats.
+    """
     inputs, size = len(groups), max(1, int(np.count_nonzero(groups == 0)))
     order = np.argsort(groups, kind="stable") if (np.diff(groups) < 0).any() else None
     even = np.array_equal(np.sort(groups), np.arange(inputs) // size)

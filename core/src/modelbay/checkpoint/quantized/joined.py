@@ -1,16 +1,16 @@
-"""A checkpoint's tensors with each quantized matrix as one, or a refusal that names the form."""
+"""Joins the tensors of each quantized matrix into one, and refuses unsupported formats by name."""
 
 from collections.abc import Mapping
 
 from modelbay.checkpoint.quantized.compressed import join_compressed
-from modelbay.checkpoint.quantized.declared import Declared, unsupported
+from modelbay.checkpoint.quantized.declared import DeclaredQuantization, unsupported
 from modelbay.checkpoint.quantized.float8 import join_float8
 from modelbay.checkpoint.quantized.integers import join_integers
 from modelbay.checkpoint.quantized.microscaled import join_microscaled
 from modelbay.checkpoint.tensors import StoredTensor
 from modelbay.errors import CheckpointError
 
-_TELLTALES = {
+_UNSUPPORTED_SUFFIXES = {
     ".q_invperm": "EXL2",
     ".trellis": "EXL3",
     ".absmax": "bitsandbytes",
@@ -18,7 +18,8 @@ _TELLTALES = {
     ".biases": "MLX",
     ".W_q": "HQQ",
 }
-_FOR_ACTIVATIONS = (
+"""Tensor name suffixes that reveal an unsupported quantizer."""
+_ACTIVATION_SUFFIXES = (
     *(f".{of}_scale" for of in ("input", "output", "activation", "q", "k", "v", "kv", "prob")),
     ".input_scale_ub",
     ".input_zero_point",
@@ -26,10 +27,10 @@ _FOR_ACTIVATIONS = (
 
 
 def join_quantized(
-    stored: Mapping[str, StoredTensor], declared: Declared | None
+    stored: Mapping[str, StoredTensor], declared: DeclaredQuantization | None
 ) -> dict[str, StoredTensor]:
     tensors = dict(stored)
-    for ending, form in _TELLTALES.items():
+    for ending, form in _UNSUPPORTED_SUFFIXES.items():
         if any(name.endswith(ending) for name in tensors):
             raise unsupported(form)
     if declared is not None and declared.method == "compressed":
@@ -46,6 +47,6 @@ def join_quantized(
             )
     join_float8(tensors, declared.block if declared else ())
     if declared or any(tensor.dtype.startswith("F8") for tensor in stored.values()):
-        # Activations are rounded by their own sizes here, or not at all.
-        return {name: t for name, t in tensors.items() if not name.endswith(_FOR_ACTIVATIONS)}
+        # Static activation scales are not used: activations are quantized dynamically, if at all.
+        return {name: t for name, t in tensors.items() if not name.endswith(_ACTIVATION_SUFFIXES)}
     return tensors

@@ -1,4 +1,4 @@
-"""MXFP4: floats of four bits, with a power of two for each 32."""
+"""MXFP4 weights: 4-bit floats, with a power-of-two scale for each 32."""
 
 import math
 
@@ -12,7 +12,7 @@ _NOT_A_NUMBER = 255
 
 
 def join_microscaled(tensors: dict[str, StoredTensor]) -> None:
-    """Make NAME of NAME_blocks and NAME_scales, with the rows of one expert after another."""
+    """Replace NAME_blocks and NAME_scales by NAME, with one expert's rows after another."""
     for name in [name.removesuffix(_CODES) for name in tensors if name.endswith(_CODES)]:
         codes, scales = (take(tensors, name + part, ["U8"], None) for part in (_CODES, _SCALES))
         if len(scales.shape) < 2 or codes.shape != (*scales.shape, GROUP // 2):

@@ -1,4 +1,4 @@
-"""Taking apart the tensors that hold one quantized matrix."""
+"""Helpers that validate and unpack the tensors of a quantized matrix."""
 
 from collections.abc import Collection
 
@@ -20,7 +20,7 @@ def damaged(name: str, fault: str) -> CheckpointError:
 def take(
     tensors: dict[str, StoredTensor], name: str, dtypes: Collection[str], axes: int | None = 2
 ) -> StoredTensor:
-    """Remove a tensor that must be there."""
+    """Remove and return a required tensor, after checking its dtype and its number of axes."""
     if (tensor := tensors.pop(name, None)) is None:
         raise damaged(name, "is missing")
     if tensor.dtype not in dtypes or axes not in (None, len(tensor.shape)) or 0 in tensor.shape:
@@ -29,7 +29,7 @@ def take(
 
 
 def unpack(words: np.ndarray, bits: int) -> np.ndarray:
-    """Each row as one stream of bits, lowest first, cut into unsigned bytes."""
+    """Unpack each row, a stream of `bits`-bit values with the lowest bit first, into uint8."""
     data = np.ascontiguousarray(words).view(np.uint8)
     if 8 % bits == 0:
         fields = [data >> shift & 2**bits - 1 for shift in range(0, 8, bits)]

@@ -1,10 +1,9 @@
-"""The steps of a GPU's trial, and how close their results must be. It runs as a child process."""
+"""Runs the same steps on the CPU and a GPU and compares the logits, in a child process."""
 
 import contextlib
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import attrs
 import numpy as np
@@ -27,6 +26,7 @@ from modelbay.system import parent
 from modelbay.target import Gpu, usable_cores
 
 ON_GPU = "gpu"
+"""The name of the child's step in which a crash is blamed on the GPU's kernels."""
 _STEPS = {
     "reading prompts": [(66, 7, 1)],
     "decoding": [(1, 1, 1), (1, 1, 1), (1, 1, 1), (9, 0, 1), (1, 0, 0), (0, 1, 0)],
@@ -37,6 +37,8 @@ has other kernels for many rows, for a few and for one, and may capture a step t
 
 @attrs.frozen
 class Trial:
+    """A GPU, and the same model compiled for it (`library`) and for the CPU."""
+
     device: Device
     library: Library
     on_cpu: Library
@@ -45,7 +47,7 @@ class Trial:
 
 
 def compare(trial: Trial, scratch: Path, begin: Callable[[str], object]) -> str | None:
-    """What is wrong with the GPU's results, if anything."""
+    """Describe what is wrong with the GPU's results; `None` if they match the CPU's."""
     manifest, weights = _shortened(trial, trial.library), scratch / "weights.bin"
     _write_weights(manifest, weights)
     expected = _logits(trial, trial.on_cpu, weights, None)
@@ -66,26 +68,30 @@ def compare(trial: Trial, scratch: Path, begin: Callable[[str], object]) -> str 
             ) from error
         return f"its kernels crashed ({cause})"
     routed = any(weight.chosen < weight.stack for weight in manifest.weights)
-    for work, rows in expected.items():
+    for phase, rows in expected.items():
         with np.errstate(all="ignore"):
-            errors = np.linalg.norm(got[work] - rows, axis=1) / np.linalg.norm(rows, axis=1)
+            errors = np.linalg.norm(got[phase] - rows, axis=1) / np.linalg.norm(rows, axis=1)
         if not np.isfinite(errors).all():
-            return f"in {work} it gives NaN or infinity"
-        # Rounding sends some tokens to other experts.
-        gap, limit = np.quantile(errors, 0.25 if routed else 1), _limit(trial)
+            return f"in {phase} it gives NaN or infinity"
+        # Rounding routes some tokens to other experts, so with experts only a quartile must match.
+        gap, limit = np.quantile(errors, 0.25 if routed else 1), _tolerance(trial)
         if gap > limit:
-            return f"in {work} its logits differ from the CPU's by {gap:.1%} (limit {limit:.1%})"
+            return f"in {phase} its logits differ from the CPU's by {gap:.1%} (limit {limit:.1%})"
     return None
 
 
 def _shortened(trial: Trial, library: Library) -> Manifest:
-    """Both devices run the same blocks. On a CPU, the one that drops rows is a kind of its own."""
+    """The library's manifest cut down to the blocks to try, the same on both devices.
+
+    On a CPU, the block that drops unneeded rows is a kind of its own.
+    """
     blocks = one_block_of_each_kind(trial.library.manifest)
     blocks |= one_block_of_each_kind(trial.on_cpu.manifest)
     return library.manifest.keeping(sorted(blocks), embed=True, entry_points=True)
 
 
 def one_block_of_each_kind(manifest: Manifest) -> set[int]:
+    """The first block of each compiled function, and the blocks that write their state."""
     kinds: dict[object, int] = {}
     writers: dict[int, int] = {}
     for number, call in enumerate(manifest.blocks):
@@ -106,10 +112,10 @@ def _logits(
     random = np.random.default_rng(0)
     ids = [random.integers(0, trial.vocab_size, length).tolist() for length in lengths]
     manifest, done = _shortened(trial, library), [0] * len(ids)
-    room = Reservation(manifest, len(ids), int(max(lengths)))
+    reservation = Reservation(manifest, len(ids), int(max(lengths)))
     factors = [(each, _random_factor(each)) for each in manifest.factors]
     runner = LocalRunner(
-        manifest, library.folder, weights, trial.vocab_size, room.capacity, device, factors
+        manifest, library.folder, weights, trial.vocab_size, reservation.capacity, device, factors
     )
 
     def finished(step: Step) -> StepResult:
@@ -123,7 +129,7 @@ def _logits(
             if count:
                 start = 0 if manifest.whole_sequences else done[number]
                 own = ids[number][:count] if manifest.whole_sequences else ids[number]
-                chunk = room.chunk(number, own, start, start + count)
+                chunk = reservation.chunk(number, own, start, start + count)
                 chunks.append(attrs.evolve(chunk, adapter=number))
                 done[number] += count
         rows = range(sum(counts))
@@ -133,18 +139,21 @@ def _logits(
         draws = {rows[-1]: Draw()}
         result = finished(Step(chunks, logits=rows, draws=draws))
         last = result.logits[-1]
-        # The head may round one row otherwise than many, so a close second will do.
-        likeliest = np.flatnonzero(last >= last.max() - _limit(trial) * 10 * last.std())
+        # The head may round differently for one row than for many, so a close second will do.
+        likeliest = np.flatnonzero(last >= last.max() - _tolerance(trial) * 10 * last.std())
         if np.isfinite(last).all() and result.tokens[0] not in likeliest:
             raise _WrongTokenError
         return result.logits
 
     with contextlib.closing(ThreadPool(usable_cores())) as pool, pool.attached():
-        return {work: np.concatenate([run(c) for c in steps]) for work, steps in _STEPS.items()}
+        return {phase: np.concatenate([run(c) for c in steps]) for phase, steps in _STEPS.items()}
 
 
-def _limit(trial: Trial) -> float:
-    """Of a row's relative error. The CPU may round activations to 8 bits, and a GPU to 16 or 8."""
+def _tolerance(trial: Trial) -> float:
+    """The largest relative error allowed in a row of logits.
+
+    The CPU may round activations to 8 bits, and a GPU to 16 or 8.
+    """
     layout, manifest = trial.layout, trial.library.manifest
     if layout.float8_arithmetic:
         return 0.25
@@ -155,7 +164,7 @@ def _limit(trial: Trial) -> float:
 
 
 def _write_weights(manifest: Manifest, file: Path) -> None:
-    """Gains and biases differ widely, so that a kernel which reads the wrong one shows."""
+    """Write random weights. Gains and biases differ widely, to expose a kernel's mix-ups."""
     write_random_weights(manifest, file)
     memory, random = np.memmap(file, np.uint8, "r+"), np.random.default_rng(0)
     for weight, offset in zip(manifest.weights, manifest.weight_offsets, strict=True):
@@ -166,17 +175,17 @@ def _write_weights(manifest: Manifest, file: Path) -> None:
 
 
 def _random_factor(factor: Factor) -> np.ndarray:
-    """So that a term is about half as large as its input."""
+    """A random LoRA factor, scaled so that its term is about half as large as its input."""
     sizes, random = factor.sizes, np.random.default_rng(factor.words)
     spread = 0.5 / sizes.rank**0.5 if factor.is_up else 1 / factor.width**0.5
     return as_lines(random.normal(0, spread, factor.words // sizes.line_words * LINE), sizes)
 
 
-def _stand_in_for_other_shards() -> None:
-    """For a shard's library, the other shards' parts are zeros."""
+def _stub_collectives() -> None:
+    """Register collectives under which a shard runs alone: the other shards contribute zeros."""
     import tvm_ffi  # After `ffi`, which loads it without torch.
 
-    def alone(own: Any, result: Any) -> None:
+    def alone(own: ffi.Tensor, result: ffi.Tensor) -> None:
         with ffi.writing(result) as array:
             array[...] = 0
             array[:, : own.shape[1]] = ffi.read(own)
@@ -185,13 +194,13 @@ def _stand_in_for_other_shards() -> None:
         tvm_ffi.register_global_func(name, alone, override=True)
 
 
-def _answer(scratch: str) -> str | None:
+def _run_trial(scratch: str) -> str | None:
     trial = pickle.loads(Path(scratch, "trial").read_bytes())
     assert isinstance(trial.device.target, Gpu)
     ffi.load_backend(trial.device.target.kind)
-    _stand_in_for_other_shards()
+    _stub_collectives()
     return compare(trial, Path(scratch), parent.begin)
 
 
 if __name__ == "__main__":
-    parent.serve(_answer)
+    parent.serve(_run_trial)

@@ -1,4 +1,4 @@
-"""Has the trial run in a child process, remembers its result, and acts on it."""
+"""Runs a GPU's trial in a child process, caches the result, and may fall back to the CPU."""
 
 import functools
 import json
@@ -17,7 +17,7 @@ from modelbay.quantization.schemes import Scheme
 from modelbay.runtime.device import Device, open_device
 from modelbay.system.child import Child, ChildError
 
-_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 _CODE = (Path(__file__).parent, Path(__file__).parents[2] / "runtime")
 
 
@@ -29,21 +29,22 @@ def proven_library(
     shard: tuple[int, int] | None = None,
     package: Package | None = None,
 ) -> tuple[Device, Library]:
-    """The device to run on, with its library. If a GPU fails, that is the CPU, or an error.
+    """The device to run on, with its library. A GPU must first pass its trial.
 
-    `package` has a library for `device` that was compiled beforehand.
+    If it fails, the CPU replaces a GPU that was chosen automatically; otherwise, or with a
+    `package` (a library for `device` that was compiled beforehand), the failure is raised.
     """
     build = functools.partial(compile_library, model, scheme, shard=shard)
     given = package.library() if package else None
     if not device.is_gpu:
         return device, given or build(device.target)
     cpu = open_device("cpu")
-    # First, so that a fault of the plugin is not laid on the GPU.
+    # Compiled first, so that a fault of the plugin is not blamed on the GPU.
     on_cpu = (package and package.library_for_trial(cpu.target)) or build(cpu.target)
     try:
         library = given or build(device.target)
         trial = steps.Trial(device, library, on_cpu, model.config.vocab_size, scheme.layout)
-        if (fault := _remembered(trial, model.name, scheme.name)) is None:
+        if (fault := _cached_fault(trial, model.name, scheme.name)) is None:
             return device, library
         error = ModelbayError(
             f"{device.name} failed its trial with {model.name} in {scheme.name}: {fault}\n"
@@ -58,7 +59,9 @@ def proven_library(
     return attrs.evolve(cpu, fallback=said), on_cpu
 
 
-def _remembered(trial: steps.Trial, model: str, quantization: str) -> str | None:
+def _cached_fault(trial: steps.Trial, model: str, quantization: str) -> str | None:
+    """The trial's fault, if any. The trial runs only if the cache has no result for it."""
+
     def make(out: Path) -> None:
         progress.notice(f"Comparing {trial.device.name} with the CPU, once for this model...")
         with tempfile.TemporaryDirectory(dir=out) as scratch:
@@ -75,14 +78,15 @@ def _remembered(trial: steps.Trial, model: str, quantization: str) -> str | None
 
 
 def run_apart(trial: steps.Trial, scratch: Path) -> str | None:
-    """What is wrong with the GPU's results. A fault that may pass, such as a full card, is raised.
+    """Describe what is wrong with the GPU's results. A transient fault, like no memory, is raised.
 
-    A kernel that crashes takes its process along, or leaves it unable to use the GPU.
+    The trial runs in a child, since a kernel that crashes ends its process or ruins its GPU
+    context.
     """
     (scratch / "trial").write_bytes(pickle.dumps(trial))
     try:
         with Child(steps.__name__) as child:
-            fault: str | None = child.call(str(scratch), timeout=_SECONDS)
+            fault: str | None = child.call(str(scratch), timeout=_TIMEOUT_SECONDS)
             return fault
     except ChildError as error:
         from_outside = error.reason in ("time", "memory") or "SIGKILL" in str(error)

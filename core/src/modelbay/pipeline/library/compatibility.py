@@ -5,13 +5,13 @@ import shlex
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import attrs
 
 from modelbay import cache
 from modelbay.errors import RequestError
 from modelbay.imports import tvm_versions
+from modelbay.json_types import JsonObject
 from modelbay.pipeline.library.package import Package
 from modelbay.pipeline.source import Source
 from modelbay.quantization.panels import Packing
@@ -19,12 +19,13 @@ from modelbay.quantization.schemes import Scheme
 from modelbay.target import Target, cannot_run, describe
 
 _CORE = Path(__file__).parents[2]
-_READS_A_LIBRARY = ("manifest", "quantization/panels.py", "quantization/records.py", "runtime")
+_RUNTIME_CODE = ("manifest", "quantization/panels.py", "quantization/records.py", "runtime")
+"""The code that loads and runs a library. A package fits only the same code."""
 
 
 def about_library(
     source: Source, scheme: Scheme, target: Target, options: Mapping[str, int]
-) -> dict[str, Any]:
+) -> JsonObject:
     """The content of `library.json`. `options` are the defaults that `compile` was given."""
     return {
         "runtime": _runtime(),
@@ -38,7 +39,7 @@ def about_library(
 
 
 def implied_quantization(package: Package, source: Source) -> str | None:
-    """The library's, unless the weights have one of their own."""
+    """The library's quantization, unless the checkpoint has one of its own."""
     return None if source.folder.stored_scheme() else package.about.text("quantization")
 
 
@@ -48,7 +49,10 @@ def check_compatible(package: Package, source: Source, scheme: Scheme, target: T
 
 
 def check_formats(package: Package, source: Source, scheme: Scheme) -> None:
-    """Once the weights are here: a quantized checkpoint may leave any matrix as it was."""
+    """Refuse a library that reads any matrix in another format than the weights have.
+
+    This needs the weights, since a quantized checkpoint may leave any matrix unquantized.
+    """
     manifest, layout = package.manifest, scheme.layout
     parameters = {parameter.names[0]: parameter for parameter in manifest.parameters}
     reordered = {weight.parameter for weight in manifest.weights if weight.layout == "order"}
@@ -96,15 +100,15 @@ def _mismatch(
 
 
 def _runtime() -> str:
-    """The digest tells apart checkouts that carry one version number."""
-    build = cache.code_digest(*(_CORE / part for part in _READS_A_LIBRARY))[:8]
+    """The runtime's version, with a digest that tells apart checkouts of one version number."""
+    build = cache.code_digest(*(_CORE / part for part in _RUNTIME_CODE))[:8]
     tvm = ", ".join(f"{name} {version}" for name, version in tvm_versions().items())
     return f"modelbay {metadata.version('modelbay')} (runtime {build}, {tvm})"
 
 
-def _architecture(source: Source) -> dict[str, Any]:
+def _architecture(source: Source) -> JsonObject:
     """Each setting that shapes the library, with nested ones as `rope.theta`."""
-    flat: dict[str, Any] = {}
+    flat: JsonObject = {}
     for key, value in json.loads(json.dumps(attrs.asdict(source.config), default=repr)).items():
         nested = value.items() if isinstance(value, dict) else ()
         flat |= {f"{key}.{inner}": each for inner, each in nested} or {key: value}

@@ -1,4 +1,4 @@
-"""Has a model compiled in a child process, so that a crash of the compiler is an error message."""
+"""Compiles a model in a child process, so that a crash of the compiler becomes an error message."""
 
 import errno
 import json
@@ -7,17 +7,19 @@ import pickle
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol, TypedDict
 
 import attrs
 
 from modelbay import cache, errors, progress
 from modelbay.imports import has_compiler, tvm_versions
+from modelbay.json_types import Json
 from modelbay.manifest import Manifest, ParameterInfo
 from modelbay.manifest.states import StateSize
 from modelbay.pipeline.library.process import run_job
 from modelbay.pipeline.source import Source
 from modelbay.plugin import ModelConfig
+from modelbay.quantization.layout import Layout
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family
 from modelbay.registry.guard import fault_in_child, guarded
@@ -26,8 +28,10 @@ from modelbay.system.child import ChildError
 from modelbay.target import Isa, Target, check_capabilities, check_compiler, machine
 
 _CORE = Path(__file__).parents[2]
-_SHAPES_A_LIBRARY = ("compiler", "layers", "plugin", "quantization", "manifest", "target")
-_LITTLE_ROOM = 1 << 20
+_LIBRARY_CODE = ("compiler", "layers", "plugin", "quantization", "manifest", "target")
+"""The code that a library depends on. Its digest is part of the cache key."""
+_MIN_FREE_BYTES = 1 << 20
+"""With fewer free bytes than this, a failure of the compiler is blamed on the disk."""
 _STAGES = ("import", "build_model", "lower", "generate")
 
 
@@ -35,6 +39,17 @@ _STAGES = ("import", "build_model", "lower", "generate")
 class Library:
     folder: Path
     manifest: Manifest
+
+
+class _CompileJob(TypedDict, total=False):
+    """What the compiler is asked for. Without a `target`, it only traces the model."""
+
+    layout: Layout
+    target: Target
+    extras: list[str]
+    shard: tuple[int, int] | None
+    kept: Path | None
+    """The cache folder of compiled kernels."""
 
 
 class Architecture(Protocol):
@@ -57,27 +72,33 @@ def compile_library(
     extras: Sequence[str] = (),
     shard: tuple[int, int] | None = None,
 ) -> Library:
-    """`shard` is (which, of how many) for tensor parallelism.
+    """The model's library, from the cache or newly compiled.
 
-    `extras` are for debugging: `ir` keeps each stage, and `taps` the values inside blocks.
+    `shard` is (index, count) for tensor parallelism. `extras` are for debugging: `ir` keeps each
+    stage, and `taps` the values inside blocks.
     """
     check_capabilities(target, scheme.name, float8_arithmetic=scheme.layout.float8_arithmetic)
     scheme.layout.cache_on(cpu=isinstance(target, Isa))  # Refuses before the compiler starts.
-    job = {"layout": scheme.layout, "target": target, "extras": list(extras), "shard": shard}
+    job: _CompileJob = {
+        "layout": scheme.layout,
+        "target": target,
+        "extras": list(extras),
+        "shard": shard,
+    }
     key = cache.key_of(_identity(source), machine(), job)
     about = {"model": source.name, "form": f"{scheme.name} for {target.name}"}
     title = f"Compiling for {target.name}"
 
     def make(out: Path) -> None:
-        _run_job(source, job | {"kept": _kept_kernels(target)}, out, title)
+        _run_job(source, job | {"kept": _kernel_cache(target)}, out, title)
 
     folder = cache.entry("libraries", key, make, about)
     manifest = Manifest.from_json((folder / "manifest.json").read_bytes())
     return Library(folder, attrs.evolve(manifest, quantization=scheme.name))
 
 
-def _kept_kernels(target: Target) -> Path | None:
-    """A GPU's kernels are compiled together, by its own tools."""
+def _kernel_cache(target: Target) -> Path | None:
+    """The cache folder of compiled CPU kernels. A GPU has none: its kernels compile together."""
     if not isinstance(target, Isa):
         return None
     key = cache.key_of(cache.code_digest(_CORE / "compiler"), tvm_versions(), machine(), target)
@@ -95,7 +116,9 @@ def state_size(source: Architecture) -> StateSize:
     return StateSize(**_traced(source, "state.json"))
 
 
-def _traced(source: Architecture, name: str) -> Any:
+def _traced(source: Architecture, name: str) -> Json:
+    """Read a JSON file that results from tracing the model, which is done once and cached."""
+
     def make(out: Path) -> None:
         _run_job(source, {"extras": [], "shard": None}, out, "Reading the architecture")
 
@@ -106,12 +129,13 @@ def _traced(source: Architecture, name: str) -> Any:
 
 
 def _identity(source: Architecture) -> tuple[object, ...]:
-    core = cache.code_digest(*(_CORE / part for part in _SHAPES_A_LIBRARY))
+    """The part of a cache key that stands for the model and for the code that builds it."""
+    core = cache.code_digest(*(_CORE / part for part in _LIBRARY_CODE))
     plugin = source.family.plugin.code_digest()
     return source.model_type, source.config, plugin, core, tvm_versions()
 
 
-def _run_job(source: Architecture, job: dict[str, Any], out: Path, title: str) -> None:
+def _run_job(source: Architecture, job: _CompileJob, out: Path, title: str) -> None:
     if not has_compiler():
         raise errors.ModelbayError(
             f"{source.name} needs the compiler, which this installation lacks. Run `modelbay "
@@ -121,7 +145,7 @@ def _run_job(source: Architecture, job: dict[str, Any], out: Path, title: str) -
     if "target" in job:
         check_compiler(job["target"])
     with guarded(source.family.plugin, "parse_config"):
-        config = pickle.dumps(source.config)  # Apart, since reading it imports the plugin.
+        config = pickle.dumps(source.config)  # Separately: unpickling it imports the plugin.
     names = {"model_type": source.model_type, "plugin": source.family.plugin.name}
     (out / "job").write_bytes(pickle.dumps(job | names | {"config": config}))
     (out / "log").touch()
@@ -129,7 +153,7 @@ def _run_job(source: Architecture, job: dict[str, Any], out: Path, title: str) -
         try:
             run_job(out, lambda stage: bar.update(_STAGES.index(stage) - bar.n))
         except ChildError as error:
-            if shutil.disk_usage(out).free < _LITTLE_ROOM:
+            if shutil.disk_usage(out).free < _MIN_FREE_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             details = error.traceback or (out / "log").read_text(errors="replace")[-4000:]
             report = RuntimeError(f"in the compiler's process:\n{details}")

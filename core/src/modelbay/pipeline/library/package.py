@@ -14,12 +14,13 @@ import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import attrs
 
 from modelbay import cache
 from modelbay.errors import ModelbayError, RequestError, describe
+from modelbay.json_types import Json
 from modelbay.manifest import Manifest
 from modelbay.paths import user_path
 from modelbay.pipeline.library.compile import Library
@@ -35,7 +36,7 @@ _LINKERS = ("cc", "gcc", "clang", "ld.lld", "ld")
 _MOST_BYTES = 1 << 30
 
 
-def check_output(path: Path, target: Mapping[str, Any]) -> None:
+def check_output(path: Path, target: Mapping[str, Json]) -> None:
     """Refuse what `write_package` could not write, before anything is compiled."""
     instead = f"Write -o {path.with_suffix('.tar') if path.name else 'model.tar'} instead"
     if path.suffix not in (".tar", ".so", ".dylib"):
@@ -55,9 +56,9 @@ def check_output(path: Path, target: Mapping[str, Any]) -> None:
 
 
 def write_package(
-    library: Library, about: Mapping[str, Any], path: Path, for_trial: Library | None = None
+    library: Library, about: Mapping[str, Json], path: Path, for_trial: Library | None = None
 ) -> None:
-    """`for_trial` is the same model for a CPU, which a card is compared with."""
+    """Write a library as one file. `for_trial` is a CPU library to compare a GPU with."""
     files = _files_of(library)
     if for_trial:
         files |= {_FOR_TRIAL + name: data for name, data in _files_of(for_trial).items()}
@@ -93,6 +94,8 @@ def _files_of(library: Library) -> dict[str, bytes]:
 
 @attrs.frozen
 class Package:
+    """A library file, read into memory and checked against its checksums."""
+
     path: Path
     about: Settings
     files: Mapping[str, bytes]
@@ -125,11 +128,12 @@ class Package:
         return Manifest.from_json(self.files["manifest.json"])
 
     def library(self) -> Library:
+        """The library, unpacked into the cache."""
         own = {name: data for name, data in self.files.items() if not name.startswith(_FOR_TRIAL)}
         return self._in_cache(own, "")
 
     def library_for_trial(self, cpu: Target) -> Library | None:
-        """If it has one that runs on this CPU."""
+        """The CPU library for a GPU's trial, if the package has one that runs on this CPU."""
         names = [name for name in self.files if name.startswith(_FOR_TRIAL)]
         files = {name.removeprefix(_FOR_TRIAL): self.files[name] for name in names}
         if not files:
@@ -170,15 +174,15 @@ def _refuse_to_replace(path: Path) -> None:
 
 
 def _is_package(path: Path) -> bool:
-    """Whether it is just as `compile` wrote it, so that replacing it loses nothing."""
+    """Whether the file is just as `compile` wrote it, so that replacing it loses nothing."""
     try:
         return path.is_file() and Package.read(path).about.text("runtime").startswith("modelbay ")
     except ModelbayError:
         return False
 
 
-def find_linker(target: Mapping[str, Any]) -> str | None:
-    """One that makes a shared library for the target. Only LLVM's does so for other machines."""
+def find_linker(target: Mapping[str, Json]) -> str | None:
+    """A linker that makes shared libraries for the target. Only LLVM's can cross-link."""
     if (target["machine"], target["system"]) == (machine(), system()) and system() != "windows":
         return next(filter(None, map(shutil.which, _LINKERS)), None)
     return shutil.which("ld.lld") if target["system"] in ("linux", "android") else None
@@ -187,7 +191,7 @@ def find_linker(target: Mapping[str, Any]) -> str | None:
 def link(
     objects: Sequence[Path], advice: str, linker: str | None = None, flags: Sequence[str] = ()
 ) -> bytes:
-    """A shared library; by default, for this machine. `advice` ends the message of a failure."""
+    """Link a shared library, by default for this machine. `advice` ends any error message."""
     linker = linker or next(filter(None, map(shutil.which, _LINKERS)))
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, _SHARED)

@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import attrs
 import numpy as np
@@ -25,6 +24,7 @@ from modelbay.quantization.calibrated import Calibration, block_shape, in_blocks
 from modelbay.quantization.panels import Packing
 from modelbay.quantization.records import read_activations
 from modelbay.quantization.schemes import Scheme
+from modelbay.runtime.ffi import Tensor
 from modelbay.runtime.reservation import Reservation
 from modelbay.runtime.runner import LocalRunner
 from modelbay.runtime.step import Step
@@ -32,17 +32,17 @@ from modelbay.runtime.threads import ThreadPool
 from modelbay.target import choose_isa
 
 WINDOW = 512
-MOST_WINDOWS = 64
-FEWEST_TOKENS = 512
+MAX_WINDOWS = 64
+MIN_TOKENS = 512
 _SINKS = 4
-"""A window's first tokens have activations so huge that they would be all that counts."""
+"""How many of a window's first tokens to skip: attention sinks' huge activations would dominate."""
 _DEFAULT_TEXT = Path(__file__).with_name("calibration.txt")
 
 
 def calibration_text(
     source: Source, scheme: Scheme, dataset: str | os.PathLike[str] | None
 ) -> str | None:
-    """`None` if there is nothing to calibrate."""
+    """The text to calibrate on; `None` if there is nothing to calibrate."""
     if scheme.calibrated and not is_stored_in(source, scheme):
         return _read_dataset(dataset)
     if dataset is not None:
@@ -54,7 +54,7 @@ def calibration_text(
 
 
 def _read_dataset(dataset: str | os.PathLike[str] | None) -> str:
-    """A text file, or JSON lines that each have a `text`."""
+    """Read a text file, or JSON lines that each have a `text`."""
     path = user_path(dataset or _DEFAULT_TEXT)
     try:
         text = decode_text(path.read_bytes(), path)
@@ -75,6 +75,8 @@ def _read_dataset(dataset: str | os.PathLike[str] | None) -> str:
 
 @attrs.frozen
 class Calibrator:
+    """Measures the second moments of each matrix's inputs, over windows of tokens."""
+
     source: Source
     scheme: Scheme
     windows: list[list[int]]
@@ -84,21 +86,21 @@ class Calibrator:
     def for_text(cls, source: Source, scheme: Scheme, text: str, threads: int) -> "Calibrator":
         tokenizer, config = tokenizer_of(source, None), source.config
         ids = [i for i in tokenizer.encode(text, add_special_tokens=False) if i < config.vocab_size]
-        if len(ids) < FEWEST_TOKENS:
+        if len(ids) < MIN_TOKENS:
             raise RequestError(
-                f"The dataset has {len(ids)} tokens, but calibration needs {FEWEST_TOKENS} or more."
+                f"The dataset has {len(ids)} tokens, but calibration needs {MIN_TOKENS} or more."
             )
         opening = tokenizer.encode("")[:2]
         size = min(WINDOW, config.context_length) - len(opening)
         windows = [opening + ids[at : at + size] for at in range(0, len(ids), size)]
-        return cls(source, scheme, windows[:: -(-len(windows) // MOST_WINDOWS)], threads)
+        return cls(source, scheme, windows[:: -(-len(windows) // MAX_WINDOWS)], threads)
 
     @property
     def key(self) -> str:
         return cache.key_of(self.windows, cache.code_digest(Path(__file__)))
 
     def measure(self, scratch: Path) -> dict[str, Calibration]:
-        """A calibration for each matrix of under 8 bits. The large arrays lie in `scratch`."""
+        """A calibration for each matrix of under 8 bits. Large arrays are mapped from `scratch`."""
         name = self.scheme.name.removesuffix("_calibrated")
         plain = attrs.evolve(self.scheme, name=name, calibrated=False)
         library = compile_library(self.source, plain, choose_isa())
@@ -110,10 +112,10 @@ class Calibrator:
             if any(map(takes_calibration, Packing.of(w).formats))
         }
         moments = _empty_moments(matrices, scratch)
-        room, vocab_size = Reservation(manifest, 1, WINDOW), self.source.config.vocab_size
-        runner = LocalRunner(manifest, library.folder, weights, vocab_size, room.capacity)
+        reservation, vocab_size = Reservation(manifest, 1, WINDOW), self.source.config.vocab_size
+        runner = LocalRunner(manifest, library.folder, weights, vocab_size, reservation.capacity)
 
-        def record(kernel: str, arguments: Sequence[Any], before: bool) -> None:
+        def record(kernel: str, arguments: Sequence[Tensor], before: bool) -> None:
             tensors = (each for each in arguments if before and hasattr(each, "data_ptr"))
             for name in map(runner.parameter_of, tensors):
                 if name in moments and (words := matrices[name].input_words) is not None:
@@ -136,7 +138,7 @@ class Calibrator:
         ):
             for window in self.windows:
                 wanted = {LOGITS: range(len(window))} if LOGITS in manifest.entry_points else {}
-                runner.run(Step([room.chunk(0, window, 0, len(window))], outputs=wanted))
+                runner.run(Step([reservation.chunk(0, window, 0, len(window))], outputs=wanted))
                 bar.update()
         calibrations = {}
         for name, sums in moments.items():
@@ -147,10 +149,13 @@ class Calibrator:
 
 
 def _empty_moments(matrices: Mapping[str, Weight], scratch: Path) -> dict[str, np.ndarray]:
-    """Where no input is ever recorded, they stay zero, and the matrix gets the search alone."""
+    """Zeroed accumulators for each matrix, mapped from one file.
+
+    A matrix whose input is never recorded keeps zeros, and is rounded by the scale search alone.
+    """
     shapes = {name: block_shape(weight.inputs) for name, weight in matrices.items()}
     sizes = [count * size * size for count, size in shapes.values()]
-    with (scratch / "moments").open("wb") as file:  # On a full disk, a hole would be a SIGBUS.
+    with (scratch / "moments").open("wb") as file:  # On a full disk, a sparse file means SIGBUS.
         for size in [*sizes, 1]:
             file.write(bytes(4 * size))
     memory = np.memmap(scratch / "moments", np.float32, "r+")

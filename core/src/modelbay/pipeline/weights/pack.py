@@ -1,4 +1,4 @@
-"""A model's tensors to the file that a library reads, a few megabytes at a time."""
+"""Packs a model's tensors into the weights file that a library reads, a few megabytes at a time."""
 
 import functools
 import itertools
@@ -29,7 +29,8 @@ from modelbay.quantization.panels import Packing, Section, locate_rows, padded_p
 from modelbay.quantization.schemes import Scheme
 
 _CORE = Path(__file__).parents[2]
-_SHAPES_WEIGHTS = ("checkpoint", "manifest", "quantization", "pipeline/weights")
+_PACKING_CODE = ("checkpoint", "manifest", "quantization", "pipeline/weights")
+"""The code that packed weights depend on. Its digest is part of the cache key."""
 
 
 def pack_weights(
@@ -39,7 +40,7 @@ def pack_weights(
     threads: int,
     calibrator: CalibrationSource | None = None,
 ) -> Path:
-    """The file of a whole model's weights, from the cache."""
+    """The file of a whole model's weights, from the cache or newly packed."""
     return _packed(source, scheme, manifest, threads, calibrator, decode=False)
 
 
@@ -55,6 +56,7 @@ def decoded_weights(
 
 
 def has_head(weights: Path) -> bool:
+    """Whether the packed weights include the LM head, which an embedding model may lack."""
     return bool(json.loads(weights.with_name("head.json").read_bytes()))
 
 
@@ -74,7 +76,7 @@ def _packed(
         decode and scheme.layout,
         manifest.parameters,
         manifest.weights,
-        cache.code_digest(*(_CORE / part for part in _SHAPES_WEIGHTS)),
+        cache.code_digest(*(_CORE / part for part in _PACKING_CODE)),
     )
 
     def make(out: Path) -> None:
@@ -85,7 +87,7 @@ def _packed(
                 "MODELBAY_HOME to a folder on another disk."
             )
         if source.remote:
-            source.remote.mend_weights(source.folder)
+            source.remote.repair_weights(source.folder)
         with (out / "weights.bin").open("wb") as file:
             file.truncate(manifest.weight_offsets[-1] + manifest.weights[-1].nbytes)
         parameters = {parameter.names[0]: parameter for parameter in manifest.parameters}
@@ -128,7 +130,10 @@ def _pieces(
 def matrix_pieces(
     packing: Packing, tensor: StoredTensor, formats: Sequence[Format], start: int = 0
 ) -> Iterator[Piece]:
-    """They fill zeroed memory from the byte `start` on. Each part of the tensor has a format."""
+    """The pieces that pack a matrix into zeroed memory, from the byte `start` on.
+
+    `formats` has one format for each part of the tensor.
+    """
     mixed = tensor.coding if isinstance(tensor.coding, MixedCoding) else None
     sizes, parts = (mixed.sizes, mixed.parts) if mixed else (tensor.shape[:1], [tensor])
 
@@ -155,7 +160,7 @@ def matrix_pieces(
 
 
 def _read_rows(read: Callable[[int, int], Quantized], rows: np.ndarray) -> Quantized:
-    """Ascending rows. Neighbours are read together."""
+    """Read the ascending `rows`, with one call for each run of consecutive ones."""
     edges = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1), len(rows)]
     runs = ((int(rows[a]), int(rows[b - 1]) + 1) for a, b in itertools.pairwise(edges))
     return Quantized.joined([read(*run) for run in runs])
@@ -164,7 +169,10 @@ def _read_rows(read: Callable[[int, int], Quantized], rows: np.ndarray) -> Quant
 def _exponents(
     packing: Packing, rows: np.ndarray, values: Quantized
 ) -> list[tuple[int, np.ndarray]]:
-    """Those that are not zero, each with its word. Two sections may share a panel's."""
+    """The rows' nonzero exponents, each with its word offset.
+
+    They are written one by one, since two sections may share a panel's exponents.
+    """
     if values.exponents is None:
         return []
     places = packing.exponents_start + packing.padded_places(rows)

@@ -17,7 +17,7 @@ Piece = Callable[[], Sequence[tuple[int, np.ndarray]]]
 def write_pieces(
     files: Mapping[Path, Sequence[Piece]], title: str, size: int, threads: int
 ) -> None:
-    """Fill files that exist, on several threads."""
+    """Run the pieces on several threads, and write their arrays into the existing files."""
 
     def write(job: tuple[Path, Piece]) -> int:
         with np.errstate(all="ignore"):

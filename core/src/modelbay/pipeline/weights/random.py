@@ -43,7 +43,7 @@ def write_random_weights(manifest: Manifest, path: Path) -> None:
 
 
 def _patterns(weight: Weight, random: np.random.Generator) -> Iterator[tuple[int, int, np.ndarray]]:
-    """Runs of a weight's bytes: the start, the size, and what repeats there."""
+    """Yield (start, size, pattern) for each range of a weight's bytes. The pattern repeats."""
     if weight.layout == "order":
         yield 0, weight.nbytes, random.permutation(weight.shape[0]).astype(np.int32)
     elif weight.layout != "panels":
@@ -65,8 +65,8 @@ def _rounded(rows: np.ndarray, format: Format) -> Quantized:
     return round_nearest(rows, format) if format.has_codes else as_floats(rows, format)
 
 
-class _Numbers:
-    """A vocabulary in which each token is its own number."""
+class _NumberVocabulary:
+    """A stand-in vocabulary for random weights, in which each token decodes to its id."""
 
     special_ids = ()
 
@@ -89,4 +89,4 @@ class _Numbers:
 
 
 def number_tokenizer(vocab_size: int) -> Tokenizer:
-    return Tokenizer(_Numbers(vocab_size), Conversation(render=None), ())
+    return Tokenizer(_NumberVocabulary(vocab_size), Conversation(render=None), ())

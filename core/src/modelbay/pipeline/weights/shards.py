@@ -1,4 +1,4 @@
-"""Writes a converted folder's safetensors. The library's own writer needs them all in memory."""
+"""Streams a converted folder's safetensors. The safetensors package needs all arrays in memory."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from modelbay.checkpoint.converted_arrays import EXPONENTS, ParameterEntry, spelling
+from modelbay.checkpoint.converted_arrays import EXPONENTS, ParameterEntry, safetensors_dtype
 from modelbay.checkpoint.tensors import Coding, MixedCoding, StoredTensor
 from modelbay.errors import ModelbayError
 from modelbay.pipeline.weights.pieces import Piece, write_pieces
@@ -27,7 +27,10 @@ def write_shards(
     title: str,
     threads: int,
 ) -> list[ParameterEntry]:
-    """A matrix with several formats becomes an entry for each: NAME.0, NAME.1 and so on."""
+    """Write the tensors, and return their entries for the manifest.
+
+    A matrix with several formats becomes an entry for each: NAME.0, NAME.1 and so on.
+    """
     parts: dict[str, tuple[StoredTensor, Format]] = {}
     for name, tensor in tensors.items():
         if isinstance(tensor.coding, MixedCoding):
@@ -54,7 +57,7 @@ def _write_files(
     title: str,
     threads: int,
 ) -> tuple[list[ParameterEntry], dict[str, np.ndarray]]:
-    """From the file with this number on. Also gives the exponents of the matrices that have any."""
+    """Write shards from the file `number` on. Return their entries, and any row exponents."""
     entries, total, filled = [], 0, 0
     for name, (tensor, format) in parts.items():
         size = _size(_entry(name, tensor, format, 0))
@@ -97,13 +100,13 @@ def _size(entry: ParameterEntry) -> int:
 
 
 def _write_header(path: Path, entries: Sequence[ParameterEntry]) -> dict[str, int]:
-    """Returns where each array starts in the file. Wide dtypes come first, so all are aligned."""
+    """Write a header, and return each array's offset. Wide dtypes come first, so all align."""
     arrays = [item for entry in entries for item in entry.arrays().items()]
     header, starts, at = {}, {}, 0
     for name, (dtype, shape) in sorted(arrays, key=lambda item: -item[1][0].itemsize):
         starts[name], at = at, at + dtype.itemsize * math.prod(shape)
         header[name] = {
-            "dtype": spelling(dtype),
+            "dtype": safetensors_dtype(dtype),
             "shape": shape,
             "data_offsets": [starts[name], at],
         }
@@ -121,7 +124,7 @@ def _pieces(
     starts: Mapping[str, int],
     exponents: dict[str, np.ndarray],
 ) -> Iterator[Piece]:
-    """They add the exponents that they meet to `exponents`."""
+    """The pieces that write one entry. As they run, they record row exponents in `exponents`."""
     rows = entry.shape[0] if entry.shape else 1
     step = math.ceil(READ_VALUES / math.prod(entry.shape[1:]))
 

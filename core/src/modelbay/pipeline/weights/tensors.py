@@ -42,6 +42,8 @@ _LARGEST = 1e38  # Rounding may make a weight somewhat larger, and float32 must 
 
 
 class CalibrationSource(Protocol):
+    """What packing needs of `Calibrator`, whose module imports this one."""
+
     @property
     def key(self) -> str: ...
 
@@ -51,7 +53,10 @@ class CalibrationSource(Protocol):
 def parameter_tensors(
     source: Source, scheme: Scheme, parameters: Sequence[ParameterInfo]
 ) -> dict[str, StoredTensor]:
-    """As the folder has them, by each parameter's first name. Codes stay only under their name."""
+    """The unrounded tensor of each parameter, by its first name.
+
+    A quantized tensor keeps its codes only if `scheme` is the one that it is stored in.
+    """
     optional = _head_parameters(parameters) if source.is_bare else []
     tensors = source.tensors()
     try:
@@ -70,6 +75,7 @@ def parameter_tensors(
 
 
 def is_stored_in(source: Source, scheme: Scheme) -> bool:
+    """Whether the checkpoint's weights are already in this scheme."""
     stored = source.folder.stored_scheme()
     return stored is not None and stored.name == scheme.name
 
@@ -104,7 +110,7 @@ def _stored_format(tensor: StoredTensor) -> Format:
 
 
 def as_found(source: Source, scheme: Scheme) -> Scheme:
-    """`as_stored`, if the weights are here already."""
+    """The result of `as_stored` if the weights are here already, or else `scheme`."""
     if not is_stored_in(source, scheme) or not source.folder.weights_are_here():
         return scheme
     return as_stored(source, scheme, list_parameters(source))
@@ -118,8 +124,8 @@ def rounded_tensors(
     calibrator: CalibrationSource | None,
     folder: Path,
 ) -> Iterator[dict[str, StoredTensor]]:
-    """`quantized_tensors`, after calibrating. Until the end, that takes room in `folder`."""
-    tensors = quantized_tensors(source, scheme, parameters, {})  # A fault should cost no waiting.
+    """Calibrate, and yield `quantized_tensors`. Scratch files stay in `folder` until the end."""
+    tensors = quantized_tensors(source, scheme, parameters, {})  # Fail before calibrating.
     if any(len(parameter.names) > 1 for parameter in parameters):
         check_copies(apply_rules(source.tensors(), source.rules()), parameters)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -135,7 +141,10 @@ def quantized_tensors(
     parameters: Sequence[ParameterInfo],
     calibrations: Mapping[str, Calibration],
 ) -> dict[str, StoredTensor]:
-    """Those with codes or several formats have a `coding`. All refuse NaN and infinity."""
+    """Each parameter's tensor, which is quantized as it is read. Reads refuse NaN and infinity.
+
+    Tensors with codes or with several formats have a `coding`.
+    """
     tensors = parameter_tensors(source, scheme, parameters)
     for parameter in parameters:
         if (name := parameter.names[0]) in tensors:
@@ -150,7 +159,7 @@ def in_formats(
     rounding: Rounding,
     calibration: Calibration | None = None,
 ) -> StoredTensor:
-    """Codes that it has are kept: they must be in those formats."""
+    """The tensor quantized to each range's format. Existing codes are kept, and must match."""
     sizes, parts = [each.rows for each in ranges], [tensor]
     if isinstance(tensor.coding, MixedCoding):
         parts = list(tensor.coding.parts)
@@ -165,7 +174,7 @@ def in_formats(
 
 
 def decoded(tensor: StoredTensor, formats: Sequence[Format]) -> StoredTensor:
-    """What `in_formats` gave, as the float32 values that the kernels multiply by."""
+    """The result of `in_formats`, as the float32 values that the kernels multiply by."""
     if isinstance(coding := tensor.coding, MixedCoding):
         parts = [decoded(part, [f]) for part, f in zip(coding.parts, formats, strict=True)]
         return attrs.evolve(joined_rows(tensor.name, coding.sizes, parts), coding=None)
@@ -190,6 +199,7 @@ def _head_parameters(parameters: Sequence[ParameterInfo]) -> list[str]:
 def _coding(
     tensor: StoredTensor, format: Format, rounding: Rounding, calibration: Calibration | None
 ) -> Coding:
+    """A coding that rounds the tensor's rows to `format` as they are read."""
     rows, columns = tensor.shape
     lock = threading.Lock()
 
@@ -217,6 +227,8 @@ def _coding(
 
 
 def _checked(tensor: StoredTensor, format: Format) -> StoredTensor:
+    """The tensor with reads that refuse NaN, infinity and values too large to quantize."""
+
     def check(values: np.ndarray) -> None:
         largest = max(float(values.max()), -float(values.min()))
         if not math.isfinite(largest):
