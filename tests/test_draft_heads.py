@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -272,3 +273,8 @@ def test_refusals_name_the_cause(tmp_path):
     tiny.write_json(options["draft_model"] / "config.json", config)
     with pytest.raises(modelbay.ModelbayError, match="block -1, and the model has 2"):
         modelbay.Engine(folder, **options)
+
+
+def test_a_plugin_with_only_heads_is_checked_from_its_folder():
+    done = tiny.cli("plugin", "check", Path(__file__).parents[1] / "plugins/eagle")
+    assert done.returncode == 0 and "only draft heads" in done.stdout, done.stderr

@@ -18,7 +18,7 @@ from modelbay import cache
 from modelbay.errors import PluginError
 from modelbay.json_types import JsonObject
 from modelbay.paths import user_path
-from modelbay.registry.discovery import GROUP, PluginInfo, installed_plugins
+from modelbay.registry.discovery import GROUP, HEAD_GROUP, PluginInfo, installed_plugins
 
 
 @attrs.frozen
@@ -62,8 +62,7 @@ def _installed(name: str) -> PluginUnderTest:
 def _as_installed(folder: Path) -> Iterator[str]:
     """Put the folder's code and metadata first on the import path, which child processes share."""
     project = _read_project(folder / "pyproject.toml")
-    entries = project["entry-points"][GROUP]
-    packages = {module.split(".")[0] for module in entries.values()}
+    packages = {module.split(".")[0] for module in _hook_modules(project)}
 
     def unload() -> dict[str, ModuleType]:
         importlib.invalidate_caches()
@@ -85,16 +84,30 @@ def _as_installed(folder: Path) -> Iterator[str]:
             sys.modules.update(shadowed)
 
 
+def _entry_points(project: JsonObject) -> dict[str, JsonObject]:
+    groups = project.get("entry-points")
+    given = groups.items() if isinstance(groups, dict) else ()
+    return {group: entries for group, entries in given if isinstance(entries, dict)}
+
+
+def _hook_modules(project: JsonObject) -> list[str]:
+    """The modules of the plugin's model types and draft heads."""
+    groups = _entry_points(project)
+    return [module for group in (GROUP, HEAD_GROUP) for module in groups.get(group, {}).values()]
+
+
 def _read_project(file: Path) -> JsonObject:
     try:
         project = tomllib.loads(file.read_text(encoding="utf-8")).get("project", {})
     except (ValueError, OSError) as error:
         raise PluginError(f"Cannot read {file} as TOML ({error}).") from error
-    match project:
-        case {"name": str(), "entry-points": {"modelbay.architectures": dict(entries)}} if (
-            entries and all(isinstance(module, str) for module in entries.values())
-        ):
-            return project
+    modules = _hook_modules(project)
+    if (
+        isinstance(project.get("name"), str)
+        and modules
+        and all(isinstance(m, str) for m in modules)
+    ):
+        return project
     raise PluginError(
         f"{file} declares no plugin. It needs a name under [project], and under "
         f'[project.entry-points."{GROUP}"] a line for each model type: acme = "modelbay_acme"'
@@ -108,5 +121,7 @@ def _write_metadata(site: Path, project: JsonObject) -> None:
     fields = ["Metadata-Version: 2.1", f"Name: {project['name']}", f"Version: {version}"]
     fields += [f"Requires-Dist: {need}" for need in project.get("dependencies", [])]
     (record / "METADATA").write_text("\n".join(fields), encoding="utf-8")
-    entries = [f"{name} = {module}" for name, module in project["entry-points"][GROUP].items()]
-    (record / "entry_points.txt").write_text("\n".join([f"[{GROUP}]", *entries]), encoding="utf-8")
+    lines = []
+    for group, entries in _entry_points(project).items():
+        lines += [f"[{group}]", *(f"{name} = {value}" for name, value in entries.items())]
+    (record / "entry_points.txt").write_text("\n".join(lines), encoding="utf-8")
