@@ -1,4 +1,4 @@
-"""Attention: the operation, and the usual layer around it."""
+"""The attention operation, and the usual self-attention layer around it."""
 
 import functools
 
@@ -27,26 +27,31 @@ def attend(
     cache: KVCache | bool = True,
     span: int | None = None,
 ) -> Tensor:
-    """Softmax attention of each token over its sequence, to [tokens, heads, value size].
+    """Softmax attention of each token over its sequence. Returns [tokens, heads, value size].
 
     `q` is [tokens, heads, size], `k` is [tokens, kv_heads, size] and `v` is
-    [tokens, kv_heads, value size]. Each key head serves `heads / kv_heads` neighbouring queries.
-    If `v` is a number, the values are the keys' first so many numbers, which are cached only once.
+    [tokens, kv_heads, value size]. Each KV head serves `heads / kv_heads` consecutive query heads.
+    If `v` is an integer, the values are the first `v` elements of each key, and are not cached a
+    second time.
+
+    To share a KV cache, pass the same `KVCache` to several layers. The first one writes it, and the
+    later ones pass `None` for `k` and `v`. With `cache=False` nothing is cached, as in an encoder:
+    a whole text is then one span in one step.
+
+    With a cache, `window` only limits how far back a token sees. `bias` is indexed by the key's
+    position minus the query's, from `-reach` to `reach`; greater distances use the nearest end.
 
     Args:
-        batch: may be `None` in a picture tower, where each run of `span` rows, by default all of
-            them, then sees the whole of itself.
+        batch: may be `None` in a vision tower. Attention is then bidirectional within `span` rows.
         scale: multiplies the scores; `size ** -0.5` by default.
-        window: a token sees those that are fewer than so many places away. With a cache, it
-            limits only how far back a token sees.
+        window: a sliding window. A token sees those that are fewer than `window` positions away.
         softcap: bounds the scaled scores as `softcap * tanh(score / softcap)`.
-        slopes: [heads]. A score falls by its head's slope for each place of distance (ALiBi).
-        bias: [heads, 2 * reach + 1], added to the scores by the key's place less the query's, from
-            `-reach` to `reach`. Greater distances take the nearest end.
-        sinks: [heads]. One more score in each head's softmax, which has no value.
-        both_ways: a token also sees the rest of its span; see the hook `place_tokens`.
-        cache: a `KVCache` that later layers read, by passing it with `None` for `k` and `v`. With
-            `False` nothing is kept, as in an encoder: a whole text is then one span in one step.
+        slopes: [heads]. A score falls by its head's slope for each position of distance (ALiBi).
+        bias: [heads, 2 * reach + 1], added to the scores. The middle entry is for distance 0.
+        sinks: [heads]. An attention sink: one more score in each head's softmax, with no value.
+        both_ways: a token also sees the later tokens of its span; see the hook `place_tokens`.
+        cache: `True` for a KV cache of the layer's own, a shared `KVCache`, or `False` for none.
+        span: without a batch, the length of each independent sequence; by default, all the rows.
     """
     if q.ndim != 3:
         raise ValueError(f"attend takes queries of [tokens, heads, size], but got {q}")
@@ -108,8 +113,8 @@ def attend(
 class Attention(Module):
     """Self-attention: `forward(x, batch)` keeps the shape [tokens, width].
 
-    `qkv_proj` holds the rows of all queries, then all keys, then all values. For anything else,
-    write a layer around `rotate` and `attend`, as this one is.
+    `qkv_proj` holds the rows of all queries, then all keys, then all values. For any other
+    structure, write your own layer around `rotate` and `attend`, as this one does.
 
     Args:
         window, scale, softcap, both_ways, cache: as for `attend`.

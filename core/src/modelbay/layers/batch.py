@@ -1,7 +1,6 @@
-"""What a block may know about the tokens that it is given."""
+"""What a block can ask about the tokens of a step: positions, rope angles and streams."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
 
 import attrs
 from tvm import tirx
@@ -15,7 +14,8 @@ from modelbay.plugin import Rope
 class Batch:
     """The tokens of one step, which may belong to any number of sequences.
 
-    Pass it on to the layers that look at the past. Only the core makes one.
+    Pass it on to the layers that read earlier tokens, such as attention and scans. Only the core
+    creates one.
     """
 
     def __init__(
@@ -37,19 +37,20 @@ class Batch:
         return self._input(Positions(), (), "int32")
 
     def positions_without(self, padding: int) -> Tensor:
-        """In an encoder: as `positions`, but tokens with this id are not counted, and have -1."""
+        """Like `positions`, but tokens with the id `padding` are not counted and get -1. For
+        encoders only."""
         return self._input(Positions(padding), (), "int32")
 
     @property
     def token_types(self) -> Tensor:
-        """int32 [tokens]: 1 where the tokenizer marks the second text of a pair, and else 0."""
+        """int32 [tokens]: 1 for the second text of a pair, as the tokenizer marks it, else 0."""
         return self._input(TokenTypes(), (), "int32")
 
     @property
     def streams(self) -> MutableMapping[str, Tensor]:
-        """Tensors of float32 [tokens, ...] that travel beside the hidden state, by name.
+        """Named float32 [tokens, ...] tensors that pass between blocks beside the hidden state.
 
-        What `embed` or a block puts here, every later block and entry point can read.
+        Whatever `embed` or a block stores here, every later block and entry point can read.
         """
         return self._streams
 
@@ -58,9 +59,10 @@ class Batch:
         return self._input(Angles(rope), (rope.dims,), "float32")
 
     def with_pictures(self, words: Tensor) -> Tensor:
-        """In `embed`: [tokens, hidden_size], with a picture's features in the rows of its tokens.
+        """Replace the picture tokens' rows of `words`, [tokens, hidden_size], by their features.
 
-        The core does this to the result of `embed`. Call it for what must see them before that.
+        The core does this to the result of `embed`. Call it inside `embed` if a later operation
+        there must see the features.
         """
         if self._pictures is None:
             return words
@@ -68,7 +70,7 @@ class Batch:
         return op.where(is_picture > 0.0, features, words)
 
     def _input(self, source: Input, shape: tuple[int, ...], dtype: str) -> Tensor:
-        """Each thing that a layer asks for becomes an argument of the compiled function."""
+        """The tensor for `source`. Its first use adds an argument to the compiled function."""
         if source not in self._inputs:
             name = type(source).__name__.lower()
             self._inputs[source] = Tensor.placeholder([self._step_tokens, *shape], dtype, name)
@@ -78,17 +80,20 @@ class Batch:
 
 @attrs.frozen
 class Patches:
-    """In `picture_inputs`: an argument that the tower gets as a `Batch` of so many patches.
+    """Declares, in `picture_inputs`, an argument that the tower receives as a `Batch` of patches.
 
-    Its array is int [patches, 3]: each one's row and column, which are a rope's axes 0 and 1, and
-    the number of its window. A window's patches lie together, and are a sequence of the batch.
+    Its array is int [patches, 3]: each patch's row and column, which are the rope's axes 0 and 1,
+    and the number of its attention window. The patches of a window are consecutive, and form one
+    sequence of the batch.
     """
 
     count: str
-    """The name of the size that counts the patches in the other arrays."""
+    """The name of the dimension that counts the patches in the other arrays."""
 
 
 class _Streams(MutableMapping[str, Tensor]):
+    """The mapping behind `Batch.streams`. An earlier block's stream becomes an input when read."""
+
     def __init__(self, batch: Batch, earlier: Mapping[str, tuple[int, ...]]) -> None:
         self._batch, self._earlier = batch, earlier
         self.written: dict[str, Tensor] = {}
@@ -100,7 +105,7 @@ class _Streams(MutableMapping[str, Tensor]):
             raise KeyError(f"no earlier block has written the stream {name!r}")
         return self._batch._input(Stream(name), self._earlier[name], "float32")
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: Tensor) -> None:
         if not (isinstance(name, str) and name.isidentifier()) or name == HIDDEN:
             raise ValueError(f"a stream's name is an identifier other than {HIDDEN!r}: {name!r}")
         fits = isinstance(value, Tensor) and value.dtype == "float32"

@@ -20,15 +20,14 @@ from modelbay.plugin import Role, Routing
 
 
 class ExpertMLPs(Module):
-    """`count` MLPs, of which each token runs those that its router chose. Only those are read.
+    """`count` expert MLPs. Each token runs only those that its router chose; no others are read.
 
     `forward(x, ids, weights)` takes [tokens, width], then int32 and float32 [tokens, chosen], and
     returns the weighted sum, [tokens, width]. `gate_up_proj` (`up_proj` if not `gated`) and
     `down_proj` hold the rows of one expert after another, as `Fuse` and then `Stack` leave them.
 
-    Args:
-        activation: a name as for `Linear`, or an elementwise function of `Formula`s. That takes
-            `(gate, up)`, or `up` alone if not `gated`.
+    `activation` is a name as for `Linear`, or an elementwise function of `Formula`s. The function
+    takes `(gate, up)`, or `up` alone if not `gated`.
     """
 
     def __init__(
@@ -64,9 +63,10 @@ class ExpertMLPs(Module):
 
 
 class GroupedRouter(Linear):
-    """Chooses experts as a `Routing` says: [tokens, width] to the ids and weights of `ExpertMLPs`.
+    """A router configured by a `Routing`: [tokens, width] to the ids and weights for `ExpertMLPs`.
 
-    With sigmoid scores, `e_score_correction_bias` counts in the choice but not in the weights.
+    With sigmoid scores, `e_score_correction_bias` affects which experts are chosen, but not their
+    weights.
     """
 
     def __init__(self, width: int, routing: Routing) -> None:
@@ -88,6 +88,7 @@ class GroupedRouter(Linear):
         return ids, weights * routing.scale
 
     def _within_best_groups(self, scores: Formula) -> Formula:
+        """Mask the scores of the experts outside the `chosen_groups` best groups."""
         routing, groups = self.routing, scores.reshape(self.routing.groups, -1)
         merits = groups.gather(groups.top_k(2)).sum() if routing.sigmoid else groups.max()
         last = merits.gather(merits.top_k(routing.chosen_groups))[-1]
@@ -95,10 +96,11 @@ class GroupedRouter(Linear):
 
 
 class Experts(Module):
-    """Gated `experts` behind a softmax router, `gate`: `forward(x)` keeps [tokens, width].
+    """A mixture of gated `experts` with a softmax router, `gate`. It keeps [tokens, width].
 
-    Each token takes the `chosen` likeliest of `count`. With `renormalize`, their weights add up to
-    1. For another router, write these few lines around `ExpertMLPs`.
+    In `forward(x)`, each token runs the `chosen` highest-scoring of `count` experts. With
+    `renormalize`, their weights add up to 1. For another router, write your own layer around
+    `ExpertMLPs`.
     """
 
     def __init__(

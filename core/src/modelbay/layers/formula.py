@@ -19,11 +19,13 @@ Index = int | slice | EllipsisType | None
 
 
 class Primitive:
-    """A step that reads only its own token's values, and so can be fused into any kernel."""
+    """An operation on one token's values alone, which can therefore be fused into any kernel."""
 
 
 @attrs.frozen
 class Argument:
+    """A leaf of a formula: its n-th input."""
+
     number: int
 
 
@@ -34,19 +36,19 @@ class Number(Primitive):
 
 @attrs.frozen
 class Elementwise(Primitive):
-    """Its inputs have as many axes as its result. One of size 1 is broadcast."""
+    """An elementwise function. Its inputs have the result's rank; axes of size 1 are broadcast."""
 
     function: str
 
 
 @attrs.frozen
 class ReshapeTerm(Primitive):
-    pass
+    """A reshape to the shape of its node."""
 
 
 @attrs.frozen
 class TransposeTerm(Primitive):
-    """Swaps the last axis with another. As everywhere here, axes count from the end."""
+    """Swaps the last axis with `axis`. In every primitive, axes are negative: -1 is the last."""
 
     axis: int
 
@@ -64,7 +66,7 @@ class Concat(Primitive):
 
 @attrs.frozen
 class Reduce(Primitive):
-    """The axis stays, with size 1."""
+    """A reduction along `axis`, which is kept with size 1."""
 
     function: str
     axis: int
@@ -77,10 +79,11 @@ class TopK(Primitive):
 
 @attrs.frozen
 class Gather(Primitive):
-    """(values, indices) along the last axis."""
+    """(values, indices) -> the values at those indices of the last axis."""
 
 
 VIEWS = (ReshapeTerm, TransposeTerm, Slice)
+"""The primitives that only change how their input is indexed."""
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -129,12 +132,12 @@ class Formula:
 
     def softplus(self) -> Formula:
         small = self.minimum(-self).exp()
-        # 1 + small would round a small number's digits away, so a series takes over there.
+        # For a tiny `small`, 1 + small loses its digits, so a series replaces the logarithm.
         series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
         return self.maximum(0) + (small < 0.03).where(series, (1 + small).log())
 
     def activate(self, name: str) -> Formula:
-        """By one of the names that `Linear` takes, such as "silu"."""
+        """Apply an activation function, named as for `Linear`, such as "silu"."""
         if name not in ACTIVATIONS:
             raise ValueError(f"an activation is one of {', '.join(ACTIVATIONS)}, not {name!r}")
         return elementwise(name, self)
@@ -163,17 +166,18 @@ class Formula:
         return weights / weights.sum(axis, keepdims=True)
 
     def outer(self, other: Formula) -> Formula:
-        """[m] and [n] to [m, n]."""
+        """The outer product: [m] and [n] to [m, n]."""
         return self[..., :, None] * other[..., None, :]
 
     def top_k(self, count: int) -> Formula:
-        """The indices of the largest values of the last axis: the largest first, then by index."""
+        """The indices of the `count` largest values along the last axis, largest first. Ties go to
+        the lower index."""
         if not 0 < count <= self.shape[-1]:
             raise ValueError(f"top_k cannot choose {count} of {self.shape[-1]}")
         return node(TopK(), (self,), (*self.shape[:-1], count))
 
     def gather(self, indices: Formula) -> Formula:
-        """The values at `indices` of the last axis. An index past either end takes that end."""
+        """The values at `indices` along the last axis. Indices out of range are clamped."""
         if self.shape[:-1] != indices.shape[:-1]:
             raise ValueError(f"gather needs equal leading axes, but got {self} and {indices}")
         return node(Gather(), (self, indices), indices.shape)
@@ -184,14 +188,14 @@ class Formula:
         return source if source.shape == shape else node(ReshapeTerm(), (source,), shape)
 
     def transpose(self, axis: int = -2) -> Formula:
-        """With the last axis and `axis` swapped."""
+        """Swap `axis` with the last axis."""
         axis, shape = self._axis(axis), list(self.shape)
         shape[axis], shape[-1] = shape[-1], shape[axis]
         return self if axis == -1 else node(TransposeTerm(axis), (self,), tuple(shape))
 
     @staticmethod
     def concat(parts: Sequence[Formula], axis: int = -1) -> Formula:
-        """With slices, this shifts a state: `Formula.concat([state[1:], x[None]], 0)`."""
+        """Join along `axis`. To shift a state: `Formula.concat([state[1:], x[None]], 0)`."""
         axis = parts[0]._axis(axis)
         if len({resized(part.shape, axis, 0) for part in parts}) > 1:
             raise ValueError(f"concat needs the other axes equal, but got {list(parts)}")
@@ -271,7 +275,7 @@ Operand = Formula | float
 
 @functools.cache
 def node(op: object, inputs: tuple[Formula, ...], shape: Shape) -> Formula:
-    """Equal formulas are one object, so they compare, hash and compile once."""
+    """Make a node. Equal formulas are one object, so they compare by identity and compile once."""
     return Formula(op, inputs, shape)
 
 
@@ -318,7 +322,7 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 def in_order(
     roots: Iterable[Formula], is_leaf: Callable[[Formula], bool] = lambda _: False
 ) -> list[Formula]:
-    """The roots and all that they are made from, each after its inputs."""
+    """The roots and all their inputs, in topological order. The search stops at `is_leaf`."""
     seen: dict[Formula, None] = {}
 
     def visit(each: Formula) -> None:
@@ -333,7 +337,7 @@ def in_order(
 
 
 def substitute(roots: Sequence[Formula], leaves: Mapping[Formula, Formula]) -> list[Formula]:
-    """The same maths on other leaves of the same shapes."""
+    """Rebuild `roots` with each key of `leaves` replaced by its value, which has the same shape."""
     made = dict(leaves)
     for each in in_order(roots, leaves.__contains__):
         if each not in made:

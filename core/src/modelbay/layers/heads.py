@@ -1,4 +1,4 @@
-"""The draft head that several families train beside their models."""
+"""The multi-token prediction head that several families train, used as a draft head."""
 
 from collections.abc import Callable
 
@@ -12,10 +12,11 @@ from modelbay.plugin import HeadConfig
 
 
 class MultiTokenHead(LanguageModel):
-    """Multi-token prediction: a token and the state before it are normed by `enorm` and `hnorm`,
-    joined by `eh_proj`, and go through one of the family's blocks, `layers.0`, and then `norm`.
+    """A draft head for multi-token prediction.
 
-    `make_norm` gives a new norm of the hidden size.
+    A token's embedding is normalized by `enorm`, and the previous hidden state by `hnorm`.
+    `eh_proj` projects their concatenation, which then passes through one of the family's blocks,
+    `layers.0`, and `norm`. `make_norm` returns a new norm layer of the hidden size.
     """
 
     def __init__(self, config: HeadConfig, block: Module, make_norm: Callable[[], Module]) -> None:

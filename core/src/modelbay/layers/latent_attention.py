@@ -1,4 +1,4 @@
-"""Multi-head latent attention, which caches one short vector for a token and not every head's."""
+"""Multi-head latent attention (MLA), which caches one short vector per token for all heads."""
 
 from tvm.relax.frontend.nn import Module, Tensor, op
 
@@ -11,11 +11,12 @@ from modelbay.plugin import Latent
 
 
 class LatentAttention(Module):
-    """Causal attention whose keys and values are linear in a latent: keeps [tokens, width].
+    """Causal attention with keys and values that are linear in a latent. Keeps [tokens, width].
 
-    The cache holds the normed latent and one rotated key that all heads share. `k_b_proj` takes
-    each query into the latent's space, and `v_b_proj` takes each result out of it.
-    `Latent.rules` makes the matrices from a checkpoint's. `eps` is that of the latents' norms.
+    The KV cache holds the normalized latent and one rotary key that all heads share. `k_b_proj`
+    projects each query into the latent space, and `v_b_proj` projects each result out of it.
+    `Latent.rules` derives these matrices from a checkpoint's. `eps` is for the norms of the
+    latents.
     """
 
     def __init__(self, width: int, sizes: Latent, *, eps: float = 1e-6) -> None:

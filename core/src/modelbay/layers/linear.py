@@ -15,9 +15,9 @@ def _matrix(rows: int, columns: int, role: Role) -> Parameter:
 class Linear(Module):
     """`activation(x @ weight.T + bias)`: [tokens, inputs] to [tokens, outputs].
 
-    `weight` is stored as [outputs, inputs]. If `gated`, it has twice the rows: the gate's, which
-    are activated, then the value's. With `heads`, it holds one such matrix after another, and
-    takes [tokens, heads * inputs] to [tokens, heads * outputs].
+    `weight` is stored as [outputs, inputs]. If `gated`, it has twice the rows: first the gate's,
+    then the value's, and the result is `activation(gate) * value`. With `heads`, it stacks one such
+    matrix for each head, and maps [tokens, heads * inputs] to [tokens, heads * outputs].
     """
 
     def __init__(

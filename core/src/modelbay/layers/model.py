@@ -1,4 +1,4 @@
-"""The shape of a model, as the core drives it."""
+"""The base class of a model: the methods that the core calls to trace it."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -21,7 +21,7 @@ class LanguageModel(Module):
         return self.embed_tokens(tokens)
 
     def blocks(self) -> Iterable[Module]:
-        """Modules whose `forward(x, batch)` keeps the shape of `x`. Equal ones compile once."""
+        """The blocks, whose `forward(x, batch)` keeps the shape of `x`. Equal ones compile once."""
         return self.layers
 
     def finish(self, x: Tensor) -> Tensor:
@@ -33,11 +33,12 @@ class LanguageModel(Module):
         return self.lm_head(x)
 
     def entry_points(self) -> Mapping[str, Callable[[Tensor, Batch], Tensor]]:
-        """What a step can be asked for: functions from some rows of the last block's output,
-        [rows, hidden_size], to float32 [rows, any width]. The batch holds the same rows.
+        """The outputs that a step can be asked for, by name.
 
-        The engine generates text if there is "logits", and makes embeddings from "states". It
-        reranks by "scores", a logit of width 1 that it reads at the first token of a pair of texts.
+        Each is a function from selected rows of the last block's output, [rows, hidden_size], to
+        float32 [rows, any width]. Its batch holds the same rows. The engine generates text if there
+        is "logits", and makes embeddings from "states". It reranks by "scores", a logit of width 1
+        that it reads at the first token of a pair of texts.
         """
         return {
             "states": lambda x, batch: self.finish(x),
@@ -45,13 +46,14 @@ class LanguageModel(Module):
         }
 
     def picture_inputs(self) -> Mapping[str, spec.Tensor | Patches]:
-        """The arguments of `embed_picture`. A size given as a name may differ between pictures."""
+        """The arguments of `embed_picture`. A dimension given as a name may vary by picture."""
         return {}
 
     def embed_picture(self, **arrays: Any) -> Tensor | Mapping[str, Tensor]:
-        """What `preprocess_image` made of one picture, to [its tokens, hidden_size].
+        """Map the arrays from `preprocess_image` to the features [picture tokens, hidden_size].
 
-        For features at several depths, return that as "hidden" in a mapping. The other tensors,
-        [its tokens, any width], become streams of their names, which are zero for a text's tokens.
+        To give features to several blocks, return a mapping with that tensor as "hidden". Each
+        other tensor, [picture tokens, any width], becomes the stream of its name, which is zero for
+        text tokens.
         """
         raise NotImplementedError("a model with picture_inputs must define embed_picture")

@@ -40,7 +40,7 @@ class _Norm(Module):
 class RMSNorm(_Norm):
     """`x / sqrt(mean(x²) + eps) * (weight + offset)`, for `x` of [tokens, ..., width].
 
-    With `groups`, each of so many equal runs of the last axis has its own mean.
+    With `groups`, the last axis is split into that many equal parts, each normalized separately.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class RMSNorm(_Norm):
 class LayerNorm(_Norm):
     """`(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`, for [tokens, ..., width].
 
-    With `groups`, each of so many equal runs of the last axis has its own mean and variance.
+    With `groups`, the last axis is split into that many equal parts, each normalized separately.
     """
 
     def __init__(

@@ -1,12 +1,13 @@
 """The abstract operations that layers emit and the compiler lowers.
 
-In Relax each is a call to an external function that does not exist, with a name for its fields.
+In Relax, each is a call to a placeholder external function. The call's first argument is a key by
+which `read` finds the `Operation` again.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import attrs
 import tvm
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 class Operation:
     def takes_rows(self, count: int) -> tuple[bool, ...]:
-        """For each of so many inputs, whether it has a row for each row of the result."""
+        """For each of `count` inputs, whether it varies by row, as opposed to being a weight."""
         return (True, *[False] * (count - 1))
 
 
@@ -34,7 +35,8 @@ class Project(Operation):
     """(x, matrix[, bias]) -> activation(x @ matrix.T + bias).
 
     If gated, the activated first half of the result multiplies the second half. An activation that
-    is a formula gets both halves. With `heads`, each run of `x` has a matrix of its own.
+    is a formula gets both halves. With `heads`, `x` is split into that many equal parts, each with
+    its own matrix.
     """
 
     activation: str | Formula | None = attrs.field()
@@ -48,7 +50,7 @@ class Project(Operation):
 
     @property
     def formula(self) -> Formula:
-        """One output, from its sum and, if gated, from the second half's."""
+        """The epilogue: one output, from its dot product and, if gated, the second half's."""
         if isinstance(self.activation, Formula):
             return self.activation
         first, second = argument(0, ()), argument(1, ())
@@ -58,7 +60,8 @@ class Project(Operation):
 
 @attrs.frozen
 class Rowwise(Operation):
-    """A formula whose n-th argument is a row of the n-th input, or all of it."""
+    """Applies a formula to each row. Its n-th argument is a row of the n-th input if `per_row[n]`,
+    and otherwise that whole input."""
 
     formula: Formula
     per_row: tuple[bool, ...]
@@ -68,7 +71,7 @@ class Rowwise(Operation):
 
 
 class KVCache:
-    """The keys and values of one layer, which later layers attend to as well; see `attend`."""
+    """A KV cache that one layer writes and later layers also read; see `attend`."""
 
     def __init__(self) -> None:
         self.writer: Attend | None = None
@@ -87,13 +90,13 @@ class Attend(Operation):
     softcap: float | None = None
     has_keys: bool = True
     values_in_keys: bool = False
-    """Whether the values are the keys' first numbers, and so need no room in the cache."""
+    """Whether the values are a prefix of the keys, and so are not cached separately."""
     has_slopes: bool = False
     bias_reach: int | None = None
     has_sinks: bool = False
     both_ways: bool = False
     batched: bool = True
-    """Whether the rows are a step's tokens. If not, each run of `span` rows is a sequence."""
+    """Whether the rows are a step's tokens. If not, every `span` rows are one sequence."""
     span: int | None = None
     cache: KVCache | None = attrs.field(default=None, repr=False)
     shares_cache: bool = False
@@ -106,7 +109,7 @@ class Attend(Operation):
         return tuple(place < (3 if self.has_keys else 1) for place in range(count))
 
     def named(self, inputs: Sequence[T]) -> list[T | None]:
-        """As q, k, v, slopes, bias and sinks, with `None` for those that it does not have."""
+        """`inputs` as [q, k, v, slopes, bias, sinks], with `None` for the absent ones."""
         given, keys = iter(inputs), self.has_keys
         present = True, keys, keys, self.has_slopes, self.bias_reach is not None, self.has_sinks
         return [next(given) if each else None for each in present]
@@ -114,7 +117,7 @@ class Attend(Operation):
 
 @attrs.frozen(kw_only=True)
 class Recur(Operation):
-    """(inputs...) -> `output` for each token and head, while `updates` replace the states.
+    """A scan: (inputs...) -> `output` for each token and head; `updates` are the new states.
 
     The formulas' arguments are the states and then the inputs, for one head.
     """
@@ -150,7 +153,9 @@ _PREFIX = "modelbay."
 _EMITTED: dict[str, Operation] = {}
 
 
-def emit(operation: Operation, inputs: Sequence[Tensor | None], shape: Sequence[Any]) -> Tensor:
+def emit(
+    operation: Operation, inputs: Sequence[Tensor | None], shape: Sequence[int | tvm.ir.Expr]
+) -> Tensor:
     """Add an operation to the function being traced. Inputs that are `None` are left out."""
     key = f"{len(_EMITTED)}: {operation}"
     _EMITTED[key] = operation
@@ -175,7 +180,7 @@ def is_call(value: relax.Expr, operator: str) -> bool:
 
 
 def fixed_shape(x: Tensor, skip: bool = False) -> Shape:
-    """Its sizes, which must be numbers; with `skip`, those after the first."""
+    """The shape of `x`, which must be static. With `skip`, the first axis is left out."""
     sizes = x.shape[skip:]
     if not all(isinstance(size, int) for size in sizes):
         raise ValueError(f"only the first axis of a tensor may vary, and with the tokens; got {x}")
@@ -183,17 +188,17 @@ def fixed_shape(x: Tensor, skip: bool = False) -> Shape:
 
 
 def has_rows_of(x: Tensor, other: Tensor | tirx.Var) -> bool:
-    """Whether `x` has as many rows as another tensor, or as a variable counts."""
+    """Whether the first axis of `x` equals that of another tensor, or a size variable."""
     count = other.shape[0] if isinstance(other, Tensor) else other
     if not x.ndim or isinstance(x.shape[0], int) != isinstance(count, int):
         return False
-    if isinstance(count, int):  # A vector of as many values as there are rows is still a vector.
+    if isinstance(count, int):  # Ranks must match too: a vector of that length does not have rows.
         return x.shape[0] == count and x.ndim == other.ndim
     return bool(tvm.sym.Analyzer().can_prove_equal(x.shape[0], count))
 
 
 def check_rows(layer: object, x: Tensor, width: int) -> None:
-    """Kernels check no shape at run time, so a layer checks its input while it is traced."""
+    """Check a layer's input while it is traced, since kernels check no shapes at run time."""
     if (
         x.ndim != 2
         or x.dtype != "float32"

@@ -26,11 +26,11 @@ class State:
 
     shape: Shape = attrs.field(converter=_as_shape)
     initial: float = 0.0
-    """Its value before a sequence's first token."""
+    """The value of every element before a sequence's first token."""
     dtype: Literal["float32", "bfloat16"] = attrs.field(
         default="float32", validator=attrs.validators.in_(("float32", "bfloat16"))
     )
-    """With bfloat16 it is rounded after every token, and takes half the memory on a CPU."""
+    """A bfloat16 state is rounded after every token, and takes half the memory on a CPU."""
 
 
 class Scan(Module):
@@ -123,7 +123,7 @@ class Recurrence(Module):
         if shape is None or any(x.ndim > 2 or x.shape[-1] != shape[1] for x in inputs):
             raise ValueError(f"Recurrence takes [tokens, width] and [width], but got {inputs}")
 
-        def step(state: tuple[Formula, ...], *values: Formula) -> tuple[Any, Formula]:
+        def step(state: tuple[Formula, ...], *values: Formula) -> tuple[Sequence[Formula], Formula]:
             output, after = self.step(state, *values)
             return after, broadcast(as_formula(output), (shape[1],))
 
@@ -132,7 +132,7 @@ class Recurrence(Module):
 
 
 class CausalConv(Module):
-    """A convolution of each channel with its own last `size` values: [tokens, channels] to same.
+    """A causal depthwise convolution over the last `size` tokens. It keeps [tokens, channels].
 
     `weight` is [size, channels], the oldest token's row first. For PyTorch's depthwise
     [channels, 1, size], map it with `Reshape(name, (-1, size))` and `Transpose(name)`.

@@ -16,17 +16,17 @@ from modelbay.plugin import StateSpaceSizes
 def _step(
     state: Formula, x: Formula, b: Formula, c: Formula, dt: Formula, a: Formula, d: Formula
 ) -> tuple[Formula, Formula]:
-    """One head and one token. `state` is [state size, head size]."""
+    """The recurrence for one head and one token. `state` is [state size, head size]."""
     state = (dt * a).exp() * state + b.outer(dt * x)
     return state, c @ state + d * x
 
 
 class StateSpace(Module):
-    """A convolution, a matrix state in each head, a gate and a norm: keeps [tokens, width].
+    """The Mamba-2 mixer: a convolution, a scan, a gate and a norm. It keeps [tokens, width].
 
     `in_proj` holds the rows of the gate, x, B, C and the step sizes. `conv1d` is a `CausalConv`,
-    and `dt_bias`, `A_log` and `D` have a value for each head. The gate comes before `norm`. For
-    any other order, or with multipliers, write the layer around a `Scan`.
+    and `dt_bias`, `A_log` and `D` have a value for each head. The gate comes before `norm`. For any
+    other order, or with multipliers, write your own layer around a `Scan`.
     """
 
     def __init__(self, width: int, sizes: StateSpaceSizes, eps: float) -> None:

@@ -12,13 +12,13 @@ from modelbay.plugin import GridSizes, Role, Rope, TowerSizes, axial_rope
 
 
 class TowerLayer(Module):
-    """Attention both ways and an MLP, each behind a norm. It keeps the shape [patches, width].
+    """A pre-norm layer of bidirectional attention and an MLP. It keeps [patches, width].
 
     Args:
-        gated: a `GatedMLP` and RMS norms, in place of an `MLP` and layer norms.
-        rope: turns the heads by the rows and columns in `patches`.
-        windows: a patch sees only its window in `patches`.
-        span: else each run of so many rows, by default all of them, sees itself.
+        gated: use a `GatedMLP` and RMS norms, in place of an `MLP` and layer norms.
+        rope: rotates queries and keys by the rows and columns in `patches`.
+        windows: each patch attends only within its window in `patches`.
+        span: without `windows`, attention stays within each `span` rows; by default, all rows.
     """
 
     def __init__(
@@ -62,10 +62,11 @@ class _TowerAttention(Module):
 
 
 class ClipTower(Module):
-    """float32 [pictures, 3, size, size] to [pictures * patches, width], without the class token.
+    """CLIP's vision tower: float32 [pictures, 3, size, size] to [pictures * patches, width].
 
-    `layers` counts the layers that run: one less than the checkpoint has, if the features are
-    those of its last layer but one. `modelbay.plugin.clip_rules` maps transformers' tensors to it.
+    The result omits the class token. `layers` is the number of layers to run: one less than the
+    checkpoint has, if the features come from its second-to-last layer. `modelbay.plugin.clip_rules`
+    maps transformers' tensors to it.
     """
 
     def __init__(
@@ -114,9 +115,10 @@ class ClipTower(Module):
 
 
 class SiglipTower(Module):
-    """One square picture, as `TowerSizes.patches` cuts it, to [tokens, merge * merge, width].
+    """SigLIP's vision tower: the patches of a square picture to [tokens, merge * merge, width].
 
-    `modelbay.plugin.siglip_rules` maps transformers' tensors to it.
+    `TowerSizes.patches` cuts the picture into those patches, and `modelbay.plugin.siglip_rules`
+    maps transformers' tensors to the tower.
     """
 
     def __init__(self, sizes: TowerSizes) -> None:
@@ -127,7 +129,7 @@ class SiglipTower(Module):
         self.post_layernorm = LayerNorm(width, sizes.norm_eps)
 
     def inputs(self) -> dict[str, spec.Tensor]:
-        """For `picture_inputs`."""
+        """The tower's inputs, for `picture_inputs` to return."""
         return {"pixels": spec.Tensor([self.sizes.side**2, self.patch_embedding.inputs], "float32")}
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -138,9 +140,10 @@ class SiglipTower(Module):
 
 
 class GridTower(Module):
-    """A picture of any size, as `GridSizes.prepare` cuts it, to the result of `embed_picture`.
+    """A vision tower for pictures of any size, which takes the arrays of `GridSizes.prepare`.
 
-    The features of its `deep_layers` are the streams "deep_0", "deep_1" and so on.
+    It returns what `embed_picture` must. The features of `deep_layers` become the streams "deep_0",
+    "deep_1" and so on.
     """
 
     def __init__(self, sizes: GridSizes, outputs: int) -> None:
@@ -160,7 +163,7 @@ class GridTower(Module):
         )
 
     def inputs(self) -> dict[str, spec.Tensor | Patches]:
-        """For `picture_inputs`."""
+        """The tower's inputs, for `picture_inputs` to return."""
         inputs = {
             "pixels": spec.Tensor(["patches", self.patch_embed.inputs], "float32"),
             "patches": Patches("patches"),
@@ -180,13 +183,13 @@ class GridTower(Module):
             if number in self.sizes.deep_layers:
                 deep.append(self.deepstack_merger_list[self.sizes.deep_layers.index(number)](x))
         made = {"hidden": self.merger(x)} | {f"deep_{n}": each for n, each in enumerate(deep)}
-        if self.sizes.window:  # The patches came window by window.
+        if self.sizes.window:  # The patches were sorted by window, so restore the tokens' order.
             return {name: op.take(each, others["order"], axis=0) for name, each in made.items()}
         return made
 
 
 class _Merger(MLP):
-    """Joins the patches of each token. Its norm spans one patch, or all of a token's."""
+    """Merges the patches of each token. Its norm covers one patch, or all of a token's patches."""
 
     def __init__(self, sizes: GridSizes, outputs: int, normed: int) -> None:
         joined = sizes.merge**2 * sizes.width

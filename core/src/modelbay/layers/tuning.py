@@ -1,4 +1,4 @@
-"""Other forms of an operation, for targets on which they are faster."""
+"""Lets a plugin choose a faster implementation of an operation on particular targets."""
 
 import contextlib
 import contextvars
@@ -34,6 +34,7 @@ def tuned(portable: Callable[P, R], **by_target: Callable[P, R]) -> Callable[P, 
 
 @contextlib.contextmanager
 def tracing_for(target: Target | None) -> Iterator[None]:
+    """Make `tuned` choose the implementations for `target` within this context."""
     if target is None or target.name == "portable":
         token = _names.set(())
     else:

@@ -1,4 +1,4 @@
-"""Maths within each token's row. The compiler fuses it into the kernels before and after."""
+"""Maths within each token's row. The compiler fuses it into the neighbouring kernels."""
 
 from collections.abc import Callable
 
@@ -41,9 +41,9 @@ def gather(values: Tensor, indices: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, rope: Rope | None, batch: Batch) -> Tensor:
-    """Rotary position embedding of [tokens, heads, size], which keeps that shape.
+    """Apply rotary position embedding to [tokens, heads, size], keeping that shape.
 
-    The first `rope.dims` values of each head are turned; with no `rope`, none is.
+    The first `rope.dims` values of each head are rotated. Without a `rope`, `x` is returned as is.
     """
     if rope is None:
         return x

@@ -18,16 +18,18 @@ from modelbay.manifest.weights import Weight as Weight
 from modelbay.target import PAGE
 
 SUM_SHARDS, JOIN_SHARDS = "shards.sum", "shards.join"
-"""The functions that a shard's library calls, and its worker supplies."""
+"""The names of the all-reduce and the all-gather that a shard's library calls. Its worker supplies
+them."""
 LOGITS, STATES, SCORES, TOKENS = "logits", "states", "scores", "tokens"
-"""The entry points that the engine knows. The last chooses from the logits."""
+"""The entry points that the engine knows. `TOKENS` samples a token from the logits."""
 FEATURES, FED_BACK = "features", "fed_back"
-"""The streams that a draft head is given: what the model has made of the token before, or else the
-head's own "states" of it. The first is also the entry point with the inputs of some blocks."""
+"""The input streams of a draft head. For each token it gets the model's features of the previous
+token, or else the head's own "states" for that token, fed back. `FEATURES` also names the model's
+entry point that returns those features: the inputs of selected blocks."""
 
 
 def share_of(size: int, rank: int, count: int) -> tuple[int, int]:
-    """The run of `size` outputs or inputs that falls to a shard."""
+    """The range (start, stop) of `size` outputs or inputs that shard `rank` of `count` holds."""
     units = -(-size // CUT_UNIT)
     start, stop = (min(units * each // count * CUT_UNIT, size) for each in (rank, rank + 1))
     return start, stop
@@ -42,9 +44,9 @@ class Call:
     weights: list[int]
     """Indices into the manifest's weights."""
     outputs: list[str]
-    """The streams that it writes."""
+    """The names of the streams that the function writes."""
     number: int = -1
-    """Its place in a step."""
+    """The call's index within a step."""
 
     @property
     def states(self) -> list[int]:
@@ -53,46 +55,49 @@ class Call:
 
 @attrs.frozen(kw_only=True)
 class StepSignature:
-    """The library's function `step(runs, bound, *inputs, *streams) -> streams`.
+    """The signature of the library's function `step(runs, bound, *inputs, *streams) -> streams`.
 
-    For each call, `runs` holds 1 or 0, and `bound` its lasting arguments: block numbers, states and
-    factors as they stand in its inputs, then weights. What no running call reads may be `None`.
+    For each call, `runs` holds 1 to run it or 0 to skip it. `bound` holds the call's arguments that
+    are the same in every step: block numbers, states and LoRA factors in the order of its inputs,
+    then weights. An argument that no running call reads may be `None`.
     """
 
     calls: int
     inputs: list[StepInput]
     streams: dict[str, int]
-    """The number of the last call that reads each; `calls` if the host does."""
+    """For each stream, the index of the last call that reads it; `calls` if the host reads it."""
 
 
 @attrs.frozen(kw_only=True)
 class Manifest:
+    """Describes a compiled library: its functions, and the weights and states that they take."""
+
     plugin: str
     quantization: str = ""
-    """Set by whoever uses the library: quantizations with one layout share it."""
+    """Set by the library's user, since quantizations with the same layout share a library."""
     target: str
     parameters: list[ParameterInfo]
     weights: list[Weight]
     states: list[PagedState | SlotState]
     windows: list[int | None]
-    """Of each cache group, also where this part of the model has no layer in it."""
+    """The sliding window of each cache group, even if this part of the model has no layer in it."""
     whole_sequences: bool = False
-    """Whether a layer keeps no cache, so that a sequence must be one chunk."""
+    """Whether a layer attends without a KV cache, so that a sequence must run as one chunk."""
     skipping_block: int = -1
-    """The block that attends only for the `KeptRows`, if there is one."""
+    """The block that computes attention only for the `KeptRows`, or -1."""
     step: StepSignature
     embed: Call | None
-    """A stage of a pipeline may lack it, or the entry points."""
+    """A pipeline stage may have no `embed`, or no entry points."""
     blocks: list[Call]
     entry_points: dict[str, Call]
     widths: dict[str, int]
-    """Of each entry point's rows."""
+    """The width of each entry point's output rows."""
     picture: Call | None
-    """It is called apart from steps."""
+    """The vision tower, which is called separately from the steps."""
 
     @property
     def calls(self) -> list[Call]:
-        """Those of a step, in order."""
+        """The calls of a step, in order."""
         return [*filter(None, [self.embed]), *self.blocks, *self.entry_points.values()]
 
     @property
@@ -112,13 +117,13 @@ class Manifest:
 
     @property
     def factors(self) -> list[Factor]:
-        """The adapters' weights, which are not in the weights' file."""
+        """The LoRA adapters' factors, which are not in the weights' file."""
         inputs = (each for call in self.calls for each in call.inputs)
         return list(dict.fromkeys(each for each in inputs if isinstance(each, Factor)))
 
     @property
     def loaded_bytes(self) -> int:
-        """The weights and the adapters."""
+        """The size of the weights and the LoRA adapters together."""
         return self.weight_bytes + 4 * sum(factor.words for factor in self.factors)
 
     @property
@@ -134,7 +139,7 @@ class Manifest:
         return sum(state.nbytes for state in self.states if isinstance(state, SlotState))
 
     def state_bytes(self, tokens: int) -> int:
-        """What one sequence of this length holds while it is decoded."""
+        """The bytes of KV cache and recurrent state that a sequence of `tokens` holds in decode."""
 
         def pages(window: int | None) -> int:
             return -(-min(tokens, window + PAGE if window else tokens) // PAGE)
@@ -149,7 +154,7 @@ class Manifest:
         entry_points: bool = False,
         picture: bool = False,
     ) -> Self:
-        """With only some of the calls, and the weights and states that those use."""
+        """A copy with only the chosen calls, and the weights and states that those use."""
         weights: dict[int, int] = {}
         states: dict[int, int] = {}
 
@@ -173,7 +178,7 @@ class Manifest:
         )
 
     def without_weights(self, numbers: Collection[int]) -> Self:
-        """As a description of a file of weights. Its calls are then of no use."""
+        """A copy that describes a weights file without these weights. Its calls are invalid."""
         names = {self.weights[number].parameter for number in numbers}
         return attrs.evolve(
             self,

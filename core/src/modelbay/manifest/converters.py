@@ -5,5 +5,5 @@ from typing import Any
 
 
 def as_tuple(values: Iterable[Any]) -> tuple[Any, ...]:
-    """With `tuple` itself as a converter, mypy rejects every argument that a plugin passes."""
+    """A converter to a tuple. With `tuple` itself, mypy rejects every argument that is passed."""
     return tuple(values)

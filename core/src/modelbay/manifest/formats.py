@@ -9,6 +9,8 @@ from typing import Any, Literal, Self
 import attrs
 import numpy as np
 
+from modelbay.json_types import JsonObject
+
 _FLOATS = {"float8_e4m3fn": 8, "float8_e5m2": 8, "float16": 16, "bfloat16": 16, "float32": 32}
 _MOST_IN_BLOCK = 1024
 _HADAMARD = (functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 5) / 32**0.5).astype("f4")
@@ -19,7 +21,8 @@ def _numbers(values: Iterable[float]) -> tuple[float, ...]:
 
 
 def rotate_groups(rows: np.ndarray) -> np.ndarray:
-    """Each whole group of 32 columns times the orthonormal Hadamard matrix, its own inverse."""
+    """Multiply each whole group of 32 columns by the orthonormal Hadamard matrix. Doing it twice
+    restores the rows."""
     whole, result = rows.shape[1] // 32 * 32, rows.astype(np.float32)
     result[:, :whole] = (result[:, :whole].reshape(-1, 32) @ _HADAMARD).reshape(len(rows), whole)
     return result
@@ -27,7 +30,7 @@ def rotate_groups(rows: np.ndarray) -> np.ndarray:
 
 @attrs.frozen(kw_only=True)
 class Format:
-    """How a matrix is stored: each `group` of neighbours in a row has codes and a scale.
+    """How a matrix is stored: each `group` of consecutive weights in a row has codes and a scale.
 
     A weight is `code * scale`, `(code - zero) * scale`, `code * scale + minimum` or
     `table[code] * scale`. Codes are unsigned in the last two, and otherwise signed.
@@ -35,36 +38,39 @@ class Format:
 
     name: str
     bits: int
-    """Of a code: 2 to 8."""
+    """Bits per code: 2 to 8."""
     group: int = 32
     """16, or a multiple of 8 from 32 on. With 16 or a multiple of 32, a CPU multiplies in int8."""
     scales: Literal["float16", "float32", "e8m0"] = "float16"
-    """The type of the scales and minimums, or of a block's. `e8m0` is a power of two."""
+    """The type of the scales and minimums; with `block`, of the block's. `e8m0` is a power of
+    two."""
     zeros: bool = False
-    """Whether each group has its own code for zero."""
+    """Whether each group has its own zero point."""
     minimums: bool = False
-    """Whether each group has a number that is added to its weights."""
+    """Whether each group has a minimum, which is added to its weights."""
     table: tuple[float, ...] = attrs.field(default=(), converter=_numbers)
     """The value of each code, for up to 4 bits. A CPU multiplies in int8 if the values are
     integers from -128 to 127, or such integers times one power of two."""
     block: int = 0
-    """For scales on two levels: so many weights share a block scale and a block minimum, which
-    multiply the groups' scales and minimums. Those are then integers of `scale_bits` bits."""
+    """For two-level scales: the number of weights that share a block scale and a block minimum.
+    These multiply the groups' scales and minimums, which are then integers of `scale_bits` bits."""
     scale_bits: int = 0
     signed_scales: bool = False
     """Whether the integer scales are signed. Integer minimums never are."""
     rotated: bool = False
-    """For 8 bits in groups of 32: whether the codes stand for each whole group times a Hadamard
-    matrix. The inputs get the same, which spreads their outliers before they are rounded."""
+    """For 8 bits in groups of 32: whether each whole group is multiplied by a Hadamard matrix
+    before rounding. The activations get the same rotation, which spreads their outliers before they
+    are rounded."""
     coarse_inputs: bool = False
-    """With `rotated`: whether a CPU leaves most of a bit unused in the inputs, so that eight
-    products fit a sum of 16 bits. AVX2 then needs little more than half the instructions."""
+    """With `rotated`: whether a CPU rounds the activations almost a bit more coarsely, so that
+    eight products fit a 16-bit sum. AVX2 then needs little more than half the instructions."""
     floats: bool = False
-    """Whether the codes are floats of the type that `name` names. The core has all five."""
+    """Whether the codes are floats of the type `name`. The core defines all five such formats."""
     rounding: "Callable[[np.ndarray, Format], Quantized] | None" = attrs.field(
         default=None, eq=False, repr=False
     )
-    """Takes some float32 rows and the format. Default: to the nearest, without a search."""
+    """A function that quantizes float32 rows to this format. The default rounds to the nearest
+    code, without searching for scales."""
 
     def __attrs_post_init__(self) -> None:
         if fault := next(self._faults(), None):
@@ -113,6 +119,7 @@ class Format:
 
     @property
     def has_codes(self) -> bool:
+        """Whether weights are stored as codes with scales, and not as plain floats."""
         return self.bits <= 8
 
     @property
@@ -126,18 +133,18 @@ class Format:
 
     @property
     def code_range(self) -> tuple[int, int]:
-        """The least and the greatest integer code."""
+        """The lowest and the highest integer code."""
         return -self.offset, 2**self.bits - 1 - self.offset
 
     @property
     def scale_range(self) -> tuple[int, int]:
-        """The least and the greatest integer scale within a block."""
+        """The lowest and the highest integer scale within a block."""
         least = -(2 ** (self.scale_bits - 1)) if self.signed_scales else 0
         return least, least + 2**self.scale_bits - 1
 
     @functools.cached_property
     def table_unit(self) -> float | None:
-        """The power of two whose multiples by int8 numbers give the table, if there is one."""
+        """The power of two that makes the table int8 values times that unit, if there is one."""
         for unit in (2.0**power for power in range(8, -14, -1)):
             levels = np.array(self.table) / unit
             if np.array_equal(levels, levels.round().clip(-128, 127)):
@@ -151,17 +158,17 @@ class Format:
 
     @property
     def dtype(self) -> np.dtype:
-        """Of one weight or code, in NumPy."""
+        """The NumPy dtype of one weight or code."""
         if not self.floats:
             return np.dtype(np.int8 if self.offset else np.uint8)
         if self.name not in ("float16", "float32"):
-            import ml_dtypes  # noqa: F401  (teaches NumPy these; it takes a second)
+            import ml_dtypes  # noqa: F401  (registers these dtypes; it takes a second)
         return np.dtype(self.name)
 
 
 @attrs.frozen(eq=False)
 class Quantized:
-    """Some rows of a matrix in a format. It has the arrays that the format calls for."""
+    """Rows of a matrix, quantized to a format. Only the arrays that the format needs are set."""
 
     format: Format
     codes: np.ndarray
@@ -169,7 +176,8 @@ class Quantized:
     scales: np.ndarray | None = None
     """[rows, groups]. The last group may be short."""
     group: int = attrs.field(default=attrs.Factory(lambda self: self.format.group, takes_self=True))
-    """The format's. Imported weights may have a multiple of it, or one group for a whole row."""
+    """Weights per scale: normally the format's group. Imported weights may have a multiple of it,
+    or one group for a whole row."""
     zeros: np.ndarray | None = None
     minimums: np.ndarray | None = None
     block_scales: np.ndarray | None = None
@@ -180,7 +188,7 @@ class Quantized:
     too small or too large for the format."""
 
     def values(self) -> np.ndarray:
-        """The weights that it stands for, in float32."""
+        """The dequantized weights, in float32."""
         format, codes = self.format, self.codes
         values = np.array(format.table, np.float32)[codes] if format.table else codes.astype("f4")
 
@@ -200,7 +208,7 @@ class Quantized:
         return values if self.exponents is None else np.ldexp(values, self.exponents[:, None])
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Those that it has, by name. The first axis of each is the rows."""
+        """The arrays that are set, by name. The first axis of each is the rows."""
         fields = attrs.asdict(self, recurse=False)
         return {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
 
@@ -210,7 +218,7 @@ class Quantized:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """The rows of all parts, whose formats and groups are alike."""
+        """Concatenate the rows of `parts`, which must have the same format and group."""
         if len(parts) == 1:
             return parts[0]
         each = [part.arrays() for part in parts]
@@ -220,13 +228,13 @@ class Quantized:
         return attrs.evolve(parts[0], **joined)
 
 
-def _as_format(value: Format | dict[str, Any]) -> Format:
+def _as_format(value: Format | JsonObject) -> Format:
     return Format(**value) if isinstance(value, dict) else value
 
 
 @attrs.frozen
 class RowRange:
-    """So many consecutive rows of a matrix, and their format."""
+    """A number of consecutive rows of a matrix, and their format."""
 
     rows: int
     format: Format = attrs.field(converter=_as_format)

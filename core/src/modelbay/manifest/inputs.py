@@ -1,4 +1,7 @@
-"""The arguments that a library's functions ask of their host, beside weights."""
+"""The arguments other than weights that the host passes to a library's functions.
+
+Each class stands for one kind of argument, and its name is stored in manifests.
+"""
 
 import enum
 
@@ -12,49 +15,56 @@ HIDDEN = "hidden"
 
 
 class RowField(enum.IntEnum):
+    """The columns of the `RowTable`."""
+
     INDEX = 0
-    """Of the token in its sequence. It decides its place in the KV cache."""
+    """The token's index in its sequence, which decides its place in the KV cache."""
     CHUNK = 1
     SPAN_END = 2
-    """The end of the tokens that see each other both ways; else the index plus 1."""
+    """The end of the token's bidirectional span; outside a span, its index plus 1."""
     SAVE = 3
     """The slot that gets the recurrent state after this token, or -1."""
     OVERFLOW = 4
-    """-1. The first block whose keys or values exceed float16 writes its number here."""
+    """Starts as -1. The first block whose keys or values overflow float16 writes its number."""
 
 
 class ChunkField(enum.IntEnum):
+    """The columns of the `ChunkTable`."""
+
     FIRST_ROW = 0
     ROWS = 1
     SLOT = 2
-    """Where the recurrent state before the chunk lies; -1 at a sequence's start."""
+    """The slot with the recurrent state before the chunk; -1 at a sequence's start."""
 
 
 class DrawField(enum.IntEnum):
-    """A step's table may end before `GAP`, `TOP_P` or `TOP_K`, which saves their launches."""
+    """The columns of `Draws`. The table may end before `GAP`, `TOP_P` or `TOP_K`, which saves the
+    kernel launches for those."""
 
     SHARPNESS = 0
     """1 / temperature, or 0 for the likeliest token."""
     COARSE = 1
     FINE = 2
-    """Two random numbers in (0, 1]."""
+    """Two random numbers in (0, 1]. The first picks a `STRETCH` of tokens, the second a token."""
     MASK = 3
-    """Its number among the `TokenMasks`, or -1."""
+    """The index of the row's mask in `TokenMasks`, or -1."""
     GAP = 4
-    """How far a logit may lie below the largest, which is what min-p comes to."""
+    """Min-p, as the distance that a logit may lie below the largest."""
     TOP_P = 5
     TOP_K = 6
-    """Each is 0 if it keeps all."""
+    """`TOP_P` and `TOP_K` are 0 when they are off."""
 
 
 class AdjustmentField(enum.IntEnum):
+    """The columns of `Adjustments`."""
+
     DRAW = 0
-    """The row among the draws, or -1 for a line that only fills the table."""
+    """The row of `Draws` to adjust, or -1 for a line that only pads the table."""
     TOKEN = 1
     PENALTY = 2
-    """It divides a positive logit, and multiplies a negative one."""
+    """The repetition penalty, which divides a positive logit and multiplies a negative one."""
     BIAS = 3
-    """It is added after that."""
+    """Added to the logit after the penalty."""
 
 
 @attrs.frozen
@@ -74,7 +84,7 @@ class Positions:
     """int32 [tokens]: each token's index in its sequence."""
 
     padding: int | None = None
-    """An id that is not counted, and whose own position is -1."""
+    """A token id that is not counted, and whose own position is -1."""
 
 
 @attrs.frozen
@@ -84,7 +94,7 @@ class TokenTypes:
 
 @attrs.frozen
 class Angles:
-    """float32 [tokens, rope.dims]."""
+    """float32 [tokens, rope.dims]: each token's cosines, then its sines."""
 
     rope: Rope
 
@@ -108,37 +118,38 @@ class PageTable:
 
 @attrs.frozen
 class PictureRows:
-    """float32 [tokens, 1 + width]: 1 and then the tower's features, or zeros for a text's token."""
+    """float32 [tokens, 1 + width]: 1 and then the tower's features, or zeros for a text token."""
 
     width: int
 
 
 @attrs.frozen
 class Picks:
-    """int32 [rows]: the rows that are wanted of an entry point."""
+    """int32 [rows]: the rows for which an entry point's output is wanted."""
 
     entry_point: str
 
 
 @attrs.frozen
 class Draws:
-    """float32 [rows, DrawField]: how each token is chosen."""
+    """float32 [rows, DrawField]: the sampling parameters of each row."""
 
 
 @attrs.frozen
 class Adjustments:
-    """float32 [lines, AdjustmentField]: at most one for a draw's token. A lone line is ignored."""
+    """float32 [lines, AdjustmentField]: penalties and logit biases, at most one line for each draw
+    and token. A table of a single line means none."""
 
 
 @attrs.frozen
 class TokenMasks:
-    """uint32 [words]: for each mask a bit for each token, which is 1 if it is allowed. Each takes
-    whole words. A lone word stands for no mask."""
+    """uint32 [words]: masks with one bit per token, which is 1 if the token is allowed. Each mask
+    takes whole words. A table of a single word means none."""
 
 
 @attrs.frozen
 class RowAdapters:
-    """int32 [tokens], or [rows] of an entry point: the number of each one's adapter, or -1."""
+    """int32 [tokens], or [rows] of an entry point: each row's LoRA adapter, or -1."""
 
     entry_point: str | None
 
@@ -150,7 +161,8 @@ class KeptRows:
 
 @attrs.frozen
 class SkippedAttention:
-    """int32 [tokens]: the block that has only to store a token's keys and values, or -1."""
+    """int32 [tokens]: the block that only caches the token's keys and values, without computing its
+    attention; or -1."""
 
 
 RowInput = Positions | TokenTypes | Angles | RowTable | RowAdapters | Picks
@@ -158,19 +170,19 @@ RowInput = Positions | TokenTypes | Angles | RowTable | RowAdapters | Picks
 
 @attrs.frozen
 class Kept:
-    """An input of a call that gets only the `KeptRows`. Picks then count among those."""
+    """A row input reduced to the `KeptRows`. `Picks` then index the kept rows."""
 
     of: RowInput
 
 
 @attrs.frozen
 class Factor:
-    """uint32 [words]: `up` or `down` of every adapter, for one matrix."""
+    """uint32 [words]: the LoRA factor `up` or `down` of every adapter, for one matrix."""
 
     parameter: str
     is_up: bool
     width: int
-    """The matrix's outputs, or its inputs."""
+    """The matrix's number of outputs for `up`, or of inputs for `down`."""
     sizes: LowRank
 
     @property
@@ -186,13 +198,13 @@ class PictureArray:
     name: str
     dtype: str
     places: bool = False
-    """Whether it holds each patch's row, column and window. The tower's other inputs, which are a
-    step's, are made from it."""
+    """Whether it holds each patch's row, column and window. The tower's step inputs, such as rope
+    angles, are computed from it."""
 
 
 @attrs.frozen
 class BlockNumber:
-    """int32 [1]. It is an argument so that equal blocks stay one function."""
+    """int32 [1]: the block's index. As an argument, it lets equal blocks share one function."""
 
     number: int
 
@@ -222,5 +234,5 @@ StepInput = (
     | SkippedAttention
     | Kept
 )
-"""Made anew for each step."""
+"""The inputs that are computed anew for each step."""
 Input = StepInput | Stream | PictureArray | BlockNumber | StateTensor | Factor

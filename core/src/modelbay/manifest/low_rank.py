@@ -18,8 +18,8 @@ LINE, RANK_TILE = 32, 8
 
 @attrs.frozen
 class Band:
-    """Rows of the matrix, and the ranks that reach them. A fused matrix has one for each part
-    that is adapted, so that no work goes into the zeros between them."""
+    """A range of a matrix's rows, and the LoRA ranks that affect them. A fused matrix has one band
+    for each adapted part, so that no work is spent on the zeros between them."""
 
     start: int
     stop: int
@@ -29,6 +29,8 @@ class Band:
 
 @attrs.frozen(kw_only=True)
 class LowRank:
+    """The sizes of all adapters' factors for one matrix."""
+
     adapters: int
     bands: tuple[Band, ...]
     dtype: Literal["float32", "bfloat16"]
@@ -50,7 +52,8 @@ class LowRank:
         )
 
     def place(self, outputs: int) -> list["PlacedBand"]:
-        """A gated matrix has two sides of so many `outputs`. No band may reach into both."""
+        """Locate each band in `up`. A gated matrix has two sides of `outputs` rows each, and no
+        band may span both."""
         placed, line = [], 0
         for band in self.bands:
             side, start = divmod(band.start, outputs)
@@ -62,8 +65,10 @@ class LowRank:
 
 @attrs.frozen
 class PlacedBand:
+    """A band with its position: the panels that it covers, and its first line in `up`."""
+
     band: Band
     side: int
     panels: range
-    """Counted within its side."""
+    """Counted from the start of the band's side."""
     first_line: int

@@ -14,13 +14,13 @@ Scaling = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"]
 
 @attrs.frozen(kw_only=True)
 class Rope:
-    """Which values of a head turn, how they pair up, and how fast each pair turns."""
+    """Rotary position embedding: which values of a head rotate, in which pairs, and how fast."""
 
     dims: int
     """How many leading values of each head are rotated."""
     theta: float = 10000.0
     interleaved: bool = False
-    """Pairs are neighbours (0, 1), (2, 3)... and not i with i + dims / 2."""
+    """Whether the pairs are neighbours, (0, 1), (2, 3) and so on, and not (i, i + dims / 2)."""
     scaling: Scaling = "default"
     factor: float = 1.0
     original_context: int = 0
@@ -28,18 +28,19 @@ class Rope:
     magnitude: float = 1.0
     """Multiplies every cosine and sine (yarn and longrope)."""
     slow_turns: float = 1.0
-    """llama3 and yarn: a pair with fewer turns over the original context is fully slowed."""
+    """llama3 and yarn: a pair that makes fewer turns over the original context has its frequency
+    divided by the whole `factor`."""
     fast_turns: float = 32.0
-    """llama3 and yarn: a pair with more turns over the original context is left alone."""
+    """llama3 and yarn: a pair that makes more turns over the original context is not scaled."""
     truncate: bool = True
-    """yarn: round the ends of the ramp between those two to whole pairs."""
+    """yarn: whether the ends of the ramp between those two are rounded to whole pairs."""
     short_factors: tuple[float, ...] = attrs.field(default=(), converter=as_tuple)
     long_factors: tuple[float, ...] = attrs.field(default=(), converter=as_tuple)
     frequencies: tuple[float, ...] = attrs.field(default=(), converter=as_tuple)
     """For each pair, its angle at position 1, in place of the power of `theta`."""
     axes: tuple[int, ...] = attrs.field(default=(), converter=as_tuple)
-    """For each pair, which of a position's three axes (0, 1 or 2) turns it. Default: the first.
-    The axes differ only where the hook `place_tokens` says so, and in a tower."""
+    """For each pair, the position axis (0, 1 or 2) that rotates it; by default 0. The axes differ
+    only where the hook `place_tokens` says so, and in a vision tower."""
 
     @frequencies.validator
     def _has_one_for_each_pair(self, _: object, frequencies: tuple[float, ...]) -> None:

@@ -1,4 +1,4 @@
-"""What a model keeps of a sequence between steps."""
+"""The state that a model keeps for a sequence between steps: KV pages and recurrent slots."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 @attrs.frozen
 class _State:
     shape: tuple[int, ...]
-    """Of one page or slot."""
+    """The shape of one page or slot."""
     dtype: str
 
     @property
@@ -20,15 +20,15 @@ class _State:
 
 @attrs.frozen
 class PagedState(_State):
-    """Something of each token, such as one layer's keys and values."""
+    """State for each token, kept in pages, such as one layer's keys and values."""
 
     window: int | None
-    """Pages that lie wholly before the last so many tokens are not read again."""
+    """The sliding window. Pages wholly before the last `window` tokens are not read again."""
 
 
 @attrs.frozen
 class SlotState(_State):
-    """Something of the whole sequence, such as a scan's state."""
+    """State of a fixed size for each sequence, kept in a slot, such as a scan's."""
 
 
 @attrs.frozen
@@ -41,10 +41,10 @@ class CacheGroup:
 
 @attrs.frozen
 class StateSize:
-    """Of a model on any target."""
+    """The size of a model's state, before any target pads it."""
 
     cached: Sequence[tuple[int | None, int]]
-    """Each window, and how many keys' and values' numbers its layers keep of a token."""
+    """For each window, the number of key and value elements that its layers cache per token."""
     slot_bytes: int
 
     def cache_bytes(self, tokens: int, dtype: str) -> int:
