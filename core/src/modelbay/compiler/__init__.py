@@ -1,4 +1,4 @@
-"""A plugin's model to a library: trace it, lower its operations to kernels, build with TVM.
+"""Compiles a plugin's model to a library: traces it, lowers it to kernels, and builds with TVM.
 
 This package runs in a child process (`modelbay.compiler.server`); nothing else imports it.
 """

@@ -1,4 +1,4 @@
-"""Parts of a tensor that take some entries along each axis, and how primitives pass them on."""
+"""Boxes, the parts of a tensor that a shard computes, and how they propagate through primitives."""
 
 import functools
 import re
@@ -21,10 +21,11 @@ from modelbay.layers.formula import (
 )
 
 Box = tuple[int, ...]
-"""For each axis, the set of its entries as the bits of a number."""
+"""A part of a tensor: for each axis, a bit mask of the selected indices."""
 
 
 def between(start: int, stop: int) -> int:
+    """The bit mask of `range(start, stop)`."""
     return (1 << stop) - (1 << start)
 
 
@@ -41,11 +42,12 @@ def sizes(box: Box) -> Shape:
 
 
 def runs(entries: int) -> list[tuple[int, int]]:
+    """The (start, stop) of each run of set bits."""
     return [found.span() for found in re.finditer("1+", f"{entries:b}"[::-1])]
 
 
 def selected(x: Formula, held: Box, wanted: Box) -> Formula:
-    """The part `wanted` of a tensor, of which `x` is the part `held`."""
+    """Extract the box `wanted` of a tensor from `x`, which holds its box `held`."""
     for axis, (has, wants) in enumerate(zip(held, wanted, strict=True), -x.ndim):
         if has != wants:
             before = [((has & between(0, a)).bit_count(), b - a) for a, b in runs(wants)]
@@ -54,7 +56,7 @@ def selected(x: Formula, held: Box, wanted: Box) -> Formula:
 
 
 def primitive_inputs(x: Formula, wanted: Box) -> tuple[Box, list[Box]]:
-    """The least box around `wanted` that a primitive can make alone, and its inputs' boxes."""
+    """The smallest box around `wanted` that a primitive can compute, and the boxes it reads."""
     shapes = [each.shape for each in x.inputs]
     match x.op:
         case Elementwise():
@@ -88,7 +90,7 @@ def primitive_inputs(x: Formula, wanted: Box) -> tuple[Box, list[Box]]:
 
 @functools.cache
 def _reshaped(box: Box, old: Shape, new: Shape) -> Box:
-    """The least box that holds the same values in another shape."""
+    """The smallest box in the shape `new` that covers the elements of `box` in the shape `old`."""
     if box == whole(old):
         return whole(new)
     mask = np.zeros(old, bool)

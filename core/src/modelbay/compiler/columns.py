@@ -1,4 +1,4 @@
-"""Finds an axis along which a scan's state does not mix, so that its columns can run apart."""
+"""Finds an axis along which a scan's columns are independent, so threads or shards can split it."""
 
 import functools
 import math
@@ -24,18 +24,19 @@ from modelbay.layers.operations import Recur
 
 @attrs.frozen
 class OwnColumns(Primitive):
-    """A slice that starts at the first column of the running task."""
+    """A slice of an input that starts at the running task's first column."""
 
     axis: int
 
 
 class _Mixed(Exception):  # noqa: N818
-    """Columns depend on each other."""
+    """Raised when the columns turn out to depend on each other."""
 
 
 @attrs.frozen
 class Columns:
-    """The same axis of every state, and one of the output."""
+    """A scan's independent axis: the same `axis` of every state, and `output_axis` of the
+    output."""
 
     recur: Recur
     axis: int
@@ -46,7 +47,7 @@ class Columns:
         return self.recur.output.shape[self.output_axis]
 
     def for_tasks(self, width: int) -> Recur:
-        """The scan of `width` columns. It takes whole inputs, and reads its `OwnColumns`."""
+        """The scan of one task's `width` columns. It slices whole inputs with `OwnColumns`."""
 
         def stop(x: Formula, axis: int | None) -> Formula | None:
             if _reads_state(x, len(self.recur.updates)):
@@ -58,7 +59,7 @@ class Columns:
         return self._narrowed(width, stop)
 
     def for_shard(self, width: int) -> tuple[Recur, list[int | None]] | None:
-        """The scan of `width` columns, and the axis along which each of its inputs is cut."""
+        """The scan of a shard's `width` columns, and the axis along which each input is split."""
         first, axes = len(self.recur.updates), dict[int, int | None]()
 
         def stop(x: Formula, axis: int | None) -> Formula | None:
@@ -94,7 +95,7 @@ class Columns:
 
 @functools.cache
 def find_columns(recur: Recur) -> Columns | None:
-    """The last axis is preferred, since vectors lie along it."""
+    """The independent axis, if any. The last is preferred, since SIMD vectors lie along it."""
     for axis in range(-1, -min(update.ndim for update in recur.updates) - 1, -1):
         count, *others = {update.shape[axis] for update in recur.updates}
         for output_axis in range(-1, -recur.output.ndim - 1, -1):
@@ -109,8 +110,11 @@ def find_columns(recur: Recur) -> Columns | None:
 
 
 def input_axes(x: Formula, axis: int) -> list[int | None] | None:
-    """For each input, the axis whose n-th entries alone make the n-th entries of `x` along `axis`,
-    or `None` if all of that input is needed. `None` in all if there is no such match."""
+    """Map `axis` of `x` to its inputs, or return `None` if the operation mixes along that axis.
+
+    For each input, the result has the axis whose n-th entries alone produce the n-th entries of
+    `x`, or `None` if the whole input is needed.
+    """
     match x.op:
         case Elementwise():
             return [axis if each.shape[axis] > 1 else None for each in x.inputs]

@@ -1,15 +1,14 @@
-"""Keeps the IR of each stage of a compilation, for `verify --debug-dump`."""
+"""Writes the IR of each stage of a compilation, for `verify --debug-dump`."""
 
 from pathlib import Path
-from typing import Any
 
 import tvm
 from tvm import relax
 
-from modelbay.compiler.trace import Functions, Traced
+from modelbay.compiler.trace import ModelFunctions, TracedFunction
 
 
-class Dump:
+class IrDump:
     """Writes numbered files named `ir-*` into a folder."""
 
     def __init__(self, folder: Path) -> None:
@@ -19,8 +18,8 @@ class Dump:
         (self._folder / f"ir-{self._count:02}-{name}").write_text(text, encoding="utf-8")
         self._count += 1
 
-    def traced(self, model: Functions[Traced]) -> None:
-        """The plugin's own graphs, in abstract operations."""
+    def traced(self, model: ModelFunctions[TracedFunction]) -> None:
+        """Write the plugin's graphs as traced, with their abstract operations."""
         graphs = {"embed": model.embed} | {f"block_{n}": b for n, b in enumerate(model.blocks)}
         graphs |= model.entry_points
         if model.picture:
@@ -34,13 +33,13 @@ class Dump:
             texts.append(function.with_attr("global_symbol", name).script())
         self.write("traced.py", "\n\n".join(texts))
 
-    def around(self, passes: list[Any]) -> list[Any]:
-        """The passes, with the module written first, and after each pass that changes it."""
+    def around(self, passes: list[tvm.transform.Pass]) -> list[tvm.transform.Pass]:
+        """Add passes that write the module at the start, and after each pass that changes it."""
         last = tvm.IRModule()
 
-        def keep(name: str) -> Any:
+        def keep(name: str) -> tvm.transform.Pass:
             @tvm.transform.module_pass(opt_level=0)
-            def write(module: tvm.IRModule, context: Any) -> tvm.IRModule:
+            def write(module: tvm.IRModule, context: object) -> tvm.IRModule:
                 nonlocal last
                 if not module.same_as(last):
                     self.write(f"{name}.py", module.script())
@@ -51,6 +50,6 @@ class Dump:
 
         return [keep("lowered"), *(p for each in passes for p in (each, keep(each.info.name)))]
 
-    def generated(self, executable: Any) -> None:
+    def generated(self, executable: relax.VMExecutable) -> None:
         self.write("vm.txt", executable.as_text())
         self.write("kernels.ll", executable.mod.imports[0].inspect_source("ll"))

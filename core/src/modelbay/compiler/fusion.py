@@ -1,7 +1,7 @@
-"""Which nodes of a graph run in one kernel.
+"""Decides which nodes of a graph are fused into one kernel.
 
-A kernel makes one node, its root. It takes in every primitive that nothing else reads, and may
-take one attention or scan, with the primitives before that as its prologue.
+A kernel computes one node, its root. It absorbs every primitive that nothing else reads. It may
+also absorb one attention or scan, and the primitives before that become its prologue.
 """
 
 import collections
@@ -27,19 +27,23 @@ from modelbay.layers.operations import Attend, ExpertProduct, Project, Recur
 
 @attrs.frozen
 class FusionGroup:
+    """The nodes that one kernel computes."""
+
     program: Program
     sources: list[Formula]
-    """The nodes that the program's sources stand for."""
+    """The nodes that the kernel reads, in the order of `program.sources`."""
     anchor: Formula | None
-    """Its attention or scan."""
+    """The group's attention or scan, if it has one."""
 
 
 def unshaped(x: Formula) -> Formula:
-    """The node that has the same memory."""
+    """The node behind any reshapes of `x`, which has the same memory."""
     return unshaped(x.inputs[0]) if isinstance(x.op, ReshapeTerm) else x
 
 
 class Fusion:
+    """Answers questions about fusion for the graph that computes `results`."""
+
     def __init__(self, results: Sequence[Formula]) -> None:
         self.order = in_order(results)
         self._readers: dict[Formula, list[Formula | None]] = collections.defaultdict(list)
@@ -50,15 +54,17 @@ class Fusion:
             self._readers[x].append(None)
 
     def readers(self, x: Formula) -> list[Formula | None]:
-        """In any shape, once for each use. `None` is the function's caller."""
-        return [
-            each
-            for reader in self._readers[x]
-            for each in (self.readers(reader) if _is_reshape(reader) else [reader])  # type: ignore[arg-type]
-        ]
+        """The nodes that read `x` or a reshape of it, once per use. `None` is the caller."""
+        found: list[Formula | None] = []
+        for reader in self._readers[x]:
+            if reader is not None and isinstance(reader.op, ReshapeTerm):
+                found += self.readers(reader)
+            else:
+                found.append(reader)
+        return found
 
     def residual_sum(self, x: Formula) -> tuple[Formula, Formula] | None:
-        """The product and the residual, if `x` is `residual + linear(...)`, or experts'."""
+        """(product, residual) if `x` adds a residual to the output of a matmul or of experts."""
         if x.op != Elementwise("add") or any(
             each.shape != x.shape or rows_of(each) is None for each in x.inputs
         ):
@@ -71,9 +77,10 @@ class Fusion:
         return None
 
     def group(self, root: Formula) -> FusionGroup:
-        """Of a primitive, an attention or a scan."""
+        """The kernel that computes `root`, which is a primitive, an attention or a scan."""
         own, anchor = {root}, None if isinstance(root.op, Primitive) else root
-        # Other kernels that repeat this view read what lies behind it, and a scan must run once.
+        # If other kernels repeat this view, they read its input too. Absorbing that input here
+        # could then run a scan twice.
         readers = (x.op for x in self.readers(root) if x is not None)
         repeated = isinstance(root.op, VIEWS) and any(
             isinstance(op, Primitive | Attend | Recur) for op in readers
@@ -107,7 +114,3 @@ class Fusion:
             output=output,
         )
         return FusionGroup(program, sources, anchor)
-
-
-def _is_reshape(x: Formula | None) -> bool:
-    return x is not None and isinstance(x.op, ReshapeTerm)

@@ -1,21 +1,21 @@
-"""A traced Relax function as a graph of `Formula`s, which sharding and lowering work on.
+"""Turns a traced Relax function into a graph of `Formula`s, for sharding and lowering.
 
-A node stands for a tensor of `rows` rows, and its shape is that of one row. The first axis stays:
-[tokens, heads, size] has the shape (1, heads, size), and [tokens * heads, size] has (heads, size).
-A node without rows is the same for every token. An operator that works within a row becomes
+A node stands for a tensor of `rows_of(node)` rows, and its shape is that of one row. The first axis
+stays: [tokens, heads, size] has the shape (1, heads, size), and [tokens * heads, size] has (heads,
+size). A node without rows is the same for every token. An operator that works within a row becomes
 primitives, and any other is left to TVM.
 """
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import attrs
 import tvm
 from tvm import relax, tirx
 
 from modelbay.compiler.operators import as_primitives, constant_of
-from modelbay.compiler.trace import Traced, output_of
+from modelbay.compiler.trace import TracedFunction, output_of
 from modelbay.layers import operations
 from modelbay.layers.formula import (
     Argument,
@@ -34,12 +34,14 @@ from modelbay.manifest import TOKENS, ParameterInfo
 from modelbay.manifest.inputs import AdjustmentField, Adjustments, Draws, Input, Picks, TokenMasks
 
 Rows: TypeAlias = tvm.ir.Expr | None
+"""A symbolic number of rows, or `None` for a value that is the same for every token."""
 _LARGEST_ROW = 1 << 16
-"""A tower's tensor can have one huge row. TVM's schedules spread that over the threads."""
+"""The largest row that is always fused. A vision tower's tensor can be one huge row, which TVM's
+own schedules spread over the threads."""
 
 
 @attrs.frozen(eq=False)
-class Given:
+class FunctionInput:
     """An argument of the function."""
 
     var: relax.Var
@@ -48,13 +50,13 @@ class Given:
 
 @attrs.frozen(eq=False)
 class ParameterValue:
-    """A parameter."""
+    """A parameter of the model."""
 
     info: ParameterInfo
 
 
 @attrs.frozen(eq=False)
-class Foreign:
+class TvmExpr:
     """An expression that TVM compiles. The node's inputs stand for `variables`."""
 
     value: relax.Expr
@@ -64,22 +66,22 @@ class Foreign:
 
 
 @attrs.frozen(eq=False)
-class Regrouped:
-    """The same values, cut into other rows."""
+class RegroupRows:
+    """The same values, divided into a different number of rows."""
 
     rows: Rows
 
 
 @attrs.frozen(eq=False)
-class Taken:
-    """(x, numbers) -> those rows of `x`."""
+class TakeRows:
+    """(x, indices) -> those rows of `x`."""
 
     rows: Rows
 
 
 @attrs.frozen
 class Collective:
-    """A sum or a join of every shard's part. Shards run them in the order of their numbers."""
+    """An all-reduce or all-gather across the shards, which all run them in order of `number`."""
 
     function: str
     number: int
@@ -92,19 +94,21 @@ class ChooseTokens:
 
 @attrs.frozen(eq=False, kw_only=True)
 class Graph:
+    """One function of the model: `embed`, a block, an entry point or the vision tower."""
+
     name: str
     inputs: dict[Input, relax.Var]
     results: dict[str, Formula]
-    """By the names of the streams that they become."""
+    """The results, by the names of the streams that they become."""
     tokens: Rows
-    """The step's, or a tower's patches if it has a batch of them."""
+    """The step's number of tokens, or a tower's number of patches if it takes `Patches`."""
     kernels: dict[relax.GlobalVar, tirx.PrimFunc]
-    """The plugin's own."""
+    """The plugin's own kernels."""
 
 
 @functools.cache
 def rows_of(x: Formula) -> Rows:
-    if isinstance(x.op, Given | Foreign | Regrouped | Taken):
+    if isinstance(x.op, FunctionInput | TvmExpr | RegroupRows | TakeRows):
         return x.op.rows
     return next((rows for rows in map(rows_of, x.inputs) if rows is not None), None)
 
@@ -114,11 +118,11 @@ def info_of(parameter: Formula) -> ParameterInfo:
     return parameter.op.info
 
 
-def build_graph(traced: Traced, parameters: Mapping[relax.Var, ParameterInfo]) -> Graph:
+def build_graph(traced: TracedFunction, parameters: Mapping[relax.Var, ParameterInfo]) -> Graph:
     builder = _Builder(parameters, traced.bindings, traced.units)
     for var in traced.inputs.values():
         layout = builder.layout(var.ty, varies=True)
-        given = node(Given(var, layout and layout[0]), (), layout[1] if layout else ())
+        given = node(FunctionInput(var, layout and layout[0]), (), layout[1] if layout else ())
         builder.nodes[var] = given
         if layout is None:
             builder.irregular.add(given)
@@ -134,18 +138,18 @@ def build_graph(traced: Traced, parameters: Mapping[relax.Var, ParameterInfo]) -
 
 
 def choosing_tokens(logits: Graph) -> Graph:
-    """The entry point that goes on from the logits to a token for each row."""
+    """Derive the entry point `TOKENS` from that of the logits, by sampling from each row."""
     (scores,) = logits.results.values()
     rows = rows_of(scores)
     fields, lines, words = (tirx.Var(name, "int64") for name in ("fields", "lines", "words"))
-    tables: dict[Any, Any] = {
+    tables: dict[Input, relax.Var] = {
         Draws(): relax.Var("draws", relax.TensorType([rows, fields], "float32")),
         Adjustments(): relax.Var(
             "adjustments", relax.TensorType([lines, len(AdjustmentField)], "float32")
         ),
         TokenMasks(): relax.Var("masks", relax.TensorType([words], "uint32")),
     }
-    given = (node(Given(table, rows), (), (1, 1)) for table in tables.values())
+    given = (node(FunctionInput(table, rows), (), (1, 1)) for table in tables.values())
     chosen = node(ChooseTokens(), (scores, *given), (1,))
     inputs = {Picks(TOKENS) if isinstance(k, Picks) else k: v for k, v in logits.inputs.items()}
     return attrs.evolve(
@@ -154,6 +158,8 @@ def choosing_tokens(logits: Graph) -> Graph:
 
 
 class _Builder:
+    """Translates Relax expressions into nodes."""
+
     def __init__(
         self,
         parameters: Mapping[relax.Var, ParameterInfo],
@@ -172,7 +178,7 @@ class _Builder:
             array = constant_of(value)
             if array is not None and array.size == 1:
                 return with_ndim(as_formula(float(array.item())), array.ndim)
-            return self._foreign(value, value.ty)
+            return self._tvm_expr(value, value.ty)
         if value not in self.nodes:
             if value not in self.parameters:
                 raise ValueError(
@@ -184,7 +190,7 @@ class _Builder:
         return self.nodes[value]
 
     def layout(self, ty: relax.Type, varies: bool) -> tuple[Rows, Shape] | None:
-        """The rows and the shape of a node for this type; `None` if it cannot have any."""
+        """The rows and the shape of a node of this type; `None` if no node can represent it."""
         if not isinstance(ty, relax.TensorType) or ty.shape is None:
             return None
         sizes = [self._analyzer.simplify(size) for size in ty.shape]
@@ -210,17 +216,17 @@ class _Builder:
             if source not in self.irregular and self.layout(ty, rows_of(source) is not None):
                 return self._in_layout(source, ty)
         fused = self._primitives(value, ty)
-        return self._foreign(value, ty) if fused is None else fused
+        return self._tvm_expr(value, ty) if fused is None else fused
 
     def by_lead(self, x: Formula, ty: relax.Type) -> Formula:
-        """With a row for each entry of the first axis, as kernels take their operands."""
+        """`x` with one row for each entry of the first axis of `ty`, as kernels expect."""
         layout = self.layout(ty, varies=True)
         if layout is None:
             raise ValueError(f"a layer needs fixed sizes after the first axis, but got {ty}")
         return _regrouped(x, self._count(ty.shape[0]), (1, *layout[1][1:]))
 
     def _count(self, size: tvm.ir.Expr) -> tvm.ir.Expr:
-        """One object for all equal numbers of rows."""
+        """The canonical object for a number of rows, so that counts can be compared with `is`."""
         for known in self._counts:
             if self._analyzer.can_prove_equal(known, size):
                 return known
@@ -237,7 +243,7 @@ class _Builder:
     ) -> Formula:
         nodes, per_row = list(map(self.node_of, inputs)), operation.takes_rows(len(inputs))
         varying = [x for x, varies in zip(nodes, per_row, strict=True) if varies]
-        # A formula can take several entries in a row. A kernel cannot.
+        # In a formula, one row may hold several entries of the first axis. In a kernel it may not.
         as_is = isinstance(operation, Rowwise) and all(rows_of(x) is not None for x in varying)
         for place, (var, varies) in enumerate(zip(inputs, per_row, strict=True)):
             if varies and not as_is:
@@ -252,6 +258,7 @@ class _Builder:
         return node(operation, tuple(nodes), (1, *(int(size) for size in list(ty.shape)[1:])))
 
     def _primitives(self, value: relax.Expr, ty: relax.Type) -> Formula | None:
+        """A Relax operator as primitives, or `None` if it must be left to TVM."""
         item = None
         if isinstance(value, relax.TupleGetItem):
             value, item = self.bindings.get(value.tuple_value), value.index
@@ -269,7 +276,7 @@ class _Builder:
         rows, shape = layout
         if any(rows_of(x) is not None and rows_of(x) is not rows for x in inputs):
             return None
-        # NumPy's rules would broadcast along the first axis what must be taken row by row.
+        # Primitives work row by row, so they cannot broadcast along the first axis as NumPy would.
         for x in inputs if varies else ():
             spans_rows = rows_of(x) is None and x.ndim == len(shape) and x.shape[0] > 1
             if spans_rows or (rows_of(x) is not None and x.ndim < len(shape) and len(inputs) > 1):
@@ -281,14 +288,14 @@ class _Builder:
         largest = max(x.size for x in (result, *inputs))
         return None if largest > _LARGEST_ROW and (len(shape) > 2 or not varies) else result
 
-    def _foreign(self, value: relax.Expr, ty: relax.Type) -> Formula:
+    def _tvm_expr(self, value: relax.Expr, ty: relax.Type) -> Formula:
         free = relax.analysis.free_vars(value)
         variables = tuple(var for var in free if not isinstance(var.ty, tvm.ir.PrimType))
         inputs = tuple(map(self.node_of, variables))
         varies = any(rows_of(x) is not None or x in self.irregular for x in inputs)
         layout = self.layout(ty, varies)
         rows, shape = layout or (None, ())
-        made = node(Foreign(value, variables, ty, rows), inputs, shape)
+        made = node(TvmExpr(value, variables, ty, rows), inputs, shape)
         if layout is None:
             self.irregular.add(made)
         return made
@@ -297,11 +304,11 @@ class _Builder:
 def _regrouped(x: Formula, rows: Rows, shape: Shape) -> Formula:
     if rows_of(x) is rows:
         return x.reshape(*shape)
-    return node(Regrouped(rows), (x,), shape)
+    return node(RegroupRows(rows), (x,), shape)
 
 
 def _for_each_entry(operation: Rowwise, inputs: Sequence[Formula]) -> Formula:
-    """A formula for one row, applied along the first axis of the inputs that have rows."""
+    """Apply a row's formula to each entry along the first axis of the inputs that have rows."""
     made: dict[Formula, Formula] = {}
     for each in in_order([operation.formula]):
         if isinstance(each.op, Argument):

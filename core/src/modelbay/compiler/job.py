@@ -1,4 +1,4 @@
-"""One compilation. It reads the file `job` in a folder and leaves its results there.
+"""Runs one compilation. It reads the file `job` in a folder and leaves its results there.
 
 It tells its parent each stage that it begins, so that the parent can explain a crash.
 """
@@ -7,7 +7,7 @@ import json
 import pickle
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import attrs
 
@@ -17,8 +17,29 @@ from modelbay.registry.family import Family
 from modelbay.registry.guard import guarded, plugin_timeout
 from modelbay.system import parent
 
+if TYPE_CHECKING:
+    from modelbay.quantization.layout import Layout
+    from modelbay.target import Target
 
-def run(job: dict[str, Any], out: Path) -> None:
+
+class CompileJob(TypedDict, total=False):
+    """The contents of the file `job`, which `pipeline.library.compile` writes."""
+
+    model_type: str
+    plugin: str
+    config: bytes
+    """Pickled separately, since unpickling it imports the plugin."""
+    extras: list[str]
+    layout: "Layout"
+    target: "Target"
+    shard: tuple[int, int] | None
+    kept: Path | None
+    """The folder of the kernel cache."""
+
+
+def run(job: CompileJob, out: Path) -> None:
+    """Compile a library. If the job has no target, only list the parameters and the state's
+    size."""
     parent.begin("import")
     try:
         from modelbay.compiler import dump, graph, library, taps, trace
@@ -47,7 +68,7 @@ def run(job: dict[str, Any], out: Path) -> None:
         return
 
     parent.begin("lower")
-    if stages := (dump.Dump(out) if "ir" in job["extras"] else None):
+    if stages := (dump.IrDump(out) if "ir" in job["extras"] else None):
         stages.traced(traced)
     module, manifest = library.lower_model(
         graphs, str(family.plugin), job["layout"], job["target"], job["shard"]

@@ -1,4 +1,4 @@
-"""A traced model to object files and their manifest."""
+"""Builds a library from a model's graphs: its object files and their manifest."""
 
 import math
 import os
@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -20,9 +19,9 @@ from tvm.relax.backend.gpu_generic import pipeline as stock_gpu
 from tvm.s_tir import dlight
 
 from modelbay.compiler import nvcc
-from modelbay.compiler.dump import Dump
+from modelbay.compiler.dump import IrDump
 from modelbay.compiler.graph import Graph, choosing_tokens
-from modelbay.compiler.kept_kernels import write_kernel
+from modelbay.compiler.kernel_cache import write_kernel
 from modelbay.compiler.kernels import cpu
 from modelbay.compiler.kernels.builder import LOW
 from modelbay.compiler.kernels.choice import kernels_for
@@ -38,7 +37,7 @@ from modelbay.compiler.targets import (
     triple_of,
     tvm_target,
 )
-from modelbay.compiler.trace import Functions, output_of
+from modelbay.compiler.trace import ModelFunctions, output_of
 from modelbay.errors import ModelbayError
 from modelbay.imports import without_tvm_extras
 from modelbay.layers.formula import in_order
@@ -52,19 +51,22 @@ from modelbay.target import LARGEST_TENSOR, Gpu, Isa, Target, machine
 from modelbay.target.host import system
 
 SPINS = 2000
-"""Turns for which a waiting thread of the pool keeps its core, some tens of microseconds."""
+"""How many times a waiting thread of the pool spins before it yields: tens of microseconds."""
 TURNS = 10000
-"""Turns after which an idle worker sleeps, a few milliseconds."""
+"""How many times an idle worker polls before it sleeps: a few milliseconds."""
 
 
 def lower_model(
-    model: Functions[Graph],
+    model: ModelFunctions[Graph],
     plugin: str,
     layout: Layout,
     target: Target,
     shard: tuple[int, int] | None = None,
 ) -> tuple[tvm.IRModule, Manifest]:
-    """`shard` is (which, of how many). It splits the blocks and the entry points."""
+    """Lower a model's graphs to a Relax module of kernels, and describe it in a manifest.
+
+    `shard` is (rank, count). Only the blocks and the entry points are sharded.
+    """
     require_generator(target)
     blocks, entry_points, cuts = model.blocks, model.entry_points, []
     if shard:
@@ -75,7 +77,8 @@ def lower_model(
         cuts = cut_parameters([*blocks, *entry_points.values(), *filter(None, [model.picture])])
     if LOGITS in entry_points:
         entry_points = entry_points | {TOKENS: choosing_tokens(entry_points[LOGITS])}
-    # A GPU's attention takes runs of neighbouring tokens, and each further launch costs it time.
+    # Only a CPU prunes rows: a GPU's attention works on runs of consecutive tokens, and each extra
+    # launch costs time.
     pruned = prune(blocks, entry_points.values()) if isinstance(target, Isa) else None
     if pruned:
         blocks = [*blocks[: pruned.number], pruned.graph, *blocks[pruned.number + 1 :]]
@@ -92,7 +95,7 @@ def lower_model(
         for weight in lowered.weights:
             if weight not in weights:
                 weights.append(weight)
-            elif weight.input_words is not None:  # A tied head, whose lookup came first.
+            elif weight.input_words is not None:  # A tied head replaces the embedding's entry.
                 weights[weights.index(weight)] = weight
         only_kept_rows = pruned is not None and number - 1 > pruned.number
         return Call(
@@ -152,23 +155,23 @@ def write_objects(
     target: Target,
     folder: Path,
     manifest: Manifest | None = None,
-    dump: Dump | None = None,
-    kept: Path | None = None,
+    dump: IrDump | None = None,
+    cache: Path | None = None,
 ) -> None:
     """Write `model-*.o`, and a CPU's thread pool or a GPU's source. No linker is needed.
 
-    With the folder `kept`, each of our kernels gets an object file of its own, and a copy there.
+    With the folder `cache`, each of our kernels gets its own object file, which is cached there.
     """
 
-    def write_apart(name: str, kernel: tvm.tirx.PrimFunc) -> None:
-        assert kept is not None
-        write_kernel(kernel, tvm_target(target), kept, folder / f"model-{name}.o")
+    def write_cached(name: str, kernel: tvm.tirx.PrimFunc) -> None:
+        assert cache is not None
+        write_kernel(kernel, tvm_target(target), cache, folder / f"model-{name}.o")
 
     def keep(_: str, files: list[str]) -> None:
         for number, file in enumerate(files):
             shutil.copyfile(file, folder / f"model-{number}.o")
 
-    executable = build(module, target, manifest, dump, write_apart if kept and not dump else None)
+    executable = build(module, target, manifest, dump, write_cached if cache and not dump else None)
     export = without_tvm_extras()(executable.export_library)
     if isinstance(target, Isa):
         export("unused", fcompile=keep)
@@ -180,7 +183,7 @@ def write_objects(
     export("unused", fcompile=keep, fpack_imports=pack)
 
 
-def device_source(executable: Any) -> str:
+def device_source(executable: relax.VMExecutable) -> str:
     return str(executable.mod.imports[0].imports[0].inspect_source())
 
 
@@ -188,10 +191,13 @@ def build(
     module: tvm.IRModule,
     device: Target,
     manifest: Manifest | None = None,
-    dump: Dump | None = None,
-    apart: Callable[[str, tvm.tirx.PrimFunc], None] | None = None,
-) -> Any:
-    """With a manifest, it also has the function `step`. Our kernels go to `apart`, if given."""
+    dump: IrDump | None = None,
+    compile_kernel: Callable[[str, tvm.tirx.PrimFunc], None] | None = None,
+) -> relax.VMExecutable:
+    """Run TVM's passes and code generator. With a manifest, the function `step` is added.
+
+    If `compile_kernel` is given, our kernels are passed to it and left out of the executable.
+    """
     target, on_gpu = tvm_target(device), isinstance(device, Gpu)
     passes = [
         relax.transform.CanonicalizeBindings(),
@@ -211,9 +217,9 @@ def build(
         *stock.finalize_passes(target),
     ]
     if isinstance(device, Gpu) and device.system_lib_prefix is not None:
-        passes.append(_for_an_application(device.system_lib_prefix))
+        passes.append(_prefix_symbols(device.system_lib_prefix))
     relax_pipeline = tvm.transform.Sequential(dump.around(passes) if dump else passes)
-    # Even where a GPU is present, TVM is only to keep the kernels' source, and not to load them.
+    # Even if a GPU is present, TVM must only keep the kernels' source, and not load them.
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
     with target:
         module, code = relax_pipeline(module), relax.ExecBuilder()
@@ -223,15 +229,15 @@ def build(
             emit_step(code, manifest)
         kernels = vm_build._filter_tir(module)
         for name, kernel in list(kernels.functions_items()):
-            if apart and LOW in kernel.attrs:
-                apart(name.name_hint, kernel)
+            if compile_kernel and LOW in kernel.attrs:
+                compile_kernel(name.name_hint, kernel)
                 del kernels[name]
         executable = vm_build._vmlink(
             code,
             target,
             kernels,
             tir_pipeline=GPU_PIPELINE if on_gpu else TIR_PIPELINE,
-            system_lib=False,  # The prefix decides, and TVM fails if it has to look that up.
+            system_lib=False,  # The prefix decides this; TVM fails if it has to look it up.
         )
     if dump:
         dump.generated(executable)
@@ -240,11 +246,11 @@ def build(
     return executable
 
 
-def _for_an_application(prefix: str) -> Any:
-    """A pass that puts a prefix on each kernel's symbol. TVM's own cannot read our kernels."""
+def _prefix_symbols(prefix: str) -> tvm.transform.Pass:
+    """A pass that prefixes each kernel's symbol. TVM's own pass cannot read our kernels."""
 
     @tvm.transform.module_pass(opt_level=0)
-    def add_prefix(module: tvm.IRModule, context: Any) -> tvm.IRModule:
+    def add_prefix(module: tvm.IRModule, context: object) -> tvm.IRModule:
         module = module.with_attr("system_lib_prefix", prefix)
         for name, function in module.functions_items():
             if isinstance(function, tvm.tirx.PrimFunc):
@@ -265,7 +271,8 @@ def _write_pool(path: Path, isa: Isa) -> None:
     )
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "pool.ll")
-        # Its data layout also says how symbols are spelled, which on macOS is with an underscore.
+        # Take the target lines from an empty module. Their data layout also sets the symbol
+        # mangling: a leading underscore on macOS.
         empty = tvm.get_global_func("codegen.LLVMModuleCreate")(str(llvm_target(isa)), "pool")
         head = re.findall(r"^target .*\n", empty.inspect_source("ll"), re.MULTILINE)
         file.write_text("".join(head) + text)

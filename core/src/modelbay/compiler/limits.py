@@ -1,4 +1,4 @@
-"""Two kernels that do nothing useful as fast as it can be done: reading memory, and int8 products.
+"""Two kernels that measure a CPU's peak rates: memory bandwidth, and int8 products.
 
 `modelbay bench --profile` times them. Run as a program, this writes their object file.
 """
@@ -14,6 +14,7 @@ from modelbay.system import parent
 from modelbay.target import ISAS, SLICES, Isa
 
 CHAINS = 8
+"""The number of independent accumulators, which hides the instructions' latency."""
 
 
 @kernel
@@ -31,7 +32,7 @@ def read_memory() -> None:
 
 @kernel
 def multiply(isa: Isa) -> None:
-    """For each slice and each word of `values`: CHAINS vectors of four products a lane."""
+    """For each slice and word of `values`, accumulate `CHAINS` vectors of 4 products per lane."""
     count, lanes = size_variable("count"), isa.lanes
     values, out = arguments(
         ("values", (count,), "int32"), ("out", (SLICES, CHAINS, lanes), "int32")

@@ -1,7 +1,7 @@
-"""Replace a graph's nodes by a target's kernels.
+"""Replaces a graph's nodes by calls of a target's kernels.
 
-Lowering starts at the results and asks for each value in the form that its reader wants. A kernel
-that can write that form directly does.
+Lowering starts at the results and asks for each value in the `Form` that its reader wants. A kernel
+that can write that form does so directly; otherwise a conversion is added.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,12 +16,12 @@ from modelbay.compiler.fusion import Fusion, unshaped
 from modelbay.compiler.graph import (
     ChooseTokens,
     Collective,
-    Foreign,
-    Given,
+    FunctionInput,
     Graph,
     ParameterValue,
-    Regrouped,
-    Taken,
+    RegroupRows,
+    TakeRows,
+    TvmExpr,
     info_of,
     rows_of,
 )
@@ -57,7 +57,7 @@ from modelbay.quantization.panels import Packing
 from modelbay.quantization.records import PANEL
 
 _ANY_CACHE = KVCache()
-"""A kernel is the same for every layer's cache."""
+"""Stands in for every layer's cache, so that equal attention layers share a kernel."""
 
 
 @attrs.frozen(eq=False)
@@ -69,7 +69,7 @@ class KernelBackend:
     builder: relax.BlockBuilder = attrs.field(factory=relax.BlockBuilder)
     added: dict[tirx.PrimFunc, relax.GlobalVar] = attrs.field(factory=dict)
     states: dict[object, PagedState | SlotState] = attrs.field(factory=dict)
-    """By their owners: a `KVCache`, or a scan's node."""
+    """The model's states, by owner: a `KVCache`, or a scan's node."""
 
     @property
     def cache_dtype(self) -> str:
@@ -83,13 +83,15 @@ class KernelBackend:
 
 @attrs.frozen(eq=False)
 class Lowered:
+    """A Relax function, and its arguments in order: `inputs`, then `weights`."""
+
     function: relax.Function
     inputs: list[Input]
     weights: list[Weight]
 
 
 def lower(graph: Graph, backend: KernelBackend, block: int = 0) -> Lowered:
-    """`block` is the number by which an error names it."""
+    """Lower one function. `block` is the number that a KV cache overflow reports."""
     return _Lowering(graph, backend, block).finish()
 
 
@@ -103,9 +105,9 @@ class _Lowering:
         self.chunks = tirx.Var("chunks", "int64")
 
     def finish(self) -> Lowered:
-        # All shards must meet in one order.
-        meetings = [(x.op.number, x) for x in self.fusion.order if isinstance(x.op, Collective)]
-        for _, x in sorted(meetings, key=lambda pair: pair[0]):
+        # All shards must run their collectives in the same order.
+        collectives = [(x.op.number, x) for x in self.fusion.order if isinstance(x.op, Collective)]
+        for _, x in sorted(collectives, key=lambda pair: pair[0]):
             self.value(x)
         results = [
             self.typed(x, [rows_of(x), *x.shape[1:]], _dtype(x))
@@ -127,15 +129,16 @@ class _Lowering:
         return Lowered(function, list(self.inputs), [weight for weight, _ in self.weights])
 
     def value(self, x: Formula, form: Form = Form.PLAIN) -> relax.Var:
-        """If it is plain, it may have any shape, and the type of TVM's operator that made it."""
+        """The variable that holds `x` in `form`. A plain value may have any shape, and has the
+        dtype of the TVM operator that made it; `typed` fixes both."""
         x = unshaped(x)
         if (x, form) not in self.values:
             direct = form is Form.PLAIN or self._can_write(x, form)
-            made = self._make(x, form) if direct else self._reformed(self.plain(x), x, form)
+            made = self._make(x, form) if direct else self._converted(self.plain(x), x, form)
             self.values[x, form] = made
         return self.values[x, form]
 
-    def typed(self, x: Formula, shape: Sequence[Any], dtype: str) -> relax.Var:
+    def typed(self, x: Formula, shape: Sequence[int | tvm.ir.Expr], dtype: str) -> relax.Var:
         var = self.value(x)
         if str(var.ty.dtype) != dtype:
             var = self._bind(relax.op.astype(var, dtype), relax.TensorType(var.ty.shape, dtype))
@@ -145,7 +148,7 @@ class _Lowering:
         return self._bind(relax.op.reshape(var, wanted.shape), wanted)
 
     def plain(self, x: Formula) -> relax.Var:
-        """As kernels read it."""
+        """`x` as kernels read it: float32 [rows, size], or its own shape if it has no rows."""
         rows = rows_of(x)
         return self.typed(x, x.shape if rows is None else [rows, x.size], "float32")
 
@@ -157,7 +160,7 @@ class _Lowering:
         if isinstance(x.op, Project):
             able = x.op.heads == 1 or x.size // x.op.heads % PANEL == 0
         else:
-            able = isinstance(x.op, Primitive | Attend | Recur | Taken)
+            able = isinstance(x.op, Primitive | Attend | Recur | TakeRows)
         return able and self._forms_read(x) == {form}
 
     def _forms_read(self, x: Formula) -> set[Form]:
@@ -166,7 +169,7 @@ class _Lowering:
     def _form_read_by(self, x: Formula | None, source: Formula) -> Form:
         if x is not None and isinstance(x.op, ExpertProduct) and unshaped(x.inputs[0]) is source:
             return self.kernels.experts_read
-        if x is not None and isinstance(x.op, Taken):
+        if x is not None and isinstance(x.op, TakeRows):
             forms = self._forms_read(x)
             return forms.pop() if len(forms) == 1 else Form.PLAIN
         if x is None or not isinstance(x.op, Project) or x.op.heads > 1 or self._is_prepared(x):
@@ -175,20 +178,20 @@ class _Lowering:
 
     def _make(self, x: Formula, form: Form) -> relax.Var:
         match x.op:
-            case Given(var):
+            case FunctionInput(var):
                 return var
             case ParameterValue(info):
                 return self._weight(x, layout="plain", shape=info.shape, dtype="float32")
-            case Regrouped():
+            case RegroupRows():
                 return self.value(x.inputs[0])
-            case Taken():
+            case TakeRows():
                 assert isinstance(self.kernels, CpuKernels)
                 whole, numbers = x.inputs
                 source = self._in_form(whole, form)
                 kernel = self.kernels.take_rows(x.size, form)
                 return self._call(kernel, "take_rows", [source, self.value(numbers)], x, form)
-            case Foreign():
-                return self._foreign(x.op, x.inputs)
+            case TvmExpr():
+                return self._tvm_expr(x.op, x.inputs)
             case Project():
                 return self._project(x, form)
             case ExpertProduct():
@@ -215,7 +218,7 @@ class _Lowering:
             product, residual = residual_sum
             if isinstance(product.op, Project):
                 return self._project(product, form, residual)
-            return self._reformed(self._experts(product, residual), x, form)
+            return self._converted(self._experts(product, residual), x, form)
         return self._fused(x, form)
 
     def _fused(self, root: Formula, form: Form) -> relax.Var:
@@ -258,7 +261,7 @@ class _Lowering:
         return arguments
 
     def _write_first(self, cache: KVCache) -> None:
-        """No value leads from a cache's writer to its readers, so nothing else orders them."""
+        """Lower a cache's writer before its reader, since no data dependency orders the two."""
         for x in self.fusion.order:
             if isinstance(x.op, Attend) and x.op.cache is cache and x.op.has_keys:
                 self.value(x)
@@ -274,12 +277,12 @@ class _Lowering:
         return self._input(ChunkTable(), [self.chunks, len(ChunkField)], "int32")
 
     def _state(self, owner: object, state: PagedState | SlotState) -> relax.Var:
-        """A kernel writes to this argument, although Relax takes it for an input."""
+        """The argument for a state. Kernels write to it, although Relax sees only an input."""
         self.backend.states[owner] = state
         source = StateTensor(list(self.backend.states).index(owner))
         return self._input(source, [tirx.Var("count", "int64"), *state.shape], state.dtype)
 
-    def _input(self, source: Input, shape: Sequence[Any], dtype: str) -> relax.Var:
+    def _input(self, source: Input, shape: Sequence[int | tvm.ir.Expr], dtype: str) -> relax.Var:
         var = relax.Var(type(source).__name__.lower(), relax.TensorType(shape, dtype))
         return self.inputs.setdefault(source, var)
 
@@ -289,7 +292,7 @@ class _Lowering:
         packing = self._packing(parameter, x.op.gated, x.op.heads)
         read = Form.PLAIN if x.op.heads > 1 else self.kernels.form_for(packing)
         if self._is_reordered(x):
-            first = self._reformed(self._reordered(source, parameter), source, read)
+            first = self._converted(self._reordered(source, parameter), source, read)
         elif isinstance(self.kernels, GpuKernels) and packing.rotated:
             kernel = self.kernels.rotate(source.size, read)
             first = self._call(kernel, "rotate", [self.plain(source)], source, read)
@@ -346,7 +349,8 @@ class _Lowering:
         )
 
     def _is_prepared(self, x: Formula) -> bool:
-        """Whether a kernel of its own rearranges a product's input. A CPU's forms rotate it."""
+        """Whether a separate kernel reorders or rotates a matmul's input. On a CPU, the rotation is
+        part of writing the form."""
         on_gpu = isinstance(self.kernels, GpuKernels)
         rotated = self._packing(x.inputs[1], gated=False).rotated
         return self._is_reordered(x) or (on_gpu and rotated)
@@ -355,12 +359,13 @@ class _Lowering:
         return info_of(x.inputs[1]).names[0] in self.backend.layout.reordered
 
     def _reordered(self, x: Formula, parameter: Formula) -> relax.Var:
-        """`x` with its columns in the order of a matrix's."""
+        """`x` with its columns permuted to match a reordered matrix."""
         order = self._weight(parameter, layout="order", shape=[x.size], dtype="int32")
         plain = self.plain(x)
         return self._bind(relax.op.take(plain, order, axis=1), plain.ty)
 
-    def _reformed(self, plain: relax.Var, like: Formula, form: Form) -> relax.Var:
+    def _converted(self, plain: relax.Var, like: Formula, form: Form) -> relax.Var:
+        """Convert a plain value with the shape of `like` to `form`."""
         if form is Form.PLAIN:
             return plain
         copy = Program(sources=(ProgramInput((like.size,), True),), output=argument(0, [like.size]))
@@ -395,7 +400,7 @@ class _Lowering:
         )
         return self._call(self.kernels.experts(experts.chosen, *products), "experts", arguments, x)
 
-    def _foreign(self, op: Foreign, inputs: Sequence[Formula]) -> relax.Var:
+    def _tvm_expr(self, op: TvmExpr, inputs: Sequence[Formula]) -> relax.Var:
         lowered: Mapping[relax.Var, relax.Var] = {
             var: self.typed(x, var.ty.shape, str(var.ty.dtype))
             if isinstance(var.ty, relax.TensorType) and var.ty.shape is not None
@@ -403,7 +408,7 @@ class _Lowering:
             for var, x in zip(op.variables, inputs, strict=True)
         }
 
-        def replace(each: Any) -> Any:
+        def replace(each: relax.Var | relax.GlobalVar) -> relax.Var | relax.GlobalVar:
             if each in self.graph.kernels:
                 return self.backend.add(self.graph.kernels[each], each.name_hint)
             return lowered.get(each, each)
@@ -417,7 +422,8 @@ class _Lowering:
     def _matrix(
         self, parameter: Formula, packing: Packing, read: Form | None = None, chosen: int = 1
     ) -> relax.Var:
-        """`read` is the form of the kernel's first argument, if the matrix multiplies that."""
+        """The argument for a packed matrix. `read` is the form of the kernel's first argument, if
+        this matrix multiplies it."""
         return self._weight(
             parameter,
             layout="panels",

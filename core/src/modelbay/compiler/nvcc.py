@@ -8,7 +8,6 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import tvm
 
@@ -36,10 +35,10 @@ def compile_source(source: Path, gpu: Gpu) -> bytes:
         return out.read_bytes()
 
 
-def packer(source: Path, gpu: Gpu) -> Callable[[Any, bool, str, str], str]:
-    """For `export_library`: writes the object that holds the bytecode and the kernels."""
+def packer(source: Path, gpu: Gpu) -> Callable[[tvm.runtime.Module, bool, str, str], str]:
+    """The `fpack_imports` of `export_library`: it writes an object with bytecode and cubins."""
 
-    def pack(module: Any, system_lib: bool, prefix: str, folder: str) -> str:
+    def pack(module: tvm.runtime.Module, system_lib: bool, prefix: str, folder: str) -> str:
         blob = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
         blob = _with_binary(blob, source.read_bytes(), compile_source(source, gpu))
         generate = tvm.get_global_func("codegen.codegen_blob")
@@ -51,7 +50,10 @@ def packer(source: Path, gpu: Gpu) -> Callable[[Any, bool, str, str], str]:
 
 
 def _with_binary(blob: bytes, source: bytes, binary: bytes) -> bytes:
-    """The blob ends with the CUDA module: its kind, then its (format, signatures, code)."""
+    """Replace the CUDA source in TVM's serialized modules by the compiled fat binary.
+
+    The blob ends with the CUDA module: its kind, then its (format, signatures, code).
+    """
     cuda, code = _sized(b"cuda"), _sized(source)
     format_at = blob.rindex(cuda, 0, len(blob) - len(code))
     before, signatures = blob[8 : format_at - 8], blob[format_at + len(cuda) : -len(code)]

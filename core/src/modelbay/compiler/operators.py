@@ -1,4 +1,4 @@
-"""Those of TVM's operators that can be fused, written as formulas."""
+"""Translates the Relax operators that can be fused into formulas."""
 
 import itertools
 import operator
@@ -45,8 +45,11 @@ def as_primitives(
     item: int | None,
     has_rows: bool,
 ) -> Formula | None:
-    """What a call, or the n-th `item` of its result, makes of one row. `None` if it mixes rows,
-    or is not known here. Formulas hold truth values and indices as floats."""
+    """The formula for one row of a call's result, or of the `item`-th element of that result.
+
+    It is `None` if the operator mixes rows or is unknown here. Formulas hold booleans and indices
+    as floats.
+    """
     name, about, x = call.op.name.removeprefix("relax."), call.attrs, inputs[0]
     if name == "astype":
         source = x.inputs[0] if isinstance(x.op, ReshapeTerm) else x

@@ -1,10 +1,12 @@
-"""Plain schedules for TVM's own operators, and slices of a CPU's loops for the thread pool."""
+"""TIR schedules and pipelines: simple schedules for TVM's own operators, and the slicing of a CPU's
+parallel loops for the thread pool."""
 
-from typing import Any
+from collections.abc import Callable
 
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
+from tvm.ir.transform import Pass
 from tvm.s_tir import dlight
 from tvm.s_tir.dlight.analysis import normalize_prim_func
 from tvm.s_tir.dlight.base import try_inline
@@ -21,7 +23,9 @@ _VECTOR = 16
 class PlainSchedule(dlight.ScheduleRule):
     """Vectorize the last spatial loop, with reductions outside it; run the others in parallel."""
 
-    def apply(self, func: tirx.PrimFunc, target: Any, tunable: bool) -> s_tir.Schedule | None:
+    def apply(
+        self, func: tirx.PrimFunc, target: tvm.target.Target, tunable: bool
+    ) -> s_tir.Schedule | None:
         schedule = s_tir.Schedule(func)
         blocks = normalize_prim_func(schedule)
         if blocks is None:
@@ -45,8 +49,10 @@ class PlainSchedule(dlight.ScheduleRule):
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
-def _slice_parallel_loops(func: tirx.PrimFunc, module: tvm.IRModule, context: Any) -> tirx.PrimFunc:
-    """Give every parallel loop `SLICES` turns, each with an even share of the old ones.
+def _slice_parallel_loops(
+    func: tirx.PrimFunc, module: tvm.IRModule, context: object
+) -> tirx.PrimFunc:
+    """Give every parallel loop `SLICES` iterations, each with an even share of the old ones.
 
     The pool hands out large runs of slices first and small ones last. TVM would round the size
     of each run up, and runs of different sizes would then overlap.
@@ -69,21 +75,21 @@ def _slice_parallel_loops(func: tirx.PrimFunc, module: tvm.IRModule, context: An
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
-def _define_fence(func: tirx.PrimFunc, module: tvm.IRModule, context: Any) -> tirx.PrimFunc:
+def _define_fence(func: tirx.PrimFunc, module: tvm.IRModule, context: object) -> tirx.PrimFunc:
     source = tvm.ir.StringImm(FENCE_SOURCE)
     return func.with_body(tirx.AttrStmt(0, "pragma_import_llvm", source, func.body))
 
 
 def gpu_schedules() -> list[dlight.ScheduleRule]:
-    """The first that applies is used. TVM's rule for products needs half a minute to import."""
+    """The rules, in the order tried. TVM's matmul rule is left out: it takes 30 s to import."""
     return [dlight.gpu.Reduction(), dlight.gpu.GeneralReduction(), dlight.gpu.Fallback()]
 
 
-def _apart(ours: list[Any], others: Any) -> Any:
-    """A pass that treats our kernels in one way, and TVM's own operators in another."""
+def _split_pass(ours: list[Pass], others: Pass) -> Pass:
+    """A pass that runs `ours` on our kernels, and `others` on TVM's own operators."""
 
     @tvm.transform.module_pass(opt_level=0)
-    def lower(module: tvm.IRModule, context: Any) -> tvm.IRModule:
+    def lower(module: tvm.IRModule, context: object) -> tvm.IRModule:
         functions = dict(module.functions_items())
         low = {name: f for name, f in functions.items() if LOW in f.attrs}
         high = {name: f for name, f in functions.items() if name not in low}
@@ -94,18 +100,18 @@ def _apart(ours: list[Any], others: Any) -> Any:
     return lower
 
 
-def _pipeline(on_gpu: bool) -> tuple[Any, Any, Any]:
+def _pipeline(on_gpu: bool) -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
     """TVM's lowering for its own operators, and only the last steps of it for our kernels.
 
     Its analyses find nothing to do in those, and take minutes over the attention kernel.
     """
     stock, *final_passes = tirx.get_tir_pipeline("s_tir")
     steps = tirx.transform
-    # Flattening would widen a GPU's indices, and take its vector loads apart.
+    # On a GPU, flattening would widen the indices and split the vector loads.
     split = [steps.FlattenBuffer(), steps.SplitHostDevice()]
     if on_gpu:
         split = [overlap.launch_early, steps.SplitHostDevice(), overlap.add_waits]
-    lower = _apart([steps.ConvertSSA(), *split, steps.MakePackedAPI()], stock)
+    lower = _split_pass([steps.ConvertSSA(), *split, steps.MakePackedAPI()], stock)
     if on_gpu:
         return lower, final_passes[0], steps.LowerIntrin
     return tvm.transform.Sequential([lower, _slice_parallel_loops, _define_fence]), *final_passes

@@ -1,5 +1,5 @@
-"""The compiler's process. It imports TVM once and forks for each job, so that no plugin meets
-another's traces."""
+"""The compiler's process. It imports TVM once and forks for each job, so that nothing from tracing
+one plugin's model reaches another job."""
 
 import contextlib
 import gc
@@ -17,8 +17,9 @@ _IDLE_SECONDS = 20
 
 
 def _import_ahead() -> None:
-    with contextlib.suppress(Exception):  # The job meets the same error, and explains it.
-        if "tvm" in sys.modules:  # Only models with constants need it, so a lone job does not wait.
+    with contextlib.suppress(Exception):  # The job will hit the same error, and explain it.
+        # Only models with constants need ml_dtypes, so the first job does not wait for it.
+        if "tvm" in sys.modules:
             importlib.import_module("ml_dtypes")
         with without_tvm_extras():
             importlib.import_module("modelbay.compiler.library")
@@ -39,9 +40,9 @@ def _compile(folder: str, environment: dict[str, str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
-def _obey(order: str, *arguments: Any) -> None:
-    """`import` goes to this process, and `compile` to a copy of it."""
-    if order == "import":
+def _handle(command: str, *arguments: Any) -> None:
+    """Handle a message: `import` is sent to this process, and `compile` to a fork of it."""
+    if command == "import":
         _import_ahead()
     else:
         _compile(*arguments)
@@ -49,4 +50,4 @@ def _obey(order: str, *arguments: Any) -> None:
 
 if __name__ == "__main__":
     gc.disable()
-    parent.serve(_obey, _IDLE_SECONDS)
+    parent.serve(_handle, _IDLE_SECONDS)

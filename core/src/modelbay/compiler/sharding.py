@@ -1,8 +1,9 @@
 """Tensor parallelism, as a pass over a finished graph.
 
-A matrix that ends a branch, such as attention's output, is cut by its inputs, and the shards'
-results are summed. Going back from there, every node makes only the part that is then needed: some
-heads of an attention or a scan, some rows of a matrix. What all shards need whole, all compute.
+A matrix that ends a branch, such as attention's output projection, is split along its inputs, and
+the shards' results are summed. Working backwards from there, each node computes only the part that
+is still needed: some heads of an attention or a scan, some rows of a matrix. A value that every
+shard needs whole is computed by all of them.
 """
 
 import collections
@@ -24,12 +25,12 @@ Span = tuple[int, int]
 
 
 def shard_graph(graph: Graph, rank: int, count: int, reordered: Collection[str]) -> Graph:
-    """`reordered` names the matrices that must keep all their inputs."""
+    """The graph of shard `rank` of `count`. The `reordered` matrices keep all their inputs."""
     order = in_order(graph.results.values())
     summed = {x for x in order if _can_sum(x, count) and _name(x) not in reordered}
-    while True:  # All shards must agree on where they meet.
+    while True:  # All shards must agree on their collectives.
         plans = [_Plan(graph, order, summed, each, count) for each in range(count)]
-        met = [set(plan.meetings) for plan in plans]
+        met = [set(plan.collectives) for plan in plans]
         if disputed := set.union(*met) - set.intersection(*met):
             if not summed:
                 return graph
@@ -41,7 +42,8 @@ def shard_graph(graph: Graph, rank: int, count: int, reordered: Collection[str])
 
 
 def cut_parameters(graphs: Iterable[Graph]) -> list[ParameterInfo]:
-    """The parts that a shard holds. Its worker knows a weight by name, so each has one cut."""
+    """The parameters' parts that a shard holds. Each may be cut in only one way, because the worker
+    finds a weight by its name."""
     found: dict[str, ParameterInfo] = {}
     for x in in_order(result for graph in graphs for result in graph.results.values()):
         if isinstance(x.op, ParameterValue):
@@ -72,18 +74,19 @@ def _can_sum(x: Formula, count: int) -> bool:
 
 
 class _Plan:
-    """What one shard makes of each node."""
+    """The part of each node that one shard computes."""
 
     def __init__(
         self, graph: Graph, order: Sequence[Formula], summed: set[Formula], rank: int, count: int
     ) -> None:
         self.graph, self.order, self.summed = graph, order, summed
         self.rank, self.count = rank, count
-        self.meetings: dict[Formula, str] = {}
-        """The nodes whose parts the shards sum or join."""
+        self.collectives: dict[Formula, str] = {}
+        """The nodes whose parts are summed or joined across the shards, with the function's
+        name."""
         self.made: dict[Formula, Box] = {}
         self.read: dict[Formula, list[Box]] = {}
-        """Of each input. Weights count as whole here."""
+        """For each node, the box that it reads of each input. Weights count as whole here."""
         wanted = {x: whole(x.shape) for x in graph.results.values()}
         for x in reversed(order):
             if x in wanted:
@@ -93,14 +96,14 @@ class _Plan:
                         wanted[each] = boxes.union(wanted.get(each, box), box)
 
     def saves_work(self, product: Formula) -> bool:
-        """Whether cutting a matrix by its inputs narrows any operation before it."""
+        """Whether splitting this matrix along its inputs also splits an operation before it."""
 
         def is_whole(x: Formula) -> bool:
             return x not in self.made or self.made[x] == whole(x.shape)
 
         before = in_order(product.inputs[:1], is_whole)
         narrowed = (not is_whole(x) and not isinstance(x.op, Primitive) for x in before)
-        return product in self.meetings and any(narrowed)
+        return product in self.collectives and any(narrowed)
 
     def rewritten(self) -> Graph:
         new: dict[Formula, Formula] = {}
@@ -109,27 +112,28 @@ class _Plan:
                 parts = zip(x.inputs, self.read[x], strict=True)
                 inputs = [boxes.selected(new[e], self.made[e], box) for e, box in parts if all(box)]
                 new[x] = self._narrowed(x, inputs)
-                if x in self.meetings:
-                    new[x] = node(Collective(self.meetings[x], number), (new[x],), x.shape)
+                if x in self.collectives:
+                    new[x] = node(Collective(self.collectives[x], number), (new[x],), x.shape)
         return attrs.evolve(self.graph, results={n: new[x] for n, x in self.graph.results.items()})
 
     def _share(self, size: int) -> Span:
         return share_of(size, self.rank, self.count)
 
     def _needs(self, x: Formula, wanted: Box) -> tuple[Box, list[Box]]:
+        """The box that this shard computes of `x` to cover `wanted`, and the boxes it reads."""
         everything, inputs = whole(x.shape), [whole(each.shape) for each in x.inputs]
         match x.op:
             case Primitive():
                 return boxes.primitive_inputs(x, wanted)
             case ExpertProduct() if _divides(x.op.inner, self.count):
-                self.meetings[x] = SUM_SHARDS
+                self.collectives[x] = SUM_SHARDS
             case Project(heads=1) if wanted != everything:
                 return wanted, inputs
             case Project(heads=1) if x in self.summed:
-                self.meetings[x] = SUM_SHARDS
+                self.collectives[x] = SUM_SHARDS
                 inputs[0] = (1, between(*self._share(x.inputs[0].size)))
             case Project(heads=1) if _is_head(x) and _divides(x.size, self.count):
-                self.meetings[x] = JOIN_SHARDS
+                self.collectives[x] = JOIN_SHARDS
             case Project(heads=heads) if heads > 1:
                 own = _groups(wanted[1], x.size // heads)
                 inputs[0] = (1, _members(own, x.inputs[0].size // heads))
@@ -157,7 +161,7 @@ class _Plan:
                 return Formula.concat(inputs, axis)
             case Project():
                 return self._product(x, op, inputs)
-            case ExpertProduct() if x in self.meetings:
+            case ExpertProduct() if x in self.collectives:
                 return self._experts(x, op, inputs)
             case Attend() if shape != x.shape:
                 op = attrs.evolve(op, heads=shape[1], kv_heads=inputs[1].shape[1])
@@ -172,10 +176,10 @@ class _Plan:
 
     def _product(self, x: Formula, op: Project, inputs: list[Formula]) -> Formula:
         source, matrix, *bias = inputs
-        if self.meetings.get(x) == SUM_SHARDS:
+        if self.collectives.get(x) == SUM_SHARDS:
             matrix = _part(matrix, columns=self._share(x.inputs[0].size))
             return node(op, (source, matrix, *(bias if self.rank == 0 else ())), x.shape)
-        own = between(*self._share(x.size)) if x in self.meetings else self.made[x][1]
+        own = between(*self._share(x.size)) if x in self.collectives else self.made[x][1]
         if own == between(0, x.size):
             return node(op, tuple(inputs), x.shape)
         if op.heads > 1:
@@ -188,7 +192,7 @@ class _Plan:
         return node(op, (source, *parts), (1, own.bit_count()))
 
     def _experts(self, x: Formula, op: ExpertProduct, inputs: list[Formula]) -> Formula:
-        """A shard takes the same columns of every expert, so each has equal work for any token."""
+        """Every shard takes a slice of every expert, so the work is balanced for any routing."""
         (source, routing, up, down, *biases), (start, stop) = inputs, self._share(op.inner)
         rows = [(at + start, at + stop) for at in range(0, up.shape[0], op.inner)]
         parts = [_part(up, rows), _part(down, columns=(start, stop))]
@@ -198,12 +202,15 @@ class _Plan:
 
 
 def _by_head(x: Formula, heads: int, wanted: Box) -> tuple[Box, list[Box]]:
-    """An input's first axis, after the tokens', has an entry for each head or group of heads."""
+    """Split an attention or a scan by head; the result is as for `_Plan._needs`.
+
+    An input's first axis, after that of the tokens, has an entry for each head or group of heads.
+    """
     assert isinstance(x.op, Attend | Recur)
     axes = [int(per_row) for per_row in x.op.takes_rows(len(x.inputs))]
     groups = [heads // each.shape[axis] for each, axis in zip(x.inputs, axes, strict=True)]
     own = wanted[1]
-    # Kernels give every entry equally many heads.
+    # Kernels need the same number of heads in every group.
     while uneven := [size for size in groups if not _is_even(own, size)]:
         own = _members(_groups(own, uneven[0]), uneven[0])
     inputs = zip(x.inputs, axes, groups, strict=True)
@@ -220,11 +227,12 @@ def _is_even(entries: int, size: int) -> bool:
 
 
 def _groups(entries: int, size: int) -> int:
-    """The groups of `size` neighbours that hold any of the entries."""
+    """The bit mask of the groups, of `size` consecutive entries each, that `entries` touches."""
     return sum(1 << group for group in _counts(entries, size))
 
 
 def _members(groups: int, size: int) -> int:
+    """The bit mask of all the entries in these groups."""
     return sum(between(start * size, stop * size) for start, stop in runs(groups))
 
 

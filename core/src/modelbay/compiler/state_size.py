@@ -1,4 +1,4 @@
-"""How much a traced model keeps of a sequence, before a target pads it."""
+"""Measures a traced model's KV cache and recurrent state, before a target pads them."""
 
 from collections import Counter
 from collections.abc import Iterable

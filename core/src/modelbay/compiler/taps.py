@@ -1,17 +1,16 @@
-"""Makes streams of what the parts of each block read and wrote, for `verify` to compare."""
+"""Exposes the input and output of each module in a block as streams, for `verify` to compare."""
 
 import contextlib
 import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
 import attrs
 from tvm import relax
 from tvm.relax.frontend import nn
 
 from modelbay import layers
-from modelbay.compiler.trace import Functions, Traced, trace_model
+from modelbay.compiler.trace import ModelFunctions, TracedFunction, trace_model
 from modelbay.layers import operations
 from modelbay.manifest.inputs import HIDDEN, Stream
 from modelbay.manifest.taps import Tap
@@ -19,7 +18,7 @@ from modelbay.plugin import ModelConfig
 
 
 @attrs.frozen(eq=False)
-class _Seen:
+class _Recorded:
     """The first argument or the result of a module that was called inside a block."""
 
     var: relax.Var
@@ -31,8 +30,8 @@ class _Seen:
 
 def trace_with_taps(
     model: layers.LanguageModel, config: ModelConfig, about: Path
-) -> Functions[Traced]:
-    """Adds the streams `embed.output`, and `N.TAP` for each block.
+) -> ModelFunctions[TracedFunction]:
+    """Trace a model with the extra streams `embed.output`, and `N.TAP` for each tap of block N.
 
     The file `about` gets a list of `Tap`s for each block. The last is the block's own result.
     """
@@ -46,21 +45,22 @@ def trace_with_taps(
 
 
 @contextlib.contextmanager
-def _recording() -> Iterator[list[_Seen]]:
-    seen: list[_Seen] = []
+def _recording() -> Iterator[list[_Recorded]]:
+    """Patch `nn.Module.__call__` to record the first argument and the result of nested modules."""
+    seen: list[_Recorded] = []
     callers: list[nn.Module] = []
     plain_call = nn.Module.__call__
 
-    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def call(module: nn.Module, *args: object, **kwargs: object) -> object:
         callers.append(module)
         try:
             names, given = dict(_named_modules(callers[0], "")), _rows(next(iter(args), None))
             path = [(names.get(id(each), _kind(each)), _kind(each)) for each in callers[1:]]
             if path and given is not None:
-                seen.append(_Seen(given, path, None, is_input=True))
+                seen.append(_Recorded(given, path, None, is_input=True))
             result = plain_call(module, *args, **kwargs)
             if path and (made := _rows(result)) is not None:
-                seen.append(_Seen(made, path, given, is_input=False))
+                seen.append(_Recorded(made, path, given, is_input=False))
             return result
         finally:
             callers.pop()
@@ -73,20 +73,22 @@ def _recording() -> Iterator[list[_Seen]]:
 
 
 def _rows(x: object) -> relax.Var | None:
-    """The variable of a tensor that can be a stream."""
+    """The variable of `x` if it can be a stream: float32, with only its first axis dynamic."""
     if not isinstance(x, nn.Tensor) or str(x.dtype) != "float32" or not x.ndim:
         return None
     varies = [not isinstance(size, int) for size in x.shape]
     return x._expr if varies[0] and not any(varies[1:]) else None
 
 
-def _exposed(block: Traced, seen: list[_Seen], number: int) -> tuple[Traced, list[Tap]]:
-    own: dict[relax.Var, _Seen] = {}
+def _exposed(
+    block: TracedFunction, seen: list[_Recorded], number: int
+) -> tuple[TracedFunction, list[Tap]]:
+    own: dict[relax.Var, _Recorded] = {}
     for each in seen:
         if each.var in block.bindings:
             own.setdefault(each.var, each)
     places = {var: place for place, var in enumerate(own)}
-    tapped, taps = [*own.values(), _Seen(block.results[HIDDEN], [], None, is_input=False)], []
+    tapped, taps = [*own.values(), _Recorded(block.results[HIDDEN], [], None, is_input=False)], []
     for each in tapped:
         near = _sources(each.var, block, stop=own)
         found = (operations.read(block.bindings[var]) for var in near if var in block.bindings)
@@ -105,8 +107,10 @@ def _exposed(block: Traced, seen: list[_Seen], number: int) -> tuple[Traced, lis
     return attrs.evolve(block, results=block.results | results), taps
 
 
-def _sources(var: relax.Var, block: Traced, stop: Collection[relax.Var] = ()) -> set[relax.Var]:
-    """`var` and what it is made from, as far back as the variables of `stop`."""
+def _sources(
+    var: relax.Var, block: TracedFunction, stop: Collection[relax.Var] = ()
+) -> set[relax.Var]:
+    """`var` and the variables that it is computed from, up to but without those in `stop`."""
     sources, pending = {var}, [var]
     while pending:
         if (value := block.bindings.get(pending.pop())) is not None:
@@ -122,7 +126,7 @@ def _name(operation: operations.Operation) -> str:
 
 
 def _kind(module: nn.Module) -> str:
-    """The layer that a module is or extends; else the name of its own class."""
+    """The name of the public layer that a module is or extends, or else of its own class."""
     kinds = (kind.__name__ for kind in type(module).__mro__)
     ours = (name for name in kinds if name in layers.__all__ and name != "Module")
     return next(ours, type(module).__name__)

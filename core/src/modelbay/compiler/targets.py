@@ -1,4 +1,4 @@
-"""Our targets in TVM's terms."""
+"""Translates our targets into TVM's."""
 
 import os
 import shutil
@@ -21,10 +21,11 @@ SOURCE_SUFFIXES = {
 
 
 def require_generator(target: Target) -> None:
+    """Refuse a target for which this build of TVM cannot generate code."""
     if isinstance(target, Isa):
         return
     missing = tvm.get_global_func(f"target.build.{target.kind}", allow_missing=True) is None
-    if target.kind == "rocm":  # TVM has the generator, but it links by ROCm's own tools.
+    if target.kind == "rocm":  # TVM has this generator, but links with ROCm's own tools.
         installed = os.environ.get("ROCM_PATH") or shutil.which("hipcc")
         missing = missing or not (installed or Path("/opt/rocm").exists())
     if missing:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import attrs
 from tvm import relax, tirx
@@ -30,23 +30,23 @@ G = TypeVar("G")
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class Traced:
-    """One function."""
+class TracedFunction:
+    """One function of the model, as Relax bindings."""
 
     name: str
     inputs: dict[Input, relax.Var]
     bindings: dict[relax.Var, relax.Expr]
     results: dict[str, relax.Var]
-    """By the names of the streams that they become."""
+    """The results, by the names of the streams that they become."""
     units: list[tirx.Var]
     """The variables that count tokens."""
     kernels: dict[relax.GlobalVar, tirx.PrimFunc]
-    """The plugin's own, from `op.tensor_expr_op` and the like."""
+    """The plugin's own kernels, from `op.tensor_expr_op` and the like."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class Functions(Generic[F]):
-    """All of a model's."""
+class ModelFunctions(Generic[F]):
+    """All the functions of a model, either as traced or as graphs."""
 
     parameters: dict[relax.Var, ParameterInfo]
     embed: F
@@ -54,8 +54,8 @@ class Functions(Generic[F]):
     entry_points: dict[str, F]
     picture: F | None
 
-    def map(self, change: Callable[[F], G]) -> "Functions[G]":
-        return Functions(
+    def map(self, change: Callable[[F], G]) -> "ModelFunctions[G]":
+        return ModelFunctions(
             parameters=self.parameters,
             embed=change(self.embed),
             blocks=list(map(change, self.blocks)),
@@ -65,7 +65,7 @@ class Functions(Generic[F]):
 
 
 def output_of(entry_point: str) -> str:
-    """The name of its stream, which no plugin's can have."""
+    """The name of an entry point's output stream. The dot keeps it apart from plugins' streams."""
     return f"{entry_point}.output"
 
 
@@ -82,14 +82,14 @@ def list_parameters(model: LanguageModel) -> dict[relax.Var, ParameterInfo]:
 
 def trace_model(
     model: LanguageModel, config: ModelConfig, feature_blocks: Sequence[int] = ()
-) -> Functions[Traced]:
+) -> ModelFunctions[TracedFunction]:
     tracer, parameters = _Tracer(model, config), list_parameters(model)
     blocks, entry_points = list(model.blocks()), dict(model.entry_points())
     if feature_blocks:
         entry_points[FEATURES] = lambda x, batch: nn.op.concat(
             [x if n == len(blocks) else batch.streams[_input_of(n)] for n in feature_blocks], 1
         )
-    return Functions(
+    return ModelFunctions(
         parameters=parameters,
         picture=tracer.picture() if model.picture_inputs() else None,
         embed=tracer.embed(),
@@ -106,7 +106,7 @@ def _input_of(block: int) -> str:
 
 
 class _Tracer:
-    """Its methods are called in the order of a step, since each may add streams."""
+    """Traces a model's functions. Call it in the order of a step, since each may add streams."""
 
     def __init__(self, model: LanguageModel, config: ModelConfig) -> None:
         self._model, self._config = model, config
@@ -116,9 +116,9 @@ class _Tracer:
             self._streams = {FEATURES: (config.feature_size,), FED_BACK: (config.hidden_size,)}
             self._logits = config.draft_vocab_size
         self._features: dict[str, int] = {}
-        """The width of each of a picture's features, which lie side by side."""
+        """The width of each feature tensor of a picture. The tower returns them concatenated."""
 
-    def picture(self) -> Traced:
+    def picture(self) -> TracedFunction:
         size = functools.cache(lambda each: tirx.Var(each, "int64"))
         inputs: dict[Input, nn.Tensor] = {}
         arguments: dict[str, nn.Tensor | Batch] = {}
@@ -147,7 +147,7 @@ class _Tracer:
 
         return _trace(TOWER, forward, inputs, units)
 
-    def embed(self) -> Traced:
+    def embed(self) -> TracedFunction:
         def forward(batch: Batch) -> nn.Tensor:
             ids, width = batch._input(TokenIds(), (), "int32"), self._config.hidden_size
             if not self._features:
@@ -163,7 +163,7 @@ class _Tracer:
 
         return self._in_step("embed", forward)
 
-    def block(self, block: nn.Module, keep_input_as: str | None = None) -> Traced:
+    def block(self, block: nn.Module, keep_input_as: str | None = None) -> TracedFunction:
         def forward(batch: Batch) -> nn.Tensor:
             if keep_input_as:
                 batch.streams[keep_input_as] = self._hidden(batch)
@@ -171,7 +171,9 @@ class _Tracer:
 
         return self._in_step("block", forward)
 
-    def entry_point(self, name: str, function: Callable[[nn.Tensor, Batch], nn.Tensor]) -> Traced:
+    def entry_point(
+        self, name: str, function: Callable[[nn.Tensor, Batch], nn.Tensor]
+    ) -> TracedFunction:
         if not name.isidentifier() or name == TOKENS:
             raise ValueError(
                 f"an entry point is named by an identifier, but not {TOKENS!r}: {name}"
@@ -191,7 +193,7 @@ class _Tracer:
     def _hidden(self, batch: Batch) -> nn.Tensor:
         return batch._input(Stream(HIDDEN), (self._config.hidden_size,), "float32")
 
-    def _in_step(self, name: str, function: Callable[[Batch], nn.Tensor]) -> Traced:
+    def _in_step(self, name: str, function: Callable[[Batch], nn.Tensor]) -> TracedFunction:
         batch = Batch(tirx.Var("tokens", "int64"), self._streams)
 
         def forward() -> Tensors:
@@ -203,7 +205,9 @@ class _Tracer:
         return traced
 
 
-def _checked(name: str, x: Any, width: int | None = None, rows: Any = None) -> nn.Tensor:
+def _checked(
+    name: str, x: object, width: int | None = None, rows: nn.Tensor | tirx.Var | None = None
+) -> nn.Tensor:
     if not isinstance(x, nn.Tensor):
         raise TypeError(f"{name} must return a Tensor, but gave {type(x).__name__}")
     fits = x.ndim == 2 and isinstance(x.shape[1], int) and width in (None, x.shape[1])
@@ -215,17 +219,17 @@ def _checked(name: str, x: Any, width: int | None = None, rows: Any = None) -> n
 def _trace(
     name: str,
     forward: Callable[[], Tensors],
-    inputs: Mapping[Any, nn.Tensor],
+    inputs: Mapping[Input, nn.Tensor],
     units: Sequence[tirx.Var],
-) -> Traced:
-    """`forward` may add to `inputs`."""
+) -> TracedFunction:
+    """Record the operations of `forward`, which may add to `inputs` as it runs."""
     builder = relax.BlockBuilder()
     with builder.function("traced"):
         with builder.dataflow():
             results = {key: builder.emit_output(x._expr) for key, x in forward().items()}
         builder.emit_func_output(list(results.values()), [x._expr for x in inputs.values()])
     module = builder.get()
-    return Traced(
+    return TracedFunction(
         name=name,
         inputs={source: x._expr for source, x in inputs.items()},
         bindings={b.var: b.value for block in module["traced"].body.blocks for b in block.bindings},

@@ -1,5 +1,7 @@
-"""Keeps each CPU kernel's object file. Most recur in a model's other quantizations, in its
-relatives, and in each attempt of a plugin's author, and generating them is most of a compilation.
+"""A disk cache of each CPU kernel's object file.
+
+Generating kernels is most of a compilation, and most of them recur: in a model's other
+quantizations, in related models, and each time that a plugin's author tries a change.
 """
 
 import contextlib
@@ -16,9 +18,12 @@ from modelbay.compiler.schedule import TIR_PIPELINE
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def write_kernel(kernel: tirx.PrimFunc, target: tvm.target.Target, kept: Path, file: Path) -> None:
-    """`kept` must be a folder for this target and this version of the compiler alone."""
-    copy = kept / hashlib.sha256(tvm.ir.save_json(kernel).encode()).hexdigest()
+def write_kernel(kernel: tirx.PrimFunc, target: tvm.target.Target, cache: Path, file: Path) -> None:
+    """Write a kernel's object to `file`, from the folder `cache` if it is there.
+
+    `cache` must belong to this target and this version of the compiler alone.
+    """
+    copy = cache / hashlib.sha256(tvm.ir.save_json(kernel).encode()).hexdigest()
     with contextlib.suppress(FileNotFoundError):
         data = copy.read_bytes()
         checksum, code = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
@@ -28,8 +33,8 @@ def write_kernel(kernel: tirx.PrimFunc, target: tvm.target.Target, kept: Path, f
     module = tvm.IRModule({kernel.attrs["global_symbol"]: kernel})
     tirx.build(module, target, TIR_PIPELINE).write_to_file(str(file))
     code = file.read_bytes()
-    with contextlib.suppress(OSError):  # Without a copy, it is only generated again.
-        descriptor, partial = tempfile.mkstemp(dir=kept)
+    with contextlib.suppress(OSError):  # If it cannot be cached, it is generated again next time.
+        descriptor, partial = tempfile.mkstemp(dir=cache)
         with os.fdopen(descriptor, "wb") as out:
             out.write(hashlib.sha256(code).digest() + code)
         os.replace(partial, copy)
