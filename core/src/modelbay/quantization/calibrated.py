@@ -1,9 +1,9 @@
-"""Rounding that knows which inputs a matrix gets. The stored format is the ordinary one.
+"""Rounding that uses statistics of a matrix's inputs. The stored format is the ordinary one.
 
-The groups of a row are rounded one by one, the busiest first. Each one's scale is searched for the
-least error, weighted by the size of the inputs, and what remains is passed on to the later columns
-that correlate with it, as in GPTQ (Frantar et al., 2022). Correlations are kept only within blocks
-of columns, which bounds the time and the memory.
+The groups of a row are rounded one by one, those with the largest inputs first. Each group's scale
+is searched for the least error, weighted by the size of the inputs. The remaining error is passed
+on to the later columns that correlate with it, as in GPTQ (Frantar et al., 2022). Correlations are
+kept only within blocks of columns, which bounds the time and the memory.
 """
 
 from typing import Self
@@ -22,8 +22,8 @@ from modelbay.quantization.search import (
 )
 
 _MOST_GROUPS_IN_BLOCK = 24
-_DAMPING = 0.1  # Keeps an input that the text never stirred from counting for nothing.
-_DOUBT = 4  # How little a correlation is trusted, at as many tokens as a block has columns.
+_DAMPING = 0.1  # Gives some weight to an input that the calibration text never activated.
+_DOUBT = 4  # Damps correlations from few tokens; it is scaled by a block's columns / tokens.
 _MISSES = np.linspace(-1.25, 1.5, 12, dtype=np.float32)
 
 
@@ -43,16 +43,18 @@ def in_blocks(rows: np.ndarray) -> np.ndarray:
 
 @attrs.frozen(eq=False)
 class Calibration:
+    """The order and the error feedback with which one matrix is rounded."""
+
     order: np.ndarray
     """[block, step]: the column that is rounded at each step. A group's columns stay together."""
     importance: np.ndarray
-    """[block, step]: what an error costs there, once the later steps have made up for it."""
+    """[block, step]: the cost of an error there, after the later steps have compensated for it."""
     feedback: np.ndarray
-    """[block, step, step of an earlier group]: how much of an error a step makes up for."""
+    """[block, step, step of an earlier group]: how much of the earlier error a step compensates."""
 
     @classmethod
     def from_moments(cls, moments: np.ndarray, tokens: int) -> Self:
-        """From the sums of products of the inputs, [block, column, column]."""
+        """Build it from the inputs' summed outer products, [block, column, column]."""
         squares = np.diagonal(moments, axis1=1, axis2=2)
         damping = _DAMPING * float(np.median(squares[squares > 0])) if squares.any() else 1.0
         doubt = _DOUBT * squares.shape[1] / tokens
@@ -62,7 +64,7 @@ class Calibration:
         for block, columns in enumerate(order):
             matrix = moments[block][np.ix_(columns, columns)].astype(np.float64)
             matrix[np.diag_indices_from(matrix)] += damping + doubt * np.diagonal(matrix)
-            # With matrix = U @ U.T for an upper triangular U, the whole needs no inverse.
+            # Factoring matrix = U @ U.T, with U upper triangular, avoids inverting all of it.
             upper = np.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1]
             for first in range(0, len(columns), GROUP):
                 own = upper[group := slice(first, first + GROUP), group]
@@ -71,7 +73,8 @@ class Calibration:
         return cls(order, (importance / importance.max()).astype(np.float32), feedback)
 
     def quantize(self, rows: np.ndarray, format: Format) -> Quantized:
-        if format.group != GROUP:  # The head's, which is fine enough to need only the search.
+        # The head's format, which is precise enough with the search alone.
+        if format.group != GROUP:
             importance = np.take_along_axis(self.importance, np.argsort(self.order), 1)
             return round_searched(rows, format, importance.ravel()[: rows.shape[1]])
         groups = columns_first(rows, format)
@@ -93,7 +96,7 @@ class Calibration:
     def _round(
         self, weights: np.ndarray, units: np.ndarray, format: Format
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The levels [block, step, row], and the scales [block, group, row]."""
+        """Round group by group: the levels [block, step, row] and scales [block, group, row]."""
         levels, errors, scales = np.empty_like(weights), np.empty_like(weights), []
         for number, first in enumerate(range(0, weights.shape[1], GROUP)):
             own = slice(first, first + GROUP)

@@ -1,4 +1,4 @@
-"""Holds what a plugin's rounding returns to its format, since kernels check nothing."""
+"""Validates what a plugin's rounding function returns, since kernels check nothing."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from modelbay.quantization.records import from_e8m0, to_e8m0
 
 
 def conformed(rows: object, format: Format, shape: tuple[int, ...]) -> Quantized:
-    """The same numbers in the format's own dtypes. A `ValueError` says what does not fit."""
+    """`rows` in the format's own dtypes. A `ValueError` says what was expected instead."""
     if not isinstance(rows, Quantized) or rows.format != format or rows.group != format.group:
         raise ValueError("a Quantized with the format and the group that it was given")
     given, groups = rows.arrays(), (shape[0], whole_groups(shape[1], format.group))

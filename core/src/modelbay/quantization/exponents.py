@@ -14,9 +14,10 @@ from modelbay.quantization.formats import BFLOAT16, FLOAT32, Format, Quantized
 from modelbay.quantization.rounding import float8_limit
 
 LOWEST, HIGHEST = -80, 120
-"""Of an exponent. Below, a bias would overflow when a kernel divides it by the power of two."""
+"""The range of a row's exponent. Below it, a bias would overflow when a kernel divides it by the
+power of two."""
 _LARGEST, _LEAST_NORMAL = 65504, 2.0**-14
-_LEAST_SCALE = 2.0**-18  # Float16 still has 7 bits there.
+_LEAST_SCALE = 2.0**-18  # Float16 still has 7 bits of precision there.
 _GOAL = 10  # The exponent that a rescaled row's largest weight gets.
 
 
@@ -31,7 +32,7 @@ def round_in_range(
 
 
 def as_floats(rows: np.ndarray, format: Format) -> Quantized:
-    """Float32 rows in a format that has no codes."""
+    """Convert float32 rows to a plain float format, rescaling those that need it."""
 
     def narrow(values: np.ndarray) -> Quantized:
         return Quantized(format, values.astype(format.dtype, copy=False))
@@ -40,7 +41,7 @@ def as_floats(rows: np.ndarray, format: Format) -> Quantized:
 
 
 def scales_in_range(rows: Quantized) -> Quantized:
-    """Codes that came with scales wider than float16, rescaled where they need it."""
+    """Rescale the rows whose scales, given in a wider type, would not fit in float16."""
     format, arrays = rows.format, rows.arrays()
     names = [("block_" if format.block else "") + name for name in ("scales", "minimums")]
     outer = {name: arrays[name] for name in names if name in arrays}
@@ -60,7 +61,7 @@ def scales_in_range(rows: Quantized) -> Quantized:
 
 
 def _exponents(sizes: np.ndarray, format: Format) -> np.ndarray | None:
-    """From each row's largest weight. `None` if all are zero."""
+    """Each row's exponent, from the size of its largest weight. `None` if no row needs one."""
     least = _LEAST_NORMAL
     if format.scales == "float16":
         least = max(least, _LEAST_SCALE * _steps(format))
@@ -71,7 +72,7 @@ def _exponents(sizes: np.ndarray, format: Format) -> np.ndarray | None:
 
 
 def _steps(format: Format) -> float:
-    """The largest weight that a float scale of 1 gives."""
+    """The largest weight that the format can represent with a float scale of 1."""
     if format.is_float8:
         return float8_limit(format)
     code = max(map(abs, format.table or format.code_range))

@@ -28,30 +28,33 @@ _RAISED = {8: INT8, 16: FLOAT16, 32: FLOAT32}
 
 @attrs.frozen
 class Layout:
+    """The weight formats and other storage choices for which a library is compiled."""
+
     body: Format
+    """The format of the matrices in the blocks."""
     embeddings: Format
     """The format of the embedding and the head, where rounding costs the most."""
     cache_dtype: str = "float16"
-    """Of a KV cache of floats."""
+    """The dtype of the KV cache where it holds floats."""
     float8_arithmetic: bool = False
-    """Whether a GPU multiplies in FP8, which not every one can. A CPU decodes the weights."""
+    """Whether a GPU multiplies in FP8, which not all can. A CPU decodes the weights instead."""
     least: Mapping[Role | str, Precision] = attrs.field(factory=dict)
-    """The plugin's quantization map."""
+    """The plugin's quantization map: the minimum precision, by role or by name pattern."""
     exceptions: Mapping[str, Format] = attrs.field(factory=dict)
     """By name, the matrices that have another format than their role's."""
     reordered: tuple[str, ...] = ()
-    """The matrices whose columns are stored in an order of their own."""
+    """The matrices whose columns are stored permuted."""
     mixed: Mapping[str, tuple[RowRange, ...]] = attrs.field(factory=dict)
     """By name, the matrices with a format for each range of rows. The ranges repeat to the end."""
     low_rank: Mapping[str, LowRank] = attrs.field(factory=dict)
-    """By name, the matrices to which live adapters add a term."""
+    """By name, the matrices to which unmerged LoRA adapters add a term."""
     chosen_cache: str = "auto"
     """The user's `kv_cache_dtype`. No stored weights depend on it."""
     feature_blocks: tuple[int, ...] = ()
-    """The blocks whose inputs a draft head reads, side by side."""
+    """The blocks whose inputs a draft head reads, concatenated."""
 
     def cache_on(self, *, cpu: bool) -> str:
-        """The KV cache's type. Where a CPU rounds activations to integers, it does so here too."""
+        """The KV cache's dtype. By default, a CPU that rounds activations to int8 caches int8."""
         if self.chosen_cache == "int8" and not cpu:
             raise RequestError("Only the CPU has an int8 KV cache. Leave kv_cache_dtype out.")
         if self.chosen_cache != "auto":
@@ -60,7 +63,7 @@ class Layout:
         return "int8" if integers else self.cache_dtype
 
     def format_of(self, parameter: ParameterInfo) -> Format:
-        """Of a parameter that is not `mixed`."""
+        """The format of a parameter that is not in `mixed`."""
         if parameter.role is None:
             return FLOAT32
         if parameter.names[0] in self.exceptions:
@@ -76,20 +79,20 @@ class Layout:
             named = isinstance(key, str) and any(find(key, name) for name in parameter.names)
             if (named or key is role) and bits > chosen.bits:
                 chosen = _RAISED[bits]
-        # A tower's time is all arithmetic, and its activations have outliers.
+        # A vision tower is compute-bound, and its activations have outliers.
         return INT8_COARSE if role is Role.VISION and chosen == INT8 else chosen
 
     def ranges_of(self, parameter: ParameterInfo) -> tuple[RowRange, ...]:
-        """Of any whole parameter. They repeat to the end."""
+        """The row ranges of an unsharded parameter. They repeat to its last row."""
         rows = parameter.shape[0] if parameter.shape else 1
         return self.mixed.get(parameter.names[0]) or (RowRange(rows, self.format_of(parameter)),)
 
     def formats_of(self, parameter: ParameterInfo) -> list[Format]:
-        """One for each of its ranges."""
+        """The format of each of the parameter's row ranges."""
         return [each.format for each in self.ranges_of(parameter)]
 
     def packing_of(self, parameter: ParameterInfo, gated: bool = False, stack: int = 1) -> Packing:
-        """Of a matrix, or of a shard's cut of one."""
+        """The packed layout of a matrix, or of a shard's part of one."""
         (rows, inputs), cut = parameter.shape, parameter.cut
         ranges: tuple[RowRange, ...] = (RowRange(rows // stack, self.format_of(parameter)),)
         if mixed := self.mixed.get(parameter.names[0]):
@@ -104,18 +107,18 @@ class Layout:
                 )
             runs = itertools.groupby(each[0].tolist())
             ranges = tuple(RowRange(len(list(run)), formats[kind]) for kind, run in runs)
-        # The manifest holds these, as JSON.
+        # The manifest stores these as JSON, which cannot hold a rounding function.
         ranges = tuple(RowRange(r.rows, attrs.evolve(r.format, rounding=None)) for r in ranges)
         first = cut.columns[0] if cut and cut.columns else 0
         return Packing(ranges=ranges, inputs=inputs, gated=gated, stack=stack, first_input=first)
 
     def bytes_of(self, parameter: ParameterInfo) -> int:
-        """About how much memory it takes."""
+        """The approximate size of the parameter in memory."""
         ranges = self.ranges_of(parameter)
         bits = sum(each.rows * bits_in_memory(each.format) for each in ranges)
         return int(parameter.size * bits / sum(each.rows for each in ranges) / 8)
 
 
 def bits_in_memory(format: Format) -> float:
-    """For each weight, scales included."""
+    """Bits per weight in the packed layout, scales included."""
     return block_words(format) * 32 / (block_records(format) * PANEL * GROUP)

@@ -1,4 +1,5 @@
-"""Adapters' factors in the layout of `manifest.low_rank`, for a matrix or a shard's cut of one."""
+"""Packs LoRA factors in the layout of `manifest.low_rank`, for a matrix or a shard's part of
+one."""
 
 import attrs
 import numpy as np
@@ -12,7 +13,7 @@ def rows_of_cut(cut: Cut | None, rows: int) -> np.ndarray:
 
 
 def for_rows(sizes: LowRank, rows: np.ndarray, outputs: int) -> LowRank | None:
-    """The term of a matrix that has these `rows` of the whole, in sides of so many `outputs`."""
+    """`sizes` for a shard that holds these `rows` of the matrix, with `outputs` on each side."""
     bands = []
     for band in sizes.bands:
         own = np.flatnonzero((band.start <= rows) & (rows < band.stop))
@@ -23,14 +24,14 @@ def for_rows(sizes: LowRank, rows: np.ndarray, outputs: int) -> LowRank | None:
 
 
 def pack_down(sizes: LowRank, down: np.ndarray) -> np.ndarray:
-    """From [adapters, ranks, inputs]. Ranks past those of the bands are left out."""
+    """Pack `down` from [adapters, ranks, inputs]. Ranks beyond those of the bands are dropped."""
     padded = np.pad(down[:, : sizes.rank], [(0, 0), (0, 0), (0, -down.shape[2] % LINE)])
     tiles = padded.reshape(-1, RANK_TILE, padded.shape[2] // LINE, LINE)
     return as_lines(tiles.swapaxes(1, 2), sizes)
 
 
 def pack_up(sizes: LowRank, up: np.ndarray, outputs: int) -> np.ndarray:
-    """From [adapters, ranks, rows]."""
+    """Pack `up` from [adapters, ranks, rows]."""
     sides = up.reshape(*up.shape[:2], -1, outputs)
     pieces = []
     for each in sizes.place(outputs):

@@ -16,8 +16,9 @@ from modelbay.quantization.layout import Layout
 class Mixture:
     """Up to `share` of the weights get the format `better` in place of the body's.
 
-    For each weight, rounding costs by far the most in the last block. It costs more in a small
-    matrix than in a large one, and more in the outer blocks. So they are served in that order.
+    Per weight, rounding costs by far the most quality in the last block. It also costs more in a
+    small matrix than in a large one, and more in the outer blocks. Matrices are upgraded in that
+    order.
     """
 
     better: Format
@@ -25,7 +26,7 @@ class Mixture:
 
     def applied(self, layout: Layout, parameters: Sequence[ParameterInfo]) -> Layout:
         formats = {each.names[0]: layout.format_of(each) for each in parameters}
-        for each in parameters:  # A table that is only looked up needs no more than the body.
+        for each in parameters:  # An untied embedding needs no more bits than the body.
             looked_up = each.role == Role.EMBEDDING.value and len(each.names) == 1
             if looked_up and formats[each.names[0]] == layout.embeddings:
                 formats[each.names[0]] = layout.body
@@ -46,6 +47,7 @@ class Mixture:
 
 
 def _in_order_of_need(parameters: Sequence[ParameterInfo]) -> list[ParameterInfo]:
+    """The last block's matrices first. Then the others by size, each kind from the outside in."""
     kinds = collections.defaultdict(list)
     for each in parameters:
         kinds[each.size, re.sub(r"\d+\.", "", each.names[0])].append(each)
@@ -59,6 +61,7 @@ def _in_order_of_need(parameters: Sequence[ParameterInfo]) -> list[ParameterInfo
 
 
 def _without_blocks(format: Format) -> Format:
-    """Padding a row to whole blocks would take more than a float16 scale for each group."""
+    """The format with one float16 scale per group, which is smaller than padding to whole
+    blocks."""
     name = format.name.removesuffix("_blocks")
     return attrs.evolve(format, name=name, block=0, scale_bits=0, signed_scales=False)

@@ -40,11 +40,11 @@ class Section:
     columns: range
     sides: range
     start: int
-    """Its first word in the tensor."""
+    """The section's first word in the tensor."""
     skipped: int
-    """Records of the first block that lie before a shard's first input."""
+    """The number of records in the first block that lie before a shard's first input."""
     blocks: int
-    """In a panel."""
+    """The number of blocks in a panel."""
 
     @property
     def panel_words(self) -> int:
@@ -52,12 +52,14 @@ class Section:
 
     @property
     def panels(self) -> int:
-        """In one matrix of the stack."""
+        """The number of panels in one matrix of the stack."""
         return len(self.columns) * len(self.sides)
 
 
 @attrs.frozen(kw_only=True)
 class Packing:
+    """The layout of one packed matrix, or of a stack of them."""
+
     ranges: tuple[RowRange, ...]
     """The rows of one matrix of the stack. If it is gated, the first half are the gate's."""
     inputs: int
@@ -94,7 +96,7 @@ class Packing:
 
     @property
     def outputs(self) -> int:
-        """Of one matrix of the stack, after the gate."""
+        """The number of outputs of one matrix of the stack, after gating."""
         return sum(each.rows for each in self.ranges) // self.sides
 
     @property
@@ -103,7 +105,7 @@ class Packing:
 
     @property
     def groups(self) -> int:
-        """Records in a panel that a kernel reads."""
+        """The number of records in a panel that a kernel reads."""
         return whole_groups(self.inputs)
 
     @property
@@ -117,10 +119,17 @@ class Packing:
         for format in self.formats:
             skipped = self.first_input // GROUP % block_records(format)
             blocks = whole_groups(skipped + self.groups, block_records(format))
-            size = {"format": format, "skipped": skipped, "blocks": blocks}
             for columns, sides in self._runs(format):
-                found.append(Section(columns=columns, sides=sides, start=start, **size))  # type: ignore[arg-type]
-                start = self.end_of(found[-1])
+                section = Section(
+                    format=format,
+                    columns=columns,
+                    sides=sides,
+                    start=start,
+                    skipped=skipped,
+                    blocks=blocks,
+                )
+                found.append(section)
+                start = self.end_of(section)
         return tuple(found)
 
     @property
@@ -132,7 +141,7 @@ class Packing:
         return (self.exponents_start + self.padded_rows,)
 
     def rows_in(self, section: Section, panels: range) -> np.ndarray:
-        """[panel, output]: the row of the stack that lies there, or -1 for none."""
+        """[panel, output]: the row of the stack that is stored there, or -1 for none."""
         shape = self.stack, len(section.columns), len(section.sides)
         matrix, column, side = np.unravel_index(np.array(panels)[:, None], shape)
         output = (column + section.columns.start) * PANEL + np.arange(PANEL)
@@ -151,7 +160,7 @@ class Packing:
         return np.where(own, panel * PANEL + output % PANEL, -1)
 
     def padded_places(self, rows: np.ndarray) -> np.ndarray:
-        """Where rows of the stack lie among the exponents."""
+        """The index of each of these rows of the stack among the exponents."""
         return _padded_places(rows, self.stack, self.sides, self.outputs)
 
     def end_of(self, section: Section) -> int:
@@ -190,8 +199,10 @@ def _padded_places(rows: np.ndarray, stack: int, sides: int, outputs: int) -> np
 
 
 def locate_rows(sizes: Sequence[int], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Ranges of these sizes repeat down a matrix. Gives the range that each row is in, and the
-    row's number among all the rows of that range."""
+    """For each row, the range that holds it, and its index among all the rows of that range.
+
+    Ranges of the given `sizes` repeat down the matrix.
+    """
     starts = np.array(list(itertools.accumulate(sizes, initial=0)))
     repeat, row = np.divmod(rows, starts[-1])
     number = np.searchsorted(starts, row, side="right") - 1

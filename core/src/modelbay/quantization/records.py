@@ -26,22 +26,25 @@ from modelbay.quantization.formats import GROUP, Format, Quantized, in_groups, w
 from modelbay.target import ROW_BLOCK
 
 PANEL = 32
-"""Outputs in a record."""
+"""The number of outputs in a record."""
 _SCALE_DTYPES = {"float16": "f2", "float32": "f4", "e8m0": "u1"}
 
 
 def block_records(format: Format) -> int:
+    """The number of records in a block."""
     return math.lcm(format.block or format.group, GROUP) // GROUP
 
 
 def planes(format: Format) -> list[tuple[int, int]]:
-    """The width of each plane and the code's bit that it starts at, which is also its first row."""
+    """For each bit plane: its width, and its lowest bit in the code, which is also its first
+    row."""
     widths = [width for width in (8, 4, 2, 1) if format.bits & width]
     return [(width, sum(widths[:number])) for number, width in enumerate(widths)]
 
 
 @functools.cache
 def block_dtype(format: Format) -> np.dtype:
+    """The structured dtype of one block, with the fields that the module's docstring lists."""
     records, outer = block_records(format), _SCALE_DTYPES[format.scales]
     groups = records * GROUP // format.group
     scales, minimums = (
@@ -73,7 +76,7 @@ def field_dtype(format: Format, field: str) -> np.dtype:
 
 
 def pack(rows: Quantized, places: np.ndarray, panels: int) -> np.ndarray:
-    """uint32 [panel, block, word], with each row as the output that `places` gives it."""
+    """Pack rows into uint32 [panel, block, word]. Row n becomes the output `places[n]`."""
     fields = _fields(rows)
     blocks = np.empty((panels, fields["codes"].shape[1]), block_dtype(rows.format))
     in_place = np.array_equal(places, np.arange(panels * PANEL))
@@ -112,7 +115,7 @@ def _planes(codes: np.ndarray, format: Format) -> np.ndarray:
     fours = np.ascontiguousarray(codes).view(np.uint32)
     if format.bits == 8:
         return fours
-    # A step at a time, since NumPy is slow along a short last axis.
+    # Four inputs at a time, since NumPy is slow along a short last axis.
     steps = fours.reshape(-1, GROUP // 4).T
     rows = np.zeros((format.bits, steps.shape[1]), np.uint32)
     for (width, low), (step, words) in itertools.product(planes(format), enumerate(steps)):
@@ -131,7 +134,7 @@ def from_e8m0(exponents: np.ndarray) -> np.ndarray:
 
 
 def read_activations(records: np.ndarray, words: int = 10) -> np.ndarray:
-    """The float32 rows that a CPU kernel's int8 activation records, of so many words, stand for."""
+    """Decode a CPU kernel's int8 activation records, of `words` words each, to float32 rows."""
     blocks = np.split(records, range(ROW_BLOCK, len(records), ROW_BLOCK))
     rows = np.concatenate([block.reshape(-1, len(block), words).swapaxes(0, 1) for block in blocks])
     codes, scales = (np.ascontiguousarray(part) for part in (rows[..., :8], rows[..., 9:10]))

@@ -22,15 +22,15 @@ def round_as_declared(rows: np.ndarray, format: Format) -> Quantized:
 
 
 def round_nearest(rows: np.ndarray, format: Format) -> Quantized:
-    """For any format with integer codes: a group's scale spans its weights, and each weight takes
-    the nearest code."""
+    """Round to any format with integer codes, without a search. Each group's scale spans its
+    weights, and each weight takes the nearest code."""
     groups = columns_first(rows, format)
     low, high = groups.min(0), groups.max(0)
     least, most = format.code_range
     arrays: dict[str, np.ndarray] = {}
 
     def stored(name: str, exact: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
-        """Keep the format's form of the groups' scales or minimums; return what it stands for."""
+        """Store the groups' scales or minimums in the format's type; return the stored values."""
         if not format.block:
             arrays[name] = _as_scales(exact, format)
             return arrays[name].astype(np.float32)
@@ -63,6 +63,7 @@ def round_nearest(rows: np.ndarray, format: Format) -> Quantized:
 
 
 def _scales_around_zero(low: np.ndarray, high: np.ndarray, format: Format) -> np.ndarray:
+    """The groups' scales for a format without zero points or minimums."""
     least, most = (min(format.table), max(format.table)) if format.table else format.code_range
     has_sign = format.scales != "e8m0" and (format.signed_scales or not format.block)
     if has_sign and format.bits < 8:
@@ -72,37 +73,38 @@ def _scales_around_zero(low: np.ndarray, high: np.ndarray, format: Format) -> np
 
 
 def largest_of(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Whichever of `low` and `high` has the larger magnitude, with its sign."""
     return np.where(-low >= high, low, high)
 
 
 def _as_scales(exact: np.ndarray, format: Format) -> np.ndarray:
     if format.scales != "e8m0":
         return exact.astype(format.scales)
-    fraction, exponent = np.frexp(exact)  # Rounded up, so that no weight is cut off.
+    fraction, exponent = np.frexp(exact)  # Rounded up, so that no weight is clipped.
     return np.where(exact < 2.0**-126, 0, np.ldexp(np.float32(1), exponent - (fraction == 0.5)))
 
 
 def _on_two_levels(
     exact: np.ndarray, format: Format, limits: tuple[int, int]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """An integer for each group, a float for each block, and their products."""
+    """Two-level scales: an integer for each group, a float for each block, and their products."""
     blocks = in_groups(exact, format.block // format.group)
     outer = _as_scales(largest_of(blocks.min(2), blocks.max(2)) / limits[1], format)
     each = outer.astype(np.float32).repeat(blocks.shape[2], axis=1)[:, : exact.shape[1]]
     ratios = exact / np.where(each == 0, 1, each)
-    # Away from zero, so that no weight is cut off.
+    # Rounded away from zero, so that no weight is clipped.
     inner = np.copysign(np.ceil(np.abs(ratios)), ratios).clip(*limits)
     return inner.astype(np.int8 if limits[0] else np.uint8), outer, inner * each
 
 
 @attrs.frozen
 class MlcRounding:
-    """MLC-LLM's codes, which depend on its rounding each step to the model's dtype."""
+    """Reproduces MLC-LLM's codes, by rounding each intermediate to the model's dtype as it does."""
 
     dtype: Format
 
     def __call__(self, rows: np.ndarray, format: Format) -> Quantized:
-        if format.bits == 8:  # A plugin asked for it; MLC has no such form.
+        if format.bits == 8:  # A plugin asked for 8 bits, which MLC does not have.
             return round_nearest(rows, format)
         largest = 2 ** (format.bits - 1) - 1
         groups = self._narrow(columns_first(rows, format))
@@ -126,7 +128,8 @@ def float8_scale(largest: float, format: Format) -> float:
 
 
 def round_float8(rows: np.ndarray, format: Format, scale: float) -> Quantized:
-    """A row that the tensor's scale would cut off, or make mostly subnormal, gets its own."""
+    """Round with the tensor's `scale`. A row that it would clip, or make mostly subnormal, gets its
+    own scale."""
     limit, sizes = float8_limit(format), np.abs(rows).max(axis=1, keepdims=True)
     floor = 2.0**-4 if format == E4M3 else 2.0**-12
     own = (sizes > 0) & ((sizes / scale < floor) | (sizes / scale > limit * 1.001))
@@ -136,12 +139,13 @@ def round_float8(rows: np.ndarray, format: Format, scale: float) -> Quantized:
 
 
 def columns_first(rows: np.ndarray, format: Format) -> np.ndarray:
-    """[place in the group, row, group], as the codes stand for them."""
+    """The weights as [index in the group, row, group], rotated if the format is."""
     rows = rotate_groups(rows) if format.rotated else rows
     # NumPy reduces along the first axis many times faster than along a short last one.
     return np.ascontiguousarray(in_groups(rows, format.group).transpose(2, 0, 1))
 
 
 def as_rows(codes: np.ndarray, like: np.ndarray, format: Format) -> np.ndarray:
+    """Undo the transposition of `columns_first`, giving codes in the shape of `like`."""
     rows = codes.astype(format.dtype).transpose(1, 2, 0)
     return rows.reshape(len(like), -1)[:, : like.shape[1]]

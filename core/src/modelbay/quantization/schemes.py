@@ -29,15 +29,15 @@ from modelbay.quantization.search import round_searched
 
 @attrs.frozen
 class Scheme:
-    """Schemes with equal layouts share their libraries."""
+    """A named quantization: a layout and its rounding. Equal layouts share their libraries."""
 
     name: str
     layout: Layout
     rounding: Rounding = round_as_declared
     calibrated: bool = False
-    """Whether the body's codes are chosen for the inputs that a text gives each matrix."""
+    """Whether the body's codes are fitted to the activations of a calibration text."""
     mixture: Mixture | None = None
-    """The layout is whole only once this is applied to a model's parameters."""
+    """If set, the layout is complete only after this is applied to a model's parameters."""
 
     def with_cache(self, kv_cache_dtype: str) -> "Scheme":
         return attrs.evolve(self, layout=attrs.evolve(self.layout, chosen_cache=kv_cache_dtype))
@@ -55,7 +55,7 @@ _Q6 = _mixed("q6", INT6_FINE_BLOCKS, INT8, 0)
 
 
 def _search_the_head(rows: np.ndarray, format: Format) -> Quantized:
-    """Without calibration, a search gains nothing for the body's four bits."""
+    """Search scales only for the head. Without calibration, the 4-bit body gains nothing by it."""
     return (round_searched if format == INT6 else round_as_declared)(rows, format)
 
 
@@ -91,8 +91,12 @@ SCHEMES = {
 
 
 def default_scheme(parameters: int, *, generates: bool = True) -> Scheme:
-    """Four bits cost a small model much of its quality, and a large one little. A vector is stored
-    and compared with those of other programs, so it must stay close to the floats' at any size."""
+    """The quantization for a model of this size, if the user names none.
+
+    Four bits cost a small model much of its quality, and a large one little. An embedding is stored
+    and compared with those of other programs, so it must stay close to the unquantized one at any
+    size.
+    """
     if not generates:
         return SCHEMES["q8_rotated"]
     return SCHEMES["q8" if parameters < 1e9 else "q4_mixed"]

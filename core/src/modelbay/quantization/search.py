@@ -10,7 +10,7 @@ import numpy as np
 from modelbay.quantization.formats import GROUP, Format, Quantized, in_groups
 from modelbay.quantization.rounding import as_rows, columns_first, largest_of, round_nearest
 
-# By how many levels a group's largest weight may miss the lowest level.
+# The candidate scales, as offsets in levels between a group's largest weight and the lowest level.
 _MISSES = np.linspace(-0.8, 0.8, 5, dtype=np.float32)
 _MISSES_OF_FEW = np.linspace(-3, 0.5, 12, dtype=np.float32)
 """In a small group with fine levels, a coarser scale often happens to fit better."""
@@ -18,8 +18,11 @@ _MISSES_OF_BYTES = np.linspace(-8, 0.4, 16, dtype=np.float32)
 
 
 def round_searched(rows: np.ndarray, format: Format, inputs: np.ndarray | None = None) -> Quantized:
-    """`inputs` is the mean square of each column's. Without it a weight counts by its own size,
-    since large ones tend to meet large inputs."""
+    """Round with the best of several scales for each group.
+
+    `inputs` is the mean square of each column's input, which weights its errors. Without it, a
+    weight's magnitude is used, since large weights tend to meet large inputs.
+    """
     if format.bits == 8 and not format.rotated:
         return round_nearest(rows, format)
     groups = columns_first(rows, format)
@@ -41,7 +44,10 @@ def round_searched(rows: np.ndarray, format: Format, inputs: np.ndarray | None =
 def scale_units(
     groups: np.ndarray, format: Format, misses: np.ndarray
 ) -> tuple[np.ndarray | None, np.ndarray]:
-    """For [place in the group, row, group]: the blocks' scales, and each group's block's."""
+    """The blocks' scales, and the same repeated for each group. Without blocks: `None`, and ones.
+
+    `groups` is [index in the group, row, group].
+    """
     if not format.block:
         return None, np.ones(groups.shape[1:], np.float32)
     widest = np.abs(_candidates(groups, format, misses[:1])[0])
@@ -57,7 +63,7 @@ def best_scales(
     format: Format,
     misses: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's scale as it is stored, and the float32 that it stands for.
+    """Each group's best scale as it is stored, and the float32 value that it stands for.
 
     A group lies along the first axis. `importance` weighs each weight's squared error.
     """
@@ -87,7 +93,7 @@ def _candidates(groups: np.ndarray, format: Format, misses: np.ndarray) -> np.nd
 
 
 def nearest_levels(values: np.ndarray, format: Format) -> np.ndarray:
-    """The nearest of the numbers that the codes stand for."""
+    """Round each value to the nearest level, that is, a number that a code stands for."""
     if not format.table:
         rounded = np.rint(values)
         return rounded.clip(*format.code_range, out=rounded)
@@ -106,7 +112,7 @@ def codes_of(levels: np.ndarray, format: Format) -> np.ndarray:
 
 @functools.cache
 def _by_half_steps(table: tuple[float, ...]) -> np.ndarray:
-    """Between integers, the nearest one changes only at multiples of a half."""
+    """The nearest level for each half step. With integer levels, it changes only at those."""
     levels = np.array(table, np.float32)
     middles = np.arange(table[0] + 0.25, table[-1] + 0.5, 0.5)
     return levels[np.abs(middles[:, None] - levels).argmin(1)]

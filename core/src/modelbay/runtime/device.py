@@ -1,4 +1,4 @@
-"""Where a model runs."""
+"""Opens the device that a model runs on: the CPU or a GPU."""
 
 import functools
 import math
@@ -32,12 +32,13 @@ class Device:
     target: Target
     number: int = 0
     make: str = ""
+    """A GPU's product name."""
     driver: str = ""
-    """Of a GPU, with whatever tells one release from another."""
+    """A GPU's driver version, in enough detail to tell releases apart."""
     automatic: bool = False
-    """Whether `auto` chose it, so that the CPU may take its place."""
+    """Whether `auto` chose the device, so that the CPU may replace it."""
     fallback: str = ""
-    """If it has taken a GPU's place, what to tell the user."""
+    """If this is the CPU in place of an unusable GPU, the notice for the user."""
 
     @property
     def is_gpu(self) -> bool:
@@ -45,18 +46,19 @@ class Device:
 
     @property
     def has_graphs(self) -> bool:
+        """Whether steps can be replayed as CUDA graphs."""
         return isinstance(self.target, Gpu) and self.target.kind == "cuda"
 
     @property
-    def handle(self) -> Any:
+    def handle(self) -> ffi.DLDevice:
         return ffi.handle(self.target.kind if isinstance(self.target, Gpu) else "cpu", self.number)
 
     def select(self) -> None:
-        """Make it the one that this thread's calls go to."""
+        """Make this the calling thread's current device."""
         ffi.function("__tvm_set_device")(self.handle.dlpack_device_type(), self.number)
 
     def free_memory(self) -> int:
-        """What weights and KV pages may take. A GPU cannot swap, so some is left for the steps."""
+        """The bytes for weights and KV pages. A GPU cannot swap, so some are kept for the steps."""
         if not self.is_gpu:
             return resources.free_memory()
         try:
@@ -69,16 +71,17 @@ class Device:
                 f"{self.name} does not answer ({ffi.cause_of(error)}). Close other programs that "
                 "use it, or use --device cpu."
             ) from error
-        if self.name.startswith("metal"):  # It shares the CPU's memory, and tells only its share.
+        # It shares the CPU's memory, but reports only its own limit.
+        if self.name.startswith("metal"):
             free = min(free, resources.free_memory())
         return free - min(_WORKING_MEMORY, free // 8)
 
     def memory_limit_hint(self) -> str:
-        """For a message that gives `free_memory`: the process's limit, if that is why it is low."""
+        """A note on the process's memory limit, if that is why `free_memory` is low."""
         return "" if self.is_gpu else resources.memory_limit_hint()
 
     def largest_cache(self, manifest: Manifest) -> int:
-        """The most bytes of state that the kernels' indices reach, however it is divided."""
+        """The most bytes of state that 32-bit indices can address, however it is split up."""
         if not self.is_gpu:
             return sys.maxsize
         units = {group.window: group.page_bytes for group in manifest.cache_groups}
@@ -133,7 +136,8 @@ def _choose() -> Device:
 
 
 def _gpus() -> list[Callable[[], Device]]:
-    """What opens each that `auto` tries. A Mac's is tried against the CPU as a card is."""
+    """A function to open each GPU that `auto` tries. A Mac's GPU, like an NVIDIA card, is later
+    checked against the CPU."""
     if (system(), machine()) == ("darwin", "aarch64"):
         return [functools.partial(_open_other, "metal", 0)]
     return [functools.partial(_open_card, card) for card in cards.survey().cards]

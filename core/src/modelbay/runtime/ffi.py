@@ -5,13 +5,16 @@ import ctypes
 import importlib.util
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from modelbay.errors import ModelbayError
 from modelbay.imports import RUNTIME_ONLY, has_compiler, unusable_tvm, without_tvm_extras
 from modelbay.system import native
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 # TVM has no type annotations. These name its values.
 Tensor: TypeAlias = Any
@@ -22,9 +25,9 @@ Module: TypeAlias = Any
 DLDevice: TypeAlias = Any
 
 CPU = 1
-"""DLPack's number for it."""
+"""DLPack's device type for the CPU."""
 ALIGNMENT = 64
-"""Kernels assume it of every tensor, and crash without it."""
+"""Kernels assume that every tensor is aligned to this many bytes, and crash otherwise."""
 
 try:
     with without_tvm_extras():
@@ -40,7 +43,7 @@ except (ImportError, OSError) as error:
 
 
 def load_backend(kind: str) -> None:
-    """Load TVM's support for a kind of GPU, where that is a file of its own."""
+    """Load TVM's runtime for a kind of GPU, if that is a separate shared library."""
     if (file := _folder / "lib" / native.library_file(f"tvm_runtime_{kind}")).exists():
         try:
             native.load_library(file)
@@ -50,8 +53,8 @@ def load_backend(kind: str) -> None:
             ) from error
 
 
-def function(name: str) -> Any:
-    """One of the runtime's own."""
+def function(name: str) -> Function:
+    """A global function of TVM's runtime."""
     return tvm_ffi.get_global_func(name)
 
 
@@ -60,34 +63,36 @@ def has_function(name: str) -> bool:
 
 
 def cause_of(error: Exception) -> str:
-    """The driver's own words, which end TVM's message."""
+    """The driver's own message, which is the end of TVM's."""
     return (str(error).strip().splitlines() or [""])[-1].rpartition(": ")[2][:200]
 
 
-def load_objects(files: Iterable[Path]) -> Any:
+def load_objects(files: Iterable[Path]) -> Module:
     """Link object files in memory. They stay loaded, since tensors may outlive their library."""
     objects = [file.read_bytes() for file in files]
-    # The objects need no C++ runtime, so no real compiler is asked where its own is.
+    # The objects need no C++ runtime. `cxx="false"` stops the JIT from asking a compiler for one.
     session = tvm_ffi_orcjit.default_session()
     return session.load_module(objects, keep_module_alive=True, cxx="false")
 
 
-def array(items: Sequence[Any]) -> Any:
-    """A list that compiled code can read, converted once."""
+def array(items: Sequence[object]) -> Array:
+    """Convert a list for compiled code once, so that each call need not."""
     return tvm_ffi.Array(items)
 
 
-def on_stream(device: Any, stream: ctypes.c_void_p) -> Any:
+def on_stream(
+    device: DLDevice, stream: ctypes.c_void_p
+) -> contextlib.AbstractContextManager[object]:
     """A context in which this thread's kernels go to that stream."""
     return tvm_ffi.use_raw_stream(device, stream.value)
 
 
-def view(array: np.ndarray) -> Any:
+def view(array: np.ndarray) -> Tensor:
     """A tensor over the memory of an aligned array, which may be read-only."""
     return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)), require_alignment=ALIGNMENT)
 
 
-def read(source: Any) -> np.ndarray:
+def read(source: Tensor) -> np.ndarray:
     """The values of a tensor on any device. On the CPU they are not copied."""
     if source.device.dlpack_device_type() == CPU:
         return np.from_dlpack(source)
@@ -96,7 +101,7 @@ def read(source: Any) -> np.ndarray:
     return array
 
 
-def write(target: Any, values: np.ndarray, first: int = 0) -> None:
+def write(target: Tensor, values: np.ndarray, first: int = 0) -> None:
     """Copy rows into a tensor on any device, from its row `first` on."""
     array = np.ascontiguousarray(values, str(target.dtype))
     if array.size:
@@ -105,7 +110,7 @@ def write(target: Any, values: np.ndarray, first: int = 0) -> None:
 
 
 @contextlib.contextmanager
-def writing(target: Any) -> Iterator[np.ndarray]:
+def writing(target: Tensor) -> Iterator[np.ndarray]:
     """An array to fill with all of a tensor's values. On the CPU it is the tensor's own memory."""
     if target.device.dlpack_device_type() == CPU:
         yield np.from_dlpack(target)
@@ -114,20 +119,20 @@ def writing(target: Any) -> Iterator[np.ndarray]:
         write(target, array)
 
 
-def part_of(whole: Any, shape: Sequence[int], offset: int = 0) -> Any:
-    """A tensor over some of another's memory, from a byte on."""
+def part_of(whole: Tensor, shape: Sequence[int], offset: int = 0) -> Tensor:
+    """A view of another tensor's memory, starting `offset` bytes in."""
     create = function("runtime.TVMTensorCreateView")
     return create(whole, tvm_ffi.Shape(tuple(shape)), whole.dtype, offset)
 
 
-def allocate(shape: Sequence[int], dtype: str, device: Any) -> Any:
-    """A tensor whose values are not set."""
+def allocate(shape: Sequence[int], dtype: str, device: DLDevice) -> Tensor:
+    """An uninitialized tensor."""
     create = function("runtime.TVMTensorAllocWithScope")
     return create(tvm_ffi.Shape(tuple(shape)), tvm_ffi.dtype(dtype), device, None)
 
 
-def handle(kind: str, number: int) -> Any:
-    """TVM's name for a device."""
+def handle(kind: str, number: int) -> DLDevice:
+    """TVM's object for a device."""
     return tvm_ffi.device(kind, number)
 
 
@@ -135,8 +140,8 @@ def _address(array: np.ndarray) -> ctypes.c_void_p:
     return ctypes.c_void_p(array.ctypes.data)
 
 
-def tensor(values: Any, dtype: str) -> Any:
-    """A tensor with a copy of `values`."""
+def tensor(values: "ArrayLike", dtype: str) -> Tensor:
+    """An aligned CPU tensor with a copy of `values`."""
     array = np.asarray(values, dtype)
     memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT

@@ -1,7 +1,7 @@
-"""Steps as CUDA graphs: one launch, with one copy each way, in place of hundreds.
+"""Replays steps as CUDA graphs: one launch and one copy each way, in place of hundreds.
 
-A graph holds bare addresses, and TVM's allocators free and move their buffers as they please. So a
-step is captured from a second copy of the library, whose buffers come from `_Buffers`.
+A graph holds raw addresses, but TVM's allocators free and move their buffers at will. So a step is
+captured from a second copy of the library, whose buffers come from `_Buffers`.
 """
 
 import collections
@@ -11,7 +11,6 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import attrs
 import numpy as np
@@ -20,14 +19,15 @@ from modelbay.errors import ModelbayError
 from modelbay.runtime import ffi
 from modelbay.runtime.device import Device
 from modelbay.runtime.inputs import power_of_two
-from modelbay.runtime.machine import Loan, borrowing_machine
+from modelbay.runtime.machine import DeviceBuffer, start_with_allocator
 from modelbay.target import cards
 
-Work = Callable[[Any, Sequence[Any]], Mapping[Any, Any]]
-"""Takes a virtual machine and a tensor for each array. Gives the tensors that the host wants."""
+Work = Callable[[ffi.Module, Sequence[ffi.Tensor | None]], Mapping[str, ffi.Tensor]]
+"""Runs a step: takes a virtual machine and the input tensors, and returns those to read back."""
 
 _MOST_GRAPHS = 64
-_NON_BLOCKING, _RELAXED = 1, 2  # Of a stream; and a capture that lets anyone allocate meanwhile.
+# A stream's flag, and the capture mode in which any thread may allocate.
+_NON_BLOCKING, _RELAXED = 1, 2
 _ALIGNMENT = 256
 
 
@@ -35,15 +35,17 @@ _ALIGNMENT = 256
 class _Graph:
     handle: ctypes.c_void_p
     inputs: list[np.ndarray | None]
-    outputs: dict[Hashable, np.ndarray]
-    """Both lie in pinned memory, which other graphs use too."""
+    outputs: dict[str, np.ndarray]
+    """The inputs and outputs lie in pinned memory, which other graphs use too."""
 
 
-class Graphs:
+class CudaGraphs:
+    """An LRU cache of captured steps, by their kind and the shapes of their inputs."""
+
     def __init__(self, device: Device, library: Path, machine_settings: Sequence[int]) -> None:
         self._device, self._driver, self._buffers = device, _Driver(device), _Buffers(device)
-        self._machine = borrowing_machine(
-            library, machine_settings, device.handle, self._buffers.take
+        self._machine = start_with_allocator(
+            library, machine_settings, device.handle, self._buffers.allocate
         )
         self._graphs: collections.OrderedDict[Hashable, _Graph | None] = collections.OrderedDict()
         self._seen: collections.deque[Hashable] = collections.deque(maxlen=_MOST_GRAPHS)
@@ -51,9 +53,12 @@ class Graphs:
 
     def run(
         self, kind: Hashable, arrays: Sequence[np.ndarray | None], work: Work
-    ) -> dict[Any, np.ndarray] | None:
-        """`None` if the caller must do the work itself. For one `kind` and the same shapes, it
-        must be the same work. Capturing costs several steps' time, so a first sight is let pass."""
+    ) -> dict[str, np.ndarray] | None:
+        """Run `work` as a graph, or return `None` if the caller must run it directly.
+
+        `work` must be the same whenever `kind` and the shapes are. Capturing takes as long as
+        several steps, so it happens only when a combination is seen for the second time.
+        """
         key = kind, *(None if array is None else array.shape for array in arrays)
         if key not in self._graphs and key not in self._seen:
             self._seen.append(key)
@@ -73,23 +78,23 @@ class Graphs:
         return {name: array.copy() for name, array in graph.outputs.items()}
 
     def _capture(self, arrays: Sequence[np.ndarray | None], work: Work) -> _Graph | None:
-        """Nothing runs meanwhile, so a failure, such as a lack of memory, does no harm."""
+        """Capture `work`. Nothing executes, so a failure such as a lack of memory is harmless."""
         driver, buffers, device = self._driver, self._buffers, self._device.handle
         forms = [(each.shape, each.dtype) for each in arrays if each is not None]
         try:
             with driver.capturing() as (stream, graph), ffi.on_stream(device, stream):
                 size, starts, given = self._exchange(forms)
-                loan, places = buffers.take(size), zip(starts, given, strict=True)
-                driver.copy("HtoD", loan.address, given[0].ctypes.data, size)
+                buffer, places = buffers.allocate(size), zip(starts, given, strict=True)
+                driver.copy("HtoD", buffer.address, given[0].ctypes.data, size)
                 pairs = [(0, None) if each is None else next(places) for each in arrays]
                 tensors = [
-                    None if x is None else loan.tensor(x.shape, x.dtype, device, at)
+                    None if x is None else buffer.tensor(x.shape, x.dtype, device, at)
                     for at, x in pairs
                 ]
                 results = work(self._machine, tensors)
                 forms = [(tuple(x.shape), np.dtype(str(x.dtype))) for x in results.values()]
                 size, starts, wanted = self._exchange(forms)
-                gathered = buffers.take(size).address
+                gathered = buffers.allocate(size).address
                 for result, start, array in zip(results.values(), starts, wanted, strict=True):
                     driver.copy("DtoD", gathered + start, result.data_ptr(), array.nbytes)
                 driver.copy("DtoH", wanted[0].ctypes.data, gathered, size)
@@ -101,7 +106,7 @@ class Graphs:
     def _exchange(
         self, forms: Sequence[tuple[tuple[int, ...], np.dtype]]
     ) -> tuple[int, list[int], list[np.ndarray]]:
-        """Arrays in one run of pinned memory: its size, where each starts, and the arrays."""
+        """Lay arrays out in one pinned buffer. Returns its size, their offsets, and the arrays."""
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
         *starts, size = np.cumsum([0, *(n + -n % _ALIGNMENT for n in sizes)]).tolist()
         memory = self._driver.pinned(_size_class(size))
@@ -114,23 +119,26 @@ def _size_class(size: int) -> int:
 
 
 class _Buffers:
-    """They stay while the graphs do. Only one graph runs at a time, so all share them."""
+    """A pool of device buffers that live as long as the graphs. Only one graph runs at a time, so
+    all share them."""
 
     def __init__(self, device: Device) -> None:
         self._handle, self._failure = device.handle, ""
-        self._free: dict[int, list[Any]] = collections.defaultdict(list)
+        self._free: dict[int, list[ffi.Tensor]] = collections.defaultdict(list)
 
-    def take(self, size: int) -> Loan:
-        """It is free again once nothing refers to the loan. `check` tells of a failure, which
-        could not be raised through the library's code."""
+    def allocate(self, size: int) -> DeviceBuffer:
+        """A buffer, which returns to the pool once nothing refers to it. A failure cannot be raised
+        through the library's code, so `check` raises it later."""
         free = self._free[size := _size_class(size)]
         try:
-            buffer = free.pop() if free else ffi.allocate([size], "uint8", self._handle)
+            tensor = free.pop() if free else ffi.allocate([size], "uint8", self._handle)
         except RuntimeError as error:
             self._failure = ffi.cause_of(error)
-            return Loan(_ALIGNMENT)
-        weakref.finalize(loan := Loan(buffer.data_ptr()), free.append, buffer).atexit = False
-        return loan
+            return DeviceBuffer(_ALIGNMENT)
+        weakref.finalize(
+            buffer := DeviceBuffer(tensor.data_ptr()), free.append, tensor
+        ).atexit = False
+        return buffer
 
     def check(self) -> None:
         if failure := self._failure:
@@ -139,7 +147,8 @@ class _Buffers:
 
 
 class _Driver:
-    """NVIDIA's, and what has been made with it. Graphs run on the default stream, as all else."""
+    """Calls NVIDIA's driver, and owns the graphs and pinned memory that it creates. Graphs are
+    launched on the default stream, like all other work."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._library = device, cards.load_driver()
@@ -150,7 +159,7 @@ class _Driver:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[tuple[ctypes.c_void_p, ctypes.c_void_p]]:
-        """Gives the stream, and the handle that will be the graph's."""
+        """Yield the capturing stream, and a handle that holds the graph once the context ends."""
         captured, graph = ctypes.c_void_p(), ctypes.c_void_p()
         self._call("cuStreamBeginCapture_v2", self._stream, _RELAXED)
         with contextlib.ExitStack() as stack:
@@ -168,7 +177,7 @@ class _Driver:
         self._call(f"cuMemcpy{direction}Async_v2", *numbers, self._stream)
 
     def pinned(self, size: int) -> np.ndarray:
-        """The same for each size."""
+        """A buffer of pinned host memory. Calls with the same size get the same buffer."""
         if size not in self._pinned:
             start = ctypes.POINTER(ctypes.c_uint8)()
             self._call("cuMemAllocHost_v2", ctypes.byref(start), ctypes.c_size_t(size))
@@ -184,7 +193,7 @@ class _Driver:
         self._library.cuGraphExecDestroy(graph)
 
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError):  # After a crash, the card answers nothing.
+        with contextlib.suppress(RuntimeError):  # After a crash, every call to the card fails.
             self._device.select()
         for graph in list(self._graphs):
             self.destroy(ctypes.c_void_p(graph))
@@ -192,6 +201,6 @@ class _Driver:
             self._library.cuMemFreeHost(ctypes.c_void_p(memory.ctypes.data))
         self._library.cuStreamDestroy_v2(self._stream)
 
-    def _call(self, function: str, *arguments: Any) -> None:
+    def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, function)(*arguments):
             raise RuntimeError(f"{function}: {cards.error_name(self._library, status)}")

@@ -1,4 +1,4 @@
-"""A step's chunks as the arrays that a library reads. Kernels check no index, so this does."""
+"""Builds a library's input arrays from a step, and checks their indices, as kernels do not."""
 
 import functools
 import itertools
@@ -16,10 +16,12 @@ _NO_GAP, _LEAST_TOP_P, _LEAST_TABLE = 1e38, 1e-30, 1024
 
 
 class StepArrays:
+    """Makes each `StepInput` of one step on demand."""
+
     def __init__(
         self, step: Step, manifest: Manifest, capacity: Capacity, vocab_size: int, padded: bool
     ) -> None:
-        """If `padded`, page tables are as wide as a power of two, so that shapes recur."""
+        """If `padded`, page tables are widened to a power of two, so that shapes recur."""
         self._padded = padded
         self._step, self._chunks, self._manifest = step, step.chunks, manifest
         self._capacity, self._vocab_size = capacity, vocab_size
@@ -80,6 +82,7 @@ class StepArrays:
         return _within(sorted(read) or [0], 0, self.rows, "a row")
 
     def _without(self, padding: int) -> np.ndarray:
+        """Each token's position, not counting the `padding` tokens, which get -1."""
         if any(chunk.start for chunk in self._chunks):
             raise IndexError("only a whole sequence has positions without its padding")
         counted = self.make(inputs.TokenIds()) != padding
@@ -121,7 +124,7 @@ class StepArrays:
                 raise IndexError("a chunk has too few pages")
             pages += [*chunk.pages[group][:count], *[0] * (width - count)]
         table = _within(pages, NO_PAGE, self._capacity.pages[group], "a page")
-        # No kernel uses a freed page, but one may fetch it ahead.
+        # Kernels never use a freed page, but may prefetch it, so its index must be valid.
         return np.maximum(table, 0).reshape(-1, width)
 
     def _picture_rows(self, width: int) -> np.ndarray:
@@ -172,7 +175,10 @@ def power_of_two(least: int) -> int:
 
 
 def _within(values: Sequence[int], least: int, end: int, what: str) -> np.ndarray:
-    """Python's own `min` and `max` take less time than NumPy's for a step's few values."""
+    """`values` as int32, after checking that all are in `range(least, end)`.
+
+    For a step's few values, Python's `min` and `max` are faster than NumPy's.
+    """
     if not least <= min(values) <= max(values) < end:
         raise IndexError(f"{what} is out of range")
     return np.array(values, np.int32)

@@ -1,4 +1,4 @@
-"""State for a few sequences that are run without a scheduler."""
+"""Fixed KV pages and slots for a few sequences that run without a scheduler."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from modelbay.target import PAGE
 
 
 class Reservation:
-    """Each of `sequences` has its own room for `length` tokens, and nothing is ever freed."""
+    """Gives each of `sequences` its own state for `length` tokens. Nothing is ever freed."""
 
     def __init__(self, manifest: Manifest, sequences: int, length: int) -> None:
         self._pages_each, self._manifest = -(-length // PAGE), manifest
@@ -16,7 +16,7 @@ class Reservation:
         self.capacity = Capacity(pages, sequences if manifest.slot_bytes else 0)
 
     def chunk(self, sequence: int, ids: Sequence[int], start: int, stop: int) -> Chunk:
-        """A range of a sequence's `ids`, all earlier ones of which have been run."""
+        """The chunk for `ids[start:stop]` of a sequence whose earlier ids have been run."""
         pages = range(sequence * self._pages_each, (sequence + 1) * self._pages_each)
         recurrent = bool(self.capacity.slots)
         return Chunk(

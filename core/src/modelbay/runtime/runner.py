@@ -1,10 +1,9 @@
-"""One step of a model: a flat run of tokens from any number of sequences, in one compiled call."""
+"""Runs a model's steps in this process, each as one compiled call over all of its tokens."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from modelbay.manifest.inputs import (
 from modelbay.manifest.states import PagedState
 from modelbay.runtime import ffi, threads
 from modelbay.runtime.device import Device
-from modelbay.runtime.graphs import Graphs
+from modelbay.runtime.graphs import CudaGraphs
 from modelbay.runtime.inputs import StepArrays
 from modelbay.runtime.machine import load_library, start_machine
 from modelbay.runtime.memory import memory_of
@@ -29,7 +28,10 @@ from modelbay.runtime.tower import Tower
 from modelbay.target import FLOAT16_MAX
 
 _GRAPH_ROWS = 128
-"""A larger step takes long enough to hide its launches, and a graph would keep its memory."""
+"""The most rows in a step that runs as a CUDA graph. A larger step takes long enough to hide its
+launches, and a graph would hold on to its memory."""
+_ROW_TABLE = "row table"
+"""The key under which a step returns its `RowTable`. No stream can have this name."""
 
 
 class LocalRunner:
@@ -44,9 +46,10 @@ class LocalRunner:
         capacity: Capacity,
         device: Device | None = None,
         factors: Iterable[tuple[Factor, np.ndarray]] = (),
-        borrowed: Mapping[int, Any] | None = None,
+        borrowed: Mapping[int, ffi.Tensor] | None = None,
     ) -> None:
-        """`borrowed` are another runner's tensors, by their numbers here. The file lacks them."""
+        """`borrowed` holds weights shared with another runner, by their numbers in `manifest`. The
+        file `weights` lacks them."""
         self._manifest, self._capacity, self.vocab_size = manifest, capacity, vocab_size
         self.library_seconds = 0.0
         """Time spent inside the library so far."""
@@ -56,9 +59,9 @@ class LocalRunner:
         loaded = load_library(library)
         self._machine = start_machine(loaded, self._memory.machine_settings)
         self._graphs, self._watched = None, False
-        # Shards meet on the host, in the middle of a step.
+        # A shard's collectives run on the host in mid-step, which a CUDA graph cannot do.
         if device and device.has_graphs and not any(each.cut for each in manifest.parameters):
-            self._graphs = Graphs(device, library, self._memory.machine_settings)
+            self._graphs = CudaGraphs(device, library, self._memory.machine_settings)
         lent = borrowed or {}
         own = iter(self._memory.weights(manifest.without_weights(lent), weights))
         self._weights = [lent[n] if n in lent else next(own) for n in range(len(manifest.weights))]
@@ -72,15 +75,16 @@ class LocalRunner:
             state = manifest.states[number]
             count = pages[state.window] if isinstance(state, PagedState) else capacity.slots
             self._states[number] = self._memory.state([count, *state.shape], state.dtype)
-        bound = {call.number: self._lasting_arguments(call) for call in manifest.calls}
+        bound = {call.number: self._bound_arguments(call) for call in manifest.calls}
         self._bound = ffi.array([bound.get(number) for number in range(manifest.step.calls)])
         self._tower: Tower | None = None
         if manifest.picture is not None:
-            arguments = self._lasting_arguments(manifest.picture)
+            arguments = self._bound_arguments(manifest.picture)
             self._tower = Tower(manifest, loaded, self._memory, arguments)
-        self._plans: dict[frozenset[str], tuple[Any, list[bool]]] = {}
+        self._plans: dict[frozenset[str], tuple[ffi.Array, list[bool]]] = {}
         caches = {state.dtype for state in manifest.states if isinstance(state, PagedState)}
-        # A GPU keeps float16 in words. A CPU's integers and float32 cannot overflow.
+        # A GPU's float16 cache is typed as words, so any cache there may overflow. A CPU's int8 and
+        # float32 caches cannot.
         may_overflow = caches if device and device.is_gpu else "float16" in caches
         self._overflow_at = manifest.step.inputs.index(RowTable()) if may_overflow else None
         last = manifest.calls[-1].number
@@ -90,11 +94,13 @@ class LocalRunner:
         """Whether a sequence of this length is rotated by longrope's long factors."""
         return any(rope.is_long(length) for rope in self._manifest.ropes)
 
-    def watch(self, watcher: Callable[[str, Sequence[Any], bool], None] | None) -> None:
+    def watch(self, watcher: Callable[[str, Sequence[ffi.Tensor], bool], None] | None) -> None:
         """Have `watcher(kernel, arguments, before)` called before and after each kernel."""
         functions = {call.function for call in self._manifest.calls}
 
-        def hook(function: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
+        def hook(
+            function: ffi.Function, name: str, before: bool, result: object, *arguments: ffi.Tensor
+        ) -> int:
             if watcher and not name.startswith("vm.") and name not in functions:
                 self._memory.wait()
                 watcher(name, arguments, before)
@@ -103,10 +109,10 @@ class LocalRunner:
         self._watched = watcher is not None
         self._machine["set_instrument"](hook if watcher else None)
 
-    def parameter_of(self, weight: Any) -> str | None:
+    def parameter_of(self, weight: ffi.Tensor) -> str | None:
         return self._names.get(weight.data_ptr())
 
-    def weight(self, number: int) -> Any:
+    def weight(self, number: int) -> ffi.Tensor:
         return self._weights[number]
 
     def submit(self, step: Step) -> Future[StepResult]:
@@ -128,12 +134,14 @@ class LocalRunner:
         for name in manifest.step.streams:
             given.append(np.asarray(step.streams[name], "f4") if name in step.streams else None)
 
-        def work(machine: Any, tensors: Sequence[Any]) -> dict[Any, Any]:
+        def work(
+            machine: ffi.Module, tensors: Sequence[ffi.Tensor | None]
+        ) -> dict[str, ffi.Tensor]:
             results = machine["step"](runs, self._bound, *tensors)
             made = zip(manifest.step.streams, results, strict=True)
-            fetched: dict[Any, Any] = {n: x for n, x in made if x is not None and n in self._passed}
+            fetched = {n: x for n, x in made if x is not None and n in self._passed}
             if self._overflow_at is not None and tensors[self._overflow_at] is not None:
-                fetched[RowTable] = tensors[self._overflow_at]
+                fetched[_ROW_TABLE] = tensors[self._overflow_at]
             return fetched
 
         start, streams = time.perf_counter(), None
@@ -142,9 +150,9 @@ class LocalRunner:
         if streams is None:
             for name, rows in {"step": range(arrays.rows), **wanted}.items():
                 memory.expect(name, len(rows))
-            tensors = [None if x is None else memory.lend(n, x) for n, x in enumerate(given)]
+            tensors = [None if x is None else memory.stage(n, x) for n, x in enumerate(given)]
             streams = {name: ffi.read(x) for name, x in work(self._machine, tensors).items()}
-        errors = _overflows(streams.pop(RowTable, None))
+        errors = _overflows(streams.pop(_ROW_TABLE, None))
         self.library_seconds += time.perf_counter() - start
 
         outputs = {name: streams.pop(manifest.entry_points[name].outputs[0]) for name in wanted}
@@ -153,7 +161,8 @@ class LocalRunner:
             tokens=outputs.pop(TOKENS).tolist() if TOKENS in outputs else (),
             outputs=outputs,
             errors=errors,
-            # One that was only passed on still lies where the next step's will.
+            # A stream that only passed through is still in an input buffer, which the next step
+            # overwrites.
             streams={name: x.copy() if name in step.streams else x for name, x in streams.items()},
         )
 
@@ -175,7 +184,7 @@ class LocalRunner:
                     self._memory.copy_page(tensor, *pages)
         self._memory.wait()  # A graph runs on another stream.
 
-    def _lasting_arguments(self, call: Call) -> Any:
+    def _bound_arguments(self, call: Call) -> ffi.Array:
         arguments = []
         for each in call.inputs:
             if isinstance(each, StateTensor):
@@ -186,8 +195,8 @@ class LocalRunner:
                 arguments.append(self._memory.copy([each.number], "int32"))
         return ffi.array([*arguments, *(self._weights[number] for number in call.weights)])
 
-    def _plan(self, wanted: frozenset[str]) -> tuple[Any, list[bool]]:
-        """For some entry points: which calls run, and which of a step's inputs they read."""
+    def _plan(self, wanted: frozenset[str]) -> tuple[ffi.Array, list[bool]]:
+        """For the `wanted` entry points: which calls run, and which step inputs they read."""
         if wanted not in self._plans:
             manifest = self._manifest
             skipped = {c.number for name, c in manifest.entry_points.items() if name not in wanted}
@@ -199,6 +208,7 @@ class LocalRunner:
 
 
 def _overflows(table: np.ndarray | None) -> dict[int, ModelbayError]:
+    """An error for each chunk whose keys or values overflowed, by the chunk's index."""
     if table is None or table[:, RowField.OVERFLOW].max() < 0:
         return {}
     return {

@@ -19,7 +19,7 @@ Streams = dict[str, np.ndarray]
 
 @attrs.frozen(kw_only=True, eq=False)
 class Draw:
-    """How a device chooses a token. The defaults take the likeliest."""
+    """The parameters with which the device samples one token. The defaults are greedy."""
 
     sharpness: float = 0.0
     """1 / temperature."""
@@ -31,7 +31,7 @@ class Draw:
     adjustments: np.ndarray | None = None
     """[tokens, 3]: a token, its repetition penalty, and what is then added to its logit."""
     allowed: np.ndarray | None = None
-    """Bytes with a bit for each token of the vocabulary, the lowest first."""
+    """A bit mask of the allowed tokens, as bytes with the lowest bit first."""
 
 
 @attrs.frozen
@@ -39,7 +39,7 @@ class Capacity:
     """How much state a runner holds."""
 
     pages: Sequence[int]
-    """For each cache group."""
+    """The number of KV pages in each cache group."""
     slots: int = 0
 
 
@@ -53,23 +53,23 @@ class Chunk:
     """The length of the whole sequence, on which longrope depends."""
     pages: Sequence[Sequence[int]]
     """For each cache group, the sequence's pages from its first token to the chunk's last or
-    beyond. `NO_PAGE` stands only where no token of the chunk looks."""
+    beyond. `NO_PAGE` may stand only for a page that no token of the chunk attends to."""
     embedded: Sequence[tuple[int, np.ndarray]] = ()
-    """What `embed_picture` made, for the tokens from an offset in the chunk on."""
+    """Features from `embed_picture`, each with the offset in the chunk of their first token."""
     slot: int | None = None
     """The slot that holds the recurrent state before `start`; `None` if `start` is 0."""
     saves: Mapping[int, int] = attrs.field(factory=dict)
-    """After how many of the sequence's tokens (start < n <= stop) the state is written to which
-    slot. That may be the slot read, but never one that another chunk of the step uses."""
+    """Maps n (start < n <= stop) to the slot that gets the recurrent state after n tokens. That may
+    be the chunk's own `slot`, but never one that another chunk of the step uses."""
     positions: np.ndarray | None = None
     """int [tokens, 3]: the rope positions, if they are not the tokens' indices."""
     spans: Sequence[tuple[int, int]] = ()
-    """Ranges (start, stop) of the sequence's tokens that see themselves both ways. Each lies
-    within the chunk."""
+    """Ranges (start, stop) of the sequence's tokens that attend to each other bidirectionally. Each
+    lies within the chunk."""
     second_text: int | None = None
     """In a pair of texts, the index of the first token whose type is 1."""
     adapter: int | None = None
-    """The number of its LoRA adapter. A model without any, such as a draft, ignores it."""
+    """The index of the LoRA adapter. A model without adapters, such as a draft, ignores it."""
 
     @property
     def stop(self) -> int:
@@ -84,7 +84,7 @@ class PageCopy(NamedTuple):
 
 @attrs.frozen
 class Step:
-    """Chunks of different sequences, and the outputs wanted. Rows count through all the chunks."""
+    """Chunks of different sequences, and the outputs wanted. Rows are numbered across chunks."""
 
     chunks: Sequence[Chunk]
     logits: Sequence[int] = ()
@@ -92,16 +92,15 @@ class Step:
     outputs: Mapping[str, Sequence[int]] = attrs.field(factory=dict)
     """The rows that are wanted of other entry points, such as "states"."""
     draws: Mapping[int, Draw] = attrs.field(factory=dict)
-    """The rows for which the device chooses a token."""
+    """The rows for which the device samples a token."""
     streams: Streams = attrs.field(factory=dict)
-    """For a later stage of a pipeline, what the one before has made of the chunks. For a draft
-    head, its features."""
+    """For a later pipeline stage, the previous stage's output. For a draft head, its features."""
     copies: Sequence[PageCopy] = ()
-    """They are made first. That is how a fork of a sequence gets the page that is being filled."""
+    """Pages to copy before the step runs, so that a fork gets its own partly filled page."""
 
     @property
     def rows_of(self) -> dict[str, Sequence[int]]:
-        """For each entry point of which any is wanted."""
+        """The wanted rows of each entry point that has any."""
         wanted = {LOGITS: self.logits, **self.outputs, TOKENS: list(self.draws)}
         return {name: rows for name, rows in wanted.items() if len(rows)}
 
@@ -112,14 +111,15 @@ def _no_rows() -> np.ndarray:
 
 @attrs.frozen(kw_only=True)
 class StepResult:
-    """Rows come in the order asked for. The caller may write to them, and later steps do not."""
+    """A step's outputs, with rows in the order asked for. The caller may modify the arrays, and
+    later steps do not."""
 
     logits: np.ndarray = attrs.field(factory=_no_rows)
     outputs: Mapping[str, np.ndarray] = attrs.field(factory=dict)
     tokens: Sequence[int] = ()
-    """For each draw; -1 if its logits are not numbers."""
+    """The token of each draw; -1 if its logits are not finite."""
     errors: Mapping[int, ModelbayError] = attrs.field(factory=dict)
-    """By a chunk's index. Its rows, and the state that it wrote, are then worthless."""
+    """Errors by chunk index. Such a chunk's rows, and the state that it wrote, are invalid."""
     streams: Streams = attrs.field(factory=dict)
     """What a later stage of a pipeline reads."""
 
@@ -143,7 +143,7 @@ class Runner(Protocol):
         """The caller may change the step's lists once this has returned."""
 
     def embed_picture(self, arrays: Mapping[str, np.ndarray], tiles: int = 1) -> Future[np.ndarray]:
-        """Steps may go on meanwhile. Cancelling the future stops the work soon."""
+        """Start the vision tower. Steps may go on meanwhile; cancel the future to stop it soon."""
 
     def close(self) -> None:
-        """Any thread may call it, to end a wait for a result."""
+        """Shut down. Any thread may call it, to interrupt a wait for a result."""

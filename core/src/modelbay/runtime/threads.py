@@ -1,4 +1,4 @@
-"""The threads behind the kernels' parallel loops. Their code is the compiler's `pool.ll`."""
+"""The thread pool that runs the kernels' parallel loops. Its code is the compiler's `pool.ll`."""
 
 import collections
 import contextlib
@@ -6,7 +6,6 @@ import itertools
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ _POOL = np.dtype(
     }
 )
 _lock = threading.Lock()
-_native: Any = None
+_native: ffi.Module | None = None
 _attached = threading.local()
 
 
@@ -42,8 +41,11 @@ def attached_threads() -> int:
 
 
 def split_work(threads: int) -> list[list[tuple[int, int]]]:
-    """For each thread, its range of a loop as tasks (number, out of how many): long runs first, for
-    streams through memory, then ever shorter ones, so that the threads finish together."""
+    """Split a loop among threads: for each, a list of tasks (index, out of how many).
+
+    Long tasks come first, so that memory is read in long streams. Then they get ever shorter, so
+    that the threads finish together.
+    """
     if threads == 1:
         return [[(0, 1)]]
     ranges, count = [], min(threads, SLICES)
@@ -61,7 +63,7 @@ def split_work(threads: int) -> list[list[tuple[int, int]]]:
 class ThreadPool:
     """`threads - 1` workers, which help whichever thread is inside `attached`.
 
-    It does nothing until a CPU's library has been loaded: a GPU's has no use for it.
+    It does nothing unless a CPU library has been loaded. A GPU library has no use for it.
     """
 
     def __init__(self, threads: int) -> None:

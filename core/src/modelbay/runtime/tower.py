@@ -1,14 +1,13 @@
-"""Runs a picture's tower beside the steps.
+"""Runs the vision tower alongside the steps.
 
-On a CPU a picture takes seconds. So each gets threads and a virtual machine of its own, and the
-operating system shares the cores between it and the replies. A GPU takes it between two steps.
+On a CPU a picture takes seconds. So each gets its own threads and virtual machine, and the
+operating system shares the cores between it and the steps. A GPU runs it between two steps.
 """
 
 import contextlib
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future, InvalidStateError
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,9 @@ Work = Callable[[Future[np.ndarray]], np.ndarray]
 
 
 class Tower:
-    def __init__(self, manifest: Manifest, library: Any, memory: HostMemory, weights: Any) -> None:
+    def __init__(
+        self, manifest: Manifest, library: ffi.Module, memory: HostMemory, weights: ffi.Array
+    ) -> None:
         assert manifest.picture is not None
         self._manifest, self._call = manifest, manifest.picture
         self._library, self._memory, self._weights = library, memory, weights
@@ -35,7 +36,7 @@ class Tower:
     def embed(self, arrays: Arrays, tiles: int) -> Future[np.ndarray]:
         if isinstance(self._memory, GpuMemory):
             _settle(future := Future[np.ndarray](), lambda own: self._run(arrays, tiles, own))
-            self._memory.tidy()
+            self._memory.release_pool()
             return future
         threads = attached_threads()
 
@@ -54,7 +55,7 @@ class Tower:
                 thread.join()
 
     def _run(self, arrays: Arrays, tiles: int, future: Future[np.ndarray]) -> np.ndarray:
-        def before_and_after_each_kernel(*_: Any) -> int:
+        def before_and_after_each_kernel(*_: object) -> int:
             if future.cancelled():
                 raise CancelledError
             return 0
@@ -69,7 +70,7 @@ class Tower:
             features.append(ffi.read(rows))
         return np.concatenate(features)
 
-    def _inputs(self, arrays: Arrays) -> list[Any]:
+    def _inputs(self, arrays: Arrays) -> list[ffi.Tensor]:
         wanted = self._call.inputs
         places = next((x for x in wanted if isinstance(x, PictureArray) and x.places), None)
         inputs = []
@@ -84,7 +85,7 @@ class Tower:
 
 
 def _as_step(places: np.ndarray) -> Step:
-    """Each window is a sequence that sees the whole of itself."""
+    """The patches as a step, in which each window is one bidirectional sequence."""
     if places.shape[1:] != (3,):
         raise ValueError(f"the places of the patches have the shape {list(places.shape)}")
     windows = np.split(places, np.flatnonzero(np.diff(places[:, 2])) + 1)
@@ -96,7 +97,8 @@ def _as_step(places: np.ndarray) -> Step:
 
 
 def in_background(work: Work) -> tuple[Future[np.ndarray], threading.Thread]:
-    """Unlike an executor's, this future can be cancelled until it is done. `work` watches it."""
+    """Run `work` in a new thread. Unlike an executor's, the future can be cancelled until it is
+    done; `work` receives it to check for that."""
     future = Future[np.ndarray]()
     thread = threading.Thread(
         target=_settle, args=[future, work], name="modelbay-tower", daemon=True

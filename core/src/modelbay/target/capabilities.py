@@ -1,8 +1,7 @@
-"""What a target has against what is asked of it, before anything is compiled or loaded."""
-
-from typing import Any
+"""Checks that a target can do what is asked of it, before anything is compiled or loaded."""
 
 from modelbay.errors import ModelbayError, RequestError
+from modelbay.json_types import JsonObject
 from modelbay.target import toolkit
 from modelbay.target.choice import Target
 from modelbay.target.cpu import Isa
@@ -32,8 +31,8 @@ def check_compiler(target: Target) -> None:
         raise ModelbayError(f"Cannot compile for {target.name}: {missing}")
 
 
-def describe(target: Target) -> dict[str, Any]:
-    """What a packaged library says of its target, as JSON."""
+def describe(target: Target) -> JsonObject:
+    """The description of a target that a packaged library stores, as JSON."""
     if isinstance(target, Gpu):
         host = {"machine": machine(target.triple), "system": system(target.triple)}
         own = {"architectures": list(target.architectures)}
@@ -49,8 +48,8 @@ def describe(target: Target) -> dict[str, Any]:
     }
 
 
-def cannot_run(described: dict[str, Any], here: Target) -> str | None:
-    """Why a library for `described` does not run on the device whose target is `here`."""
+def cannot_run(described: JsonObject, here: Target) -> str | None:
+    """Why a library compiled for `described` cannot run on `here`; `None` if it can."""
     ours, built = describe(here), f"it was compiled for {described.get('name')}"
     if described.get("kind") != ours["kind"]:
         device = f"the CPU ({here.name})" if isinstance(here, Isa) else here.name

@@ -1,11 +1,10 @@
-"""The NVIDIA cards in this machine, from the driver itself, and why one cannot be used."""
+"""Lists this machine's NVIDIA cards through the driver, and explains why one cannot be used."""
 
 import contextlib
 import ctypes
 import functools
 import os
 from pathlib import Path
-from typing import Any
 
 import attrs
 
@@ -36,7 +35,8 @@ class Card:
         return cuda(self.architecture)
 
     def obstacle(self, *, compiling: bool = True) -> str | None:
-        """Why models cannot run on it, and the way out. A finished library needs no compiler."""
+        """Why models cannot run on the card, and the remedy; `None` if they can. Without
+        `compiling`, no CUDA compiler is required."""
         if self.architecture < ARCHITECTURES[0]:
             return f"it is sm_{self.architecture}, and CUDA 13 needs sm_{ARCHITECTURES[0]} or newer"
         if self.driver < _CUDA_13:
@@ -50,15 +50,16 @@ class Card:
 class CardList:
     cards: tuple[Card, ...] = ()
     absence: str | None = None
-    """Why there is none."""
+    """If there are no cards, the reason."""
 
 
-def load_driver() -> Any:
+def load_driver() -> ctypes.CDLL:
     return ctypes.CDLL(native.CUDA_DRIVER)
 
 
 @functools.cache
 def survey() -> CardList:
+    """Ask the driver for its cards, once per process."""
     try:
         driver = load_driver()
     except OSError:
@@ -78,7 +79,7 @@ def survey() -> CardList:
 
 
 def driver_release() -> str:
-    """The kernel module's own version: many of its releases run the same version of CUDA."""
+    """The kernel module's version, since many driver releases run the same version of CUDA."""
     with contextlib.suppress(OSError):
         return Path("/proc/driver/nvidia/version").read_text().partition("\n")[0]
     return ""
@@ -99,17 +100,17 @@ def first_usable_card() -> Card | None:
 
 
 def unusable_without_driver() -> str | None:
-    """If the machine has a card that the driver does not offer, why."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # Whoever set it knows why.
+    """If an NVIDIA card is on the PCI bus but the driver offers none, the explanation."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # Hidden on purpose.
     if survey().cards or hidden or "NVIDIA" not in _gpu_vendors():
         return None
     return f"An NVIDIA card is present, but {survey().absence}."
 
 
-def gpu_report() -> list[dict[str, Any]]:
+def gpu_report() -> list[dict[str, str | int | None]]:
     """Each GPU that is present, with the `obstacle` to its use if there is one."""
     found, vendors = survey(), _gpu_vendors()
-    rows: list[dict[str, Any]] = [
+    rows: list[dict[str, str | int | None]] = [
         {
             "name": card.name,
             "device": f"cuda:{card.index}",
@@ -131,7 +132,7 @@ def gpu_report() -> list[dict[str, Any]]:
 
 
 def _gpu_vendors() -> list[str]:
-    """Who made each display adapter on the PCI bus, whether or not it has a driver."""
+    """The vendor of each display adapter on the PCI bus, whether or not it has a driver."""
     vendors = []
     for device in sorted(_PCI.glob("*")):
         with contextlib.suppress(OSError, KeyError):
@@ -140,7 +141,7 @@ def _gpu_vendors() -> list[str]:
     return vendors
 
 
-def _read_card(driver: Any, index: int) -> Card:
+def _read_card(driver: ctypes.CDLL, index: int) -> Card:
     handle = _ask(driver, "cuDeviceGet", index)
     name = ctypes.create_string_buffer(256)
     _check(driver, driver.cuDeviceGetName(name, len(name), handle))
@@ -154,19 +155,24 @@ def _read_card(driver: Any, index: int) -> Card:
     )
 
 
-def _ask(driver: Any, function: str, *arguments: int, kind: Any = ctypes.c_int) -> int:
+def _ask(
+    driver: ctypes.CDLL,
+    function: str,
+    *arguments: int,
+    kind: type[ctypes.c_int | ctypes.c_size_t] = ctypes.c_int,
+) -> int:
     answer = kind()
     _check(driver, getattr(driver, function)(ctypes.pointer(answer), *arguments))
     return answer.value
 
 
-def error_name(driver: Any, status: int) -> str:
+def error_name(driver: ctypes.CDLL, status: int) -> str:
     name = ctypes.c_char_p()
     driver.cuGetErrorName(status, ctypes.pointer(name))
     return name.value.decode() if name.value else f"error {status}"
 
 
-def _check(driver: Any, status: int) -> None:
+def _check(driver: ctypes.CDLL, status: int) -> None:
     if status:
         cause = error_name(driver, status)
         raise ModelbayError(f"NVIDIA's driver answers {cause}. See what nvidia-smi says")

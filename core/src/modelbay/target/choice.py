@@ -1,4 +1,4 @@
-"""From `--device` and `--host` to a target."""
+"""Resolves `--device` and `--host` to a target."""
 
 import re
 
@@ -17,13 +17,13 @@ _USUAL_ISA = {"x86_64": "avx2", "aarch64": "dotprod"}
 
 
 def card_number(device: str) -> int | None:
-    """Of `cuda` or `cuda:1`."""
+    """The card's index in `cuda` or `cuda:1`; `None` for any other device."""
     named = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)
     return int(named[1] or 0) if named else None
 
 
 def compile_target(device: str, host: str = "auto", system_lib_prefix: str | None = None) -> Target:
-    """What `compile --device --host` name; it need not be present.
+    """The target that `compile --device --host` names. This machine need not have it.
 
     With a `system_lib_prefix`, a GPU's library is made to be linked into an application.
     """
@@ -54,7 +54,7 @@ def compile_target(device: str, host: str = "auto", system_lib_prefix: str | Non
 
 
 def usual_isa(triple: str | None) -> Isa:
-    """The one that nearly every machine of a kind has; without a triple, of this one's kind."""
+    """The instruction set that nearly every CPU of the triple's, or this, architecture has."""
     return _cpu(_USUAL_ISA.get(machine(triple), "portable"), triple)
 
 

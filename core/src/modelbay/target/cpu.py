@@ -17,6 +17,8 @@ def _names(names: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen(kw_only=True)
 class Isa:
+    """A CPU target: an instruction set, and the parameters of its kernels."""
+
     name: str
     lanes: int
     """32-bit lanes in a vector."""
@@ -25,11 +27,11 @@ class Isa:
     dot: Literal["vpdpbusd", "vpmaddubsw", "sdot", "plain"]
     """How four 8-bit products are added to a lane."""
     prefetch_bytes: int = 2048
-    """How far ahead of its reading a matrix kernel asks for the weights."""
+    """How far ahead a matmul kernel prefetches the weights."""
     machine: str | None = None
-    """The architecture; `None` for whichever this is."""
+    """The CPU architecture; `None` for that of this machine."""
     triple: str | None = None
-    """LLVM's name for another machine to compile for."""
+    """The LLVM triple, when compiling for another machine."""
     cpu: str | None = None
     llvm_features: tuple[str, ...] = attrs.field(default=(), converter=_names)
     needs: tuple[str, ...] = attrs.field(default=(), converter=_names)
@@ -83,14 +85,14 @@ ISAS = {
         Isa(name="portable", lanes=8, accumulators=6, dot="plain"),
     )
 }
-"""The best comes first."""
+"""The instruction sets by name, the fastest first."""
 
 
 def available_isas() -> list[Isa]:
     # NumPy has asked both the processor and the operating system.
     from numpy._core._multiarray_umath import __cpu_features__
 
-    features = __cpu_features__ | {"AVX_VNNI": native.has_avx_vnni()}  # It does not know this one.
+    features = __cpu_features__ | {"AVX_VNNI": native.has_avx_vnni()}  # NumPy does not detect it.
     return [
         isa
         for isa in ISAS.values()

@@ -9,29 +9,30 @@ from modelbay.errors import RequestError
 ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 """The NVIDIA architectures that CUDA 13 compiles for."""
 TENSOR_CORES, FLOAT8 = 80, 89
-"""The first architectures with the float16 and the FP8 instruction that the kernels use."""
+"""The first architectures with the float16 and the FP8 tensor-core instructions that we use."""
 OVERLAP = 90
-"""The first on which a kernel can begin before the one before it has ended."""
+"""The first architecture on which a kernel can start before the previous one has ended."""
 
 
 @attrs.frozen(kw_only=True)
 class Gpu:
-    """The defaults are what WebGPU guarantees."""
+    """A GPU target. The default limits are those that WebGPU guarantees."""
 
     name: str
     kind: str
     """TVM's name for the language of the kernels."""
     architectures: tuple[int, ...] = ()
-    """Of NVIDIA cards, the oldest first. They share one source, so the oldest decides on it."""
+    """The NVIDIA architectures, oldest first. They share one source, written for the oldest."""
     threads: int = 256
-    """The most in a block."""
+    """The most threads in a block."""
     shared_bytes: int = 16384
     triple: str | None = None
-    """LLVM's name for the host; `None` for this machine."""
+    """The host's LLVM triple; `None` for this machine."""
     system_lib_prefix: str | None = None
     """Set if an application links the objects into itself, and finds them by this prefix."""
 
     def has(self, architecture: int) -> bool:
+        """Whether all of the target's architectures are at least this new."""
         return min(self.architectures, default=0) >= architecture
 
 
@@ -46,7 +47,7 @@ def in_words(architectures: tuple[int, ...] | list[int], separator: str = ", ") 
 
 
 def read_architectures(text: str) -> Gpu:
-    """From `sm_86` or `sm_80,sm_90`."""
+    """Parse `sm_86` or `sm_80,sm_90`."""
     known = {f"sm_{number}": number for number in ARCHITECTURES}
     names = re.split(r"\s*[,;+]\s*", text)
     if unknown := [name for name in names if name not in known]:

@@ -1,4 +1,4 @@
-"""The machine that runs a library's host code."""
+"""Names the architecture and operating system that run a library's host code."""
 
 import platform
 import re
@@ -25,7 +25,7 @@ def system(triple: str | None = None) -> str:
 
 
 def read_triple(host: str) -> str | None:
-    """What `--host` names; `None` for the device's usual host."""
+    """Validate `--host` as an LLVM triple; `None` for `auto`, the device's usual host."""
     if host == "auto":
         return None
     shaped = re.fullmatch(r"\w+(-[\w.]+){1,3}", host)

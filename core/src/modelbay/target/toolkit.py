@@ -26,6 +26,7 @@ def find_nvcc() -> Path | None:
 
 
 def missing_compiler() -> str | None:
+    """Why CUDA source cannot be compiled here, and the remedy; `None` if it can."""
     if find_nvcc() is None:
         return f"CUDA's compiler is not installed. Run: {INSTALL}"
     if not (os.environ.get("NVCC_CCBIN") or all(map(shutil.which, native.C_COMPILERS))):
@@ -35,7 +36,7 @@ def missing_compiler() -> str | None:
 
 
 def missing_runtime() -> str | None:
-    """Loads the runtime if there is one, so that TVM's library finds it by name."""
+    """Why CUDA's runtime cannot be loaded, or `None`. Loading it here lets TVM find it by name."""
     if (name := native.CUDA_RUNTIME) is None:
         return None
     files = (root / folder / name for root in _roots() for folder in ("lib", "lib64"))
