@@ -164,7 +164,7 @@ class Reply(Job):
         self._scored, self._next = scored, 0
 
     @property
-    def room(self):
+    def remaining_tokens(self):
         return self.length - self.generated
 
     @property
@@ -178,7 +178,7 @@ class Reply(Job):
             self.sequence.tokens.append(self.tokens[-1])
             self._update.tokens.append(self.tokens[-1])
             self.generated += 1
-            if not self.room:
+            if not self.remaining_tokens:
                 self._finish("length")
 
 

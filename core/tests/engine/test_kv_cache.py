@@ -215,7 +215,7 @@ def test_positions_go_on_from_the_highest_and_close_up_when_tokens_are_dropped()
 def test_attention_sinks_keep_the_system_prompt(kind):
     options = {"context_window_size": 256, "attention_sink_size": 4}
     scheduler, _ = scheduler_for(*plan(*KINDS[kind], **options))
-    job, hopeless = (Reply(Sequence(text(300), kept=kept), 400) for kept in (100, 256))
+    job, hopeless = (Reply(Sequence(text(300), system_tokens=n), 400) for n in (100, 256))
     run(scheduler, [job], [hopeless])
     assert (job.sequence.tokens[:100], job.generated) == (text(100), 400)
     assert "system prompt has 256 tokens" in str(hopeless.error)

@@ -19,8 +19,8 @@ import tiny
 import modelbay
 from modelbay.engine.decoding.schemas.checking import broken_rule
 from modelbay.engine.decoding.schemas.formats import FORMATS
-from modelbay.engine.decoding.schemas.holding import held
 from modelbay.engine.decoding.schemas.patterns import whole_match
+from modelbay.engine.decoding.schemas.rewriting import rewrite_schema
 
 ASK = [{"role": "user", "content": "Go"}]
 
@@ -170,7 +170,7 @@ def test_keys_that_several_schemas_declare_are_not_shut_out(engine):
     one, other = ({"properties": {key: {"const": 1}}, "required": [key]} for key in "ab")
     schema = {"type": "object", "allOf": [{"$ref": "#/$defs/one"}, other], "$defs": {"one": one}}
     assert answer(engine, schema, max_tokens=15)[0].message.content.startswith('{"a": 1, "b": 1')
-    assert "additionalProperties" not in held(one | {"required": ["a", "z"]}).schema
+    assert "additionalProperties" not in rewrite_schema(one | {"required": ["a", "z"]}).schema
 
 
 def test_a_pattern_that_is_called_exact_matches_the_same_strings():

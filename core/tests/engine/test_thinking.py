@@ -12,7 +12,7 @@ from modelbay.cli import main
 from modelbay.cli.conversation import ChatSession
 from modelbay.engine.api.prompt import Chat
 from modelbay.fields import Fields
-from modelbay.plugin import ChatSession as Format
+from modelbay.plugin import Conversation as Format
 from modelbay.text.encoding import Limit
 from modelbay.text.tokenizer import Tokenizer
 

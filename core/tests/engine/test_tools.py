@@ -11,7 +11,7 @@ from reply_templates import TEMPLATES, tokenizer_with
 import modelbay
 from modelbay.engine.api.history import fit_history
 from modelbay.engine.api.prompt import Chat
-from modelbay.engine.api.tools.describe import offered
+from modelbay.engine.api.tools.describe import fit_tools
 from modelbay.engine.api.tools.grammar import call_grammar
 from modelbay.engine.api.tools.offer import ToolSet
 from modelbay.fields import Fields
@@ -147,7 +147,7 @@ def test_a_template_without_tools_gets_them_in_the_messages(engine):
     results = [{"role": "tool", "content": text} for text in ("noon", "dry")]
     chat = [*ASK, {"role": "assistant", "content": "", "tool_calls": [call]}, *results]
     assert len(fit_history(habits, chat + ASK)) == 3  # Roles alternate.
-    messages, tools = offered(habits, fit_history(habits, chat), TOOLS)
+    messages, tools = fit_tools(habits, fit_history(habits, chat), TOOLS)
     assert tools is None
     assert [message["role"] for message in messages] == ["system", "user", "assistant", "user"]
     assert json.dumps(TOOLS[0]) in messages[0]["content"]
@@ -159,9 +159,9 @@ def test_a_template_without_tools_gets_them_in_the_messages(engine):
 
 def test_a_template_gets_the_tools_only_if_its_calls_can_be_read(engine):
     readable = TEMPLATES["object"]
-    assert offered(tokenizer_with(readable, engine.tokenizer)._habits, ASK, TOOLS) == (ASK, TOOLS)
+    assert fit_tools(tokenizer_with(readable, engine.tokenizer)._habits, ASK, TOOLS) == (ASK, TOOLS)
     other = tokenizer_with(readable.replace("f | tojson", "f.name"), engine.tokenizer)
-    messages, tools = offered(other._habits, ASK, TOOLS)
+    messages, tools = fit_tools(other._habits, ASK, TOOLS)
     assert (tools, "<tools>" in messages[0]["content"]) == (None, True)
 
 

@@ -1,5 +1,6 @@
-"""One model on several workers, which Ray places, starts and watches.
+"""Pipeline and tensor parallelism: one model on several workers, which Ray starts and watches.
 
-The process that asks for the model is the driver. It keeps the scheduler, the tokenizer and the
-embedding, and has the packed weights on its disk. Only `connection` and what it serves import Ray.
+The process that loads the model is the *driver*. It keeps the scheduler, the tokenizer and the
+embedding, and has the packed weights on its disk. Ray is imported only by `connection.connect`, and
+by the modules that are imported after that call.
 """

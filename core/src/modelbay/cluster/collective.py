@@ -1,9 +1,8 @@
-"""The sums and joins among the shards of one stage, by torch's Gloo."""
+"""All-reduce (sum) and all-gather (join) among the shards of one stage, over torch's Gloo."""
 
 import datetime
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -19,7 +18,8 @@ _NEVER = datetime.timedelta(days=1)  # A dead peer closes its socket, and the dr
 
 
 class ProcessGroup:
-    """Its shards must all be created at about the same time. `host` is this node's address."""
+    """Registers the collectives that the compiled model calls. All of a stage's shards must create
+    theirs at about the same time. `host` is this node's address."""
 
     def __init__(self, name: str, rank: int, count: int, host: str) -> None:
         torch.set_num_threads(1)
@@ -35,8 +35,10 @@ class ProcessGroup:
         for function, method in ((SUM_SHARDS, self._sum), (JOIN_SHARDS, self._join)):
             tvm_ffi.register_global_func(function, self._timed(method), override=True)
 
-    def _timed(self, method: Any) -> Any:
-        def call(own: Any, result: Any) -> None:
+    def _timed(
+        self, method: Callable[[np.ndarray, np.ndarray], None]
+    ) -> Callable[[ffi.Tensor, ffi.Tensor], None]:
+        def call(own: ffi.Tensor, result: ffi.Tensor) -> None:
             start = time.perf_counter()
             with ffi.writing(result) as array:
                 method(ffi.read(own), array)
@@ -59,7 +61,8 @@ class ProcessGroup:
 
 
 class _RayStore(distributed.Store):
-    """Where shards leave their addresses. Torch's own store would listen on every interface."""
+    """The rendezvous store for Gloo, in Ray's key-value store. Torch's own would listen on every
+    interface."""
 
     def __init__(self, name: str) -> None:
         super().__init__()

@@ -9,7 +9,6 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from modelbay.cluster.local import local_address, require, split_address
 from modelbay.errors import ModelbayError, RequestError, describe
@@ -23,9 +22,9 @@ _inherited = False
 
 
 def connect(address: str | None) -> None:
-    """Without an address: the Ray that this process already uses, or else a local one.
+    """Join the Ray at `address`. Without one, use this process's current Ray, or a local one.
 
-    Call it before importing Ray, which reads its settings from the environment only once.
+    Call this before importing Ray, which reads its settings from the environment only once.
     """
     global _head, _joined
     require("ray")
@@ -48,8 +47,8 @@ def connect(address: str | None) -> None:
 
 
 def is_answering() -> bool:
-    """Whether the cluster's head is there. Without it, calls to Ray block, and after a minute Ray
-    ends this process."""
+    """Whether the cluster's head node is reachable. Without it, calls to Ray block, and after a
+    minute Ray ends this process."""
     try:
         socket.create_connection(_head, _PATIENCE_SECONDS).close()
     except OSError:
@@ -82,7 +81,7 @@ def _is_connected() -> bool:
 
 def _join(address: str) -> None:
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     import ray
     from ray._private import auto_init_hook, ray_constants
 
@@ -106,8 +105,8 @@ def _join(address: str) -> None:
     atexit.register(ray.shutdown)  # Before a local Ray ends, whenever Ray was imported.
 
 
-def _knock(address: str) -> None:
-    """Ray itself would retry for minutes."""
+def _check_reachable(address: str) -> None:
+    """Fail quickly if nothing listens there. Ray itself would retry for minutes."""
     try:
         socket.create_connection(split_address(address), _PATIENCE_SECONDS).close()
     except OSError as error:
@@ -118,14 +117,16 @@ def _knock(address: str) -> None:
 
 
 class _StaysEmpty(list[str]):
-    """Ray would have workers import from the working directory, which may be a model's folder."""
+    """Replaces the `sys.path` that Ray passes to workers. They would otherwise import from the
+    working directory, which may be a model's folder."""
 
-    def extend(self, _: Any) -> None:
+    def extend(self, _: object) -> None:
         pass
 
 
 @contextlib.contextmanager
 def _keeping_sigterm() -> Iterator[None]:
+    """Restore this process's SIGTERM handler, which `ray.init` replaces."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

@@ -1,4 +1,4 @@
-"""A worker's weights, cut out of the whole model's packed file. Nothing is rounded again."""
+"""Slices a worker's weights out of the whole model's packed file, without quantizing again."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +14,7 @@ PIECE_BYTES = 16 << 20
 
 
 def cut_weights(whole: Manifest, file: Path, part: Manifest) -> Iterator[tuple[int, np.ndarray]]:
-    """The file that `part` describes, as small pieces with their offsets."""
+    """Yield the weights file that `part` describes, as small pieces with their offsets."""
     sources = {
         _identity(weight): (weight, offset)
         for weight, offset in zip(whole.weights, whole.weight_offsets, strict=True)
@@ -38,6 +38,7 @@ def _identity(weight: Weight) -> tuple[object, ...]:
 def _pieces(
     stored: np.ndarray, source: Weight, weight: Weight, cut: Cut | None, rows: int
 ) -> Iterator[np.ndarray]:
+    """Yield one weight's bytes for a shard. `rows` is the whole matrix's row count."""
     if cut is None:
         flat = stored.reshape(-1).view(np.uint8)
         yield from (flat[at : at + PIECE_BYTES] for at in range(0, len(flat), PIECE_BYTES))
@@ -61,11 +62,8 @@ def _pieces(
             for first in panels[::step]:
                 own = packing.rows_in(section, panels[first : first + step])
                 yield _gather(stored, whole, section, packing.first_input, taken[own], own >= 0)
-            if (
-                padding := packing.end_of(section)
-                - section.start
-                - len(panels) * section.panel_words
-            ):
+            filled = section.start + len(panels) * section.panel_words
+            if padding := packing.end_of(section) - filled:
                 yield np.zeros(padding, np.uint32)
         yield in_panel_order(stored[whole.exponents_start :], packing.padded_rows)
 
@@ -78,11 +76,10 @@ def _gather(
     rows: np.ndarray,
     used: np.ndarray,
 ) -> np.ndarray:
-    """Panels of a shard's section, whose `used` outputs are these `rows` of the whole matrix."""
-    dtype, first = (
-        block_dtype(section.format),
-        first_input // GROUP // block_records(section.format),
-    )
+    """Build panels of a shard's section from the whole matrix. `rows` has each output's row in the
+    whole matrix, and `used` is false for padding."""
+    dtype = block_dtype(section.format)
+    first = first_input // GROUP // block_records(section.format)
     gathered = np.zeros((len(rows), section.blocks), dtype)
     for source in (each for each in whole.sections if each.format == section.format):
         words = stored[source.start :][: whole.stack * source.panels * source.panel_words]

@@ -1,4 +1,4 @@
-"""Bringing a prepared model onto workers: their code, their libraries, their weights."""
+"""Deploys a model: checks the workers' versions, has them compile, and sends the weights."""
 
 import collections
 import contextlib
@@ -7,7 +7,6 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from modelbay.cluster.runner import RayRunner
 from modelbay.cluster.worker import CompiledPart, WorkerConfig
 from modelbay.cluster.worker_group import RemoteCall, WorkerGroup, WorkerHandle
 from modelbay.errors import ModelbayError, WorkerLostError, describe
+from modelbay.json_types import JsonObject
 from modelbay.manifest import Manifest
 from modelbay.pipeline.prepare import Prepared
 from modelbay.quantization.schemes import Scheme
@@ -29,7 +29,8 @@ _SENT_AT_ONCE = 2
 
 
 class Deployment:
-    """Once it is made, each worker has compiled its part. `start` gives them their weights."""
+    """A model on its workers. The constructor has each compile its part, and `start` gives them
+    their weights."""
 
     def __init__(
         self,
@@ -46,12 +47,15 @@ class Deployment:
         self._compile_all()
 
     @property
-    def uses_a_card(self) -> bool:
+    def uses_gpu(self) -> bool:
         return any(compiled.device.is_gpu for compiled in self._compiled.values())
 
-    def rooms(self) -> list[tuple[Manifest, int]]:
+    def state_memory(self) -> list[tuple[Manifest, int]]:
         """What each worker runs, and how many bytes it has for pages and slots."""
-        return [(each.manifest, self._room(worker)) for worker, each in self._compiled.items()]
+        return [
+            (each.manifest, self._bytes_for_state(worker))
+            for worker, each in self._compiled.items()
+        ]
 
     def start(self, capacity: Capacity) -> RayRunner:
         self._capacity = capacity
@@ -60,7 +64,7 @@ class Deployment:
         return self._runner
 
     def watch(self, on_loss: Callable[[WorkerLostError], None]) -> None:
-        """Notice a loss even while there is no work."""
+        """Call `on_loss` when a worker is lost, even while there is no work."""
         self._on_loss = on_loss
         self.workers.watch(on_loss)
 
@@ -73,7 +77,7 @@ class Deployment:
         try:
             self._runner.use(self.workers)
             self._compile_all()
-            self.rooms()  # They may be on other nodes now.
+            self.state_memory()  # Checks the memory again, since the nodes may differ.
             self._load_all()
         except BaseException:
             self.workers.close()
@@ -81,7 +85,7 @@ class Deployment:
         if self._on_loss:
             self.workers.watch(self._on_loss)
 
-    def report(self) -> list[dict[str, Any]]:
+    def report(self) -> list[JsonObject]:
         """What each worker holds, and has used so far."""
         handles = self.workers.handles
         used = self.workers.results([self.workers.send(worker, "report") for worker in handles])
@@ -103,7 +107,7 @@ class Deployment:
     def _compile_all(self) -> None:
         self._compiled: dict[WorkerHandle, CompiledPart] = {}
         with progress.bar("Starting the workers", len(self._parts)) as bar:
-            self._with_each(self._compile, bar)
+            self._with_each(self._compile, bar.update)
         for worker, compiled in self._compiled.items():
             if compiled.device.fallback:
                 progress.notice(f"{worker}: {compiled.device.fallback}")
@@ -116,7 +120,7 @@ class Deployment:
 
     def _load_all(self) -> None:
         with progress.bar("Loading the workers", len(self._compiled)) as bar:
-            self._with_each(self._send_weights, bar)
+            self._with_each(self._send_weights, bar.update)
         rendezvous = f"modelbay/{os.urandom(12).hex()}"
 
         def start(worker: WorkerHandle) -> None:
@@ -125,8 +129,11 @@ class Deployment:
 
         self._with_each(start)
 
-    def _with_each(self, work: Callable[[WorkerHandle], object], bar: Any = None) -> None:
-        """Side by side: a worker may wait for another engine's, which fills the same cache."""
+    def _with_each(
+        self, work: Callable[[WorkerHandle], object], on_done: Callable[[], object] = lambda: None
+    ) -> None:
+        """Run `work` for all workers concurrently, since one may have to wait for another engine's
+        worker that fills the same cache. An error closes them all."""
 
         def explained(worker: WorkerHandle) -> None:
             with _naming(worker):
@@ -138,8 +145,7 @@ class Deployment:
                     pool.submit(explained, worker) for worker in self.workers.handles
                 ):
                     done.result()
-                    if bar is not None:
-                        bar.update()
+                    on_done()
             except BaseException:
                 self.workers.close()
                 raise
@@ -149,7 +155,7 @@ class Deployment:
         plugin = source.family.plugin.name
         worker.node, worker.host, worker.pid, theirs = self.workers.ask(worker, "introduce", plugin)
         versions.check_same(str(worker), theirs, versions.installed(plugin))
-        order = WorkerConfig(
+        settings = WorkerConfig(
             name=source.name,
             model_type=source.model_type,
             plugin=plugin,
@@ -158,10 +164,10 @@ class Deployment:
             device=self._placement.device,
             threads=self._placement.threads,
         )
-        self._compiled[worker] = self.workers.ask(worker, "compile", order, worker.part)
+        self._compiled[worker] = self.workers.ask(worker, "compile", settings, worker.part)
 
-    def _room(self, worker: WorkerHandle) -> int:
-        """Its share of what the weights leave free."""
+    def _bytes_for_state(self, worker: WorkerHandle) -> int:
+        """The worker's share of the memory that the weights leave free."""
         compiled = self._compiled[worker]
         on_cpu = [other for other, each in self._compiled.items() if not each.device.is_gpu]
         sharing = [m for m in on_cpu if m.node == worker.node] if worker in on_cpu else [worker]
@@ -172,7 +178,7 @@ class Deployment:
                 f"{progress.in_bytes(compiled.free)} is free on {compiled.device.name} there. "
                 "Split the model over more machines, or choose a smaller quantization."
             )
-        share = (compiled.free - needed) // max(len(sharing), self._placement.crowd)
+        share = (compiled.free - needed) // max(len(sharing), self._placement.workers_per_node)
         return min(share, compiled.device.largest_cache(compiled.manifest))
 
     def _send_weights(self, worker: WorkerHandle) -> None:
@@ -193,6 +199,7 @@ class Deployment:
 
 
 def _bundles(pieces: Iterable[tuple[int, np.ndarray]]) -> Iterator[list[tuple[int, np.ndarray]]]:
+    """Group small pieces into messages of about `PIECE_BYTES`."""
     bundle, size = [], 0
     for offset, piece in pieces:
         bundle.append((offset, piece))
@@ -204,6 +211,7 @@ def _bundles(pieces: Iterable[tuple[int, np.ndarray]]) -> Iterator[list[tuple[in
 
 @contextlib.contextmanager
 def _naming(worker: WorkerHandle) -> Iterator[None]:
+    """Name the worker in any error."""
     try:
         yield
     except WorkerLostError as error:

@@ -1,4 +1,4 @@
-"""A Ray for this process alone: on loopback, behind a token, and gone when the process is."""
+"""A private Ray for this process: on loopback, behind a token, and ended with the process."""
 
 import atexit
 import contextlib
@@ -11,7 +11,6 @@ import tempfile
 import threading
 import urllib.parse
 from collections.abc import Mapping
-from typing import Any
 
 from modelbay.errors import ModelbayError, RequestError
 from modelbay.progress import notice
@@ -19,7 +18,8 @@ from modelbay.system import child, native
 from modelbay.target import usable_cores
 
 PLACE = "modelbay_place"
-"""A resource that only a local Ray has. Workers take it instead of cores, which they share."""
+"""A Ray resource that only the local Ray has. Workers reserve it instead of cores, so that they can
+share the cores."""
 
 _QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on loopback.
@@ -34,7 +34,7 @@ _shared: "LocalRay | None" = None
 
 
 def require(module: str) -> None:
-    """`ray` or `torch`. Each comes with the extra of its name."""
+    """Raise unless `module` (`ray` or `torch`) can be used. Each has an extra of its name."""
     if not native.CAN_FORK:
         raise ModelbayError(
             "Running on several workers needs Linux or macOS. Use WSL, or leave out the options "
@@ -60,7 +60,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def local_address() -> str:
-    """Starts Ray, unless the one from an earlier call still runs."""
+    """The local Ray's address. Starts one, unless the one from an earlier call still runs."""
     global _shared
     with _lock:
         if _shared is None or not _shared.running:
@@ -72,8 +72,10 @@ def local_address() -> str:
 
 
 class LocalRay:
+    """A Ray node, which `node.py` keeps running in a child process."""
+
     def __init__(
-        self, parameters: Mapping[str, Any], environment: Mapping[str, str] | None = None
+        self, parameters: Mapping[str, object], environment: Mapping[str, str] | None = None
     ) -> None:
         require("ray")
         # Ray runs any code that it is sent, and other users can reach loopback. It takes the
@@ -91,7 +93,7 @@ class LocalRay:
                 start_new_session=True,  # It must outlive a Ctrl-C, to clean up.
             )
             atexit.register(self.close)
-            native.after_fork(lambda: atexit.unregister(self.close))  # It is the parent's to end.
+            native.after_fork(lambda: atexit.unregister(self.close))  # Only the parent ends it.
             assert self._process.stdout is not None
             with self._process.stdout as answer:
                 self.address = answer.readline().decode().strip()
@@ -110,7 +112,7 @@ class LocalRay:
 
     def close(self) -> None:
         assert self._process.stdin is not None
-        # A line, since a forked child of this process would keep the pipe from closing.
+        # Closing the pipe is not enough, since a forked child of this process may hold it open.
         with contextlib.suppress(OSError, ValueError), self._process.stdin as pipe:
             pipe.write(b"\n")
         if self._process.wait():  # It was killed, and Ray's agents would linger for a minute.

@@ -12,22 +12,24 @@ import shutil
 import signal
 import sys
 import tempfile
-from typing import Any
 
 import psutil
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
+from modelbay.json_types import JsonObject
+
 _OBJECT_STORE_BYTES = 1 << 30  # It holds a few steps' rows; untouched, it takes no memory.
 
 
 class _Node(Node):
-    def start_api_server(self, **_: Any) -> None:
-        """Even with the dashboard and usage statistics off, that process asks the metadata
-        addresses of three clouds where it runs. No public setting prevents it."""
+    def start_api_server(self, **_: object) -> None:
+        """Do not start it. Even with the dashboard and usage statistics off, that process queries
+        the metadata addresses of three clouds to learn where it runs. No public setting prevents
+        that."""
 
 
-def _start(folder: str, given: dict[str, Any]) -> Node:
+def _start(folder: str, given: JsonObject) -> Node:
     usual = {
         "node_ip_address": "127.0.0.1",
         "temp_dir": folder,

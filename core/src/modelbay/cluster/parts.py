@@ -1,4 +1,4 @@
-"""Which worker holds what of a model."""
+"""Splits a model among workers, into pipeline stages and tensor-parallel shards."""
 
 import bisect
 import itertools
@@ -11,7 +11,7 @@ from modelbay.manifest import Call, Manifest
 from modelbay.plugin import ModelConfig
 
 _MOST_ABOVE_EVEN = 1.3
-"""How much more than an even share of the weights a stage may hold, for the sake of even work."""
+"""A stage may hold this multiple of an even share of the weights, if that balances compute."""
 
 
 @attrs.frozen
@@ -41,6 +41,8 @@ class ParallelLayout:
 
 @attrs.frozen
 class Part:
+    """What one worker runs: a stage's blocks, and one shard (`rank`) of them."""
+
     split: ParallelLayout
     stage: int
     rank: int
@@ -60,7 +62,7 @@ class Part:
         return self.stage == self.split.stages - 1
 
     def of(self, manifest: Manifest) -> Manifest:
-        """The manifest of its own shard's library, with only the calls and weights that it runs."""
+        """Reduce the manifest of this shard's library to the calls and weights of this part."""
         picture = self.stage == self.rank == 0
         return manifest.keeping(self.blocks, entry_points=self.is_last, picture=picture)
 
@@ -71,8 +73,11 @@ def bytes_read(manifest: Manifest, calls: Iterable[Call | None]) -> int:
 
 
 def _block_ranges(whole: Manifest, stages: int) -> list[range]:
-    """The head and a picture tower take memory as blocks do, but next to no time in a prefill.
-    So they are counted only as far as memory demands."""
+    """Divide the blocks among the stages.
+
+    The output head and a vision tower take memory as blocks do, but almost no time in a prefill. So
+    their bytes count only as much as is needed to keep the memory balanced.
+    """
     starts = _possible_starts(whole)
     if len(starts) < stages:
         raise RequestError(
@@ -99,7 +104,7 @@ def _block_ranges(whole: Manifest, stages: int) -> list[range]:
 
 
 def _possible_starts(whole: Manifest) -> list[int]:
-    """The blocks that a stage may begin with: those with no state of an earlier one after them."""
+    """The blocks at which a stage may begin. Blocks that share a KV cache stay in one stage."""
     last_use = {state: number for number, call in enumerate(whole.blocks) for state in call.states}
     starts, reach = [], -1
     for number, call in enumerate(whole.blocks):
@@ -110,7 +115,7 @@ def _possible_starts(whole: Manifest) -> list[int]:
 
 
 def _even_runs(costs: list[float], stages: int) -> list[range]:
-    """Of at least one block each."""
+    """Split `costs` into `stages` consecutive, non-empty ranges with about equal sums."""
     totals, bounds = list(itertools.accumulate(costs, initial=0)), [0]
     for left in range(stages, 1, -1):
         goal = totals[bounds[-1]] + (totals[-1] - totals[bounds[-1]]) / left

@@ -1,8 +1,8 @@
-"""What each worker reserves of a cluster, and the reservation itself."""
+"""Chooses what each worker reserves in a Ray cluster: a GPU, or a number of cores."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import attrs
 
@@ -12,35 +12,40 @@ from modelbay.errors import ModelbayError, RequestError
 
 @attrs.frozen
 class WorkerPlacement:
-    """It is the same for every worker."""
+    """The Ray resources, threads and device that each worker gets."""
 
     resources: dict[str, float]
     threads: int
     device: str
-    crowd: int
-    """How many workers, of this engine and its like, must be expected to share a node's memory."""
+    workers_per_node: int
+    """How many workers, including other engines', are expected to share a node's memory."""
 
     @classmethod
     def plan(
-        cls, nodes: Sequence[Mapping[str, Any]], workers: int, device: str, threads: int | None
+        cls, nodes: Sequence[Mapping[str, float]], workers: int, device: str, threads: int | None
     ) -> Self:
-        """`nodes` are their resources. `workers` includes those of the other engines."""
+        """`nodes` has each node's resources. `workers` includes those of the other engines."""
         if device not in ("auto", "cpu", "cuda"):
             raise RequestError(
                 f"The device {device!r} cannot be used with several workers. Use auto, cpu or "
                 "cuda; Ray gives each worker a card, out of those in CUDA_VISIBLE_DEVICES."
             )
-        cards = int(sum(node.get("GPU", 0) for node in nodes))
-        if device == "cuda" and cards < workers:
+        gpus = int(sum(node.get("GPU", 0) for node in nodes))
+        if device == "cuda" and gpus < workers:
             raise ModelbayError(
-                f"{workers} workers need a GPU each, but Ray has {cards}. Choose fewer workers, "
+                f"{workers} workers need a GPU each, but Ray has {gpus}. Choose fewer workers, "
                 "add machines, or use the device cpu."
             )
-        if device != "cpu" and cards >= workers:
+        if device != "cpu" and gpus >= workers:
             return cls({"GPU": 1}, threads or 1, device, 1)
-        cores, crowd = [int(node.get("CPU", 0)) for node in nodes], math.ceil(workers / len(nodes))
+        cores, workers_per_node = (
+            [int(node.get("CPU", 0)) for node in nodes],
+            math.ceil(workers / len(nodes)),
+        )
         if any(PLACE in node for node in nodes):
-            return cls({PLACE: 1}, threads or max(1, sum(cores) // workers), "cpu", crowd)
+            return cls(
+                {PLACE: 1}, threads or max(1, sum(cores) // workers), "cpu", workers_per_node
+            )
 
         def has_room(each: int) -> bool:
             return sum(count // each for count in cores) >= workers
@@ -52,4 +57,4 @@ class WorkerPlacement:
                 f"nodes have {', '.join(map(str, cores))} cores. Choose fewer workers or threads, "
                 "or add machines."
             )
-        return cls({"CPU": threads}, threads, "cpu", crowd)
+        return cls({"CPU": threads}, threads, "cpu", workers_per_node)

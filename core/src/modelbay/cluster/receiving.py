@@ -1,4 +1,4 @@
-"""A worker's file of weights: from its own cache, or else from the driver, piece by piece."""
+"""A worker's weights file: found in its own cache, or received from the driver piece by piece."""
 
 import queue
 import shutil
@@ -16,7 +16,8 @@ from modelbay.progress import in_bytes
 
 
 class Receiver:
-    """A thread holds the cache's entry open between the driver's calls."""
+    """Fills a cache entry over several calls from the driver. `cache.entry` expects one function
+    that makes the entry, so a thread waits inside that function until `finish`."""
 
     def __init__(self, key: str, part: Manifest, about: Mapping[str, str]) -> None:
         self._size = part.weight_offsets[-1] + part.weights[-1].nbytes

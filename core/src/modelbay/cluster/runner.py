@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from typing import Any
 
 import attrs
 import numpy as np
@@ -19,10 +18,10 @@ _POLL_SECONDS = 0.02
 
 
 class RayRunner:
-    """A `Runner` whose `submit` returns at once. Every worker takes steps in the order sent.
+    """A `Runner` whose `submit` returns at once. Every worker runs steps in the order sent.
 
-    The embedding stays here. A step reads only a few of its rows, and one that is tied to the head
-    would otherwise take a worker's memory twice.
+    The embedding stays in the driver. A step reads only a few of its rows, and an embedding that is
+    tied to the output head would otherwise take a worker's memory twice.
     """
 
     def __init__(self, prepared: Prepared, workers: WorkerGroup, capacity: Capacity) -> None:
@@ -35,6 +34,7 @@ class RayRunner:
         self.use(workers)
 
     def use(self, workers: WorkerGroup) -> None:
+        """Send the steps to these workers from now on."""
         self._workers = workers
         if self._closed:
             workers.close()
@@ -45,12 +45,14 @@ class RayRunner:
         return any(rope.is_long(length) for rope in self._ropes)
 
     def submit(self, step: Step) -> "_Future":
-        before: Any = self._front.run(Step(step.chunks))
+        before: StepResult | RemoteCall = self._front.run(Step(step.chunks))
         bare = attrs.evolve(step, chunks=[attrs.evolve(c, embedded=()) for c in step.chunks])
         calls: list[RemoteCall] = []
         for stage in self._stages:
             before, *others = (self._workers.send(each, "run", bare, before) for each in stage)
-            calls += others  # Streams between stages are not fetched; a failure travels with them.
+            # Rank 0's streams and errors go straight to the next stage, not through the driver.
+            calls += others
+        assert isinstance(before, RemoteCall)
         return _Future(self._workers, [before, *calls])
 
     def embed_picture(self, arrays: Mapping[str, np.ndarray], tiles: int = 1) -> Future[np.ndarray]:
@@ -75,7 +77,7 @@ class RayRunner:
 class _Future:
     workers: WorkerGroup
     calls: Sequence[RemoteCall]
-    """The first brings the rows; the others only their shards' errors."""
+    """The first call returns the rows. The others return only their shards' errors."""
 
     def result(self) -> StepResult:
         results: list[StepResult] = self.workers.results(self.calls)

@@ -1,4 +1,4 @@
-"""Whether a worker has the driver's code. Workers of any version must be able to answer."""
+"""Checks that a worker has the driver's code. Workers of any version must be able to answer."""
 
 from importlib import metadata
 from pathlib import Path

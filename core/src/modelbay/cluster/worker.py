@@ -35,7 +35,7 @@ class WorkerConfig:
     model_type: str
     plugin: str
     config: bytes
-    """Pickled, since reading it imports the plugin."""
+    """The pickled model config. Unpickling imports the plugin, so the worker does it itself."""
     scheme: Scheme
     device: str
     threads: int
@@ -43,7 +43,7 @@ class WorkerConfig:
 
 @attrs.frozen
 class CompiledPart:
-    """What a worker has compiled, and the room that it has."""
+    """What a worker has compiled, its device, and the bytes that are free there."""
 
     manifest: Manifest
     device: Device
@@ -59,25 +59,33 @@ class _Architecture:
 
 
 class Worker:
+    """Runs one `Part`. The driver sets it up with the methods from `introduce` to `start`."""
+
     def introduce(self, plugin: str) -> tuple[str, str, int, versions.Versions]:
-        """Its node's id and address, its pid, and what it has installed."""
+        """Returns the node's id and address, the pid, and the installed versions."""
         node = ray.get_runtime_context().get_node_id()
         pid = psutil.Process().pid
         return node, ray.util.get_node_ip_address(), pid, versions.installed(plugin)
 
-    def compile(self, order: WorkerConfig, part: Part) -> CompiledPart:
+    def compile(self, settings: WorkerConfig, part: Part) -> CompiledPart:
         if part.shard:
             require("torch")
-        family = load_family(order.model_type, order.plugin)
-        model = _Architecture(order.name, order.model_type, family, pickle.loads(order.config))
-        device = open_device(order.device)
-        self._device, library = proven_library(model, order.scheme, device, shard=part.shard)
+        family = load_family(settings.model_type, settings.plugin)
+        model = _Architecture(
+            settings.name, settings.model_type, family, pickle.loads(settings.config)
+        )
+        device = open_device(settings.device)
+        self._device, library = proven_library(model, settings.scheme, device, shard=part.shard)
         self._folder, self._manifest = library.folder, part.of(library.manifest)
-        self._order, self._part, self._vocab_size = order, part, model.config.vocab_size
+        self._settings, self._part, self._vocab_size = settings, part, model.config.vocab_size
         return CompiledPart(self._manifest, self._device, self._device.free_memory())
 
     def wants_weights(self, key: str) -> bool:
-        about = {"model": self._order.name, "form": f"{self._order.scheme.name}, {self._part}"}
+        """Whether the driver must send the weights, because this node's cache lacks them."""
+        about = {
+            "model": self._settings.name,
+            "form": f"{self._settings.scheme.name}, {self._part}",
+        }
         self._receiver = Receiver(key, self._manifest, about)
         return self._receiver.is_needed
 
@@ -90,7 +98,7 @@ class Worker:
     def start(
         self, capacity: Capacity, rendezvous: str, factors: list[tuple[Factor, np.ndarray]]
     ) -> None:
-        """`rendezvous` is a name under which the shards of this engine find each other."""
+        """Create the runner. `rendezvous` is the name under which the shards find each other."""
         self._group = None
         if shard := self._part.shard:
             from modelbay.cluster.collective import ProcessGroup
@@ -106,11 +114,12 @@ class Worker:
             self._device,
             factors,
         )
-        self._pool = ThreadPool(self._order.threads)
+        self._pool = ThreadPool(self._settings.threads)
         self._pictures: dict[str, Future[np.ndarray]] = {}
 
     def run(self, step: Step, before: StepResult) -> StepResult:
-        """Carry a step on from the stage `before`. Every shard takes part, but one answers."""
+        """Run this stage of a step, given the previous stage's result. Every shard computes, but
+        only rank 0 returns rows."""
         with self._pool.attached():
             result = self._runner.run(attrs.evolve(step, streams=before.streams))
         if self._part.rank:
@@ -122,7 +131,8 @@ class Worker:
             self._pictures[key] = self._runner.embed_picture(arrays, tiles)
 
     def poll_picture(self, key: str, wanted: bool) -> np.ndarray | None:
-        """Its features, once they are there. Waiting here would hold up the steps."""
+        """The picture's embeddings, or `None` if they are not ready: waiting here would hold up the
+        steps. If it is no longer `wanted`, the work is cancelled."""
         if wanted and not self._pictures[key].done():
             return None
         future = self._pictures.pop(key)

@@ -1,4 +1,4 @@
-"""The worker processes of one engine: their reservation, calls to them, and their loss."""
+"""One engine's Ray actors: reserving their resources, calling them, and noticing their loss."""
 
 import atexit
 import contextlib
@@ -19,13 +19,15 @@ from modelbay.errors import ModelbayError, WorkerLostError, describe
 
 _PLACING_SECONDS = 60
 _WATCH_SECONDS = 0.5
-_HEADLESS = "The head of the Ray cluster has died or cannot be reached."
+_HEAD_LOST = "The head of the Ray cluster has died or cannot be reached."
 
 
 @attrs.define(eq=False)
 class WorkerHandle:
+    """The driver's handle on one worker."""
+
     part: Part
-    actor: Any
+    actor: "ray.actor.ActorHandle[Worker]"
     node: str = ""
     host: str = "its node"
     pid: int = 0
@@ -39,16 +41,16 @@ class RemoteCall:
     """A call to a worker, whose result may not be there yet."""
 
     worker: WorkerHandle
-    reference: Any
+    reference: "ray.ObjectRef[Any]"
 
 
 def live_nodes() -> list[dict[str, float]]:
-    """The resources of each."""
+    """The resources of each live node."""
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 class WorkerGroup:
-    """A worker cannot go on without the others, so the loss of one ends all."""
+    """The workers of one model. None can go on without the others, so losing one ends all."""
 
     def __init__(self, parts: Sequence[Part], placement: WorkerPlacement) -> None:
         self.handles: list[WorkerHandle] = []
@@ -56,7 +58,7 @@ class WorkerGroup:
         self._ended = threading.Event()
         self._loss: WorkerLostError | None = None
         self._watcher: threading.Thread | None = None
-        # Cards bring their own memory, and are best close together; CPUs share their node's.
+        # GPUs have their own memory, and are best close together. CPU workers share a node's.
         strategy = "PACK" if "GPU" in placement.resources else "SPREAD"
         self._group = ray.util.placement_group([placement.resources] * len(parts), strategy)
         atexit.register(self.close)
@@ -66,14 +68,15 @@ class WorkerGroup:
             self.close()
             raise
 
-    def send(self, worker: WorkerHandle, method: str, *arguments: Any) -> RemoteCall:
-        """A `RemoteCall` among the arguments stands for its result, which goes there directly."""
+    def send(self, worker: WorkerHandle, method: str, *arguments: object) -> RemoteCall:
+        """Start a call without waiting. An argument that is a `RemoteCall` is replaced by its
+        result, which goes directly from worker to worker."""
         self._check()
         passed = (each.reference if isinstance(each, RemoteCall) else each for each in arguments)
         return RemoteCall(worker, getattr(worker.actor, method).remote(*passed))
 
-    def ask(self, worker: WorkerHandle, method: str, *arguments: Any) -> Any:
-        """The result of a call that involves no other worker. Its exception is raised as it was."""
+    def ask(self, worker: WorkerHandle, method: str, *arguments: object) -> Any:
+        """Make a call that involves no other worker, and return its result or raise its error."""
         call = self.send(worker, method, *arguments)
         try:
             self._first_ready([call.reference])
@@ -82,10 +85,11 @@ class WorkerGroup:
             raise error.cause from RuntimeError(f"in the worker:\n{error}")
 
     def results(self, calls: Sequence[RemoteCall]) -> list[Any]:
-        """Of calls that depend on each other. If one fails, the workers' caches are out of step."""
+        """Wait for calls that depend on each other. If one fails, the whole group ends, because the
+        workers' KV caches no longer agree."""
         references = {call.reference: call for call in calls}
         waiting, values = list(references), {}
-        while waiting:  # As they end, since a shard may wait for ever for one that has failed.
+        while waiting:  # In order of completion: a shard may wait for ever for one that failed.
             waiting.remove(done := self._first_ready(waiting))
             try:
                 values[done] = self._get(references[done])
@@ -94,13 +98,13 @@ class WorkerGroup:
         return [values[call.reference] for call in calls]
 
     def watch(self, on_loss: Callable[[WorkerLostError], None]) -> None:
-        """Notice a loss even while there is no work."""
+        """Ping the workers from a thread, to notice a loss even while there is no work."""
 
         def keep_watching() -> None:
             try:
                 while not self._ended.wait(_WATCH_SECONDS):
                     self.results([self.send(worker, "ping") for worker in self.handles])
-            except Exception as error:  # Any but the first reason to end is ignored.
+            except Exception as error:  # `_end` keeps only the first reason.
                 self._end(WorkerLostError(f"Ray failed ({describe(error)})."))
             if self._loss:
                 on_loss(self._loss)
@@ -112,9 +116,11 @@ class WorkerGroup:
         self._end()
         atexit.unregister(self.close)
         if self._watcher and self._watcher is not threading.current_thread():
-            self._watcher.join(5)  # It may be the one that collects the engine, and waits for us.
+            # The watcher may be garbage-collecting the engine, and so be waiting for this thread.
+            self._watcher.join(5)
 
     def _place(self, parts: Sequence[Part], placement: WorkerPlacement) -> None:
+        """Wait for the placement group, and start an actor for each part."""
         nodes, deadline = len(live_nodes()), time.monotonic() + _PLACING_SECONDS
         while not self._group.wait(1):
             if len(live_nodes()) < nodes:
@@ -140,22 +146,23 @@ class WorkerGroup:
         while not (ready := ray.wait(references, timeout=_WATCH_SECONDS)[0]):
             self._check()
             if not connection.is_answering():
-                raise self._lose(_HEADLESS)
+                raise self._lose(_HEAD_LOST)
         return ready[0]
 
     def _get(self, call: RemoteCall) -> Any:
-        """Of one that is ready."""
+        """The result of a call that has completed. A dead worker ends the group."""
         try:
             return ray.get(call.reference)
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.RayError as error:
-            dead = getattr(error, "actor_id", None)  # Perhaps the one whose result it needed.
+            dead = getattr(error, "actor_id", None)  # It may be a worker whose result was needed.
             named = (worker for worker in self.handles if worker.actor._actor_id.hex() == dead)
             raise self._lose(_describe_loss(next(named, call.worker), error)) from error
 
-    def _failed(self, worker: WorkerHandle, error: Any) -> ModelbayError:
-        """A worker also fails when the one before it, or another shard, has died."""
+    def _failed(self, worker: WorkerHandle, error: ray.exceptions.RayTaskError) -> ModelbayError:
+        """End the group after an error in a worker. The others are pinged first, because a worker
+        also fails when the stage before it, or another shard, has died."""
         pings = {self.send(other, "ping").reference: other for other in self.handles}
         for done in ray.wait(list(pings), num_returns=len(pings), timeout=2)[0]:
             self._get(RemoteCall(pings[done], done))
@@ -164,17 +171,18 @@ class WorkerGroup:
         return self._lose(f"{worker} failed ({describe(error.cause)}).")
 
     def _lose(self, cause: str) -> ModelbayError:
-        """The first loss is the one to report, since it ends the other workers too."""
+        """End the group, and return the error to raise. That is the first loss, since it ends the
+        other workers too."""
         self._end(WorkerLostError(cause))
-        return self._ending()
+        return self._reason_for_ending()
 
     def _check(self) -> None:
         if not self._ended.is_set() and not ray.is_initialized():
             self._end(WorkerLostError("This process has left Ray, and the workers have ended."))
         if self._ended.is_set():
-            raise self._ending()
+            raise self._reason_for_ending()
 
-    def _ending(self) -> ModelbayError:
+    def _reason_for_ending(self) -> ModelbayError:
         if self._loss:
             return WorkerLostError(self._loss.cause)
         return ModelbayError("The engine was closed before the reply was complete.")
@@ -184,7 +192,7 @@ class WorkerGroup:
             if self._ended.is_set():
                 return
             answering = connection.is_answering()
-            self._loss = loss if answering or not loss else WorkerLostError(_HEADLESS)
+            self._loss = loss if answering or not loss else WorkerLostError(_HEAD_LOST)
             self._ended.set()
             with contextlib.suppress(Exception):  # The cluster may go at any moment.
                 if not answering:

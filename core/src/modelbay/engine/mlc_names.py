@@ -1,15 +1,16 @@
-"""MLC-LLM's options and request fields, in the engine's terms."""
+"""Translates MLC-LLM's options and request fields into the engine's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
+from modelbay.json_types import JsonObject
 from modelbay.loading.options import needs_draft_model
 from modelbay.progress import notice
 
 Named = tuple[str, str | None]
-"""A model, and perhaps its library."""
+"""A model's name, and its library if one was given."""
 
 _RENAMED = {
     "max_total_sequence_length": "max_total_seq_length",
@@ -24,7 +25,7 @@ _UNSET = {
     "enable_debug": False,
     "enable_tracing": False,
 }
-"""The value by which MLC means that an option is not in use."""
+"""The value with which MLC marks each option as unused."""
 _WITHOUT_EFFECT = {
     "enable_debug": "there are no /debug routes, and debug_config is always accepted",
     "enable_tracing": "no trace is kept, but the metrics count the work",
@@ -38,8 +39,8 @@ _WITHOUT_EFFECT = {
 """Options that cannot change a reply, and why they mean nothing here."""
 
 
-def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Options that the engine does not know either are left for it to refuse."""
+def engine_options(given: Mapping[str, object]) -> dict[str, Any]:
+    """Translate MLC's options. Unknown ones pass through, for the engine to refuse."""
     options = {_RENAMED.get(name, name): v for name, v in given.items() if v is not None}
     options = {name: value for name, value in options.items() if value != _UNSET.get(name)}
     if options.get("prefix_cache_max_num_recycling_seqs") == 0:
@@ -51,8 +52,9 @@ def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def take_draft_model(options: dict[str, Any], additional: Sequence[Named]) -> list[Named]:
-    """MLC names the draft model first among the additional ones. Returns the others."""
+def take_draft_model(options: dict[str, object], additional: Sequence[Named]) -> list[Named]:
+    """Move the draft model, which MLC lists first among the additional models, into `options`.
+    Returns the remaining models."""
     mode = options.get("speculative_mode", "disable")
     if "draft_model" in options or not needs_draft_model(mode):
         return list(additional)
@@ -65,8 +67,8 @@ def take_draft_model(options: dict[str, Any], additional: Sequence[Named]) -> li
     return list(additional[1:])
 
 
-def request_fields(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A request without MLC's `debug_config`, whose `ignore_eos` is a field of its own here."""
+def request_fields(given: Mapping[str, object]) -> JsonObject:
+    """Remove MLC's `debug_config` from a request, and make its `ignore_eos` a top-level field."""
     fields = dict(given)
     debug = Fields(given).section("debug_config")
     fields.pop("debug_config", None)

@@ -1,4 +1,4 @@
-"""A loaded model with the loop that steps it, and what it accepts."""
+"""`RunningModel`: a loaded model with its scheduler thread, and the checks on what it accepts."""
 
 import contextlib
 import copy
@@ -32,6 +32,8 @@ from modelbay.text.tokenizer import Tokenizer
 
 
 class _Adapter(NamedTuple):
+    """What a LoRA adapter replaces in its view of the base model."""
+
     number: int
     tokenizer: Tokenizer
     sampling: GenerationConfig
@@ -51,7 +53,7 @@ class RunningModel:
         self.generates = has_logits and not self.manifest.whole_sequences
         self.adapter: int | None = None
         self._base: Self | None = None
-        """An adapter keeps its base from being collected, which would close the loop."""
+        """In an adapter's view, keeps the base from being collected, which would close the loop."""
 
         cleanup = contextlib.ExitStack()
         cleanup.callback(loaded.holds.release)
@@ -82,7 +84,8 @@ class RunningModel:
         self.close = weakref.finalize(self, cleanup.close)
 
     def adapted(self, name: str) -> Self:
-        """The same loop, as the adapter of that name sees it; without one, this model."""
+        """A view with that adapter's tokenizer and defaults, which shares this model's loop. If no
+        adapter has that name, this model itself."""
         if name not in self._adapters:
             return self
         view = copy.copy(self)
@@ -91,7 +94,8 @@ class RunningModel:
         return view
 
     def named(self, name: str | None) -> Self:
-        """Where there are adapters, a misspelt one must not be answered by the base."""
+        """The model that a request's `model` field selects. If there are adapters, an unknown name
+        is refused, so that the base never answers for a misspelt adapter."""
         if not (name and self._adapters):
             return self
         if name not in (self.name, self.source.folder.path.absolute().name, *self._adapters):
@@ -128,16 +132,18 @@ class RunningModel:
 
     @functools.cached_property
     def recipe(self) -> Recipe:
-        """How texts become vectors."""
+        """How the checkpoint turns texts into embeddings: its prompts, pooling and last layers."""
         return read_recipe(self.source.folder, is_encoder=self.manifest.whole_sequences)
 
     @property
     def longest_text(self) -> int:
-        """To embed or to score. A context that the user chose overrules the checkpoint's limit."""
+        """The most tokens in a text to embed or rerank. A context size that the user chose
+        overrides the checkpoint's limit."""
         stated = None if self.options.context_window_size else self.recipe.longest
         return min(stated or self.budget.context, self.budget.context)
 
     def constraint(self, structure: Structure | None) -> Grammar | None:
+        """Compile the grammar for a request's structured output, if it has one."""
         if structure is None:
             return None
         return self._grammars.compile(
@@ -145,6 +151,7 @@ class RunningModel:
         )
 
     def place(self, tokens: list[int], pictures: Iterable[Picture]) -> Placement:
+        """Ask the plugin for the rope positions and bidirectional spans of a prompt's pictures."""
         firsts = {picture.tokens()[0]: picture for picture in pictures}
         if not firsts:
             return Placement()
@@ -154,6 +161,7 @@ class RunningModel:
         return self.source.family.place_tokens(self.source.config, len(tokens), placed)
 
     def width_of(self, entry_point: str, purpose: str) -> int:
+        """The size of an entry point's output row. Refuses the request if the model lacks it."""
         if entry_point not in self.manifest.entry_points:
             raise RequestError(f"{self.name} cannot make {purpose}. Choose another model.")
         return self.manifest.widths[entry_point]

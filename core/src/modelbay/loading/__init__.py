@@ -1,1 +1,1 @@
-"""One step from a name and options to a model that an engine can run: `model.load_model`."""
+"""Loads a model for an engine, in this process or on workers. Start at `model.load_model`."""

@@ -1,4 +1,4 @@
-"""How long a sequence may be, and how many pages and slots there are, from options and memory."""
+"""The memory budget: the context length, and the number of KV cache pages and state slots."""
 
 import bisect
 import math
@@ -18,30 +18,33 @@ from modelbay.system import resources
 from modelbay.target import PAGE
 
 REWRITTEN_TOKENS = 16
-"""How many tokens at the end of a prompt or a reply a chat template may write otherwise in the
-next turn. Snapshots are kept from before them."""
+"""How many tokens at the end of a prompt or reply a chat template may render differently in the
+next turn. Snapshots are kept from before these tokens."""
 _IDLE_TOKENS = 32768
 _SNAPSHOT_BYTES = 512 << 20
 _SNAPSHOTS_EACH = 4
-"""A turn of a chat leaves up to two at the end of its prompt, and two at the end of its reply."""
+"""Snapshots for each sequence. A chat's turn leaves up to two at the end of its prompt, and two at
+the end of its reply."""
 _PAGES_TO_A_SLOT = 16
-"""Where memory is short, it is divided as for sequences of this many pages."""
+"""When memory is short, it is divided in the ratio of this many pages to one slot."""
 
-Room = tuple[Manifest, int]
-"""What one process runs of the model, and how many bytes it has for the state."""
+StateMemory = tuple[Manifest, int]
+"""One process's part of the model, and the bytes that it has for pages and slots."""
 
 
 @attrs.frozen(kw_only=True)
 class Budget:
+    """How long a sequence may be, and how much state the runner holds."""
+
     context: int
     capacity: Capacity
     idle: Capacity
-    """How much of it the prefix cache may keep for sequences that have ended."""
+    """How much of the capacity the prefix cache may keep for sequences that have ended."""
     caches_prefixes: bool
     windows: Sequence[int | None]
-    """For each cache group; `None` also where the context is no longer than the window."""
+    """Each cache group's sliding window; `None` if it has none, or the context fits in it."""
     page_bytes: Sequence[int]
-    """For each cache group. Like `slot_bytes`, it is over all processes."""
+    """Each cache group's page size. Like `slot_bytes`, it is summed over all processes."""
     slot_bytes: int
     hidden_size: int
     has_experts: bool = False
@@ -52,13 +55,14 @@ class Budget:
 
     @classmethod
     def of(cls, options: Options, model: Prepared, free: int) -> Self:
-        """For a whole model in this process, whose weights leave so many bytes."""
+        """Plan for a whole model in this process, with `free` bytes left by its weights."""
         manifest = model.library.manifest
-        room = min(free, model.device.largest_cache(manifest))
-        return cls.plan(options, model.source.config, [(manifest, room)])
+        usable = min(free, model.device.largest_cache(manifest))
+        return cls.plan(options, model.source.config, [(manifest, usable)])
 
     @classmethod
-    def plan(cls, options: Options, config: ModelConfig, rooms: Sequence[Room]) -> Self:
+    def plan(cls, options: Options, config: ModelConfig, memories: Sequence[StateMemory]) -> Self:
+        """Plan the largest context, and then the most concurrency, that fit in every process."""
         longest = longest_context(config)
         asked, total = options.context_window_size, options.max_total_seq_length
         if asked and asked > longest:
@@ -69,7 +73,7 @@ class Budget:
             raise RequestError(
                 f"max_total_seq_length is {total}, which is less than context_window_size, {asked}."
             )
-        planner = _Planner(options, rooms)
+        planner = _Planner(options, memories)
         required = pages_for(total or asked or 1)
         planner.check(required)
         context = asked or min(longest, total or longest)
@@ -85,7 +89,7 @@ class Budget:
                 f"attention_sink_size is {options.attention_sink_size}, but may be at most half "
                 f"of the context, which is {context} tokens."
             )
-        planner = _Planner(options, rooms, context)
+        planner = _Planner(options, memories, context)
         least = max(required, pages_for(context))
         cap = least if total else options.max_num_sequence * least
         saturated = max(cap, planner.most_slots * _PAGES_TO_A_SLOT)
@@ -100,27 +104,30 @@ class Budget:
             page_bytes=planner.page_bytes,
             slot_bytes=planner.slot_bytes,
             hidden_size=config.hidden_size,
-            has_experts=any(w.chosen < w.stack for part, _ in rooms for w in part.weights),
+            has_experts=any(w.chosen < w.stack for part, _ in memories for w in part.weights),
         )
 
 
 class _Planner:
-    """One sequence of the whole context comes first. What is left goes to running more at once."""
+    """Sizes the pools. One sequence of the whole context comes first, and the memory that is left
+    goes to running more at once."""
 
-    def __init__(self, options: Options, rooms: Sequence[Room], context: float = math.inf) -> None:
+    def __init__(
+        self, options: Options, memories: Sequence[StateMemory], context: float = math.inf
+    ) -> None:
         self._share, self._sequences = options.gpu_memory_utilization, options.max_num_sequence
-        self._rooms = [
+        self._memories = [
             ([g.page_bytes for g in manifest.cache_groups], manifest.slot_bytes, free)
-            for manifest, free in rooms
+            for manifest, free in memories
         ]
-        windows = (group.window for group in rooms[0][0].cache_groups)
+        windows = (group.window for group in memories[0][0].cache_groups)
         self.windows = [window if window and window < context else None for window in windows]
-        self.page_bytes = [sum(each) for each in zip(*(r[0] for r in self._rooms), strict=True)]
-        self.slot_bytes = sum(slot_bytes for _, slot_bytes, _ in self._rooms)
+        self.page_bytes = [sum(each) for each in zip(*(r[0] for r in self._memories), strict=True)]
+        self.slot_bytes = sum(slot_bytes for _, slot_bytes, _ in self._memories)
 
         guesses = options.spec_draft_length if options.speculative_mode != "disable" else 0
         in_flight = options.prefill_chunk_size * min(options.pipeline_parallel_stages, 2)
-        # Beside its window a sequence holds its chunks in flight, and the way back to a boundary.
+        # Beyond its window, a sequence holds its chunks in flight and the tokens since a snapshot.
         self._beside_window = max(in_flight, 2 * guesses + 1) + REWRITTEN_TOKENS + 2 * PAGE
         self._snapshot_pages = [pages_for(window) + 1 if window else 0 for window in self.windows]
         snapshot = _bytes_of(Capacity(self._snapshot_pages, 1), self.page_bytes, self.slot_bytes)
@@ -132,7 +139,8 @@ class _Planner:
         self.most_slots = self._sequences * slots_each + self._snapshots
 
     def capacity(self, least: int, load: int, cap: int | None = None) -> Capacity:
-        """For one sequence of `least` pages, or many with `load` pages, up to `cap`, in all."""
+        """The pools for one sequence of `least` pages, grown to hold `load` pages over all
+        sequences, but no more than `cap`."""
         pages, cap = [], cap or least
         for window, snapshot in zip(self.windows, self._snapshot_pages, strict=True):
             one = least if window is None else min(least, pages_for(window + self._beside_window))
@@ -142,6 +150,7 @@ class _Planner:
         return Capacity(pages, slots if self.slot_bytes else 0)
 
     def idle(self, context: int) -> Capacity:
+        """How many pages and slots the prefix cache may keep for sequences that have ended."""
         most = pages_for(max(context, min(4 * context, _IDLE_TOKENS)))
         pages = [min(most, each * self._snapshots or most) for each in self._snapshot_pages]
         return Capacity(pages, self._snapshots)
@@ -152,13 +161,14 @@ class _Planner:
         def too_large(number: int) -> bool:
             return any(
                 _bytes_of(capacity(number), page_bytes, slot_bytes) > free * self._share
-                for page_bytes, slot_bytes, free in self._rooms
+                for page_bytes, slot_bytes, free in self._memories
             )
 
         return low + bisect.bisect_left(range(low + 1, high + 1), True, key=too_large)
 
     def check(self, pages: int) -> None:
-        for page_bytes, slot_bytes, free in self._rooms:
+        """Raise unless one sequence of this many pages fits in every process."""
+        for page_bytes, slot_bytes, free in self._memories:
             if (needed := _bytes_of(self.capacity(pages, 0), page_bytes, slot_bytes)) > free:
                 state = ", with the recurrent state," if slot_bytes else ""
                 raise ModelbayError(
@@ -178,7 +188,7 @@ def pages_for(tokens: int) -> int:
 
 
 def longest_context(config: ModelConfig) -> int:
-    """Dynamic rope and yarn are made to run past the length that some configs state."""
+    """The model's context. Dynamic rope and YaRN extend it past what some configs state."""
     rope = config.rope
     if rope is not None and rope.scaling in ("dynamic", "yarn"):
         return max(config.context_length, int(rope.original_context * rope.factor))

@@ -31,7 +31,7 @@ def deploy(
     feature_blocks: tuple[int, ...],
     options: Options,
 ) -> tuple[Prepared, Deployment]:
-    """Whatever can be refused is, before the weights are fetched."""
+    """Start the workers and have them compile. Cheap checks come before fetching weights."""
     split = ParallelLayout(options.pipeline_parallel_stages, options.tensor_parallel_shards)
     split.check(source.name, source.config)
     if split.shards > 1:
@@ -58,7 +58,7 @@ def deploy(
     )
     prepared = with_features(with_adapters(prepared, adapters, check_memory=False), feature_blocks)
     deployment = Deployment(prepared, split, placement, options.ray_address)
-    if placement.device == "auto" and not deployment.uses_a_card:  # They reserved no cores.
+    if placement.device == "auto" and not deployment.uses_gpu:  # They reserved no cores.
         deployment.workers.close()
         placement = WorkerPlacement.plan(live_nodes(), workers, "cpu", options.threads)
         deployment = Deployment(prepared, split, placement, options.ray_address)

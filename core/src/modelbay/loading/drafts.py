@@ -1,4 +1,4 @@
-"""What guesses tokens for a model: a smaller model, or a draft head. It runs in this process."""
+"""Loads the draft for speculative decoding: a smaller model or a draft head, in this process."""
 
 from collections.abc import Mapping
 
@@ -25,16 +25,17 @@ class Draft:
     runner: Runner
     budget: Budget
     vocab_size: int
-    """The ids that both models have."""
+    """The number of token ids that both models have."""
     reads: str | None = None
-    """For a head, the model's entry point that gives its features."""
+    """For a draft head, the target model's entry point whose output it reads as features."""
     stream_sizes: Mapping[str, int] = attrs.field(factory=dict)
-    """Of the streams that a head is given."""
+    """For a draft head, the row size of each input stream."""
     token_ids: np.ndarray | None = None
-    """What each logit stands for, if they are for only some tokens."""
+    """The token id of each logit, if the draft has a reduced vocabulary."""
 
 
 def open_draft(options: Options, source: Source, tokenizer: Tokenizer) -> Source | None:
+    """Open the draft that the options name, if any, and check that it suits the model."""
     if (mode := options.speculative_mode) not in SPECULATIVE_MODES:
         head = open_head(mode, options.draft_model, source, weights=not options.random_weights)
         if head.config.feature_blocks and options.model_lib:
@@ -58,6 +59,7 @@ def open_draft(options: Options, source: Source, tokenizer: Tokenizer) -> Source
 
 
 def feature_blocks(draft: Source | None) -> tuple[int, ...]:
+    """The target model's blocks whose hidden states a draft head reads."""
     return draft.config.feature_blocks if isinstance(draft, HeadSource) else ()
 
 
@@ -69,7 +71,10 @@ def start_draft(
     threads: int,
     free: int,
 ) -> Draft | None:
-    """`runner` is the model's, if that is in this process too."""
+    """Prepare the draft and start its runner, within `free` bytes.
+
+    `runner` is the target model's, if that runs in this process. A head then shares its weights.
+    """
     if source is None:
         return None
     alike = attrs.evolve(options, context_window_size=None, attention_sink_size=None)

@@ -1,9 +1,8 @@
-"""A model's name and the options, to its tokenizer, manifest, budget and runner."""
+"""`load_model`: from a model's name and options to its tokenizer, manifest, budget and runner."""
 
 import contextlib
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import attrs
 
@@ -11,6 +10,7 @@ from modelbay import cache
 from modelbay.checkpoint.factors import LiveAdapter
 from modelbay.checkpoint.hub.names import at_revision
 from modelbay.errors import WorkerLostError
+from modelbay.json_types import JsonObject
 from modelbay.loading.budget import Budget
 from modelbay.loading.distributed import deploy
 from modelbay.loading.drafts import Draft, feature_blocks, open_draft, start_draft
@@ -39,14 +39,14 @@ class Backend:
     runner: Runner
     draft: Draft | None
     threads: int
-    """Of each process that computes the model."""
+    """The thread count of each process that computes the model."""
     local_threads: int
     """How many threads the kernels in this process need."""
     watch: Callable[[Callable[[WorkerLostError], None]], None] = lambda on_loss: None
-    """Takes a function to call when a worker is lost."""
+    """Registers a function to call when a worker is lost."""
     restart: Callable[[], None] = lambda: None
-    """After that, gives the runner new workers, whose state is empty."""
-    report_workers: Callable[[], list[dict[str, Any]]] | None = None
+    """Gives the runner new workers after a loss. Their KV cache is empty."""
+    report_workers: Callable[[], list[JsonObject]] | None = None
     """What each worker holds and has used, if there are workers."""
 
 
@@ -55,7 +55,7 @@ class LoadedModel:
     options: Options
     tokenizer: Tokenizer
     adapters: Mapping[str, tuple[Source, Tokenizer]]
-    """In the order of their numbers: where each one's settings are, and its tokenizer."""
+    """For each LoRA adapter, in the order of their numbers: its settings' source and tokenizer."""
     backend: Backend
     holds: cache.Holds
     """Keeps `modelbay cache` from removing the model's files, until it is released."""
@@ -71,9 +71,12 @@ class LoadedModel:
 
 @resources.limits_explained()
 def load_model(
-    name: ModelName, given: Mapping[str, Any], make_room: MakeRoom = lambda device, needed: None
+    name: ModelName, given: Mapping[str, object], make_room: MakeRoom = lambda device, needed: None
 ) -> LoadedModel:
-    """Whatever is missing is downloaded, compiled and converted. `given` are `EngineOptions`."""
+    """Load a model, after downloading, compiling and converting whatever is missing.
+
+    `given` holds `EngineOptions`.
+    """
     asked, holds = Options.read(given), cache.Holds()
     with contextlib.ExitStack() as on_failure, holds.collecting():
         on_failure.callback(holds.release)
@@ -144,7 +147,7 @@ def _start_on_workers(
 ) -> Backend:
     prepared, deployment = deploy(source, package, adapters, feature_blocks(draft), options)
     try:
-        budget = Budget.plan(options, prepared.source.config, deployment.rooms())
+        budget = Budget.plan(options, prepared.source.config, deployment.state_memory())
         threads, free = min(deployment.threads, usable_cores()), prepared.device.free_memory()
         return Backend(
             prepared=prepared,

@@ -1,8 +1,8 @@
-"""How an engine is set up: what a user may give, and what that comes to."""
+"""An engine's options: `EngineOptions` as a user gives them, and `Options` once checked."""
 
 import os
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, Self, TypedDict, get_args
+from typing import Literal, Self, TypedDict, get_args
 
 import attrs
 
@@ -19,7 +19,7 @@ _Path = str | os.PathLike[str]
 MODES: dict[str, int] = {"interactive": 1, "local": 4, "server": 128}
 """How many sequences each mode runs at once."""
 SPECULATIVE_MODES = ("disable", "small_draft", "prompt_lookup")
-"""The core's own. Plugins add those of draft heads."""
+"""The built-in modes. Plugins add one for each kind of draft head."""
 MAX_ADAPTERS = 256
 _USUAL_SINK = 4
 
@@ -116,7 +116,7 @@ class Options:
     draft_model: str | None
     draft_model_lib: str | None
     spec_draft_length: int
-    """The most, if it `adapts_draft`."""
+    """The draft tokens for one step; only an upper limit if `adapts_draft`."""
     adapts_draft: bool
     spec_tree_width: int | None
     dataset: str | None
@@ -132,7 +132,7 @@ class Options:
         return workers > 1 or self.ray_address is not None
 
     @classmethod
-    def read(cls, values: Mapping[str, Any]) -> Self:
+    def read(cls, values: Mapping[str, object]) -> Self:
         fields = Fields(values)
         mode = fields.choice("mode", get_args(Mode), "server")
         sources = fields.get("picture_sources", ("public_url",))
@@ -142,7 +142,7 @@ class Options:
             raise fields.error(
                 "picture_sources", f"must be a list out of {get_args(PictureSource)}"
             )
-        # MLC writes -1 for "unused". A sliding window there is a context that never fills.
+        # MLC writes -1 for "unused". Its sliding window is our context with attention sinks.
         window = max(fields.integer("sliding_window_size", 0, -1), 0) or None
         sink = fields.integer("attention_sink_size", -1, -1)
         if window and "context_window_size" in fields:
@@ -194,7 +194,7 @@ class Options:
 
 
 def needs_draft_model(speculative_mode: object) -> bool:
-    """A head that lies in the model's own checkpoint needs none."""
+    """Whether the mode needs `draft_model`. A head in the model's own checkpoint does not."""
     if speculative_mode in SPECULATIVE_MODES:
         return speculative_mode == "small_draft"
     return isinstance(speculative_mode, str) and speculative_mode in head_names()

@@ -22,9 +22,9 @@ SAVED = (
 
 
 def with_saved_options(
-    source: Source, package: Package | None, given: Mapping[str, Any]
+    source: Source, package: Package | None, given: Mapping[str, object]
 ) -> dict[str, Any]:
-    """What is given comes first, then the library's, then the folder's."""
+    """Merge the options: those given win over the library's, and those over the folder's."""
     options = {name: value for name, value in given.items() if value is not None}
     saved = [package.about.section("options")] if package else []
     saved.append(source.folder.saved_options())
@@ -37,7 +37,7 @@ def with_saved_options(
 
 
 def to_save(source: Source, given: Mapping[str, Any]) -> dict[str, int]:
-    """Those of the given options that can be saved, checked as an engine would check them."""
+    """The given options that can be saved with a model, checked as an engine would check them."""
     options = {name: given[name] for name in SAVED if given.get(name) not in (None, -1)}
     read = Options.read(options)
     split = ParallelLayout(read.pipeline_parallel_stages, read.tensor_parallel_shards)
@@ -51,6 +51,6 @@ def to_save(source: Source, given: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _in_use(settings: Settings) -> dict[str, int]:
-    """MLC writes -1 for an option that is not."""
+    """The saved options that are set. MLC writes -1 for one that is unset."""
     names = (name for name in SAVED if name in settings and settings.number(name) >= 0)
     return {name: settings.size(name) if settings.number(name) else 0 for name in names}

@@ -1,1 +1,1 @@
-"""The OpenAI-shaped calls: fields and messages to jobs, and their updates to replies."""
+"""The OpenAI-style API: turns a request into jobs, and the jobs' updates into replies."""

@@ -1,5 +1,7 @@
-"""Handlers for urllib that reach only public addresses, so that a server's clients cannot have it
-call on its own machine or network. Each redirect passes through them again."""
+"""Handlers for urllib that reach only public addresses, against server-side request forgery.
+
+A server's clients must not make it call its own machine or network. Each redirect is checked again.
+"""
 
 import http.client
 import ipaddress
@@ -33,7 +35,7 @@ def public_addresses(host: str, port: int | None) -> list[str]:
 
 
 def _connect(target: tuple[str, int], *arguments: Any) -> socket.socket:
-    """To the very addresses that were checked: a name may resolve differently the next time."""
+    """Connect to the very addresses that were checked: a name may resolve differently next time."""
     *earlier, last = public_addresses(*target)
     for address in earlier:
         try:

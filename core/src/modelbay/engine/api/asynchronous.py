@@ -1,4 +1,4 @@
-"""`modelbay.AsyncEngine`."""
+"""`modelbay.AsyncEngine`, the Python API for asyncio."""
 
 import asyncio
 import contextlib
@@ -67,7 +67,7 @@ class AsyncReplyStream(AsyncIterator[Any]):
         return await anext(self._chunks)
 
     async def close(self) -> None:
-        """A reader that is waiting in another task gets an error."""
+        """Cancel the request. A reader that is waiting in another task gets an error."""
         cancel(self._jobs)
         with contextlib.suppress(RuntimeError):
             await self._chunks.aclose()
@@ -86,7 +86,7 @@ async def _results(call: ApiCall) -> AsyncGenerator[Any]:
     event_loop = asyncio.get_running_loop()
 
     def deliver(event: Event) -> None:
-        # An event loop that has closed must not take the engine's thread with it.
+        # An event loop that has closed must not crash the engine's thread.
         with contextlib.suppress(RuntimeError):
             event_loop.call_soon_threadsafe(events.put_nowait, event)
 

@@ -1,4 +1,4 @@
-"""What chat and text completions share: their fields, their jobs, and the frame of a reply."""
+"""The base classes of API calls: their common fields, their jobs, and the envelope of a reply."""
 
 import abc
 import hashlib
@@ -15,6 +15,7 @@ from modelbay.engine.api.replies import (
     Completion,
     CompletionTokensDetails,
     PromptTokensDetails,
+    Reply,
     Usage,
 )
 from modelbay.engine.batching.job import Job, Update
@@ -32,7 +33,8 @@ from modelbay.text.stream import TextStream
 MAX_N = 128
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_TOP_LOGPROBS = 20
-_MOST_KEPT = 3 / 4
+_MOST_SYSTEM_SHARE = 3 / 4
+"""With attention sinks, the largest share of the context that a system prompt may pin."""
 
 
 class ApiCall(abc.ABC):
@@ -55,7 +57,7 @@ class ApiCall(abc.ABC):
     @abc.abstractmethod
     def reply(self, updates: list[Update]) -> Any: ...
 
-    def chunks(self, updates: list[Update]) -> Iterable[Any]:
+    def chunks(self, updates: list[Update]) -> Iterable[Completion]:
         return ()
 
     def last_chunks(self) -> Iterable[Any]:
@@ -67,6 +69,8 @@ class ApiCall(abc.ABC):
 
 
 class CompletionCall(ApiCall):
+    """What chat completions and text completions share."""
+
     OBJECTS: tuple[str, str]
     """The `object` of a whole reply, and of a chunk."""
 
@@ -88,12 +92,12 @@ class CompletionCall(ApiCall):
         self._vocabulary = model.tokenizer._vocabulary
 
     @abc.abstractmethod
-    def _choice(self, update: Update) -> Any:
-        """A whole reply, which `update` holds."""
+    def _choice(self, update: Update) -> Reply:
+        """The choice for a whole reply, which `update` holds."""
 
     @abc.abstractmethod
-    def _deltas(self, update: Update) -> Iterable[Any]:
-        """The choice of each chunk that an update makes."""
+    def _deltas(self, update: Update) -> Iterable[Reply]:
+        """The choices that stream an update, one for each chunk."""
 
     def reply(self, updates: list[Update]) -> Completion:
         wholes = [Update(job.index) for job in self.jobs]
@@ -103,15 +107,15 @@ class CompletionCall(ApiCall):
             whole.tokens += update.tokens
             whole.scores += update.scores
             whole.finish_reason = update.finish_reason
-        return self._frame([self._choice(whole) for whole in wholes], self._usage())
+        return self._completion([self._choice(whole) for whole in wholes], self._usage())
 
     def chunks(self, updates: list[Update]) -> Iterable[Completion]:
-        return [self._frame([choice]) for update in updates for choice in self._deltas(update)]
+        return [self._completion([choice]) for update in updates for choice in self._deltas(update)]
 
     def last_chunks(self) -> Iterable[Completion]:
-        return [self._frame([], self._usage())] if self._usage_chunk else []
+        return [self._completion([], self._usage())] if self._usage_chunk else []
 
-    def _read_rules(self, fields: Fields, **more: Any) -> GenerationParams:
+    def _read_params(self, fields: Fields, **more: Any) -> GenerationParams:
         defaults = self.model.sampling
         # MLC and llama.cpp mean no limit by -1.
         limit = fields.integer("max_tokens", defaults.max_new_tokens, -1)
@@ -138,47 +142,50 @@ class CompletionCall(ApiCall):
         )
 
     def _text_streams(
-        self, rules: GenerationParams, reply_prefix: str | None = None, marks: Collection[int] = ()
+        self, params: GenerationParams, reply_prefix: str | None = None, marks: Collection[int] = ()
     ) -> Callable[[], TextStream]:
-        """`marks` are the control tokens that the parser must see."""
+        """A factory of detokenizers. `marks` are the control tokens that the parser must see."""
         vocabulary, watched = self._vocabulary, dict[str, int]()
-        for stop in rules.stop_strings:
+        for stop in params.stop_strings:
             watched |= control_tokens_in(stop, vocabulary)
         shown = vocabulary.special_ids if self._shows_controls else marks
-        return lambda: TextStream(vocabulary, rules.stop_strings, reply_prefix, shown, watched)
+        return lambda: TextStream(vocabulary, params.stop_strings, reply_prefix, shown, watched)
 
     def _add_jobs(
         self,
         tokens: list[int],
-        rules: GenerationParams,
+        params: GenerationParams,
         new_reply: Callable[[], ReplyState],
         pictures: Iterable[Picture] = (),
-        kept: int = 0,
+        system_tokens: int = 0,
     ) -> None:
+        """Add the `n` jobs of one prompt."""
         longest, context = self.model.longest, self.model.budget.context
-        if kept > context * _MOST_KEPT:  # The window would have no room to move in.
+        if (
+            system_tokens > context * _MOST_SYSTEM_SHARE
+        ):  # The window would have no room to move in.
             if len(tokens) >= context:
                 raise RequestError(
-                    f"The system prompt takes {kept} of the window's {context} tokens, so the "
-                    f"chat's {len(tokens)} cannot slide through. Shorten the system prompt.",
+                    f"The system prompt takes {system_tokens} of the window's {context} tokens, "
+                    f"so the chat's {len(tokens)} cannot slide through. Shorten the system prompt.",
                     param="messages",
                     code="context_length_exceeded",
                 )
-            longest, kept = context, 0
+            longest, system_tokens = context, 0
         placed = self.model.place(tokens, pictures)
         for copy in range(self._n):
-            sampler = Sampler(rules.sampling, tokens, copy, rules.stop_tokens)
+            sampler = Sampler(params.sampling, tokens, copy, params.stop_tokens)
             sequence = Sequence(
                 tokens,
                 pictures,
                 salt=self._salt,
                 adapter=self.model.adapter,
-                kept=kept,
+                system_tokens=system_tokens,
                 positions=placed.positions,
                 spans=placed.spans,
             )
             self._add_job(
-                Generation(len(self.jobs), sequence, rules, sampler, new_reply(), longest)
+                Generation(len(self.jobs), sequence, params, sampler, new_reply(), longest)
             )
 
     def _generation(self, index: int) -> Generation:
@@ -187,7 +194,8 @@ class CompletionCall(ApiCall):
         return job
 
     def _stop_reason(self, update: Update) -> str | int | None:
-        """As in vLLM, the model's own stop tokens go unnamed."""
+        """The stop string or token that ended a reply. As in vLLM, the model's own stop tokens are
+        not reported."""
         reason = self._generation(update.index).stop_reason if update.finish_reason else None
         return reason if isinstance(reason, str) or reason in self._own_stop_tokens else None
 
@@ -201,7 +209,7 @@ class CompletionCall(ApiCall):
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _frame(self, choices: list[Any], usage: Usage | None = None) -> Completion:
+    def _completion(self, choices: list[Reply], usage: Usage | None = None) -> Completion:
         kind = self.OBJECTS[self.stream]
         return Completion(self.id, kind, self._created, self.name, choices, usage)
 
@@ -224,7 +232,7 @@ class CompletionCall(ApiCall):
         return Usage(prompt, generated, prompt + generated, *details)
 
 
-def read_ids(value: Any) -> list[int] | None:
+def read_ids(value: object) -> list[int] | None:
     """`value` as a list of whole numbers, if it is one."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list | tuple):

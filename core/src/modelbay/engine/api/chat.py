@@ -9,7 +9,7 @@ import attrs
 from modelbay.engine.api.call import MAX_TOP_LOGPROBS, CompletionCall
 from modelbay.engine.api.limits import check_total, read_truncation
 from modelbay.engine.api.prompt import Chat, chat_prompt
-from modelbay.engine.api.reading import Reading, place_after, with_marks
+from modelbay.engine.api.reading import ReplySettings, place_after, with_marks
 from modelbay.engine.api.replies import (
     ChatChoice,
     ChatChunkChoice,
@@ -33,7 +33,7 @@ from modelbay.text.reply.events import Event, merged
 from modelbay.text.reply.format import ReplyFormat
 
 _PROMPT_END = 32
-"""So many tokens hold any mark that a prompt may end with."""
+"""How many of a prompt's last tokens to decode. They hold any marker that it may end with."""
 
 
 class ChatCall(CompletionCall):
@@ -45,70 +45,76 @@ class ChatCall(CompletionCall):
         top = fields.integer("top_logprobs", 0, 0, MAX_TOP_LOGPROBS)
         if top and not self._scored:
             raise fields.error("top_logprobs", "needs logprobs to be true")
-        rules = self._read_rules(fields, top_logprobs=top if self._scored else None)
+        params = self._read_params(fields, top_logprobs=top if self._scored else None)
         chat = Chat.read(fields)
-        offer, structure = ToolSet.read(fields), Structure.read(fields)
-        if offer:  # Little of a call is fixed, and a model writes it best in its own tokens.
-            rules = attrs.evolve(rules, jump_forward=fields.flag("jump_forward"))
+        tool_set, structure = ToolSet.read(fields), Structure.read(fields)
+        if tool_set:  # Little of a call is fixed, and a model writes it best in its own tokens.
+            params = attrs.evolve(params, jump_forward=fields.flag("jump_forward"))
         budget = fields.integer(
             "thinking_token_budget", 0 if chat.rendering.forbids_thinking else -1, -1
         )
-        kept = read_truncation(model, fields, rules.max_tokens or 1)
+        kept = read_truncation(model, fields, params.max_tokens or 1)
         fields.only("modalities", ["text"])
         fields.finish()
-        if offer and structure and not structure.schemas:
+        if tool_set and structure and not structure.schemas:
             raise fields.error(structure.param, "cannot be combined with tools")
 
-        tokenizer, self._as_functions = model.tokenizer, bool(offer and offer.as_functions)
-        format = tokenizer._habits.format(calls=offer is not None)
-        controls = format.control_tokens(self._vocabulary, calls=offer is not None)
-        rules = self._constrained(rules, offer, structure, format, controls)
+        tokenizer, self._as_functions = model.tokenizer, bool(tool_set and tool_set.as_functions)
+        format = tokenizer._habits.format(calls=tool_set is not None)
+        controls = format.control_tokens(self._vocabulary, calls=tool_set is not None)
+        params = self._constrained(params, tool_set, structure, format, controls)
         prefix = None if chat.rendering.continues else tokenizer._conversation.reply_prefix
-        # Where a grammar leaves no room for the format's opening, the prompt takes it.
-        opening, prefix = (prefix or "", None) if rules.verbatim else ("", prefix)
-        prompt = chat_prompt(model, chat, offer.tools if offer else None, opening, kept)
+        # If a grammar would forbid the format's reply prefix, that goes into the prompt instead.
+        opening, prefix = (prefix or "", None) if params.verbatim else ("", prefix)
+        prompt = chat_prompt(model, chat, tool_set.tools if tool_set else None, opening, kept)
         check_total(model, len(prompt.tokens) * self._n, "n")
 
         ending = tokenizer.decode(token for token in prompt.tokens[-_PROMPT_END:] if token >= 0)
         place = place_after(format, ending, chat.continued)
-        bound = rules.constraint is not None
-        reading = Reading(
-            format=format, offer=offer, place=place, controls=controls, has_grammar=bound
+        bound = params.constraint is not None
+        settings = ReplySettings(
+            format=format, tool_set=tool_set, place=place, controls=controls, has_grammar=bound
         )
         own_stops = () if bound else tokenizer._stop_texts
-        course = reading.course(self._vocabulary, math.inf if budget == -1 else budget)
-        rules = attrs.evolve(rules, stop_strings=[*rules.stop_strings, *own_stops], course=course)
-        new_text = self._text_streams(rules, prefix, set(controls.values()))
-        anywhere = {*with_marks(rules.stop_strings), *own_stops}
+        thinking = settings.thinking_rules(self._vocabulary, math.inf if budget == -1 else budget)
+        params = attrs.evolve(
+            params, stop_strings=[*params.stop_strings, *own_stops], thinking=thinking
+        )
+        new_text = self._text_streams(params, prefix, set(controls.values()))
+        anywhere = {*with_marks(params.stop_strings), *own_stops}
 
         def new_reply() -> ReplyState:
-            return ReplyState(new_text(), reading.new_parser(), anywhere, self._min_tokens)
+            return ReplyState(new_text(), settings.new_parser(), anywhere, self._min_tokens)
 
-        self._add_jobs(prompt.tokens, rules, new_reply, prompt.pictures, prompt.kept)
+        self._add_jobs(prompt.tokens, params, new_reply, prompt.pictures, prompt.system_tokens)
         self._calls = [0] * len(self.jobs)
         self._begun: set[int] = set()
 
     def _constrained(
         self,
-        rules: GenerationParams,
-        offer: ToolSet | None,
+        params: GenerationParams,
+        tool_set: ToolSet | None,
         structure: Structure | None,
         format: ReplyFormat,
         controls: dict[str, int],
     ) -> GenerationParams:
-        promised = structure is not None or (offer is not None and offer.binds)
+        """Add the grammar for the request's tools or structured output.
+
+        A grammar that only limits the reply to one call is optional, and is left out if it fails.
+        """
+        promised = structure is not None or (tool_set is not None and tool_set.guarantees_calls)
         try:
-            if offer and (promised or not offer.parallel):
-                structure = call_grammar(offer, format, controls, structure, rules.jump_forward)
+            if tool_set and (promised or not tool_set.parallel):
+                structure = call_grammar(tool_set, format, controls, structure, params.jump_forward)
             constraint = self.model.constraint(structure)
         except RequestError:
             if promised:
                 raise
-            return rules  # The parser too reads only one call, whatever the tools' schemas are.
+            return params  # The parser reads only one call in any case.
         if structure is None:
-            return rules
+            return params
         return attrs.evolve(
-            rules, constraint=constraint, checks=structure.checks, verbatim=not offer
+            params, constraint=constraint, checks=structure.checks, verbatim=not tool_set
         )
 
     def _choice(self, update: Update) -> ChatChoice:

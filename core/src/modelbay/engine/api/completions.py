@@ -1,7 +1,6 @@
 """`completions.create`: texts or token ids, continued."""
 
 import codecs
-from typing import Any
 
 import attrs
 
@@ -9,7 +8,7 @@ from modelbay.engine.api.call import MAX_TOP_LOGPROBS, CompletionCall, read_ids
 from modelbay.engine.api.infill import InfillPrompt
 from modelbay.engine.api.limits import MAX_SEQUENCES, check_total, prompt_limit, read_truncation
 from modelbay.engine.api.replies import TextChoice, TextLogprobs
-from modelbay.engine.batching.job import Scored, Update
+from modelbay.engine.batching.job import TokenScore, Update
 from modelbay.engine.decoding.reply import ReplyState
 from modelbay.engine.decoding.structure import Structure
 from modelbay.engine.model import RunningModel
@@ -26,9 +25,11 @@ def read_prompts(
     reply: int = 0,
     infill: InfillPrompt | None = None,
 ) -> list[tuple[str | None, list[int]]]:
-    """Each prompt's text, if it was given as one and is whole, and its ids.
+    """Read the prompts in the field `name`. Each has its text, which is `None` if it was given as
+    ids or was truncated, and its ids.
 
-    A prompt that is cut keeps its end if it is to have a `reply` of so many tokens, else its start.
+    `reply` is the number of tokens to be generated. Truncation keeps a prompt's end if there are
+    any, and else its start.
     """
     given = fields.get(name)
     given = given.tolist() if hasattr(given, "tolist") else given
@@ -75,21 +76,21 @@ class TextCall(CompletionCall):
         if infill and self._echo:
             raise fields.error("echo", "cannot be combined with suffix")
         scored = self._echo and self._top is not None
-        rules = self._read_rules(fields, top_logprobs=self._top, score_prompt=scored)
+        params = self._read_params(fields, top_logprobs=self._top, score_prompt=scored)
         self._prompts = read_prompts(
-            model, fields, "prompt", self._n, reply=rules.max_tokens or 1, infill=infill
+            model, fields, "prompt", self._n, reply=params.max_tokens or 1, infill=infill
         )
         structure = Structure.read(fields)
         fields.finish()
         if infill:
-            rules = attrs.evolve(rules, stop_tokens={*rules.stop_tokens, *infill.stop_tokens})
+            params = attrs.evolve(params, stop_tokens={*params.stop_tokens, *infill.stop_tokens})
         if structure:
             constraint = model.constraint(structure)
-            rules = attrs.evolve(rules, constraint=constraint, checks=structure.checks)
-        new_text = self._text_streams(rules)
+            params = attrs.evolve(params, constraint=constraint, checks=structure.checks)
+        new_text = self._text_streams(params)
         for _, ids in self._prompts:
-            model.check_length(len(ids), "prompt", reply=rules.max_tokens != 0, whole=scored)
-            self._add_jobs(ids, rules, lambda: ReplyState(new_text(), min_tokens=self._min_tokens))
+            model.check_length(len(ids), "prompt", reply=params.max_tokens != 0, whole=scored)
+            self._add_jobs(ids, params, lambda: ReplyState(new_text(), min_tokens=self._min_tokens))
         self._prompt_lengths: dict[int, int] = {}
 
     def _choice(self, update: Update) -> TextChoice:
@@ -101,10 +102,10 @@ class TextCall(CompletionCall):
             text = prompt if self._echo else ""
             if self._echo and logprobs:
                 self._add_prompt(logprobs, update.index, prompt)
-        for score in update.scores if logprobs else ():
-            self._add(
-                logprobs, score.token, score, self._prompt_lengths[update.index] + score.offset
-            )
+        if logprobs:
+            start = self._prompt_lengths[update.index]
+            for score in update.scores:
+                self._add(logprobs, score.token, score, start + score.offset)
         text, stop = text + update.text, self._stop_reason(update)
         return TextChoice(
             update.index, text, update.finish_reason, logprobs, self._ids(update), stop
@@ -115,6 +116,7 @@ class TextCall(CompletionCall):
         return [self._choice(update)] if news else []
 
     def _add_prompt(self, logprobs: TextLogprobs, index: int, text: str) -> None:
+        """Add the log-probabilities of an echoed prompt, with each token's offset in its text."""
         job, (_, ids) = self._generation(index), self._prompts[index // self._n]
         decoder, offset = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
         for token, score in zip(ids, [None, *job.prompt_scores], strict=True):
@@ -126,11 +128,13 @@ class TextCall(CompletionCall):
             elif token not in self._vocabulary.special_ids:
                 offset = min(offset + len(piece.removeprefix(" ")), len(text))
 
-    def _add(self, logprobs: Any, token: int, score: Scored | None, offset: int) -> None:
+    def _add(
+        self, logprobs: TextLogprobs, token: int, score: TokenScore | None, offset: int
+    ) -> None:
         logprobs.tokens.append(self._token_text(token))
         logprobs.text_offset.append(offset)
-        logprobs.token_logprobs.append(score and score.logprob)
+        logprobs.token_logprobs.append(score.logprob if score else None)
         top: dict[str, float] = {}
         for other, logprob in [*score.top, (token, score.logprob)] if score else ():
             top.setdefault(self._token_text(other), logprob)
-        logprobs.top_logprobs.append(score and top)
+        logprobs.top_logprobs.append(top if score else None)

@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
@@ -27,14 +26,14 @@ class EmbeddingCall(ApiCall):
         width = recipe.dimensions(width)
         self._dimensions: int = fields.integer("dimensions", width, 1, width)
         self._encoding = fields.choice("encoding_format", ("float", "base64"), "float")
-        self._fields, self._rule = fields, LengthRule(model, fields, cuts=False)
+        self._fields, self._rule = fields, LengthRule(model, fields, truncates=False)
         self._prompt, inputs = self._read_prompt(), self._read_inputs()
         fields.finish()
         skipped = 0
         if self._prompt and not recipe.pools_prompt:
-            skipped = len(self._rule.encode(self._prompt, "input", framed=True))
+            skipped = len(self._rule.encode(self._prompt, "input", add_special_tokens=True))
             skipped -= len(model.tokenizer._closing)
-        self._pools: list[_Pool] = []
+        self._pools: list[_PoolingJob] = []
         total = 0
         for index, given in enumerate(inputs):
             ids = self._ids(given, index)
@@ -42,7 +41,7 @@ class EmbeddingCall(ApiCall):
             spans = [(0, len(ids))] if model.manifest.whole_sequences else ()
             sequence = Sequence(ids, salt=self._salt, adapter=model.adapter, spans=spans)
             first = min(skipped if isinstance(given, str) else 0, len(ids) - 1)
-            self._pools.append(_Pool(index, sequence, recipe.poolings, first))
+            self._pools.append(_PoolingJob(index, sequence, recipe.poolings, first))
             self._add_job(self._pools[-1])
 
     def reply(self, updates: list[Update]) -> Embeddings:
@@ -72,7 +71,7 @@ class EmbeddingCall(ApiCall):
             )
         return prompts[name]
 
-    def _read_inputs(self) -> Collection[Any]:
+    def _read_inputs(self) -> Collection[object]:
         given = self._fields.get("input")
         given = given.tolist() if hasattr(given, "tolist") else given
         if not isinstance(given, list | tuple) or read_ids(given[:1]) is not None:
@@ -81,10 +80,10 @@ class EmbeddingCall(ApiCall):
             raise self._fields.error("input", f"may hold up to {MAX_SEQUENCES} entries")
         return given
 
-    def _ids(self, given: Any, index: int) -> list[int]:
+    def _ids(self, given: object, index: int) -> list[int]:
         rule, closing = self._rule, []
         if isinstance(given, str):
-            ids = rule.encode(self._prompt + given, "input", framed=True)
+            ids = rule.encode(self._prompt + given, "input", add_special_tokens=True)
             closing = self.model.tokenizer._closing
         elif (read := read_ids(given)) is not None:
             ids = read
@@ -99,7 +98,7 @@ class EmbeddingCall(ApiCall):
         return ids
 
 
-class _Pool(Job):
+class _PoolingJob(Job):
     """Pools the states from the position `first` on, and asks only for the rows that this needs."""
 
     entry_point = STATES
@@ -135,7 +134,8 @@ class _Pool(Job):
 
 
 def _with_rows(pooling: str, total: np.ndarray | None, rows: np.ndarray, first: int) -> np.ndarray:
-    """Sums run row by row, so they are the same however the text was cut into steps."""
+    """Add rows to a pooling's running total. Sums run row by row, so the result does not depend on
+    how the text was split into steps."""
     if pooling == "cls":
         return rows[0].astype(float) if total is None else total
     if pooling == "lasttoken":

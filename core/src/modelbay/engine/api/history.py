@@ -1,4 +1,4 @@
-"""Puts earlier thinking, calls and results where a chat format looks for them."""
+"""Rewrites a chat's earlier thinking, tool calls and results to suit its template."""
 
 import collections
 import hashlib
@@ -48,7 +48,10 @@ def _fit_calls(habits: Habits, messages: Sequence[Message]) -> Sequence[Message]
 
 
 def _with_ids(messages: Sequence[Message], any_id: bool) -> list[Message]:
-    """A call without an id gets one, and a result without one answers the next such call."""
+    """Give each call and result an id. A result without one answers the next call in order.
+
+    Unless the template takes `any_id`, ids become nine letters and digits.
+    """
 
     def fitted(id: object) -> object:
         if any_id or re.fullmatch("[A-Za-z0-9]{9}", str(id)):
@@ -79,7 +82,7 @@ def _with_arguments_as_text(message: Message) -> Message:
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
-    """Several calls and their results as turns of one each, for a format that has no more."""
+    """Split parallel calls into turns of one call and its result, for a format without them."""
     waiting, turns = collections.deque(messages), []
     while waiting:
         message = waiting.popleft()
@@ -112,6 +115,7 @@ def _with_calls_as_text(message: Message, syntax: ToolSyntax) -> Message:
 
 
 def _results_as_user(messages: Sequence[Message]) -> list[Message]:
+    """Turn tool results into user messages, for a template that has no place for them."""
     turns: list[list[Message]] = []
     for previous, message in zip([None, *messages], messages, strict=False):
         turn = message

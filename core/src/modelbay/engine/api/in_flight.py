@@ -16,7 +16,8 @@ class InFlight:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Weak, so that a stream that was dropped unread holds nothing.
+        # By id: the call, its sequences and its prompt tokens. The reference is weak, so that a
+        # stream that was dropped unread holds nothing.
         self._calls: dict[str, tuple[weakref.ref[ApiCall], int, int]] = {}
         self._sequences = self._tokens = 0
         self._sweep_at = 0

@@ -1,4 +1,4 @@
-"""A completion's `suffix`: the prompt that asks for the text between two others."""
+"""Fill-in-the-middle: the prompt for a completion that has a `suffix`."""
 
 import re
 
@@ -29,7 +29,8 @@ class InfillPrompt:
         self._controls = Controls(tokenizer._encoder.stretches, marks, {}, ())
 
     def encode(self, prefix: str, limit: Limit) -> list[int]:
-        """A mark's name in either text stays text, as it may well stand in a source file."""
+        """Tokenize the prompt. A marker's name in the prefix or suffix stays plain text, since a
+        source file may well contain it."""
         given = [{"role": "user", "content": text} for text in (prefix, self._suffix)]
         before, after = self._controls.escape(given, None, limit.characters)[0]
         texts = {"{prefix}": before["content"], "{suffix}": after["content"]}

@@ -10,7 +10,7 @@ MAX_SEQUENCES = 4096
 MAX_REQUEST_TOKENS = 1 << 22
 """The tokens of all prompts, times `n`."""
 MAX_PROMPT_TOKENS = 1 << 19
-"""Where the context is no limit: with attention sinks, and in `/tokenize`."""
+"""The longest prompt where the context sets no limit: with attention sinks, and in `/tokenize`."""
 
 
 def prompt_limit(model: RunningModel, param: str, *, past_context: bool = False) -> Limit:
@@ -20,7 +20,10 @@ def prompt_limit(model: RunningModel, param: str, *, past_context: bool = False)
 
 
 def read_truncation(model: RunningModel, fields: Fields, reply: int) -> int | None:
-    """How many tokens of a prompt are kept. -1 asks for as many as leave room for the `reply`."""
+    """Read `truncate_prompt_tokens`: how many tokens of a prompt to keep, or `None` for all.
+
+    -1 keeps as many as leave `reply` tokens free, and at least half of the context.
+    """
     kept: int | None = fields.integer("truncate_prompt_tokens", None, -1)
     if kept == 0:
         raise fields.error("truncate_prompt_tokens", "must be 1 or more, or -1 for the context")

@@ -1,13 +1,14 @@
-"""MLC-LLM's classes, so that a program for it changes only its import."""
+"""MLC-LLM's engine classes, so that a program written for MLC-LLM changes only its import."""
 
 import dataclasses
 import types
 from typing import Any
 
 from modelbay.engine import mlc_names
-from modelbay.engine.api.asynchronous import AsyncEngine
-from modelbay.engine.api.sync import Engine
+from modelbay.engine.api.asynchronous import AsyncEndpoint, AsyncEngine
+from modelbay.engine.api.sync import Endpoint, Engine
 from modelbay.errors import RequestError
+from modelbay.json_types import JsonObject
 from modelbay.loading.model import ModelName
 
 
@@ -37,19 +38,19 @@ class _MLCBase:
     def __init__(
         self,
         model: ModelName,
-        device: Any = "auto",
+        device: object = "auto",
         *,
         model_lib: str | None = None,
         mode: str | None = None,
         engine_config: EngineConfig | None = None,
         enable_tracing: bool = False,
-        **options: Any,
+        **options: object,
     ) -> None:
         """Further `options` are `Engine`'s, such as `quantization`."""
-        given: dict[str, Any] = {"model_lib": model_lib, "mode": mode}
+        given: dict[str, object] = {"model_lib": model_lib, "mode": mode}
         given |= {"device": str(device).removesuffix(":0"), "enable_tracing": enable_tracing}
-        options = _options(engine_config or EngineConfig(), given | options)
-        self._engine: Any = self._KIND(model, **options)
+        translated = _options(engine_config or EngineConfig(), given | options)
+        self._engine: Any = self._KIND(model, **translated)
         self.tokenizer = self._engine.tokenizer
         self.chat = types.SimpleNamespace(completions=_Endpoint(self._engine.chat.completions))
         self.completions = _Endpoint(self._engine.completions)
@@ -82,14 +83,14 @@ class AsyncMLCEngine(_MLCBase):
 
 
 class _Endpoint:
-    def __init__(self, endpoint: Any) -> None:
+    def __init__(self, endpoint: Endpoint | AsyncEndpoint) -> None:
         self._endpoint = endpoint
 
-    def create(self, *, extra_body: dict[str, Any] | None = None, **fields: Any) -> Any:
+    def create(self, *, extra_body: JsonObject | None = None, **fields: object) -> Any:
         return self._endpoint.create(**mlc_names.request_fields(fields | (extra_body or {})))
 
 
-def _options(config: EngineConfig, arguments: dict[str, Any]) -> dict[str, Any]:
+def _options(config: EngineConfig, arguments: dict[str, object]) -> dict[str, Any]:
     given = {name: value for name, value in vars(config).items() if value is not None}
     for name, value in arguments.items():
         if value is not None and given.setdefault(name, value) != value:

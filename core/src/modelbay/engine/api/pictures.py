@@ -1,4 +1,4 @@
-"""A picture, however it was given, to an upright RGB image."""
+"""Loads a picture from a URL, data URI, file, bytes or PIL image, as an upright RGB image."""
 
 import base64
 import io
@@ -8,7 +8,6 @@ import urllib.parse
 import urllib.request
 import warnings
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -22,14 +21,14 @@ from modelbay.system.child import ChildError, ChildPool
 MAX_BYTES = 32 << 20
 MAX_PIXELS = 64_000_000
 FETCH_SECONDS = 30
-"""For fetching and decoding all of a request's pictures."""
+"""The time limit for fetching and decoding all of a request's pictures."""
 DECODE_SECONDS, DECODE_MEMORY = 5, 1536 << 20
 
 _trials = ChildPool("modelbay.engine.api.picture_trial", size=4, site=False)
 
 
 def read_picture(
-    given: Any, name: str, sources: Collection[str], since: float | None = None
+    given: object, name: str, sources: Collection[str], since: float | None = None
 ) -> Image.Image:
     """`sources` says whether a "file" may be read and a "url" or a "public_url" fetched.
 
@@ -55,7 +54,7 @@ def _refusal(name: str, reason: str) -> RequestError:
     return RequestError(f"{name} {reason}.", param="messages", code="invalid_image")
 
 
-def _open(given: Any, name: str, sources: Collection[str], deadline: float) -> Image.Image:
+def _open(given: object, name: str, sources: Collection[str], deadline: float) -> Image.Image:
     if isinstance(given, bytes | bytearray | memoryview):
         data = bytes(given)
     elif isinstance(given, os.PathLike):  # Only the program can make one; no JSON holds it.
@@ -84,6 +83,7 @@ def _open(given: Any, name: str, sources: Collection[str], deadline: float) -> I
 
 
 def _try_decoding(data: bytes) -> str | None:
+    """Decode in a child process, under limits. Returns what is wrong with the file, if anything."""
     text = base64.b64encode(data).decode()
     try:
         return _trials.call(text, MAX_PIXELS, cpu_seconds=DECODE_SECONDS, memory=DECODE_MEMORY)

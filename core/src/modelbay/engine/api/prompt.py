@@ -1,21 +1,22 @@
-"""A chat to the tokens that the model sees."""
+"""Turns a chat into its prompt: renders the template, tokenizes, and inserts the pictures."""
 
 import contextlib
 import itertools
 import time
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import attrs
 
 from modelbay.engine.api.history import fit_history
 from modelbay.engine.api.limits import prompt_limit
 from modelbay.engine.api.rendering import TemplateOptions
-from modelbay.engine.api.tools.describe import offered
+from modelbay.engine.api.tools.describe import fit_tools
 from modelbay.engine.batching.sequence import Picture
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
+from modelbay.json_types import Json
 from modelbay.plugin import Message, PictureSlot, Tool
 from modelbay.registry.guard import fault
 from modelbay.text.encoding import Limit, encoding
@@ -44,7 +45,7 @@ class Chat:
 
     @property
     def continued(self) -> str | None:
-        """The text of the message that the reply goes on with."""
+        """The text of the last message, if the reply is to continue it."""
         if not self.rendering.continues:
             return None
         content = self.messages[-1]["content"]
@@ -59,20 +60,21 @@ class Chat:
         *,
         system_first: bool = False,
     ) -> tuple[list[int | PictureSlot], int]:
-        """The prompt, and with `system_first` how many of its parts are the system prompt.
+        """The prompt's ids and picture slots, and how many of them are the system prompt.
 
-        `opening` begins the reply.
+        That count is 0 without `system_first`, which also moves the system prompt to the start if
+        the template puts it elsewhere. `opening` is text with which the reply begins.
         """
         controls = None if self.allow_control_tokens else tokenizer._controls
         messages, rendering, habits = self.messages, self.rendering, tokenizer._habits
         variables = rendering.for_template(habits)
-        if controls:  # First, since past calls may be written into the messages with their tags.
+        if controls:  # Escape first: `fit_history` may add real tags for earlier calls.
             # The variables may hold a user's text too, as a document or a persona.
             messages, escaped = controls.escape(
                 messages, [variables, *(tools or ())], limit.characters
             )
-            variables, *tools = cast(list[Any], escaped)
-        messages, tools = offered(habits, fit_history(habits, messages), tools)
+            variables, *tools = cast(list[Json], escaped)
+        messages, tools = fit_tools(habits, fit_history(habits, messages), tools)
 
         def encoded(
             chat: Sequence[Message], tools: Sequence[Tool] | None
@@ -95,10 +97,11 @@ class Chat:
         def before_the_user(
             system: list[Message], tools: Sequence[Tool] | None
         ) -> list[int | PictureSlot]:
+            """The tokens before the user's text: those that two different texts have in common."""
             one, other = (
                 encoded([*system, {"role": "user", "content": text}], tools) for text in "ab"
             )
-            return one[: _shared(one, other)]
+            return one[: _common_prefix(one, other)]
 
         parts = encoded(messages, tools)
         if not system_first:
@@ -106,14 +109,16 @@ class Chat:
         system = list(itertools.takewhile(lambda each: each["role"] == "system", messages))
         with contextlib.suppress(RequestError):
             start = before_the_user(system, tools)
-            if system and _shared(start, parts) < len(start) - 2:  # Its end may merge with text.
-                # The format puts it with the last turn, where the window would leave it behind.
+            if (
+                system and _common_prefix(start, parts) < len(start) - 2
+            ):  # Its end may merge with text.
+                # The template puts it in the last turn, where the attention sinks do not keep it.
                 parts = encoded(without_system_messages(messages), tools)
                 starts = (
                     before_the_user(without_system_messages(system), t) for t in (tools, None)
                 )
-                return parts, max(_shared(each, parts) for each in starts)
-            return parts, _shared(start, parts)
+                return parts, max(_common_prefix(each, parts) for each in starts)
+            return parts, _common_prefix(start, parts)
         return parts, 0
 
 
@@ -121,14 +126,18 @@ class Chat:
 class ChatPrompt:
     tokens: list[int]
     pictures: list[Picture]
-    kept: int
+    system_tokens: int
     """With attention sinks, how many of the first tokens are the system prompt."""
 
 
 def chat_prompt(
-    model: RunningModel, chat: Chat, tools: Sequence[Tool] | None, opening: str, most: int | None
+    model: RunningModel,
+    chat: Chat,
+    tools: Sequence[Tool] | None,
+    opening: str,
+    truncate_to: int | None,
 ) -> ChatPrompt:
-    """With `most`, only so many tokens at the end are kept."""
+    """Build and check a chat's prompt. With `truncate_to`, keep only so many tokens at the end."""
     if chat.pictures:
         model.check_takes_pictures()
     if len(chat.pictures) > MAX_PICTURES:
@@ -137,7 +146,7 @@ def chat_prompt(
             param="messages",
             code="context_length_exceeded",
         )
-    limit = prompt_limit(model, "messages", past_context=most is not None)
+    limit = prompt_limit(model, "messages", past_context=truncate_to is not None)
     endless = model.longest > model.budget.context
     parts, system = chat.encode(model.tokenizer, tools, limit, opening, system_first=endless)
     model.check_ids([part for part in parts if isinstance(part, int)], "messages")
@@ -150,7 +159,7 @@ def chat_prompt(
         )
     tokens: list[int] = []
     pictures: list[Picture] = []
-    start, kept, extents = time.monotonic(), system, []
+    start, system_tokens, extents = time.monotonic(), system, []
     for index, part in enumerate(parts):
         if isinstance(part, int):
             tokens.append(part)
@@ -160,21 +169,21 @@ def chat_prompt(
         model.check_ids([token for token in own if token >= 0], "messages")
         extents.append(range(len(tokens), len(tokens) + len(own)))
         tokens += own
-        kept += len(own) - 1 if index < system else 0
-        if most is None:  # Before more are decoded.
+        system_tokens += len(own) - 1 if index < system else 0
+        if truncate_to is None:  # Refuse before decoding more pictures.
             model.check_length(len(tokens), "messages", reply=True)
-    if most is not None and (excess := len(tokens) - most) > 0:
-        # A picture stays whole, or goes.
+    if truncate_to is not None and (excess := len(tokens) - truncate_to) > 0:
+        # Never cut inside a picture: drop all of it.
         excess = next((each.stop for each in extents if excess in each[1:]), excess)
-        tokens, kept = tokens[excess:], max(kept - excess, 0)
+        tokens, system_tokens = tokens[excess:], max(system_tokens - excess, 0)
     model.check_length(len(tokens), "messages", reply=True)
     if len(tokens) > limit.tokens:
         raise limit.exceeded()
-    return ChatPrompt(tokens, pictures, kept)
+    return ChatPrompt(tokens, pictures, system_tokens)
 
 
 def laid_out(picture: Picture, tokenizer: Tokenizer) -> list[int]:
-    """The tokens that stand in a picture's slot."""
+    """The tokens that replace a picture's slot: its placeholders, and any text around them."""
     rows, tokens = iter(picture.tokens()), list[int]()
     for part in picture.given.layout or [picture.given.tokens]:
         if isinstance(part, str):
@@ -184,12 +193,13 @@ def laid_out(picture: Picture, tokenizer: Tokenizer) -> list[int]:
     return tokens
 
 
-def _shared(one: Sequence[object], other: Sequence[object]) -> int:
+def _common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
     pairs = zip(one, other, strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _prepare(model: RunningModel, given: GivenPicture, index: int, start: float) -> Picture:
+    """Load a picture, and have the plugin preprocess it."""
     from modelbay.engine.api.pictures import read_picture
 
     image = read_picture(given.source, f"Picture {index + 1}", model.options.picture_sources, start)

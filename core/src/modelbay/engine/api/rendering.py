@@ -2,12 +2,13 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import attrs
 
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
+from modelbay.json_types import Json, JsonObject
 from modelbay.plugin import Message, PictureSlot
 from modelbay.text.reassembly import Parts
 from modelbay.text.reply.inference import Habits
@@ -15,18 +16,20 @@ from modelbay.text.tokenizer import Tokenizer
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _NEAREST = {"minimal": "low", "xhigh": "high", "max": "high"}
-"""Of the three that every template with an effort knows."""
+"""Maps the other efforts to low, medium or high, which every template with an effort knows."""
 _OWN_FIELDS = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _END = str(10**15 + secrets.randbelow(9 * 10**15))
-"""Put after the text that is to be continued. Digits pass through any filter."""
+"""A sentinel that is put after the text to be continued. Digits survive any Jinja filter."""
 
 
 @attrs.frozen(kw_only=True)
 class TemplateOptions:
-    variables: Mapping[str, Any] = attrs.field(factory=dict)
+    variables: Mapping[str, Json] = attrs.field(factory=dict)
     effort: str | None = None
     continues: bool = False
+    """The field `continue_final_message`."""
     opens_reply: bool = True
+    """The field `add_generation_prompt`."""
 
     @classmethod
     def read(cls, fields: Fields, messages: Sequence[Message]) -> Self:
@@ -55,8 +58,9 @@ class TemplateOptions:
         switches = (self.variables.get(name) for name in ("enable_thinking", "thinking"))
         return self.effort == "none" and not any(switches)
 
-    def for_template(self, habits: Habits) -> dict[str, Any]:
-        """Templates have two names for the switch, and some refuse an effort they do not know."""
+    def for_template(self, habits: Habits) -> JsonObject:
+        """The variables to render with. Templates know the thinking switch by two names, and some
+        refuse an effort that they do not know."""
         variables = {"add_generation_prompt": self.opens_reply, **self.variables}
         if self.effort is None:
             return variables
@@ -68,7 +72,7 @@ class TemplateOptions:
         return switches | variables
 
     def marked(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """With a mark where the prompt is to end, if that is inside the last message."""
+        """Append the sentinel to the last message, if the reply is to continue that message."""
         if not self.continues:
             return messages
         content, mark = messages[-1]["content"], f"{_END} "
@@ -79,7 +83,7 @@ class TemplateOptions:
         return [*messages[:-1], {**messages[-1], "content": content}]
 
     def cut(self, tokenizer: Tokenizer, parts: Parts) -> Parts:
-        """The rendered chat up to that mark."""
+        """Cut the rendered chat at the sentinel that `marked` added."""
         if not self.continues:
             return parts
         for index, part in enumerate(parts):
@@ -91,7 +95,7 @@ class TemplateOptions:
 
 
 def _cut_ids(tokenizer: Tokenizer, parts: Parts) -> Parts:
-    """For a format that encodes the messages itself."""
+    """Cut at the sentinel, for a chat format that renders token ids instead of text."""
     tail = b""
     for index in reversed(range(len(parts))):
         if isinstance(part := parts[index], PictureSlot):

@@ -5,10 +5,14 @@ from typing import Any
 
 import attrs
 
+from modelbay.json_types import JsonObject
+
 
 class Reply:
-    def model_dump(self, *, exclude_none: bool = False) -> dict[str, Any]:
-        def keep(_: Any, value: Any) -> bool:
+    """The base of all replies. It has Pydantic's two methods for dumping them."""
+
+    def model_dump(self, *, exclude_none: bool = False) -> JsonObject:
+        def keep(_: object, value: object) -> bool:
             return value is not None or not exclude_none
 
         return attrs.asdict(self, filter=keep)  # type: ignore[arg-type]

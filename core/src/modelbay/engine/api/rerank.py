@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -35,21 +34,21 @@ class RerankCall(ApiCall):
         self._returns_documents = fields.flag("return_documents")
         most: int | None = fields.integer("max_tokens_per_doc", None, 1)
         fields.only("max_chunks_per_doc", 1)
-        rule = LengthRule(model, fields, cuts=fields.flag("truncation", True))
+        rule = LengthRule(model, fields, truncates=fields.flag("truncation", True))
         fields.finish()
 
         frame = model.tokenizer._encoder.stretches.pair_frame()
-        if (room := rule.longest - len(frame)) < 2:
+        if (available := rule.longest - len(frame)) < 2:
             raise RequestError(
                 f"{rule.longest} tokens are too few for a pair of texts. Allow more."
             )
-        query, total = rule.encode(text, "query", framed=False), 0
-        self._scores: list[_Score] = []
+        query, total = rule.encode(text, "query", add_special_tokens=False), 0
+        self._scores: list[_ScoringJob] = []
         for index, document in enumerate(self._documents):
-            own = rule.encode(document, "documents", framed=False)[:most]
+            own = rule.encode(document, "documents", add_special_tokens=False)[:most]
             tokens = len(frame) + len(query) + len(own)
             rule.check(tokens, f"With the query, documents[{index}]", "documents")
-            ids, second_text = frame.around(*_cut_the_longer(query, own, room))
+            ids, second_text = frame.around(*_cut_the_longer(query, own, available))
             model.check_ids(ids, "documents")
             check_total(model, total := total + len(ids), "documents")
             sequence = Sequence(
@@ -59,7 +58,7 @@ class RerankCall(ApiCall):
                 spans=[(0, len(ids))],
                 second_text=second_text,
             )
-            self._scores.append(_Score(index, sequence))
+            self._scores.append(_ScoringJob(index, sequence))
             self._add_job(self._scores[-1])
 
     def reply(self, updates: list[Update]) -> Reranking:
@@ -79,7 +78,7 @@ def _read_documents(fields: Fields) -> list[str]:
     if not (isinstance(keys, list | tuple) and keys and all(isinstance(k, str) for k in keys)):
         raise fields.error("rank_fields", "must be a list of names")
 
-    def text_of(index: int, document: Any) -> str:
+    def text_of(index: int, document: object) -> str:
         parts = [document.get(key) for key in keys] if isinstance(document, Mapping) else [document]
         if not all(isinstance(part, str) for part in parts):
             raise RequestError(
@@ -92,12 +91,15 @@ def _read_documents(fields: Fields) -> list[str]:
     return [text_of(index, document) for index, document in enumerate(given)]
 
 
-def _cut_the_longer(query: list[int], text: list[int], room: int) -> tuple[list[int], list[int]]:
-    """As the models were trained: the shorter loses tokens only once both have half the room."""
-    shorter = min(len(query), len(text), room // 2)
+def _cut_the_longer(
+    query: list[int], text: list[int], available: int
+) -> tuple[list[int], list[int]]:
+    """Truncate the longer text first, as in the models' training. The shorter one loses tokens only
+    once both are down to half of `available`."""
+    shorter = min(len(query), len(text), available // 2)
     if len(query) <= len(text):
-        return query[:shorter], text[: room - shorter]
-    return query[: room - shorter], text[:shorter]
+        return query[:shorter], text[: available - shorter]
+    return query[: available - shorter], text[:shorter]
 
 
 def _sigmoid(logit: float) -> float:
@@ -105,7 +107,9 @@ def _sigmoid(logit: float) -> float:
     return (1 if logit > 0 else small) / (1 + small)
 
 
-class _Score(Job):
+class _ScoringJob(Job):
+    """Reads the score of a query and a document from the first token's row."""
+
     entry_point, wanted_until = SCORES, 1
     logit = 0.0
 

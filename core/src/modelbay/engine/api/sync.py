@@ -1,4 +1,4 @@
-"""`modelbay.Engine`."""
+"""`modelbay.Engine`, the blocking Python API."""
 
 import contextlib
 import queue
@@ -16,6 +16,7 @@ from modelbay.engine.batching.job import Update
 from modelbay.engine.batching.loop import Event, Ticket, cancel
 from modelbay.engine.model import RunningModel
 from modelbay.fields import Fields
+from modelbay.json_types import JsonObject
 from modelbay.loading.model import ModelName, load_model
 from modelbay.loading.options import EngineOptions
 
@@ -67,7 +68,8 @@ class BaseEndpoint:
     def __init__(self, engine: Engine, name: str) -> None:
         self._model, self._in_flight, self._kind = engine._model, engine._in_flight, CALLS[name]
 
-    def _read(self, fields: dict[str, Any], extra_body: dict[str, Any] | None) -> ApiCall:
+    def _read(self, fields: JsonObject, extra_body: JsonObject | None) -> ApiCall:
+        """Check a request and build its jobs, without submitting them yet."""
         self._model.loop.check_process()
         given = Fields(fields | (extra_body or {}))
         call = self._kind(self._model.named(given.text("model")), given)
@@ -90,7 +92,7 @@ class ReplyStream(Iterator[Any]):
         return next(self._chunks)
 
     def close(self) -> None:
-        """A reader that is waiting in another thread gets an error."""
+        """Cancel the request. A reader that is waiting in another thread gets an error."""
         cancel(self._jobs)
         with contextlib.suppress(ValueError):
             self._chunks.close()
@@ -103,7 +105,7 @@ class ReplyStream(Iterator[Any]):
 
 
 class Submission:
-    """A call in the engine's hands. Leaving the block cancels whatever is left of it."""
+    """Submits a call to the engine's loop on entry, and cancels its unfinished jobs on exit."""
 
     def __init__(self, call: ApiCall, deliver: Callable[[Event], object]) -> None:
         self._call, self._deliver = call, deliver
@@ -118,7 +120,7 @@ class Submission:
         cancel(self._call.jobs)
 
     def results(self, event: Event) -> Iterable[Any]:
-        """A stream's chunks; else the whole reply, at the end."""
+        """What an event yields to the caller: a stream's chunks, or the whole reply at the end."""
         if isinstance(event, Exception):
             raise event
         if event is None:

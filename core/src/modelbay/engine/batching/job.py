@@ -1,4 +1,4 @@
-"""What the scheduler runs: a sequence, and something to do with the model's output for it."""
+"""`Job`, the unit that the scheduler runs: a sequence and a consumer of the model's output."""
 
 import abc
 import sys
@@ -15,14 +15,14 @@ from modelbay.text.reply.events import Event
 
 
 @attrs.frozen
-class Scored:
-    """A token with the model's own log-probability, and the likeliest tokens in its place."""
+class TokenScore:
+    """A token's log-probability before any sampling setting, and the top alternatives."""
 
     token: int
     logprob: float
     top: list[tuple[int, float]]
     offset: int = 0
-    """Where its text starts in the reply."""
+    """Where the token's text starts in the reply."""
 
 
 @attrs.define
@@ -32,7 +32,7 @@ class Update:
     index: int
     events: list[Event] = attrs.field(factory=list)
     tokens: list[int] = attrs.field(factory=list)
-    scores: list[Scored] = attrs.field(factory=list)
+    scores: list[TokenScore] = attrs.field(factory=list)
     finish_reason: str | None = None
 
     @property
@@ -41,8 +41,10 @@ class Update:
 
 
 class Job(abc.ABC):
+    """One sequence to run through the model. Subclasses generate text, embed or score."""
+
     entry_point = LOGITS
-    """Whose rows `read` takes."""
+    """The entry point whose output rows are passed to `read`."""
     wanted_until = sys.maxsize
     """No output is needed from this position on."""
 
@@ -63,8 +65,8 @@ class Job(abc.ABC):
         self._update = Update(index)
 
     @property
-    def room(self) -> float:
-        """How many more tokens it may add."""
+    def remaining_tokens(self) -> float:
+        """How many more tokens the job may generate."""
         return 0
 
     @property
@@ -74,25 +76,29 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def read(self, position: int, row: np.ndarray) -> None:
-        """Take the model's output at a position. It may add tokens to the sequence.
+        """Consume the model's output at `position`. This may append tokens to the sequence.
 
-        Of another entry point than the logits, it gets all of a step's rows from there on at once.
+        Logits come one row at a time. For any other entry point, `row` is 2-D and holds all of the
+        step's rows from `position` on.
         """
 
     def plan(self, position: int, guesses: bool) -> Draw | None:
-        """How a device may choose the token itself. `read_token` then takes the place of `read`.
+        """The settings with which the device can sample this position, or `None` if the job needs
+        the logits. With settings, `read_token` is called instead of `read`.
 
-        `guesses` says that the step also has guessed tokens of this job.
+        `guesses` says whether the step also verifies draft tokens of this job.
         """
         return None
 
     def read_token(self, token: int) -> None:
+        """Consume the token that the device sampled as `plan` asked."""
         raise NotImplementedError
 
     def resume(self) -> None:  # noqa: B027
-        """Called before each step. If `read` had to leave its token for later, add it now."""
+        """Called before each step, to append a token that `read` had to defer."""
 
     def take_update(self) -> Update | None:
+        """Hand over the output since the last call, or `None` if there is none."""
         if not (self._update.tokens or self._update.finish_reason):
             return None
         update, self._update = self._update, Update(self.index)

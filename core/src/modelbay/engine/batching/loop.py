@@ -1,4 +1,4 @@
-"""The one thread that runs the model. Any other thread may hand it jobs or cancel them."""
+"""The engine's thread, which runs the scheduler. Any other thread may submit or cancel jobs."""
 
 import re
 import threading
@@ -21,7 +21,7 @@ _FORKED = (
 _loops: "weakref.WeakSet[Loop]" = weakref.WeakSet()
 
 Event = list[Update] | ModelbayError | None
-"""Progress; or the end of a request, by an error or by finishing."""
+"""What a request receives: its jobs' updates, an error that ends it, or `None` once it is done."""
 
 
 @attrs.define(eq=False)
@@ -31,24 +31,29 @@ class Ticket:
     jobs: Sequence[Job]
     deliver: Callable[[Event], object]
     stream: bool
-    """If not, all updates come together at the end, and the caller sleeps until then."""
+    """If false, all updates are delivered together at the end, so the caller wakes only then."""
     pending: list[Update] = attrs.field(factory=list)
     unfinished: int = 0
 
 
 def cancel(jobs: Sequence[Job]) -> None:
-    """The jobs give up their places before the next step."""
+    """Fail the unfinished jobs. The scheduler frees them before the next step."""
     for job in jobs:
         if not job.finished:
             job.fail(ModelbayError("The request was aborted."))
 
 
 class Loop:
+    """Steps the scheduler on its own thread, and delivers each request's events.
+
+    `restart` starts new workers after one was lost.
+    """
+
     def __init__(self, scheduler: Scheduler, threads: int, restart: Callable[[], None]) -> None:
         self.scheduler: Scheduler | None = scheduler
         self._wake = threading.Condition()
         self._arrived: list[Ticket] = []
-        self._tickets: dict[Job, Ticket] = {}  # Of the jobs that have not been reported as ended.
+        self._tickets: dict[Job, Ticket] = {}  # A job stays until its end has been reported.
         self._closed = self._forked = False
         self._loss: WorkerLostError | None = None
         self._pool = ThreadPool(threads)
@@ -59,7 +64,7 @@ class Loop:
         _loops.add(self)
 
     def check_process(self) -> None:
-        """Refuse in a forked copy of the process, where any of the engine's locks may be held."""
+        """Raise in a forked copy of the process, where any of the engine's locks may be held."""
         if self._forked:
             raise ModelbayError(_FORKED)
 
@@ -88,7 +93,7 @@ class Loop:
             raise WorkerLostError(loss.cause)
 
     def lose(self, loss: WorkerLostError) -> None:
-        """Fail the requests in flight for this reason. The next one starts new workers."""
+        """Report a lost worker. Requests in flight fail, and the next one starts new workers."""
         self._loss = self._loss or loss
 
     def close(self) -> None:
@@ -103,7 +108,7 @@ class Loop:
             self._thread.join()
 
     def _leave_to_parent(self) -> None:
-        """After a fork: streams that were open would wait for ever in this copy."""
+        """In a forked child, fail the open requests, which would otherwise wait for ever."""
         self._forked = True
         for ticket in dict.fromkeys([*self._tickets.values(), *self._arrived]):
             ticket.deliver(ModelbayError(_FORKED))
@@ -128,10 +133,10 @@ class Loop:
             self._tickets, self._arrived = {}, []
             self.live_scheduler().stepper.runner.close()
             self._pool.close()
-            self.scheduler = None  # Gives the weights and the KV cache back.
+            self.scheduler = None  # Frees the weights and the KV cache.
 
     def _wait_for_work(self) -> bool:
-        """False once the engine is closed."""
+        """Block until there is work. Returns false once the engine is closed."""
         scheduler = self.live_scheduler()
         with self._wake:
             self._wake.wait_for(lambda: self._closed or self._arrived or scheduler.busy)
@@ -147,6 +152,7 @@ class Loop:
         self._report(scheduler.take_changed())
 
     def _recover(self, loss: WorkerLostError, restart: Callable[[], None]) -> None:
+        """Fail the requests in flight, and restart the workers if a new request has arrived."""
         scheduler = self.live_scheduler()
         self._fail_all(WorkerLostError(loss.cause))
         scheduler.reset()
@@ -179,6 +185,7 @@ class Loop:
         del self._arrived[: len(arrived)]
 
     def _report(self, changed: list[Job]) -> None:
+        """Deliver the jobs' updates and endings. An error in one job ends its whole request."""
         errors: dict[Ticket, Exception | None] = {}
         for job in changed:
             if (ticket := self._tickets.get(job)) is None:
@@ -212,6 +219,7 @@ native.after_fork(_leave_all_to_parent)
 
 
 def _explained(error: Exception) -> ModelbayError:
+    """Wrap an unexpected exception in an error that a user can act on."""
     if isinstance(error, ModelbayError):
         return error
     if isinstance(error, MemoryError) or re.search("bad_alloc|out of memory", str(error)):

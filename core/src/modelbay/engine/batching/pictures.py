@@ -1,4 +1,4 @@
-"""Has a job's pictures embedded while other jobs go on, and keeps the latest embeddings."""
+"""Runs the vision tower in the background while steps go on, and caches recent embeddings."""
 
 import collections
 import concurrent.futures
@@ -16,15 +16,18 @@ from modelbay.runtime.step import Runner
 
 CACHE_BYTES = 256 << 20
 _AT_ONCE = 2
-"""So a small picture passes a large one. More would leave the replies little of the CPU."""
+"""Two let a small picture overtake a large one. More would leave little of the CPU for decoding."""
 _WAIT_SECONDS = 0.02
 
 _Key = tuple[bytes, int]
-"""With the request's salt, or the time of an answer would tell what others have sent."""
+"""The request's salt and the picture's hash. Without the salt, response times would reveal which
+pictures others have sent."""
 
 
 @attrs.frozen
 class _Work:
+    """A picture that is being embedded, and the jobs that wait for it."""
+
     future: concurrent.futures.Future[np.ndarray]
     waiting: dict[Job, Picture]
 
@@ -42,7 +45,7 @@ class PictureEncoder:
         return dict(self._counters)
 
     def are_ready(self, job: Job) -> bool:
-        """Whether all that its prompt still needs are embedded. If not, the next one is begun."""
+        """Whether the job's remaining pictures are all embedded. If not, start on the next."""
         for picture in job.sequence.pictures_ahead():
             key = job.sequence.salt, picture.number
             if picture.embeddings is None and key in self._cache:
@@ -66,7 +69,7 @@ class PictureEncoder:
         concurrent.futures.wait(futures, _WAIT_SECONDS, concurrent.futures.FIRST_COMPLETED)
 
     def collect(self) -> None:
-        """Hand out what is done, and stop what nobody waits for."""
+        """Give finished embeddings to their jobs, and cancel the work that no job waits for."""
         for key, work in list(self._running.items()):
             if all(job.finished for job in work.waiting):
                 work.future.cancel()
@@ -88,6 +91,7 @@ class PictureEncoder:
             self._counters["pictures_total"] += 1
 
     def _checked(self, work: _Work) -> np.ndarray:
+        """The finished embeddings. Inputs that do not fit the model are the plugin's fault."""
         try:
             embeddings = work.future.result()
         except (KeyError, TypeError, ValueError, RuntimeError) as error:

@@ -1,20 +1,24 @@
-"""Who holds each page of one cache group, or each slot, and which of them can be found again."""
+"""A reference-counted allocator of pages or slots, with an LRU cache of the published ones."""
 
 import collections
 
 
 class BlockPool:
-    """Numbered blocks of state. One with a key never changes, so any number may hold it."""
+    """The pages of one cache group, or the slots, as numbered blocks.
+
+    A block that is *published* under a key never changes, so sequences may share it. It stays
+    cached after its last release, until it is evicted.
+    """
 
     def __init__(self, count: int, idle_limit: int) -> None:
         self.count, self._idle_limit = count, idle_limit
         self.touched = 0
-        """How many blocks have ever been given out. The others take no memory on a CPU."""
+        """How many blocks have ever been allocated. The others take no memory on a CPU."""
         self._free: list[int] = []
         self._holders: dict[int, int] = {}
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
-        # Those with a key and no holder, the least recently used first.
+        # The published blocks that nobody holds, least recently used first.
         self._idle: collections.OrderedDict[int, None] = collections.OrderedDict()
 
     @property
@@ -33,7 +37,7 @@ class BlockPool:
         return key in self._by_key
 
     def allocate(self) -> int:
-        """One must be `available`."""
+        """Take a free block, or else evict a cached one. `available` must not be 0."""
         if not self._free and self.touched < self.count:
             self._free.append(self.touched)
             self.touched += 1
@@ -44,6 +48,7 @@ class BlockPool:
         return block
 
     def acquire(self, key: bytes) -> int:
+        """Take a reference to the block that is published under `key`."""
         block = self._by_key[key]
         self._idle.pop(block, None)
         self._holders[block] = self._holders.get(block, 0) + 1
@@ -68,7 +73,8 @@ class BlockPool:
         return block in self._keys
 
     def publish(self, block: int, key: bytes) -> None:
-        """If another block already has this content, that one stays and counts as used."""
+        """Let `key` find this block. If another block already has that key, it stays and counts as
+        recently used."""
         known = self._by_key.setdefault(key, block)
         self._keys[known] = key
         if known in self._idle:

@@ -1,8 +1,9 @@
-"""The prefix cache: how much of a sequence is already there, or on its way.
+"""Prefix cache lookups: how much of a sequence is cached, or is about to be computed.
 
-A page is known by a hash of all tokens up to its end. A sequence can go on from such a boundary if
-the cache has every page before it in the groups without a window, the pages of each window, and
-the slot. The last two are kept only at a few boundaries, as a *snapshot*.
+A page's key is a hash of all tokens up to its end, which is called a *boundary*. To resume at a
+boundary, a sequence needs every earlier page of the full-attention groups, the pages within each
+sliding window, and the slot with the recurrent state. The last two form a *snapshot*, and are kept
+only at a few boundaries.
 """
 
 import collections
@@ -19,13 +20,13 @@ _REMEMBERED_KEYS = 1 << 14
 
 @attrs.frozen
 class PageGroup:
-    """The pages of the layers that have one window, or none."""
+    """The pages of the layers that have the same sliding window, or full attention."""
 
     pool: BlockPool
     window: int | None
 
     def first_page(self, position: int) -> int:
-        """The first page that the token at `position` sees."""
+        """The first page that the token at `position` attends to."""
         return 0 if self.window is None else max(position - self.window + 1, 0) // PAGE
 
 
@@ -34,11 +35,11 @@ class PrefixIndex:
         self._groups, self._slots = groups, slots
         self.needs_snapshots = bool(slots.count) or any(group.window for group in groups)
         self.computing: dict[bytes, Sequence] = {}
-        """The pages of running prompts that are yet to be computed, and by whom."""
+        """The keys of the prompt pages that are yet to be computed, and the sequence that will."""
         self._seen: collections.OrderedDict[bytes, None] = collections.OrderedDict()
 
-    def cached(self, sequence: Sequence, limit: int) -> int:
-        """The last boundary up to `limit` from which the sequence can go on."""
+    def cached_length(self, sequence: Sequence, limit: int) -> int:
+        """The last boundary up to `limit` at which the sequence can resume from the cache."""
         pages = limit // PAGE
         for group in self._groups:
             if group.window is None:
@@ -47,12 +48,12 @@ class PrefixIndex:
         boundaries = _boundaries(sequence, pages * PAGE)
         return next((each for each, _ in boundaries if self._has_snapshot(sequence, each)), 0)
 
-    def coming(self, sequence: Sequence, limit: int) -> int:
+    def computing_length(self, sequence: Sequence, limit: int) -> int:
         """The last boundary up to `limit` that a running sequence is about to compute."""
         return next((at for at, key in _boundaries(sequence, limit) if key in self.computing), 0)
 
-    def seen(self, sequence: Sequence, limit: int) -> int:
-        """The last boundary up to `limit` that an earlier sequence has passed."""
+    def seen_length(self, sequence: Sequence, limit: int) -> int:
+        """The last boundary up to `limit` that an earlier sequence has computed, cached or not."""
         return next((at for at, key in _boundaries(sequence, limit) if key in self._seen), 0)
 
     def note_computed(self, sequence: Sequence, key: bytes) -> None:
@@ -76,7 +77,7 @@ class PrefixIndex:
 
 
 def _boundaries(sequence: Sequence, limit: int) -> Iterator[tuple[int, bytes]]:
-    """With their keys, from the last to the first."""
+    """The boundaries up to `limit` with their keys, last first."""
     while limit := sequence.boundary_before(limit):
         yield limit, sequence.key_at(limit)
         limit -= PAGE

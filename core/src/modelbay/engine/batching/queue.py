@@ -1,4 +1,4 @@
-"""Requests, the unit of fairness, and the order in which they get their first place."""
+"""Requests, which are the unit of fairness, and the queue of those that have no running job."""
 
 import bisect
 import collections
@@ -12,19 +12,19 @@ from modelbay.engine.batching.job import Job
 
 @attrs.define(eq=False)
 class Request:
-    """The jobs of one call. However many they are, they get one request's share."""
+    """The jobs of one API call. However many they are, together they get one fair share."""
 
     priority: int
     waiting: collections.OrderedDict[Job, None]
     turn: int
-    """Among those of one priority, the lowest has waited longest."""
+    """The order within a priority: the lowest has waited longest."""
     running: list[Job] = attrs.field(factory=list)
     served: float = 0
-    """The cost of the prefill that it has had in this turn."""
+    """The prefill cost that it has been given since it last left the queue."""
     overtaken: int = 0
     """How many later requests were admitted while there was no memory for it."""
     awaited: bytes | None = None
-    """The key of the prefix that its next job waits for."""
+    """The key of a prefix that another sequence is computing, if its next job waits for one."""
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -32,7 +32,10 @@ class Request:
 
 
 class RequestQueue:
-    """The requests that could run a job but have none running. No call's work grows with them."""
+    """The requests that have waiting jobs but no running one, in the order of admission.
+
+    No method scans the whole queue, so a long queue does not slow the steps.
+    """
 
     def __init__(self) -> None:
         self._ready: list[Request] = []
@@ -52,7 +55,8 @@ class RequestQueue:
         return request
 
     def update(self, request: Request, *, to_back: bool = False) -> None:
-        """Call it when a request's jobs have changed. `to_back` ends its turn, if none runs."""
+        """Call this whenever a request's jobs have changed. With `to_back`, a request that has no
+        running job goes behind the others of its priority."""
         place = bisect.bisect_left(self._ready, request.rank, key=lambda each: each.rank)
         if self._ready[place : place + 1] == [request]:
             del self._ready[place]
@@ -66,11 +70,13 @@ class RequestQueue:
             bisect.insort(self._ready, request, key=lambda each: each.rank)
 
     def park(self, request: Request, key: bytes) -> None:
+        """Set a request aside until the prefix with this key has been computed."""
         request.awaited = key
         self._parked.setdefault(key, set()).add(request)
         self.update(request)
 
     def wake(self, is_awaited: Callable[[bytes], bool]) -> None:
+        """Requeue the parked requests whose prefix is no longer being computed."""
         for key in [key for key in self._parked if not is_awaited(key)]:
             for request in self._parked.pop(key):
                 request.awaited = None

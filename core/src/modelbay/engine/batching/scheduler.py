@@ -1,13 +1,14 @@
 """Continuous batching: which tokens go through the model in the next step.
 
-A job is only ever "computed up to here". That one idea covers decoding, chunked prefill, the
-prefix cache, preemption, forced text and speculation.
+The scheduler tracks only how far each job has been computed. That one number covers decode, chunked
+prefill, the prefix cache, preemption, text forced by a grammar, and speculation.
 
-Every reply gets its next token. Prompts fill what time is left: half of it goes to the requests
-that have had the least, so that a short one is answered at once, and the rest to the oldest.
+Every decoding job gets its next token, and prefill fills the time that is left. Half of it goes to
+the requests that have had the least, so that a short one is answered at once, and the rest to the
+oldest.
 
-With stages, several steps are in flight. Every stage takes them in order, so a token counts as
-computed, and a page as free, from the moment that all later steps will find it so.
+With pipeline stages, several steps are in flight. Every stage runs them in order, so a token counts
+as computed, and a page as free, as soon as all later steps will find it so.
 """
 
 import collections
@@ -20,7 +21,7 @@ import attrs
 from modelbay.engine.batching.admission import Admission, too_large
 from modelbay.engine.batching.job import Job
 from modelbay.engine.batching.kv_cache import KVCacheManager
-from modelbay.engine.batching.pacing import Pacer
+from modelbay.engine.batching.pacing import PrefillCostModel
 from modelbay.engine.batching.pictures import PictureEncoder
 from modelbay.engine.batching.queue import Request
 from modelbay.engine.batching.speculation import Features, Proposer
@@ -38,7 +39,7 @@ LOGITS_BYTES = 64 << 20
 """The most that a step's logits may take, beyond one row for each sequence."""
 _POLL_SECONDS = 0.001
 _OVERRUN = 1.15
-"""A chunk may cost this much more than it is allowed, rather than leave a few tokens over."""
+"""A chunk may exceed its allowed cost by this factor, rather than leave a few tokens over."""
 
 
 @attrs.define(eq=False)
@@ -46,6 +47,7 @@ class _Batch:
     """A step, from its planning to its result."""
 
     spare_rows: int
+    """How many more rows of logits fit in `LOGITS_BYTES`."""
     chunks: dict[Job, ScheduledChunk] = attrs.field(factory=dict)
     decoding: set[Job] = attrs.field(factory=set)
     several_requests: bool = False
@@ -61,7 +63,7 @@ class _Batch:
 
 @attrs.define(eq=False)
 class _Batches:
-    """Those that are not yet finished."""
+    """The unfinished batches: the one being planned, and those in flight."""
 
     proposer: Proposer | None
     planned: _Batch | None = None
@@ -71,7 +73,7 @@ class _Batches:
         return any(job in batch.chunks for batch in self.in_flight)
 
     def drop(self, job: Job) -> None:
-        """The job has given up its state, so what they compute of it is void."""
+        """Discard a job's chunks in these batches, because its state has been freed."""
         if self.planned:
             self.planned.chunks.pop(job, None)
         for batch in self.in_flight:
@@ -83,6 +85,8 @@ class _Batches:
 
 
 class Scheduler:
+    """Plans, submits and finishes steps. Only the engine's thread may change it."""
+
     def __init__(
         self,
         stepper: Stepper,
@@ -103,7 +107,7 @@ class Scheduler:
         self._stages = stages = options.pipeline_parallel_stages
         self._depth = stages + (stages > 1)  # With one more, no stage waits for this thread.
         self._chunk_size = math.ceil(options.prefill_chunk_size / stages)
-        self._pacer = Pacer(budget, budget.hidden_size, self._chunk_size)
+        self._costs = PrefillCostModel(budget, budget.hidden_size, self._chunk_size)
         self._spare_rows = LOGITS_BYTES // (4 * stepper.runner.vocab_size)
         self._failed: collections.deque[Job] = collections.deque()  # Any thread may add to it.
         self._changed: dict[Job, None] = {}
@@ -113,7 +117,7 @@ class Scheduler:
         return bool(self._jobs.waiting or self._jobs.running or self._in_flight)
 
     def metrics(self) -> dict[str, int]:
-        """Any thread may call it."""
+        """Counters and gauges. Any thread may call this."""
         return {
             **{f"{name}_total": self._counters[name] for name in COUNTERS},
             "sequences_running": len(self._jobs.running),
@@ -123,7 +127,7 @@ class Scheduler:
         }
 
     def add(self, jobs: Sequence[Job]) -> None:
-        """The jobs of one request."""
+        """Queue the jobs of one request."""
         self._jobs.add(jobs)
         for job in jobs:
             job.on_failure = self._failed.append
@@ -145,13 +149,13 @@ class Scheduler:
             self._retire(batch.chunks)
         elif self._pictures.are_awaited_by(self._jobs.running):
             self._pictures.wait()
-        elif self._jobs.running:  # Each of them waits for something that `resume` polls.
+        elif self._jobs.running:  # Every job waits for something that `Job.resume` polls.
             time.sleep(_POLL_SECONDS)
         self._retire_failed()
         self._pictures.collect()
 
     def reset(self) -> None:
-        """The runner has lost its state. Every job must have ended before this."""
+        """Start afresh after the runner has lost its state. Every job must have ended first."""
         self._in_flight.clear()
         self._batches.planned = None
         self._retire_failed()
@@ -165,6 +169,7 @@ class Scheduler:
         return list(changed)
 
     def _retire(self, jobs: Iterable[Job]) -> None:
+        """Mark the jobs as changed, and free those that have finished."""
         for job in list(jobs):
             self._changed[job] = None
             if job.finished:
@@ -190,12 +195,12 @@ class Scheduler:
         return batch
 
     def _schedule_decodes(self, batch: _Batch) -> list[Request]:
-        """Returns the requests that have prompts to read instead."""
+        """Add a chunk for each decoding job. Returns the requests with jobs still in prefill."""
         jobs, prefilling = self._jobs, []
-        # A step takes one stage's share of the replies.
+        # The decodes are spread over as many steps as there are pipeline stages.
         places = min(len(jobs.running) + len(jobs.waiting), self._options.max_num_sequence)
         most = math.ceil(places / self._stages)
-        # After a wrong guess, a recurrent model takes the right ones again with its next token.
+        # After a rejected draft, a recurrent model recomputes the accepted ones in its next decode.
         longest = 1 + (self._options.spec_draft_length if self._proposer else 0)
         for job, request in list(jobs.running.items()):
             sequence = job.sequence
@@ -210,7 +215,7 @@ class Scheduler:
                 continue
             elif self._reserve(batch, job, stop):
                 batch.chunks[job] = ScheduledChunk(job, start, sequence.tokens[start:])
-                batch.decode_cost += self._pacer.cost(start, stop - start)
+                batch.decode_cost += self._costs.cost(start, stop - start)
         return prefilling
 
     def _schedule_prefills(self, batch: _Batch, prefilling: list[Request]) -> None:
@@ -220,12 +225,12 @@ class Scheduler:
         batch.several_requests = len(replying.union(requests)) > 1
         batch.has_replies = bool(replying or batch.chunks)
         for request in sorted(requests, key=lambda each: (each.priority, each.served, each.turn)):
-            self._serve(batch, request, share=0.5)
+            self._add_prefill(batch, request, share=0.5)
         for request in sorted(requests, key=lambda each: each.rank):
-            self._serve(batch, request, share=1)
+            self._add_prefill(batch, request, share=1)
 
-    def _serve(self, batch: _Batch, request: Request, share: float) -> None:
-        """Add a request's prompts in order, until the step has this share of its prefill."""
+    def _add_prefill(self, batch: _Batch, request: Request, share: float) -> None:
+        """Add a request's prompts in order, until `share` of the step's prefill is used."""
         running = [job for job in reversed(request.running) if job not in batch.decoding]
         while True:
             tokens = math.ceil(share * self._chunk_size) - batch.prefill_tokens
@@ -241,16 +246,16 @@ class Scheduler:
         if self._options.max_num_sequence == 1:
             return math.inf  # Nobody can be served before this prompt's reply has ended.
         shared = batch.has_replies and batch.several_requests
-        return self._pacer.allowance(batch.decode_cost, shared)
+        return self._costs.allowance(batch.decode_cost, shared)
 
     def _extend(self, batch: _Batch, job: Job, tokens: int, cost: float) -> float:
-        """Add up to so many of a job's tokens, for about that cost. Returns what they do cost."""
+        """Add up to `tokens` of a job's tokens, for about `cost` at most. Returns their cost."""
         sequence, earlier = job.sequence, batch.chunks.get(job)
         start = earlier.stop if earlier else sequence.computed
         count = min(len(sequence.tokens) - start, tokens)
-        if self._pacer.cost(start, count) > _OVERRUN * cost:
-            count = min(count, self._pacer.tokens_for(cost, start))
-        # Rows from here on need logits. A job's first is not counted against the step's.
+        if self._costs.cost(start, count) > _OVERRUN * cost:
+            count = min(count, self._costs.tokens_for(cost, start))
+        # Each row from `first_row` on uses up a spare row of logits. A job's first row is free.
         wants_logits = job.entry_point == LOGITS
         first_row = max(job.first_wanted, sequence.computed) + 1 if wants_logits else math.inf
         stop = int(min(start + count, max(first_row, start) + max(batch.spare_rows, 0)))
@@ -262,19 +267,19 @@ class Scheduler:
         )
         batch.spare_rows -= int(max(stop - max(first_row, start), 0))
         batch.prefill_tokens += stop - start
-        batch.prefill_cost += (cost := self._pacer.cost(start, stop - start))
+        batch.prefill_cost += (cost := self._costs.cost(start, stop - start))
         batch.has_replies |= stop == len(sequence.tokens)
         return cost
 
     def _reserve(self, batch: _Batch, job: Job, stop: int) -> bool:
-        """Find room for a job's chunk, by preempting others or else the job itself."""
+        """Allocate KV cache for a job's chunk, by preempting others or else the job itself."""
         while not self._cache.reserve(job.sequence, stop):
-            victim = self._jobs.least_entitled()
+            victim = self._jobs.preemption_victim()
             if victim is not job:
                 self._jobs.preempt(victim)
                 continue
             if self._batches.are_running(job) or job in batch.chunks:
-                pass  # The end of that step frees what lies behind it.
+                pass  # Committing that chunk frees the pages and slots behind it.
             elif len(self._jobs.running) == 1:
                 job.fail(too_large())
             else:
@@ -283,9 +288,10 @@ class Scheduler:
         return True
 
     def _add_drafts(self, proposer: Proposer, batch: _Batch) -> None:
+        """Append draft tokens to the decoding chunks, and add a fork for each other branch."""
         wanted, rows = {}, batch.spare_rows
         for job, chunk in batch.chunks.items():
-            count = int(min(self._options.spec_draft_length, job.room - 1, rows))
+            count = int(min(self._options.spec_draft_length, job.remaining_tokens - 1, rows))
             at_end = job.generated and chunk.stop == len(job.sequence.tokens)
             if at_end and count > 0 and self._jobs.fits_as_cached(job.sequence, chunk.stop + count):
                 wanted[job.sequence] = count
@@ -302,7 +308,7 @@ class Scheduler:
                 if state := self._cache.fork(job.sequence, fork.stop):
                     fork.state = state
                     chunk.forks.append(fork)
-            batch.decode_cost += self._pacer.cost(chunk.stop, count)
+            batch.decode_cost += self._costs.cost(chunk.stop, count)
             chunk.tokens += draft.chain
             chunk.drafted = count
 
@@ -322,7 +328,7 @@ class Scheduler:
         self._counters["generated_tokens"] += sum(job.generated for job in batch.chunks) - before
         if batch.prefill_cost:
             seconds = self._clock() - batch.begun_at
-            self._pacer.observe(batch.prefill_cost + batch.decode_cost, seconds)
+            self._costs.observe(batch.prefill_cost + batch.decode_cost, seconds)
         elif self._proposer:
             stepped = batch.pending.chunks
             rows, forks = sum(len(c.tokens) for c in stepped), sum(len(c.forks) for c in stepped)
@@ -331,7 +337,7 @@ class Scheduler:
         for job, chunk in batch.chunks.items():
             if not chunk.valid or job.error:
                 continue
-            right = self._keep_right_guesses(chunk) if chunk.drafted else chunk
+            right = self._accept_drafts(chunk) if chunk.drafted else chunk
             self._cache.commit(job.sequence, chunk.stop)
             if right.features is not None and not job.finished:
                 count = len(right.tokens) - right.rejected()
@@ -339,8 +345,8 @@ class Scheduler:
         if self._proposer:
             self._proposer.read_features(features)
 
-    def _keep_right_guesses(self, chunk: ScheduledChunk) -> ScheduledChunk:
-        """Returns the branch that has the most."""
+    def _accept_drafts(self, chunk: ScheduledChunk) -> ScheduledChunk:
+        """Roll back the rejected drafts. Returns the chunk, or its fork if that was accepted."""
         sequence = chunk.job.sequence
         right = next((fork for fork in chunk.forks if not fork.rejected()), chunk)
         adopted = self._cache.join(sequence, None if right is chunk else right.state)
@@ -352,7 +358,8 @@ class Scheduler:
 
 
 def _attempt(work: Callable[[_Batch], None], batch: _Batch) -> bool:
-    """A failure ends the jobs of this step; only the loss of a worker ends them all."""
+    """Run `work`, and return whether it succeeded. An error fails only this batch's jobs, but the
+    loss of a worker is raised."""
     try:
         work(batch)
     except WorkerLostError:

@@ -1,4 +1,4 @@
-"""A run of tokens, and how much of it is in the KV cache."""
+"""A sequence of tokens, how much of it is in the KV cache, and its keys in the prefix cache."""
 
 import hashlib
 import itertools
@@ -17,12 +17,13 @@ _ROW_BITS = 24
 
 @attrs.define(eq=False)
 class Picture:
-    """Its tokens are negative numbers made from its content, so the prefix cache tells pictures
-    apart as it does words."""
+    """A picture in a prompt. Its placeholder tokens are negative numbers derived from its content,
+    so the prefix cache tells pictures apart as it does text."""
 
     given: PictureInput
     embeddings: np.ndarray | None = None
     number: int = attrs.field(init=False)
+    """A hash of the preprocessed arrays."""
 
     def __attrs_post_init__(self) -> None:
         digest = hashlib.sha256()
@@ -45,6 +46,8 @@ class ChunkState(NamedTuple):
 
 
 class Sequence:
+    """A prompt and the tokens generated after it."""
+
     def __init__(
         self,
         tokens: Iterable[int],
@@ -52,7 +55,7 @@ class Sequence:
         *,
         salt: bytes = b"",
         adapter: int | None = None,
-        kept: int = 0,
+        system_tokens: int = 0,
         positions: np.ndarray | None = None,
         spans: Iterable[tuple[int, int]] = (),
         second_text: int | None = None,
@@ -62,24 +65,24 @@ class Sequence:
         """Only sequences with the same salt share anything in the prefix cache."""
         self.adapter = adapter
         """The number of its LoRA adapter."""
-        self.kept = kept
-        """With attention sinks, so many first tokens (the system prompt) stay in the window."""
+        self.system_tokens = system_tokens
+        """The length of the system prompt, which attention sinks keep in the window."""
         self.positions = positions
-        """int [prompt tokens, 3]: rope positions, if they are not the tokens' indices. Later
-        tokens go on from the highest, on all axes."""
+        """int [prompt tokens, 3]: rope positions, if they are not the tokens' indices. Generated
+        tokens continue from the highest, on all axes."""
         self.spans = sorted(spans)
-        """Disjoint ranges (start, stop) of tokens that see themselves both ways."""
+        """Disjoint ranges (start, stop) of tokens with bidirectional attention among themselves."""
         self.second_text = second_text
         """In a pair of texts, the index of the first token whose type is 1."""
         self.pictures = {picture.number: picture for picture in pictures}
         self.computed = 0
         """How many tokens have their state in the KV cache."""
         self.long = False
-        """Whether their keys are rotated by longrope's long factors."""
+        """Whether the cached keys are rotated by longrope's long factors."""
         self.page_keys: list[bytes] = []
 
     def page_key(self, number: int) -> bytes:
-        """For a full page, a hash of everything that its content depends on."""
+        """The prefix cache's key for a full page: a hash of all that its content depends on."""
         while (done := len(self.page_keys)) <= number:
             before = self.page_keys[-1] if done else self._first_key()
             # A token in a span depends on all of the span.
@@ -91,6 +94,7 @@ class Sequence:
         return self.page_keys[number]
 
     def key_at(self, boundary: int) -> bytes:
+        """The key of the page that ends at `boundary`."""
         return self.page_key(boundary // PAGE - 1)
 
     def use_long_rope(self, long: bool) -> None:
@@ -98,7 +102,8 @@ class Sequence:
             self.long, self.page_keys = long, []
 
     def cut_at_or_after(self, index: int) -> int:
-        """The nearest place where a chunk or a reused prefix may end: not inside a span."""
+        """The first index from `index` on that is not inside a span. Only there may a chunk or a
+        reused prefix end."""
         return next((stop for start, stop in self.spans if start < index < stop), index)
 
     def boundary_before(self, index: int) -> int:
@@ -110,7 +115,7 @@ class Sequence:
         return index
 
     def drop(self, start: int, stop: int) -> None:
-        """Take tokens out, and move those after them up. Nothing may be computed."""
+        """Remove a range of tokens, and close the gap. `computed` must be 0."""
 
         def moved(index: int) -> int:
             return index if index <= start else max(start, index - (stop - start))
@@ -123,16 +128,16 @@ class Sequence:
         del self.tokens[start:stop], self.page_keys[:]
 
     def pictures_ahead(self) -> list[Picture]:
-        """Those with tokens that are yet to be computed, in order."""
+        """The pictures that have tokens yet to be computed, in order."""
         ahead = self.tokens[self.computed :] if self.pictures else ()
         numbers = dict.fromkeys(~token >> _ROW_BITS for token in ahead if token < 0)
         return [self.pictures[number] for number in numbers]
 
     def chunk(self, start: int, tokens: list[int], state: ChunkState) -> Chunk:
-        """The `tokens` from `start` on, as the runner takes them. Their pictures are embedded."""
+        """Build the runner's `Chunk` for `tokens` at `start`. Their pictures must be embedded."""
         embedded = []
         if self.pictures:
-            # Within one picture's rows the token falls by one at each step.
+            # A picture's tokens count down, so index plus token is constant along its rows.
             for _, group in itertools.groupby(enumerate(tokens), key=sum):
                 offset, token = (run := list(group))[0]
                 if token < 0:

@@ -1,7 +1,7 @@
-"""Guesses at the next tokens, which one step of the model then checks together.
+"""Speculative decoding: a proposer drafts the next tokens, and one step of the model verifies them.
 
-The model chooses every token as it would have anyway, and a guess is kept only where it was that
-choice. So the distribution is unchanged, and so is each seeded or greedy reply.
+The model chooses every token as it would have anyway, and a draft token is accepted only where it
+equals that choice. So the distribution is unchanged, and so is each seeded or greedy reply.
 """
 
 from collections.abc import Mapping
@@ -15,40 +15,46 @@ from modelbay.engine.batching.sequence import Sequence
 
 @attrs.define
 class Guesses:
+    """The draft tokens for one sequence."""
+
     chain: list[int] = attrs.field(factory=list)
     branches: list[tuple[int, int]] = attrs.field(factory=list)
-    """Second choices, which make it a tree: a place in the chain, and another token for it."""
+    """Second choices, which make a tree: an index in the chain, and another token for it."""
 
 
 class Features(NamedTuple):
-    """What the model has made of a sequence's tokens from `start` on, a row for each."""
+    """The hidden states that a draft head reads: a row for each token from `start` on."""
 
     start: int
     rows: np.ndarray
 
 
 class Proposer:
+    """A source of draft tokens."""
+
     def propose(self, wanted: Mapping[Sequence, int], replies: int) -> Mapping[Sequence, Guesses]:
-        """For each sequence, up to so many tokens that may follow. The step has `replies`."""
+        """Draft up to `wanted[sequence]` tokens for each. The step has `replies` chunks in all."""
         raise NotImplementedError
 
     def forget(self, sequence: Sequence) -> None:
-        """The sequence has ended or was rewritten."""
+        """Drop the state of a sequence that has ended, or will be recomputed."""
 
     def read_features(self, made: Mapping[Sequence, Features]) -> None:
-        """Called after each step, with the rows of tokens that have turned out right."""
+        """Called after each step, with the features of the tokens that were accepted."""
 
     def note_step(self, rows: int, forks: int, seconds: float) -> None:
-        """How long the model took for a step without prompts."""
+        """Called with the model's time for each step without prefill."""
 
 
 class PromptLookup(Proposer):
-    """Guesses that the text goes on as it did the last time that it ended in the same tokens."""
+    """Drafts the tokens that followed the last occurrence of the sequence's final n-gram."""
 
     _SPANS = (4, 3, 2)
+    """The n-gram sizes to try, in order."""
 
     def __init__(self) -> None:
         self._indexes: dict[Sequence, tuple[int, dict[tuple[int, ...], int]]] = {}
+        """For each sequence: how many tokens are indexed, and where each n-gram last ended."""
 
     def propose(self, wanted: Mapping[Sequence, int], replies: int) -> Mapping[Sequence, Guesses]:
         return {each: Guesses(self._guess(each, count)) for each, count in wanted.items()}
@@ -64,7 +70,7 @@ class PromptLookup(Proposer):
         self._indexes[sequence] = len(tokens), follows
         for span in self._SPANS:
             if (at := follows.get(tuple(tokens[-span:]))) is not None:
-                # Each wrong guess costs a row, so go no further ahead than the match goes back.
+                # Each rejected token costs a row, so draft no more than the length of the match.
                 while span < min(count, at) and tokens[at - span - 1] == tokens[-span - 1]:
                     span += 1
                 guess = tokens[at : at + min(count, span)]

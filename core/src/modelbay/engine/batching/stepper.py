@@ -1,8 +1,7 @@
-"""From the scheduler's chunks to a runner's step, and from its output rows back to the jobs."""
+"""Turns the scheduler's chunks into a runner's `Step`, and routes the output rows to the jobs."""
 
 import itertools
 from collections.abc import Iterable
-from typing import Any
 
 import attrs
 import numpy as np
@@ -22,26 +21,27 @@ class ScheduledChunk:
     start: int
     tokens: list[int]
     drafted: int = 0
-    """How many of them, at the end, are only guesses."""
+    """How many of the last tokens are drafts."""
     forks: list["ScheduledChunk"] = attrs.field(factory=list)
-    """The other branches of a tree of guesses. Each repeats some of these tokens, and adds one."""
+    """The other branches of a tree of drafts. Each repeats a prefix of `tokens`, and adds one."""
     state: ChunkState = attrs.field(init=False)
     features: np.ndarray | None = None
-    """For a draft head, a row for each token."""
+    """The hidden states for a draft head, a row for each token."""
     valid: bool = False
     """True once the step has begun; false again if the job has since lost its state."""
     last_read: int = -1
+    """The position of the last row that the job has read."""
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
 
     def rejected(self) -> int:
-        """How many guesses did not hold. One that held has had its row read."""
+        """How many draft tokens were rejected. The job reads the row of each accepted one."""
         return self.stop - 1 - self.last_read if self.drafted else 0
 
-    def holds_at(self, position: int) -> bool:
-        """Whether the job wants the row at `position`, and all that went into it was right."""
+    def accepts_row(self, position: int) -> bool:
+        """Whether the job wants the row at `position`, and accepted every draft up to there."""
         if not self.valid or self.job.finished or position != self.job.first_wanted:
             return False
         count = position + 1 - self.start
@@ -52,7 +52,7 @@ class ScheduledChunk:
 
 
 _Readers = dict[int, tuple[ScheduledChunk, int]]
-"""For rows of a step: whose each is, and its position in that sequence."""
+"""Maps a row of the step to its chunk, and to its position in that chunk's sequence."""
 
 
 @attrs.define(eq=False)
@@ -62,11 +62,11 @@ class PendingStep:
     chunks: list[ScheduledChunk] = attrs.field(factory=list)
     logits: _Readers = attrs.field(factory=dict)
     outputs: dict[str, list[tuple[ScheduledChunk, range]]] = attrs.field(factory=dict)
-    """For each other entry point, who wants which of its positions."""
+    """For each entry point but the logits, the chunks that want it, and at which positions."""
     draws: _Readers = attrs.field(factory=dict)
     features: list[ScheduledChunk] = attrs.field(factory=list)
     future: StepFuture | None = None
-    """`None` if no job came that far."""
+    """`None` if every job failed before the step was submitted."""
 
 
 @attrs.frozen
@@ -76,7 +76,7 @@ class Stepper:
     """The entry point that a draft head reads."""
 
     def begin(self, scheduled: list[ScheduledChunk]) -> PendingStep:
-        """A fault in one job fails only that job."""
+        """Build a step and submit it. An error in building a job's chunk fails only that job."""
         pending, row = PendingStep(), 0
         chunks: list[Chunk] = []
         draws: dict[int, Draw] = {}
@@ -102,7 +102,7 @@ class Stepper:
             elif positions:
                 pending.outputs.setdefault(job.entry_point, []).append((each, positions))
                 outputs.setdefault(job.entry_point, []).extend(numbers)
-            if self.features and job.room > 1:
+            if self.features and job.remaining_tokens > 1:
                 pending.features.append(each)
                 feature_rows += range(row, row + len(each.tokens))
             copies += each.state.copies
@@ -117,6 +117,7 @@ class Stepper:
         return pending
 
     def finish(self, pending: PendingStep) -> None:
+        """Wait for the step, and give each job its rows or its sampled tokens."""
         if pending.future is None:
             return
         result = pending.future.result()
@@ -130,14 +131,16 @@ class Stepper:
             _deliver(blocks, ((chunk, positions.start) for chunk, positions in readers))
         _deliver(result.tokens, pending.draws.values())
         if self.features and pending.features:
-            rows = result.outputs[self.features]  # They are the last of this entry point's.
+            rows = result.outputs[self.features]  # `begin` put the features' rows last.
             for chunk in reversed(pending.features):
                 rows, chunk.features = rows[: -len(chunk.tokens)], rows[-len(chunk.tokens) :]
 
 
-def _deliver(rows: Iterable[Any], readers: Iterable[tuple[ScheduledChunk, int]]) -> None:
+def _deliver(
+    rows: Iterable[np.ndarray | int], readers: Iterable[tuple[ScheduledChunk, int]]
+) -> None:
     for (chunk, position), row in zip(readers, rows, strict=True):
-        if chunk.holds_at(position):
+        if chunk.accepts_row(position):
             chunk.last_read = position
             try:
                 if isinstance(row, int):

@@ -10,7 +10,7 @@ import numpy as np
 
 @attrs.frozen(kw_only=True)
 class Bans:
-    """The names are transformers'. An id that the model lacks has no effect."""
+    """The fields are named as in transformers. An id that the model lacks has no effect."""
 
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
@@ -33,7 +33,7 @@ class Bans:
 
 
 class _Endings:
-    """The last token of each of some sequences, and its value, found by the tokens before it."""
+    """An index of token sequences with values: maps each prefix to its last token and value."""
 
     def __init__(self, sequences: Iterable[tuple[tuple[int, ...], float]]) -> None:
         self._after: dict[tuple[int, ...], dict[int, float]] = {}
@@ -47,7 +47,7 @@ class _Endings:
 
 
 class BanTracker:
-    """One sequence's tokens, and what `Bans` makes of the next."""
+    """Follows one sequence's tokens, and applies `Bans` to the logits of the next."""
 
     def __init__(self, bans: Bans, prompt: Collection[int], stop_tokens: Iterable[int]) -> None:
         self._bans, self._stops, self._start = bans, set(stop_tokens), len(prompt)

@@ -1,6 +1,4 @@
-"""How a checkpoint asks to be decoded, and what a request changes of that."""
-
-from typing import Any
+"""Reads a checkpoint's generation_config.json, and applies a request's sampling fields to it."""
 
 import attrs
 
@@ -9,12 +7,13 @@ from modelbay.engine.decoding.bans import Bans
 from modelbay.engine.decoding.sampling import Sampling
 from modelbay.errors import CheckpointError, RequestError
 from modelbay.fields import Fields
+from modelbay.json_types import Json
 from modelbay.plugin import Settings
 
 _FILE = "generation_config.json"
 _TRANSFORMERS_TOP_K = 50
-"""What transformers takes for a checkpoint that samples and states no `top_k`."""
-_UNSUPPORTED: dict[str, Any] = {
+"""The default in transformers, for a checkpoint that samples and states no `top_k`."""
+_UNSUPPORTED: dict[str, object] = {
     "num_beams": 1,
     "penalty_alpha": 0,
     "dola_layers": None,
@@ -29,7 +28,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "token_healing": False,
     "watermarking_config": None,
 }
-"""Keys that change which tokens transformers chooses, and the value with which they do not."""
+"""Keys that change which tokens transformers chooses, each with its neutral value."""
 
 
 @attrs.frozen(kw_only=True)
@@ -37,10 +36,11 @@ class GenerationConfig:
     sampling: Sampling
     """What transformers' `generate` does with the checkpoint."""
     states_top_k: bool = False
+    """Whether the checkpoint sets `top_k` itself. If not, a request's temperature turns it off."""
     max_new_tokens: int | None = None
     stop_strings: tuple[str, ...] = ()
     unsupported: str | None = None
-    """A setting that cannot be applied, in words."""
+    """A description of a setting that cannot be applied, for the error message."""
 
     def for_request(self, fields: Fields, vocab_size: int) -> Sampling:
         base = self.sampling
@@ -151,13 +151,13 @@ def _read_bias(fields: Fields, vocab_size: int) -> dict[int, float]:
     return bias
 
 
-def _list(settings: Settings, key: str, value: Any) -> list[Any]:
+def _list(settings: Settings, key: str, value: Json) -> list[Json]:
     if not isinstance(value, list | None):
         raise settings.error(key, "it must be a list, as transformers writes it")
     return value or []
 
 
-def _ids(settings: Settings, key: str, value: Any) -> tuple[int, ...]:
+def _ids(settings: Settings, key: str, value: Json) -> tuple[int, ...]:
     ids = tuple(_list(settings, key, value))
     if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
         raise settings.error(key, "it must hold token ids")

@@ -3,7 +3,7 @@
 llguidance is native code whose own limits leave gaps: a grammar can overflow its stack, or take
 minutes and gigabytes, and not only when it is compiled but at any later token. So it never runs
 in the engine's process. This process builds the vocabulary's trie once, and each request works in
-a fork of it, where the operating system holds the limits.
+a fork of it, where the operating system enforces the limits.
 """
 
 import base64
@@ -17,19 +17,21 @@ from typing import Any
 import llguidance
 
 from modelbay.engine.decoding.schemas import checking
+from modelbay.json_types import JsonObject
 from modelbay.system import native, parent
 
-_LONGEST_QUESTION = 4096
-"""Forced text of more bytes is cut here, since the engine's thread would have to tokenize it."""
+_MOST_FORCED_BYTES = 4096
+"""Longer forced text is tokenized greedily here, since the real tokenizer would run on the engine's
+thread."""
 
 
 class _Tokens:
-    """A vocabulary as llguidance takes one."""
+    """A vocabulary with the interface that `llguidance.TokenizerWrapper` expects."""
 
     bos_token_id = None
 
     def __init__(self, texts: list[bytes], special: list[int]) -> None:
-        # One more token stands for the end. The engine puts the model's own in its place.
+        # An extra token serves as EOS. The engine allows the model's stop tokens in its place.
         self.eos_token_id, texts = len(texts), [*texts, b""]
         hidden = {*special, *(token for token, text in enumerate(texts) if not text)}
         self.special_token_ids = sorted(hidden)
@@ -38,10 +40,11 @@ class _Tokens:
         self._cut = functools.lru_cache(256)(self._canonical)
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokens for exactly these bytes, as they would be cut in the middle of a text."""
-        return (len(data) <= _LONGEST_QUESTION and self._cut(data)) or self._longest_first(data)
+        """Tokenize exactly these bytes, as if they stood in the middle of a text."""
+        return (len(data) <= _MOST_FORCED_BYTES and self._cut(data)) or self._longest_first(data)
 
     def _canonical(self, data: bytes) -> list[int] | None:
+        """Ask the engine's tokenizer. `None` if its tokens do not spell exactly these bytes."""
         text = data.decode(errors="ignore")
         for before in ("", "\n"):  # After a line break no word-start mark is added.
             ids, length = parent.ask(before + text), 0
@@ -56,6 +59,7 @@ class _Tokens:
         return None
 
     def _longest_first(self, data: bytes) -> list[int]:
+        """Tokenize greedily, by the longest match."""
         ids, at = [], 0
         while at < len(data):
             pieces = (data[at:end] for end in range(min(len(data), at + 32), at, -1))
@@ -69,7 +73,8 @@ class _Tokens:
 class _Matchers:
     """The calls that `grammar.py` makes. All but `load` go to a fork.
 
-    Those that move a reply return its place: see `grammar._Place`.
+    `compile`, `advance` and `check` return the fields of a `grammar._MatcherState`. `ended` lists
+    the replies whose matchers may be freed.
     """
 
     def load(self, texts: list[str], special: list[int], stops: list[int]) -> None:
@@ -78,10 +83,10 @@ class _Matchers:
         self._stops = stops
         gc.freeze()  # So that a fork does not copy these pages.
 
-    def compile(self, kind: Any, text: str, memory: int, stack: int) -> dict[str, Any]:
+    def compile(self, kind: Any, text: str, memory: int, stack: int) -> JsonObject:
         native.confine(memory, stack)
         self._size_before = native.address_space()
-        self._replies: dict[int, Any] = {}
+        self._replies: dict[int, llguidance.LLMatcher] = {}
         try:
             grammar = llguidance.grammar_from(kind, text)
         except ValueError as error:
@@ -93,10 +98,10 @@ class _Matchers:
             return {"problem": str(error)}
         limits = llguidance.LLParserLimits(verbose_errors=False)
         self._start = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        return self._place(self._start)
+        return self._state(self._start)
 
-    def advance(self, reply: int, token: int, jump: bool, ended: list[int]) -> dict[str, Any]:
-        """Take a reply past `token`, and with `jump` past what must follow it."""
+    def advance(self, reply: int, token: int, jump: bool, ended: list[int]) -> JsonObject:
+        """Consume `token` for a reply, and with `jump` also the tokens that the grammar forces."""
         began = time.process_time()
         for each in ended:
             self._replies.pop(each, None)
@@ -113,9 +118,9 @@ class _Matchers:
                 break
         if matcher.is_stopped() and not matcher.is_error():
             return {"forced": forced, "complete": True}
-        return self._place(matcher) | {"forced": forced, "seconds": time.process_time() - began}
+        return self._state(matcher) | {"forced": forced, "seconds": time.process_time() - began}
 
-    def check(self, reply: int, pending: list[list[str]], ended: list[int]) -> dict[str, Any]:
+    def check(self, reply: int, pending: list[list[str]], ended: list[int]) -> JsonObject:
         for each in ended:
             self._replies.pop(each, None)
         for name, schema, value in pending:
@@ -124,12 +129,12 @@ class _Matchers:
         return {"complete": True}
 
     def explain(self, schemas: str, problem: str) -> tuple[str, str]:
-        """Where a grammar's problem lies in the schemas that it was made from, and what it is."""
+        """Locate a grammar's error in the schemas that it was made from: the path and the cause."""
         if not (named := json.loads(schemas)):
             return "", problem
         return checking.culprit(named, problem)
 
-    def _place(self, matcher: Any) -> dict[str, Any]:
+    def _state(self, matcher: llguidance.LLMatcher) -> JsonObject:
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             return {"problem": matcher.get_error()}

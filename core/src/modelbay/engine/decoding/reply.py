@@ -1,4 +1,4 @@
-"""One reply's tokens to events: decoding, stop strings and the parser together."""
+"""Turns one reply's tokens into events: detokenizes, applies stop strings, and parses."""
 
 from collections.abc import Collection
 
@@ -15,7 +15,7 @@ class ReplyState:
         stops_anywhere: Collection[str] = (),
         min_tokens: int = 0,
     ) -> None:
-        """A stop string ends only the answer's text, unless it is one of `stops_anywhere`."""
+        """A stop string applies only in the answer's text, unless it is in `stops_anywhere`."""
         self.text, self._parser = text, parser
         self._anywhere, self._tokens_to_go = stops_anywhere, min_tokens
         self.thinking_tokens = 0
@@ -41,7 +41,7 @@ class ReplyState:
         return self._parsed(self.text.finish(), final=True)
 
     def stop_parsing(self) -> None:
-        """All that follows is the answer, whatever it looks like."""
+        """Treat all that follows as the answer's text, even if it looks like markup."""
         self._parser = None
 
     def _applies(self, stop: str) -> bool:

@@ -1,4 +1,4 @@
-"""From a row of logits to a token."""
+"""Sampling: from a row of logits to a token."""
 
 import collections
 import functools
@@ -18,7 +18,7 @@ _GREEDY_BELOW = 1e-5
 
 @attrs.frozen(kw_only=True)
 class Sampling:
-    """The defaults leave the model's distribution as it is."""
+    """A request's sampling settings. The defaults leave the model's distribution as it is."""
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -51,7 +51,8 @@ class Sampling:
 
 
 class Sampler:
-    """One sequence's choices. With a seed they depend on nothing but its logits and `stream`."""
+    """Samples one sequence's tokens. With a seed, they depend only on the logits and on `stream`,
+    which tells a prompt's `n` copies apart."""
 
     def __init__(
         self,
@@ -70,13 +71,15 @@ class Sampler:
             self._random = np.random.default_rng(seed)
 
     def record(self, token: int) -> None:
+        """Note a generated token, for the penalties and bans."""
         self._counts[token] += 1
         self._seen.add(token)
         if self._history:
             self._history.append(token)
 
     def plan(self, ahead: int) -> Draw | None:
-        """How a device can choose the token after so many others; `None` if it cannot."""
+        """The settings with which a device samples the token `ahead` positions after the next one;
+        `None` if only the host can sample with these settings."""
         sampling = self._sampling
         rare = sampling.typical_p < 1 or sampling.epsilon_cutoff or sampling.eta_cutoff
         if self._history or rare:
@@ -85,7 +88,7 @@ class Sampler:
             return Draw(adjustments=self._adjustments())
         return Draw(
             sharpness=1 / sampling.temperature,
-            shares=self._shares(ahead),
+            shares=self._random_pair(ahead),
             top_k=max(sampling.top_k, 0),
             top_p=sampling.top_p,
             min_p=sampling.min_p,
@@ -97,7 +100,8 @@ class Sampler:
         return self._sampling.has_penalties
 
     def accept(self, token: int) -> int:
-        """What a device chose by `plan`. A plan that was not accepted uses up no random number."""
+        """Take the token that a device sampled by `plan`, and use up its random numbers. A plan
+        that is never accepted uses up none."""
         if token < 0:
             raise not_a_number()
         if self._upcoming:
@@ -105,7 +109,7 @@ class Sampler:
         return token
 
     def choose(self, logits: np.ndarray) -> int:
-        """Changes `logits` in place."""
+        """Sample a token on the host. This changes `logits` in place."""
         self._adjust(logits)
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
@@ -123,7 +127,7 @@ class Sampler:
         return self._draw(weights[candidates], candidates)
 
     def _adjustments(self) -> np.ndarray | None:
-        """As `Draw.adjustments`."""
+        """The penalties and biases, in the layout of `Draw.adjustments`."""
         sampling = self._sampling
         if not (sampling.has_penalties or sampling.logit_bias):
             return None
@@ -187,9 +191,12 @@ class Sampler:
         return kept
 
     def _draw(self, weights: np.ndarray, tokens: np.ndarray | None = None) -> int:
-        """First a stretch of the vocabulary, then a place in it: a running sum over all weights
-        would be slow. The weights are those of some `tokens` in order, or else of all."""
-        coarse, fine = self._shares(0)
+        """Sample in two levels: a block of `STRETCH` ids, then a token in it. A running sum over
+        all weights would be slow.
+
+        `weights` are for the ascending ids in `tokens`, or else for the whole vocabulary.
+        """
+        coarse, fine = self._random_pair(0)
         self._upcoming.popleft()
         if tokens is None:
             starts = np.arange(0, len(weights), STRETCH)
@@ -200,7 +207,8 @@ class Sampler:
         place = first + _pick(weights[first:end], fine)
         return int(place if tokens is None else tokens[place])
 
-    def _shares(self, ahead: int) -> tuple[float, float]:
+    def _random_pair(self, ahead: int) -> tuple[float, float]:
+        """The two random numbers for the token `ahead` positions after the next one."""
         while len(self._upcoming) <= ahead:
             self._upcoming.append((1 - self._random.random(), 1 - self._random.random()))
         return self._upcoming[ahead]
@@ -232,9 +240,8 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     if not math.isfinite(largest := logits.max()):
         raise not_a_number()
     shifted = logits - largest
-    return shifted - np.log(np.exp(np.maximum(shifted, -80)).sum(dtype=np.float64)).astype(
-        "float32"
-    )
+    total = np.exp(np.maximum(shifted, -80)).sum(dtype=np.float64)
+    return shifted - np.log(total).astype("float32")
 
 
 def most_likely(logprobs: np.ndarray, count: int) -> list[tuple[int, float]]:

@@ -1,33 +1,36 @@
-"""The fields that give a reply a fixed form: `response_format`, `regex` and `grammar`."""
+"""Structured output: reads the fields `response_format`, `regex` and `grammar`."""
 
 import itertools
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Self
 
 import attrs
 
 from modelbay.engine.decoding.grammar import json_rule
-from modelbay.engine.decoding.schemas.holding import Held, held
+from modelbay.engine.decoding.schemas.rewriting import RewrittenSchema, rewrite_schema
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
+from modelbay.json_types import Json
 from modelbay.text.reply.events import Event, merged
 
 MAX_GRAMMAR_CHARACTERS = 256_000
 
 
 @attrs.frozen(kw_only=True)
-class Checks:
-    """The schemas that a finished reply is checked against, since its grammar cannot hold them."""
+class SchemaChecks:
+    """The schemas to validate a finished reply against, since its grammar cannot enforce them."""
 
-    text: Mapping[str, Any] | None = None
-    calls: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
+    text: Mapping[str, Json] | None = None
+    """The schema of the answer's text."""
+    calls: Mapping[str, Mapping[str, Json]] = attrs.field(factory=dict)
+    """The schema of the arguments, by the tool's name."""
 
     def __bool__(self) -> bool:
         return self.text is not None or bool(self.calls)
 
     def pending(self, events: Iterable[Event]) -> list[tuple[str, str, str]]:
-        """For each check, what it is of, the schema and the value, as JSON."""
+        """A reply's checks, each as a name for messages, the schema's JSON and the value's."""
         whole = merged(events)
         calls = [(a.text, b.text) for a, b in itertools.pairwise(whole) if a.kind == "call"]
         if self.text is not None and not calls:
@@ -42,13 +45,16 @@ class Checks:
 
 @attrs.frozen
 class Structure:
+    """The source of a request's grammar, before it is compiled."""
+
     kind: str
-    """As `llguidance.grammar_from` names it."""
+    """The grammar's syntax, as `llguidance.grammar_from` names it."""
     text: str
     param: str
-    schemas: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict)
-    """Those in the grammar, by the names that a refusal calls them."""
-    checks: Checks = attrs.field(factory=Checks)
+    """The request's field that it came from."""
+    schemas: Mapping[str, Mapping[str, Json]] = attrs.field(factory=dict)
+    """The JSON schemas in the grammar, by the names that error messages use for them."""
+    checks: SchemaChecks = attrs.field(factory=SchemaChecks)
 
     @classmethod
     def read(cls, fields: Fields) -> Self | None:
@@ -56,10 +62,10 @@ class Structure:
         found = [cls(name, _within_limit(fields.text(name), name), name) for name in given]
         if (schema := _read_schema(fields.section(param := "response_format"))) is not None:
             _within_limit(json.dumps(schema), param)
-            kept = hold(schema, param)
-            checks = Checks(text=schema if kept.needs_check else None)
-            text = f"start: {json_rule(kept.schema)}"
-            found.append(cls("lark", text, param, {param: kept.schema}, checks))
+            rewritten = schema_for_grammar(schema, param)
+            checks = SchemaChecks(text=schema if rewritten.needs_check else None)
+            text = f"start: {json_rule(rewritten.schema)}"
+            found.append(cls("lark", text, param, {param: rewritten.schema}, checks))
         if len(found) > 1:
             raise RequestError(
                 f"Give {found[0].param} or {found[1].param}, not both.", param=found[1].param
@@ -67,9 +73,10 @@ class Structure:
         return found[0] if found else None
 
 
-def hold(schema: Mapping[str, Any], param: str) -> Held:
+def schema_for_grammar(schema: Mapping[str, Json], param: str) -> RewrittenSchema:
+    """`rewrite_schema`, with an error that names the field if the schema is too deep."""
     try:
-        return held(schema)
+        return rewrite_schema(schema)
     except RecursionError as error:
         raise RequestError(f"{param} is nested too deeply.", param=param) from error
 
@@ -83,7 +90,7 @@ def _within_limit(text: str, param: str) -> str:
     return text
 
 
-def read_schema(fields: Fields, name: str, default: Mapping[str, Any]) -> Mapping[str, Any]:
+def read_schema(fields: Fields, name: str, default: Mapping[str, Json]) -> Mapping[str, Json]:
     """A JSON schema, given as an object or, as MLC takes it, as a string."""
     given = fields.get(name, default)
     try:
@@ -95,7 +102,7 @@ def read_schema(fields: Fields, name: str, default: Mapping[str, Any]) -> Mappin
     return schema
 
 
-def _read_schema(fields: Fields) -> Mapping[str, Any] | None:
+def _read_schema(fields: Fields) -> Mapping[str, Json] | None:
     kind, schema = fields.choice("type", ("text", "json_object", "json_schema"), "text"), None
     if kind == "json_object":
         schema = read_schema(fields, "schema", {"type": "object"})

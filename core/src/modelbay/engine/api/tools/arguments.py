@@ -3,24 +3,26 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from modelbay.engine.api.tools.lark import TEXT, LarkBuilder
 from modelbay.engine.decoding.grammar import json_rule
 from modelbay.engine.decoding.schemas.walk import DEFINITIONS, mapped
+from modelbay.json_types import Json
 from modelbay.plugin import ToolSyntax
 from modelbay.text.reply.schema_types import branches, target
 from modelbay.text.reply.writing import before_value, write_value
 
 _MOST_COUNTED = 64
-"""llguidance keeps a bit for each key that has been written."""
+"""The most keys whose presence a rule can track. llguidance keeps one bit for each."""
 _MOST_CHOICES = 256
 _OTHER_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 _SPELLINGS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 
 
 class ArgumentRules:
-    def __init__(self, rules: LarkBuilder, syntax: ToolSyntax, root: Mapping[str, Any]) -> None:
+    """Adds the Lark rules for the arguments of one tool, whose schema is `root`."""
+
+    def __init__(self, rules: LarkBuilder, syntax: ToolSyntax, root: Mapping[str, Json]) -> None:
         self._rules, self._syntax, self._root = rules, syntax, root
         self._values: dict[str, str] = {}
 
@@ -29,8 +31,9 @@ class ArgumentRules:
         brackets = {"tags": (syntax.after_name, ""), "python": "()", "braces": "{}"}[syntax.form]
         return f"{literal(name + brackets[0])} {self._members(self._root)} {literal(brackets[1])}"
 
-    def _members(self, schema: Mapping[str, Any]) -> str:
-        """Each key once at most, in any order: some models are taught to sort them."""
+    def _members(self, schema: Mapping[str, Json]) -> str:
+        """The rule for an object's members. Each key comes at most once, in any order, since some
+        models are trained to sort them."""
         rules, parts = self._rules, list(branches([schema], self._root))
         declared = {k: v for part in parts for k, v in _section(part, "properties").items()}
         whole = target(schema.get("$ref"), self._root) or schema
@@ -58,7 +61,8 @@ class ArgumentRules:
             rules.define(f"{name}::_", " | ".join([end, *choices]))
         return rules.add(f"{first}::0x0")
 
-    def _pair(self, key: str | None, schema: Any) -> str:
+    def _pair(self, key: str | None, schema: Json) -> str:
+        """The rule for one key and its value. A key of `None` stands for any undeclared one."""
         syntax, literal = self._syntax, self._rules.literal
 
         def named(before: str, after: str) -> str:
@@ -74,8 +78,9 @@ class ArgumentRules:
                 choices.append(f"{named(syntax.before_key, before_value(syntax, is_text))} {value}")
         return " | ".join(choices)
 
-    def _tagged(self, schema: Mapping[str, Any]) -> Iterator[tuple[bool, str]]:
-        """Whether a value is a string, and its rule up to the end of its mark."""
+    def _tagged(self, schema: Mapping[str, Json]) -> Iterator[tuple[bool, str]]:
+        """Each alternative for a value in tags: whether it is a string, and its rule, which
+        includes the closing marker."""
         rules, end = self._rules, self._syntax.after_value
         if spelt := self._constants(schema):
             yield from ((is_text, rules.literal(text + end)) for is_text, text in spelt)
@@ -84,13 +89,13 @@ class ArgumentRules:
         else:
             yield False, f"{self._json(schema)} {rules.literal(end)}"
 
-    def _value(self, schema: Any) -> str:
+    def _value(self, schema: Json) -> str:
         if (key := json.dumps(schema)) not in self._values:
             name = self._values[key] = self._rules.new_name()  # First, as it may refer to itself.
             self._rules.define(name, " | ".join(map(self._one_value, self._choices(schema))))
         return self._values[key]
 
-    def _one_value(self, schema: Mapping[str, Any]) -> str:
+    def _one_value(self, schema: Mapping[str, Json]) -> str:
         rules, quote, kind = self._rules, self._syntax.quote, schema.get("type")
         if spelt := self._constants(schema):
             return " | ".join(rules.literal(text) for _, text in spelt)
@@ -106,8 +111,8 @@ class ArgumentRules:
             return f"{self._one_value({'type': 'string'})} | {self._json(schema)}"
         return self._json(schema)
 
-    def _array(self, schema: Mapping[str, Any]) -> str | None:
-        """For a list whose items are all alike."""
+    def _array(self, schema: Mapping[str, Json]) -> str | None:
+        """The rule for an array whose items share one schema, or `None` for any other array."""
         least, most = schema.get("minItems", 0), schema.get("maxItems")
         if not isinstance(schema.get("items"), dict) or "prefixItems" in schema:
             return None
@@ -117,27 +122,28 @@ class ArgumentRules:
         more = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
         return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
-    def _constants(self, schema: Mapping[str, Any]) -> list[tuple[bool, str]]:
+    def _constants(self, schema: Mapping[str, Json]) -> list[tuple[bool, str]]:
+        """The spellings of a const, enum, boolean or null, and whether each is a string."""
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         if isinstance(values, list):
             return [(isinstance(each, str), write_value(self._syntax, each)) for each in values]
         return [(False, text) for text in _SPELLINGS.get(str(schema.get("type")), ())]
 
-    def _text(self, schema: Mapping[str, Any]) -> str:
+    def _text(self, schema: Mapping[str, Json]) -> str:
         """A terminal for a string in which nothing is escaped."""
         parts = []
         if isinstance(pattern := schema.get("pattern"), str):
             special = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
             plain = re.sub(r"(?s)\\.|.", lambda m: special.get(m[0], m[0]), pattern[1:-1])
-            parts.append(f"/{plain}/")  # Less the anchors that holding a schema puts around it.
+            parts.append(f"/{plain}/")  # Without the anchors that `rewrite_schema` added.
         least, most = schema.get("minLength", 0), schema.get("maxLength")
         if type(least) is int and type(most) in (int, type(None)) and (least or most is not None):
             parts.append(f"/(?s:.{{{least},{'' if most is None else most}}})/")
         return self._rules.terminal(" & ".join(parts)) if parts else TEXT
 
-    def _choices(self, schema: Any) -> list[Mapping[str, Any]]:
-        """The alternatives, each of one type at most."""
-        waiting, found = [schema], list[Mapping[str, Any]]()
+    def _choices(self, schema: Json) -> list[Mapping[str, Json]]:
+        """Flatten references and unions into alternatives, each of one type at most."""
+        waiting, found = [schema], list[Mapping[str, Json]]()
         for _ in range(_MOST_CHOICES):
             if not waiting:
                 return found if found else [{}]
@@ -157,12 +163,12 @@ class ArgumentRules:
                 found.append(each)
         return [{}]
 
-    def _json(self, schema: Mapping[str, Any]) -> str:
-        """llguidance's own rule, for a schema that carries the definitions which it refers to."""
+    def _json(self, schema: Mapping[str, Json]) -> str:
+        """A `%json` rule for a subschema, with a copy of the definitions that it refers to."""
         names: dict[str, str] = {}
         waiting: list[str] = []
 
-        def moved(each: Any, *_: str) -> Any:
+        def moved(each: Json, *_: str) -> Json:
             if not isinstance(each, dict):
                 return each
             each = mapped({k: v for k, v in each.items() if k not in DEFINITIONS}, moved)
@@ -179,5 +185,5 @@ class ArgumentRules:
         return self._rules.add(json_rule(alone | {"$defs": definitions}))
 
 
-def _section(schema: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+def _section(schema: Mapping[str, Json], key: str) -> Mapping[str, Json]:
     return schema[key] if isinstance(schema.get(key), Mapping) else {}

@@ -1,19 +1,20 @@
-"""Fits tools to a chat format. Where it has no place for them, they go into the messages."""
+"""Passes tools to a chat template, or lists them in the system prompt if it takes none."""
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from modelbay.engine.decoding.schemas.walk import mapped
+from modelbay.json_types import Json
 from modelbay.plugin import Message, Tool, ToolSyntax
 from modelbay.text.folding import join
 from modelbay.text.reply.inference import Habits
 from modelbay.text.reply.writing import write_calls
 
 
-def offered(
+def fit_tools(
     habits: Habits, messages: Sequence[Message], tools: Sequence[Tool] | None
 ) -> tuple[Sequence[Message], Sequence[Tool] | None]:
+    """The messages and the tools to render the template with."""
     if not tools:
         return messages, None
     if habits.lists_tools:
@@ -28,9 +29,9 @@ def offered(
 
 
 def _completed(tool: Tool) -> Tool:
-    """With the keys that a schema may leave out, and that templates count on."""
+    """Add the keys that are optional in a schema, but that some templates rely on."""
 
-    def filled(schema: Any, keyword: str, _: str) -> Any:
+    def filled(schema: Json, keyword: str, _: str) -> Json:
         if keyword != "properties":
             return mapped(schema, filled) if isinstance(schema, dict) else schema
         return {"type": "any", "description": ""} | mapped(

@@ -1,15 +1,15 @@
-"""The grammar of well-formed calls in a model's syntax."""
+"""Builds the grammar of well-formed tool calls in a model's own syntax."""
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from modelbay.engine.api.tools.arguments import ArgumentRules
 from modelbay.engine.api.tools.lark import TEXT, LarkBuilder
 from modelbay.engine.api.tools.offer import ToolSet
 from modelbay.engine.decoding.grammar import json_rule
-from modelbay.engine.decoding.schemas.holding import Held
-from modelbay.engine.decoding.structure import Checks, Structure, hold
+from modelbay.engine.decoding.schemas.rewriting import RewrittenSchema
+from modelbay.engine.decoding.structure import SchemaChecks, Structure, schema_for_grammar
+from modelbay.json_types import Json
 from modelbay.plugin import ToolSyntax
 from modelbay.text.reply.format import ReplyFormat, words
 
@@ -17,24 +17,27 @@ _JSON_FORMS = ("object", "array", "line")
 
 
 def call_grammar(
-    offer: ToolSet,
+    tool_set: ToolSet,
     format: ReplyFormat,
     tokens: Mapping[str, int],
     answer: Structure | None,
     jump_forward: bool = False,
 ) -> Structure:
-    """Well-formed calls; unless one is required, also text, or the JSON of `answer`.
+    """A grammar for tool calls. Unless a call is required, it also allows free text, or the JSON
+    that `answer` describes.
 
-    With channels, it begins at the channel's name.
+    For a format with channels, it begins at the channel's name.
     """
     syntax, rules = format.calls, LarkBuilder(tokens)
-    schemas = {name: hold(schema, "tools") for name, schema in offer.schemas.items()}
+    schemas = {
+        name: schema_for_grammar(schema, "tools") for name, schema in tool_set.schemas.items()
+    }
     call = rules.add(" | ".join(_call(rules, syntax, *each) for each in schemas.items()))
     first, after = syntax.opening + syntax.start, syntax.end + syntax.closing
     if syntax.form in ("array", "python"):
-        others = f'(", " {call})*' if offer.parallel else ""
+        others = f'(", " {call})*' if tool_set.parallel else ""
         calls = rules.add(f'"[" {call} {others} {rules.literal("]" + after)}')
-    elif offer.parallel and syntax.separator is not None:
+    elif tool_set.parallel and syntax.separator is not None:
         between = rules.literal(syntax.end + syntax.separator + syntax.start)
         calls = rules.add(f"{call} ({between} {call})* {rules.literal(after)}")
     else:
@@ -43,7 +46,7 @@ def call_grammar(
     start = f"{rules.literal(first)} {calls}"
     channels = format.channels
     header = rules.literal(channels.answer + channels.message) if channels else ""
-    if offer.required:
+    if tool_set.required:
         pass
     elif answer is not None:
         start += f" | {header} {rules.add(json_rule(answer.schemas[answer.param]))}"
@@ -52,10 +55,10 @@ def call_grammar(
     elif words(first):
         start = f"{TEXT} | {rules.text_before(TEXT, first.lstrip())} {calls}"
     else:
-        start += f" | {_no_call(rules, syntax, offer)}"
+        start += f" | {_no_call(rules, syntax, tool_set)}"
     located = {f"tools.{name}.parameters": each.schema for name, each in schemas.items()}
-    checks = Checks(
-        text=answer.checks.text if answer else None, calls=_checked(offer, syntax, schemas)
+    checks = SchemaChecks(
+        text=answer.checks.text if answer else None, calls=_checked(tool_set, syntax, schemas)
     )
     return Structure(
         "lark",
@@ -66,7 +69,7 @@ def call_grammar(
     )
 
 
-def _call(rules: LarkBuilder, syntax: ToolSyntax, name: str, parameters: Held) -> str:
+def _call(rules: LarkBuilder, syntax: ToolSyntax, name: str, parameters: RewrittenSchema) -> str:
     if syntax.form not in _JSON_FORMS:
         return ArgumentRules(rules, syntax, parameters.schema).call(name)
     arguments = rules.add(json_rule(parameters.schema))
@@ -76,23 +79,25 @@ def _call(rules: LarkBuilder, syntax: ToolSyntax, name: str, parameters: Held) -
     return f'{rules.literal(opening.removesuffix("0}"))} {arguments} "}}"'
 
 
-def _no_call(rules: LarkBuilder, syntax: ToolSyntax, offer: ToolSet) -> str:
-    """Text that does not begin as anything that the parser would take for a call."""
-    names = " | ".join(json.dumps(name, ensure_ascii=False) for name in offer.schemas)
+def _no_call(rules: LarkBuilder, syntax: ToolSyntax, tool_set: ToolSet) -> str:
+    """A terminal for any text whose start the parser would not take for a call."""
+    names = " | ".join(json.dumps(name, ensure_ascii=False) for name in tool_set.schemas)
     listed = r"/\{|\[\s*\{/" if syntax.form != "python" else rf'"["? ({names}) "("'
     named = rf"({names}) /\s*[^\w\s]|[ \t]*\n/"
     call_like = listed if syntax.form in ("object", "array", "python") else named
     return rules.terminal(rf"{TEXT} & ~(/\s*/ ({call_like}) {TEXT})")
 
 
-def _checked(offer: ToolSet, syntax: ToolSyntax, schemas: Mapping[str, Held]) -> dict[str, Any]:
-    """The calls that were promised to be valid, and that the grammar cannot vouch for.
+def _checked(
+    tool_set: ToolSet, syntax: ToolSyntax, schemas: Mapping[str, RewrittenSchema]
+) -> dict[str, Mapping[str, Json]]:
+    """The schemas of the tools whose calls must be valid, where the grammar cannot ensure that.
 
-    Where text is allowed, a model can also spell a call's mark in ordinary tokens.
+    If free text is allowed, a model can also spell a call's marker in ordinary tokens.
     """
-    certain = offer.required and syntax.form in _JSON_FORMS
+    certain = tool_set.required and syntax.form in _JSON_FORMS
     return {
-        name: offer.schemas[name]
+        name: tool_set.schemas[name]
         for name, each in schemas.items()
-        if (offer.required or name in offer.strict) and (each.needs_check or not certain)
+        if (tool_set.required or name in tool_set.strict) and (each.needs_check or not certain)
     }

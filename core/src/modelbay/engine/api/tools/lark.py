@@ -10,18 +10,19 @@ from modelbay.text.reply.format import ID, words
 
 TEXT = "TEXT"
 _GROWTH = 32
+"""A generated grammar may be this many times as long as one that a user writes."""
 
 
 class LarkBuilder:
     def __init__(self, tokens: Mapping[str, int]) -> None:
-        """`tokens` are the control tokens in the marks, by name."""
+        """`tokens` maps the control tokens in the format's markers to their ids."""
         self._tokens = tokens
         self._parts = re.compile(f"({'|'.join(map(re.escape, [*tokens, ID]))})")
         self._lines = [f"{TEXT}: /(?s:.*)/"]
         self._count = self._size = 0
 
     def grammar(self, start: str, forcing: bool) -> str:
-        """Without `forcing`, the model may cut even fixed text into tokens as it likes."""
+        """The finished text. Without `forcing`, the model chooses the tokens even of fixed text."""
         options = json.dumps({"no_forcing": not forcing})
         return "\n".join([f"%llguidance {options}", f"start: {start}", *self._lines])
 
@@ -36,6 +37,7 @@ class LarkBuilder:
             raise RequestError("tools make too large a grammar. Give fewer.", param="tools")
 
     def add(self, body: str, options: str = "") -> str:
+        """Define a rule, and return its name."""
         self.define((name := self.new_name()) + options, body)
         return name
 
@@ -44,11 +46,12 @@ class LarkBuilder:
         return name
 
     def literal(self, text: str) -> str:
-        """Give neighbours as one text: the lexer does not go back from the longer of two."""
+        """The expression for fixed text. Pass adjacent texts as one, because the lexer takes the
+        longest match and does not backtrack."""
         return " ".join(self._part(part) for part in self._parts.split(text) if part) or '""'
 
     def text_before(self, text: str, mark: str) -> str:
-        """A terminal for free text, and the mark. The text ends where the mark first appears."""
+        """The expression for the terminal `text` up to the first `mark`, and then that mark."""
         before, first, rest = mark.partition(words(mark)[0])
         if first in self._tokens:
             return f"{self.terminal(f'{text} {quoted(before)}')} {self.literal(first + rest)}"

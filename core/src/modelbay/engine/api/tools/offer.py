@@ -1,14 +1,15 @@
-"""The tools of a request, and what it allows the model to do with them."""
+"""Reads a request's `tools` and `tool_choice`, or the older `functions` and `function_call`."""
 
 import json
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import Self
 
 import attrs
 
 from modelbay.engine.decoding.structure import MAX_GRAMMAR_CHARACTERS, read_schema
 from modelbay.fields import Fields
+from modelbay.json_types import Json, JsonObject
 from modelbay.plugin import Tool
 
 MAX_TOOLS = 256
@@ -19,22 +20,23 @@ _MORE_KEYS = {"$ref", "allOf", "anyOf", "oneOf"}
 @attrs.frozen(kw_only=True)
 class ToolSet:
     tools: list[Tool]
-    schemas: Mapping[str, Mapping[str, Any]]
+    schemas: Mapping[str, Mapping[str, Json]]
     """For each tool that may be called, the schema of its arguments."""
     required: bool
     parallel: bool
     strict: Collection[str]
+    """The names of the tools that are marked `strict`."""
     as_functions: bool = False
-    """Whether the request, and so its reply, has OpenAI's older form."""
+    """Whether the request, and so its reply, has OpenAI's older `functions` form."""
 
     @property
-    def binds(self) -> bool:
-        """Whether the request is promised valid calls, to those tools that it allows."""
+    def guarantees_calls(self) -> bool:
+        """Whether a grammar must ensure that calls are valid, and only to the allowed tools."""
         return self.required or bool(self.strict) or len(self.schemas) < len(self.tools)
 
     @classmethod
     def read(cls, fields: Fields) -> Self | None:
-        """`None` if no call is allowed."""
+        """The request's tools, or `None` if it allows no call."""
         older = "tools" not in fields and ("functions" in fields or "function_call" in fields)
         listed, chosen = ("functions", "function_call") if older else ("tools", "tool_choice")
         tools, schemas, strict = _read_tools(fields, listed)
@@ -68,14 +70,14 @@ class ToolSet:
         )
 
 
-def _name_in(choice: Any) -> str:
+def _name_in(choice: Json) -> str:
     match choice:
         case {"function": {"name": str(name)}} | {"name": str(name)}:
             return name
     return ""
 
 
-def _read_tools(fields: Fields, key: str) -> tuple[list[Tool], dict[str, Any], set[str]]:
+def _read_tools(fields: Fields, key: str) -> tuple[list[Tool], dict[str, JsonObject], set[str]]:
     """The tools, their schemas by name, and the names of the strict ones."""
     tools = fields.get(key, [])
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:

@@ -1,1 +1,1 @@
-"""JSON schemas as people write them: what a grammar can hold of one, and a check for the rest."""
+"""JSON schemas: rewriting them for a grammar, and validating what the grammar cannot enforce."""

@@ -1,9 +1,8 @@
-"""Checks of schemas and of finished replies. They run under the matcher's limits."""
+"""Validates finished replies, and locates errors in schemas. This runs in the matcher's process."""
 
 import decimal
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import jsonschema  # type: ignore[import-untyped]
 import llguidance
@@ -12,21 +11,22 @@ import regex
 
 from modelbay.engine.decoding.schemas.formats import FORMATS
 from modelbay.engine.decoding.schemas.walk import mapped, walk
+from modelbay.json_types import Json, JsonObject
 
 
-def _pattern(validator: Any, pattern: str, value: Any, _: Any) -> Iterator[Exception]:
+def _pattern(validator: object, pattern: str, value: Json, _: object) -> Iterator[Exception]:
     """Python's own `re` lacks `\\p{L}` and `(?<name>`, which schemas may use."""
     if isinstance(value, str) and not regex.search(pattern, value):
         yield jsonschema.ValidationError(f"{value!r:.80} does not match {pattern!r}")
 
 
-def _format(validator: Any, name: str, value: Any, _: Any) -> Iterator[Exception]:
+def _format(validator: object, name: str, value: Json, _: object) -> Iterator[Exception]:
     if isinstance(value, str) and name in FORMATS and not regex.fullmatch(FORMATS[name], value):
         yield jsonschema.ValidationError(f"{value!r:.80} is not a {name}")
 
 
-def _exact(text: str) -> Any:
-    """In floats, 0.3 is no multiple of 0.1."""
+def _exact(text: str) -> Json:
+    """Parse JSON with decimals instead of floats, in which 0.3 is no multiple of 0.1."""
 
     def number(digits: str) -> decimal.Decimal | int:
         value = decimal.Decimal(digits)
@@ -57,8 +57,8 @@ def broken_rule(schema_text: str, reply: str) -> str:
     return f"at {error.json_path:.100}, {error.message:.200}" if error else ""
 
 
-def culprit(schemas: dict[str, Any], problem: str) -> tuple[str, str]:
-    """The path of a schema that causes a grammar's problem all by itself, if any, and the cause."""
+def culprit(schemas: JsonObject, problem: str) -> tuple[str, str]:
+    """The path of the subschema that alone causes a grammar's error, or "", and the cause."""
     cause = _cause(problem)
     for name, root in schemas.items():
         for path, schema in walk(root, name):
@@ -78,6 +78,5 @@ def _cause(problem: str) -> str:
     """llguidance's message, less the excerpt of a grammar that the user did not write."""
     if found := regex.search(r"^error: (.*)", problem, regex.MULTILINE):
         return f"its pattern is not valid: {found[1]}"
-    return regex.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", problem).split(
-        "\n"
-    )[0]
+    message = regex.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", problem)
+    return message.split("\n")[0]

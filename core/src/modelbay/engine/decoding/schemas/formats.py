@@ -1,7 +1,7 @@
-"""Patterns for the values of `format`, JSON Schema's and Pydantic's. Others are only notes.
+"""Regexes for the `format` values of JSON Schema and Pydantic. Other formats are not enforced.
 
-Each is as narrow as its usual readers need, and its runs of digits end, so that a model cannot go
-on in them for ever.
+Each is strict enough for the usual parsers of its format. Runs of digits are bounded, so that a
+model cannot extend one for ever.
 """
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -14,7 +14,7 @@ _TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,6}})?(Z|[+-]{_CLOCK})"
 
 
 def _units(first: str, second: str, third: str) -> str:
-    """RFC 3339 leaves out no unit between two others."""
+    """A duration's units, of which RFC 3339 allows no gap between two that are present."""
     one, two, three = (f"[0-9]{{1,6}}{unit}" for unit in (first, second, third))
     return f"({one}({two}({three})?)?|{two}({three})?|{three})"
 

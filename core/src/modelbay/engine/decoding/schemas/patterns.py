@@ -1,4 +1,4 @@
-"""A schema's `pattern`, less what a grammar's automaton cannot do: look around, or refer back."""
+"""Rewrites a schema's `pattern` without lookarounds and backreferences, which a grammar lacks."""
 
 import re
 
@@ -10,7 +10,7 @@ _ANYTHING = "(?s:.*)"
 
 
 def whole_match(pattern: str) -> tuple[str, bool]:
-    """A pattern for a whole string, without anchors, and whether it says exactly the same."""
+    """A pattern without anchors that matches the whole string, and whether it is equivalent."""
     choices: list[list[tuple[str, int]]] = [[]]
     depth, skipped_from, exact = 0, None, True
     for atom in _ATOM.findall(pattern):
@@ -29,7 +29,7 @@ def whole_match(pattern: str) -> tuple[str, bool]:
     written = []
     for choice in choices:
         atoms = [atom for atom, _ in choice]
-        # Beside a word, a boundary is the string's edge or a character of no word.
+        # A word boundary at either end becomes the string's edge or a non-word character.
         before = "" if "^" in atoms else rf"({_ANYTHING}\W)?" if atoms[:1] == [r"\b"] else _ANYTHING
         after = "" if "$" in atoms else rf"(\W{_ANYTHING})?" if atoms[-1:] == [r"\b"] else _ANYTHING
         body = []

@@ -1,7 +1,8 @@
-"""The schemas inside a schema."""
+"""Visits the subschemas of a JSON schema."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+
+from modelbay.json_types import Json, JsonObject
 
 DEFINITIONS = ("$defs", "definitions")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", *DEFINITIONS)
@@ -12,8 +13,8 @@ _DIRECT = (
 )  # fmt: skip
 
 
-def mapped(schema: dict[str, Any], change: Callable[[Any, str, str], Any]) -> dict[str, Any]:
-    """A copy with `change(child, keyword, name)` for each schema directly inside it."""
+def mapped(schema: JsonObject, change: Callable[[Json, str, str], Json]) -> JsonObject:
+    """A copy in which each direct subschema is replaced by `change(child, keyword, name)`."""
     copy = dict(schema)
     for key, value in schema.items():
         if key in _BY_NAME and isinstance(value, dict):
@@ -25,8 +26,8 @@ def mapped(schema: dict[str, Any], change: Callable[[Any, str, str], Any]) -> di
     return copy
 
 
-def walk(root: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Every schema, with a path such as `properties.tags.items`."""
+def walk(root: Json, path: str = "") -> Iterator[tuple[str, JsonObject]]:
+    """The root and every subschema, each with a path such as `properties.tags.items`."""
     waiting = [(path, root)]
     while waiting:
         path, schema = waiting.pop()
@@ -35,8 +36,8 @@ def walk(root: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
             waiting += reversed(_children(schema, path))
 
 
-def _children(schema: dict[str, Any], path: str) -> list[tuple[str, Any]]:
-    found: list[tuple[str, Any]] = []
+def _children(schema: JsonObject, path: str) -> list[tuple[str, Json]]:
+    found: list[tuple[str, Json]] = []
     mapped(schema, lambda child, *steps: found.append((_joined(path, *steps), child)))
     return found
 

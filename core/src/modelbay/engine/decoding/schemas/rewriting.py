@@ -1,65 +1,66 @@
-"""Rewrites a schema as one that llguidance can hold a reply to.
+"""Rewrites a JSON schema as one that llguidance can enforce.
 
-A rule is narrowed where it can be, so that every reply is still valid. Else it is left out, and the
-finished reply must be checked.
+An unsupported rule is replaced by a stricter one where possible, so that every reply is still
+valid. Otherwise it is dropped, and the finished reply must be validated.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 
 from modelbay.engine.decoding.schemas.formats import FORMATS
 from modelbay.engine.decoding.schemas.patterns import whole_match
 from modelbay.engine.decoding.schemas.walk import DEFINITIONS, mapped, walk
+from modelbay.json_types import Json, JsonObject
 from modelbay.text.reply.schema_types import target
 
-_NOT_HELD = (
+_UNENFORCED = (
     "uniqueItems", "contains", "minContains", "maxContains", "not", "if", "then", "else",
     "propertyNames", "dependentRequired", "dependentSchemas", "dependencies", "unevaluatedItems",
     "unevaluatedProperties",
 )  # fmt: skip
-_NOTES = ("title", "description", "default", "examples", "format")
+_ANNOTATIONS = ("title", "description", "default", "examples", "format")
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LARGEST = 2**63 - 1024
-"""The last float below the end of int64. llguidance takes a bound through both."""
+"""The largest float below 2**63. llguidance converts a bound to both a float and an int64."""
 _EXACT_INTEGERS = 2**53
 _LARGEST_FRACTION = 10**15
 
 
 @attrs.frozen
-class Held:
-    schema: dict[str, Any]
+class RewrittenSchema:
+    schema: JsonObject
     needs_check: bool
+    """Whether a rule was dropped or loosened, so that the finished reply must be validated."""
 
 
-def held(schema: Mapping[str, Any]) -> Held:
-    holder = _Holder(schema)
-    return Held(holder.rewrite(schema, shared=False), holder.needs_check)
+def rewrite_schema(schema: Mapping[str, Json]) -> RewrittenSchema:
+    rewriter = _Rewriter(schema)
+    return RewrittenSchema(rewriter.rewrite(schema, shared=False), rewriter.needs_check)
 
 
-def _combines(schema: Mapping[str, Any]) -> bool:
+def _combines(schema: Mapping[str, Json]) -> bool:
     """Whether an object's keys may be declared in several schemas at once."""
     sources = [key for key in ("properties", "$ref", *_COMBINATIONS, "if") if key in schema]
     return len(sources) > 1 or (isinstance(parts := schema.get("allOf"), list) and len(parts) > 1)
 
 
-class _Holder:
-    def __init__(self, root: Mapping[str, Any]) -> None:
+class _Rewriter:
+    def __init__(self, root: Mapping[str, Json]) -> None:
         self._root, self.needs_check = root, False
         self._any_combines = any(_combines(schema) for _, schema in walk(root))
 
-    def rewrite(self, given: Any, shared: bool) -> Any:
+    def rewrite(self, given: Json, shared: bool) -> Json:
         """`shared`: whether other schemas may declare more keys of the same object."""
         if not isinstance(given, dict):
             return given
         shared |= _combines(given)
 
-        def child(schema: Any, keyword: str, _: str) -> Any:
+        def child(schema: Json, keyword: str, _: str) -> Json:
             if keyword in DEFINITIONS:
                 return self.rewrite(schema, self._any_combines)
-            return schema if keyword in _NOT_HELD else self.rewrite(schema, shared)
+            return schema if keyword in _UNENFORCED else self.rewrite(schema, shared)
 
         schema = mapped(given, child)
         self._keys(schema, shared)
@@ -68,13 +69,16 @@ class _Holder:
         if "oneOf" in schema:
             # Pydantic's tagged unions cannot overlap.
             self.needs_check |= "discriminator" not in schema
-            _also(schema, "anyOf", schema.pop("oneOf"))
+            _add_rule(schema, "anyOf", schema.pop("oneOf"))
         if schema.get("uniqueItems") is False:
             del schema["uniqueItems"]
-        self.needs_check |= any(key in schema for key in _NOT_HELD)
-        return {key: value for key, value in schema.items() if key not in _NOT_HELD + _NOTES}
+        self.needs_check |= any(key in schema for key in _UNENFORCED)
+        return {
+            key: value for key, value in schema.items() if key not in _UNENFORCED + _ANNOTATIONS
+        }
 
-    def _keys(self, schema: dict[str, Any], shared: bool) -> None:
+    def _keys(self, schema: JsonObject, shared: bool) -> None:
+        """Turn `propertyNames` into supported rules, and forbid undeclared keys if it is safe."""
         declared, required = schema.get("properties"), schema.get("required", [])
         if not isinstance(required, list):  # In draft 3 it was a flag of the property.
             del schema["required"]
@@ -102,18 +106,19 @@ class _Holder:
         for key in ("minProperties", "maxProperties"):
             self.needs_check |= schema.pop(key, None) is not None
 
-    def _string(self, schema: dict[str, Any]) -> None:
+    def _string(self, schema: JsonObject) -> None:
         if isinstance(schema.get("pattern"), str):
             schema["pattern"] = self._pattern(schema["pattern"])
         if isinstance(name := schema.get("format"), str) and name in FORMATS:
-            _also(schema, "pattern", f"^(?:{FORMATS[name]})$")
+            _add_rule(schema, "pattern", f"^(?:{FORMATS[name]})$")
 
     def _pattern(self, pattern: str) -> str:
         whole, exact = whole_match(pattern)
         self.needs_check |= not exact
         return f"^{whole}$"
 
-    def _bounds(self, schema: dict[str, Any]) -> None:
+    def _bounds(self, schema: JsonObject) -> None:
+        """Drop or tighten the numeric bounds that are too large for llguidance."""
         whole = schema.get("type") in ("integer", ["integer", "null"], ["null", "integer"])
         for key in _BOUNDS:
             bound = schema.get(key)
@@ -126,7 +131,8 @@ class _Holder:
                 schema[key] = min(int(abs(bound)) // 1024 * 1024, _LARGEST) * (-1) ** (bound < 0)
 
 
-def _also(schema: dict[str, Any], key: str, value: Any) -> None:
+def _add_rule(schema: JsonObject, key: str, value: Json) -> None:
+    """Add a keyword to a schema, through `allOf` if it already has that keyword."""
     if key not in schema:
         schema[key] = value
     elif isinstance(others := schema.setdefault("allOf", []), list):
