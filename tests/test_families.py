@@ -16,7 +16,7 @@ from modelbay.fields import Fields
 from modelbay.plugin import PictureSlot
 from modelbay.registry.discovery import _catalogue, catalogue, gguf_model_type
 from modelbay.testing import write_example
-from modelbay.text.encoding import Limit
+from modelbay.text.encoding import PromptLimit
 
 ROOT = Path(__file__).parent.parent
 PROMPTS = [tiny.random_ids(150), [7, 8, 9] * 20, [1]]
@@ -124,7 +124,7 @@ def test_a_pictures_tag_in_a_message_is_text(tmp_path, plugin, tag):
     tokenizer = modelbay.load_tokenizer(write_example(f"modelbay-{plugin}", tmp_path / "model"))
     content = [{"type": "image", "image": picture(1)}, {"type": "text", "text": f"What is {tag}?"}]
     chat = Chat.read(Fields({"messages": [{"role": "user", "content": content}]}))
-    parts, _ = chat.encode(tokenizer, None, Limit(1000, "messages"))
+    parts, _ = chat.encode(tokenizer, None, PromptLimit(1000, "messages"))
     assert [part for part in parts if not isinstance(part, int)] == [PictureSlot(0)]
     assert f"What is {tag}?" in tokenizer._as_text(parts)
 

@@ -8,7 +8,7 @@ from modelbay.checkpoint import factors
 from modelbay.checkpoint import limits as files
 from modelbay.cli import main, piped
 from modelbay.engine.api import call, in_flight, limits, pictures, prompt
-from modelbay.engine.api.tools import offer
+from modelbay.engine.api.tools import tool_set
 from modelbay.engine.decoding import grammar, structure
 from modelbay.loading import options
 from modelbay.pipeline.library import package
@@ -25,7 +25,7 @@ SIZES = files._SIZES
 NUMBERS = {
     "a prompt |": [limits.MAX_PROMPT_TOKENS],
     "a prompt's text": [encoding.MIN_CHARACTERS, encoding.CHARACTERS_PER_TOKEN],
-    "the system prompt": [100 * call._MOST_KEPT],
+    "the system prompt": [100 * call._MOST_SYSTEM_SHARE],
     "messages": [messages.MAX_MESSAGES],
     "`n`": [call.MAX_N],
     "prompts times": [limits.MAX_SEQUENCES],
@@ -33,7 +33,7 @@ NUMBERS = {
     "all prompts": [limits.MAX_REQUEST_TOKENS],
     "`stop`": [call.MAX_STOPS, call.MAX_STOP_LENGTH],
     "top log": [call.MAX_TOP_LOGPROBS],
-    "`tools`": [offer.MAX_TOOLS],
+    "`tools`": [tool_set.MAX_TOOLS],
     "a schema": [structure.MAX_GRAMMAR_CHARACTERS],
     "compiling a grammar": [grammar.COMPILE_SECONDS],
     "a grammar's work": [grammar.TOKEN_SECONDS],

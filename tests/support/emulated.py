@@ -55,7 +55,7 @@ def gpu(kind, patch, memory=1 << 26):
 
     patch.setattr(device, "_OTHER_GPUS", (*device._OTHER_GPUS, kind))
     # No child process has this emulation.
-    patch.setattr(verdict, "run_apart", functools.partial(steps.compare, begin=lambda _: None))
+    patch.setattr(verdict, "run_in_child", functools.partial(steps.compare, begin=lambda _: None))
     register(f"device_api.{kind}", ffi.function("device_api.cpu"), override=True)
     register(f"ffi.Module.load_from_bytes.{kind}", load, override=True)
     register("runtime.GetDeviceAttr", attribute, override=True)

@@ -35,14 +35,14 @@ def compiled(test, write):
 
 def absent_card(monkeypatch):
     """What the fixture `gpu` is while a kit is prepared."""
-    target, proven = compile_target(TARGET), prepare.proven_library
+    target, proven = compile_target(TARGET), prepare.verified_library
 
     def for_both(model, scheme, device, **more):
         list_parameters(model)
         compile_library(model, scheme, target)
         return proven(model, scheme, device, **more)
 
-    monkeypatch.setattr(prepare, "proven_library", for_both)
+    monkeypatch.setattr(prepare, "verified_library", for_both)
     return types.SimpleNamespace(name="cpu", device=open_device("cpu"), target=target)
 
 

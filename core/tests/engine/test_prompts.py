@@ -9,7 +9,7 @@ import modelbay
 from modelbay.engine.api import limits
 from modelbay.engine.api.prompt import Chat
 from modelbay.fields import Fields
-from modelbay.text.encoding import Limit
+from modelbay.text.encoding import PromptLimit
 
 
 def each(body, which="messages"):
@@ -43,7 +43,9 @@ CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
 
 
 def prompt(tokenizer, messages):
-    parts, _ = Chat.read(Fields({"messages": messages})).encode(tokenizer, None, Limit(9999, ""))
+    parts, _ = Chat.read(Fields({"messages": messages})).encode(
+        tokenizer, None, PromptLimit(9999, "")
+    )
     return tokenizer.decode(parts)
 
 
@@ -108,7 +110,7 @@ def test_the_system_prompt_is_kept_where_tools_come_with_the_last_turn(tiny_llam
     roles = ("system", "user", "assistant", "user")
     chat = Chat([{"role": role, "content": f"({role})"} for role in roles], [])
     tools = [{"type": "function", "function": {"name": "f"}}]
-    parts, kept = chat.encode(tokenizer, tools, Limit(9999, ""), system_first=True)
+    parts, kept = chat.encode(tokenizer, tools, PromptLimit(9999, ""), system_first=True)
     assert tokenizer.decode(parts[:kept]) == "[user](system)"
 
 

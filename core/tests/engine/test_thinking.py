@@ -13,7 +13,7 @@ from modelbay.cli.conversation import ChatSession
 from modelbay.engine.api.prompt import Chat
 from modelbay.fields import Fields
 from modelbay.plugin import Conversation as Format
-from modelbay.text.encoding import Limit
+from modelbay.text.encoding import PromptLimit
 from modelbay.text.tokenizer import Tokenizer
 
 THOUGHT = ["<think>", "\nOne.", " Two.", "\n", "</think>", "\n\n"]
@@ -78,7 +78,7 @@ def ask(engine, cue="Go", **fields):
 
 def prompt(tokenizer, messages, **fields):
     chat = Chat.read(Fields({"messages": messages, **fields}))
-    return tokenizer.decode(chat.encode(tokenizer, None, Limit(9999, ""))[0])
+    return tokenizer.decode(chat.encode(tokenizer, None, PromptLimit(9999, ""))[0])
 
 
 def test_thinking_comes_apart_and_is_counted(thinker):
@@ -179,7 +179,7 @@ def test_the_template_gets_its_variables(engine):
     fields = Fields(
         {"messages": chat, "reasoning_effort": "low", "chat_template_kwargs": variables}
     )
-    ids, _ = Chat.read(fields).encode(tokenizer, None, Limit(9999, ""))
+    ids, _ = Chat.read(fields).encode(tokenizer, None, PromptLimit(9999, ""))
     assert tokenizer.decode(ids, skip_special_tokens=True) == f"a False low {END}"
 
 

@@ -13,10 +13,10 @@ from modelbay.engine.api.history import fit_history
 from modelbay.engine.api.prompt import Chat
 from modelbay.engine.api.tools.describe import fit_tools
 from modelbay.engine.api.tools.grammar import call_grammar
-from modelbay.engine.api.tools.offer import ToolSet
+from modelbay.engine.api.tools.tool_set import ToolSet
 from modelbay.fields import Fields
 from modelbay.plugin import ToolSyntax
-from modelbay.text.encoding import Limit
+from modelbay.text.encoding import PromptLimit
 from modelbay.text.reply.writing import write_calls
 
 STATED = {
@@ -77,7 +77,9 @@ def tokenizer(request, engine, monkeypatch):
 
 
 def prompt(tokenizer, messages, tools=None):
-    parts, _ = Chat.read(Fields({"messages": messages})).encode(tokenizer, tools, Limit(9999, ""))
+    parts, _ = Chat.read(Fields({"messages": messages})).encode(
+        tokenizer, tools, PromptLimit(9999, "")
+    )
     return tokenizer.decode(parts)
 
 
@@ -105,7 +107,7 @@ def test_a_required_call_is_valid_from_any_model(engine, tokenizer):
 
 
 def test_a_strict_tool_allows_text_and_right_calls_only(engine, tokenizer):
-    offer, format = ToolSet.read(Fields({"tools": TOOLS})), tokenizer._habits.format(calls=True)
+    offer, format = ToolSet.read(Fields({"tools": TOOLS})), tokenizer._traits.format(calls=True)
     tokens = format.control_tokens(tokenizer._vocabulary, calls=True)
     constraint = engine._model.constraint(call_grammar(offer, format, tokens, None))
 
@@ -142,7 +144,7 @@ def test_what_agents_send_back_reaches_every_template(tokenizer, arguments):
 
 
 def test_a_template_without_tools_gets_them_in_the_messages(engine):
-    habits = engine.tokenizer._habits
+    habits = engine.tokenizer._traits
     call = {"id": "1", "function": {"name": "clock", "arguments": {}}}
     results = [{"role": "tool", "content": text} for text in ("noon", "dry")]
     chat = [*ASK, {"role": "assistant", "content": "", "tool_calls": [call]}, *results]
@@ -159,9 +161,9 @@ def test_a_template_without_tools_gets_them_in_the_messages(engine):
 
 def test_a_template_gets_the_tools_only_if_its_calls_can_be_read(engine):
     readable = TEMPLATES["object"]
-    assert fit_tools(tokenizer_with(readable, engine.tokenizer)._habits, ASK, TOOLS) == (ASK, TOOLS)
+    assert fit_tools(tokenizer_with(readable, engine.tokenizer)._traits, ASK, TOOLS) == (ASK, TOOLS)
     other = tokenizer_with(readable.replace("f | tojson", "f.name"), engine.tokenizer)
-    messages, tools = fit_tools(other._habits, ASK, TOOLS)
+    messages, tools = fit_tools(other._traits, ASK, TOOLS)
     assert (tools, "<tools>" in messages[0]["content"]) == (None, True)
 
 
@@ -194,7 +196,7 @@ def test_a_user_may_follow_a_result_where_roles_must_alternate(engine):
 
 
 def test_several_calls_become_turns_where_a_turn_holds_one(engine):
-    habits = tokenizer_with("bare object", engine.tokenizer)._habits
+    habits = tokenizer_with("bare object", engine.tokenizer)._traits
     calls = [{"id": id, "function": {"name": "clock", "arguments": {}}} for id in "ab"]
     results = [{"role": "tool", "content": id, "tool_call_id": id} for id in "ba"]
     asked = {"role": "assistant", "content": "", "tool_calls": calls}

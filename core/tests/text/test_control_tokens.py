@@ -15,7 +15,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 import modelbay
 from modelbay.checkpoint.folder import Folder
 from modelbay.plugin import Conversation
-from modelbay.text.encoding import Limit, PromptVocabulary
+from modelbay.text.encoding import PromptLimit, PromptVocabulary
 from modelbay.text.names import NameMatcher
 from modelbay.text.readers import Readers
 from modelbay.text.settings import TokenizerSettings
@@ -219,7 +219,7 @@ def test_a_huge_text_is_refused_after_a_small_part_of_it(vocabulary, monkeypatch
     tokenizer = Tokenizer(vocabulary, Conversation(render=None), [])
     fits = "the cat <|im_end|>" * 20 + "a " * 40_000
     ids = tokenizer.encode(fits)
-    assert tokenizer._encode_within(fits, Limit(len(ids), "prompt")) == ids
+    assert tokenizer._encode_within(fits, PromptLimit(len(ids), "prompt")) == ids
     lengths, stretches = [], tokenizer._encoder.stretches
     encode = stretches.encode_stretch
     monkeypatch.setattr(
@@ -228,11 +228,11 @@ def test_a_huge_text_is_refused_after_a_small_part_of_it(vocabulary, monkeypatch
         lambda text, first: lengths.append(len(text)) or encode(text, first),
     )
     with pytest.raises(modelbay.RequestError, match="more than 8,192 tokens"):
-        tokenizer._encode_within("lorem ipsum 12 " * 500_000, Limit(8192, "prompt"))
+        tokenizer._encode_within("lorem ipsum 12 " * 500_000, PromptLimit(8192, "prompt"))
     assert 0 < sum(lengths) < 100_000
     # One that is cheap to encode whole is not counted first.
     lengths.clear()
-    tokenizer._encoder._check_fits("a" * 100_000, Limit(50_000, "prompt"))
+    tokenizer._encoder._check_fits("a" * 100_000, PromptLimit(50_000, "prompt"))
     assert not lengths
 
 

@@ -100,7 +100,7 @@ def read(format, text, **options):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_rendered_turn_is_read_back(plain, name):
     tokenizer, chance = tokenizer_with(name, plain), random.Random(name)
-    habits = tokenizer._habits
+    habits = tokenizer._traits
     format = habits.format(calls=True)
     assert habits.lists_tools
     assert habits.writes_calls
@@ -127,7 +127,7 @@ def test_a_rendered_turn_is_read_back(plain, name):
 
 @pytest.mark.parametrize("name", sorted(TEMPLATES.keys() - {"channels"}))
 def test_what_the_core_writes_is_read_back_and_what_is_no_call_stays_text(plain, name):
-    format = tokenizer_with(name, plain)._habits.format(calls=True)
+    format = tokenizer_with(name, plain)._traits.format(calls=True)
     chance = random.Random(0)
     for _ in range(10):
         calls = [random_call(chance), random_call(chance)]
@@ -230,9 +230,9 @@ def test_channels_name_the_recipient_on_either_side():
 
 def test_a_template_counts_for_more_than_the_plugin(plain):
     stated = ToolSyntax(start="<|action|>", end="")
-    assert tokenizer_with("xml", plain, tool_syntax=stated)._habits.format(calls=True).calls == XML
+    assert tokenizer_with("xml", plain, tool_syntax=stated)._traits.format(calls=True).calls == XML
     silent = tokenizer_with("{{ messages[0].content }}", plain, tool_syntax=stated)
-    assert silent._habits.format(calls=True).calls == stated
+    assert silent._traits.format(calls=True).calls == stated
     assert not silent.thinks
 
 

@@ -82,12 +82,12 @@ def locked(folder: Path) -> Iterator[None]:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(OSError):
             (home() / "weights").chmod(PRIVATE)  # Also protects the entries that exist already.
-        with taking_turns(folder.with_name(f"{folder.name}.lock"), "making the same files"):
+        with file_lock(folder.with_name(f"{folder.name}.lock"), "making the same files"):
             yield
 
 
 @contextlib.contextmanager
-def taking_turns(file: Path, activity: str) -> Iterator[None]:
+def file_lock(file: Path, activity: str) -> Iterator[None]:
     """Lock `file`. If that takes a while, say what the other process is doing."""
     lock = filelock.FileLock(file)
     try:

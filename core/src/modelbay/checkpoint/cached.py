@@ -62,13 +62,13 @@ def cached_models() -> list[CachedModel]:
     found = []
     for source, own in entries.items():
         with contextlib.suppress(ModelbayError, OSError, ValueError):  # Such as an adapter.
-            folder = folder_at_hand(source)
+            folder = local_folder(source)
             if folder and folder.model_type() and folder.weights_are_here():
                 found.append(_read(source, folder, sorted(own, key=lambda entry: -entry.used)))
     return found
 
 
-def folder_at_hand(source: str) -> Folder | None:
+def local_folder(source: str) -> Folder | None:
     """Open whatever part of a model is on this machine, without contacting the hub."""
     path = user_path(source)
     if not os.path.exists(path) and (name := HubName.parse(source)):

@@ -1,4 +1,4 @@
-"""Limits on a model's files, each far above any real model's. docs/isolation.md lists them.
+"""Limits on a model's files, each far above any real model's. docs/limits.md lists them.
 
 `Settings.size` bounds the numbers in a config, since plugins read those themselves.
 """

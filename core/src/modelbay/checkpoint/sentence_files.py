@@ -46,7 +46,7 @@ def normalize(vector: np.ndarray) -> np.ndarray:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Recipe:
+class EmbeddingRecipe:
     """How to embed a text: its prompt, the pooling, and the layers after that."""
 
     poolings: Sequence[str]
@@ -75,7 +75,7 @@ class Recipe:
         return size
 
 
-def read_recipe(folder: Folder, *, is_encoder: bool) -> Recipe:
+def read_recipe(folder: Folder, *, is_encoder: bool) -> EmbeddingRecipe:
     """Without pooling settings, an encoder gets mean pooling and a decoder last-token pooling."""
     modules, pooling = _modules(folder), folder.settings(f"{_POOLING}/config.json")
     if modules and not pooling.values and (_POOLING, "Pooling") in modules:
@@ -90,7 +90,7 @@ def read_recipe(folder: Folder, *, is_encoder: bool) -> Recipe:
     longest = text.optional_size("max_seq_length")
     if longest is None and (modules or is_encoder):  # Newer releases keep it with the tokenizer.
         longest = int(folder.settings("tokenizer_config.json").number("model_max_length", 0))
-    return Recipe(
+    return EmbeddingRecipe(
         poolings=_poolings(pooling, "mean" if is_encoder or pooling.values else "lasttoken"),
         pools_prompt=pooling.flag("include_prompt", True),
         layers=[

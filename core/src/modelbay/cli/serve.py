@@ -128,7 +128,7 @@ def _read_keep_alive(_: click.Context, __: click.Parameter, seconds: float) -> f
 @click.option(
     "--speculative-mode",
     metavar="MODE",
-    help="prompt_lookup or mtp; small_draft or eagle, with the first additional model.",
+    help="prompt_lookup or mtp; small_draft, eagle or eagle3, with the first additional model.",
 )
 @click.option("--prefix-cache-mode", type=click.Choice(["radix", "disable"]))
 @click.option("--allow-picture-urls", is_flag=True, help="Fetch pictures from public addresses.")

@@ -16,7 +16,7 @@ from modelbay.cluster.parts import Part
 from modelbay.cluster.receiving import Receiver
 from modelbay.manifest import Manifest
 from modelbay.manifest.inputs import Factor
-from modelbay.pipeline.gpu_trial.verdict import proven_library
+from modelbay.pipeline.gpu_trial.verdict import verified_library
 from modelbay.plugin import ModelConfig
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family
@@ -75,7 +75,7 @@ class Worker:
             settings.name, settings.model_type, family, pickle.loads(settings.config)
         )
         device = open_device(settings.device)
-        self._device, library = proven_library(model, settings.scheme, device, shard=part.shard)
+        self._device, library = verified_library(model, settings.scheme, device, shard=part.shard)
         self._folder, self._manifest = library.folder, part.of(library.manifest)
         self._settings, self._part, self._vocab_size = settings, part, model.config.vocab_size
         return CompiledPart(self._manifest, self._device, self._device.free_memory())

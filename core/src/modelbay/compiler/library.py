@@ -23,7 +23,7 @@ from modelbay.compiler.dump import IrDump
 from modelbay.compiler.graph import Graph, choosing_tokens
 from modelbay.compiler.kernel_cache import write_kernel
 from modelbay.compiler.kernels import cpu
-from modelbay.compiler.kernels.builder import LOW
+from modelbay.compiler.kernels.builder import LOW_LEVEL
 from modelbay.compiler.kernels.choice import kernels_for
 from modelbay.compiler.lower import KernelBackend, lower
 from modelbay.compiler.pruning import prune
@@ -229,7 +229,7 @@ def build(
             emit_step(code, manifest)
         kernels = vm_build._filter_tir(module)
         for name, kernel in list(kernels.functions_items()):
-            if compile_kernel and LOW in kernel.attrs:
+            if compile_kernel and LOW_LEVEL in kernel.attrs:
                 compile_kernel(name.name_hint, kernel)
                 del kernels[name]
         executable = vm_build._vmlink(

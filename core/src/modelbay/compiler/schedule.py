@@ -11,7 +11,7 @@ from tvm.s_tir import dlight
 from tvm.s_tir.dlight.analysis import normalize_prim_func
 from tvm.s_tir.dlight.base import try_inline
 
-from modelbay.compiler.kernels.builder import LOW
+from modelbay.compiler.kernels.builder import LOW_LEVEL
 from modelbay.compiler.kernels.cpu.ir import FENCE_SOURCE
 from modelbay.compiler.kernels.gpu import overlap
 from modelbay.target import SLICES
@@ -91,7 +91,7 @@ def _split_pass(ours: list[Pass], others: Pass) -> Pass:
     @tvm.transform.module_pass(opt_level=0)
     def lower(module: tvm.IRModule, context: object) -> tvm.IRModule:
         functions = dict(module.functions_items())
-        low = {name: f for name, f in functions.items() if LOW in f.attrs}
+        low = {name: f for name, f in functions.items() if LOW_LEVEL in f.attrs}
         high = {name: f for name, f in functions.items() if name not in low}
         lowered = tvm.transform.Sequential(ours)(tvm.IRModule(low, attrs=module.attrs))
         lowered.update(others(tvm.IRModule(high, attrs=module.attrs)))

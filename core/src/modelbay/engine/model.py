@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from modelbay.checkpoint.sentence_files import Recipe, read_recipe
+from modelbay.checkpoint.sentence_files import EmbeddingRecipe, read_recipe
 from modelbay.engine.batching.draft_policy import DraftPolicy
 from modelbay.engine.batching.drafts import DraftHead, DraftModel
 from modelbay.engine.batching.loop import Loop
@@ -131,7 +131,7 @@ class RunningModel:
         return self.budget.context if self.options.attention_sink_size is None else math.inf
 
     @functools.cached_property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> EmbeddingRecipe:
         """How the checkpoint turns texts into embeddings: its prompts, pooling and last layers."""
         return read_recipe(self.source.folder, is_encoder=self.manifest.whole_sequences)
 

@@ -74,12 +74,12 @@ def convert(
             if source.remote:  # Otherwise the digest would be that of a damaged file.
                 source.remote.repair_weights(source.folder)
             digests["checkpoint"] = origin.weights_digest(source.folder)
-            output.mode_mask = shareable.readers(source.folder)
+            output.mode_mask = shareable.permission_mask(source.folder)
         if weights and weights.adapter is not None:
             source, adapter = source.with_adapter(weights.adapter), open_adapter(weights.adapter)
             shareable.check_links(adapter)
             digests["adapter"] = origin.weights_digest(adapter)
-            output.mode_mask &= shareable.readers(adapter)
+            output.mode_mask &= shareable.permission_mask(adapter)
             if chat:
                 tokenizer_of(source, chat.conv_template)
         if weights:

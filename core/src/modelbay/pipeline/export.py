@@ -28,7 +28,7 @@ def export_library(
     kv_cache_dtype: str = "auto",
 ) -> Scheme:
     check_output(path, describe(target))
-    source = source.as_weights_show()
+    source = source.with_tying_from_weights()
     scheme = as_found(source, choose_scheme(source, quantization)).with_cache(kv_cache_dtype)
     if debug_dump is not None:
         dump_stages(source, scheme, target, debug_dump)

@@ -37,7 +37,7 @@ class HeadSource(Source):
     config: HeadConfig = attrs.field(kw_only=True)
     target: ModelConfig = attrs.field(kw_only=True)
 
-    def as_weights_show(self) -> Self:
+    def with_tying_from_weights(self) -> Self:
         return self
 
     def _with_folder(self, folder: Folder) -> Self:

@@ -179,7 +179,7 @@ def output_folder(path: Path, source: Path, overwrite: bool) -> Iterator[OutputF
         raise RequestError(f"{path} is the model's own folder. Give -o another one.")
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
-        with cache.taking_turns(path / _LOCK, f"writing {path}"):
+        with cache.file_lock(path / _LOCK, f"writing {path}"):
             try:
                 shutil.rmtree(output.staging, ignore_errors=True)
                 output.staging.mkdir(cache.PRIVATE)

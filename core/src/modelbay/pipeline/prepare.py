@@ -12,7 +12,7 @@ from modelbay.errors import ModelbayError
 from modelbay.manifest import Manifest
 from modelbay.manifest.inputs import Factor
 from modelbay.pipeline.adapters import Adapters
-from modelbay.pipeline.gpu_trial.verdict import proven_library
+from modelbay.pipeline.gpu_trial.verdict import verified_library
 from modelbay.pipeline.library.compatibility import (
     check_compatible,
     check_formats,
@@ -93,7 +93,7 @@ def prepare(
     device = open_device(device_name)
     if check_memory:
         _refuse_enormous(source, device, make_room)
-    source = source if random else source.as_weights_show()
+    source = source if random else source.with_tying_from_weights()
     if package:
         source = attrs.evolve(source, parameters=package.manifest.parameters)
         quantization = quantization or implied_quantization(package, source)
@@ -104,7 +104,7 @@ def prepare(
         nonlocal device
         if package is not None:
             check_compatible(package, each, form, device.target)
-        device, library = proven_library(
+        device, library = verified_library(
             each, form.with_cache(kv_cache_dtype), device, package=package
         )
         return library
@@ -145,7 +145,7 @@ def with_adapters(
         return base
     adapters = Adapters.fit(opened, base.source, base.library.manifest)
     scheme = attrs.evolve(base.scheme, layout=adapters.added_to(base.scheme.layout))
-    device, library = proven_library(base.source, scheme, base.device)
+    device, library = verified_library(base.source, scheme, base.device)
     assert _order(library) == _order(base.library)
     if check_memory and (needed := library.manifest.loaded_bytes) > (free := device.free_memory()):
         raise ModelbayError(
@@ -161,7 +161,7 @@ def with_features(base: Prepared, blocks: tuple[int, ...]) -> Prepared:
         return base
     layout = attrs.evolve(base.scheme.layout, feature_blocks=blocks)
     scheme = attrs.evolve(base.scheme, layout=layout)
-    device, library = proven_library(base.source, scheme, base.device)
+    device, library = verified_library(base.source, scheme, base.device)
     assert _order(library) == _order(base.library)
     return attrs.evolve(base, scheme=scheme, device=device, library=library)
 

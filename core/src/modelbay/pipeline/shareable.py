@@ -89,7 +89,7 @@ def check_links(folder: Folder) -> None:
         refuse_outside_link(folder.owner_of(name).path, name)
 
 
-def readers(folder: Folder) -> int:
+def permission_mask(folder: Folder) -> int:
     """A mode mask that makes a copy of the weights no more widely readable than they are."""
     if folder.is_private is not None:
         return 0o700 if folder.is_private else 0o777

@@ -71,9 +71,9 @@ class Source:
             if weights:
                 self.remote.fetch_weights(self.folder)
             source = self._with_folder(self.folder)
-        return source.as_weights_show() if weights else source
+        return source.with_tying_from_weights() if weights else source
 
-    def as_weights_show(self) -> Self:
+    def with_tying_from_weights(self) -> Self:
         """The source with its head untied, if the weights are here and hold a separate one."""
         if not self.folder.weights_are_here():
             return self

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 import psutil
 
-from modelbay.engine.batching.loop import Event, Ticket, cancel
+from modelbay.engine.batching.loop import RequestEvent, Ticket, cancel
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError, WorkerLostError
 from modelbay.server.apis import table
@@ -72,7 +72,7 @@ class Dispatcher:
         self._preparing: dict[int, float] = {}
         """When each running preparation began. A cancelled request can hang there too."""
         self._quota, self._ending = Quota(0), threading.Lock()
-        self._outbox: queue.SimpleQueue[tuple[_Request, Event | Exception | bytes]] = (
+        self._outbox: queue.SimpleQueue[tuple[_Request, RequestEvent | Exception | bytes]] = (
             queue.SimpleQueue()
         )
         self._pools = {
@@ -169,7 +169,7 @@ class Dispatcher:
             frames += [self._frames(*self._outbox.get()) for _ in range(self._outbox.qsize())]
         return frames
 
-    def _frames(self, request: _Request, event: Event | Exception | bytes) -> bytes:
+    def _frames(self, request: _Request, event: RequestEvent | Exception | bytes) -> bytes:
         if isinstance(event, WorkerLostError):
             raise event
         if request.ended:
@@ -182,7 +182,7 @@ class Dispatcher:
         return frames if WorkerFrame.EVENTS in parts else frames + self._end(request)
 
     def _encode(
-        self, request: _Request, event: Event | Exception | bytes
+        self, request: _Request, event: RequestEvent | Exception | bytes
     ) -> dict[WorkerFrame, bytes]:
         """The frames for one outbox item: an error, a finished reply, or the engine's updates. An
         `event` of `None` means that the engine has finished the request."""

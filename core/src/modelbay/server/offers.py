@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from modelbay.checkpoint.cached import CachedModel, cached_models, folder_at_hand
+from modelbay.checkpoint.cached import CachedModel, cached_models, local_folder
 from modelbay.errors import ModelbayError
 from modelbay.server.names import name_cached
 from modelbay.server.replicas import Replicas
@@ -65,7 +65,7 @@ def _of_adapter(base: ListedModel, name: str) -> ListedModel:
 
 
 def _with_files(offer: ListedModel) -> ListedModel:
-    if (folder := folder_at_hand(offer.model.source)) is None:
+    if (folder := local_folder(offer.model.source)) is None:
         return offer
     files = [folder.path_of(name).stat() for name in folder.weight_files()]
     stamp = repr([offer.name, [(file.st_size, file.st_mtime_ns) for file in files]])

@@ -3,12 +3,12 @@
 from modelbay.engine.api.call import read_ids
 from modelbay.engine.api.limits import prompt_limit
 from modelbay.engine.api.prompt import Chat
-from modelbay.engine.api.tools.offer import ToolSet
+from modelbay.engine.api.tools.tool_set import ToolSet
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
 from modelbay.json_types import JsonObject
-from modelbay.text.encoding import Limit
+from modelbay.text.encoding import PromptLimit
 
 
 def tokenize(model: RunningModel, fields: Fields) -> JsonObject:
@@ -45,7 +45,7 @@ def detokenize(model: RunningModel, fields: Fields) -> JsonObject:
     return {"prompt": text, "content": text}
 
 
-def _chat_ids(model: RunningModel, fields: Fields, limit: Limit) -> list[int]:
+def _chat_ids(model: RunningModel, fields: Fields, limit: PromptLimit) -> list[int]:
     chat = Chat.read(fields)
     if chat.pictures:
         raise RequestError(

@@ -54,7 +54,7 @@ def write_bundle(
     _check_replaceable(folder)
     _check_target(target)
     shareable.check_links(source.folder)
-    source = source.fetched(weights=False).as_weights_show()
+    source = source.fetched(weights=False).with_tying_from_weights()
     scheme = choose_scheme(source, quantization)
     text = calibration_text(source, scheme, dataset)
     manifest = compile_library(source, as_found(source, scheme), target).manifest
@@ -92,7 +92,7 @@ def write_bundle(
     files["settings.json"] = shareable.as_json(settings)
     contents: dict[str, Iterable[bytes]] = {name: [data] for name, data in files.items()}
     contents |= {name: _read_ranges(weights, ranges) for name, ranges in shards.items()}
-    _write(folder, contents, shareable.readers(source.folder))
+    _write(folder, contents, shareable.permission_mask(source.folder))
     return scheme
 
 
@@ -229,7 +229,7 @@ def _write(folder: Path, contents: dict[str, Iterable[bytes]], mode_mask: int) -
     new, old, lock = (folder.with_name(f".{folder.name}.{end}") for end in ("new", "old", "lock"))
     with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with cache.taking_turns(lock, f"writing {folder}"):
+        with cache.file_lock(lock, f"writing {folder}"):
             try:
                 for left_over in (new, old):
                     shutil.rmtree(left_over, ignore_errors=True)

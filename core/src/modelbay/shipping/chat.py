@@ -74,7 +74,7 @@ def chat_data(source: Source, conv_template: str | None) -> ChatData:
     file["pre_tokenizer"] = _with_all_digits(file["pre_tokenizer"])
     variables = TokenizerSettings(source.folder).named_tokens()
     template, prefix = _template(source, conv_template, tokenizer, file, variables)
-    format = tokenizer._habits.format(calls=False)
+    format = tokenizer._traits.format(calls=False)
     shown = set(format.control_tokens(vocabulary, calls=False).values())
     pieces = [
         b""

@@ -11,7 +11,7 @@ import attrs
 from modelbay.errors import RequestError
 from modelbay.plugin import Vocabulary
 from modelbay.text.added import StretchEncoder, frame_like
-from modelbay.text.escaping import Controls, too_many_characters, unmarked
+from modelbay.text.escaping import ControlTokens, too_many_characters, unmarked
 from modelbay.text.messages import check_text
 from modelbay.text.settings import AddedToken
 
@@ -25,7 +25,7 @@ _AFFORDABLE = 2
 
 
 @attrs.frozen
-class Limit:
+class PromptLimit:
     """The most tokens that a prompt may have, and the request field to blame if it has more."""
 
     tokens: int
@@ -44,13 +44,13 @@ class Limit:
         )
 
 
-_rules: contextvars.ContextVar[tuple[Controls | None, Limit | None]] = contextvars.ContextVar(
-    "rules", default=(None, None)
+_rules: contextvars.ContextVar[tuple[ControlTokens | None, PromptLimit | None]] = (
+    contextvars.ContextVar("rules", default=(None, None))
 )
 
 
 @contextlib.contextmanager
-def encoding(controls: Controls | None, limit: Limit | None) -> Iterator[None]:
+def encoding(controls: ControlTokens | None, limit: PromptLimit | None) -> Iterator[None]:
     """Set the control tokens and the length limit for encoding one prompt.
 
     They are kept in a context variable, so they also apply when a plugin encodes the prompt's
@@ -124,7 +124,7 @@ class PromptVocabulary:
                 return self.inner.encode(plain, add_special_tokens=True)
         return self.stretches.framed(ids) if add_special_tokens else ids
 
-    def _encode_escaped(self, text: str, controls: Controls) -> list[int]:
+    def _encode_escaped(self, text: str, controls: ControlTokens) -> list[int]:
         ids: list[int] = []
         for index, part in enumerate(controls.splitter.split(text)):
             if isinstance(part, int):
@@ -134,12 +134,12 @@ class PromptVocabulary:
                 ids += self._spelt_out(stretch, controls)
         return ids
 
-    def _spelt_out(self, ids: list[int], controls: Controls) -> list[int]:
+    def _spelt_out(self, ids: list[int], controls: ControlTokens) -> list[int]:
         """`ids` with each control token replaced by ordinary tokens that spell its name."""
         spelt = {token: self.stretches.spell(token) for token in controls.ids.intersection(ids)}
         return [each for token in ids for each in spelt.get(token, (token,))]
 
-    def _check_fits(self, text: str, limit: Limit) -> None:
+    def _check_fits(self, text: str, limit: PromptLimit) -> None:
         """Counts a long text's tokens slice by slice, and stops as soon as they are too many.
 
         Encoding it whole takes some 200 bytes a character. A cut changes only the tokens next to

@@ -32,7 +32,7 @@ def is_tag(name: str) -> bool:
     return bool(_TAG.fullmatch(name))
 
 
-class Controls:
+class ControlTokens:
     """The tokens that only a chat format may write."""
 
     def __init__(

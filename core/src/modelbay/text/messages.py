@@ -14,7 +14,7 @@ _THINKING = ("reasoning_content", "reasoning", "thinking")
 _DETAILS = {"auto": "auto", "low": "low", "high": "high", "original": "high"}
 
 
-class GivenPicture(NamedTuple):
+class MessagePicture(NamedTuple):
     """A picture as a message gives it, before it is fetched or decoded."""
 
     source: object
@@ -37,7 +37,7 @@ def check_text(text: object, what: str) -> str:
     return text
 
 
-def read_messages(messages: object) -> tuple[list[Message], list[GivenPicture]]:
+def read_messages(messages: object) -> tuple[list[Message], list[MessagePicture]]:
     """The messages as `modelbay.plugin.Message` describes them, and their pictures in order."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError('messages must be a list such as [{"role": "user", "content": "Hi"}].')
@@ -47,11 +47,11 @@ def read_messages(messages: object) -> tuple[list[Message], list[GivenPicture]]:
             param="messages",
             code="context_length_exceeded",
         )
-    pictures: list[GivenPicture] = []
+    pictures: list[MessagePicture] = []
     return [_message(m, f"messages[{i}]", pictures) for i, m in enumerate(messages)], pictures
 
 
-def _message(given: Json, where: str, pictures: list[GivenPicture]) -> Message:
+def _message(given: Json, where: str, pictures: list[MessagePicture]) -> Message:
     if hasattr(given, "model_dump"):  # A reply's message, appended to the chat as it is.
         given = given.model_dump()
     if not isinstance(given, Mapping):
@@ -81,7 +81,7 @@ def _message(given: Json, where: str, pictures: list[GivenPicture]) -> Message:
     return message
 
 
-def _part(part: Json, where: str, pictures: list[GivenPicture]) -> JsonObject:
+def _part(part: Json, where: str, pictures: list[MessagePicture]) -> JsonObject:
     match part:
         case {"type": "text", "text": text} | {"type": "refusal", "refusal": text} | str(text):
             return {"type": "text", "text": check_text(text, f"{where}.text")}
@@ -96,7 +96,7 @@ def _part(part: Json, where: str, pictures: list[GivenPicture]) -> JsonObject:
             detail = (address if isinstance(address, Mapping) else part).get("detail") or "auto"
             if not isinstance(detail, str) or detail not in _DETAILS:
                 raise RequestError(f"The detail of {where} must be auto, low or high.")
-            pictures.append(GivenPicture(picture, _DETAILS[detail]))
+            pictures.append(MessagePicture(picture, _DETAILS[detail]))
             return {"type": "image"}
     raise RequestError(f'{where} must be a part of the type "text" or "image_url".')
 

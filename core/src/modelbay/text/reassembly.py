@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from modelbay.errors import RequestError
 from modelbay.json_types import Json
 from modelbay.plugin import Message, PictureSlot, Tool
-from modelbay.text.escaping import Controls
+from modelbay.text.escaping import ControlTokens
 from modelbay.text.names import NameMatcher
 
 Parts = Sequence[str | int | PictureSlot]
@@ -23,7 +23,7 @@ _THINKING = ("<think>", "</think>", "<seed:think>", "</seed:think>")
 
 
 class ReassemblyCheck:
-    def __init__(self, controls: Controls, placeholders: Sequence[str]) -> None:
+    def __init__(self, controls: ControlTokens, placeholders: Sequence[str]) -> None:
         self._controls = controls
         # A name that is still whole after escaping was written or allowed by modelbay.
         self._whole = NameMatcher([*controls.by_name, *placeholders, *_THINKING])

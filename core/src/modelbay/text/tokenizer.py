@@ -11,13 +11,13 @@ from typing import Any, Literal, cast, overload
 from modelbay.errors import RequestError
 from modelbay.json_types import Json
 from modelbay.plugin import Conversation, Infill, Message, PictureSlot, Tool, Vocabulary
-from modelbay.text.encoding import Limit, PromptVocabulary, encoding, is_escaped
-from modelbay.text.escaping import Controls, is_tag, unmarked
+from modelbay.text.encoding import PromptLimit, PromptVocabulary, encoding, is_escaped
+from modelbay.text.escaping import ControlTokens, is_tag, unmarked
 from modelbay.text.infill import usual_infill
 from modelbay.text.messages import check_text, read_messages
 from modelbay.text.picture_tags import placing_pictures
 from modelbay.text.reassembly import Parts, ReassemblyCheck
-from modelbay.text.reply.inference import Habits
+from modelbay.text.reply.inference import TemplateTraits
 
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"a": "a"}}}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "f", "parameters": {}}}
@@ -52,7 +52,7 @@ class Tokenizer:
     @property
     def thinks(self) -> bool:
         """Whether the model has tags for thinking, such as `<think>`."""
-        return self._habits.thinking is not None
+        return self._traits.thinking is not None
 
     @property
     def fills_in_the_middle(self) -> bool:
@@ -109,7 +109,9 @@ class Tokenizer:
         with encoding(controls, None):
             return [t for t in self._encode_parts(self._render(read, tools)) if isinstance(t, int)]
 
-    def _encode_within(self, text: str, limit: Limit, add_special_tokens: bool = True) -> list[int]:
+    def _encode_within(
+        self, text: str, limit: PromptLimit, add_special_tokens: bool = True
+    ) -> list[int]:
         with encoding(None, limit):
             return self._encoder.encode(text, add_special_tokens=add_special_tokens)
 
@@ -148,7 +150,7 @@ class Tokenizer:
         return tokens
 
     @functools.cached_property
-    def _habits(self) -> Habits:
+    def _traits(self) -> TemplateTraits:
         """How the chat template handles thinking and tool calls."""
 
         def render(messages: Sequence[Message], tools: Sequence[Tool] | None) -> str:
@@ -156,7 +158,7 @@ class Tokenizer:
                 return self._as_text(self._render(messages, tools))
 
         stops = [*filter(None, (self.decode([t]) for t in self.stop_token_ids)), *self._stop_texts]
-        return Habits(render, self._conversation, self._vocabulary, stops)
+        return TemplateTraits(render, self._conversation, self._vocabulary, stops)
 
     @functools.cached_property
     def _closing(self) -> list[int]:
@@ -169,7 +171,7 @@ class Tokenizer:
         return self._conversation.infill or usual_infill(self._vocabulary)
 
     @functools.cached_property
-    def _controls(self) -> Controls:
+    def _controls(self) -> ControlTokens:
         """The control tokens: the special tokens, and any tags that the chat format writes.
 
         Not every tag is marked special, so they are found by rendering sample chats.
@@ -189,7 +191,9 @@ class Tokenizer:
             if token.special and not unknown and len(token.name.strip()) > 1:
                 turns[token.name] = token.id
         turns |= {name: t for t in set(turns.values()) if (name := stretches.piece_name(t))}
-        return Controls(stretches, turns, self._tags(with_tools), self._conversation.placeholders)
+        return ControlTokens(
+            stretches, turns, self._tags(with_tools), self._conversation.placeholders
+        )
 
     @functools.cached_property
     def _reassembly(self) -> ReassemblyCheck:

@@ -88,7 +88,7 @@ class HubCache:
         lock = self.path.parent / ".locks" / self.path.name / f"{etag}.lock"
         for folder in (blob.parent, lock.parent):
             folder.mkdir(parents=True, exist_ok=True)
-        with cache.taking_turns(lock, f"downloading {name}"):
+        with cache.file_lock(lock, f"downloading {name}"):
             if blob.exists():
                 return
             with partial.open("ab") as file:

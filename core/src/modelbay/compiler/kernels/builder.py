@@ -30,7 +30,7 @@ minimum = tirx.min
 maximum = tirx.max
 OPAQUE = 8
 """The `op_pattern` that stops Relax from fusing a kernel."""
-LOW = "modelbay.low_level"
+LOW_LEVEL = "modelbay.low_level"
 """The attribute of a kernel that goes to the code generator as written, without scheduling."""
 
 # No index is negative, so divisions can truncate. Floor division would add a sign test to each,
@@ -50,7 +50,12 @@ def kernel(emit: Callable[P, None]) -> Callable[P, tirx.PrimFunc]:
         with IRBuilder() as builder, T.prim_func(s_tir=True, private=True):
             T.func_name(emit.__name__)
             T.func_attr(
-                {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": OPAQUE, LOW: True}
+                {
+                    "tirx.noalias": True,
+                    "tirx.is_scheduled": True,
+                    "op_pattern": OPAQUE,
+                    LOW_LEVEL: True,
+                }
             )
             emit(*args, **kwargs)
         return tvm_ffi.structural_map(builder.get(), _TRUNCATE)

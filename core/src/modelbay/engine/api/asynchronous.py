@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 
 from modelbay.engine.api.call import ApiCall
 from modelbay.engine.api.sync import BaseEndpoint, Engine, Submission
-from modelbay.engine.batching.loop import Event, cancel
+from modelbay.engine.batching.loop import RequestEvent, cancel
 from modelbay.loading.model import ModelName
 from modelbay.loading.options import EngineOptions
 
@@ -82,10 +82,10 @@ class AsyncReplyStream(AsyncIterator[Any]):
 
 
 async def _results(call: ApiCall) -> AsyncGenerator[Any]:
-    events: asyncio.Queue[Event] = asyncio.Queue()
+    events: asyncio.Queue[RequestEvent] = asyncio.Queue()
     event_loop = asyncio.get_running_loop()
 
-    def deliver(event: Event) -> None:
+    def deliver(event: RequestEvent) -> None:
         # An event loop that has closed must not crash the engine's thread.
         with contextlib.suppress(RuntimeError):
             event_loop.call_soon_threadsafe(events.put_nowait, event)

@@ -21,7 +21,7 @@ from modelbay.engine.api.replies import (
     TopLogprob,
 )
 from modelbay.engine.api.tools.grammar import call_grammar
-from modelbay.engine.api.tools.offer import ToolSet
+from modelbay.engine.api.tools.tool_set import ToolSet
 from modelbay.engine.batching.job import Update
 from modelbay.engine.decoding.generation import GenerationParams
 from modelbay.engine.decoding.reply import ReplyState
@@ -60,7 +60,7 @@ class ChatCall(CompletionCall):
             raise fields.error(structure.param, "cannot be combined with tools")
 
         tokenizer, self._as_functions = model.tokenizer, bool(tool_set and tool_set.as_functions)
-        format = tokenizer._habits.format(calls=tool_set is not None)
+        format = tokenizer._traits.format(calls=tool_set is not None)
         controls = format.control_tokens(self._vocabulary, calls=tool_set is not None)
         params = self._constrained(params, tool_set, structure, format, controls)
         prefix = None if chat.rendering.continues else tokenizer._conversation.reply_prefix

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from modelbay.plugin import Message, ToolSyntax
 from modelbay.text.folding import join
-from modelbay.text.reply.inference import Habits, with_thinking
+from modelbay.text.reply.inference import TemplateTraits, with_thinking
 from modelbay.text.reply.writing import write_calls
 
 
-def fit_history(habits: Habits, messages: Sequence[Message]) -> Sequence[Message]:
+def fit_history(habits: TemplateTraits, messages: Sequence[Message]) -> Sequence[Message]:
     if any("tool_calls" in message or message["role"] == "tool" for message in messages):
         messages = _fit_calls(habits, messages)
     if any("reasoning_content" in message for message in messages):
@@ -20,7 +20,7 @@ def fit_history(habits: Habits, messages: Sequence[Message]) -> Sequence[Message
     return messages
 
 
-def _fit_thinking(habits: Habits, message: Message) -> list[Message]:
+def _fit_thinking(habits: TemplateTraits, message: Message) -> list[Message]:
     if "reasoning_content" not in message or habits.thinking_field is None:
         return [message]
     turns: list[Message] = []
@@ -32,7 +32,7 @@ def _fit_thinking(habits: Habits, message: Message) -> list[Message]:
     return [*turns, with_thinking(message, message["reasoning_content"], habits.thinking_field)]
 
 
-def _fit_calls(habits: Habits, messages: Sequence[Message]) -> Sequence[Message]:
+def _fit_calls(habits: TemplateTraits, messages: Sequence[Message]) -> Sequence[Message]:
     syntax = habits.format(calls=True).calls
     if not habits.writes_calls:
         messages = [_with_calls_as_text(message, syntax) for message in messages]

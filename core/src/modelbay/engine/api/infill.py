@@ -5,8 +5,8 @@ import re
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.plugin import Infill
-from modelbay.text.encoding import Limit, encoding
-from modelbay.text.escaping import Controls
+from modelbay.text.encoding import PromptLimit, encoding
+from modelbay.text.escaping import ControlTokens
 from modelbay.text.infill import marks_of
 
 
@@ -26,9 +26,9 @@ class InfillPrompt:
         tokens = {name: token for name, token in found.items() if token is not None}
         self.stop_tokens = frozenset(tokens.values())
         marks = {name: tokens[name] for name in marks_of(infill) if name in tokens}
-        self._controls = Controls(tokenizer._encoder.stretches, marks, {}, ())
+        self._controls = ControlTokens(tokenizer._encoder.stretches, marks, {}, ())
 
-    def encode(self, prefix: str, limit: Limit) -> list[int]:
+    def encode(self, prefix: str, limit: PromptLimit) -> list[int]:
         """Tokenize the prompt. A marker's name in the prefix or suffix stays plain text, since a
         source file may well contain it."""
         given = [{"role": "user", "content": text} for text in (prefix, self._suffix)]

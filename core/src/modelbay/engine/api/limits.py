@@ -3,7 +3,7 @@
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
-from modelbay.text.encoding import Limit
+from modelbay.text.encoding import PromptLimit
 
 MAX_SEQUENCES = 4096
 """The prompts times `n`."""
@@ -13,10 +13,10 @@ MAX_PROMPT_TOKENS = 1 << 19
 """The longest prompt where the context sets no limit: with attention sinks, and in `/tokenize`."""
 
 
-def prompt_limit(model: RunningModel, param: str, *, past_context: bool = False) -> Limit:
+def prompt_limit(model: RunningModel, param: str, *, past_context: bool = False) -> PromptLimit:
     context = model.budget.context
     endless = past_context or model.longest > context
-    return Limit(max(context, MAX_PROMPT_TOKENS) if endless else context, param)
+    return PromptLimit(max(context, MAX_PROMPT_TOKENS) if endless else context, param)
 
 
 def read_truncation(model: RunningModel, fields: Fields, reply: int) -> int | None:

@@ -19,9 +19,9 @@ from modelbay.fields import Fields
 from modelbay.json_types import Json
 from modelbay.plugin import Message, PictureSlot, Tool
 from modelbay.registry.guard import fault
-from modelbay.text.encoding import Limit, encoding
+from modelbay.text.encoding import PromptLimit, encoding
 from modelbay.text.folding import fold, without_system_messages
-from modelbay.text.messages import GivenPicture, read_messages
+from modelbay.text.messages import MessagePicture, read_messages
 from modelbay.text.tokenizer import Tokenizer
 from modelbay.text.variables import template_variables
 
@@ -33,7 +33,7 @@ class Chat:
     """The messages of a request."""
 
     messages: Sequence[Message]
-    pictures: list[GivenPicture]
+    pictures: list[MessagePicture]
     allow_control_tokens: bool = False
     rendering: TemplateOptions = attrs.field(factory=TemplateOptions)
 
@@ -55,7 +55,7 @@ class Chat:
         self,
         tokenizer: Tokenizer,
         tools: Sequence[Tool] | None,
-        limit: Limit,
+        limit: PromptLimit,
         opening: str = "",
         *,
         system_first: bool = False,
@@ -66,7 +66,7 @@ class Chat:
         the template puts it elsewhere. `opening` is text with which the reply begins.
         """
         controls = None if self.allow_control_tokens else tokenizer._controls
-        messages, rendering, habits = self.messages, self.rendering, tokenizer._habits
+        messages, rendering, habits = self.messages, self.rendering, tokenizer._traits
         variables = rendering.for_template(habits)
         if controls:  # Escape first: `fit_history` may add real tags for earlier calls.
             # The variables may hold a user's text too, as a document or a persona.
@@ -165,7 +165,7 @@ def chat_prompt(
             tokens.append(part)
             continue
         pictures.append(_prepare(model, chat.pictures[part.index], part.index, start))
-        own = laid_out(pictures[-1], model.tokenizer)
+        own = picture_tokens(pictures[-1], model.tokenizer)
         model.check_ids([token for token in own if token >= 0], "messages")
         extents.append(range(len(tokens), len(tokens) + len(own)))
         tokens += own
@@ -182,7 +182,7 @@ def chat_prompt(
     return ChatPrompt(tokens, pictures, system_tokens)
 
 
-def laid_out(picture: Picture, tokenizer: Tokenizer) -> list[int]:
+def picture_tokens(picture: Picture, tokenizer: Tokenizer) -> list[int]:
     """The tokens that replace a picture's slot: its placeholders, and any text around them."""
     rows, tokens = iter(picture.tokens()), list[int]()
     for part in picture.given.layout or [picture.given.tokens]:
@@ -198,7 +198,7 @@ def _common_prefix(one: Sequence[object], other: Sequence[object]) -> int:
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _prepare(model: RunningModel, given: GivenPicture, index: int, start: float) -> Picture:
+def _prepare(model: RunningModel, given: MessagePicture, index: int, start: float) -> Picture:
     """Load a picture, and have the plugin preprocess it."""
     from modelbay.engine.api.pictures import read_picture
 

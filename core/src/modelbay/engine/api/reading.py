@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 import attrs
 
-from modelbay.engine.api.tools.offer import ToolSet
+from modelbay.engine.api.tools.tool_set import ToolSet
 from modelbay.engine.decoding.thinking import ThinkingRules
 from modelbay.plugin import Vocabulary
 from modelbay.text.reply.format import TAG, ReplyFormat

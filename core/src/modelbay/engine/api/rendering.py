@@ -11,7 +11,7 @@ from modelbay.fields import Fields
 from modelbay.json_types import Json, JsonObject
 from modelbay.plugin import Message, PictureSlot
 from modelbay.text.reassembly import Parts
-from modelbay.text.reply.inference import Habits
+from modelbay.text.reply.inference import TemplateTraits
 from modelbay.text.tokenizer import Tokenizer
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -58,7 +58,7 @@ class TemplateOptions:
         switches = (self.variables.get(name) for name in ("enable_thinking", "thinking"))
         return self.effort == "none" and not any(switches)
 
-    def for_template(self, habits: Habits) -> JsonObject:
+    def for_template(self, habits: TemplateTraits) -> JsonObject:
         """The variables to render with. Templates know the thinking switch by two names, and some
         refuse an effort that they do not know."""
         variables = {"add_generation_prompt": self.opens_reply, **self.variables}

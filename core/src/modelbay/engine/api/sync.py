@@ -13,7 +13,7 @@ from modelbay.engine.api.embeddings import EmbeddingCall
 from modelbay.engine.api.in_flight import InFlight
 from modelbay.engine.api.rerank import RerankCall
 from modelbay.engine.batching.job import Update
-from modelbay.engine.batching.loop import Event, Ticket, cancel
+from modelbay.engine.batching.loop import RequestEvent, Ticket, cancel
 from modelbay.engine.model import RunningModel
 from modelbay.fields import Fields
 from modelbay.json_types import JsonObject
@@ -107,7 +107,7 @@ class ReplyStream(Iterator[Any]):
 class Submission:
     """Submits a call to the engine's loop on entry, and cancels its unfinished jobs on exit."""
 
-    def __init__(self, call: ApiCall, deliver: Callable[[Event], object]) -> None:
+    def __init__(self, call: ApiCall, deliver: Callable[[RequestEvent], object]) -> None:
         self._call, self._deliver = call, deliver
         self._updates: list[Update] = []
         self.ended = False
@@ -119,7 +119,7 @@ class Submission:
     def __exit__(self, *_: object) -> None:
         cancel(self._call.jobs)
 
-    def results(self, event: Event) -> Iterable[Any]:
+    def results(self, event: RequestEvent) -> Iterable[Any]:
         """What an event yields to the caller: a stream's chunks, or the whole reply at the end."""
         if isinstance(event, Exception):
             raise event
@@ -135,7 +135,7 @@ class Submission:
 
 
 def _results(call: ApiCall) -> Generator[Any]:
-    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    events: queue.SimpleQueue[RequestEvent] = queue.SimpleQueue()
     with Submission(call, events.put) as submission:
         while not submission.ended:
             yield from submission.results(events.get())

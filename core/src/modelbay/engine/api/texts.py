@@ -4,7 +4,7 @@ from modelbay.engine.api.limits import MAX_PROMPT_TOKENS
 from modelbay.engine.model import RunningModel
 from modelbay.errors import RequestError
 from modelbay.fields import Fields
-from modelbay.text.encoding import Limit
+from modelbay.text.encoding import PromptLimit
 
 
 class LengthRule:
@@ -20,7 +20,7 @@ class LengthRule:
 
     def encode(self, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
         # Tokenize somewhat past the limit, so that the error can usually state the text's length.
-        limit = Limit(MAX_PROMPT_TOKENS if self.truncates else 2 * self.longest, param)
+        limit = PromptLimit(MAX_PROMPT_TOKENS if self.truncates else 2 * self.longest, param)
         text = text.lower() if self._model.recipe.lower_case else text
         try:
             return self._model.tokenizer._encode_within(

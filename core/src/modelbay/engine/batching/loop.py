@@ -20,7 +20,7 @@ _FORKED = (
 )
 _loops: "weakref.WeakSet[Loop]" = weakref.WeakSet()
 
-Event = list[Update] | ModelbayError | None
+RequestEvent = list[Update] | ModelbayError | None
 """What a request receives: its jobs' updates, an error that ends it, or `None` once it is done."""
 
 
@@ -29,7 +29,7 @@ class Ticket:
     """A request's jobs, and where their events go. `deliver` runs on the engine's thread."""
 
     jobs: Sequence[Job]
-    deliver: Callable[[Event], object]
+    deliver: Callable[[RequestEvent], object]
     stream: bool
     """If false, all updates are delivered together at the end, so the caller wakes only then."""
     pending: list[Update] = attrs.field(factory=list)

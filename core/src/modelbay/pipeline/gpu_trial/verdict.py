@@ -21,7 +21,7 @@ _TIMEOUT_SECONDS = 600
 _CODE = (Path(__file__).parent, Path(__file__).parents[2] / "runtime")
 
 
-def proven_library(
+def verified_library(
     model: Architecture,
     scheme: Scheme,
     device: Device,
@@ -65,7 +65,7 @@ def _cached_fault(trial: steps.Trial, model: str, quantization: str) -> str | No
     def make(out: Path) -> None:
         progress.notice(f"Comparing {trial.device.name} with the CPU, once for this model...")
         with tempfile.TemporaryDirectory(dir=out) as scratch:
-            (out / "fault.json").write_text(json.dumps(run_apart(trial, Path(scratch))))
+            (out / "fault.json").write_text(json.dumps(run_in_child(trial, Path(scratch))))
 
     # The library's files stand for the model's sizes and formats, the compiler's code, and nvcc.
     files = [trial.library.folder / "manifest.json", *sorted(trial.library.folder.glob("*.o"))]
@@ -77,7 +77,7 @@ def _cached_fault(trial: steps.Trial, model: str, quantization: str) -> str | No
     return fault and f"{fault}. To try again: modelbay cache remove {key[:8]}"
 
 
-def run_apart(trial: steps.Trial, scratch: Path) -> str | None:
+def run_in_child(trial: steps.Trial, scratch: Path) -> str | None:
     """Describe what is wrong with the GPU's results. A transient fault, like no memory, is raised.
 
     The trial runs in a child, since a kernel that crashes ends its process or ruins its GPU

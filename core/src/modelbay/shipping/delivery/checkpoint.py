@@ -50,7 +50,7 @@ class SourceCheckpoint:
     def mode_mask(self) -> int:
         folder = self.source.folder
         known = folder.is_private is not None or folder.weights_are_here()
-        return shareable.readers(folder) if known else 0o777
+        return shareable.permission_mask(folder) if known else 0o777
 
     def _read_hub(self, remote: HubModel) -> None:
         """The hub must answer: an older commit from the cache would undo a later delivery."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from modelbay.engine.api.prompt import laid_out
+from modelbay.engine.api.prompt import picture_tokens
 from modelbay.engine.batching.sequence import Picture, Sequence
 from modelbay.errors import PluginError, describe
 from modelbay.pipeline.prepare import Prepared
@@ -70,7 +70,7 @@ class PictureChecks:
             if isinstance(part, int):
                 tokens.append(part)
                 continue
-            tokens += laid_out(picture := pictures[part.index], self._tokenizer())
+            tokens += picture_tokens(picture := pictures[part.index], self._tokenizer())
             firsts[tokens.index(picture.tokens()[0])] = picture.given
         placed = self._source.family.place_tokens(self._source.config, len(tokens), firsts)
         sequence = Sequence(tokens, pictures, positions=placed.positions, spans=placed.spans)

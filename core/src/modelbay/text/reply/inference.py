@@ -45,7 +45,7 @@ def _call(id: str, arguments: Json) -> JsonObject:
     return {"id": id, "type": "function", "function": {"name": known.NAME, "arguments": arguments}}
 
 
-class Habits:
+class TemplateTraits:
     """What a chat template does with thinking and tools. Each fact is probed on first use."""
 
     def __init__(

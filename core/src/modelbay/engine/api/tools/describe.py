@@ -7,12 +7,12 @@ from modelbay.engine.decoding.schemas.walk import mapped
 from modelbay.json_types import Json
 from modelbay.plugin import Message, Tool, ToolSyntax
 from modelbay.text.folding import join
-from modelbay.text.reply.inference import Habits
+from modelbay.text.reply.inference import TemplateTraits
 from modelbay.text.reply.writing import write_calls
 
 
 def fit_tools(
-    habits: Habits, messages: Sequence[Message], tools: Sequence[Tool] | None
+    habits: TemplateTraits, messages: Sequence[Message], tools: Sequence[Tool] | None
 ) -> tuple[Sequence[Message], Sequence[Tool] | None]:
     """The messages and the tools to render the template with."""
     if not tools:

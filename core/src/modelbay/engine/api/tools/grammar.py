@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from modelbay.engine.api.tools.arguments import ArgumentRules
 from modelbay.engine.api.tools.lark import TEXT, LarkBuilder
-from modelbay.engine.api.tools.offer import ToolSet
+from modelbay.engine.api.tools.tool_set import ToolSet
 from modelbay.engine.decoding.grammar import json_rule
 from modelbay.engine.decoding.schemas.rewriting import RewrittenSchema
 from modelbay.engine.decoding.structure import SchemaChecks, Structure, schema_for_grammar
