@@ -4,6 +4,7 @@ import ast
 import copy
 import itertools
 import textwrap
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -89,7 +90,8 @@ def declaration(name: str, node: ast.stmt) -> str:
 def prose(docstring: str) -> str:
     """A docstring as Markdown: its `Args:` become a list."""
     text, _, arguments = docstring.partition("Args:\n")
-    items = [line.strip().partition(": ") for line in arguments.splitlines()]
+    unwrapped = re.sub(r"\n {5,}", " ", arguments)  # A further line of an item is indented more.
+    items = [line.strip().partition(": ") for line in unwrapped.splitlines()]
     return (text + "".join(f"- `{name}`: {about}\n" for name, _, about in items)).strip()
 
 
