@@ -16,6 +16,12 @@ def read(folder, spec, encoding="utf-8"):
     return read_spec(folder / "spec.json", lambda: "alice")
 
 
+def test_overrides_may_have_comments(tmp_path):
+    overrides = {"//": "For phones", "q8": {"_why": "Memory", "context_window_size": 512}}
+    (delivery,) = read(tmp_path, {"tasks": [TASK | {"overrides": overrides}]})
+    assert delivery.overrides == {"context_window_size": 512}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_spec_for_mlc_llm_means_the_same(tmp_path, encoding):
     task = {

@@ -62,7 +62,7 @@ class Delivery:
 @attrs.frozen(kw_only=True)
 class _Defaults:
     folder: Path
-    """The spec's own, from which relative paths start."""
+    """The spec's folder, from which relative paths start."""
     destination: str
     quantizations: list[str]
     overrides: Overrides
@@ -173,9 +173,13 @@ def _read_task(task: Fields, defaults: _Defaults) -> list[Delivery]:
     ]
 
 
-def _finish(fields: Fields) -> None:
+def _ignore_comments(fields: Fields) -> None:
     """JSON has no comments, so people write them as keys."""
     fields.ignore(*(key for key in fields.unread() if key.startswith(("_", "$", "//"))))
+
+
+def _finish(fields: Fields) -> None:
+    _ignore_comments(fields)
     fields.finish()
 
 
@@ -201,6 +205,7 @@ def _quantizations(fields: Fields, key: str) -> list[str]:
 
 def _overrides(fields: Fields, key: str) -> Overrides:
     section, overrides = fields.section(key), {}
+    _ignore_comments(section)
     for quantization in section.unread():
         if quantization in SAVED:
             raise section.error(quantization, 'must stand under a quantization, as in {"q8": {…}}')
@@ -219,7 +224,7 @@ def _integer(fields: Fields, key: str) -> int | None:
 
 
 def _check_used(section: Fields, overrides: Overrides, quantizations: Sequence[str]) -> None:
-    """Those for a quantization that is left out for now may stay. A misspelt name may not."""
+    """Refuse overrides for a misspelt quantization. A known one that is unused is allowed."""
     if unknown := overrides.keys() - {*quantizations, *SCHEMES}:
         raise RequestError(
             f"{section.place} names {min(unknown)!r:.100}, which is no quantization that is "
@@ -228,7 +233,7 @@ def _check_used(section: Fields, overrides: Overrides, quantizations: Sequence[s
 
 
 def _locate(name: str, folder: Path) -> str:
-    """The prefix keeps a hub id from being taken for a path in the working folder."""
+    """An absolute path, or a hub id with `HF://`, which keeps it from being taken for a path."""
     if os.path.exists(path := folder / user_path(name)) or not (on_hub := HubName.parse(name)):
         return os.path.abspath(path)
     return f"HF://{on_hub}"
@@ -290,5 +295,5 @@ def _place_of(model: Model) -> Path | str:
 
 
 def _identity(place: Path | str) -> str:
-    """The hub ignores case, and so do many file systems."""
+    """A key for comparing places. The hub ignores case, and so do many file systems."""
     return (os.path.realpath(place) if isinstance(place, Path) else place).casefold()
