@@ -1,5 +1,6 @@
 """A bundle: all that a host without Python needs to chat. docs/shipping.md describes its files."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -67,8 +68,9 @@ def write_bundle(
     scheme = as_stored(source, scheme, compile_library(source, scheme, target).manifest.parameters)
     library = compile_library(source, scheme, target)
     whole = library.manifest
-    manifest = whole.keeping(range(len(whole.blocks)), embed=True, entry_points=True)  # No tower.
-    files, linked = _linked(library, target)
+    # Hosts take no pictures, so the vision tower is left out.
+    manifest = whole.keeping(range(len(whole.blocks)), embed=True, entry_points=True)
+    files, linked = _library_files(library, target)
     calibrator = None if text is None else Calibrator.for_text(source, scheme, text, threads)
     weights = pack_weights(source, scheme, whole, threads, calibrator)
     if not has_head(weights):
@@ -84,7 +86,7 @@ def write_bundle(
         "context": context,
         # A browser resets a GPU whose work takes seconds.
         "prefill_chunk_size": 128 if _is_web(target) else 512,
-        **_about_steps(manifest, target, context),
+        **_step_settings(manifest, target, context),
         **chat.settings,
         "weights": places,
     }
@@ -105,6 +107,7 @@ def _is_web(target: Target) -> bool:
 
 
 def _is_linked_in(target: Target) -> bool:
+    """Whether the application links the model's objects statically, as on a phone."""
     return isinstance(target, Gpu) and target.system_lib_prefix is not None
 
 
@@ -136,13 +139,15 @@ def _context(source: Source, manifest: Manifest, asked: int | None) -> int:
     return asked or min(longest, saved or USUAL_CONTEXT)
 
 
-def _linked(library: Library, target: Target) -> tuple[dict[str, bytes], dict[str, str | None]]:
+def _library_files(
+    library: Library, target: Target
+) -> tuple[dict[str, bytes], dict[str, str | None]]:
     """The library's files, and the settings that name them."""
     objects, files = sorted(library.folder.glob("model-*.o")), {}
     names: dict[str, str | None] = dict.fromkeys(("library", "thread_pool", "system_lib_prefix"))
 
     def add(role: str, name: str, data: bytes) -> None:
-        # A system knows a loaded library by its path, so other code must have another name.
+        # The dynamic loader reuses a library by its path, so the name holds the code's hash.
         names[role] = name.replace("*", hashlib.sha256(data).hexdigest()[:12])
         files[str(names[role])] = data
 
@@ -162,7 +167,7 @@ def _linked(library: Library, target: Target) -> tuple[dict[str, bytes], dict[st
     return files, names
 
 
-def _about_steps(manifest: Manifest, target: Target, context: int) -> JsonObject:
+def _step_settings(manifest: Manifest, target: Target, context: int) -> JsonObject:
     """The rope frequencies and flags that a host needs to fill a step's inputs."""
     ropes = {}
     for number, each in enumerate(manifest.step.inputs):
@@ -182,7 +187,7 @@ def _about_steps(manifest: Manifest, target: Target, context: int) -> JsonObject
 def _plan_shards(
     whole: Manifest, kept: Manifest
 ) -> tuple[dict[str, list[range]], list[JsonObject]]:
-    """Each shard's ranges of the whole model's file, and where each kept weight then lies."""
+    """Each shard's byte ranges in the packed weights, and each kept weight's shard and offset."""
     starts = {
         repr(weight): at for weight, at in zip(whole.weights, whole.weight_offsets, strict=True)
     }
@@ -252,11 +257,12 @@ def _write(folder: Path, contents: dict[str, Iterable[bytes]], mode_mask: int) -
             finally:
                 for left_over in (new, old) if folder.exists() else (new,):
                     shutil.rmtree(left_over, ignore_errors=True)
-                lock.unlink(missing_ok=True)
+                with contextlib.suppress(PermissionError):  # Windows cannot remove an open file.
+                    lock.unlink(missing_ok=True)
 
 
 def _check_replaceable(folder: Path) -> None:
-    """Only a bundle that is as it was written is replaced, so nothing can be lost."""
+    """Refuse a folder that holds anything but an unmodified bundle, so nothing can be lost."""
     if Path(os.path.realpath(folder)) in (Path.cwd(), *Path.cwd().parents):
         raise RequestError(f"A bundle replaces its folder, and {folder} is in use. Give a new one.")
     with writing(folder):

@@ -48,10 +48,13 @@ _INFERRED = """\
   {{- (message.content FILTER) + (ENDING if loop.last else (TO_REPLY if asks else TO_USER)) -}}
 {%- endfor -%}
 """
+"""The template for a plugin's chat format. `_inferred` fills in the words in capitals."""
 
 
 @attrs.frozen
 class ChatData:
+    """A bundle's files for chatting, and their part of settings.json."""
+
     files: dict[str, bytes]
     settings: JsonObject
 
@@ -105,7 +108,7 @@ def chat_data(source: Source, conv_template: str | None) -> ChatData:
 
 
 def _drop_unreachable(file: JsonObject, tokenizer: Tokenizer) -> None:
-    """A plugin's format may encode the name of any special token in a message as text."""
+    """Drop the special tokens whose names the engine encodes as plain text in a message."""
     controls = tokenizer._controls.ids
     others = [
         each for each in file["added_tokens"] if each["special"] and each["id"] not in controls
@@ -130,7 +133,7 @@ def _add_controls(file: JsonObject, controls: dict[str, int]) -> None:
 
 
 def _with_all_digits(step: JsonObject | None) -> JsonObject | None:
-    """The hosts' library takes only 0 to 9 for `Digits`, so that step becomes a pattern."""
+    """Replace a `Digits` pre-tokenizer by a regex, since the hosts' version knows only 0 to 9."""
     match step:
         case {"type": "Sequence", "pretokenizers": steps}:
             return {"type": "Sequence", "pretokenizers": list(map(_with_all_digits, steps))}
@@ -184,7 +187,7 @@ def _encoder(file: JsonObject, tokenizer: Tokenizer) -> Callable[[str], list[int
 
 
 def _inferred(tokenizer: Tokenizer) -> Iterator[str]:
-    """For a format that is a plugin's code: templates made of what it writes around messages."""
+    """Candidate templates for a plugin's chat format, from the text it puts around messages."""
 
     def around(*roles: str) -> list[str]:
         chat = [{"role": role, "content": "QQQ"} for role in roles]
@@ -201,7 +204,7 @@ def _inferred(tokenizer: Tokenizer) -> Iterator[str]:
     refusal = "raise_exception('This model takes no system message.')"
     for name, text in zip(("SYSTEM", "AFTER_SYSTEM"), with_system or ["", ""], strict=False):
         values[name] = json.dumps(text, ensure_ascii=False) if len(with_system) == 3 else refusal
-    # After the first token, a space may only show the mark that the tokenizer adds by itself.
+    # A space after the first control token may be SentencePiece's own, so try without it too.
     marked = [f'"{name} ' for name in tokenizer._controls.by_name]
     unmarked = {
         key: values[key].replace(start, start[:-1], 1)
@@ -214,6 +217,7 @@ def _inferred(tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _leading_ids(parts: Sequence[object]) -> int:
+    """How many token ids, such as BOS, come before the first text."""
     return next((number for number, part in enumerate(parts) if not isinstance(part, int)), 0)
 
 

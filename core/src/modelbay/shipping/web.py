@@ -21,7 +21,7 @@ _MISSING_HEADERS = (
     *(f"include/tvm/support/{name}.h" for name in ("io", "serializer", "cuda/nvtx")),
     *(f"src/support/{name}.h" for name in ("base64", "bytes_io", "utils")),
 )
-"""TVM's wheel lacks them. `wasm/support.h` stands in for all."""
+"""Headers that TVM's wheel lacks. `wasm/support.h` stands in for all of them."""
 _UNUSED = (
     "extra/contrib/sort/sort",
     *(f"rpc/rpc_{name}" for name in ("channel", "endpoint", "event_impl")),
@@ -38,7 +38,7 @@ _LINKING = (
     "-sALLOW_MEMORY_GROWTH",
     "-sSTACK_SIZE=1MB",
     "-sERROR_ON_UNDEFINED_SYMBOLS=0",  # TVM's JavaScript supplies two.
-    # With these Emscripten takes the system libraries that it comes with, and builds none.
+    # With these flags Emscripten uses its prebuilt system libraries, and builds none.
     "-O0",
     "-sASSERTIONS",
     "-sSTACK_OVERFLOW_CHECK=0",
@@ -53,7 +53,7 @@ def check_tools() -> None:
 
 
 def link_wasm(objects: Sequence[Path]) -> bytes:
-    """A library's objects together with TVM's web runtime."""
+    """Link a library's objects with TVM's web runtime into one WebAssembly module."""
     runtime = sorted(_runtime().glob("*.o"))
     with tempfile.TemporaryDirectory() as scratch, progress.bar("Linking", 1):
         _run(["emcc", *_LINKING, *runtime, *objects, "-o", "model.wasm"], Path(scratch))
@@ -86,6 +86,7 @@ def _host() -> Path:
 
 
 def _runtime() -> Path:
+    """The cached folder with the object files of TVM's web runtime."""
     support = _host() / "wasm/support.h"
 
     def make(out: Path) -> None:
@@ -110,7 +111,7 @@ def _runtime() -> Path:
 
 
 def _copy_sources(tree: Path, support: Path) -> None:
-    """From the installed packages, laid out as in TVM's repository."""
+    """Copy TVM's sources from its wheels, laid out as in its repository, and add the stubs."""
     for package, place, folders in (
         ("tvm", tree, ("include", "src", "web/emcc")),
         ("tvm_ffi", tree / "3rdparty/tvm-ffi", ("include", "src")),

@@ -15,8 +15,8 @@ from modelbay.shipping.delivery.record import CARD
 from modelbay.shipping.delivery.spec import Delivery
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
-"""Nothing else of the source's card is taken: its results are not this model's, and trainers
-leave local paths in it."""
+"""The only keys copied from the source's card. Its evaluation results are not this model's, and
+trainers leave local paths in other keys."""
 
 
 def documents_for(delivery: Delivery, checkpoint: SourceCheckpoint) -> dict[str, bytes]:
@@ -63,7 +63,7 @@ def _metadata(checkpoint: SourceCheckpoint) -> ModelCardData:
 
 
 def _bases(metadata: ModelCardData) -> list[str]:
-    """Trainers write a local path here too."""
+    """The hub ids in a card's `base_model`, without the local paths that trainers write there."""
     given = metadata.get("base_model")
     names = given if isinstance(given, list) else [given]
     return [n for n in names if isinstance(n, str) and is_repository(n) and not os.path.exists(n)]

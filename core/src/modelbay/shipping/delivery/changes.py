@@ -39,7 +39,7 @@ def check_claim(destination: Destination, model_id: str) -> None:
 def changes_for(
     destination: Destination, files: Mapping[str, File], record: DeliveryRecord, *, overwrite: bool
 ) -> Changes:
-    """`record` lists the files that are to stay as they are, and gains `files`."""
+    """Plan how to deliver `files`. `record` lists earlier files that stay, and gains `files`."""
     before = destination.record.files if destination.record else {}
     listed, written, removed, kept = dict(record.files), {}, [], []
     for name, file in sorted(files.items()):
@@ -67,7 +67,7 @@ def _may_replace(destination: Destination, name: str, overwrite: bool) -> bool:
 
 
 def _must_be_ours(name: str) -> bool:
-    """A model does not run if one of these differs from what its manifest says."""
+    """Whether a model fails to load if this file differs from what its manifest says."""
     return is_weights(name) or name in (MANIFEST, *VOCABULARIES)
 
 

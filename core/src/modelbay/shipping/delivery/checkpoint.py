@@ -1,4 +1,4 @@
-"""The model that deliveries are made from. Its quantizations share what is read of it."""
+"""The source checkpoint of a delivery. It is read once for all its quantizations."""
 
 import functools
 import os
@@ -21,7 +21,7 @@ from modelbay.shipping.delivery.spec import Model
 
 class SourceCheckpoint:
     def __init__(self, model: Model) -> None:
-        """From the hub it is taken at its newest commit, and without its weights for now."""
+        """Open the model without its weights; one on the hub, at its newest commit."""
         opened = Source.open(model.name, model.plugin, model.original_config, update=True)
         self.repository: str | None = None
         self.revision: str | None = None
@@ -40,20 +40,21 @@ class SourceCheckpoint:
 
     @functools.cached_property
     def weights_digest(self) -> str:
-        """This downloads the weights, and reads all of them."""
+        """A digest of the weights. Computing it downloads and reads all of them."""
         folder = self.source.fetched(weights=True).folder
         if not folder.weights_are_here():
-            folder.tensors()  # Explains what is missing.
+            folder.tensors()  # Raises an error that says what is missing.
         return origin.weights_digest(folder)
 
     @property
     def mode_mask(self) -> int:
+        """The permission bits that keep delivered files as private as the checkpoint."""
         folder = self.source.folder
         known = folder.is_private is not None or folder.weights_are_here()
         return shareable.permission_mask(folder) if known else 0o777
 
     def _read_hub(self, remote: HubModel) -> None:
-        """The hub must answer: an older commit from the cache would undo a later delivery."""
+        """Fetch the card and licences. Never offline: a stale commit could undo a delivery."""
         name, store = remote.name, HubCache(remote.name.repository)
         with explained(name):
             info = HfApi().model_info(name.repository, revision=name.revision, timeout=30)

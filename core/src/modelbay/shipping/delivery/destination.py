@@ -1,4 +1,4 @@
-"""What a folder and a repository both answer."""
+"""The interface of a delivery's destination, which is a folder or a repository on the hub."""
 
 import abc
 from collections.abc import Collection, Mapping
@@ -15,17 +15,17 @@ class Changes:
     written: Mapping[str, File]
     removed: list[str]
     kept: list[str]
-    """Files that are not as a delivery would write them, and stay since someone else did that."""
+    """Files that someone else wrote or edited, and that therefore stay as they are."""
     record: DeliveryRecord
 
 
 class Destination(abc.ABC):
-    """As it was at the last `refresh`."""
+    """A place to publish to. Its attributes describe it as of the last `refresh`."""
 
     names: Collection[str] = ()
     record: DeliveryRecord | None = None
     is_public: bool | None = None
-    """Known only of a repository that exists."""
+    """`None` for a folder, and for a repository that does not exist yet."""
 
     def refresh(self) -> None:
         self.names = self._list()
@@ -41,7 +41,7 @@ class Destination(abc.ABC):
 
     @abc.abstractmethod
     def _list(self) -> Collection[str]:
-        """The names of its files. None are there if it does not exist."""
+        """The names of its files; empty if it does not exist."""
 
     @abc.abstractmethod
     def read(self, name: str) -> bytes: ...
@@ -51,4 +51,4 @@ class Destination(abc.ABC):
 
     @abc.abstractmethod
     def publish(self, changes: Changes, message: str) -> None:
-        """However this ends, the destination holds one model's weights or none."""
+        """Apply the changes. Even after a kill, two models' weights are never mixed."""

@@ -85,7 +85,7 @@ class FolderDestination(Destination):
         meanwhile = attrs.evolve(changes.record, replaced=replaced)
         self._stage(RECORD, meanwhile.as_file()).replace(self.path / RECORD)
         if any(map(is_converted_with_weights, changed)) and MANIFEST in staged:
-            (self.path / MANIFEST).unlink(missing_ok=True)  # Without it, no mixture can be run.
+            (self.path / MANIFEST).unlink(missing_ok=True)  # So old and new never run together.
         for name in changes.removed:
             (self.path / name).unlink(missing_ok=True)
         for name in sorted(staged, key=lambda name: name == MANIFEST):
@@ -98,6 +98,7 @@ class FolderDestination(Destination):
             self._stage(RECORD, changes.record.as_file()).replace(self.path / RECORD)
 
     def _stage(self, name: str, file: File) -> Path:
+        """Copy a file into the staging folder, unless a killed run has left it there."""
         staged = self.path / _STAGING / cache.key_of(name, file.checksum.sha256)
         if staged.exists():
             return staged

@@ -95,7 +95,7 @@ class HubDestination(Destination):
             *(CommitOperationDelete(name, is_folder=False) for name in changes.removed),
         ]
         if self.is_public is None:
-            # If it has come to exist meanwhile, this fails: nothing is known of what it holds.
+            # This fails if someone has created it meanwhile, since its files were not checked.
             with _explained(f"create {self}"):
                 self._api.create_repo(self.repository, private=self._private)
         with _explained(f"upload to {self}"):
@@ -112,6 +112,7 @@ class HubDestination(Destination):
 
 @contextlib.contextmanager
 def _explained(action: str) -> Iterator[None]:
+    """Silence the hub's client, and turn its errors into messages with advice."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     if not progress.on_terminal():
         disable_progress_bars()

@@ -37,7 +37,7 @@ def is_weights(name: str) -> bool:
 
 
 def is_converted_with_weights(name: str) -> bool:
-    """The config and the shapes can depend on what the checkpoint's weights show."""
+    """Whether only a conversion makes this file. The config and shapes can depend on weights."""
     return name in ("config.json", SHAPES) or is_weights(name)
 
 
@@ -71,7 +71,7 @@ class DeliveryRecord:
 
     @classmethod
     def parse(cls, data: bytes) -> Self | None:
-        """`None` if it is damaged, or in a later format."""
+        """The record, or `None` if it is damaged or in a later format."""
         try:
             values = json.loads(data)
             record = cattrs.structure(values, cls)

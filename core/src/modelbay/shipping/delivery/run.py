@@ -37,11 +37,11 @@ class Flags:
 
 @attrs.frozen(kw_only=True)
 class Outcome:
-    """In a dry run, what would happen. That does not know which files a conversion would give."""
+    """What a delivery did, or would do. A dry run cannot list the files of a conversion."""
 
     status: Status
     private: bool | None = None
-    """Of a repository."""
+    """Whether the repository is private; `None` for a folder."""
     written: list[str] = attrs.field(factory=list)
     removed: list[str] = attrs.field(factory=list)
     kept: list[str] = attrs.field(factory=list)
@@ -50,7 +50,7 @@ class Outcome:
 
 
 def deliver(delivery: Delivery, checkpoint: SourceCheckpoint, flags: Flags) -> Outcome:
-    """Whatever can be refused without the weights is refused before they are converted."""
+    """Convert if needed, and publish. Checks that need no weights come before the conversion."""
     source = checkpoint.source
     scheme = choose_scheme(source, delivery.quantization)
     unset = {name: None for name, value in delivery.overrides.items() if value == -1}
@@ -100,7 +100,7 @@ def deliver(delivery: Delivery, checkpoint: SourceCheckpoint, flags: Flags) -> O
 
 
 def _refuse_tokens(files: Mapping[str, File], delivery: Delivery) -> None:
-    """Conversion drops a setting that is a token. One inside a text can only be refused."""
+    """Refuse a file with an access token inside a text. Conversion drops only whole settings."""
     for name, file in files.items():
         if isinstance(file.content, Path) or b"hf_" not in file.content:
             continue
@@ -149,6 +149,7 @@ def _reusable_weights(
     checkpoint: SourceCheckpoint,
     flags: Flags,
 ) -> Converted | None:
+    """The destination's weights, unless they must be converted again."""
     weights = weights_in(destination, overwrite=flags.overwrite)
     if weights is not None and not conversion.fits(weights):
         weights = None
@@ -163,6 +164,6 @@ def _reusable_weights(
     digest = known.get(checkpoint.revision or "")
     if digest is None and not (flags.dry_run and checkpoint.revision):
         digest = checkpoint.weights_digest
-    if weights and digest and not flags.reconvert and conversion.gave(weights, digest):
+    if weights and digest and not flags.reconvert and conversion.produced(weights, digest):
         return weights
     return None

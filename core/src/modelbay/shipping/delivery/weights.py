@@ -56,7 +56,7 @@ class Converted:
 
 
 def weights_in(destination: Destination, *, overwrite: bool) -> Converted | None:
-    """Those of an earlier delivery, if they are whole."""
+    """The weights of an earlier delivery, if they are complete and unchanged."""
     if destination.record is None or not destination.delivered_as(MANIFEST):
         return None
     where = f"{MANIFEST} in {destination}"
@@ -76,7 +76,7 @@ def weights_in(destination: Destination, *, overwrite: bool) -> Converted | None
 
 
 class Conversion:
-    """Of one source to one quantization."""
+    """The conversion of one source to one quantization."""
 
     def __init__(self, source: Source, scheme: Scheme, dataset: str | None) -> None:
         self._source, self._scheme, self._holds = source, scheme, cache.Holds()
@@ -84,15 +84,15 @@ class Conversion:
         self._text = calibration_text(source, scheme, self._dataset)
 
     def fits(self, converted: Converted) -> bool:
-        """Whether those weights have this architecture and this quantization."""
+        """Whether `converted` has this plugin, config and quantization."""
         return (
             converted.manifest.text("quantization") == self._scheme.name
             and converted.manifest.section("plugin").text("name") == self._source.family.plugin.name
             and converted.origin.text("config") == origin.config_digest(self._source.folder)
         )
 
-    def gave(self, converted: Converted, checkpoint: str) -> bool:
-        """Whether those weights were made from the checkpoint with this digest and this text."""
+    def produced(self, converted: Converted, checkpoint: str) -> bool:
+        """Whether `converted` came from this checkpoint digest and this calibration text."""
         return converted.origin.text("weights") == origin.inputs_digest(
             checkpoint, None, self._text
         )
