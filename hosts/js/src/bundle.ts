@@ -31,14 +31,15 @@ export interface Settings {
   prefill_chunk_size: number;
   /** Where each of the manifest's weights lies. */
   weights: { file: string; offset: number }[];
-  /** For each of a step's inputs that holds angles, by its number, each pair's turn at position 1. */
+  /** Rope frequencies, in radians per position, by the index of the step input that needs them. */
   ropes: Record<string, { short: number[]; long: number[]; magnitude: number }>;
-  /** A longer sequence takes the `long` ones, at every position. */
+  /** A sequence longer than this uses the `long` frequencies, at every position. */
   long_above: number | null;
+  /** Whether the kernels report keys or values that overflow float16. */
   checks_overflow: boolean;
   chat: {
     variables: Record<string, string>;
-    /** The ids before the rendered text. */
+    /** The token ids, such as BOS, that go before the rendered template. */
     prefix: number[];
     /** The tokens that only the template may write. */
     controls: Record<string, number>;

@@ -2,7 +2,7 @@
 import { decode, type Manifest, type Read, readJson, type Settings } from "./bundle";
 import { Prompter, type TokenizerFile, tooLong } from "./prompt";
 import { type Delta, Reply, Vocabulary } from "./reply";
-import { type Checked, checkRequest, refusal } from "./request";
+import { type CheckedRequest, checkRequest, refusal } from "./request";
 import { type Machine, Runner } from "./runner";
 import { Sampler } from "./sampler";
 
@@ -106,7 +106,7 @@ export class Chat {
   }
 
   private async generate(
-    request: Checked,
+    request: CheckedRequest,
     sequence: number[],
     reply: Reply,
     report: (delta: Delta, tokens: number[], reason: null) => void,

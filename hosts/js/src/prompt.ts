@@ -12,6 +12,7 @@ export interface TokenizerFile {
 
 /** Digits survive a template's `tojson`, `upper` and `trim`. Random, so that no text has them. */
 const secret = () => Array.from({ length: 20 }, () => Math.floor(Math.random() * 10)).join("");
+/** An upper estimate, to refuse a huge prompt before tokenizing it. */
 const CHARACTERS_PER_TOKEN = 64;
 /** Templates look for these in earlier replies, and may write other control tokens then. */
 const THINKING = /<\/?(?:seed:)?think>/g;
@@ -44,7 +45,7 @@ export class Prompter {
     if (file.model.type === "WordLevel") takeLongestMatches(this.tokenizer, file.model.vocab);
   }
 
-  /** The ids, and the text that they stand for. */
+  /** The prompt's token ids, and the rendered text. */
   encode(messages: Turn[], variables: Record<string, unknown>): { ids: number[]; text: string } {
     const { chat, context } = this.settings;
     if (JSON.stringify([messages, variables]).length > CHARACTERS_PER_TOKEN * context + 4096) {
@@ -61,7 +62,7 @@ export class Prompter {
       add_special_tokens: false,
     });
     const made = ids.filter((id) => this.controlIds.has(id)).length;
-    if (Math.max(made, written.length) > this.controlsWithoutPunctuation(messages, variables)) {
+    if (Math.max(made, written.length) > this.countTemplateControls(messages, variables)) {
       throw refusal("A message's text would become a control token. Change that text.");
     }
     if (ids.some((id) => !(id >= 0 && id < this.settings.vocab_size))) {
@@ -74,8 +75,11 @@ export class Prompter {
     return `\u{10fffd}${this.key}${id}x`;
   }
 
-  /** A template that joins or cuts texts can put a name together, but not without its brackets. */
-  private controlsWithoutPunctuation(messages: Turn[], variables: Record<string, unknown>): number {
+  /**
+   * Counts the control tokens that the template itself writes. A template that joins or cuts texts
+   * could assemble a control token's name, but not once the messages have lost their brackets.
+   */
+  private countTemplateControls(messages: Turn[], variables: Record<string, unknown>): number {
     const blank = (text: string) =>
       text
         .split(new RegExp(`(${THINKING.source})`))
@@ -103,6 +107,7 @@ export function tooLong(tokens: number | string, context: number): Error {
   );
 }
 
+/** Copies a JSON value, with `change` applied to every string and key. */
 function eachText<T>(value: T, change: (text: string) => string): T {
   return JSON.parse(JSON.stringify(value), (_, each) => {
     if (typeof each === "string") return change(each);
@@ -111,7 +116,10 @@ function eachText<T>(value: T, change: (text: string) => string): T {
   });
 }
 
-/** The library lacks this model. Its pre-tokenizer has spelt each byte as one character. */
+/**
+ * Greedy longest-match encoding for a `WordLevel` model, which the library lacks. The pre-tokenizer
+ * has already mapped each byte to one character.
+ */
 function takeLongestMatches(tokenizer: Tokenizer, vocabulary: Record<string, number>): void {
   const longest = Object.keys(vocabulary).reduce((most, each) => Math.max(most, each.length), 1);
   Object.assign(tokenizer.model ?? {}, {

@@ -1,4 +1,4 @@
-/** Tokens to thinking and text that are safe to show: whole characters, and no part of a mark. */
+/** Incremental detokenizing: a reply's tokens become deltas of thinking and of text. */
 import { decode, type Settings } from "./bundle";
 
 export interface Delta {
@@ -22,12 +22,14 @@ export class Vocabulary {
   }
 }
 
+/** Holds back incomplete characters, and text that may begin a thinking tag or a stop string. */
 export class Reply {
   /** Whether a stop string has been reached. */
   stopped = false;
   private bytes: number[] = [];
   private held = "";
   private prefix: string;
+  /** "thought" is after the thinking, while further tags may come before the answer. */
   private place: "start" | "thinking" | "thought" | "answer";
   private hasThought = false;
 
@@ -47,7 +49,7 @@ export class Reply {
     return this.release(false);
   }
 
-  /** What was held back. A last character that never became whole is dropped. */
+  /** Flushes what was held back. An incomplete last character is dropped. */
   finish(): Delta {
     return this.stopped ? {} : this.release(true);
   }
@@ -102,7 +104,7 @@ export class Reply {
     return this.take(first?.at ?? this.held.length - this.unfinished(this.stops, final));
   }
 
-  /** The length of the longest end of the held text with which one of the marks begins. */
+  /** The length of the longest suffix of the held text that is a prefix of one of the marks. */
   private unfinished(marks: string[], final: boolean): number {
     const longest = marks.reduce((most, mark) => Math.max(most, mark.length - 1), 0);
     let length = final ? 0 : Math.min(this.held.length, longest);

@@ -28,7 +28,8 @@ export interface ChatRequest extends Partial<Sampling> {
 
 export type Turn = Record<string, string>;
 
-export interface Checked {
+/** A validated request, with the bundle's defaults filled in. */
+export interface CheckedRequest {
   messages: Turn[];
   variables: Record<string, unknown>;
   sampling: Sampling & {
@@ -45,8 +46,8 @@ export interface Checked {
   withIds: boolean;
 }
 
-const WITHOUT_EFFECT = ["model", "user", "metadata", "store", "parallel_tool_calls"];
-/** The one value with which each of these asks for nothing. */
+const IGNORED = ["model", "user", "metadata", "store", "parallel_tool_calls"];
+/** Unsupported fields, each with the one value that is accepted because it changes nothing. */
 const NEUTRAL = {
   n: 1,
   logprobs: false,
@@ -59,6 +60,7 @@ export function refusal(message: string): ModelbayError {
   return new ModelbayError("request", message);
 }
 
+/** Reads and validates an object's fields. A null counts as absent. */
 class Fields {
   private readonly values: Map<string, unknown>;
 
@@ -72,7 +74,7 @@ class Fields {
     this.values = new Map(Object.entries(given).filter(([, value]) => value != null));
   }
 
-  get left(): string[] {
+  get unread(): string[] {
     return [...this.values.keys()];
   }
 
@@ -121,7 +123,7 @@ class Fields {
   }
 }
 
-export function checkRequest(given: unknown, settings: Settings): Checked {
+export function checkRequest(given: unknown, settings: Settings): CheckedRequest {
   const fields = new Fields(given, "");
   const messages = fields.take("messages");
   if (!Array.isArray(messages) || !messages.length) {
@@ -131,9 +133,9 @@ export function checkRequest(given: unknown, settings: Settings): Checked {
   const limits = ["max_completion_tokens", "max_tokens"].map((name) => fields.integer(name, -1));
   const limit = limits[0] ?? limits[1] ?? settings.sampling.max_tokens ?? -1;
   const variables = fields.section("chat_template_kwargs");
-  const checked: Checked = {
+  const checked: CheckedRequest = {
     messages: messages.map((message, index) => readMessage(message, `messages[${index}]`)),
-    variables: Object.fromEntries(variables.left.map((name) => [name, variables.take(name)])),
+    variables: Object.fromEntries(variables.unread.map((name) => [name, variables.take(name)])),
     sampling: readSampling(fields, settings),
     maxTokens: limit < 0 ? Infinity : limit,
     stopStrings: [...stops, ...settings.chat.stop_strings].filter(Boolean),
@@ -142,7 +144,7 @@ export function checkRequest(given: unknown, settings: Settings): Checked {
     withUsage: fields.section("stream_options").flag("include_usage"),
     withIds: fields.flag("return_token_ids"),
   };
-  for (const name of fields.left.filter((each) => !WITHOUT_EFFECT.includes(each))) {
+  for (const name of fields.unread.filter((each) => !IGNORED.includes(each))) {
     const neutral = JSON.stringify(NEUTRAL[name as keyof typeof NEUTRAL]);
     if (JSON.stringify(fields.take(name)) !== neutral) throw unsupported(name.slice(0, 80));
   }
@@ -167,7 +169,7 @@ function readMessage(given: unknown, where: string): Turn {
         return part.text("text");
       })
     : [fields.text("content", content)];
-  const others = fields.left.filter((name) => name === "name" || name === "reasoning_content");
+  const others = fields.unread.filter((name) => name === "name" || name === "reasoning_content");
   return {
     role: role === "developer" ? "system" : role,
     content: texts.join("\n"),
@@ -176,7 +178,7 @@ function readMessage(given: unknown, where: string): Turn {
 }
 
 /** The checkpoint's settings fill in as they do in the Python engine. */
-function readSampling(fields: Fields, settings: Settings): Checked["sampling"] {
+function readSampling(fields: Fields, settings: Settings): CheckedRequest["sampling"] {
   const temperature = fields.number("temperature", 0, 100);
   let base: Sampling = settings.sampling;
   if (temperature !== undefined && !settings.sampling.states_top_k) base = { ...base, top_k: 0 };
@@ -190,7 +192,7 @@ function readSampling(fields: Fields, settings: Settings): Checked["sampling"] {
   const asksToSample = cuts.top_p < 1 || cuts.top_k > 0 || cuts.min_p > 0;
   const given = fields.section("logit_bias");
   const bias = new Map<number, number>();
-  for (const key of given.left) {
+  for (const key of given.unread) {
     if (!/^\d+$/.test(key) || Number(key) >= settings.vocab_size) {
       throw fields.error("logit_bias", `keyed by ids from 0 to ${settings.vocab_size - 1}`);
     }

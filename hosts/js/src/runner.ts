@@ -1,4 +1,4 @@
-/** One sequence's state, and the compiled call that takes it a step further. */
+/** Runs prefill and decode steps for one sequence, and owns its KV cache and recurrent state. */
 import type { Input, Manifest, Read, Settings } from "./bundle";
 import { ModelbayError } from "./errors";
 import type { Draw } from "./sampler";
@@ -10,26 +10,27 @@ export interface HostTensor {
 
 /** TVM's runtime with a bundle's library. `Handle` is any value of TVM's. */
 export interface Machine<Handle = unknown> {
-  /** A tensor that lasts. Without `bytes`, its values are not set. */
+  /** A tensor that lives as long as the machine. Without `bytes`, it is uninitialized. */
   tensor(shape: number[], dtype: string, bytes?: Uint8Array): Handle;
   list(items: (Handle | number | null)[]): Handle;
   /**
-   * Calls `step` with its two `lasting` arguments, then the inputs. Returns the stream of that
-   * number, and the `watched` input as the call has left it.
+   * Calls the library's `step` with the two `persistent` arguments, then the inputs. Returns the
+   * output at index `stream`, and the input at index `watched` (or none, for -1) after the call.
    */
   step(
-    lasting: Handle[],
+    persistent: Handle[],
     inputs: (HostTensor | null)[],
     stream: number,
     watched: number,
   ): Promise<[Int32Array, Int32Array | null]>;
   /** Give back the memory that earlier steps needed. */
-  tidy(): void;
+  freeTemporaries(): void;
 }
 
 const PAGE = 64;
+/** The two slots of recurrent state. */
 const [LIVE, SNAPSHOT] = [0, 1];
-/** How many tokens at a prompt's end a template may write otherwise in the next turn. */
+/** How many of a prompt's last tokens a chat template may rewrite in the next turn. */
 const REWRITTEN_TOKENS = 16;
 const ROW_FIELDS = 5;
 
@@ -43,24 +44,25 @@ export function bytesIn(shape: number[], dtype: string): number {
 }
 
 export class Runner {
-  /** Those whose state is held. */
+  /** The tokens whose KV cache and recurrent state are valid. */
   private tokens: number[] = [];
-  /** How many of them the recurrent state in the second slot has seen, or 0. */
+  /** How many of those tokens the `SNAPSHOT` slot has seen; 0 if there is no snapshot. */
   private snapshot = 0;
   private nextSnapshot = 0;
   private long = false;
   private readonly recurrent: boolean;
-  private readonly read: boolean[];
+  /** For each input of a step, whether any call that a host makes reads it. */
+  private readonly isUsed: boolean[];
 
   private constructor(
     private readonly machine: Machine,
     private readonly manifest: Manifest,
     private readonly settings: Settings,
-    private readonly lasting: unknown[],
+    private readonly persistent: unknown[],
   ) {
     this.recurrent = manifest.states.some((state) => state.kind === "SlotState");
     const read = callsOf(manifest).flatMap((call) => call.inputs.map((x) => JSON.stringify(x)));
-    this.read = manifest.step.inputs.map((input) => read.includes(JSON.stringify(input)));
+    this.isUsed = manifest.step.inputs.map((input) => read.includes(JSON.stringify(input)));
   }
 
   static async load(machine: Machine, manifest: Manifest, settings: Settings, read: Read) {
@@ -89,7 +91,7 @@ export class Runner {
     return new Runner(machine, manifest, settings, [runs, machine.list(bound)]);
   }
 
-  /** Keeps as much state as a new prompt can use. Returns the number of those tokens. */
+  /** Rolls back to the longest reusable prefix of a new prompt, and returns its length. */
   rewind(prompt: number[]): number {
     let common = 0;
     while (common < prompt.length - 1 && prompt[common] === this.tokens[common]) common++;
@@ -98,7 +100,7 @@ export class Runner {
     this.tokens.length = common;
     this.nextSnapshot = prompt.length - REWRITTEN_TOKENS;
     this.matchRope(prompt.length);
-    this.machine.tidy();
+    this.machine.freeTemporaries();
     return this.tokens.length;
   }
 
@@ -108,13 +110,13 @@ export class Runner {
     const { inputs, streams } = this.manifest.step;
     const start = this.tokens.length;
     const ids = sequence.slice(start, start + this.settings.prefill_chunk_size);
-    const given = inputs.map((x, n) => (this.read[n] ? this.input(x, n, ids, draw) : null));
+    const given = inputs.map((x, n) => (this.isUsed[n] ? this.input(x, n, ids, draw) : null));
     const names = Object.keys(streams);
     const table = inputs.findIndex(({ kind }) => kind === "RowTable");
     const [held, snapshot] = [this.tokens, this.snapshot];
     [this.tokens, this.snapshot] = [[], 0]; // If the step fails, no state can be trusted.
     const [[token], rows] = await this.machine.step(
-      this.lasting,
+      this.persistent,
       [...given, ...names.map(() => null)],
       names.indexOf(this.manifest.entry_points.tokens.outputs[0]),
       this.settings.checks_overflow ? table : -1,
@@ -129,13 +131,13 @@ export class Runner {
     return held.length === sequence.length ? token : null;
   }
 
-  /** Past longrope's original context, every key is rotated otherwise. */
+  /** Drops the cache on crossing longrope's original context, where every rotation changes. */
   private matchRope(length: number): void {
     const long = length > (this.settings.long_above ?? Infinity);
     if (long !== this.long) [this.tokens, this.snapshot, this.long] = [[], 0, long];
   }
 
-  /** As modelbay/manifest/inputs.py describes them, for one chunk of which the last row is read. */
+  /** Builds an input of modelbay/manifest/inputs.py, for one chunk whose last row is sampled. */
   private input(input: Input, number: number, ids: number[], draw: Draw): HostTensor {
     const [start, rows] = [this.tokens.length, ids.length];
     const ints = (values: number[], shape = [values.length]) => ({

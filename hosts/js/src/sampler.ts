@@ -1,10 +1,10 @@
-/** The library chooses each token. This fills the two tables that tell it how. */
-import type { Checked } from "./request";
+/** Sampling runs in the compiled library. This fills its inputs `Draws` and `Adjustments`. */
+import type { CheckedRequest } from "./request";
 
 export interface Draw {
-  /** Sharpness, two random numbers, no mask, and then as many cut-offs as are in use. */
+  /** 1 / temperature, two random numbers, -1 for no mask, then min-p, top-p and top-k if used. */
   fields: number[];
-  /** Lines of a draw's number, a token, its penalty and its bias. */
+  /** Lines of four: the row to adjust (-1 for padding), a token, its penalty and its bias. */
   adjustments: Float32Array;
 }
 
@@ -17,7 +17,7 @@ export class Sampler {
   private state: number;
 
   constructor(
-    private readonly sampling: Checked["sampling"],
+    private readonly sampling: CheckedRequest["sampling"],
     prompt: number[],
   ) {
     this.state = Number(BigInt.asIntN(32, BigInt(sampling.seed) ^ (BigInt(sampling.seed) >> 32n)));
@@ -46,10 +46,11 @@ export class Sampler {
     this.generated.add(token);
   }
 
+  /** A token's line of the adjustments, which is added on first use. */
   private lineOf(token: number): Float32Array {
     const line = this.lines.get(token) ?? this.lines.size;
     if (line === this.lines.size) {
-      // A table of one line is ignored, and few sizes keep a GPU from allocating.
+      // A table of one line means none. Growing in big steps lets a GPU reuse its buffer.
       if (4 * (line + 1) >= this.table.length) {
         const larger = new Float32Array(Math.max(2 * this.table.length, 4096)).fill(-1);
         larger.set(this.table);
@@ -61,7 +62,7 @@ export class Sampler {
     return this.table.subarray(4 * line, 4 * line + 4);
   }
 
-  /** In (0, 1]: a counter, mixed by MurmurHash3's finalizer. */
+  /** A random number in (0, 1]: a counter, mixed by MurmurHash3's finalizer. */
   private random(): number {
     this.state = (this.state + 0x9e3779b9) | 0;
     let bits = Math.imul(this.state ^ (this.state >>> 16), 0x85ebca6b);

@@ -47,7 +47,7 @@ static void finalize_handle(JSRuntime *runtime, JSValue handle) {
   free(value);
 }
 
-/* It takes over the reference. */
+/* Wraps a TVM value for the script, and takes over its reference. */
 static JSValue new_handle(JSContext *context, TVMFFIAny value) {
   if (value.type_index == kTVMFFINone) return JS_NULL;
   TVMFFIAny *own = malloc(sizeof *own);
@@ -85,7 +85,8 @@ static uint8_t *bytes_of(JSContext *context, JSValue array, size_t *size) {
   return start ? start + offset : NULL;
 }
 
-/* Of a file, or with -1 of zeros that take memory only once they are written. */
+/* Maps a file read-only, or for a `file` of -1 zeros that take memory only once they are written.
+ * The mapping lasts until the engine is closed. */
 static JSValue map(JSContext *context, int file, size_t size) {
   modelbay_engine *engine = JS_GetContextOpaque(context);
   if (size == 0) return JS_NewArrayBufferCopy(context, (const uint8_t *)"", 0);
@@ -203,7 +204,7 @@ BINDING(device) {
   return new_handle(context, (TVMFFIAny){.type_index = kTVMFFIDevice, .v_device = {type, 0}});
 }
 
-/* A string must be freed with JS_FreeCString afterwards. */
+/* Converts an argument for a call into TVM. The caller frees a string with JS_FreeCString. */
 static bool to_tvm(JSContext *context, JSValue given, TVMFFIAny *value) {
   *value = (TVMFFIAny){.type_index = kTVMFFINone};
   if (JS_IsNull(given)) return true;

@@ -11,7 +11,7 @@
 
 enum { MOST_THREADS = 256, STACK_BYTES = 256 << 10 };
 
-/* A model's library takes its thread pool from a table of the whole process. */
+/* Engines open one at a time, since a library finds its thread pool in a process-wide table. */
 static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 
 static modelbay_status report(char **error, modelbay_status status, const char *message) {
@@ -19,7 +19,7 @@ static modelbay_status report(char **error, modelbay_status status, const char *
   return status;
 }
 
-/* It frees `message`. */
+/* As `report`, with a JavaScript value as the message, which it frees. */
 static modelbay_status report_value(JSContext *context, char **error, modelbay_status status,
                                     JSValue message) {
   const char *text = JS_ToCString(context, message);
@@ -79,7 +79,7 @@ static int usable_cores(void) {
 }
 
 /* A model's library names TVM's functions but not their files, so it finds only global symbols.
- * Those of an application that has loaded libmodelbay by dlopen are not. */
+ * TVM's are local if the application has loaded libmodelbay by dlopen, so this promotes them. */
 static void make_global(const void *symbol) {
   Dl_info library;
   if (dladdr(symbol, &library)) dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);

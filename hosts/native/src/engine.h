@@ -37,7 +37,7 @@ struct modelbay_engine {
 /* Gives the script its global `host`, which hosts/js/src/native/host.ts describes. */
 bool add_host(JSContext *context);
 
-/* The script of hosts/js, which ends in a zero. The build writes both. */
+/* The bundled script of hosts/js, zero-terminated. CMake generates both definitions. */
 extern const unsigned char modelbay_script[];
 extern const size_t modelbay_script_size;
 

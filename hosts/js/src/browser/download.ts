@@ -4,12 +4,12 @@ import { ModelbayError, messageOf } from "../errors";
 import type { Progress } from "./messages";
 
 /** The page and its scripts are listed too, but the browser has fetched those. */
-const OF_THE_PAGE = /\.(html|js)$/;
+const PAGE_FILES = /\.(html|js)$/;
 
 export async function openBundle(url: string, report: (progress: Progress) => void): Promise<Read> {
   const address = (name: string) => new URL(name, url).href;
   const listing = parseListing(await download(address("bundle.json"), () => {}));
-  const files = Object.entries(listing).filter(([name]) => !OF_THE_PAGE.test(name));
+  const files = Object.entries(listing).filter(([name]) => !PAGE_FILES.test(name));
   const keys = new Map(files.map(([name, { sha256 }]) => [name, `${address(name)}?${sha256}`]));
   const total = files.reduce((sum, [, { bytes }]) => sum + bytes, 0);
   let done = 0;

@@ -1,4 +1,4 @@
-/** What the page and the worker say to each other. */
+/** The messages between threads: the page sends commands, and the worker sends reports. */
 import type { ChatCompletion, ChatCompletionChunk } from "../chat";
 import type { ModelbayError } from "../errors";
 
@@ -8,7 +8,7 @@ export interface Progress {
   total: number;
 }
 
-export type Order =
+export type Command =
   | { id: number; kind: "load"; url: string }
   | { id: number; kind: "chat"; request: unknown }
   | { id: number; kind: "stop" };

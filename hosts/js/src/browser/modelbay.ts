@@ -2,7 +2,7 @@
 import type { ChatCompletion, ChatCompletionChunk } from "../chat";
 import { ModelbayError } from "../errors";
 import type { ChatRequest } from "../request";
-import type { Order, Progress, Report } from "./messages";
+import type { Command, Progress, Report } from "./messages";
 
 export type { ChatCompletion, ChatCompletionChunk, ChatRequest, Progress };
 export { ModelbayError };
@@ -43,8 +43,8 @@ export class Engine {
     folder.pathname = folder.pathname.replace(/\/?$/, "/");
     const engine = new Engine();
     try {
-      const order = { id: ++engine.lastId, kind: "load", url: folder.href } as const;
-      for await (const progress of partsOf<Progress>(engine.ask(order))) {
+      const command = { id: ++engine.lastId, kind: "load", url: folder.href } as const;
+      for await (const progress of partsOf<Progress>(engine.ask(command))) {
         options.onProgress?.(progress);
       }
     } catch (error) {
@@ -62,21 +62,21 @@ export class Engine {
   private async create(request: ChatRequest, { signal }: RequestOptions = {}) {
     const id = ++this.lastId;
     const reader = this.ask({ id, kind: "chat", request });
-    const stop = () => this.worker.postMessage({ id, kind: "stop" } satisfies Order);
+    const stop = () => this.worker.postMessage({ id, kind: "stop" } satisfies Command);
     if (signal?.aborted) stop();
     signal?.addEventListener("abort", stop, { once: true });
-    const { value: first } = await reader.read(); // A refusal comes before it.
+    const { value: first } = await reader.read(); // Throws here if the request is refused.
     return request.stream ? partsOf<ChatCompletionChunk>(reader, first) : first;
   }
 
-  private ask(order: Order): ReadableStreamDefaultReader {
+  private ask(command: Command): ReadableStreamDefaultReader {
     if (this.closed) throw this.closed;
-    this.worker.postMessage(order);
+    this.worker.postMessage(command);
     return new ReadableStream({
-      start: (controller) => void this.open.set(order.id, controller),
+      start: (controller) => void this.open.set(command.id, controller),
       cancel: () => {
-        this.open.delete(order.id);
-        this.worker.postMessage({ id: order.id, kind: "stop" } satisfies Order);
+        this.open.delete(command.id);
+        this.worker.postMessage({ id: command.id, kind: "stop" } satisfies Command);
       },
     }).getReader();
   }
@@ -100,7 +100,7 @@ export class Engine {
   }
 }
 
-/** Leaving the loop over them stops the work. Safari cannot iterate over a stream itself. */
+/** Iterates over a stream, which Safari cannot do itself. Leaving the loop cancels the work. */
 async function* partsOf<T>(reader: ReadableStreamDefaultReader<T>, first?: T): AsyncIterable<T> {
   try {
     if (first) yield first;

@@ -35,7 +35,7 @@ export class WebGpuMachine implements Machine<Handle> {
     });
     tvm.initWebGPU(device);
     this.gpu = tvm.webgpu();
-    this.function = this.lasting(() => {
+    this.function = this.persistent(() => {
       const machine = tvm.detachFromCurrentScope(tvm.createVirtualMachine(this.gpu));
       return machine.getFunction("step");
     });
@@ -55,16 +55,16 @@ export class WebGpuMachine implements Machine<Handle> {
           `${Math.floor(most / 2 ** 20)}. Package a smaller model, quantization or context.`,
       );
     }
-    const tensor = this.lasting(() => this.tvm.empty(shape, dtype, this.gpu));
+    const tensor = this.persistent(() => this.tvm.empty(shape, dtype, this.gpu));
     return bytes ? tensor.copyFromRawBytes(bytes) : tensor;
   }
 
   list(items: (Handle | number | null)[]): Handle {
     const typed = items.map((x) => (typeof x === "number" ? this.tvm.scalar(x, "int64") : x));
-    return this.lasting(() => this.tvm.makeTVMArray(typed));
+    return this.persistent(() => this.tvm.makeTVMArray(typed));
   }
 
-  async step(lasting: Handle[], inputs: (HostTensor | null)[], stream: number, watched: number) {
+  async step(persistent: Handle[], inputs: (HostTensor | null)[], stream: number, watched: number) {
     const { tvm } = this;
     tvm.beginScope();
     try {
@@ -74,7 +74,7 @@ export class WebGpuMachine implements Machine<Handle> {
         const tensor = tvm.empty(input.shape, dtypeOf(input), this.gpu);
         return tensor.copyFromRawBytes(new Uint8Array(buffer, byteOffset, byteLength));
       });
-      const results: tvmjs.TVMArray = this.function(...lasting, ...tensors);
+      const results: tvmjs.TVMArray = this.function(...persistent, ...tensors);
       const copies = [results.get(stream) as tvmjs.Tensor, tensors[watched]].map(
         (tensor) => tensor && tvm.empty(tensor.shape, "int32", tvm.cpu()).copyFrom(tensor),
       );
@@ -90,11 +90,11 @@ export class WebGpuMachine implements Machine<Handle> {
     }
   }
 
-  tidy(): void {
+  freeTemporaries(): void {
     this.tvm.withNewScope(() => this.tvm.getGlobalFunc("vm.builtin.memory_manager.clear")());
   }
 
-  private lasting<T extends tvmjs.Disposable>(make: () => T): T {
+  private persistent<T extends tvmjs.Disposable>(make: () => T): T {
     return this.tvm.withNewScope(() => this.tvm.detachFromCurrentScope(make()));
   }
 }

@@ -3,12 +3,13 @@ import { readJson, type Settings } from "../bundle";
 import { Chat } from "../chat";
 import { ModelbayError, messageOf } from "../errors";
 import { openBundle } from "./download";
-import type { Order, Report } from "./messages";
+import type { Command, Report } from "./messages";
 import { requestDevice, WebGpuMachine } from "./webgpu";
 
 let chat: Chat;
-/** Orders are carried out in turn, since there is one conversation's state. */
+/** Commands run one at a time, since there is only one KV cache. */
 let queue = Promise.resolve();
+/** The ids of the commands that are queued or running, and have not been stopped. */
 const wanted = new Set<number>();
 
 const report = (message: Report) => postMessage(message);
@@ -25,14 +26,14 @@ async function load(id: number, url: string): Promise<void> {
   chat = await Chat.load(machine, settings, read);
 }
 
-async function carryOut(order: Exclude<Order, { kind: "stop" }>): Promise<void> {
-  const { id } = order;
+async function execute(command: Exclude<Command, { kind: "stop" }>): Promise<void> {
+  const { id } = command;
   try {
-    if (order.kind === "load") {
-      await load(id, order.url);
+    if (command.kind === "load") {
+      await load(id, command.url);
     } else {
       const isStopped = () => !wanted.has(id);
-      await chat.answer(order.request, (part) => report({ id, kind: "part", part }), isStopped);
+      await chat.answer(command.request, (part) => report({ id, kind: "part", part }), isStopped);
     }
     report({ id, kind: "done" });
   } catch (error) {
@@ -42,11 +43,11 @@ async function carryOut(order: Exclude<Order, { kind: "stop" }>): Promise<void> 
   wanted.delete(id);
 }
 
-addEventListener("message", ({ data: order }: MessageEvent<Order>) => {
-  if (order.kind === "stop") {
-    wanted.delete(order.id);
+addEventListener("message", ({ data: command }: MessageEvent<Command>) => {
+  if (command.kind === "stop") {
+    wanted.delete(command.id);
   } else {
-    wanted.add(order.id);
-    queue = queue.then(() => carryOut(order));
+    wanted.add(command.id);
+    queue = queue.then(() => execute(command));
   }
 });

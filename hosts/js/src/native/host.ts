@@ -1,6 +1,6 @@
 /** What hosts/native/src/bindings.c gives this script, and the web's globals that QuickJS lacks. */
 
-/** A value of TVM's. */
+/** An opaque reference to a TVM value. */
 export type Handle = { readonly handle: unique symbol };
 export type Argument = Handle | number | string | boolean | null;
 
@@ -21,7 +21,7 @@ interface Host {
   call(function_: Handle, ...args: Argument[]): Handle;
   dtype(name: string): Handle;
   device(type: number): Handle;
-  /** A tensor over memory that lasts. */
+  /** A tensor over the bytes, without a copy. They must come from `mapFile` or `allocate`. */
   view(bytes: Uint8Array, dtype: Handle, ...shape: number[]): Handle;
   /** Calls a function on a new thread. Closing waits for it. */
   spawn(function_: Handle, first: number, second: number): void;

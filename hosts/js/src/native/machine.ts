@@ -1,12 +1,24 @@
 /** TVM's native runtime, with a bundle's library, on a CPU or a GPU. */
+import { ModelbayError } from "../errors";
 import { bytesIn, dtypeOf, type HostTensor, type Machine } from "../runner";
 import { type Handle, host } from "./host";
 import { functionOf, tvm } from "./library";
 import type { ThreadPool } from "./pool";
 
-/** DLPack's numbers. */
+/** DLPack's device type codes. */
 export const DEVICE_TYPES: Record<string, number> = { cpu: 1, cuda: 2, opencl: 4, metal: 8 };
+/** TVM's allocator types. */
 const [PLAIN, POOLED] = [1, 2];
+
+/** QuickJS has no ArrayBuffer of 2 GiB or more. */
+export function checkSize(bytes: number): void {
+  if (bytes < 2 ** 31) return;
+  throw new ModelbayError(
+    "bundle",
+    `A tensor takes ${Math.ceil(bytes / 2 ** 20)} MiB, and this host needs each below 2048. ` +
+      "Package a smaller model, quantization or context.",
+  );
+}
 
 /** Memory for one of a step's inputs, and the tensors over it while its shape stays the same. */
 interface Staging {
@@ -27,7 +39,7 @@ export class NativeMachine implements Machine<Handle> {
     1,
   );
 
-  /** A CPU has a `pool`. */
+  /** `pool` is null on a GPU. */
   constructor(
     library: Handle,
     private readonly deviceType: number,
@@ -43,7 +55,8 @@ export class NativeMachine implements Machine<Handle> {
     if (!this.pool && !bytes) return this.onDevice(shape, dtype);
     let memory = bytes;
     if (!memory || memory.length < 64) {
-      memory = new Uint8Array(host.allocate(bytesIn(shape, dtype))); // It is aligned, and it lasts.
+      checkSize(bytesIn(shape, dtype));
+      memory = new Uint8Array(host.allocate(bytesIn(shape, dtype))); // Aligned, and it lasts.
       memory.set(bytes ?? []);
     }
     const view = host.view(memory, host.dtype(dtype), ...shape);
@@ -57,10 +70,10 @@ export class NativeMachine implements Machine<Handle> {
     return tvm("ffi.Array", ...items);
   }
 
-  async step(lasting: Handle[], inputs: (HostTensor | null)[], stream: number, watched: number) {
+  async step(persistent: Handle[], inputs: (HostTensor | null)[], stream: number, watched: number) {
     const staged = inputs.map((input, number) => input && this.stage(number, input));
     const run = () =>
-      host.call(this.function, ...lasting, ...staged.map((x) => x?.onDevice ?? null));
+      host.call(this.function, ...persistent, ...staged.map((x) => x?.onDevice ?? null));
     const results = this.pool ? this.pool.attached(run) : run();
     this.copy(tvm("ffi.ArrayGetItem", results, stream), this.tokenTensor);
     const table = staged[watched];
@@ -69,7 +82,7 @@ export class NativeMachine implements Machine<Handle> {
     return [this.token, rows ?? null] as [Int32Array, Int32Array | null];
   }
 
-  tidy(): void {
+  freeTemporaries(): void {
     if (!this.pool) tvm("vm.builtin.memory_manager.clear");
   }
 

@@ -5,7 +5,7 @@ import { ModelbayError, messageOf } from "../errors";
 import { refusal } from "../request";
 import { host } from "./host";
 import { loadLibrary, tvm } from "./library";
-import { DEVICE_TYPES, NativeMachine } from "./machine";
+import { checkSize, DEVICE_TYPES, NativeMachine } from "./machine";
 import { ThreadPool } from "./pool";
 
 /** As `modelbay_status` in modelbay.h. */
@@ -26,6 +26,7 @@ async function open(folder: string, threads: number): Promise<void> {
   };
   const listing = parseListing(map("bundle.json"));
   const read: Read = async (name) => {
+    checkSize(listing[name]?.bytes ?? 0); // Only a single weight makes so large a file.
     const [bytes, listed] = [map(name), listing[name]];
     if (bytes.length !== listed?.bytes || host.crc32(bytes) !== listed.crc32) throw damaged(name);
     return bytes;

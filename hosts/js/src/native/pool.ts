@@ -7,7 +7,7 @@ const [SLICES, MOST_TASKS] = [256, 32];
 const [COUNT, RANGES, SIZES, TASKS] = [36, 37, 128, 128 + SLICES * 32];
 const TASK_WORDS = 6;
 
-/** Only a library that is loaded after it uses it. */
+/** Create it before loading the model's library, which binds to the pool when it is loaded. */
 export class ThreadPool {
   private readonly library: Handle;
   private readonly attach: Handle;
@@ -49,7 +49,7 @@ export class ThreadPool {
   }
 }
 
-/** For each thread its tasks, as a number and out of how many: long ones first, then shorter. */
+/** Each thread's tasks, as [index, out of how many]. Long tasks come first. */
 function splitWork(threads: number): [number, number][][] {
   if (threads === 1) return [[[0, 1]]];
   return Array.from({ length: threads }, (_, thread) => {
