@@ -23,13 +23,14 @@ def contents(folder):
 
 
 def test_every_file_is_listed_and_names_no_local_path(package, tiny_llama, tmp_path):
-    package("--context-window-size", 100)
+    package("--context-window-size", 100, model=tiny_llama / "config.json")
     files = contents(tmp_path / "b")
     listing = json.loads(files.pop("bundle.json"))
     assert listing["version"] == 1
     sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
     assert {name: each["sha256"] for name, each in listing["files"].items()} == sums
-    assert json.loads(files["settings.json"])["context"] == 100
+    settings = json.loads(files["settings.json"])
+    assert (settings["name"], settings["context"]) == (tiny_llama.name, 100)
     assert not any(bytes(tiny_llama.parent) in data for data in files.values())
 
 
@@ -55,6 +56,8 @@ def test_refusals_name_the_cause(package, tiny_llama, tmp_path, monkeypatch):
     assert "writes no text" in package(model=model, status=1)
     tiny.edit_json(model / "tokenizer_config.json", chat_template=None)
     assert "--conv-template" in package(model=model, status=1)
+    monkeypatch.setattr("modelbay.shipping.bundle._LARGEST_WEIGHT", 1000)
+    assert "no host can hold" in package(status=1)
     monkeypatch.setenv("PATH", "")
     assert "needs emcc on PATH" in package("--device", "webgpu", status=1)
     assert not (tmp_path / "b").exists()

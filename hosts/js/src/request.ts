@@ -132,10 +132,13 @@ export function checkRequest(given: unknown, settings: Settings): CheckedRequest
   const stops = [fields.take("stop") ?? []].flat().map((stop) => fields.text("stop", stop));
   const limits = ["max_completion_tokens", "max_tokens"].map((name) => fields.integer(name, -1));
   const limit = limits[0] ?? limits[1] ?? settings.sampling.max_tokens ?? -1;
-  const variables = fields.section("chat_template_kwargs");
+  const variables = fields.take("chat_template_kwargs") ?? {};
+  if (typeof variables !== "object" || Array.isArray(variables)) {
+    throw fields.error("chat_template_kwargs", "an object");
+  }
   const checked: CheckedRequest = {
     messages: messages.map((message, index) => readMessage(message, `messages[${index}]`)),
-    variables: Object.fromEntries(variables.unread.map((name) => [name, variables.take(name)])),
+    variables: { ...variables },
     sampling: readSampling(fields, settings),
     maxTokens: limit < 0 ? Infinity : limit,
     stopStrings: [...stops, ...settings.chat.stop_strings].filter(Boolean),

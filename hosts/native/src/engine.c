@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -70,10 +71,27 @@ static modelbay_status call_script(modelbay_engine *engine, const char *name, co
   return status;
 }
 
+#ifdef __linux__
+/* The cores that a container's CPU quota pays for. More threads would only be throttled. */
+static int cores_in_quota(void) {
+  char line[64] = "";
+  FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
+  if (!file) return MOST_THREADS;
+  char *rest = fgets(line, sizeof line, file);
+  fclose(file);
+  long quota = strtol(line, &rest, 10); /* 0 for "max". */
+  long period = strtol(rest, NULL, 10);
+  return quota > 0 && period > 0 ? (int)((quota + period - 1) / period) : MOST_THREADS;
+}
+#endif
+
 static int usable_cores(void) {
 #ifdef __linux__
   cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) {
+    int quota = cores_in_quota();
+    return CPU_COUNT(&cores) < quota ? CPU_COUNT(&cores) : quota;
+  }
 #endif
   return (int)sysconf(_SC_NPROCESSORS_ONLN);
 }

@@ -37,6 +37,8 @@ VERSION, LISTING = 1, "bundle.json"
 USUAL_CONTEXT = 8192
 _SHARD_BYTES = 64 << 20
 """A larger weight is a shard by itself."""
+_LARGEST_WEIGHT = (2 << 30) - 1
+"""JavaScript engines have no larger ArrayBuffer."""
 _PIECE_BYTES = 8 << 20
 _HOSTED = ("cpu", "cuda", "metal", "opencl", "webgpu")
 
@@ -61,6 +63,7 @@ def write_bundle(
     manifest = compile_library(source, as_found(source, scheme), target).manifest
     if TOKENS not in manifest.entry_points or manifest.whole_sequences:
         raise _no_text(source)
+    _check_weight_sizes(manifest)
     context, chat = _context(source, manifest, context), chat_data(source, conv_template)
 
     source, threads = source.fetched(weights=True), usable_cores()
@@ -76,9 +79,8 @@ def write_bundle(
     if not has_head(weights):
         raise _no_text(source)
     shards, places = _plan_shards(whole, manifest)
-    name = source.remote.name.repository if source.remote else Path(source.name).absolute().name
     settings = {
-        "name": name,
+        "name": _model_name(source),
         "quantization": scheme.name,
         "target": describe(target),
         **linked,
@@ -96,6 +98,22 @@ def write_bundle(
     contents |= {name: _read_ranges(weights, ranges) for name, ranges in shards.items()}
     _write(folder, contents, shareable.permission_mask(source.folder))
     return scheme
+
+
+def _model_name(source: Source) -> str:
+    if source.remote:
+        return source.remote.name.repository
+    path = Path(os.path.abspath(source.name))
+    return path.parent.name if path.suffix == ".json" and path.is_file() else path.name
+
+
+def _check_weight_sizes(manifest: Manifest) -> None:
+    largest = max(manifest.weights, key=lambda weight: weight.nbytes)
+    if largest.nbytes > _LARGEST_WEIGHT:
+        raise RequestError(
+            f"{largest.parameter} takes 2 GiB or more, which no host can hold. Choose a smaller "
+            "quantization with -q."
+        )
 
 
 def _no_text(source: Source) -> RequestError:
