@@ -134,7 +134,7 @@ class Head(nn.Module):
         return x + mlp.down_proj(functional.silu(mlp.gate_proj(y)) * mlp.up_proj(y)), own
 
 
-def train(source, chats, vocabulary, epochs):
+def train(source, chats, vocabulary, epochs, bfloat16):
     config, tensors = source.config, source.tensors()
     embedding = torch.tensor(tensors["model.embed_tokens.weight"].whole())
     output = torch.tensor(tensors["lm_head.weight"].whole()) if not config.tied else embedding
@@ -167,15 +167,16 @@ def train(source, chats, vocabulary, epochs):
         )
         features, states = rows.float().split([3 * config.hidden_size, config.hidden_size], -1)
         words, counted = embedding[ids[:, 1:]], in_reply[:, 1:]
-        wanted = (states[:, 1:][counted] @ output.T * SHARPNESS).softmax(-1)
-        x, keys = head(head.fc(features[:, :-1] * scales), words)
-        logits = head.norm(x[counted]) @ output.T
-        loss = functional.cross_entropy(logits, wanted)
-        if done > 0.6:  # It also learns to go on from its own state.
-            later = head(x.roll(1, 1), words, keys)[0]
-            loss = loss + 0.6 * functional.cross_entropy(
-                head.norm(later[counted]) @ output.T, wanted
-            )
+        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+            wanted = (states[:, 1:][counted] @ output.T * SHARPNESS).float().softmax(-1)
+            x, keys = head(head.fc(features[:, :-1] * scales).float(), words)
+            logits = head.norm(x[counted]) @ output.T
+            loss = functional.cross_entropy(logits, wanted)
+            if done > 0.6:  # It also learns to go on from its own state.
+                later = head(x.roll(1, 1), words, keys)[0]
+                loss = loss + 0.6 * functional.cross_entropy(
+                    head.norm(later[counted]) @ output.T, wanted
+                )
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(head.parameters(), 1.0)
@@ -196,6 +197,7 @@ def main():
     parser.add_argument("--vocabulary", type=int, default=6144)
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--bfloat16", action="store_true", help="faster on CPUs that have it")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     options.output.mkdir(parents=True, exist_ok=True)
@@ -205,7 +207,7 @@ def main():
         chats = write_chats(source, (2, layers // 2, layers - 3), options.tokens, options.threads)
         torch.save([(torch.from_numpy(i), torch.from_numpy(r), at) for i, r, at in chats], text)
     chats = [(ids.numpy(), rows.numpy(), start) for ids, rows, start in torch.load(text)]
-    weights = train(source, chats, options.vocabulary, options.epochs)
+    weights = train(source, chats, options.vocabulary, options.epochs, options.bfloat16)
     save_file(weights, options.output / "model.safetensors")
     config = dict(source.folder.settings("config.json").values)
     config |= {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}

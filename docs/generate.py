@@ -3,8 +3,8 @@
 import ast
 import copy
 import itertools
-import textwrap
 import re
+import textwrap
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path

@@ -31,27 +31,37 @@ class StepTime:
     _DECAY = 0.98
     _INERTIA = np.array([0.001, 0.5, 0.5])
     """Holds each term at its last value while steps do not vary. Drift goes to the constant."""
+    _FIT_EVERY = 16
+    """After the warm-up, in steps. A fit takes as long as 3% of a small model's step."""
 
     def __init__(self) -> None:
         self.steps, self._terms = 0, np.zeros(3)
         self._moments, self._sums = np.zeros((3, 3)), np.zeros(3)
-        self.row = self.fork = 0.0
+        self._unfitted: list[tuple[float, float, float, float]] = []
+        self._constant = self.row = self.fork = 0.0
 
     def __call__(self, rows: int) -> float:
-        return max(float(self._terms[0]) + self.row * rows, 0)
+        return max(self._constant + self.row * rows, 0)
 
     def note(self, rows: int, forks: int, seconds: float) -> None:
         self.steps += 1
         if self.steps == 1:
             return  # The first step is slow, since it pages the weights in.
-        sizes = np.array([1.0, rows, forks])
         if self.steps > _WARMUP_STEPS and (expected := self(rows) + self.fork * forks):
             seconds = min(seconds, 2 * expected)  # Another program may have had the core.
-        self._moments = self._DECAY * self._moments + np.outer(sizes, sizes)
-        self._sums = self._DECAY * self._sums + sizes * seconds
+        self._unfitted.append((1, rows, forks, seconds))
+        if self.steps <= _WARMUP_STEPS or len(self._unfitted) == self._FIT_EVERY:
+            self._fit()
+
+    def _fit(self) -> None:
+        steps, self._unfitted = np.array(self._unfitted), []
+        sizes, seconds, kept = steps[:, :-1], steps[:, -1], self._DECAY ** len(steps)
+        self._moments = kept * self._moments + sizes.T @ sizes
+        self._sums = kept * self._sums + seconds @ sizes
         self._terms = np.linalg.solve(
             self._moments + np.diag(self._INERTIA), self._sums + self._INERTIA * self._terms
         )
+        self._constant = float(self._terms[0])
         self.row, self.fork = np.maximum(self._terms[1:], 0).tolist()
 
 
@@ -62,22 +72,23 @@ class AcceptanceRates:
 
     def __init__(self) -> None:
         # The prior takes the draft model's confidence as the acceptance rate.
-        self._made, self._right = np.ones(_BUCKETS), (np.arange(_BUCKETS) + 0.5) / _BUCKETS
+        self._made = [1.0] * _BUCKETS
+        self._right = [(bucket + 0.5) / _BUCKETS for bucket in range(_BUCKETS)]
 
     def note(self, guess: Candidate, right: bool) -> None:
-        self._made *= self._DECAY
-        self._right *= self._DECAY
+        self._made = [count * self._DECAY for count in self._made]
+        self._right = [count * self._DECAY for count in self._right]
         self._made[_bucket(guess)] += 1
         self._right[_bucket(guess)] += right
 
     def chance(self, guess: Candidate) -> float:
-        return float(self._right[_bucket(guess)] / (self._made[_bucket(guess)] + 1e-9))
+        return self._right[_bucket(guess)] / (self._made[_bucket(guess)] + 1e-9)
 
     def expected_gain(self, saving: float, cost: float) -> float:
         """The seconds that another draft token should save, if verified only when that pays."""
-        return float(
-            np.maximum(self._right * saving - self._made * cost, 0).sum() / self._made.sum()
-        )
+        buckets = zip(self._right, self._made, strict=True)
+        gain = sum(max(right * saving - made * cost, 0) for right, made in buckets)
+        return gain / sum(self._made)
 
 
 def _bucket(guess: Candidate) -> int:

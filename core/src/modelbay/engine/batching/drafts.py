@@ -257,13 +257,13 @@ class DraftHead(DraftModel):
             assert draft.features is not None
             if draft.guesses:
                 assert draft.state is not None
-                given.append(draft.state)
+                given.append(draft.state[None])
             else:
-                rows, waiting = np.split(draft.features.rows, [len(chunk.tokens)])
-                draft.features = Features(chunk.stop, waiting)
-                given.append(rows)
+                waiting, count = draft.features.rows, len(chunk.tokens)
+                draft.features = Features(chunk.stop, waiting[count:])
+                given.append(waiting[:count])
         # All chunks of a step are of one kind, and the other stream is zeros.
-        rows, name = np.vstack(given), FED_BACK if next(iter(chunks)).guesses else FEATURES
+        rows, name = np.concatenate(given), FED_BACK if next(iter(chunks)).guesses else FEATURES
         sizes = self._model.stream_sizes.items()
         streams = {n: rows if n == name else np.zeros((len(rows), size), "f4") for n, size in sizes}
         picks = list(last_rows.values())
