@@ -1,6 +1,7 @@
-"""Checks TVM's version, and keeps its import from loading slow optional packages."""
+"""Checks TVM's version, and imports slow packages only when they are needed."""
 
 import contextlib
+import importlib
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -43,6 +44,14 @@ def has_compiler() -> bool:
 
 def _version(name: str) -> str:
     return metadata.version(RUNTIME_ONLY if name == "apache-tvm" and not has_compiler() else name)
+
+
+def register_dtypes() -> None:
+    """Teach NumPy bfloat16 and the FP8 types. It takes up to a second the first time."""
+    # NumPy imports numpy.ma on first use, as in np.unique. That import iterates over the table of
+    # dtypes, and fails if another thread adds to it meanwhile. So it has to come first.
+    importlib.import_module("numpy.ma")
+    importlib.import_module("ml_dtypes")
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 from modelbay.checkpoint import limits
 from modelbay.checkpoint.files import decode_text, parse_object
 from modelbay.errors import CheckpointError
+from modelbay.imports import register_dtypes
 from modelbay.quantization.exponents import as_floats
 from modelbay.quantization.formats import Format, Quantized
 
@@ -88,8 +89,7 @@ class StoredTensor:
 
 
 def numpy_dtype(spelling: str) -> np.dtype:
-    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and FP8)
-
+    register_dtypes()
     if spelling not in DTYPES:
         raise CheckpointError(f"modelbay does not read {spelling} tensors. Use the original model.")
     return np.dtype(DTYPES[spelling])

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import attrs
 import numpy as np
 
+from modelbay.imports import register_dtypes
 from modelbay.json_types import JsonObject
 
 _FLOATS = {"float8_e4m3fn": 8, "float8_e5m2": 8, "float16": 16, "bfloat16": 16, "float32": 32}
@@ -162,7 +163,7 @@ class Format:
         if not self.floats:
             return np.dtype(np.int8 if self.offset else np.uint8)
         if self.name not in ("float16", "float32"):
-            import ml_dtypes  # noqa: F401  (registers these dtypes; it takes a second)
+            register_dtypes()
         return np.dtype(self.name)
 
 

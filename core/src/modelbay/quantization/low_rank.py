@@ -4,6 +4,7 @@ one."""
 import attrs
 import numpy as np
 
+from modelbay.imports import register_dtypes
 from modelbay.manifest import Cut
 from modelbay.manifest.low_rank import LINE, RANK_TILE, LowRank
 
@@ -43,11 +44,10 @@ def pack_up(sizes: LowRank, up: np.ndarray, outputs: int) -> np.ndarray:
 
 
 def as_lines(values: np.ndarray, sizes: LowRank) -> np.ndarray:
-    from ml_dtypes import bfloat16
-
     lines = np.ascontiguousarray(values, np.float32).reshape(-1, LINE)
     if sizes.dtype == "bfloat16":
+        register_dtypes()
         lines = np.ascontiguousarray(
-            lines.astype(bfloat16).reshape(-1, 2, LINE // 2).swapaxes(1, 2)
+            lines.astype("bfloat16").reshape(-1, 2, LINE // 2).swapaxes(1, 2)
         )
     return lines.reshape(-1).view(np.uint32)
