@@ -26,7 +26,8 @@ from modelbay.runtime.reservation import Reservation
 from modelbay.runtime.step import Draw, Step
 from modelbay.runtime.threads import ThreadPool
 
-LENGTH, LONGEST_QUESTION, TOGETHER, BATCH = 256, 48, 32, 4
+LENGTH, LONGEST_QUESTION, TOGETHER, BATCH = 256, 48, 32, 16
+RATE = 4e-3
 OPENINGS = [
     "What is", "What are", "How do I", "How does", "Why do", "Why is", "Explain", "Describe",
     "Write a short story about", "Write a poem about", "Write an email", "Write a Python function",
@@ -151,13 +152,14 @@ def train(source, chats, vocabulary, epochs, bfloat16):
     chats = sorted(chats, key=lambda chat: len(chat[0]))
     batches = [chats[at : at + BATCH] for at in range(0, len(chats), BATCH)]
     order = np.concatenate([random.permutation(len(batches)) for _ in range(epochs)])
-    optimizer = torch.optim.AdamW(
-        head.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True
-    )
+    matrices, gains = ([p for p in head.parameters() if p.ndim == n] for n in (2, 1))
+    optimizers = [
+        torch.optim.Muon(matrices, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(gains, betas=(0.9, 0.95), weight_decay=0),
+    ]
     began, agreed = time.monotonic(), []
     for step, number in enumerate(order):
         done = step / len(order)
-        optimizer.param_groups[0]["lr"] = 2e-3 * min(step / 100, 1, (1 - done) / 0.6)
         ids, rows, in_reply = (
             nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, each)), batch_first=True)
             for each in zip(
@@ -177,10 +179,12 @@ def train(source, chats, vocabulary, epochs, bfloat16):
                 loss = loss + 0.6 * functional.cross_entropy(
                     head.norm(later[counted]) @ output.T, wanted
                 )
-        optimizer.zero_grad()
+        head.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(head.parameters(), 1.0)
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = RATE * min((step + 1) / 10, 1, (1 - done) / 0.6)
+            optimizer.step()
         agreed.append((logits.argmax(1) == wanted.argmax(1)).float().mean().item())
         if step % 100 == 99:
             minutes = (time.monotonic() - began) / 60
@@ -193,9 +197,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a folder; the text is kept there too")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=300_000, help="of replies")
+    parser.add_argument("--tokens", type=int, default=1_200_000, help="of replies")
     parser.add_argument("--vocabulary", type=int, default=6144)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--bfloat16", action="store_true", help="faster on CPUs that have it")
     options = parser.parse_args()
