@@ -2,6 +2,7 @@
 
 The model writes both the questions and the replies, so no data set is needed. The head learns the
 model's distribution of the token after next. It needs torch, and a model with ChatML's turns.
+Training is in bfloat16, which is slow on a CPU without instructions for it.
 """
 
 import argparse
@@ -135,7 +136,7 @@ class Head(nn.Module):
         return x + mlp.down_proj(functional.silu(mlp.gate_proj(y)) * mlp.up_proj(y)), own
 
 
-def train(source, chats, vocabulary, epochs, bfloat16):
+def train(source, chats, vocabulary, epochs):
     config, tensors = source.config, source.tensors()
     embedding = torch.tensor(tensors["model.embed_tokens.weight"].whole())
     output = torch.tensor(tensors["lm_head.weight"].whole()) if not config.tied else embedding
@@ -169,7 +170,7 @@ def train(source, chats, vocabulary, epochs, bfloat16):
         )
         features, states = rows.float().split([3 * config.hidden_size, config.hidden_size], -1)
         words, counted = embedding[ids[:, 1:]], in_reply[:, 1:]
-        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+        with torch.autocast("cpu", torch.bfloat16):
             wanted = (states[:, 1:][counted] @ output.T * SHARPNESS).float().softmax(-1)
             x, keys = head(head.fc(features[:, :-1] * scales).float(), words)
             logits = head.norm(x[counted]) @ output.T
@@ -201,7 +202,6 @@ def main():
     parser.add_argument("--vocabulary", type=int, default=6144)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--bfloat16", action="store_true", help="faster on CPUs that have it")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     options.output.mkdir(parents=True, exist_ok=True)
@@ -210,8 +210,8 @@ def main():
     if not text.exists():
         chats = write_chats(source, (2, layers // 2, layers - 3), options.tokens, options.threads)
         torch.save([(torch.from_numpy(i), torch.from_numpy(r), at) for i, r, at in chats], text)
-    chats = [(ids.numpy(), rows.numpy(), start) for ids, rows, start in torch.load(text)]
-    weights = train(source, chats, options.vocabulary, options.epochs, options.bfloat16)
+    chats = [(ids.numpy(), rows.numpy(), start) for ids, rows, start in torch.load(text, mmap=True)]
+    weights = train(source, chats, options.vocabulary, options.epochs)
     save_file(weights, options.output / "model.safetensors")
     config = dict(source.folder.settings("config.json").values)
     config |= {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
