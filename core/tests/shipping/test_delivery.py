@@ -30,7 +30,7 @@ license: other
 license_name: tiny-1
 license_link: LICENSE
 language: [en, no]
-base_model: org/pretrained
+base_model: secret-project/checkpoint-500
 datasets: [/home/them/data]
 ---
 Trained in /home/them.
@@ -133,9 +133,8 @@ def deliver(spec):
 
 
 def test_a_delivery_is_the_converted_folder_and_runs(command, deliver, model, place, tmp_path):
-    report = deliver(
-        place.name, conv_template="chatml", overrides={"q8": {"prefill_chunk_size": 64}}
-    )
+    overrides = {"q8": {"prefill_chunk_size": 64}}
+    report = deliver(place.name, conv_template="chatml", overrides=overrides, base_model="org/tiny")
     flags = ["--conv-template", "chatml", "--prefill-chunk-size", 64]
     command("convert", model, "-q", "q8", "-o", tmp_path / "by-hand", *flags)
     files, expected = place.files(), contents(tmp_path / "by-hand")
@@ -144,7 +143,7 @@ def test_a_delivery_is_the_converted_folder_and_runs(command, deliver, model, pl
     )
     assert {name: files[name] for name in expected} == expected
     card = ModelCard(files["README.md"].decode()).data
-    assert (card.license, card.base_model) == ("other", "org/pretrained")
+    assert (card.license, card.base_model) == ("other", "org/tiny")
     asked = ["Hi", "--temperature", 0, "--max-tokens", 6, "--threads", 1, "--json"]
     replies = [
         json.loads(CliRunner().invoke(main, list(map(str, ["run", each, *asked]))).stdout)[
@@ -235,13 +234,13 @@ def test_another_model_is_not_replaced_unasked(deliver, place, conversions):
 def test_nothing_private_is_published(deliver, model, tmp_path):
     tiny.edit_json(model / "config.json", _name_or_path=str(model))
     tiny.edit_json(model / "tokenizer_config.json", use_auth_token=TOKEN, token=TOKEN)
-    (model / "README.md").write_bytes(THEIR_CARD.replace(b"org/pretrained", b"/home/them/base"))
     (model / "license_plates.txt").write_text("/home/them")
     (model / "model.safetensors").chmod(0o600)
     (template := tmp_path / "chat.jinja").write_text(tiny.TEMPLATE)
     assert deliver("./out", conv_template="chat.jinja")["status"] == "converted"
     published = b"".join(contents(tmp_path / "out").values())
-    assert not [s for s in (str(tmp_path), "/home/them", TOKEN) if s.encode() in published]
+    private = (str(tmp_path), "/home/them", "secret-project", TOKEN)
+    assert not [each for each in private if each.encode() in published]
     assert {file.stat().st_mode & 0o777 for file in (tmp_path / "out").iterdir()} == {0o600}
 
     template.write_text(f"{{# {TOKEN} #}}{tiny.TEMPLATE}")

@@ -1,7 +1,6 @@
 """The model card of a delivery, and the licence files that go with it."""
 
 import logging
-import os
 import re
 
 from huggingface_hub import ModelCard, ModelCardData
@@ -10,13 +9,13 @@ from modelbay.checkpoint.files import decode_text
 from modelbay.errors import CheckpointError, describe
 from modelbay.progress import notice
 from modelbay.shipping.delivery.checkpoint import SourceCheckpoint
-from modelbay.shipping.delivery.hub import is_repository
 from modelbay.shipping.delivery.record import CARD
 from modelbay.shipping.delivery.spec import Delivery
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 """The only keys copied from the source's card. Its evaluation results are not this model's, and
-trainers leave local paths in other keys."""
+trainers leave local paths in other keys. That includes `base_model`, where a path such as
+`outputs/checkpoint-500` cannot be told from a hub id."""
 
 
 def documents_for(delivery: Delivery, checkpoint: SourceCheckpoint) -> dict[str, bytes]:
@@ -34,10 +33,8 @@ def documents_for(delivery: Delivery, checkpoint: SourceCheckpoint) -> dict[str,
     if not licences and not inherited["license"]:
         notice(f"{delivery.model_id} states no licence, so its card names none.")
     original = delivery.base_model or checkpoint.repository
-    bases = [original] if original else _bases(theirs)
     data = ModelCardData(
-        base_model=bases[0] if len(bases) == 1 else bases or None,
-        # What a local checkpoint's card names is the model that it was trained from.
+        base_model=original,
         base_model_relation="quantized" if original else None,
         library_name="modelbay",
         tags=["modelbay", delivery.quantization],
@@ -60,13 +57,6 @@ def _metadata(checkpoint: SourceCheckpoint) -> ModelCardData:
             f"{where} has metadata that cannot be read ({describe(error)}), so its licence is "
             "unknown. Correct the lines between its two ---."
         ) from error
-
-
-def _bases(metadata: ModelCardData) -> list[str]:
-    """The hub ids in a card's `base_model`, without the local paths that trainers write there."""
-    given = metadata.get("base_model")
-    names = given if isinstance(given, list) else [given]
-    return [n for n in names if isinstance(n, str) and is_repository(n) and not os.path.exists(n)]
 
 
 def _text(delivery: Delivery, original: str | None, licences: list[str]) -> str:
