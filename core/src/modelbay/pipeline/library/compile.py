@@ -7,7 +7,7 @@ import pickle
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol, TypedDict
+from typing import TYPE_CHECKING, Protocol
 
 import attrs
 
@@ -19,13 +19,15 @@ from modelbay.manifest.states import StateSize
 from modelbay.pipeline.library.process import run_job
 from modelbay.pipeline.source import Source
 from modelbay.plugin import ModelConfig
-from modelbay.quantization.layout import Layout
 from modelbay.quantization.schemes import Scheme
 from modelbay.registry.family import Family
 from modelbay.registry.guard import fault_in_child, guarded
 from modelbay.system import resources
 from modelbay.system.child import ChildError
 from modelbay.target import Isa, Target, check_capabilities, check_compiler, machine
+
+if TYPE_CHECKING:
+    from modelbay.compiler.job import CompileJob
 
 _CORE = Path(__file__).parents[2]
 _LIBRARY_CODE = ("compiler", "layers", "plugin", "quantization", "manifest", "target")
@@ -39,17 +41,6 @@ _STAGES = ("import", "build_model", "lower", "generate")
 class Library:
     folder: Path
     manifest: Manifest
-
-
-class _CompileJob(TypedDict, total=False):
-    """What the compiler is asked for. Without a `target`, it only traces the model."""
-
-    layout: Layout
-    target: Target
-    extras: list[str]
-    shard: tuple[int, int] | None
-    kept: Path | None
-    """The cache folder of compiled kernels."""
 
 
 class Architecture(Protocol):
@@ -79,7 +70,7 @@ def compile_library(
     """
     check_capabilities(target, scheme.name, float8_arithmetic=scheme.layout.float8_arithmetic)
     scheme.layout.cache_on(cpu=isinstance(target, Isa))  # Refuses before the compiler starts.
-    job: _CompileJob = {
+    job: CompileJob = {
         "layout": scheme.layout,
         "target": target,
         "extras": list(extras),
@@ -135,7 +126,7 @@ def _identity(source: Architecture) -> tuple[object, ...]:
     return source.model_type, source.config, plugin, core, tvm_versions()
 
 
-def _run_job(source: Architecture, job: _CompileJob, out: Path, title: str) -> None:
+def _run_job(source: Architecture, job: "CompileJob", out: Path, title: str) -> None:
     if not has_compiler():
         raise errors.ModelbayError(
             f"{source.name} needs the compiler, which this installation lacks. Run `modelbay "
