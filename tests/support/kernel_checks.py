@@ -139,6 +139,22 @@ def wide_norm(kernels, load):
     np.testing.assert_allclose(run(x, gain, bias, unset(3, 2500)), unit * gain + bias, atol=1e-4)
 
 
+def long_chain(kernels, load):
+    """Each step uses the last one twice, so a compiler that expands the chain never finishes."""
+
+    def chain(x, tanh):
+        for _ in range(30):
+            x = x * x * 0.01 + x * 0.99
+        for _ in range(15):
+            x = x + tanh(x) * 0.1
+        return x
+
+    x = np.tanh(normal(0, 3, 40))
+    deep = program([(40,)], [True], lambda row: chain(row, lambda v: v.tanh()))
+    (run,) = load(kernels.rowwise(deep, plain()))
+    np.testing.assert_allclose(run(x, unset(3, 40)), chain(x, np.tanh), atol=1e-4)
+
+
 def _delta_rule(states, q, k, v, decay):
     memory = states[0] * decay
     memory = memory + k[:, None] * ((v - k @ memory) * 0.05)[None, :]

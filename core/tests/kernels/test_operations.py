@@ -29,6 +29,10 @@ def test_a_wide_norm(on, isa):
     kernel_checks.wide_norm(*on(isa))
 
 
+def test_a_long_chain_of_formulas(on):
+    kernel_checks.long_chain(*on(choose_isa()))
+
+
 @pytest.mark.parametrize("case", kernel_checks.SCANS)
 def test_a_scan_gives_the_same_bits_however_it_is_cut(on, case):
     np.testing.assert_array_equal(*kernel_checks.scan(*on(choose_isa()), case))

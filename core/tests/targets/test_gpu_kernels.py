@@ -192,6 +192,11 @@ def test_a_wide_norm(kernels, load):
     kernel_checks.wide_norm(kernels, load)
 
 
+@on_a_card_and("opencl", "webgpu")
+def test_a_long_chain_of_formulas(kernels, load):
+    kernel_checks.long_chain(kernels, load)
+
+
 @pytest.mark.parametrize("case", kernel_checks.SCANS)
 @on_a_card_and("opencl")
 def test_scans_in_ragged_steps(kernels, load, case):

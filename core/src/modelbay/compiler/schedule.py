@@ -11,6 +11,7 @@ from tvm.s_tir import dlight
 from tvm.s_tir.dlight.analysis import normalize_prim_func
 from tvm.s_tir.dlight.base import try_inline
 
+from modelbay.compiler.bindings import cut_chains
 from modelbay.compiler.kernels.builder import LOW_LEVEL
 from modelbay.compiler.kernels.cpu.ir import FENCE_SOURCE
 from modelbay.compiler.kernels.gpu import overlap
@@ -111,7 +112,9 @@ def _pipeline(on_gpu: bool) -> tuple[Pass, Callable[[], Pass], Callable[[], Pass
     split = [steps.FlattenBuffer(), steps.SplitHostDevice()]
     if on_gpu:
         split = [overlap.launch_early, steps.SplitHostDevice(), overlap.add_waits]
-    lower = _split_pass([steps.ConvertSSA(), *split, steps.MakePackedAPI()], stock)
+    # A CPU's kernels go through more analyses, so shorter chains already cost seconds.
+    cut = cut_chains(256, "local") if on_gpu else cut_chains(8, "global")
+    lower = _split_pass([steps.ConvertSSA(), cut, *split, steps.MakePackedAPI()], stock)
     if on_gpu:
         return lower, final_passes[0], steps.LowerIntrin
     return tvm.transform.Sequential([lower, _slice_parallel_loops, _define_fence]), *final_passes
